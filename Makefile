@@ -1,0 +1,48 @@
+# `make demo` and `make test` need only Python 3.11 or later. They build their own environment.
+
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The GPU extra that suits the driver, or nothing where there is no driver.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
+GPU ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cu12,cu13))
+# On Linux the tests compile the kernels and start dask-cuda even with no GPU.
+TEST_GPU := $(or $(GPU),$(if $(filter Linux,$(shell uname -s)),cu13))
+
+# The pins are those of Python 3.11 and CUDA 13; other set-ups take what pyproject.toml allows.
+PINNED = $(and $(filter 3.11.%,$(shell $(BIN)/python -V)),$(if $(filter cu12,$(GPU)),,yes))
+INSTALL = $(BIN)/python -m pip install --quiet $(if $(PINNED),--constraint constraints.txt)
+comma := ,
+
+.PHONY: demo test lint constraints
+
+demo: $(VENV)/.installed-run-$(GPU)
+	$(BIN)/pipeline demo
+
+test: $(VENV)/.installed-dev-$(TEST_GPU)
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed-dev-$(TEST_GPU)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Pin the newest versions that pyproject.toml allows.
+constraints:
+	rm -rf build/pins && $(PYTHON) -m venv build/pins
+	build/pins/bin/python -m pip install --quiet '.[dev,cu13]'
+	(echo '# The tested versions, for Python 3.11 and CUDA 13. `make constraints` renews them.'; \
+	 build/pins/bin/python -m pip freeze --exclude halo-pipeline) > constraints.txt
+	rm -rf build/pins
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-run-$(GPU): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.$(if $(GPU),[$(GPU)])'
+	touch $@
+
+$(VENV)/.installed-dev-$(TEST_GPU): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev$(if $(TEST_GPU),$(comma)$(TEST_GPU))]'
+	touch $@

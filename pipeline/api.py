@@ -1,0 +1,120 @@
+"""The package's functions."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pipeline import values
+from pipeline.axes import resolve
+from pipeline.backends import filter_block
+from pipeline.dtypes import is_cupy
+from pipeline.errors import DeviceMemoryError, InvalidTypeError
+from pipeline.filters import StepLike, parse_steps
+from pipeline.image import Image, refuse_unbuilt
+from pipeline.runtime import execute
+from pipeline.runtime.workers import DeviceChoice, local_device, read_device
+from pipeline.storage import is_dask, is_xarray, open_source
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+A = TypeVar("A")
+MOST_WORKERS = 1024
+
+
+def open(
+    source: Any,
+    *,
+    axes: str | Sequence[str] | None = None,
+    spacing: Any = None,
+    nodata: float | None = None,
+) -> Image:
+    """Open the path of a Zarr array, or a NumPy, CuPy, Dask, Zarr or xarray array. Reads no pixel.
+
+    axes: one letter for each axis, such as "czyx", where the source does not say. Only z, y and x
+        are filtered, unless a step's `along` names others.
+    spacing, nodata: not supported yet.
+
+    >>> import numpy as np, pipeline as pl
+    >>> pl.open(np.zeros((2, 64, 64), "uint16"), axes="cyx").gaussian(sigma=2)
+    <Image 2x64x64 uint16 cyx gaussian:sigma=2>
+    """
+    refuse_unbuilt(spacing=spacing, nodata=nodata)
+    opened = open_source(source)
+    letters, notes = resolve(opened.shape, axes, opened.names)
+    return Image(opened, letters, notes + opened.notes)
+
+
+def apply(
+    array: A,
+    steps: StepLike | Iterable[StepLike],
+    *,
+    axes: str | Sequence[str] | None = None,
+    dtype: DTypeLike | None = None,
+    nodata: float | None = None,
+    device: DeviceChoice = "auto",
+) -> A:
+    """Apply steps to an array, and return a new one of the same kind.
+
+    NumPy and CuPy arrays are filtered at once. A CuPy array stays on its GPU and uses the current
+    stream. A Dask array stays lazy. An xarray DataArray keeps its coordinates.
+
+    >>> import numpy as np, pipeline as pl
+    >>> pl.apply(np.array([0, 1, 1, 0, 0], "uint8"), ["uniform:size=3"])
+    array([0, 1, 1, 0, 0], dtype=uint8)
+    """
+    if not (isinstance(array, np.ndarray) or is_cupy(array) or is_dask(array) or is_xarray(array)):
+        raise InvalidTypeError(
+            f"pl.apply takes a NumPy, CuPy, Dask or xarray array, not a {type(array).__name__}. "
+            "For a path or a Zarr array, use pl.open."
+        )
+    image = dataclasses.replace(open(array, axes=axes, nodata=nodata), _steps=parse_steps(steps))
+    if is_dask(image._source.pixels):
+        result = image.to_dask(device=device, dtype=dtype)
+    else:
+        result = _at_once(image, device, dtype)
+    return cast(A, cast(Any, array).copy(data=result) if is_xarray(array) else result)
+
+
+def _at_once(image: Image, device: DeviceChoice, dtype: DTypeLike | None) -> Any:
+    source = image._source
+    stages = image._stages(dtype)
+    choice = image._device(device)
+    backend = "gpu" if source.on_gpu else local_device(choice)
+    pixels = source.pixels
+    try:
+        for stage in stages:
+            pixels, _ = filter_block(stage, pixels, backend)
+        return pixels
+    except DeviceMemoryError:
+        if source.on_gpu:
+            raise
+    # Too large for the GPU in one piece. Tiles give the same pixels.
+    return execute.compute(source, image._plan(None, backend, dtype, None, None), None)
+
+
+def cluster(
+    *,
+    device: DeviceChoice = "auto",
+    workers: int | None = None,
+    workers_per_gpu: int = 1,
+    **options: Any,
+) -> "Client":
+    """Start a cluster on this machine, and return its client. Closing the client stops both.
+
+    With GPUs it is a dask-cuda `LocalCUDACluster` with a worker for each, and every worker has run
+    a test kernel. Otherwise, or with device="cpu", it is a `LocalCluster`. Other options go to
+    that class. Every port listens on loopback only. In a script, call this under
+    `if __name__ == "__main__":`.
+    """
+    count = values.integer(1, MOST_WORKERS)
+    choice = read_device(device)
+    workers = None if workers is None else count(workers, "workers")
+    workers_per_gpu = count(workers_per_gpu, "workers_per_gpu")
+
+    from pipeline.runtime import clusters
+
+    return clusters.start(choice, workers, workers_per_gpu, options)

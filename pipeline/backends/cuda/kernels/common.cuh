@@ -1,0 +1,165 @@
+// What every kernel shares: conversions, edge modes, wide accesses and the last step of a pixel.
+//
+// The host puts these definitions before this file:
+//   In, Out    the element types that are read and written
+//   Real       the working float
+//   Sum        the float in which taps are added: Real, or double
+//   AFFINES    how many scale-and-offset steps follow the kernel's own
+//   COUNT      whether clipped and NaN results are counted
+//   NAME       the kernel's name
+//
+// CuPy always compiles with -ftz=true. Float arithmetic is therefore written in PTX, which keeps
+// subnormal values at no cost and which the compiler cannot reorder.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+struct f16 { u16 bits; };
+typedef float f32;
+typedef double f64;
+
+#define INLINE __device__ __forceinline__
+
+__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+__host__ __device__ constexpr int round_up(int a, int step) { return (a + step - 1) / step * step; }
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <class T> constexpr bool is_float = same<T, f16> || same<T, f32> || same<T, f64>;
+
+INLINE f32 multiply_add(f32 a, f32 b, f32 c) {
+  f32 result;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+}
+
+INLINE f64 multiply_add(f64 a, f64 b, f64 c) { return __fma_rn(a, b, c); }
+
+// Any number to a float type, rounding to nearest even.
+template <class To, class From> INLINE To to_float(From x) {
+  To y;
+  if constexpr (same<To, From>) {
+    y = x;
+  } else if constexpr (same<From, f16>) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    y = to_float<To>(wide);
+  } else if constexpr (same<From, f32> && same<To, f64>) {
+    asm("cvt.f64.f32 %0, %1;" : "=d"(y) : "f"(x));
+  } else if constexpr (same<From, f64> && same<To, f32>) {
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(y) : "d"(x));
+  } else if constexpr (same<From, f32> && same<To, f16>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  } else if constexpr (same<From, f64> && same<To, f16>) {
+    asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(x));
+  } else {
+    y = To(x);
+  }
+  return y;
+}
+
+template <class T> struct Limits {
+  static constexpr bool is_signed = T(-1) < T(0);
+  static constexpr T high = T(~0ull >> (64 - 8 * sizeof(T) + is_signed));
+  static constexpr T low = is_signed ? T(-high - 1) : T(0);
+};
+
+// Whether x, rounded half to even, is a value of T. False for NaN. Where a bound is not exact in
+// F it rounds to a power of two, and the test is still right.
+template <class T, class F> INLINE bool in_range(F x) {
+  return x >= F(f64(Limits<T>::low) - 0.5) && x < F(f64(Limits<T>::high) + 0.5);
+}
+
+// Round half to even and clip; NaN becomes 0. From f32 to 16 bits or fewer that is one instruction.
+template <class T, class F> INLINE T to_integer(F x) {
+  if constexpr (same<F, f32> && sizeof(T) <= 2) {
+    i32 y;
+    if constexpr (same<T, u8>) asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(y) : "f"(x));
+    if constexpr (same<T, i8>) asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(y) : "f"(x));
+    if constexpr (same<T, u16>) asm("cvt.rni.sat.u16.f32 %0, %1;" : "=r"(y) : "f"(x));
+    if constexpr (same<T, i16>) asm("cvt.rni.sat.s16.f32 %0, %1;" : "=r"(y) : "f"(x));
+    return T(y);
+  } else {
+    if (in_range<T>(x)) return T(rint(x));
+    return x < 0 ? Limits<T>::low : x > 0 ? Limits<T>::high : T(0);
+  }
+}
+
+enum Mode { REFLECT, MIRROR, NEAREST, CONSTANT, WRAP };
+
+// Where an index outside an axis of `length` lands; -1 for the constant. Rare, so not inlined.
+__device__ __noinline__ i64 fold_index(i64 index, i64 length, Mode mode) {
+  if (mode == CONSTANT) return -1;
+  if (mode == NEAREST || length == 1) return index < 0 ? 0 : length - 1;
+  const i64 period = mode == WRAP ? length : mode == MIRROR ? 2 * length - 2 : 2 * length;
+  if (index < -period || index >= period) index %= period;
+  if (index < 0) index += period;
+  return index < length ? index : period - index - (mode == REFLECT);
+}
+
+template <class Index> INLINE Index source_index(Index index, Index length, Mode mode) {
+  return index >= 0 && index < length ? index : Index(fold_index(index, length, mode));
+}
+
+template <int BYTES> struct Word;
+template <> struct Word<1> { typedef u8 type; };
+template <> struct Word<2> { typedef u16 type; };
+template <> struct Word<4> { typedef u32 type; };
+template <> struct Word<8> { typedef uint2 type; };
+template <> struct Word<16> { typedef uint4 type; };
+
+// N elements that move in one aligned access. They stay packed until they are used, so a load
+// that is issued ahead of time has nothing waiting on it.
+template <class T, int N> struct Pack {
+  typedef typename Word<sizeof(T) * N>::type Bits;
+  Bits bits;
+
+  INLINE void load(const T* from) { bits = *reinterpret_cast<const Bits*>(from); }
+
+  template <class F> INLINE void unpack(F* to) const {
+    T values[N];
+    memcpy(values, &bits, sizeof(bits));
+#pragma unroll
+    for (int i = 0; i < N; ++i) to[i] = to_float<F>(values[i]);
+  }
+
+  static INLINE void store(T* to, const T* values) {
+    Bits bits;
+    memcpy(&bits, values, sizeof(bits));
+    *reinterpret_cast<Bits*>(to) = bits;
+  }
+};
+
+// Scale and offset in turn for each fused step, and a spare value since no array may be empty.
+struct Affines { Real values[2 * AFFINES + 1]; };
+
+// Turns sums into output pixels, and counts those that Out cannot hold.
+struct Finisher {
+  u32 clipped = 0, nans = 0;
+
+  template <class T = Out> INLINE T operator()(Sum sum, const Affines& affines, bool counts = true) {
+    Real x = to_float<Real>(sum);
+#pragma unroll
+    for (int i = 0; i < AFFINES; ++i)
+      x = multiply_add(x, affines.values[2 * i], affines.values[2 * i + 1]);
+    if constexpr (is_float<T>) {
+      return to_float<T>(x);
+    } else {
+      if (COUNT && counts) {
+        nans += x != x;
+        clipped += x == x && !in_range<T>(x);
+      }
+      return to_integer<T>(x);
+    }
+  }
+
+  INLINE void report(u64* tally) const {
+    if (COUNT && clipped) atomicAdd(tally, u64(clipped));
+    if (COUNT && nans) atomicAdd(tally + 1, u64(nans));
+  }
+};

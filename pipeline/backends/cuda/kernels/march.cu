@@ -1,0 +1,238 @@
+// Correlation over planes of contiguous rows: a KY x KX mask, or two lines fused into one pass.
+//
+// A block marches down a strip of a plane. It fetches rows a batch ahead, converts them once into
+// shared memory, and each thread reads the window of its V outputs from there. The vertical window
+// never exists: a thread keeps KY partial sums for each output, and every new row moves each of
+// them one tap on, so that the multiply-add is also the shift. With KX = 1 no thread needs
+// another's values, and rows stay in registers.
+//
+//   KY, KX, BEFORE_X   the window, and how many of its columns lie left of the pixel
+//   PITCH              values in a pixel (3 for interleaved RGB)
+//   FUSED              the weights are KX for the row and then KY for the column, not a mask
+//   WINDOW_TAPS        for a mask, a string with '1' for each tap that is used
+//   MODE               the edge mode
+//   THREADS, V, ROWS   threads in a block, outputs for each thread in a row, rows in a batch
+//   LOAD, STORE        elements in one global access; above 1, every row is aligned to it
+
+constexpr int LEFT = BEFORE_X * PITCH;
+constexpr int RIGHT = (KX - 1 - BEFORE_X) * PITCH;
+constexpr int STRIP = THREADS * V;
+constexpr int LOADS = V / LOAD;
+constexpr int HALO_LOADS = (LEFT + RIGHT + THREADS - 1) / THREADS;
+
+// A row in shared memory is [padding, left halo][strip][right halo], with the strip aligned.
+constexpr int SHARED_PACK = smaller(V, 16 / sizeof(Sum));
+constexpr int LEAD = round_up(LEFT, SHARED_PACK);
+constexpr int WINDOW = round_up(LEAD + V + RIGHT, SHARED_PACK);
+constexpr int SHARED_ROW = STRIP - V + WINDOW;
+
+// Widths and columns count values, not pixels.
+struct Frame {
+  i64 in_rows, out_rows, first_row;  // `first_row` is where output row 0 has its first tap
+  i64 in_width, out_width, first_column;  // `first_column` is the input under output column 0
+  i64 strips, bands, band_rows;
+};
+
+struct Weights { Sum of[FUSED ? KX + KY : KX * KY]; };
+
+struct Batch {
+  Pack<In, LOAD> body[ROWS][LOADS];
+  Pack<In, 1> halo[ROWS][HALO_LOADS + 1];
+};
+
+// The column of a thread's i-th access when the block's threads take `pack` values each in turn.
+INLINE int interleaved(int i, int pack) { return (i * THREADS + threadIdx.x) * pack; }
+
+// The columns that one thread fetches from each row.
+struct Reader {
+  const In* plane;
+  i64 strip;
+  int body[LOADS];  // from the strip's start; a thread past its end reads column 0, to no effect
+  i64 halo[HALO_LOADS + 1];  // from the row's start; -1 for the constant
+  int halo_slot[HALO_LOADS + 1];  // in the shared row; -1 for none
+  int width;
+
+  INLINE Reader(const In* plane, const Frame& frame, i64 left, int width)
+      : plane(plane), strip(frame.first_column + left), width(width) {
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) body[i] = interleaved(i, LOAD) < width ? interleaved(i, LOAD) : 0;
+#pragma unroll
+    for (int i = 0; i < HALO_LOADS; ++i) {
+      const int h = interleaved(i, 1);
+      const int column = h < LEFT ? h - LEFT : h - LEFT + width;
+      const bool used = h < LEFT + RIGHT;
+      const i64 shifted = strip + (used ? column : 0) + LEFT;  // never negative
+      const i64 pixel = source_index(shifted / PITCH - BEFORE_X, frame.in_width / PITCH, MODE);
+      halo[i] = pixel < 0 ? -1 : pixel * PITCH + shifted % PITCH;
+      halo_slot[i] = used ? LEAD + column : -1;
+    }
+  }
+
+  INLINE void fetch_row(Batch& batch, int r, const In* row) const {
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) batch.body[r][i].load(row + strip + body[i]);
+#pragma unroll
+    for (int i = 0; i < HALO_LOADS; ++i)
+      batch.halo[r][i].load(row + (MODE == CONSTANT && halo[i] < 0 ? 0 : halo[i]));
+  }
+
+  INLINE void fetch(Batch& batch, const Frame& frame, int y) const {
+    const int rows = frame.in_rows;
+    if (y >= 0 && y + ROWS <= rows) {
+      const In* row = plane + y * frame.in_width;
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) fetch_row(batch, r, row + r * frame.in_width);
+    } else {
+      int sources[ROWS];
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) sources[r] = max(source_index(y + r, rows, MODE), 0);
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) fetch_row(batch, r, plane + sources[r] * frame.in_width);
+    }
+  }
+
+  INLINE void share(const Batch& batch, int r, Sum* row, Sum cval) const {
+    constexpr int PACK = smaller(LOAD, SHARED_PACK);
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      Sum values[LOAD];
+      batch.body[r][i].unpack(values);
+      if (interleaved(i, LOAD) < width) {
+#pragma unroll
+        for (int j = 0; j < LOAD; j += PACK)
+          Pack<Sum, PACK>::store(row + LEAD + interleaved(i, LOAD) + j, values + j);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < HALO_LOADS; ++i) {
+      Sum value;
+      batch.halo[r][i].unpack(&value);
+      if (halo_slot[i] >= 0) row[halo_slot[i]] = MODE == CONSTANT && halo[i] < 0 ? cval : value;
+    }
+  }
+};
+
+// Move the partial sums on by one input row, after which sums[KY - 1] is a finished output row.
+INLINE void advance(Sum (&sums)[KY][V], Sum (&window)[WINDOW], const Weights& weights,
+                    bool outside, Sum cval) {
+  const Sum* taps = window + LEAD - LEFT;
+  if constexpr (FUSED) {
+    Sum line[V] = {};
+#pragma unroll
+    for (int x = 0; x < KX; ++x) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) line[v] = multiply_add(weights.of[x], taps[v + x * PITCH], line[v]);
+    }
+#pragma unroll
+    for (int y = KY - 1; y >= 0; --y) {
+#pragma unroll
+      for (int v = 0; v < V; ++v)
+        sums[y][v] = multiply_add(weights.of[KX + y], outside ? cval : line[v],
+                                  y ? sums[y - 1][v] : Sum(0));
+    }
+  } else {
+    if (outside) {
+#pragma unroll
+      for (int i = 0; i < WINDOW; ++i) window[i] = cval;
+    }
+#pragma unroll
+    for (int y = KY - 1; y >= 0; --y) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) sums[y][v] = y ? sums[y - 1][v] : Sum(0);
+#pragma unroll
+      for (int x = 0; x < KX; ++x) {
+        if (WINDOW_TAPS[y * KX + x] != '1') continue;
+#pragma unroll
+        for (int v = 0; v < V; ++v)
+          sums[y][v] = multiply_add(weights.of[y * KX + x], taps[v + x * PITCH], sums[y][v]);
+      }
+    }
+  }
+}
+
+INLINE void write_row(Out* row, const Sum (&sums)[V], int width, Finisher& finish,
+                      const Affines& affines) {
+#if TRANSPOSE
+  if constexpr (KX > 1 && STORE == 1 && V > 1) {
+    __shared__ __align__(16) Out staged[STRIP];
+    constexpr int PACK = smaller(V, 16 / sizeof(Out));
+    Out results[V];
+#pragma unroll
+    for (int v = 0; v < V; ++v) results[v] = finish(sums[v], affines, threadIdx.x * V + v < width);
+    __syncwarp();
+#pragma unroll
+    for (int v = 0; v < V; v += PACK) Pack<Out, PACK>::store(staged + threadIdx.x * V + v, results + v);
+    __syncwarp();
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      const int column = (threadIdx.x / 32 * V + v) * 32 + threadIdx.x % 32;
+      if (column < width) row[column] = staged[column];
+    }
+    return;
+  }
+#endif
+#pragma unroll
+  for (int i = 0; i < V / STORE; ++i) {
+    const int column = KX > 1 ? threadIdx.x * V + i * STORE : interleaved(i, STORE);
+    Out results[STORE];
+#pragma unroll
+    for (int j = 0; j < STORE; ++j) results[j] = finish(sums[i * STORE + j], affines, column < width);
+    if (column < width) Pack<Out, STORE>::store(row + column, results);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+NAME(const In* __restrict__ in, Out* __restrict__ out, u64* tally, const Affines affines,
+     const Frame frame, const Weights weights, const Sum cval) {
+  static_assert(KX > 1 || LOAD == STORE, "in registers, a thread writes the columns that it read");
+  // Two batches, so that one barrier for each is enough.
+  __shared__ __align__(16) Sum shared[KX > 1 ? 2 : 1][ROWS][KX > 1 ? SHARED_ROW : 1];
+
+  const u32 strips = frame.strips, bands = frame.bands;
+  const i64 left = i64(blockIdx.x % strips) * STRIP;
+  const int top = blockIdx.x / strips % bands * frame.band_rows;
+  const i64 plane = blockIdx.x / strips / bands;
+  const int width = min(i64(STRIP), frame.out_width - left);
+  const int steps = min(frame.band_rows, frame.out_rows - top) + KY - 1;
+  const int first_row = frame.first_row + top;
+
+  const Reader reader(in + plane * frame.in_rows * frame.in_width, frame, left, width);
+  Out* out_row = out + (plane * frame.out_rows + top - (KY - 1)) * frame.out_width + left;
+  Finisher finish;
+  Sum sums[KY][V] = {};
+  Batch next;
+  reader.fetch(next, frame, first_row);
+
+#pragma unroll 1
+  for (int step = 0, side = 0; step < steps; step += ROWS, side ^= 1) {
+    const Batch batch = next;
+    if constexpr (KX > 1) {
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) reader.share(batch, r, shared[side][r], cval);
+    }
+    if (step + ROWS < steps) reader.fetch(next, frame, first_row + step + ROWS);
+    if constexpr (KX > 1) __syncthreads();
+
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      Sum window[WINDOW];
+      if constexpr (KX > 1) {
+#pragma unroll
+        for (int i = 0; i < WINDOW; i += SHARED_PACK) {
+          Pack<Sum, SHARED_PACK> pack;
+          pack.load(shared[side][r] + threadIdx.x * V + i);
+          pack.unpack(window + i);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < LOADS; ++i) batch.body[r][i].unpack(window + i * LOAD);
+      }
+      const bool outside = MODE == CONSTANT && u32(first_row + step + r) >= u32(frame.in_rows);
+      advance(sums, window, weights, outside, cval);
+      const bool finished = step + r >= KY - 1 && step + r < steps;
+      write_row(out_row, sums[KY - 1], finished ? width : 0, finish, affines);
+      out_row += frame.out_width;
+    }
+  }
+  finish.report(tally);
+}

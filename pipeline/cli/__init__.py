@@ -1,0 +1,29 @@
+"""The `pipeline` command: arguments and terminal output, nothing else."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+
+from pipeline.cli.arguments import parse
+from pipeline.cli.terminal import FAILED, describe, status_of
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0 if it is done, 1 if it failed while running, 2 if it was refused."""
+    argv = sys.argv[1:] if argv is None else argv
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too cleans up
+    try:
+        arguments = parse(argv)
+        status: int = arguments.command(arguments)
+        return status
+    except KeyboardInterrupt:
+        print("Interrupted. No unfinished output was left in place.", file=sys.stderr)
+        return FAILED
+    except Exception as error:
+        if "--debug" in argv:
+            traceback.print_exc()
+        print(f"error: {describe(error)}", file=sys.stderr)
+        return status_of(error)

@@ -1,0 +1,109 @@
+"""The commands' arguments."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pipeline._version import __version__
+from pipeline.cli import reports, running
+from pipeline.errors import InvalidValueError
+from pipeline.filters import catalogue
+from pipeline.storage.layout import CODECS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidValueError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse takes only the first run of steps; the others may follow an option.
+    if hasattr(arguments, "steps") and not any(word.startswith("-") for word in rest):
+        arguments.steps += rest
+    elif rest:
+        parser.error(f"unknown arguments: {' '.join(rest)}")
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="pipeline",
+        description="Filter images of any size on every GPU you have.",
+        epilog="Exit status: 0 done, 1 failed while running, 2 refused before any work.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"halo-pipeline {__version__}")
+    parser.add_argument("--debug", action="store_true", help="show an error's traceback")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        text = command.__doc__
+        sub = commands.add_parser(command.__name__, help=text, description=text, allow_abbrev=False)
+        sub.add_argument("--debug", action="store_true", help="show an error's traceback")
+        sub.set_defaults(command=command)
+        return sub
+
+    run = add(running.run)
+    run.add_argument("input", metavar="IN", help="a Zarr array")
+    run.add_argument("output", metavar="OUT", help="where to write; ends in .zarr")
+    run.add_argument(
+        "steps",
+        metavar="STEP",
+        nargs="*",
+        help=f"name:key=value,key=value, such as gaussian:sigma=2. Steps: {', '.join(catalogue())}",
+    )
+    _image_options(run)
+    _work_options(run)
+
+    batch = add(running.batch)
+    batch.add_argument("job", type=Path, help="a YAML job file; options here replace its own")
+    _work_options(batch)
+
+    info = add(reports.info)
+    info.add_argument("input", metavar="IN", help="a Zarr array")
+    info.add_argument("--axes", help="one letter for each axis, such as czyx")
+
+    add(reports.filters)
+    add(reports.doctor)
+
+    demo = add(running.demo)
+    demo.add_argument("folder", nargs="?", type=Path, default=Path("demo"), help="default: demo")
+    _cluster_options(demo)
+    return parser
+
+
+def _image_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the image").add_argument
+    add("--axes", help="one letter for each axis, such as czyx, where the input does not say")
+    for unbuilt in ("--spacing", "--nodata"):
+        add(unbuilt, help=argparse.SUPPRESS)
+    add = parser.add_argument_group("the output's layout (by default the input's)").add_argument
+    add("--dtype", help="such as uint8 or float32; values are rounded and clipped, never rescaled")
+    add("--chunks", metavar="N,N,...")
+    add("--shards", metavar="N,N,...|none")
+    add("--codec", metavar="NAME[:LEVEL]", help=", ".join(CODECS))
+
+
+def _cluster_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("where it runs").add_argument
+    add("--device", metavar="auto|gpu|cpu", help="auto (default) says what it chose and why")
+    add(
+        "--cluster",
+        metavar="local|none|ADDRESS",
+        help="start a local cluster (default), stay in this process, or join a scheduler",
+    )
+    add("--workers", metavar="N", help="workers of the local cluster; by default one for each GPU")
+
+
+def _work_options(parser: argparse.ArgumentParser) -> None:
+    _cluster_options(parser)
+    add = parser.add_argument_group("how it runs").add_argument
+    add("--memory", metavar="SIZE", help="host memory for a worker's tiles, such as 8GB")
+    add("--tile", metavar="N,N,...", help="a tile shape in place of the planner's")
+    add("--overwrite", action="store_true", default=None, help="replace an existing Zarr array")
+    add("--resume", action="store_true", default=None, help=argparse.SUPPRESS)
+    add("--dry-run", action="store_true", help="print the plan and write nothing")
+    add("--report", metavar="FILE.json", type=Path, help="save the summary's figures")

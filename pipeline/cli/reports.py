@@ -1,0 +1,94 @@
+"""The commands that only look."""
+
+import dataclasses
+import inspect
+import math
+import platform
+import textwrap
+from argparse import Namespace
+from importlib import metadata
+
+from pipeline._version import __version__
+from pipeline.axes import resolve
+from pipeline.cli.terminal import DONE, say
+from pipeline.errors import DeviceError, InvalidValueError
+from pipeline.filters import catalogue
+from pipeline.runtime import gpus, workers
+from pipeline.storage import open_source
+from pipeline.text import plural, shape_text, size_text
+
+_PACKAGES = ("numpy", "numba", "dask", "distributed", "zarr", "dask-cuda")
+_CUPY_PACKAGES = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
+
+
+def info(arguments: Namespace) -> int:
+    """describe an image"""
+    source = open_source(arguments.input)
+    layout = source.layout
+    assert layout is not None
+    try:
+        axes, notes = resolve(source.shape, arguments.axes, source.names)
+    except InvalidValueError:
+        if arguments.axes is not None:
+            raise
+        axes, notes = "not stated; give --axes", ()
+    say("format", f"Zarr v{layout.zarr_format}")
+    say("shape", shape_text(source.shape))
+    say("axes", axes)
+    say("dtype", source.dtype)
+    say("size", f"{size_text(math.prod(source.shape) * source.dtype.itemsize)} decoded")
+    say("chunks", shape_text(layout.chunks))
+    say("shards", shape_text(layout.shards) if layout.shards else "none")
+    say("codec", layout.codec)
+    say("fill", layout.fill_value)
+    for note in notes + source.notes:
+        say("note", note)
+    return DONE
+
+
+def filters(arguments: Namespace) -> int:
+    """list the steps and their parameters"""
+    for name, step in catalogue().items():
+        parameters = [
+            field.name
+            if field.default in (dataclasses.MISSING, None)
+            else f"{field.name}={field.default}"
+            for field in step.parameters()
+        ]
+        print(f"{name}({', '.join(parameters)})")
+        print(
+            textwrap.indent((inspect.getdoc(step) or "").replace("\n\n", "\n"), "    "), end="\n\n"
+        )
+    print("channels: the indices along c to filter. along: the axes to filter; by default, space.")
+    print("mode: reflect, mirror, nearest, wrap, or constant (cval) outside the image.")
+    return DONE
+
+
+def doctor(arguments: Namespace) -> int:
+    """show devices, memory and versions, and why a GPU is not in use"""
+    say("pipeline", f"{__version__} on Python {platform.python_version()}, {platform.platform()}")
+    cupy = next((name for name in _CUPY_PACKAGES if _version(name)), "cupy")
+    versions = (f"{name} {_version(name) or 'not installed'}" for name in (*_PACKAGES, cupy))
+    say("packages", ", ".join(versions))
+    host = workers.answer(want_gpu=False)
+    say("cpu", f"{plural(host.threads, 'core')}, {size_text(host.memory)} of memory")
+    try:
+        say("driver", "{}, for CUDA {}".format(*gpus.driver()))
+        for entry, gpu in gpus.visible().items():
+            say(
+                f"gpu {entry}", f"{gpu.name}, {size_text(gpu.free)} free of {size_text(gpu.memory)}"
+            )
+        gpus.probe()
+        gpus.require("dask_cuda", "dask-cuda")
+    except DeviceError as error:
+        say("device", f"cpu, because {error}")
+    else:
+        say("device", "gpu: a test kernel ran and gave the right result")
+    return DONE
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,63 @@
+"""Messages, exit statuses and the progress display."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from pipeline.errors import PipelineError, RunError, brief
+from pipeline.runtime.execute import OnProgress
+from pipeline.text import duration_text, size_text
+
+DONE, FAILED, REFUSED = 0, 1, 2
+_SECONDS_BETWEEN_LINES = 5
+
+
+def status_of(error: BaseException) -> int:
+    return (
+        REFUSED if isinstance(error, PipelineError) and not isinstance(error, RunError) else FAILED
+    )
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, PipelineError):
+        return str(error)
+    return f"{type(error).__name__}: {brief(error)} (--debug shows where)"
+
+
+def say(name: str, text: object) -> None:
+    print(f"{name:<10} {text}", flush=True)
+
+
+@contextlib.contextmanager
+def progress(pixel_bytes: int) -> Iterator[OnProgress]:
+    """A bar on a terminal; elsewhere, a plain line now and then. Both go to standard error."""
+    started = last_line = time.monotonic()
+
+    def figures(done: int, total: int) -> str:
+        if not done:
+            return "starting"
+        rate = done / max(time.monotonic() - started, 1e-6)
+        left = duration_text((total - done) / rate)
+        return f"{100 * done // total}%, {size_text(rate * pixel_bytes)}/s, {left} left"
+
+    def print_line(done: int, total: int) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if done and (done == total or now - last_line >= _SECONDS_BETWEEN_LINES):
+            print(f"{'progress':<10} {figures(done, total)}", file=sys.stderr, flush=True)
+            last_line = now
+
+    if not sys.stderr.isatty():
+        yield print_line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    columns = ("progress  ", BarColumn(), "{task.description}")
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda done, total: bar.update(
+            task, completed=done, total=total, description=figures(done, total)
+        )

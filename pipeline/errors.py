@@ -1,0 +1,67 @@
+"""The errors that users see. Each is a `PipelineError` and the matching built-in."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PipelineError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class InvalidValueError(PipelineError, ValueError):
+    """A parameter, option or file says something that cannot be done."""
+
+
+class InvalidTypeError(PipelineError, TypeError):
+    """A dtype or a kind of object that cannot be filtered."""
+
+
+class ParameterNameError(InvalidValueError, TypeError):
+    """A parameter is unknown or missing: a `ValueError` in text, a `TypeError` in a call."""
+
+
+class NotFoundError(PipelineError, FileNotFoundError):
+    """A path does not exist."""
+
+
+class OutputExistsError(PipelineError, FileExistsError):
+    """Something is already where the output would go."""
+
+
+class AccessError(PipelineError, OSError):
+    """The system does not let a path be read or made."""
+
+
+class DeviceError(PipelineError, RuntimeError):
+    """The device or cluster that was asked for cannot be used."""
+
+
+class TooLargeError(PipelineError, MemoryError):
+    """The work would not fit in memory."""
+
+
+class RunError(PipelineError, RuntimeError):
+    """Work started and then failed. Every other error is raised before any work."""
+
+
+class DeviceMemoryError(RunError, MemoryError):
+    """The GPU ran out of memory."""
+
+
+class StoreError(RunError, OSError):
+    """Pixels could not be read or written."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that names the closest of `known`, or all of them if none is close."""
+    choices = list(known)
+    close = difflib.get_close_matches(str(word).lower(), choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error as one line."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,246 @@
+"""How a step is declared. Its method, its text form and its help all follow from the declaration.
+
+A step is a frozen dataclass. Each field is `Annotated` with the reader that checks it, the
+docstring is its help, and `recipe` gives its primitives.
+"""
+
+import abc
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Concatenate,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    get_type_hints,
+)
+
+from pipeline import values
+from pipeline.axes import CHANNEL, letters, space_of
+from pipeline.dtypes import DType, working_float
+from pipeline.errors import InvalidValueError, ParameterNameError, PipelineError, suggest
+from pipeline.geometry import Shape
+from pipeline.ops import MODES, Mode, Op, Stage, stages
+
+T = TypeVar("T")
+P = ParamSpec("P")
+C = TypeVar("C", bound="Chain")
+
+PerAxis: TypeAlias = T | Sequence[T] | Mapping[str, T]
+MOST_TAPS = 100_001  # along one axis
+
+_STEPS: dict[str, type["Step"]] = {}
+
+
+def catalogue() -> Mapping[str, type["Step"]]:
+    return _STEPS
+
+
+def per_axis(read: values.Reader) -> values.Reader:
+    """A reader for one value, a list with one for each filtered axis, or values by axis letter."""
+
+    def read_each(value: Any, name: str) -> Any:
+        if isinstance(value, Mapping):
+            return {str(axis).lower(): read(item, name) for axis, item in value.items()}
+        if values.is_sequence(value):
+            return tuple(read(item, name) for item in value)
+        return read(value, name)
+
+    return read_each
+
+
+def _channels(value: Any, name: str) -> tuple[int, ...]:
+    items = value if values.is_sequence(value) else [value]
+    if len(items) == 0:
+        raise InvalidValueError(f"{name} is empty. Leave it out to filter every channel.")
+    return tuple(values.integer(0, 2**31)(item, name) for item in items)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Step(abc.ABC):
+    name: ClassVar[str]
+
+    channels: Annotated[int | Sequence[int] | None, _channels] = None
+
+    def __post_init__(self) -> None:
+        for field, read in _readers(type(self)):
+            value = getattr(self, field.name)
+            if value is not field.default:
+                object.__setattr__(self, field.name, read(value, f"{self.name}: {field.name}"))
+
+    @abc.abstractmethod
+    def recipe(self, axes: str) -> list[Op]:
+        """The primitives for an image with these axes."""
+
+    def result_dtype(self, dtype: DType, work: DType) -> DType:
+        """The chain's dtype after this step."""
+        return dtype
+
+    @classmethod
+    def parameters(cls) -> list[dataclasses.Field[Any]]:
+        """The step's own parameters, then those that it shares with others."""
+        return sorted(
+            dataclasses.fields(cls), key=lambda f: (f.name in _SHARED, f.name == "channels")
+        )
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> Self:
+        known = [field.name for field in cls.parameters()]
+        for key in given:
+            if key not in known:
+                raise ParameterNameError(
+                    f"{cls.name} has no parameter {key!r}. {suggest(key, known)}"
+                )
+        for field in cls.parameters():
+            if field.default is dataclasses.MISSING and field.name not in given:
+                raise ParameterNameError(
+                    f"{cls.name} needs {field.name}, as in {cls.name}:{field.name}=..."
+                )
+        return cls(**given)
+
+    def __repr__(self) -> str:
+        given = [
+            f"{field.name}={_text(value)}"
+            for field in self.parameters()
+            if (value := getattr(self, field.name)) is not field.default
+        ]
+        return f"{self.name}:{','.join(given)}" if given else self.name
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class WindowStep(Step):
+    """A step that reads a window around each pixel."""
+
+    along: Annotated[str | Sequence[str] | None, letters] = None
+    mode: Annotated[Mode, values.choice(MODES)] = "reflect"
+    cval: Annotated[float, values.any_number] = 0.0
+
+    def filtered(self, axes: str) -> str:
+        """The axes that this step filters, in the image's order."""
+        chosen = "".join(self.along or space_of(axes))
+        if not chosen:
+            raise InvalidValueError(f"none of the axes {axes!r} is space. Name some with along.")
+        if missing := [letter for letter in chosen if letter not in axes]:
+            raise InvalidValueError(f"along names {missing[0]!r}, but the axes are {axes!r}.")
+        return "".join(letter for letter in axes if letter in chosen)
+
+    def in_order(self, axes: str, name: str) -> str:
+        """As `filtered`, for a parameter whose meaning depends on the axes' order."""
+        filtered = self.filtered(axes)
+        if self.along not in (None, filtered):
+            raise InvalidValueError(
+                f"{name} follows the image's order of axes, so write along={filtered}."
+            )
+        return filtered
+
+    def spread(self, name: str, axes: str, neutral: T) -> dict[int, T]:
+        """The per-axis parameter `name`, for the index of each filtered axis."""
+        value, filtered = getattr(self, name), self.filtered(axes)
+        if isinstance(value, dict):
+            if extra := [letter for letter in value if letter not in set(filtered)]:
+                raise InvalidValueError(
+                    f"{name} names {extra[0]!r}, but the filtered axes are {filtered!r}. "
+                    "Choose others with along."
+                )
+            named = value
+        elif isinstance(value, tuple):
+            order, space = self.in_order(axes, name), space_of(axes)
+            if len(value) == len(space) and set(order) <= set(space):
+                order = space
+            if len(value) != len(order):
+                raise InvalidValueError(
+                    f"{name} has {len(value)} values, but the filtered axes are {order!r}."
+                )
+            named = dict(zip(order, value, strict=True))
+        else:
+            named = dict.fromkeys(filtered, value)
+        return {axes.index(letter): named.get(letter, neutral) for letter in filtered}
+
+
+_SHARED = {field.name for field in dataclasses.fields(WindowStep)}
+
+
+@functools.cache
+def _readers(step: type[Step]) -> list[tuple[dataclasses.Field[Any], values.Reader]]:
+    hints = get_type_hints(step, include_extras=True)
+    return [(field, hints[field.name].__metadata__[0]) for field in step.parameters()]
+
+
+def _text(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"<{'x'.join(map(str, value.shape))}>"
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in value.items()) + "}"
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+class Chain(abc.ABC):
+    """Something that steps can be added to."""
+
+    @abc.abstractmethod
+    def _then(self, step: Step) -> Self: ...
+
+
+def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
+    """Enter `step` in the catalogue, and give the method that adds it to a chain."""
+    assert isinstance(step, type) and issubclass(step, Step)
+    cls: type[Step] = step
+    cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+    _STEPS[cls.name] = cls
+    fields = inspect.signature(cls).parameters
+    hints = get_type_hints(cls)
+    parameters = [fields[f.name].replace(annotation=hints[f.name]) for f in cls.parameters()]
+    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+
+    def add(self: C, /, *args: P.args, **kwargs: P.kwargs) -> C:
+        given = dict(zip(positional, args, strict=False))
+        if len(given) < len(args) or given.keys() & kwargs.keys():
+            raise ParameterNameError(f"{cls.name} got too many values. Give each once, by name.")
+        return self._then(cls.from_keywords({**given, **kwargs}))
+
+    add.__name__ = add.__qualname__ = cls.name
+    add.__doc__ = cls.__doc__
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    add.__dict__["__signature__"] = inspect.Signature([this, *parameters])
+    return add
+
+
+def lower(
+    steps: Sequence[Step], axes: str, shape: Shape, dtype: DType, override: DType | None = None
+) -> tuple[Stage, ...]:
+    """The stages that carry out `steps` on such an image."""
+    work = working_float(dtype)
+    channel_axis = axes.index(CHANNEL) if CHANNEL in axes else None
+    ops: list[Op] = []
+    for step in steps:
+        try:
+            ops += _on_channels(step, step.recipe(axes), shape, channel_axis)
+        except PipelineError as error:
+            raise type(error)(f"{step.name}: {error}") from None
+        dtype = step.result_dtype(dtype, work)
+    result = dtype if override is None else override
+    return stages(ops, work=work, dtype=result, channel_axis=channel_axis)
+
+
+def _on_channels(step: Step, ops: list[Op], shape: Shape, axis: int | None) -> list[Op]:
+    if not isinstance(step.channels, tuple):
+        return ops
+    if axis is None:
+        raise InvalidValueError("channels is given, but the image has no axis c. Set axes.")
+    if max(step.channels) >= shape[axis]:
+        raise InvalidValueError(
+            f"there is no channel {max(step.channels)}. They run from 0 to {shape[axis] - 1}."
+        )
+    if any(axis in op.reach for op in ops):
+        raise InvalidValueError("a step cannot both choose channels and filter along c.")
+    return [dataclasses.replace(op, channels=frozenset(step.channels)) for op in ops]

@@ -1,0 +1,72 @@
+"""Steps as they are written: `name:key=value,key=value` or `{name: {key: value}}`."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline import values
+from pipeline.errors import InvalidValueError, suggest
+from pipeline.filters.step import Step, catalogue
+
+StepLike = str | Mapping[str, Any]
+
+# A value ends at a comma that is followed by the next `key=` and is not inside quotes.
+_PAIR = re.compile(
+    r"""\s*(\w+)\s*=\s*("[^"]*"|'[^']*'|.*?)\s*(?:,(?=\s*\w+\s*=)|,?\s*$)""", re.DOTALL
+)
+
+
+def parse_steps(steps: StepLike | Iterable[StepLike], base: Path | None = None) -> tuple[Step, ...]:
+    """One step or several. A relative path to a weights file starts at `base`."""
+    if isinstance(steps, str | Mapping) or not isinstance(steps, Iterable):
+        steps = [steps]
+    return tuple(_parse(step, base) for step in steps)
+
+
+def _parse(written: object, base: Path | None) -> Step:
+    given: Any
+    if isinstance(written, str):
+        name, _, given = written.partition(":")
+    elif isinstance(written, Mapping) and len(written) == 1:
+        ((name, given),) = written.items()
+    else:
+        raise InvalidValueError(
+            "A step is written gaussian:sigma=2 or {gaussian: {sigma: 2}}, one name at a time, "
+            f"not {values.shown(written)}."
+        )
+    name = str(name).strip().lower()
+    if name not in catalogue():
+        raise InvalidValueError(f"There is no step {name!r}. {suggest(name, catalogue())}")
+    step = catalogue()[name]
+    example = f"{name}:{step.parameters()[0].name}=..."
+    if given is None or isinstance(given, str):
+        given = _keywords(given or "", example)
+    if not isinstance(given, Mapping):
+        raise InvalidValueError(f"Parameters need their names, as in {example}")
+    keywords = {str(key).lower(): value for key, value in given.items()}
+    if base is not None and isinstance(keywords.get("weights"), str):
+        keywords["weights"] = base / Path(keywords["weights"]).expanduser()
+    return step.from_keywords(keywords)
+
+
+@functools.lru_cache(maxsize=64)
+def _keywords(text: str, example: str) -> Mapping[str, Any]:
+    keywords: dict[str, Any] = {}
+    rest = text.strip()
+    while rest:
+        pair = _PAIR.match(rest)
+        if pair is None:
+            raise InvalidValueError(
+                f"Cannot read {values.shown(rest)}. Parameters need their names, as in {example}"
+            )
+        key, value = pair[1].lower(), pair[2]
+        if key in keywords:
+            raise InvalidValueError(f"{key} is given twice in {values.shown(text)}.")
+        is_plain = not value.startswith(("[", "{", '"', "'"))
+        keywords[key] = (
+            value if is_plain else values.load_yaml(value, f"{key}={values.shown(value)}")
+        )
+        rest = rest[pair.end() :]
+    return keywords

@@ -1,0 +1,80 @@
+"""Shapes, boxes and grids of tiles."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(range(length) for length in shape)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(len(span) for span in box)
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in box)
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def cut(length: int, step: int) -> Shape:
+    """The lengths of the pieces when `length` is cut every `step`."""
+    full, rest = divmod(length, step)
+    return (step,) * full + ((rest,) if rest or not full else ())
+
+
+def merge_thin(lengths: Sequence[int], least: int) -> Shape:
+    """Join neighbours until each piece is at least `least` long, or only one is left."""
+    merged: list[int] = []
+    pending = 0
+    for length in lengths:
+        pending += length
+        if pending >= max(least, 1):
+            merged.append(pending)
+            pending = 0
+    if not merged:
+        return (pending,)
+    merged[-1] += pending
+    return tuple(merged)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """An image cut into tiles: for each axis, the tiles' lengths, as in Dask's `chunks`."""
+
+    lengths: tuple[Shape, ...]
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(len(lengths) for lengths in self.lengths)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def largest(self) -> Shape:
+        return tuple(max(lengths) for lengths in self.lengths)
+
+    @cached_property
+    def _edges(self) -> tuple[Shape, ...]:
+        return tuple((0, *itertools.accumulate(lengths)) for lengths in self.lengths)
+
+    def box(self, index: Sequence[int]) -> Box:
+        return tuple(range(e[i], e[i + 1]) for e, i in zip(self._edges, index, strict=True))
+
+    def indices(self) -> Iterator[Shape]:
+        return itertools.product(*whole(self.counts))

@@ -1,0 +1,1 @@
+"""Clusters, devices, Dask graphs, and running them."""

@@ -1,0 +1,156 @@
+"""Start a local cluster, or join one. Imported late, since it needs `distributed`."""
+
+import copy
+import logging
+import multiprocessing
+import socket
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
+
+from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief
+from pipeline.runtime import gpus
+from pipeline.runtime.workers import DeviceChoice, ask, why_no_gpu
+
+# Whoever reaches a scheduler or a worker can run code on it.
+_LOOPBACK = "127.0.0.1"
+_DASHBOARD_PORT = 8787
+_CORES_PER_CPU_WORKER = 8  # more threads than this fight over one interpreter
+_MOST_THREADS_PER_GPU_WORKER = 16
+
+
+class _OwningClient(Client):
+    """A client that takes its cluster down with it."""
+
+    def close(self, *args: Any, **kwargs: Any) -> Any:
+        cluster = self.cluster
+        try:
+            return super().close(*args, **kwargs)
+        finally:
+            if cluster is not None:
+                cluster.close()
+
+
+def start(
+    device: DeviceChoice, workers: int | None, workers_per_gpu: int, options: dict[str, Any]
+) -> Client:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise DeviceError(
+            "Each worker imports your script, so pl.cluster() must be called under "
+            "`if __name__ == '__main__':`."
+        )
+    reason = "the cluster was started for the CPU"
+    if device != "cpu":
+        try:
+            return _probed(gpu_cluster(_gpu_entries(), workers, workers_per_gpu, options))
+        except DeviceError as error:
+            if device == "gpu":
+                raise DeviceError(f"Cannot use a GPU: {error}.") from error
+            reason = str(error)
+        options = {name: value for name, value in options.items() if not _is_for_gpus(name)}
+    try:
+        return _OwningClient(_cpu_cluster(workers, reason, options))
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(f"The local cluster did not start: {brief(error)}") from error
+
+
+def join(address: str) -> Client:
+    try:
+        return Client(address, timeout=15)
+    except (OSError, ValueError) as error:
+        raise DeviceError(
+            f"Cannot join a scheduler at {address!r}: {brief(error)}. "
+            "Give local, none, or an address such as tcp://host:8786."
+        ) from error
+
+
+def _is_for_gpus(option: str) -> bool:
+    """Whether only dask-cuda knows this option. `auto` drops those when it falls back."""
+    return option.startswith(
+        ("CUDA_", "rmm_", "enable_", "cudf_", "device_memory_limit", "log_spilling", "pre_import")
+    )
+
+
+def _gpu_entries() -> list[str]:
+    entries = list(gpus.visible())
+    gpus.require("cupy", "CuPy")
+    gpus.require("dask_cuda", "dask-cuda")
+    return entries
+
+
+def gpu_cluster(
+    entries: list[str], workers: int | None, workers_per_gpu: int, options: dict[str, Any]
+) -> Any:
+    """A `LocalCUDACluster` on the GPUs with these entries in CUDA_VISIBLE_DEVICES."""
+    options = dict(options)
+    entries = options.pop("CUDA_VISIBLE_DEVICES", entries)
+    entries = entries.split(",") if isinstance(entries, str) else list(entries)
+    workers = workers or len(entries) * workers_per_gpu
+    if workers > len(entries) * workers_per_gpu:
+        raise InvalidValueError(
+            f"{workers} workers were asked for, but {len(entries)} GPU(s) take "
+            f"{workers_per_gpu} each. Ask for fewer, or for the device cpu."
+        )
+    defaults = {
+        "n_workers": min(workers, len(entries)),
+        # One GPU serves many threads, which spend most of their time decoding and encoding.
+        "threads_per_worker": min(max(CPU_COUNT // workers, 1), _MOST_THREADS_PER_GPU_WORKER),
+        "memory_limit": MEMORY_LIMIT // workers,
+    }
+    try:
+        from dask_cuda import LocalCUDACluster
+
+        cluster = LocalCUDACluster(entries, **{**_private(options), **defaults, **options})
+    except (TypeError, ValueError) as error:
+        raise InvalidValueError(f"dask-cuda refuses these options: {brief(error)}") from error
+    except Exception as error:
+        raise DeviceError(f"dask-cuda did not start: {brief(error)}") from error
+    # dask-cuda itself starts no second worker on a GPU.
+    firsts = list(cluster.worker_spec.items())
+    for extra in range(len(firsts), workers):
+        name, spec = firsts[extra % len(firsts)]
+        cluster.worker_spec[f"{name}-{extra // len(firsts)}"] = copy.deepcopy(spec)
+    cluster.scale(workers)
+    cluster.wait_for_workers(workers, timeout=120)
+    return cluster
+
+
+def _probed(cluster: Any) -> Client:
+    client = _OwningClient(cluster)
+    try:
+        if reason := why_no_gpu(ask(client, want_gpu=True)):
+            raise DeviceError(reason)
+    except (PipelineError, KeyboardInterrupt):
+        client.close()
+        raise
+    return client
+
+
+def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> LocalCluster:
+    workers = workers or -(-CPU_COUNT // _CORES_PER_CPU_WORKER)
+    sizes = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}
+    settings: dict[str, Any] = {**_private(options), **sizes, **options}
+    if settings.get("processes", True):
+        settings["env"] = {gpus.CPU_ONLY: reason, **options.get("env", {})}
+        settings.setdefault("memory_limit", MEMORY_LIMIT // workers)
+    try:
+        return LocalCluster(**settings)
+    except TypeError as error:
+        raise InvalidValueError(f"A CPU cluster refuses these options: {brief(error)}") from error
+
+
+def _private(options: dict[str, Any]) -> dict[str, Any]:
+    """Settings that keep every port on loopback, unless the user chose an interface."""
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind((_LOOPBACK, _DASHBOARD_PORT))
+            dashboard = f"{_LOOPBACK}:{_DASHBOARD_PORT}"
+        except OSError:
+            dashboard = f"{_LOOPBACK}:0"
+    settings: dict[str, Any] = {"dashboard_address": dashboard, "silence_logs": logging.ERROR}
+    if "interface" not in options:
+        settings["host"] = _LOOPBACK
+    return settings

@@ -1,0 +1,19 @@
+"""Where pixels live: sources to read, and outputs to write."""
+
+from pipeline.storage.layout import Layout, output_layout, read_codec
+from pipeline.storage.output import Output, Writer
+from pipeline.storage.source import Source, is_dask, is_xarray, open_source
+from pipeline.storage.zarr_input import as_local_path
+
+__all__ = [
+    "Layout",
+    "Output",
+    "Source",
+    "Writer",
+    "as_local_path",
+    "is_dask",
+    "is_xarray",
+    "open_source",
+    "output_layout",
+    "read_codec",
+]

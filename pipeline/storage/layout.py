@@ -1,0 +1,174 @@
+"""How a Zarr array is cut up and encoded, and the layout that an output gets."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from pipeline import values
+from pipeline.axes import SPACE, means
+from pipeline.dtypes import DType
+from pipeline.errors import InvalidValueError
+from pipeline.geometry import Shape, round_up
+
+# name: (default level, lowest, highest)
+CODECS = {
+    "zstd": (3, 1, 22),
+    "blosc-lz4": (5, 1, 9),
+    "blosc-zstd": (5, 1, 9),
+    "gzip": (5, 1, 9),
+    "none": (0, 0, 0),
+}
+# Zarr v2 has no place for dimension names. xarray's attribute would make the fill value nodata.
+AXES_ATTRIBUTE = "dimension_names"
+_DEFAULT_CODEC = "blosc-lz4"
+_DEFAULT_CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 256, 256)}  # by number of space axes
+_MOST_CHUNK_BYTES = 2**31 - 64  # Blosc's limit
+_MOST_CHUNKS_IN_A_SHARD = 2**22  # its index lists every one
+
+
+@dataclass(frozen=True)
+class Layout:
+    chunks: Shape
+    shards: Shape | None = None
+    zarr_format: Literal[2, 3] = 3
+    # Codecs as they stand in the array's metadata. None means that nobody has chosen yet.
+    compressors: tuple[Mapping[str, Any], ...] | None = None
+    separator: str = "/"
+    fill_value: Any = 0
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    dimension_names: tuple[str | None, ...] | None = None
+
+    @property
+    def unit(self) -> Shape:
+        """What one file holds, and therefore what one task must write whole."""
+        return self.shards or self.chunks
+
+    def named(self, axes: str, names: tuple[str | None, ...] | None) -> "Layout":
+        """With dimension names from which `axes` is read back: the input's, if those still do."""
+        if names is None or not means(names, axes):
+            names = tuple(axes)
+        attributes = dict(self.attributes)
+        if self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
+            attributes["_ARRAY_DIMENSIONS"] = list(names)
+        elif self.zarr_format == 2:
+            attributes[AXES_ATTRIBUTE] = list(names)
+        else:
+            attributes.pop("_ARRAY_DIMENSIONS", None)
+            attributes.pop(AXES_ATTRIBUTE, None)
+        return dataclasses.replace(self, attributes=attributes, dimension_names=names)
+
+    @property
+    def codec(self) -> str:
+        names = []
+        for codec in self.compressors or ():
+            settings = codec.get("configuration", codec)
+            name = codec.get("name") or codec["id"]
+            names.append(f"{name}-{settings['cname']}" if "cname" in settings else name)
+        return "+".join(names) or "none"
+
+
+def output_layout(
+    like: Layout | None,
+    shape: Shape,
+    axes: str,
+    dtype: DType,
+    *,
+    chunks: object = None,
+    shards: object = None,
+    codec: object = None,
+) -> Layout:
+    """The input's layout, changed where the user asks."""
+    layout = like or Layout(_default_chunks(shape, axes))
+    inner = layout.chunks if chunks is None else values.lengths(chunks, "chunks", len(shape))
+    outer = layout.shards
+    if shards is None and outer is not None:
+        outer = tuple(map(round_up, outer, inner))
+    elif shards is False or str(shards).lower() == "none":
+        outer = None
+    elif shards is not None:
+        outer = values.lengths(shards, "shards", len(shape))
+        if chunks is None:
+            inner = tuple(map(_largest_divisor, outer, inner))
+        if any(shard % chunk for shard, chunk in zip(outer, inner, strict=True)):
+            raise InvalidValueError(f"shards {outer} must be whole multiples of chunks {inner}.")
+    if math.prod(inner) * dtype.itemsize > _MOST_CHUNK_BYTES:
+        raise InvalidValueError(f"A chunk of {inner} {dtype} is over 2 GiB. Set smaller chunks.")
+    if outer and math.prod(outer) // math.prod(inner) > _MOST_CHUNKS_IN_A_SHARD:
+        raise InvalidValueError(
+            f"A shard of {outer} would hold over {_MOST_CHUNKS_IN_A_SHARD:,} chunks of {inner}. "
+            "Set smaller shards or larger chunks."
+        )
+
+    zarr_format = 3 if outer else layout.zarr_format
+    if codec is not None:
+        compressors = _compressors(codec, zarr_format)
+    elif layout.compressors is None:
+        compressors = _compressors(_DEFAULT_CODEC, zarr_format)
+    elif zarr_format != layout.zarr_format:
+        name = layout.codec if layout.codec in CODECS else _DEFAULT_CODEC
+        compressors = _compressors(name, zarr_format)
+    else:
+        compressors = layout.compressors
+    return dataclasses.replace(
+        layout,
+        chunks=inner,
+        shards=outer,
+        zarr_format=zarr_format,
+        compressors=tuple(_for_dtype(each, dtype) for each in compressors),
+        fill_value=_fill_value(layout.fill_value, dtype),
+    )
+
+
+def _default_chunks(shape: Shape, axes: str) -> Shape:
+    space = iter(_DEFAULT_CHUNKS.get(sum(letter in SPACE for letter in axes), ()))
+    wanted = [next(space) if letter in SPACE else 1 for letter in axes]
+    if axes[-1] not in SPACE:
+        wanted[-1] = 16  # interleaved channels stay together
+    return tuple(max(1, min(pair)) for pair in zip(shape, wanted, strict=True))
+
+
+def _largest_divisor(shard: int, at_most: int) -> int:
+    size = next(size for size in range(min(shard, at_most), 0, -1) if shard % size == 0)
+    return size if 4 * size >= min(shard, at_most) else shard
+
+
+def read_codec(codec: object) -> tuple[str, int]:
+    """The name and level in "zstd" or "zstd:9"."""
+    name, _, given = str(codec).partition(":")
+    name = values.choice(list(CODECS))(name, "codec")
+    default, low, high = CODECS[name]
+    return name, values.integer(low, high)(given, f"The level of {name}") if given else default
+
+
+def _compressors(codec: object, zarr_format: int) -> tuple[Mapping[str, Any], ...]:
+    name, level = read_codec(codec)
+    if name == "none":
+        return ()
+    name, _, inner = name.partition("-")
+    shuffle = 1 if zarr_format == 2 else "shuffle"
+    blosc = {"cname": inner, "clevel": level, "shuffle": shuffle, "blocksize": 0}
+    settings: dict[str, Any] = blosc if inner else {"level": level}
+    if zarr_format == 2:
+        return ({"id": name, **settings},)
+    if name == "zstd":
+        settings["checksum"] = False
+    return ({"name": name, "configuration": settings},)
+
+
+def _for_dtype(codec: Mapping[str, Any], dtype: DType) -> Mapping[str, Any]:
+    if codec.get("name") != "blosc":
+        return codec
+    return {**codec, "configuration": {**codec["configuration"], "typesize": dtype.itemsize}}
+
+
+def _fill_value(value: Any, dtype: DType) -> Any:
+    """The input's fill value if `dtype` can hold it, else 0."""
+    if value is None:
+        return None
+    with np.errstate(all="ignore"):
+        cast = np.array(value).astype(dtype).item()
+    return cast if cast == value or (cast != cast and value != value) else 0

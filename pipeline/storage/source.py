@@ -1,0 +1,121 @@
+"""Anything that `pl.open` accepts, as one type."""
+
+import os
+import sys
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline import dtypes
+from pipeline.errors import InvalidTypeError, InvalidValueError
+from pipeline.geometry import Grid, Shape, slices
+from pipeline.storage import zarr_input
+from pipeline.storage.layout import Layout
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dask(value: object) -> bool:
+    return _is_instance(value, "dask.array", "Array")
+
+
+def is_xarray(value: object) -> bool:
+    return _is_instance(value, "xarray", "DataArray")
+
+
+@dataclass(frozen=True)
+class Source:
+    pixels: Any  # a NumPy, CuPy or Dask array, or a zarr_input.Reader
+    layout: Layout | None = None
+    names: tuple[str | None, ...] | None = None
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        dtypes.supported(self.pixels.dtype, "The image's dtype")
+        if not self.pixels.shape:
+            raise InvalidValueError("The image is a single number. It needs at least one axis.")
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.pixels.shape)
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return dtypes.supported(self.pixels.dtype)
+
+    @property
+    def blocks(self) -> Grid | None:
+        """The blocks of a Dask array."""
+        return Grid(self.pixels.chunks) if is_dask(self.pixels) else None
+
+    @property
+    def on_gpu(self) -> bool:
+        return dtypes.is_cupy(self.pixels._meta if is_dask(self.pixels) else self.pixels)
+
+    def paths(self) -> list[Path]:
+        """The places on disk that the pixels come from, as far as can be told."""
+        arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
+        found = [zarr_input.local_path(array) for array in arrays]
+        return [path for path in found if path is not None]
+
+    def to_dask(self, grid: Grid) -> Any:
+        import dask.array as da
+
+        if is_dask(self.pixels):
+            return self.pixels.rechunk(grid.lengths)
+        # A name made from the path could go stale, and one made from the content is slow.
+        name = f"read-{uuid.uuid4().hex}"
+        if isinstance(self.pixels, zarr_input.Reader):
+            meta = np.empty((0,) * len(self.shape), self.pixels.dtype)
+            return da.from_array(self.pixels, grid.lengths, name=name, meta=meta, inline_array=True)
+        # Views, where from_array would copy the whole image.
+        views = {(name, *index): self.pixels[slices(grid.box(index))] for index in grid.indices()}
+        return da.Array(views, name, grid.lengths, meta=self.pixels)
+
+
+def _arrays_in(lazy: Any) -> list[Any]:
+    """What `from_zarr` and `from_array` put at the root of a Dask graph."""
+    layers = lazy.dask.layers
+    return [
+        getattr(value, "value", value)
+        for name in layers
+        if str(name).startswith("original-")
+        for value in layers[name].values()
+    ]
+
+
+def open_source(source: Any) -> Source:
+    if isinstance(source, str | os.PathLike):
+        source = zarr_input.open_array(source)
+    elif _is_instance(source, "zarr", "Group"):
+        zarr_input.refuse_group(source, str(source.store_path))
+    if _is_instance(source, "zarr", "Array"):
+        dtypes.supported(source.dtype, "The image's dtype")
+        zarr_input.check_codecs(source)
+        layout = zarr_input.layout_of(source)
+        names = zarr_input.axis_names(source, layout)
+        return Source(zarr_input.Reader(source), layout, names, zarr_input.notes(layout))
+    if is_xarray(source):
+        inner = open_source(source.data)
+        return Source(inner.pixels, inner.layout, tuple(map(str, source.dims)))
+    if isinstance(source._meta if is_dask(source) else source, np.ma.MaskedArray):
+        raise InvalidTypeError("Masked arrays are not supported yet. Fill the holes first.")
+    if is_dask(source):
+        if any(np.isnan(length) for length in source.shape):
+            raise InvalidValueError(
+                "The Dask array's shape is unknown. Call compute_chunk_sizes()."
+            )
+        return Source(source, Layout(tuple(max(length, 1) for length in source.chunksize)))
+    if dtypes.is_cupy(source):
+        return Source(source)
+    if isinstance(source, np.ndarray):
+        return Source(np.asarray(source))
+    raise InvalidTypeError(
+        f"Cannot filter a {type(source).__name__}. "
+        "Give a Zarr path, or a NumPy, CuPy, Dask, Zarr or xarray array."
+    )

@@ -1,0 +1,172 @@
+"""Reading Zarr arrays, through zarr-python."""
+
+import itertools
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pipeline.dtypes import Array
+from pipeline.errors import (
+    AccessError,
+    InvalidValueError,
+    NotFoundError,
+    StoreError,
+    brief,
+)
+from pipeline.storage.layout import AXES_ATTRIBUTE, Layout
+
+METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+def as_local_path(place: str | os.PathLike[str]) -> Path:
+    text = os.fspath(place).removeprefix("file://")
+    if "://" in text:
+        scheme = text.partition("://")[0]
+        raise InvalidValueError(f"{scheme}:// addresses are not supported yet. Give a local path.")
+    return Path(text).expanduser()
+
+
+def open_array(place: str | os.PathLike[str]) -> Any:
+    import zarr
+
+    path = as_local_path(place)
+    try:
+        if not path.exists():
+            raise NotFoundError(f"The input {path} does not exist.")
+        if not any((path / name).is_file() for name in METADATA):
+            raise InvalidValueError(
+                f"The input {path} is not a Zarr array: it is not a folder with a zarr.json or a "
+                ".zarray. Other formats are not supported yet."
+            )
+    except PermissionError as error:
+        raise AccessError(f"Cannot read the input {path}: {brief(error)}.") from error
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about codecs and metadata that a reader cannot change
+            node = zarr.open(zarr.storage.LocalStore(path.absolute(), read_only=True), mode="r")
+    except Exception as error:
+        raise InvalidValueError(f"Cannot open {path} as Zarr: {brief(error)}") from error
+    if isinstance(node, zarr.Group):
+        refuse_group(node, str(path))
+    return node
+
+
+def refuse_group(group: Any, name: str) -> NoReturn:
+    import zarr
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = (key for key, m in group.members(max_depth=4) if isinstance(m, zarr.Array))
+            keys = sorted(itertools.islice(found, 200), key=lambda key: (key.count("/"), key))
+    except Exception:  # a member that cannot be opened must not hide the real message
+        keys = []
+    listed = ", ".join(keys[:8]) + (", ..." if len(keys) > 8 else "")
+    hint = f" It holds {listed}. Name one, as in {name}/{keys[0]}" if keys else " Name one in it."
+    raise InvalidValueError(f"{name} is a Zarr group, not an array.{hint}")
+
+
+def local_path(array: Any) -> Path | None:
+    """The folder of a Zarr array on a local disk."""
+    if isinstance(array, Reader):
+        return array.path
+    store: Any = getattr(array, "store", None)
+    root = getattr(store, "root", None)
+    if "file" in getattr(getattr(store, "fs", None), "protocol", ()):  # through fsspec
+        root = Path(store.path)
+    return (root / array.path).absolute() if isinstance(root, Path) else None
+
+
+def check_codecs(array: Any) -> None:
+    """Some versions of zarr-python look a numcodecs codec up only when a chunk is read."""
+    import numcodecs
+
+    if array.metadata.zarr_format == 2:
+        return
+    for codec in (*array.filters, array.serializer, *array.compressors):
+        library, _, name = codec.to_dict()["name"].partition(".")
+        if library == "numcodecs":
+            try:
+                numcodecs.get_codec({"id": name, **codec.codec_config})
+            except Exception as error:
+                raise InvalidValueError(
+                    f"The input needs the codec {name}, which cannot be loaded: {brief(error)}"
+                ) from error
+
+
+def layout_of(array: Any) -> Layout:
+    metadata = array.metadata
+    v2 = metadata.zarr_format == 2
+    return Layout(
+        chunks=tuple(max(length, 1) for length in array.chunks),
+        shards=array.shards,
+        zarr_format=metadata.zarr_format,
+        compressors=tuple(c.get_config() if v2 else c.to_dict() for c in array.compressors),
+        separator=metadata.dimension_separator if v2 else "/",
+        fill_value=None if array.fill_value is None else array.fill_value.item(),
+        attributes=array.attrs.asdict(),
+        dimension_names=None if v2 else metadata.dimension_names,
+    )
+
+
+def axis_names(array: Any, layout: Layout) -> tuple[str | None, ...] | None:
+    stated = layout.attributes.get
+    names = layout.dimension_names or stated("_ARRAY_DIMENSIONS") or stated(AXES_ATTRIBUTE)
+    if not names and (path := local_path(array)):
+        names = _ome_axis_names(path.resolve())
+    return tuple(names) if isinstance(names, list | tuple) else None
+
+
+def _ome_axis_names(path: Path) -> list[str] | None:
+    """A level of an OME-Zarr pyramid has its axes in the group above it."""
+    for name in (".zattrs", "zarr.json"):
+        try:
+            found = json.loads((path.parent / name).read_bytes())
+            found = found.get("attributes", found)
+            for pyramid in found.get("ome", found)["multiscales"]:
+                if any(level["path"] == path.name for level in pyramid["datasets"]):
+                    axes = pyramid.get("axes", "tczyx")  # fixed before version 0.3
+                    return [axis if isinstance(axis, str) else axis["name"] for axis in axes]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            continue
+    return None
+
+
+def notes(layout: Layout) -> tuple[str, ...]:
+    """A warning if the array says that some of its pixels are holes."""
+    from_xarray = layout.zarr_format == 2 and "_ARRAY_DIMENSIONS" in layout.attributes
+    value = layout.fill_value if from_xarray else layout.attributes.get("_FillValue")
+    if value is None or value != value or value == "AAAAAAAA+H8=":  # the last is xarray's NaN
+        return ()
+    return ("The input declares a _FillValue. Such pixels are filtered as data, not as holes.",)
+
+
+class Reader:
+    """A Zarr array for Dask to slice.
+
+    One on a local disk travels as its path, and is opened again by each task. A worker that cannot
+    see it then fails, where the array itself would take every chunk for absent and return the fill.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self.path = local_path(array)
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self._format = array.metadata.zarr_format
+        self._array = None if self.path else array
+
+    def __getitem__(self, region: tuple[slice, ...]) -> Array:
+        import zarr
+
+        try:
+            array = self._array
+            if array is None:
+                store = zarr.storage.LocalStore(str(self.path), read_only=True)
+                array = zarr.open_array(store, mode="r", zarr_format=self._format)
+            return array[region]
+        except Exception as error:
+            where = ", ".join(f"{part.start}:{part.stop}" for part in region)
+            raise StoreError(
+                f"Cannot read [{where}] of {self.path or 'the input'}: {brief(error)}"
+            ) from error

@@ -1,0 +1,181 @@
+"""Loose input to typed values. Each reader takes what Python code or a text would give."""
+
+import codecs
+import math
+import numbers
+import re
+import reprlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from pipeline.errors import AccessError, InvalidValueError, NotFoundError, brief, suggest
+
+# (value, the name to blame) -> the value in its own type
+Reader = Callable[[Any, str], Any]
+
+_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\.?nan|\.?inf(inity)?)", re.IGNORECASE)
+_LENGTH = re.compile(r"[\d.e+-]+\s*([nuµμmck]?m|microns?|micromet(er|re)s?)", re.IGNORECASE)
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def shown(value: object) -> str:
+    """`value` for a message, cut short if it is long."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        return value[:30]
+    return reprlib.repr(value)
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
+
+
+def as_float(value: object) -> float | None:
+    """The number that `value` is or spells, if any."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, str):
+        text = value.strip().replace("\N{MINUS SIGN}", "-")
+        return float(re.sub(r"\.(?=[niNI])", "", text)) if _NUMBER.fullmatch(text) else None
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf
+    return None
+
+
+def any_number(value: object, name: str) -> float:
+    """A number, NaN and infinity included."""
+    result = as_float(value)
+    if result is not None:
+        return result
+    if isinstance(value, str) and _LENGTH.fullmatch(value.strip()):
+        raise InvalidValueError(f"{name} is {value}, but units are not supported yet: give pixels.")
+    raise InvalidValueError(f"{name} must be a number, not {shown(value)}.")
+
+
+def number(low: float = -math.inf, high: float = math.inf) -> Callable[[object, str], float]:
+    def read(value: object, name: str) -> float:
+        result = any_number(value, name)
+        if not (math.isfinite(result) and low <= result <= high):
+            bounds = f"from {low:,.15g} to {high:,.15g}" if math.isfinite(high) else "finite"
+            raise InvalidValueError(f"{name} must be {bounds}, not {shown(value)}.")
+        return result
+
+    return read
+
+
+def integer(low: int, high: int) -> Callable[[object, str], int]:
+    def read(value: object, name: str) -> int:
+        result = number(low, high)(value, name)
+        if not result.is_integer():
+            raise InvalidValueError(f"{name} must be a whole number, not {shown(value)}.")
+        return int(result)
+
+    return read
+
+
+def choice(options: Sequence[str]) -> Callable[[object, str], Any]:
+    def read(value: object, name: str) -> str:
+        if isinstance(value, str) and value.lower() in options:
+            return value.lower()
+        raise InvalidValueError(f"{name} cannot be {shown(value)}. {suggest(value, options)}")
+
+    return read
+
+
+def flag(value: object, name: str) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise InvalidValueError(f"{name} must be true or false, not {shown(value)}.")
+    return word in ("true", "yes", "on", "1")
+
+
+def shape(value: Any, name: str) -> tuple[int, ...]:
+    """Positive lengths, from one, a sequence, or text such as "64,512,512"."""
+    if isinstance(value, str):
+        value = re.split(r"\s*[,x\N{MULTIPLICATION SIGN}]\s*", value.strip("[]() "))
+    items = value if is_sequence(value) else [value]
+    return tuple(integer(1, 2**40)(item, name) for item in items)
+
+
+def lengths(value: Any, name: str, ndim: int) -> tuple[int, ...]:
+    """A shape of `ndim` axes. One length serves for all of them."""
+    given = shape(value, name)
+    if len(given) not in (1, ndim):
+        raise InvalidValueError(
+            f"{name} has {len(given)} lengths, but the image has {ndim} axes. Give one for each."
+        )
+    return given * (ndim // len(given))
+
+
+def byte_count(value: object, name: str) -> int:
+    from dask.utils import parse_bytes
+
+    try:
+        count = parse_bytes(str(value)) if any(map(str.isdigit, str(value))) else 0
+    except (ValueError, OverflowError):
+        count = 0
+    if count <= 0:
+        raise InvalidValueError(f"{name} must be a size such as 8GB, not {shown(value)}.")
+    return count
+
+
+def read_text(path: Path, what: str, most_bytes: int) -> str:
+    """A text file as editors and spreadsheets save it, with "\\n" between lines."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except FileNotFoundError:
+        raise NotFoundError(f"The {what} {path} does not exist.") from None
+    except OSError as error:
+        raise AccessError(f"Cannot read the {what} {path}: {brief(error)}.") from error
+    if len(data) > most_bytes:
+        raise InvalidValueError(f"The {what} {path} is over the limit of {most_bytes:,} bytes.")
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InvalidValueError(f"The {what} {path} is not text. Save it as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every scalar as text for the readers above: YAML 1.1 takes 1e-3 for a word, 010 for
+    eight and `no` for false. It builds no objects, so no text can run code.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value).lower() in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value!r} is given twice", key.start_mark
+                )
+            seen.add(str(key.value).lower())
+        return super().construct_mapping(node, deep)
+
+
+def load_yaml(text: str, what: str) -> Any:
+    """YAML as dicts, lists and strings."""
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark or error.problem_mark
+        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
+        raise InvalidValueError(f"Cannot read {what}{line}: {error.problem}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InvalidValueError(f"Cannot read {what}: {brief(error)}.") from error

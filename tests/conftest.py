@@ -1,0 +1,64 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+import pipeline as pl
+from pipeline.errors import DeviceError
+from pipeline.runtime import gpus
+
+ROOT = Path(__file__).parent.parent
+
+
+@functools.cache
+def why_no_gpu():
+    """Only an absent GPU skips. One on which the probe fails must fail the tests."""
+    try:
+        gpus.visible()
+        gpus.require("cupy", "CuPy")
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(f"needs a GPU: {why_no_gpu()}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def samples():
+    """A folder of public sample images, which are not part of the repository."""
+    folder = Path(os.environ.get("PIPELINE_SAMPLES", ROOT.parent / "shared" / "samples"))
+    if not folder.is_dir():
+        pytest.skip("needs the sample images: set PIPELINE_SAMPLES to their folder")
+    return folder
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def client(request):
+    """A real cluster of two worker processes, which is current for the rest of the module."""
+    extra = {"workers_per_gpu": 2} if request.param == "gpu" else {}
+    with pl.cluster(device=request.param, workers=2, threads_per_worker=2, **extra) as client:
+        yield client
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Run a command in an empty folder: (exit status, standard output, standard error)."""
+    from pipeline.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capfd.readouterr()
+
+    return run

@@ -1,0 +1,88 @@
+"""Seeded random images, steps and stores."""
+
+import numpy as np
+import zarr
+from reference import MODES
+
+
+def image(shape, dtype="float32", seed=0):
+    """Noise over the whole range of an integer dtype, or around zero for a float."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind == "f":
+        return (100 * rng.standard_normal(shape)).astype(dtype)
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def with_specials(values, seed=0):
+    """A copy with a few NaN and infinities, one of them in a corner."""
+    values = values.copy()
+    spots = np.random.default_rng(seed).integers(0, values.size, 3)
+    values.flat[[*spots, 0]] = [np.nan, np.inf, -np.inf, np.nan]
+    return values
+
+
+def mask(shape, seed=0, zeros=0.0):
+    rng = np.random.default_rng(seed)
+    weights = rng.uniform(-0.5, 1, shape) * (rng.random(shape) >= zeros)
+    return weights / max(np.abs(weights).sum(), 1e-9)
+
+
+def axes_and_shape(rng):
+    axes = str(rng.choice(["x", "yx", "yx", "yxc", "cyx", "zyx", "zyx", "zcyx", "tzyxc"]))
+    longest = {1: 300, 2: 70, 3: 24}.get(len(axes), 10)
+    return axes, tuple(int(rng.integers(1, 5 if a in "ct" else longest)) for a in axes)
+
+
+def step(rng, axes, shape):
+    name = str(rng.choice(["gaussian", "uniform", "correlate", "convolve", "linear"]))
+    given = {}
+    along = [letter for letter in axes if letter in "zyx"]
+    if name != "linear":
+        given["mode"] = str(rng.choice(MODES))
+        if given["mode"] == "constant":
+            given["cval"] = float(rng.choice([0, 0, 7.5, -30]))
+        if rng.random() < 0.3:
+            along = [letter for letter in axes if rng.random() < 0.6] or along
+            given["along"] = "".join(along)
+    if "c" in axes and "c" not in along and rng.random() < 0.3:
+        given["channels"] = rng.integers(0, shape[axes.index("c")], 2).tolist()
+
+    def each(options):
+        return rng.choice(options, len(along)).tolist()
+
+    if name == "gaussian":
+        given["sigma"] = each([0, 0.6, 1, 1.7, 3])
+        if rng.random() < 0.3:
+            given["order"] = each([0, 0, 1, 2])
+    elif name == "uniform":
+        given["size"] = each([1, 2, 3, 4, 7, 12])
+    elif name == "linear":
+        given |= {"scale": rng.uniform(-2, 2), "offset": rng.uniform(-50, 50)}
+    else:
+        lengths = each([1, 2, 3, 4, 5] if len(along) < 4 else [1, 2, 3])
+        given["weights"] = mask(lengths, rng.integers(1000), zeros=rng.choice([0, 0.4]))
+        given["origin"] = [int(rng.integers(-(n // 2), (n - 1) // 2 + 1)) for n in lengths]
+    return {name: given}
+
+
+def tile(rng, shape):
+    """A tile that cuts up to three axes into up to four pieces."""
+    cut = rng.permutation(len(shape))[:3]
+    return tuple(
+        -(-n // int(rng.integers(1, 5))) if axis in cut else n for axis, n in enumerate(shape)
+    )
+
+
+def store(path, values, **layout):
+    layout.setdefault("chunks", tuple(max(1, n // 2) for n in values.shape))
+    zarr.create_array(path, data=values, **layout)
+    return path
+
+
+def load(path):
+    return zarr.open_array(path, mode="r")[...]
+
+
+def snapshot(folder):
+    """Every name and byte under `folder`."""
+    return {p: p.read_bytes() if p.is_file() else None for p in sorted(folder.rglob("*"))}

@@ -1,0 +1,107 @@
+"""Jobs on a real cluster of two worker processes."""
+
+import os
+
+import generate
+import numpy as np
+import psutil
+import pytest
+import zarr
+from generate import load, snapshot, store
+from reference import assert_right, assert_same_bits
+
+import pipeline as pl
+
+
+def test_the_cluster_is_of_the_kind_that_was_asked_for(client, request):
+    device = request.node.callspec.params["client"]
+    kind = {"cpu": "LocalCluster", "gpu": "LocalCUDACluster"}[device]
+    assert (type(client.cluster).__name__, len(client.nthreads())) == (kind, 2)
+    assert pl.open(np.zeros(3)).plan().device == device
+
+
+def test_every_port_is_on_loopback(client):
+    import urllib.request
+
+    processes = map(psutil.Process, [os.getpid(), *client.run(os.getpid).values()])
+    listening = [c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+    assert len(listening) >= 6
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert b"bokeh" in direct.open(client.dashboard_link).read().lower()
+
+
+def test_a_last_chunk_thinner_than_the_halo(client, tmp_path):
+    image = generate.image((66, 66))
+    source = store(tmp_path / "in.zarr", image, chunks=(16, 16))
+    report = pl.open(source).uniform(9).save(tmp_path / "out.zarr", tile=16)
+    assert (report.tiles, report.workers) == (16, 2)
+    assert_right(load(tmp_path / "out.zarr"), image, [{"uniform": {"size": 9}}], "yx")
+
+
+@pytest.mark.parametrize("layout", [{"chunks": 4}, {"shards": 4}, {"chunks": 1, "shards": 4}])
+def test_each_file_has_one_writer(client, layout, tmp_path):
+    image = generate.image((10, 10))
+    source = store(tmp_path / "in.zarr", image, chunks=(2, 2))
+    report = pl.open(source).uniform(3).save(tmp_path / "out.zarr", tile=2, **layout)
+    result = zarr.open_array(tmp_path / "out.zarr", mode="r")
+    assert (result.shards or result.chunks, report.tiles) == ((4, 4), 9)
+    assert_right(result[...], image, [{"uniform": {"size": 3}}], "yx")
+
+
+def test_workers_and_routes_give_the_same_bits(client, tmp_path):
+    values = generate.image((2, 18, 40, 45), "uint16")
+    source = store(tmp_path / "in.zarr", values, chunks=(1, 9, 10, 15))
+    image = pl.open(source, axes="czyx").gaussian(1, mode="wrap").uniform(4).linear(2, channels=1)
+    steps = ["gaussian:sigma=1,mode=wrap", "uniform:size=4", "linear:scale=2,channels=1"]
+    device = image.plan().device
+    whole = pl.apply(values, steps, axes="czyx", device=device)
+    report = image.save(tmp_path / "out.zarr", tile=(1, 9, 20, 15))
+    assert_same_bits(load(tmp_path / "out.zarr"), whole)
+    assert_same_bits(image.compute(tile=(2, 6, 40, 23)), whole)
+    assert_same_bits(image.to_dask().compute(), whole)
+    unclipped = pl.apply(values, steps, axes="czyx", dtype="float32", device=device)
+    assert report.clipped == (unclipped >= 65535.5).sum() > 0
+
+
+def test_the_work_is_done_by_the_workers(client):
+    import dask.array as da
+
+    pids = da.zeros(8, chunks=2).map_blocks(lambda block: block + os.getpid())
+    assert set(pl.open(pids).linear().compute()) <= set(client.run(os.getpid).values())
+
+
+def test_a_relative_path_means_the_clients_folder(client, tmp_path, monkeypatch):
+    image = generate.image((8, 8))
+    monkeypatch.chdir(tmp_path)
+    pl.open(store("in.zarr", image)).save("out.zarr")
+    assert_same_bits(load(tmp_path / "out.zarr"), image)
+
+
+def interrupt(done, total):
+    if done:
+        raise KeyboardInterrupt
+
+
+def test_a_stopped_job_leaves_nothing_and_the_cluster_goes_on(client, tmp_path):
+    image = generate.image((64, 64))
+    source = store(tmp_path / "in.zarr", image, chunks=(8, 8))
+    before = snapshot(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        pl.open(source).uniform(3).save(tmp_path / "out.zarr", tile=8, progress=interrupt)
+    assert_same_bits(pl.open(source).compute(), image)
+    assert snapshot(tmp_path) == before
+
+    (source / "c/5/5").write_bytes(b"damaged")
+    with pytest.raises(pl.PipelineError, match="Cannot read"):
+        pl.open(source).uniform(3).save(tmp_path / "out.zarr", tile=8)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_the_command_joins_a_running_scheduler(client, cli):
+    image = generate.image((8, 8))
+    store("in.zarr", image)
+    status, out, _ = cli("run", "in.zarr", "out.zarr", "--cluster", client.scheduler.address)
+    assert status == 0 and "2 workers" in out
+    assert_same_bits(load("out.zarr"), image)
+    assert len(client.nthreads()) == 2

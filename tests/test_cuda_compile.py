@@ -1,0 +1,55 @@
+"""Kernels are chosen and compiled here with no GPU."""
+
+import re
+from importlib import resources
+
+import numpy as np
+import pytest
+from kernel_cases import CASES
+
+from pipeline.backends.cuda.kernel import OPTIONS
+from pipeline.backends.cuda.schedule import schedule
+from pipeline.backends.passes import trace
+from pipeline.filters import lower, parse_steps
+from pipeline.geometry import whole
+
+
+def kernels(shape, axes, dtype, steps, count=True):
+    (stage,) = lower(parse_steps(steps), axes, shape, np.dtype(dtype))
+    _, passes = trace(stage.ops, shape, whole(shape))
+    launches = schedule(
+        passes, shape, np.dtype(dtype), stage.work, stage.dtype, aligned=True, count=count
+    )
+    return [each.launch.kernel for each in launches]
+
+
+def compile_for(kernel, architecture):
+    """The assembler's report."""
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cu12 or cu13 extra")
+    options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
+    _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"kernel.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    return log.decode()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_case_takes_its_kernels_and_they_compile_without_spills(name):
+    *case, templates = CASES[name]
+    chosen = kernels(*case)
+    assert [kernel.template for kernel in chosen] == templates
+    for kernel in chosen:
+        spills = re.findall(r"(\d+) bytes spill stores", compile_for(kernel, "sm_90"))
+        assert spills and set(spills) == {"0"}
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
+def test_every_kernel_file_compiles_for_old_and_new_cards(architecture):
+    chosen = {k.template: k for *case, _ in CASES.values() for k in kernels(*case, count=False)}
+    files = (resources.files("pipeline.backends.cuda") / "kernels").iterdir()
+    assert set(chosen) == {file.name[:-3] for file in files if file.name.endswith(".cu")}
+    for kernel in chosen.values():
+        assert kernel.name in compile_for(kernel, architecture)

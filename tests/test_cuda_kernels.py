@@ -1,0 +1,46 @@
+"""Each kernel on a GPU. This is the file to run under compute-sanitizer."""
+
+import generate
+import numpy as np
+import pytest
+from kernel_cases import CASES
+from reference import assert_right, assert_same_bits
+
+import pipeline as pl
+from pipeline.backends import filter_block
+from pipeline.backends.cuda import march
+from pipeline.filters import lower, parse_steps
+from pipeline.geometry import slices
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def cupy():
+    """With no pool, each array is its own allocation, and a sanitizer sees an overrun."""
+    import cupy
+
+    with cupy.cuda.using_allocator(None):
+        yield cupy
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_whole_cropped_shifted_and_general_all_agree(name, cupy, monkeypatch):
+    shape, axes, dtype, steps, _ = CASES[name]
+    image = generate.image(shape, dtype)
+    whole = pl.apply(cupy.asarray(image), steps, axes=axes).get()
+    assert_right(whole, image, steps, axes)
+
+    (stage,) = lower(parse_steps(steps), axes, shape, image.dtype)
+    want = tuple(range(n // 4, n - n // 5) if n > 4 else range(n) for n in shape)
+    part, counts = filter_block(stage, image, "gpu", want=want, count=True)
+    assert_same_bits(part, whole[slices(want)])
+    if whole.dtype.kind != "f" and whole.itemsize <= 2:
+        floats = np.rint(pl.apply(image, steps, axes=axes, dtype="float32", device="gpu"))
+        assert counts == ((floats != whole)[slices(want)].sum(), 0)
+
+    shifted = cupy.asarray(np.append(image.flat[:1], image))[1:].reshape(shape)
+    assert_same_bits(pl.apply(shifted, steps, axes=axes).get(), whole)
+
+    monkeypatch.setattr(march, "plan", lambda *_: None)
+    assert_same_bits(pl.apply(image, steps, axes=axes, device="gpu"), whole)
