@@ -1,4 +1,8 @@
-"""The errors that users see. Each is a `PipelineError` and the matching built-in."""
+"""The errors that users see. Each is a `PipelineError` and the matching built-in.
+
+`OSError` and `MemoryError` come first among the bases where another order would not survive Dask's
+pickling.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -36,7 +40,7 @@ class DeviceError(PipelineError, RuntimeError):
     """The device or cluster that was asked for cannot be used."""
 
 
-class TooLargeError(PipelineError, MemoryError):
+class TooLargeError(MemoryError, PipelineError):
     """The work would not fit in memory."""
 
 
@@ -44,11 +48,11 @@ class RunError(PipelineError, RuntimeError):
     """Work started and then failed. Every other error is raised before any work."""
 
 
-class DeviceMemoryError(RunError, MemoryError):
+class DeviceMemoryError(MemoryError, RunError):
     """The GPU ran out of memory."""
 
 
-class StoreError(RunError, OSError):
+class StoreError(OSError, RunError):
     """Pixels could not be read or written."""
 
 

@@ -1,0 +1,44 @@
+"""Time `pl.apply` on CuPy arrays beside cupyx and cuCIM, and check every pixel.
+
+python benchmarks/gpu.py
+"""
+
+from functools import partial
+
+import cupy
+from harness import check, floor_milliseconds, gpu_milliseconds, gpu_peers, noise, print_table
+from workloads import HEADLINE
+
+
+def ceilings() -> tuple[float, float]:
+    """Bytes a second, read plus written, of a measured copy; and peak multiply-adds a second."""
+    source = cupy.random.default_rng(0).random(2**28, dtype="float32")
+    copy_rate = 2e3 * source.nbytes / gpu_milliseconds(source.copy)
+    card = cupy.cuda.Device().attributes
+    lanes = 64 if cupy.cuda.Device().compute_capability in ("75", "80") else 128
+    return copy_rate, card["MultiProcessorCount"] * lanes * card["ClockRate"] * 1e3
+
+
+def main() -> None:
+    peers = gpu_peers()
+    copy_rate, fma_rate = ceilings()
+    card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    print(f"{card}, CuPy {cupy.__version__}")
+    print(f"copy {copy_rate / 1e9:,.0f} GB/s, peak {fma_rate / 1e12:.1f} T multiply-adds/s\n")
+    rows = []
+    for workload in HEADLINE:
+        image = noise(cupy, workload)
+        result = workload.ours(image)
+        check(workload, image, result, peers["cupyx"])
+        floor = floor_milliseconds(workload, result, copy_rate, fma_rate)
+        ours = gpu_milliseconds(partial(workload.ours, image))
+        theirs = [gpu_milliseconds(partial(workload.peer, peer, image)) for peer in peers.values()]
+        times = [f"{time:.3g}" for time in (ours, *theirs)]
+        ratios = [f"{min(theirs) / ours:.1f}", f"{floor:.2f}", f"{ours / floor:.2f}"]
+        rows.append([workload.name, *times, *ratios])
+    names = [f"{name}, ms" for name in ("Ours", *peers)]
+    print_table(["Workload", *names, "Times faster", "Floor, ms", "Times the floor"], rows)
+
+
+if __name__ == "__main__":
+    main()
