@@ -133,6 +133,7 @@ def test_weights_files_as_people_save_them(content, tmp_path):
         ("1/9 1/9 1/9\n4 5 6\n", "'1/9' is not a number"),
         ("0,5 0,5\n1,5 2,5\n", "could be decimal"),
         ("1,000;2\n3;4\n", "thousands"),
+        ("#DIV/0!,2,3\n4,5,6\n", "'#DIV/0!' is not a number"),
         ("title only\n", "no row of numbers"),
     ],
 )

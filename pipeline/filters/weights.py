@@ -14,6 +14,7 @@ from pipeline.errors import InvalidValueError, NotFoundError, brief
 
 MOST_WEIGHTS = 2**24
 _MOST_TEXT_BYTES = 2**24
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's #DIV/0!
 
 
 def read_weights(value: Any, name: str) -> NDArray[np.float64]:
@@ -67,7 +68,7 @@ def _load(path: Path, name: str) -> Any:
 def _table(text: str, path: Path) -> list[list[float]]:
     """Rows of numbers, under any title rows. Whatever could be read two ways is refused."""
     stripped = (
-        line.partition("#")[0].strip(" \N{NO-BREAK SPACE}\x1a") for line in text.split("\n")
+        _COMMENT.sub("", line).strip(" \N{NO-BREAK SPACE}\x1a") for line in text.split("\n")
     )
     lines = [(n, line) for n, line in enumerate(stripped, 1) if re.search(r"[^\s,;\"']", line)]
     while lines and _is_title(lines[0][1]):
