@@ -1,5 +1,7 @@
 """Rules about the code itself."""
 
+import pickle
+
 import pytest
 from conftest import ROOT
 
@@ -11,12 +13,12 @@ def test_imports_go_one_way(monkeypatch):
 
 
 def test_every_error_survives_the_trip_from_a_worker():
-    from distributed.core import clean_exception, error_message
+    from distributed.core import error_message
 
     from pipeline import errors
 
     kinds = [k for k in vars(errors).values() if isinstance(k, type) and issubclass(k, Exception)]
     assert len(kinds) > 5
     for kind in kinds:
-        arrived = clean_exception(**error_message(kind("why")))[1]
+        arrived = pickle.loads(error_message(kind("why"))["exception"].data)
         assert (type(arrived), str(arrived)) == (kind, "why")
