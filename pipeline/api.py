@@ -76,7 +76,10 @@ def apply(
         result = image.to_dask(device=device, dtype=dtype)
     else:
         result = _at_once(image, device, dtype)
-    return cast(A, cast(Any, array).copy(data=result) if is_xarray(array) else result)
+    if is_xarray(array):
+        result = cast(Any, array).copy(data=result)
+        result.encoding = {}  # or xarray would save it in the input's dtype
+    return cast(A, result)
 
 
 def _at_once(image: Image, device: DeviceChoice, dtype: DTypeLike | None) -> Any:

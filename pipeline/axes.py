@@ -1,5 +1,6 @@
 """What an image's axes mean. Each is one letter: z, y and x are space, c is channel, t is time."""
 
+import re
 import string
 from collections.abc import Sequence
 
@@ -13,8 +14,8 @@ _NAMES = {
     "t": ("t", "time", "frame"),
     "c": ("c", "ch", "channel", "channels", "band", "bands", "color", "colour", "rgb"),
     "z": ("z", "depth", "plane", "slice"),
-    "y": ("y", "lat", "latitude", "northing", "row", "rows"),
-    "x": ("x", "lon", "longitude", "easting", "col", "cols", "column", "columns"),
+    "y": ("y", "lat", "latitude", "northing", "row", "rows", "height"),
+    "x": ("x", "lon", "longitude", "easting", "col", "cols", "column", "columns", "width"),
 }
 _LETTER = {name: letter for letter, names in _NAMES.items() for name in names}
 
@@ -54,16 +55,21 @@ def resolve(
             f"The image has {len(shape)} dimensions {shape} and does not say what they are. "
             f"Name them, as in --axes {example} or axes={example!r}."
         )
+    axes, notes = SPACE[-len(shape) :], []
     if len(shape) == 3 and shape[-1] in (3, 4):
-        return "yxc", (
-            f"The last axis, of {shape[-1]}, is taken as colour; set axes if it is not.",
-        )
-    return SPACE[-len(shape) :], ()
+        axes = "yxc"
+        notes.append(f"The last axis, of {shape[-1]}, is taken as colour; set axes if it is not.")
+    if names and any(name and not re.fullmatch(r"dim_\d+", str(name)) for name in names):
+        notes.append(f"Dimensions {tuple(names)} are taken as {axes}; set axes if they are not.")
+    return axes, tuple(notes)
 
 
-def means(names: Sequence[str | None], axes: str) -> bool:
+def means(names: Sequence[str | None], shape: Shape, axes: str) -> bool:
     """Whether dimensions with these names are read as `axes`."""
-    return _from_names(names)[0] == axes
+    try:
+        return len(names) == len(shape) and resolve(shape, None, names)[0] == axes
+    except InvalidValueError:
+        return False
 
 
 def _from_names(names: Sequence[str | None]) -> tuple[str, tuple[str, ...]]:

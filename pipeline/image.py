@@ -157,7 +157,7 @@ class Image(StepMethods):
         layout = output_layout(
             like, self.shape, self._axes, result, chunks=chunks, shards=shards, codec=codec
         )
-        return layout.named(self._axes, self._source.names)
+        return layout.named(self.shape, self._axes, self._source.names)
 
     def _device(self, device: object) -> DeviceChoice:
         choice = workers.read_device(device)
@@ -193,6 +193,7 @@ class Image(StepMethods):
             ),
             read_unit=source.layout.chunks if source.layout else None,
             write_unit=layout.unit if layout else None,
+            write_chunk=layout.chunks if layout else None,
             blocks=None if layout else source.blocks,
             notes=self._notes,
         )

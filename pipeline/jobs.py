@@ -64,7 +64,10 @@ _PLAN_OPTIONS = ("device", "dtype", "chunks", "shards", "tile", "memory")
 
 
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: OPTIONS[name](value, name) for name, value in given.items() if value is not None}
+    options = {name: OPTIONS[name](v, name) for name, v in given.items() if v is not None}
+    if "workers" in options and options.get("cluster", "local") != "local":
+        raise InvalidValueError(f"workers is for a local cluster, not for {options['cluster']}.")
+    return options
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,10 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any]) -> list[Job]:
     steps = parse_steps(given["steps"], base)
     stated = {key: value for key, value in given.items() if key in OPTIONS}
     stated = {key: value for key, value in stated.items() if value not in ("", "~", "null")}
-    options = read_options(stated) | read_options(overrides)
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    if overrides.get("cluster", "local") != "local":
+        stated.pop("workers", None)
+    options = read_options(stated | overrides)
     template = _text(given["output"], "output")
     if {"{", "}"} & set(template.replace("{name}", "")):
         raise InvalidValueError(f"output can hold {{name}} and no other braces: {template}")

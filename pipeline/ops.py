@@ -31,6 +31,8 @@ _MOST_SCALE = 32
 class _Primitive:
     # Indices along the channel axis that this applies to. None is all.
     channels: frozenset[int] | None = field(default=None, kw_only=True)
+    # Later primitives amplify its rounding too much for float32: the chain must work in float64.
+    precise: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +129,8 @@ def stages(
     ops: Sequence[Op], *, work: DType, dtype: DType, channel_axis: int | None
 ) -> tuple[Stage, ...]:
     """Cut a chain into as few stages as can be. Values pass between them in the working float."""
+    if any(op.precise for op in ops):
+        work = FLOAT64
     runs: list[list[Op]] = [[]]
     for op in ops:
         if any(_clash(op, other, channel_axis) for other in runs[-1]):

@@ -15,6 +15,7 @@ from pipeline.text import plural, shape_text, size_text
 # there is nothing left to gain.
 _SMALLEST_TILE = 2**21  # pixels
 _LARGEST_TILE = 2**26
+_CODEC_COPIES = 6  # of a chunk, measured while zarr-python pads, compares and encodes one
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def make_plan(
     resources: Resources,
     read_unit: Shape | None = None,
     write_unit: Shape | None = None,
+    write_chunk: Shape | None = None,
     tile: Shape | None = None,
     blocks: Grid | None = None,
     notes: Sequence[str] = (),
@@ -107,7 +109,13 @@ def make_plan(
         )
 
     def cost(grid_tile: Shape) -> tuple[int, int]:
-        return _tile_memory(grid_tile, shape, halo, source_dtype, stages, resources.device)
+        host, device = _tile_memory(grid_tile, shape, halo, source_dtype, stages, resources.device)
+        # A codec works on whole chunks, even those that stick out of the image.
+        for chunk, dtype in ((read_unit, source_dtype), (write_chunk, stages[-1].dtype)):
+            if chunk is not None:
+                overhang = math.prod(chunk) - math.prod(map(min, chunk, shape))
+                host += _CODEC_COPIES * overhang * dtype.itemsize
+        return host, device
 
     def lanes_for(tile: Shape) -> int:
         host, device = cost(tile)

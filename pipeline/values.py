@@ -3,6 +3,7 @@
 import codecs
 import math
 import numbers
+import os
 import re
 import reprlib
 from collections.abc import Callable, Sequence
@@ -130,6 +131,11 @@ def byte_count(value: object, name: str) -> int:
     if count <= 0:
         raise InvalidValueError(f"{name} must be a size such as 8GB, not {shown(value)}.")
     return count
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With ~ as the home folder. `Path.expanduser` would fail on an unknown user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path, what: str, most_bytes: int) -> str:

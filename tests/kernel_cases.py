@@ -27,6 +27,7 @@ CASES = {
     "one row": ((5000,), "x", "float32", [_blur(3)], ["march"]),
     "colour mask": ((70, 400, 3), "yxc", "uint8", [_mask((5, 5)), _STRETCH], ["march"]),
     "colour mask, odd": ((33, 401, 3), "yxc", "uint8", [_mask((4, 3))], ["march"]),
+    "most shared memory": ((45, 101, 13), "yxc", "float64", [_blur(4.75)], ["march"] * 2),
     "large mask": ((60, 700), "yx", "float32", [_mask((15, 15))], ["march"]),
     "sparse mask": ((60, 200), "yx", "float32", [_mask((7, 6), zeros=0.6)], ["march"]),
     "mask in 3-D": ((9, 20, 70), "zyx", "uint16", [_mask((3, 2, 3)), _STRETCH], ["general"]),

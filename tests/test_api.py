@@ -63,9 +63,11 @@ def test_dask_blocks_that_belie_their_chunks_are_an_error():
 def test_an_xarray_comes_back_as_one():
     image = generate.image((2, 9, 11))
     array = xr.DataArray(image, {"time": [5, 6]}, ("time", "lat", "lon"), attrs={"units": "K"})
+    array.encoding = {"dtype": "uint8"}
     for given in (array, array.chunk(lat=5)):
         result = pl.apply(given, BLUR)
         assert (result.dims, result.attrs, list(result.time)) == (array.dims, array.attrs, [5, 6])
+        assert result.encoding == {}
         assert (result.chunks is None) == (given.chunks is None)
         assert_right(result.values, image, BLUR, "tyx")
 
@@ -111,6 +113,7 @@ def test_an_unknown_dimension_is_not_filtered_and_the_plan_says_so():
     [
         ("gaussian:sigma=[1,2,3]", (4, 0, 8, 12)),
         ("gaussian:sigma={y: 1, X: 2}", (0, 0, 4, 8)),
+        ("gaussian:sigma={y:1,x:2}", (0, 0, 4, 8)),
         ("gaussian:sigma=[1,2],along=yx", (0, 0, 4, 8)),
         ("gaussian:sigma=[1,2,3],along=[z,x]", (4, 0, 0, 12)),
         (" Gaussian: Sigma = 1e0 , truncate=2, MODE=Wrap", (2, 0, 2, 2)),
@@ -198,6 +201,8 @@ ZEROS = np.zeros((8, 8))
         (lambda: pl.open(ZEROS).compute(dtype="complex64"), TypeError, "complex64"),
         (lambda: pl.open(ZEROS).compute(tile=(1, 2, 3)), ValueError, "3 lengths"),
         (lambda: pl.open(ZEROS).compute(memory="lots"), ValueError, "8GB"),
+        (lambda: pl.open(zarr.zeros((2**26,) * 2)).compute(), MemoryError, "Use save"),
+        (lambda: pl.open(ZEROS).save(None), TypeError, "path is needed"),
         (lambda: pl.apply(zarr.zeros(3), []), TypeError, "pl.open"),
         (lambda: pl.apply(ZEROS, "correlate:weights=no.csv"), FileNotFoundError, "no.csv"),
         (lambda: pl.cluster(workers=0), ValueError, "workers"),

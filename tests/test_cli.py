@@ -113,6 +113,11 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
         ("run in.zarr out.zarr --resume", "not supported yet"),
         ("run in.zarr out.zarr --nodata 0", "not supported yet"),
         ("run in.zarr out.zarr --report in.zarr/zarr.json", "inside the image"),
+        ("run in.zarr out.zarr --report complex.zarr/zarr.json", "is not a report"),
+        ("run ~no-such-user/in.zarr out.zarr", "does not exist"),
+        (f"run in.zarr {'o' * 300}.zarr", "too long"),
+        ("run in.zarr out.zarr --chunks 9999,9999 --memory 50MB --cluster none", "may use 50 MB"),
+        ("demo --workers 2 --cluster none", "local cluster"),
         ("run in.zarr out.zarr --report no/r.json", "folder must exist"),
         ("run in.zarr out.zarr --sigma 2", "unknown arguments"),
         ("run in.zarr", "required"),
@@ -143,7 +148,10 @@ def test_debug_shows_the_traceback(cli):
     assert "Traceback" in cli("info", "absent.zarr", "--debug")[2]
 
 
-def test_being_terminated_leaves_nothing(tmp_path):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
+)
+def test_being_stopped_leaves_nothing(tmp_path, send, number):
     zarr.create_array(tmp_path / "in.zarr", shape=(40_000, 40_000), chunks=(2000, 2000), dtype="u1")
     arguments = [
         "run",
@@ -155,11 +163,13 @@ def test_being_terminated_leaves_nothing(tmp_path):
         "--tile",
         "2000",
     ]
-    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.PIPE) as job:
+    with subprocess.Popen(
+        [*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, process_group=0
+    ) as job:
         while not list(tmp_path.glob(".out.zarr.*/c/*/*")) and job.poll() is None:
             time.sleep(0.02)
-        job.send_signal(signal.SIGTERM)
-        assert b"Interrupted" in job.stderr.read()
+        send(job.pid, number)
+        assert re.fullmatch(rb"(progress.*\n)*Interrupted.*\n", job.stderr.read())
     assert job.returncode == 1
     assert [path.name for path in tmp_path.iterdir()] == ["in.zarr"]
 

@@ -117,6 +117,9 @@ def test_cancelling_weights_keep_their_accuracy(device):
     image = 1000 + generate.image((20, 24)) / 100
     check(device, image, {"correlate": {"weights": [[9000.1, -18000.2, 9000.1]]}})
     check(device, image, {"linear": {"scale": 900.1, "offset": -900100}})
+    flat = np.random.default_rng(0).integers(60000, 60002, (16, 16, 16), "uint16")
+    for sigma, order in ((0.65, 4), (0.75, 6), (0.55, 2)):
+        assert check(device, flat, {"gaussian": {"sigma": sigma, "order": order}}).dtype == "f4"
 
 
 @pytest.mark.parametrize("scale", [1e-42, 3e35])

@@ -113,7 +113,16 @@ def source(tmp_path):
     "output",
     ["data.zarr/in.zarr", "data.zarr", "data.zarr/in.zarr/x.zarr", "link.zarr", "link.zarr/x.zarr"],
 )
-@pytest.mark.parametrize("opener", [str, zarr.open_array, da.from_zarr])
+@pytest.mark.parametrize(
+    "opener",
+    [
+        str,
+        zarr.open_array,
+        da.from_zarr,
+        lambda path: da.from_zarr(path, inline_array=True) + 1,
+        lambda path: pl.open(path).uniform(3).to_dask(),
+    ],
+)
 def test_the_input_cannot_be_overwritten(source, output, opener, tmp_path):
     (tmp_path / "link.zarr").symlink_to(source)
     before = snapshot(tmp_path)
@@ -132,13 +141,27 @@ def an_array_with_notes(path):
     (path / "c" / "notes.txt").write_text("keep")
 
 
+def an_array_with_dated_files(path):
+    store(path, IMAGE)
+    (path / "2024").mkdir()
+    (path / "2024" / "05").write_text("keep")
+
+
 def numbered_files(path):
     path.mkdir()
     (path / "0.1").write_text("not a chunk")
 
 
 @pytest.mark.parametrize(
-    "make", [a_folder, an_array_with_notes, numbered_files, zarr.create_group, lambda p: p.touch()]
+    "make",
+    [
+        a_folder,
+        an_array_with_notes,
+        an_array_with_dated_files,
+        numbered_files,
+        zarr.create_group,
+        lambda p: p.touch(),
+    ],
 )
 def test_only_an_array_can_be_overwritten(source, make, tmp_path):
     make(tmp_path / "out.zarr")
@@ -208,3 +231,37 @@ def test_arrays_written_by_other_libraries(samples, tmp_path):
         assert_right(load(tmp_path / f"{number}.zarr"), load(path), steps, image.axes)
         done += 1
     assert done >= 60
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarray_finds_holes_only_where_there_are_some(version, tmp_path):
+    import xarray as xr
+
+    folder = tmp_path / "set.zarr"
+    arrays = {name: ("x", np.array([0, 1, 9], kind)) for name, kind in (("f", "f4"), ("i", "u1"))}
+    encoding = {"i": {"_FillValue": 9}}
+    xr.Dataset(arrays).to_zarr(folder, zarr_format=version, consolidated=False, encoding=encoding)
+    pl.open(folder / "f").save(folder / "f.zarr", dtype="uint8")
+    pl.open(folder / "i").save(folder / "i.zarr", dtype="float32")
+    assert "not as holes" in str(pl.open(folder / "i").plan())
+    reopened = xr.open_zarr(folder, consolidated=False)
+    np.testing.assert_array_equal(reopened["f.zarr"], [0, 1, 9])
+    np.testing.assert_array_equal(reopened["i.zarr"], [0, 1, np.nan])
+    with pytest.raises(ValueError, match="inside the input"):
+        pl.open(reopened["f"]).save(folder / "f" / "x.zarr")
+
+
+def test_a_codec_that_is_tied_to_the_inputs_dtype_is_not_carried_over(tmp_path):
+    values = np.arange(25.0).reshape(5, 5)
+    layout = {"zarr_format": 2, "chunks": (5, 5), "compressors": numcodecs.Shuffle(8)}
+    pl.open(store(tmp_path / "in.zarr", values, **layout)).save(tmp_path / "a.zarr", dtype="u1")
+    assert_same_bits(load(tmp_path / "a.zarr"), values.astype("u1"))
+
+
+def test_unknown_dimension_names_are_noted_and_kept(tmp_path):
+    image = pl.open(store(tmp_path / "in.zarr", IMAGE, dimension_names=("across", "down")))
+    assert "taken as yx" in str(image.plan())
+    image.save(tmp_path / "a.zarr", chunks=30)
+    result = zarr.open_array(tmp_path / "a.zarr")
+    assert (result.metadata.dimension_names, result.chunks) == (("across", "down"), (21, 30))

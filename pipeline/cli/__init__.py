@@ -14,7 +14,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 if it is done, 1 if it failed while running, 2 if it was refused."""
     argv = sys.argv[1:] if argv is None else argv
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too cleans up
+        for name in ("SIGTERM", "SIGHUP"):  # so that these too clean up, unless under nohup
+            number = getattr(signal, name, None)
+            if number and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
     try:
         arguments = parse(argv)
         status: int = arguments.command(arguments)

@@ -15,7 +15,14 @@ from typing import Any
 from pipeline import api
 from pipeline import demo as sample
 from pipeline.cli.terminal import DONE, FAILED, REFUSED, describe, progress, say, status_of
-from pipeline.errors import AccessError, InvalidValueError, PipelineError, StoreError, brief
+from pipeline.errors import (
+    AccessError,
+    InvalidValueError,
+    OutputExistsError,
+    PipelineError,
+    StoreError,
+    brief,
+)
 from pipeline.filters import parse_steps
 from pipeline.jobs import OPTIONS, Job, read_job_file, read_options
 from pipeline.storage import as_local_path
@@ -101,8 +108,6 @@ def _given(arguments: Namespace) -> dict[str, Any]:
 @contextlib.contextmanager
 def _cluster(options: Mapping[str, Any], debug: bool) -> Iterator[None]:
     where, workers = options.get("cluster", "local"), options.get("workers")
-    if workers and where != "local":
-        raise InvalidValueError(f"workers is for a local cluster, but cluster is {where}.")
     if where == "none":
         say("cluster", "none: this process's threads")
         yield
@@ -147,8 +152,19 @@ def _check_report(path: Path | None, jobs: list[Job]) -> None:
     for image in (place for job in jobs for place in (job.input, job.output)):
         if real.is_relative_to(image.resolve()):
             raise InvalidValueError(f"The report {path} is inside the image {image}.")
-    if real.is_dir() or not os.access(real if real.exists() else real.parent, os.W_OK):
+    if real.exists() and not _is_report(real):
+        raise OutputExistsError(f"{path} exists and is not a report. Choose another path.")
+    if not os.access(real if real.exists() else real.parent, os.W_OK):
         raise AccessError(f"Cannot write the report {path}. Its folder must exist and be writable.")
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        figures = json.loads(path.read_bytes())
+        first = figures["images"][0] if figures.keys() == {"images"} else figures
+        return bool(first.keys() >= {"output", "clipped"} or first.keys() == {"input", "error"})
+    except (OSError, ValueError, LookupError, AttributeError, TypeError):
+        return False
 
 
 def _write_report(arguments: Namespace, figures: Mapping[str, Any]) -> None:

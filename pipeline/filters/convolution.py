@@ -19,6 +19,8 @@ from pipeline.values import integer, number
 
 Weights = NDArray[np.float64]
 
+_MOST_GAIN = 40  # by which lines may amplify float32 rounding and still be within 1e-5
+
 
 def separable(step: WindowStep, ndim: int, lines: Mapping[int, Weights]) -> list[Op]:
     """One centred correlation along each axis in `lines`."""
@@ -28,12 +30,18 @@ def separable(step: WindowStep, ndim: int, lines: Mapping[int, Weights]) -> list
     keeps_constants = all(math.isclose(line.sum(), 1.0) for line in lines.values())
     if step.mode == "constant" and step.cval != 0 and not keeps_constants:
         order.reverse()
+    gain = math.prod(np.abs(line).sum() for line in lines.values())
+    precise = len(lines) > 1 and bool(gain > _MOST_GAIN)
     ops: list[Op] = []
     for axis in order:
         weights = lines[axis].reshape([-1 if other == axis else 1 for other in range(ndim)])
         if weights.size > 1 or weights.item() != 1:
             before = tuple(taps // 2 for taps in weights.shape)
-            ops.append(Correlation(weights, before, step.mode, step.cval, skip_zeros=False))
+            ops.append(
+                Correlation(
+                    weights, before, step.mode, step.cval, skip_zeros=False, precise=precise
+                )
+            )
     return ops
 
 

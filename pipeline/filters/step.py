@@ -49,7 +49,9 @@ def per_axis(read: values.Reader) -> values.Reader:
 
     def read_each(value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
-            return {str(axis).lower(): read(item, name) for axis, item in value.items()}
+            # To YAML, {y:3} with no space is the key "y:3" with no value.
+            pairs = (str(k).partition(":")[::2] if v == "" else (k, v) for k, v in value.items())
+            return {str(axis).lower(): read(item, name) for axis, item in pairs}
         if values.is_sequence(value):
             return tuple(read(item, name) for item in value)
         return read(value, name)

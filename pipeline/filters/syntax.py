@@ -47,7 +47,7 @@ def _parse(written: object, base: Path | None) -> Step:
         raise InvalidValueError(f"Parameters need their names, as in {example}")
     keywords = {str(key).lower(): value for key, value in given.items()}
     if base is not None and isinstance(keywords.get("weights"), str):
-        keywords["weights"] = base / Path(keywords["weights"]).expanduser()
+        keywords["weights"] = base / values.expanded(keywords["weights"])
     return step.from_keywords(keywords)
 
 

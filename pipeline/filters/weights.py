@@ -20,7 +20,7 @@ _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's #DI
 def read_weights(value: Any, name: str) -> NDArray[np.float64]:
     """A read-only float64 copy, so that later changes to `value` do not reach the step."""
     if isinstance(value, str | os.PathLike):
-        value = _load(Path(value).expanduser(), name)
+        value = _load(values.expanded(value), name)
     elif isinstance(value, list | tuple):
         value = _nested(value, name, [MOST_WEIGHTS])
     try:

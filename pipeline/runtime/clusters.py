@@ -1,9 +1,13 @@
 """Start a local cluster, or join one. Imported late, since it needs `distributed`."""
 
+import contextlib
 import copy
 import logging
 import multiprocessing
+import signal
 import socket
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
 from typing import Any
 
 from dask.system import CPU_COUNT
@@ -31,6 +35,23 @@ class _OwningClient(Client):
         finally:
             if cluster is not None:
                 cluster.close()
+
+
+@contextlib.contextmanager
+def _deaf_to_interrupts() -> Iterator[None]:
+    """Processes started in here inherit a blocked SIGINT.
+
+    A terminal and Jupyter send it to the whole process group, and it is the client's to handle.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would lift the block
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def start(
@@ -80,6 +101,7 @@ def _gpu_entries() -> list[str]:
     return entries
 
 
+@_deaf_to_interrupts()
 def gpu_cluster(
     entries: list[str], workers: int | None, workers_per_gpu: int, options: dict[str, Any]
 ) -> Any:
@@ -112,8 +134,12 @@ def gpu_cluster(
     for extra in range(len(firsts), workers):
         name, spec = firsts[extra % len(firsts)]
         cluster.worker_spec[f"{name}-{extra // len(firsts)}"] = copy.deepcopy(spec)
-    cluster.scale(workers)
-    cluster.wait_for_workers(workers, timeout=120)
+    try:
+        cluster.scale(workers)
+        cluster.wait_for_workers(workers, timeout=120)
+    except Exception as error:
+        cluster.close()
+        raise DeviceError(f"not every worker started: {brief(error)}") from error
     return cluster
 
 
@@ -128,6 +154,7 @@ def _probed(cluster: Any) -> Client:
     return client
 
 
+@_deaf_to_interrupts()
 def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> LocalCluster:
     workers = workers or -(-CPU_COUNT // _CORES_PER_CPU_WORKER)
     sizes = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.dtypes import Array
-from pipeline.errors import PipelineError, RunError, brief
+from pipeline.errors import PipelineError, RunError, TooLargeError, brief
 from pipeline.geometry import Shape, slices
 from pipeline.plan import Plan
 from pipeline.runtime import fence, graph
@@ -50,7 +50,11 @@ class Report:
 
 
 def compute(source: Source, plan: Plan, client: Any) -> Array:
-    result = np.empty(plan.shape, plan.dtype)
+    try:
+        result = np.empty(plan.shape, plan.dtype)
+    except (MemoryError, ValueError):
+        size = size_text(math.prod(plan.shape) * plan.dtype.itemsize)
+        raise TooLargeError(f"The result, of {size}, does not fit in memory. Use save.") from None
 
     def keep(index: Shape, tile: Array) -> None:
         result[slices(plan._grid.box(index))] = tile

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ class Gpu:
     name: str
     memory: int
     free: int
+    identity: str = ""  # the same for workers that share a card
 
 
 def _nvml() -> Any:
@@ -104,10 +106,11 @@ def probe() -> Gpu:
         result, _ = filter_block(stage, np.arange(4, dtype=FLOAT32), "gpu")
         device = cupy.cuda.Device()
         name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
+        identity = f"{platform.node()} {device.pci_bus_id}"
         free, total = device.mem_info
         free += cupy.get_default_memory_pool().free_bytes()
     except Exception as error:
         raise DeviceError(f"a test kernel failed on the GPU: {brief(error)}") from error
     if result.tolist() != [1, 3, 5, 7]:
         raise DeviceError("a test kernel gave a wrong result on the GPU")
-    return Gpu(name, total, free)
+    return Gpu(name, total, free, identity)

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -106,7 +107,8 @@ def resources(client: Any, device: DeviceChoice, memory: int | None = None) -> R
         return Resources("cpu", reason, len(each), threads, memory)
     cards = [one.gpu for one in each if one.gpu]
     names = ", ".join(dict.fromkeys(card.name for card in cards))
-    free = int(min(card.free for card in cards) * _GPU_SHARE)
+    sharing = Counter(card.identity for card in cards)
+    free = int(min(card.free / sharing[card.identity] for card in cards) * _GPU_SHARE)
     return Resources("gpu", names, len(each), threads, memory, free)
 
 

@@ -1,7 +1,9 @@
 """How a Zarr array is cut up and encoded, and the layout that an output gets."""
 
+import base64
 import dataclasses
 import math
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -25,6 +27,7 @@ CODECS = {
 # Zarr v2 has no place for dimension names. xarray's attribute would make the fill value nodata.
 AXES_ATTRIBUTE = "dimension_names"
 _DEFAULT_CODEC = "blosc-lz4"
+_BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
 _DEFAULT_CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 256, 256)}  # by number of space axes
 _MOST_CHUNK_BYTES = 2**31 - 64  # Blosc's limit
 _MOST_CHUNKS_IN_A_SHARD = 2**22  # its index lists every one
@@ -47,9 +50,23 @@ class Layout:
         """What one file holds, and therefore what one task must write whole."""
         return self.shards or self.chunks
 
-    def named(self, axes: str, names: tuple[str | None, ...] | None) -> "Layout":
+    @property
+    def nodata(self) -> float | None:
+        """The value that xarray would read as missing."""
+        if self.zarr_format == 2:
+            return self.fill_value if "_ARRAY_DIMENSIONS" in self.attributes else None
+        value = self.attributes.get("_FillValue")
+        try:  # xarray writes a float as base64
+            value = (
+                struct.unpack("<d", base64.b64decode(value))[0] if isinstance(value, str) else value
+            )
+        except (ValueError, struct.error):
+            return None
+        return value if isinstance(value, int | float) else None
+
+    def named(self, shape: Shape, axes: str, names: tuple[str | None, ...] | None) -> "Layout":
         """With dimension names from which `axes` is read back: the input's, if those still do."""
-        if names is None or not means(names, axes):
+        if names is None or not means(names, shape, axes):
             names = tuple(axes)
         attributes = dict(self.attributes)
         if self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
@@ -84,6 +101,8 @@ def output_layout(
     """The input's layout, changed where the user asks."""
     layout = like or Layout(_default_chunks(shape, axes))
     inner = layout.chunks if chunks is None else values.lengths(chunks, "chunks", len(shape))
+    if chunks is not None and shards is None and len(values.shape(chunks, "chunks")) < len(shape):
+        inner = _clipped(inner, shape)  # "1024" does not mean 1024 colours
     outer = layout.shards
     if shards is None and outer is not None:
         outer = tuple(map(round_up, outer, inner))
@@ -106,7 +125,7 @@ def output_layout(
     zarr_format = 3 if outer else layout.zarr_format
     if codec is not None:
         compressors = _compressors(codec, zarr_format)
-    elif layout.compressors is None:
+    elif layout.compressors is None or not all(map(_suits_any_dtype, layout.compressors)):
         compressors = _compressors(_DEFAULT_CODEC, zarr_format)
     elif zarr_format != layout.zarr_format:
         name = layout.codec if layout.codec in CODECS else _DEFAULT_CODEC
@@ -119,7 +138,7 @@ def output_layout(
         shards=outer,
         zarr_format=zarr_format,
         compressors=tuple(_for_dtype(each, dtype) for each in compressors),
-        fill_value=_fill_value(layout.fill_value, dtype),
+        **_fill(layout, zarr_format, dtype),
     )
 
 
@@ -128,7 +147,11 @@ def _default_chunks(shape: Shape, axes: str) -> Shape:
     wanted = [next(space) if letter in SPACE else 1 for letter in axes]
     if axes[-1] not in SPACE:
         wanted[-1] = 16  # interleaved channels stay together
-    return tuple(max(1, min(pair)) for pair in zip(shape, wanted, strict=True))
+    return _clipped(tuple(wanted), shape)
+
+
+def _clipped(lengths: Shape, shape: Shape) -> Shape:
+    return tuple(max(1, min(pair)) for pair in zip(shape, lengths, strict=True))
 
 
 def _largest_divisor(shard: int, at_most: int) -> int:
@@ -159,16 +182,33 @@ def _compressors(codec: object, zarr_format: int) -> tuple[Mapping[str, Any], ..
     return ({"name": name, "configuration": settings},)
 
 
+def _suits_any_dtype(codec: Mapping[str, Any]) -> bool:
+    """Others, such as zfp or a shuffle, are lossy or are set up for the input's dtype."""
+    return (codec.get("name") or codec["id"]).removeprefix("numcodecs.") in _BYTE_CODECS
+
+
 def _for_dtype(codec: Mapping[str, Any], dtype: DType) -> Mapping[str, Any]:
     if codec.get("name") != "blosc":
         return codec
     return {**codec, "configuration": {**codec["configuration"], "typesize": dtype.itemsize}}
 
 
-def _fill_value(value: Any, dtype: DType) -> Any:
-    """The input's fill value if `dtype` can hold it, else 0."""
+def _held(value: Any, dtype: DType) -> Any:
+    """`value` in `dtype`, or None if that cannot hold it."""
     if value is None:
         return None
     with np.errstate(all="ignore"):
         cast = np.array(value).astype(dtype).item()
-    return cast if cast == value or (cast != cast and value != value) else 0
+    return cast if cast == value or (cast != cast and value != value) else None
+
+
+def _fill(layout: Layout, zarr_format: int, dtype: DType) -> dict[str, Any]:
+    """The output's fill value and attributes. They declare the input's nodata value, or none."""
+    nodata, fill = _held(layout.nodata, dtype), _held(layout.fill_value, dtype)
+    attributes = dict(layout.attributes)
+    if layout.zarr_format == 3 or zarr_format == 3:
+        attributes.pop("_FillValue", None)
+        if nodata is not None:
+            as_text = base64.standard_b64encode(struct.pack("<d", nodata)).decode()
+            attributes["_FillValue"] = as_text if dtype.kind == "f" else nodata
+    return {"fill_value": fill, "attributes": attributes}

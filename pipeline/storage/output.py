@@ -13,13 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.dtypes import Array, DType
-from pipeline.errors import AccessError, InvalidValueError, OutputExistsError, StoreError, brief
+from pipeline.errors import (
+    AccessError,
+    InvalidValueError,
+    OutputExistsError,
+    PipelineError,
+    StoreError,
+    brief,
+)
 from pipeline.geometry import Box, Shape, slices
 from pipeline.storage.layout import Layout
-from pipeline.storage.zarr_input import METADATA, as_local_path
+from pipeline.storage.zarr_input import as_local_path
 
-# The names that belong to an array: metadata, chunks, and what file browsers leave behind.
-_OWN_NAME = re.compile(r"zarr\.json|\.zarray|\.zattrs|(c|\d+)(\.\d+)*|\.DS_Store|Thumbs\.db")
+# Beside its chunks, an array's folder holds its metadata and what file browsers leave behind.
+_OWN_NAMES = ("zarr.json", ".zarray", ".zattrs")
+_LONGEST_NAME = 255
+_LITTER = (".DS_Store", "Thumbs.db")
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,9 @@ class Output:
                     "End the name in .zarr (not .ome.zarr)."
                 )
             self._check_place()
-        except PermissionError as error:
+        except PipelineError:
+            raise
+        except OSError as error:
             raise AccessError(f"Cannot write {self.shown}: {brief(error)}.") from error
 
     def check_apart_from(self, source: Path) -> None:
@@ -88,6 +99,8 @@ class Output:
                 raise OutputExistsError(
                     f"Will not overwrite {self.shown}: {objection}. Move it away yourself."
                 )
+        if len(os.fsencode(self.path.name)) > _LONGEST_NAME:
+            raise InvalidValueError(f"The output's name is too long: over {_LONGEST_NAME} bytes.")
         folder = next(parent for parent in self.path.parents if os.path.lexists(parent))
         if not folder.is_dir():
             raise AccessError(f"Cannot write {self.shown}: {folder} is not a folder.")
@@ -171,17 +184,26 @@ def _why_not_replaceable(path: Path) -> str | None:
         return "it is a file, not a Zarr array"
     if not any(path.iterdir()):
         return None
-    if not _is_array(path):
+    chunk_key = _chunk_key(path)
+    if chunk_key is None:
         return "it is not a Zarr array"
-    for parent, folders, files in os.walk(path):
-        for name in (*folders, *files):
-            if not _OWN_NAME.fullmatch(name) or (name in METADATA and parent != str(path)):
-                return f"it also holds {Path(parent, name).relative_to(path)}"
+    for parent, _, files in os.walk(path):
+        for name in files:
+            key = Path(parent, name).relative_to(path).as_posix()
+            if not (key in _OWN_NAMES or name in _LITTER or chunk_key.fullmatch(key)):
+                return f"it also holds {key}"
     return None
 
 
-def _is_array(path: Path) -> bool:
+def _chunk_key(path: Path) -> re.Pattern[str] | None:
+    """What the chunks of the array at `path` are called; None if there is no array."""
     for name in ("zarr.json", ".zarray"):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return "shape" in json.loads((path / name).read_bytes())
-    return False
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
+            metadata = json.loads((path / name).read_bytes())
+            keys = metadata.get("chunk_key_encoding", {})
+            prefix = ["c"] if keys.get("name") == "default" else []
+            stated = keys.get("configuration", {}).get("separator")
+            separator = stated or metadata.get("dimension_separator") or ("/" if prefix else ".")
+            parts = prefix + [r"\d+"] * len(metadata["shape"])
+            return re.compile(re.escape(separator).join(parts) or "0")
+    return None

@@ -1,5 +1,7 @@
 """Anything that `pl.open` accepts, as one type."""
 
+import contextlib
+import io
 import os
 import sys
 import uuid
@@ -79,14 +81,25 @@ class Source:
 
 
 def _arrays_in(lazy: Any) -> list[Any]:
-    """What `from_zarr` and `from_array` put at the root of a Dask graph."""
-    layers = lazy.dask.layers
-    return [
-        getattr(value, "value", value)
-        for name in layers
-        if str(name).startswith("original-")
-        for value in layers[name].values()
-    ]
+    """The Zarr arrays that a Dask graph refers to, however deep in its tasks they are wrapped.
+
+    Pickling is the one walk that reaches them all. Its bytes are thrown away.
+    """
+    import cloudpickle
+
+    found = []
+
+    def skip(value: object) -> int | None:
+        if isinstance(value, zarr_input.Reader) or _is_instance(value, "zarr", "Array"):
+            found.append(value)
+            return 0
+        return 0 if isinstance(value, np.ndarray) or dtypes.is_cupy(value) else None
+
+    walker = type("Walker", (cloudpickle.Pickler,), {"persistent_id": staticmethod(skip)})
+    for layer in lazy.dask.layers.values():
+        with contextlib.suppress(Exception):  # a graph for threads need not pickle
+            walker(io.BytesIO()).dump(layer)
+    return found
 
 
 def open_source(source: Any) -> Source:

@@ -10,22 +10,27 @@ from typing import Any, NoReturn
 from pipeline.dtypes import Array
 from pipeline.errors import (
     AccessError,
+    InvalidTypeError,
     InvalidValueError,
     NotFoundError,
+    PipelineError,
     StoreError,
     brief,
 )
 from pipeline.storage.layout import AXES_ATTRIBUTE, Layout
+from pipeline.values import expanded
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
 def as_local_path(place: str | os.PathLike[str]) -> Path:
+    if not isinstance(place, str | os.PathLike):
+        raise InvalidTypeError(f"A path is needed, not a {type(place).__name__}.")
     text = os.fspath(place).removeprefix("file://")
     if "://" in text:
         scheme = text.partition("://")[0]
         raise InvalidValueError(f"{scheme}:// addresses are not supported yet. Give a local path.")
-    return Path(text).expanduser()
+    return expanded(text)
 
 
 def open_array(place: str | os.PathLike[str]) -> Any:
@@ -40,7 +45,9 @@ def open_array(place: str | os.PathLike[str]) -> Any:
                 f"The input {path} is not a Zarr array: it is not a folder with a zarr.json or a "
                 ".zarray. Other formats are not supported yet."
             )
-    except PermissionError as error:
+    except PipelineError:
+        raise
+    except OSError as error:
         raise AccessError(f"Cannot read the input {path}: {brief(error)}.") from error
     try:
         with warnings.catch_warnings():
@@ -136,9 +143,7 @@ def _ome_axis_names(path: Path) -> list[str] | None:
 
 def notes(layout: Layout) -> tuple[str, ...]:
     """A warning if the array says that some of its pixels are holes."""
-    from_xarray = layout.zarr_format == 2 and "_ARRAY_DIMENSIONS" in layout.attributes
-    value = layout.fill_value if from_xarray else layout.attributes.get("_FillValue")
-    if value is None or value != value or value == "AAAAAAAA+H8=":  # the last is xarray's NaN
+    if layout.nodata is None or layout.nodata != layout.nodata:
         return ()
     return ("The input declares a _FillValue. Such pixels are filtered as data, not as holes.",)
 

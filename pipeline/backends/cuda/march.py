@@ -16,6 +16,7 @@ _MOST_SUM_REGISTERS = 136  # of a thread's 255; the window and the rows in fligh
 _MOST_WINDOW_REGISTERS = 96  # a mask holds its whole row of the window at once
 _MOST_ROW_HALO = 512  # values
 _MOST_WEIGHT_BYTES = 3600  # weights are kernel arguments, of which there can be 4 KB
+_MOST_SHARED_BYTES = 48 * 1024
 _MOST_FUSED_TAPS = 33
 _MOST_INDEX = 2**30  # rows and blocks are counted in 32 bits
 TRANSPOSE = 1
@@ -103,6 +104,10 @@ def _tiling(ky: int, kx: int, pitch: int, fused: bool, width: int, types: Types)
     work = kx + ky if fused else kx * ky
     rows = 4 if work <= 50 else 2 if work <= 130 else 1
     threads = 128 if width > 256 * values or halo > 64 else 32
+    strip = threads * values
+    shared_row = (strip + halo + 8) * types.total.itemsize
+    while 2 * rows * shared_row + strip * types.result.itemsize > _MOST_SHARED_BYTES:
+        rows //= 2
     return Tiling(threads, values, rows)
 
 
