@@ -60,9 +60,15 @@ def gpu_peers() -> dict[str, ModuleType]:
 
     peers = {"cupyx": cupyx.scipy.ndimage}
     try:
+        from cucim.skimage import filters
         from cucim.skimage._vendored import ndimage  # what cuCIM's own filters call
 
-        peers["cuCIM"] = ndimage
+        # Its public median chooses between that module's and a histogram method.
+        peers["cuCIM"] = ModuleType("cucim")
+        vars(peers["cuCIM"]).update(
+            vars(ndimage),
+            median_filter=lambda image, size: filters.median(image, size, mode="reflect"),
+        )
     except ImportError as error:
         warnings.warn(f"cuCIM is left out: {error}", stacklevel=1)
     return peers

@@ -1,5 +1,6 @@
 """The filters that are timed, each with its equivalent in scipy.ndimage's terms."""
 
+from functools import partial
 from types import ModuleType
 
 import numpy as np
@@ -52,8 +53,44 @@ def dense(shape: tuple[int, ...], dtype: str, size: int) -> Workload:
     return Workload(name, shape, _axes(shape), dtype, step, peer, weights.size)
 
 
+def _exact(name: str, function: str, shape: tuple[int, ...], dtype: str, size: int) -> Workload:
+    return Workload(
+        f"{_label(shape, dtype)} {name.replace('_', ' ')} {'x'.join([str(size)] * _space(shape))}",
+        shape,
+        _axes(shape),
+        dtype,
+        {name: {"size": size}},
+        lambda library, image: getattr(library, function)(image, size=_each(shape, size, 1)),
+        exact=True,
+    )
+
+
+median = partial(_exact, "median", "median_filter")
+white_tophat = partial(_exact, "white_tophat", "white_tophat")
+
+
+def gaussian_laplace(shape: tuple[int, ...], dtype: str, sigma: float) -> Workload:
+    lines = {2: 4, 3: 7}[len(shape)]  # the fewest that it can be written in
+    return Workload(
+        f"{_label(shape, dtype)} Gaussian Laplace, sigma {sigma:g}",
+        shape,
+        _axes(shape),
+        dtype,
+        {"gaussian_laplace": {"sigma": sigma}},
+        lambda library, image: library.gaussian_laplace(image, sigma),
+        multiply_adds=lines * (2 * int(4 * sigma + 0.5) + 1),
+    )
+
+
 HEADLINE = [
     dense((*PLANE, 3), "uint8", 5),
     gaussian(PLANE, "float32", 2),
+    gaussian(PLANE, "float32", 8),
     gaussian(VOLUME, "uint16", 2),
+    dense(PLANE, "float32", 15),
+    median(PLANE, "uint16", 3),
+    median(PLANE, "uint16", 5),
+    median(VOLUME, "uint16", 3),
+    white_tophat(PLANE, "uint16", 31),
+    gaussian_laplace(VOLUME, "float32", 2),
 ]

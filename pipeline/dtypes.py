@@ -36,3 +36,13 @@ def working_float(dtype: DType) -> DType:
 def is_cupy(array: object) -> bool:
     """Whether `array` lives on a GPU. Does not import CuPy."""
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def namespace(array: Array) -> Any:
+    """The module that `array` belongs to: cupy or numpy."""
+    return sys.modules["cupy"] if is_cupy(array) else np
+
+
+def holds(dtype: DType, value: float) -> bool:
+    """Whether `value` is exactly a value of an integer dtype."""
+    return float(value).is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max

@@ -78,3 +78,30 @@ class Grid:
 
     def indices(self) -> Iterator[Shape]:
         return itertools.product(*whole(self.counts))
+
+
+def pieces(box: Box, shape: Sequence[int]) -> Iterator[Box]:
+    """`box` cut into boxes of at most `shape`."""
+    spans = (
+        [span[start : start + step] for start in range(0, len(span), step)]
+        for span, step in zip(box, shape, strict=True)
+    )
+    return itertools.product(*spans)
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box`, counted from the corner of `outer`."""
+    return tuple(
+        range(span.start - base.start, span.stop - base.start)
+        for span, base in zip(box, outer, strict=True)
+    )
+
+
+def piece_shape(shape: Shape, least: Sequence[int], size: int) -> Shape:
+    """`shape` with its first axes shortened, none below `least`, to about `size` elements."""
+    piece = list(shape)
+    for axis, length in enumerate(shape):
+        others = math.prod(piece) // length
+        wanted = max(size // others, least[axis], 1)
+        piece[axis] = ceil_div(length, max(length // wanted, 1))
+    return tuple(piece)

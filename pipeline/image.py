@@ -2,22 +2,22 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pipeline import dtypes, values
+from pipeline import dtypes, halo_check, values
 from pipeline.errors import InvalidValueError
-from pipeline.filters import Step, StepMethods, lower
-from pipeline.geometry import Shape
-from pipeline.ops import Stage
+from pipeline.filters import Map, Step, StepMethods, lower
+from pipeline.geometry import Shape, slices, within
 from pipeline.plan import Plan, make_plan
 from pipeline.runtime import execute, graph, workers
 from pipeline.runtime.execute import OnProgress, Report
 from pipeline.runtime.workers import DeviceChoice
+from pipeline.stages import Stage
 from pipeline.storage import Layout, Output, Source, output_layout
 from pipeline.text import shape_text
 
@@ -71,6 +71,32 @@ class Image(StepMethods):
     def __repr__(self) -> str:
         steps = "".join(f" {step}" for step in self._steps)
         return f"<Image {shape_text(self.shape)} {self.dtype} {self.axes}{steps}>"
+
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        halo: int | Sequence[int] | Mapping[str, int] = 0,
+        dtype: DTypeLike | None = None,
+        *,
+        along: str | Sequence[str] | None = None,
+        channels: int | Sequence[int] | None = None,
+        check: bool | DeviceChoice = False,
+    ) -> Self:
+        """Run your own function on each block.
+
+        It gets a NumPy or CuPy array in the working float, and returns one of that kind and shape.
+        The block has every channel, and `halo` more pixels on each side, except at the image's
+        edge. If the function looks no further than that, it is as if it got the whole image.
+
+        dtype: the chain's dtype from here on.
+        check: try it now on a sample, whole and in tiles, and refuse a halo that leaves seams.
+            True does so on the device "auto"; you can name another.
+        """
+        step = Map(function, halo, dtype, along=along, channels=channels)
+        mapped = self._then(step)
+        if check:
+            self._check_halo(step, "auto" if check is True else check)
+        return mapped
 
     def plan(
         self,
@@ -146,6 +172,24 @@ class Image(StepMethods):
         longer = dataclasses.replace(self, _steps=(*self._steps, step))
         longer._stages()  # a step that does not suit the image fails here, not at the end
         return longer
+
+    def _check_halo(self, step: Map, device: DeviceChoice) -> None:
+        halo = step.spread("halo", self._axes, 0)
+        box = halo_check.sample_box(self.shape, self._axes, halo)
+        work = self._stages()[-1].work
+        reach = [sum(stage.halo(axis) for stage in self._stages()) for axis in range(len(box))]
+        around = tuple(
+            range(max(span.start - r, 0), min(span.stop + r, n))
+            for span, r, n in zip(box, reach, self.shape, strict=True)
+        )
+        nearby = dataclasses.replace(self, _source=self._source.part(around))
+        sample = nearby.compute(device=device, dtype=work)[slices(within(box, around))]
+        trial = Image(Source(halo_check.varied(sample)), self._axes)._then(step)
+        halo_check.compare(
+            lambda tile: trial.compute(device=device, dtype="float64", tile=tile),
+            sample.shape,
+            self._axes,
+        )
 
     def _stages(self, dtype: DTypeLike | None = None) -> tuple[Stage, ...]:
         override = None if dtype is None else dtypes.supported(dtype)

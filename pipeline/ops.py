@@ -2,149 +2,255 @@
 
 A primitive fixes its arithmetic as well as its meaning: the taps are added one by one in C order,
 starting from zero, and the result is rounded to the working float. A back end may fuse and tile as
-it likes so long as it keeps to that, which is why no tile shape can change a pixel.
+it likes so long as it keeps to that, which is why no tile shape can change a pixel. The one
+exception is a correlation that goes `by_fft`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.dtypes import FLOAT64, DType
+from pipeline.dtypes import FLOAT64, Array, DType, holds
 
 Mode = Literal["reflect", "mirror", "nearest", "constant", "wrap"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
-# Past these, a float32 sum can miss the promised 1e-5, so it is taken in float64. A line gets
-# fewer taps than a mask because a separable step adds up the errors of several lines.
-_MOST_LINE_TAPS = 129
-_MOST_MASK_TAPS = 256
+# Past these, one float32 sum can miss the promised 1e-5. A line gets fewer taps than a mask because
+# a separable step adds up the errors of several lines.
+MOST_LINE_TAPS = 129
+MOST_MASK_TAPS = 256
 _MOST_CANCELLATION = 256
 _MOST_SCALE = 32
+_MOST_BILATERAL_TAPS = 5000  # it sums differences, whose errors do not lean one way
+# By the number of axes. Past these, an FFT is faster than taking the taps one by one.
+_MOST_DIRECT_TAPS = {1: 1025, 2: 1024}
 
 
-@dataclass(frozen=True, eq=False)
-class _Primitive:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Op:
     # Indices along the channel axis that this applies to. None is all.
-    channels: frozenset[int] | None = field(default=None, kw_only=True)
+    channels: frozenset[int] | None = None
     # Later primitives amplify its rounding too much for float32: the chain must work in float64.
-    precise: bool = field(default=False, kw_only=True)
+    precise: bool = False
+
+    @property
+    def reach(self) -> Mapping[int, int]:
+        """How far it looks to either side, for each axis along which it does."""
+        return {}
+
+    @property
+    def wraps(self) -> bool:
+        return False
+
+    @property
+    def scratch(self) -> int:
+        """How many arrays of a block's size it needs, beside its input and its result."""
+        return 0
+
+    def sum_dtype(self, work: DType) -> DType:
+        """The float in which it multiplies and adds."""
+        return work
+
+    def dtype_after(self, dtype: DType, work: DType) -> DType:
+        """The dtype in which it passes its values on, given that of its input."""
+        return work
 
 
 @dataclass(frozen=True, eq=False)
-class Correlation(_Primitive):
-    """out[i] = sum over k of weights[k] * in[i + k - before], with `mode` outside the image.
+class Window(Op):
+    """out[i] depends on in[i + k - before] for each k in `window`, with `mode` outside the image.
 
-    `weights` has as many dimensions as the image. With `skip_zeros`, a zero weight is no part of
-    the window, so a NaN under it does no harm.
+    `window` has as many dimensions as the image.
     """
 
-    weights: NDArray[np.float64]
+    window: NDArray[np.bool_]
     before: tuple[int, ...]
     mode: Mode
     cval: float
-    skip_zeros: bool
 
     @cached_property
-    def reach(self) -> dict[int, int]:
-        """How far the window extends to either side, for each axis along which it does."""
+    def reach(self) -> Mapping[int, int]:
         return {
             axis: max(before, taps - 1 - before)
-            for axis, (taps, before) in enumerate(zip(self.weights.shape, self.before, strict=True))
+            for axis, (taps, before) in enumerate(zip(self.window.shape, self.before, strict=True))
             if taps > 1
         }
 
-    @cached_property
-    def window(self) -> NDArray[np.bool_]:
-        return self.weights != 0 if self.skip_zeros else np.ones(self.weights.shape, bool)
+    @property
+    def wraps(self) -> bool:
+        return self.mode == "wrap"
 
     @cached_property
-    def _needs_float64(self) -> bool:
-        taps = np.count_nonzero(self.window)
+    def taps(self) -> int:
+        return int(np.count_nonzero(self.window))
+
+    @property
+    def is_box(self) -> bool:
+        return self.taps == self.window.size
+
+    @property
+    def is_line(self) -> bool:
+        return len(self.reach) == 1 and self.is_box
+
+
+@dataclass(frozen=True, eq=False)
+class Correlation(Window):
+    """The sum over the window of `weights` times the pixels."""
+
+    weights: NDArray[np.float64]
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it has too many taps for one float32 sum."""
+        return self.taps > (MOST_MASK_TAPS if len(self.reach) > 1 else MOST_LINE_TAPS)
+
+    @property
+    def by_fft(self) -> bool:
+        return self.taps > _MOST_DIRECT_TAPS.get(len(self.reach), MOST_MASK_TAPS)
+
+    @cached_property
+    def is_delicate(self) -> bool:
+        """Whether the weights cancel too nearly for float32, or lie beyond its range."""
         sizes = np.abs(self.weights)
         cancellation = float(sizes.sum()) / max(1.0, abs(float(self.weights.sum())))
-        return bool(
-            taps > (_MOST_MASK_TAPS if len(self.reach) > 1 else _MOST_LINE_TAPS)
-            or cancellation * math.sqrt(taps) > _MOST_CANCELLATION
+        return (
+            cancellation * math.sqrt(min(self.taps, MOST_MASK_TAPS)) > _MOST_CANCELLATION
             or not _fits_float32(float(sizes.max()))
             or not _fits_float32(float(sizes.min(where=sizes > 0, initial=1.0)))
             or not _fits_float32(self.cval)
         )
 
+    @property
+    def scratch(self) -> int:
+        return 8 if self.by_fft else 0
+
     def sum_dtype(self, work: DType) -> DType:
-        """The float in which the taps are multiplied and added."""
-        return FLOAT64 if self._needs_float64 else work
+        return FLOAT64 if self.is_long or self.is_delicate else work
 
 
 @dataclass(frozen=True, eq=False)
-class Affine(_Primitive):
-    """out = scale * in + offset."""
+class Bilateral(Window):
+    """A mean by `weights`, each times a Gaussian of the pixel's difference from the centre."""
 
-    scale: float
-    offset: float
-
-    @property
-    def reach(self) -> dict[int, int]:
-        return {}
+    weights: NDArray[np.float64]
+    sigma_range: float
 
     def sum_dtype(self, work: DType) -> DType:
-        cancels = self.offset != 0 and abs(self.scale) > _MOST_SCALE
-        fits = _fits_float32(self.scale) and _fits_float32(self.offset)
-        return work if fits and not cancels else FLOAT64
+        fits = _fits_float32(self.sigma_range) and _fits_float32(self.cval)
+        return work if fits and self.taps <= _MOST_BILATERAL_TAPS else FLOAT64
 
 
-Op = Correlation | Affine
+@dataclass(frozen=True, eq=False)
+class Rank(Window):
+    """The value at index `rank` of the sorted window, or NaN if that holds one. -0 becomes 0."""
+
+    rank: int
+
+    @property
+    def extreme(self) -> Literal["min", "max"] | None:
+        return "min" if self.rank == 0 else "max" if self.rank == self.taps - 1 else None
+
+    @property
+    def scratch(self) -> int:
+        return 1
+
+    def dtype_after(self, dtype: DType, work: DType) -> DType:
+        """It also compares in this dtype, which is the input's own if that can be."""
+        fits = self.mode != "constant" or dtype.kind == "f" or holds(dtype, self.cval)
+        return dtype if fits and dtype != np.float16 else work
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Op):
+    """Looks at one pixel x, and has two constants a and b. `code` names it to the CUDA kernels."""
+
+    code: ClassVar[str]
+    a: float = 0.0
+    b: float = 0.0
+
+
+class Affine(Pointwise):
+    """a * x + b."""
+
+    code = "a"
+
+    def sum_dtype(self, work: DType) -> DType:
+        cancels = self.b != 0 and abs(self.a) > _MOST_SCALE
+        return work if _fits_float32(self.a) and _fits_float32(self.b) and not cancels else FLOAT64
+
+
+class Clip(Pointwise):
+    """x, but no less than a and no more than b. NaN stays."""
+
+    code = "c"
+
+
+class Threshold(Pointwise):
+    """1 where x > a, else 0."""
+
+    code = "t"
+
+
+class Square(Pointwise):
+    code = "q"
+
+
+Blending = Literal["sum", "length", "root"]
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(Op):
+    """Runs each branch on the same input, and folds their results from first to last.
+
+    sum: each times its factor. length: the root of the sum of their squares. root: of two branches,
+    the root of the second less the square of the first.
+    """
+
+    branches: tuple[tuple[Op, ...], ...]
+    how: Blending = "sum"
+    factors: tuple[float, ...] = field(default=())
+
+    @cached_property
+    def reach(self) -> Mapping[int, int]:
+        axes = {axis for branch in self.branches for op in branch for axis in op.reach}
+        return {
+            axis: max(sum(op.reach.get(axis, 0) for op in branch) for branch in self.branches)
+            for axis in axes
+        }
+
+    @property
+    def wraps(self) -> bool:
+        return any(op.wraps for branch in self.branches for op in branch)
+
+    @property
+    def scratch(self) -> int:
+        return 2 + max((op.scratch for branch in self.branches for op in branch), default=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Op):
+    """The user's function on a block, which has `halo` around it or ends where the image does."""
+
+    function: Callable[[Array], Array]
+    halo: Mapping[int, int]
+    dtype: DType | None
+
+    @property
+    def reach(self) -> Mapping[int, int]:
+        return self.halo
+
+    @property
+    def scratch(self) -> int:
+        return 3  # a guess at what the function itself makes
+
+    def dtype_after(self, dtype: DType, work: DType) -> DType:
+        return work if self.dtype is None else np.promote_types(work, self.dtype)
 
 
 def _fits_float32(value: float) -> bool:
     return value == 0 or not math.isfinite(value) or 1e-37 < abs(value) < 1e38
-
-
-def wraps(op: Op) -> bool:
-    return isinstance(op, Correlation) and op.mode == "wrap"
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    """Primitives that share one halo: a block with that halo is all that they need."""
-
-    ops: tuple[Op, ...]
-    work: DType
-    dtype: DType
-    channel_axis: int | None
-
-    def halo(self, axis: int) -> int:
-        return sum(op.reach.get(axis, 0) for op in self.ops)
-
-    def periodic(self, axis: int) -> bool:
-        """Whether the halo along `axis` comes from the far side of the image at its edges."""
-        return any(wraps(op) and axis in op.reach for op in self.ops)
-
-
-def stages(
-    ops: Sequence[Op], *, work: DType, dtype: DType, channel_axis: int | None
-) -> tuple[Stage, ...]:
-    """Cut a chain into as few stages as can be. Values pass between them in the working float."""
-    if any(op.precise for op in ops):
-        work = FLOAT64
-    runs: list[list[Op]] = [[]]
-    for op in ops:
-        if any(_clash(op, other, channel_axis) for other in runs[-1]):
-            runs.append([])
-        runs[-1].append(op)
-    return tuple(
-        Stage(tuple(run), work, dtype if run is runs[-1] else work, channel_axis) for run in runs
-    )
-
-
-def _clash(a: Op, b: Op, channel_axis: int | None) -> bool:
-    # A periodic halo hides the image's edge, which every other mode has to see.
-    if wraps(a) != wraps(b) and a.reach.keys() & b.reach.keys():
-        return True
-    # Channels with different steps are run apart, so nothing beside them may mix channels.
-    limited = a.channels is not None or b.channels is not None
-    return limited and (channel_axis in a.reach or channel_axis in b.reach)

@@ -8,7 +8,7 @@ from typing import Literal
 from pipeline.dtypes import DType
 from pipeline.errors import TooLargeError
 from pipeline.geometry import Grid, Shape, ceil_div, cut, merge_thin, round_up
-from pipeline.ops import Stage
+from pipeline.stages import Stage
 from pipeline.text import plural, shape_text, size_text
 
 # A 3-D tile costs Dask some 30 tasks, so small tiles starve the workers. Beyond the upper figure
@@ -173,7 +173,8 @@ def _tile_memory(
     read = (source if len(stages) == 1 else stages[0].work).itemsize
     result = stages[-1].dtype.itemsize
     host = (inner + outer) * read + 2 * inner * result  # as read, with its halo, filtered, encoded
-    scratch = 3 * outer * stages[0].work.itemsize  # the converted block, a pass's input and output
+    arrays = 3 + max((op.scratch for stage in stages for op in stage.ops), default=0)
+    scratch = arrays * outer * stages[0].work.itemsize  # 3: the block, a pass's input and result
     if device == "cpu":
         return host + scratch, 0
     return host, scratch + inner * result

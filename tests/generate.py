@@ -2,7 +2,7 @@
 
 import numpy as np
 import zarr
-from reference import MODES
+from reference import MODES, RANK_STEPS, STEPS
 
 
 def image(shape, dtype="float32", seed=0):
@@ -34,10 +34,10 @@ def axes_and_shape(rng):
 
 
 def step(rng, axes, shape):
-    name = str(rng.choice(["gaussian", "uniform", "correlate", "convolve", "linear"]))
+    name = str(rng.choice([name for name in STEPS if name != "threshold"]))
     given = {}
     along = [letter for letter in axes if letter in "zyx"]
-    if name != "linear":
+    if name not in ("linear", "clip"):
         given["mode"] = str(rng.choice(MODES))
         if given["mode"] == "constant":
             given["cval"] = float(rng.choice([0, 0, 7.5, -30]))
@@ -54,6 +54,25 @@ def step(rng, axes, shape):
         given["sigma"] = each([0, 0.6, 1, 1.7, 3])
         if rng.random() < 0.3:
             given["order"] = each([0, 0, 1, 2])
+    elif name == "bilateral":
+        given |= {"sigma": each([0, 0.3] if len(along) > 2 else [0, 0.6, 1]), "sigma_range": 60.0}
+    elif name.startswith("gaussian_") or name in ("unsharp", "subtract_background"):
+        given["sigma"] = each([0.6, 1, 1.7])
+    elif name == "difference_of_gaussians":
+        given |= {"low_sigma": each([0, 0.6, 1]), "high_sigma": each([1, 2])}
+    elif name == "sobel" and rng.random() < 0.5:
+        given["axis"] = axes.index(rng.choice(along))
+    elif name in ("sobel", "laplace"):
+        pass
+    elif name == "clip":
+        given |= {"min": -20.5, "max": 100}
+    elif name in RANK_STEPS or name == "std":
+        lengths = each({1: [1, 2, 5, 40], 2: [1, 2, 3, 4, 5, 17]}.get(len(along), [1, 2, 3]))
+        footprint = rng.random(lengths) < 0.6
+        use_footprint = name != "std" and footprint.any() and rng.random() < 0.4
+        given |= {"footprint": footprint} if use_footprint else {"size": lengths}
+        if name == "percentile":
+            given["q"] = int(rng.choice([0, 10, 75, -30, 100]))
     elif name == "uniform":
         given["size"] = each([1, 2, 3, 4, 7, 12])
     elif name == "linear":

@@ -12,6 +12,12 @@ def _mask(shape, zeros=0.0, **more):
     return {"correlate": {"weights": generate.mask(shape, zeros=zeros), **more}}
 
 
+def _step(name, **given):
+    return {name: given}
+
+
+_HOLES = generate.mask((15, 16), zeros=0.3)
+_CLIP, _THRESHOLD = _step("clip", min=5), _step("threshold", value=200)
 _STRETCH = {"linear": {"scale": 1.5, "offset": -3}}
 
 # name: (shape, axes, dtype, steps, the templates that run)
@@ -21,7 +27,86 @@ CASES = {
     "fused, narrow": ((3, 90, 67), "cyx", "uint16", [_blur([1, 2])], ["march"]),
     "two long lines": ((200, 600), "yx", "float32", [_blur(8)], ["march"] * 2),
     "longest float32 lines": ((150, 300), "yx", "int16", [_blur(16)], ["march"] * 2),
-    "lines summed in float64": ((40, 300), "yx", "float32", [_blur(80)], ["general"] * 2),
+    "very long lines": ((140, 2300), "yx", "float32", [_blur([20, 80])], ["line"] * 2),
+    "very long, colour": (
+        (40, 45, 3),
+        "yxc",
+        "uint8",
+        [_blur(17, mode="constant", cval=9)],
+        ["line"] * 2,
+    ),
+    "very long, float64": ((40, 45), "yx", "float64", [_step("unsharp", sigma=17)], ["line"] * 2),
+    "mask in bands": ((40, 150), "yx", "float32", [_mask((19, 21))], ["march"] * 2),
+    "blend": ((40, 600), "yx", "uint16", [_step("unsharp", sigma=1), _CLIP], ["march"]),
+    "blend, odd": ((40, 131), "yx", "uint8", [_step("sobel"), _THRESHOLD], ["march"] * 2),
+    "blend in a column": (
+        (9, 10, 33),
+        "zyx",
+        "int16",
+        [_step("gaussian_laplace", sigma=1)],
+        ["march"] * 6,
+    ),
+    "std": ((30, 70), "yx", "uint8", [_step("std", size=3)], ["march", "pointwise", "march"]),
+    "bilateral": (
+        (30, 70),
+        "yx",
+        "uint16",
+        [_step("bilateral", sigma=1, sigma_range=9e3)],
+        ["bilateral"],
+    ),
+    "network": ((70, 601), "yx", "uint16", [_step("median", size=3)], ["network"]),
+    "network, colour": (
+        (37, 101, 3),
+        "yxc",
+        "int8",
+        [_step("median", size=5, mode="constant", cval=3)],
+        ["network"],
+    ),
+    "network in 3-D": (
+        (5, 2, 20, 70),
+        "zcyx",
+        "float32",
+        [_step("median", size=3, mode="constant")],
+        ["network"],
+    ),
+    "network, 64 bits": ((20, 70), "yx", "float64", [_step("median", size=4)], ["network"]),
+    "extremum": (
+        (101, 2400),
+        "yx",
+        "uint16",
+        [_step("white_tophat", size=31)],
+        ["extremum"] * 4 + ["pointwise"],
+    ),
+    "extremum, odd": (
+        (45, 301, 3),
+        "yxc",
+        "int8",
+        [_step("maximum", size=[10, 17], mode="constant", cval=99)],
+        ["extremum"] * 2,
+    ),
+    "extremum, floats": (
+        (45, 301),
+        "yx",
+        "float32",
+        [_step("minimum", size=[70, 12])],
+        ["extremum"] * 2,
+    ),
+    "sorted tile": ((45, 70), "yx", "uint8", [_step("median", size=15)], ["sorted_tile"]),
+    "sorted tile, colour": (
+        (35, 40, 3),
+        "yxc",
+        "float32",
+        [_step("median", size=[31, 24], mode="constant")],
+        ["sorted_tile"],
+    ),
+    "sorted tile in 3-D": (
+        (11, 12, 35),
+        "zyx",
+        "int16",
+        [_step("percentile", q=90, size=6)],
+        ["sorted_tile"],
+    ),
+    "bisection": ((30, 50), "yx", "float32", [_step("median", footprint=_HOLES)], ["bisect"]),
     "volume": ((30, 40, 136), "zyx", "uint16", [_blur(2)], ["march"] * 2),
     "volume, odd": ((19, 21, 33), "zyx", "float32", [_blur(1)], ["march"] * 2),
     "one row": ((5000,), "x", "float32", [_blur(3)], ["march"]),

@@ -56,12 +56,116 @@ def linear(image, along, scale=1.0, offset=0.0):
     return scale * image + offset
 
 
+def _footprint(image, along, size=None, footprint=None):
+    window = np.ones(_each(size, along), bool) if footprint is None else np.asarray(footprint) != 0
+    return window.reshape(
+        [window.shape[along.index(a)] if a in along else 1 for a in range(image.ndim)]
+    )
+
+
+def windows(image, window, mode="reflect", cval=0.0, mirrored=False):
+    """Every pixel's window, along a new last axis. It keeps the dtype if that can hold `cval`."""
+    widths = [(n // 2, (n - 1) // 2) for n in window.shape]
+    if mirrored:
+        window, widths = np.flip(window), [pair[::-1] for pair in widths]
+    if mode != "constant":
+        padded = np.pad(image, widths, mode=_NUMPY_MODES[mode])
+    else:
+        with np.errstate(all="ignore"):
+            fits = np.float64(cval).astype(image.dtype) == cval
+        padded = np.pad(image if fits else image.astype(float), widths, constant_values=cval)
+    return np.lib.stride_tricks.sliding_window_view(padded, window.shape)[..., window]
+
+
+def _rank(choose, mirrored=False):
+    """By sorting each window: SciPy's rank filters mishandle NaN and large integers."""
+
+    def step(image, along, size=None, footprint=None, q=None, **edge):
+        window = _footprint(image, along, size, footprint)
+        ordered = np.sort(windows(image, window, mirrored=mirrored, **edge), axis=-1)
+        result = ordered[..., choose(ordered.shape[-1], q)]
+        return np.where(np.isnan(ordered[..., -1]), ordered[..., -1], result)
+
+    return step
+
+
+minimum, _dilation = _rank(lambda n, q: 0), _rank(lambda n, q: -1, mirrored=True)
+
+
+def opening(image, along, **given):
+    return _dilation(minimum(image, along, **given), along, **given)
+
+
+def closing(image, along, **given):
+    return minimum(_dilation(image, along, **given), along, **given)
+
+
+def _by_space(function):
+    """For SciPy's functions that filter every axis: apply them to each slice of the others."""
+
+    def step(image, along, **given):
+        moved = np.moveaxis(image, along, range(-len(along), 0))
+        result = np.empty(moved.shape)
+        for index in np.ndindex(moved.shape[: -len(along)]):
+            result[index] = function(moved[index], **given)
+        return np.moveaxis(result, range(-len(along), 0), along)
+
+    return step
+
+
+def sobel(image, along, axis=None, **edge):
+    if axis is not None:
+        return _by_space(ndimage.sobel)(image, along, axis=along.index(axis), **edge)
+    return np.sqrt(sum(sobel(image, along, each, **edge) ** 2 for each in along))
+
+
+def bilateral(image, along, sigma, sigma_range, **edge):
+    sigmas = np.array(_each(sigma, along), float)
+    radii = (4 * sigmas + 0.5).astype(int)
+    offsets = np.indices(2 * radii + 1).reshape(len(along), -1).T - radii
+    near = np.exp(-0.5 * ((offsets / np.maximum(sigmas, 1e-9)) ** 2).sum(axis=1))
+    values = windows(image, _footprint(image, along, (2 * radii + 1).tolist()), **edge)
+    differences = values - image[..., None]
+    weights = near * np.exp(-0.5 * (differences / sigma_range) ** 2)
+    return (weights * values).sum(axis=-1) / weights.sum(axis=-1)
+
+
+def unsharp(image, along, sigma, amount=1.0, **edge):
+    return (1 + amount) * image - amount * gaussian(image, along, sigma, **edge)
+
+
+RANK_STEPS = {
+    "median": _rank(lambda n, q: n // 2),
+    "percentile": _rank(lambda n, q: min(int(n * (q + 100 * (q < 0)) / 100), n - 1)),
+    "minimum": minimum,
+    "maximum": _rank(lambda n, q: -1),
+    "opening": opening,
+    "closing": closing,
+    "white_tophat": lambda image, along, **given: image - opening(image, along, **given),
+    "black_tophat": lambda image, along, **given: closing(image, along, **given) - image,
+}
 STEPS = {
+    **RANK_STEPS,
     "gaussian": gaussian,
     "uniform": uniform,
     "correlate": _mask(ndimage.correlate),
     "convolve": _mask(ndimage.convolve),
+    "sobel": sobel,
+    "laplace": _by_space(ndimage.laplace),
+    "gaussian_laplace": _by_space(ndimage.gaussian_laplace),
+    "gaussian_gradient_magnitude": _by_space(ndimage.gaussian_gradient_magnitude),
+    "difference_of_gaussians": lambda image, along, low_sigma, high_sigma, **edge: (
+        gaussian(image, along, low_sigma, **edge) - gaussian(image, along, high_sigma, **edge)
+    ),
+    "unsharp": unsharp,
+    "subtract_background": lambda image, along, **given: image - gaussian(image, along, **given),
+    "bilateral": bilateral,
+    "std": lambda image, along, size, **edge: windows(
+        image, _footprint(image, along, size), **edge
+    ).std(axis=-1),
     "linear": linear,
+    "clip": lambda image, along, min=None, max=None: image.clip(min, max),
+    "threshold": lambda image, along, value: (image > value).astype(float),
 }
 
 
@@ -75,7 +179,10 @@ def _gain(name, given):
         return np.abs(given["weights"]).sum()
     if name == "gaussian" and np.any(given.get("order", 0)):
         return 8.0
-    return abs(given.get("scale", 1.0))
+    if name == "sobel":
+        return 64.0
+    plain = name in ("gaussian", "uniform", "linear", "clip") or name in RANK_STEPS
+    return abs(given.get("scale", 1.0)) if plain and "tophat" not in name else 12.0
 
 
 def reference(image, steps, axes):
@@ -93,7 +200,8 @@ def reference(image, steps, axes):
             chosen = np.isin(np.indices(values.shape, sparse=True)[axes.index("c")], channels)
             result = np.where(chosen, result, values)
         allowed *= max(_gain(name, given), channels is not None)
-        allowed += TOLERANCE * max(_largest(values), _largest(result))
+        if name not in RANK_STEPS or "tophat" in name:
+            allowed += TOLERANCE * max(_largest(values), _largest(result))
         values = result
     return values, allowed
 

@@ -3,7 +3,7 @@
 import generate
 import numpy as np
 import pytest
-from reference import DTYPES, INTEGERS, MODES, assert_right, assert_same_bits
+from reference import DTYPES, INTEGERS, MODES, RANK_STEPS, STEPS, assert_right, assert_same_bits
 
 import pipeline as pl
 
@@ -26,12 +26,62 @@ WINDOWS = {
     "convolve": lambda n: {
         "convolve": {"weights": generate.mask([4, 5, 2][:n]), "origin": [1, -2, -1][:n]}
     },
+    "sobel": lambda n: {"sobel": {}},
+    "sobel along one axis": lambda n: {"sobel": {"axis": n - 1}},
+    "laplace": lambda n: {"laplace": {}},
+    "gaussian_laplace": lambda n: {"gaussian_laplace": {"sigma": [1, 0.7, 1.2][:n]}},
+    "gradient": lambda n: {"gaussian_gradient_magnitude": {"sigma": 0.8}},
+    "band-pass": lambda n: {"difference_of_gaussians": {"low_sigma": 0.5, "high_sigma": 1}},
+    "unsharp": lambda n: {"unsharp": {"sigma": 1, "amount": 1.5}},
+    "background": lambda n: {"subtract_background": {"sigma": 1}},
+    "bilateral": lambda n: {"bilateral": {"sigma": [0.6, 1, 0.4][:n], "sigma_range": 50}},
+    "std": lambda n: {"std": {"size": [4, 3, 2][:n]}},
+    "percentile": lambda n: {"percentile": {"q": 30, "size": [4, 3, 2][:n]}},
+    **{
+        name: lambda n, name=name: {name: {"footprint": generate.mask([4, 3, 2][:n], zeros=0.3)}}
+        for name in RANK_STEPS
+        if name != "percentile"
+    },
 }
 
 
 def windowed(kind, ndim, **more):
     ((name, given),) = WINDOWS[kind](ndim).items()
     return {name: given | more}
+
+
+def test_every_step_has_a_reference_and_a_case():
+    from pipeline.filters import catalogue
+
+    assert set(catalogue()) == set(STEPS)
+    assert {name for make in WINDOWS.values() for name in make(2)} == {*STEPS} - {*POINTWISE}
+
+
+POINTWISE = {"linear": {"scale": -2}, "clip": {"min": -30.5}, "threshold": {"value": 0.1}}
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+def test_pointwise_steps(device, name):
+    image = generate.with_specials(generate.image((9, 31)))
+    image[1, :3] = np.nextafter(np.float32(0.1), np.float32([0, 0.1, 1]))
+    result = check(device, image, {name: POINTWISE[name]})
+    assert result.dtype == ("uint8" if name == "threshold" else "float32")
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_the_dtype_follows_the_chain(device, kind):
+    signed = ("derivative", "sobel", "laplace", "gaussian_laplace", "gradient", "band-pass")
+    result = check(device, generate.image((14, 20), "uint16"), windowed(kind, 2))
+    assert result.dtype == ("float32" if kind.startswith(signed) else "uint16")
+
+
+def test_small_variations_on_a_bright_image(device):
+    image = np.random.default_rng(0).integers(60000, 60003, (30, 30), "uint16")
+    exact = STEPS["std"](image.astype(float), [0, 1], 5)
+    result = pl.apply(image, "std:size=5", dtype="float32", device=device)
+    np.testing.assert_allclose(result, exact, atol=1e-4)
+    check(device, image, {"unsharp": {"sigma": 3, "amount": 900}}, dtype="float32")
+    check(device, image, {"bilateral": {"sigma": 3, "sigma_range": 2}}, dtype="float32")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -172,7 +222,7 @@ def test_an_empty_image(device, tmp_path):
     assert generate.load(tmp_path / "a.zarr").shape == (0, 5)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(250))
 def test_random_chains_are_right_and_no_tiling_changes_a_bit(device, seed):
     rng = np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(rng)

@@ -7,20 +7,41 @@ import numpy as np
 import pytest
 from kernel_cases import CASES
 
+from pipeline.backends.cuda import ranks
 from pipeline.backends.cuda.kernel import OPTIONS
 from pipeline.backends.cuda.schedule import schedule
-from pipeline.backends.passes import trace
+from pipeline.backends.evaluate import Evaluator
+from pipeline.backends.passes import dims_of
 from pipeline.filters import lower, parse_steps
-from pipeline.geometry import whole
+from pipeline.geometry import shape_of, whole
+
+
+class Recorder:
+    """A back end that only notes which kernels a GPU would run."""
+
+    def __init__(self, count):
+        self.kernels, self.count = [], count
+
+    def arithmetic(self, passes, block, work, dtype, tally):
+        shape = block.shape
+        for each in schedule(
+            passes, shape, block.dtype, work, dtype, aligned=True, count=self.count
+        ):
+            self.kernels.append(each.launch.kernel)
+            shape = each.shape
+        return np.empty(shape, dtype)
+
+    def rank(self, each, op, block):
+        self.kernels.append(ranks.plan(op, dims_of(each), block.dtype, True, 227 * 1024).kernel)
+        return np.empty(shape_of(each.box), block.dtype)
 
 
 def kernels(shape, axes, dtype, steps, count=True):
     (stage,) = lower(parse_steps(steps), axes, shape, np.dtype(dtype))
-    _, passes = trace(stage.ops, shape, whole(shape))
-    launches = schedule(
-        passes, shape, np.dtype(dtype), stage.work, stage.dtype, aligned=True, count=count
-    )
-    return [each.launch.kernel for each in launches]
+    recorder = Recorder(count)
+    image = np.zeros(shape, dtype)
+    Evaluator(recorder, stage.work).result(stage.ops, image, whole(shape), stage.dtype, None)
+    return recorder.kernels
 
 
 def compile_for(kernel, architecture):

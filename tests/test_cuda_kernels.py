@@ -8,11 +8,13 @@ from reference import assert_right, assert_same_bits
 
 import pipeline as pl
 from pipeline.backends import filter_block
-from pipeline.backends.cuda import march
+from pipeline.backends.cuda import general, march, ranks
+from pipeline.backends.cuda.kernel import Types
 from pipeline.filters import lower, parse_steps
 from pipeline.geometry import slices
 
 pytestmark = pytest.mark.gpu
+F32 = np.dtype("float32")
 
 
 @pytest.fixture(autouse=True)
@@ -43,4 +45,9 @@ def test_whole_cropped_shifted_and_general_all_agree(name, cupy, monkeypatch):
     assert_same_bits(pl.apply(shifted, steps, axes=axes).get(), whole)
 
     monkeypatch.setattr(march, "plan", lambda *_: None)
+    monkeypatch.setattr(
+        ranks,
+        "plan",
+        lambda op, dims, dtype, *_: general.rank(op, dims, Types(dtype, F32, F32, dtype, dtype)),
+    )
     assert_same_bits(pl.apply(image, steps, axes=axes, device="gpu"), whole)

@@ -147,5 +147,5 @@ def test_npy_weights_are_never_unpickled(tmp_path):
     np.save(tmp_path / "k.npy", np.arange(6).reshape(2, 3))
     assert weights_in(tmp_path / "k.npy") == [[0, 1, 2], [3, 4, 5]]
     np.save(tmp_path / "k.npy", np.array([{}]), allow_pickle=True)
-    with pytest.raises(ValueError, match="Cannot read the weights"):
+    with pytest.raises(ValueError, match="Cannot read the kernel"):
         weights_in(tmp_path / "k.npy")

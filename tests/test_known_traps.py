@@ -13,6 +13,30 @@ NAN = np.nan
     ("values", "dtype", "block", "steps", "right"),
     [
         pytest.param(
+            range(1, 10),
+            "float64",
+            5,
+            ["maximum:size=3,mode=wrap"],
+            [9, 3, 4, 5, 6, 7, 8, 9, 9],
+            id="a wrapped maximum",
+        ),
+        pytest.param(
+            [0, 0, 10, 0, 0],
+            "uint16",
+            2,
+            ["laplace"],
+            [0, 10, -20, 10, 0],
+            id="signed from unsigned",
+        ),
+        pytest.param(
+            [1, 2, NAN, 4, 5, 6],
+            "float32",
+            3,
+            ["maximum:size=3"],
+            [2, NAN, NAN, NAN, 6, 6],
+            id="NaN in a maximum",
+        ),
+        pytest.param(
             [9, 0, 0, 0, 0, 0],
             "float32",
             3,

@@ -1,21 +1,20 @@
 """What the back ends have in common: cropping, channels, and the trip to the device and back."""
 
 import itertools
-from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pipeline.backends.passes import Pass, trace
-from pipeline.dtypes import Array, DType, is_cupy
-from pipeline.geometry import Box, shape_of, slices, whole
-from pipeline.ops import Op, Stage
+from pipeline.backends.evaluate import Backend, Evaluator
+from pipeline.dtypes import Array, is_cupy, namespace
+from pipeline.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
+from pipeline.ops import Function, Op, Rank
+from pipeline.stages import Stage
 
 Device = Literal["cpu", "gpu"]
 
-# A back end: (passes, block, working float, result dtype, tally) -> a new array. The tally is two
-# uint64 beside the block, to which it adds the clipped and the NaN results, or None.
-Backend = Callable[[Sequence[Pass], Array, DType, DType, Array | None], Array]
+_CACHED_PIECE = 2**19  # values; a few float arrays of this size stay in a CPU's caches
+_HALOS_IN_A_PIECE = 16  # at least, or working the halo twice costs more than the caches save
 
 
 class Counts(NamedTuple):
@@ -44,31 +43,56 @@ def filter_block(
     if device == "cpu":
         from pipeline.backends import cpu
 
-        return _filter(cpu.run, stage, block, want, first_channel, count)
+        return _filter(cpu, stage, block, want, first_channel, count, in_pieces=True)
 
     from pipeline.backends.cuda import launch
 
     with launch.on_device(block) as resident:
-        result, counts = _filter(launch.run, stage, resident, want, first_channel, count)
+        result, counts = _filter(launch, stage, resident, want, first_channel, count)
         return (result if is_cupy(block) else result.get()), counts
 
 
 def _filter(
-    backend: Backend, stage: Stage, block: Array, want: Box, first_channel: int, count: bool
+    backend: Backend,
+    stage: Stage,
+    block: Array,
+    want: Box,
+    first_channel: int,
+    count: bool,
+    in_pieces: bool = False,
 ) -> tuple[Array, Counts]:
+    xp = namespace(block)
     if block.size == 0:
-        return np.empty_like(block, stage.dtype, shape=shape_of(want)), Counts()
-    tally = np.zeros_like(block, np.uint64, shape=(2,)) if count else None
-    pieces = []
-    for ops, box in _by_channel(stage, want, first_channel):
-        read, passes = trace(ops, block.shape, box)
-        part = block[slices(read)]
-        if not ops and part.dtype.kind in "iu" and stage.dtype.kind in "iu":
-            pieces.append(_convert_integers(part, stage.dtype, tally))
-        else:
-            pieces.append(backend(passes, part, stage.work, stage.dtype, tally))
-    result = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=stage.channel_axis)
+        return xp.empty(shape_of(want), stage.dtype), Counts()
+    tally = xp.zeros(2, np.uint64) if count else None
+    evaluator = Evaluator(backend, stage.work)
+    parts = [
+        (ops, piece)
+        for ops, box in _by_channel(stage, want, first_channel)
+        for piece in (pieces(box, _cached_piece(stage, shape_of(box))) if in_pieces else [box])
+    ]
+    if len(parts) == 1:
+        result = evaluator.result(parts[0][0], block, want, stage.dtype, tally)
+    else:
+        result = xp.empty(shape_of(want), stage.dtype)
+        for ops, box in parts:
+            result[slices(within(box, want))] = evaluator.result(
+                ops, block, box, stage.dtype, tally
+            )
     return result, Counts() if tally is None else Counts(*tally.tolist())
+
+
+def _cached_piece(stage: Stage, shape: Shape) -> Shape:
+    """How much of a block a CPU should take through the whole stage at a time."""
+    one_pass = len(stage.ops) == 1 and isinstance(stage.ops[0], Rank)
+    if one_pass or any(isinstance(op, Function) for op in stage.ops):
+        return shape
+    least = [
+        length if stage.periodic(axis) else _HALOS_IN_A_PIECE * stage.halo(axis)
+        for axis, length in enumerate(shape)
+    ]
+    least[-1] = max(least[-1], 4096)  # short rows vectorise badly
+    return piece_shape(shape, least, _CACHED_PIECE)
 
 
 def _by_channel(stage: Stage, want: Box, first: int) -> list[tuple[tuple[Op, ...], Box]]:
@@ -87,13 +111,3 @@ def _by_channel(stage: Stage, want: Box, first: int) -> list[tuple[tuple[Op, ...
         run = list(group)
         runs.append((ops, (*want[:axis], range(run[0], run[-1] + 1), *want[axis + 1 :])))
     return runs
-
-
-def _convert_integers(values: Array, dtype: DType, tally: Array | None) -> Array:
-    """Integer to integer with no float between, which would round large 64-bit values."""
-    source, target = np.iinfo(values.dtype), np.iinfo(dtype)
-    low, high = max(source.min, target.min), min(source.max, target.max)
-    clipped = values.clip(values.dtype.type(low), values.dtype.type(high))
-    if tally is not None:
-        tally[0] += (clipped != values).sum(dtype=np.uint64)
-    return clipped.astype(dtype, order="C", copy=False)

@@ -1,14 +1,18 @@
 """Where each primitive reads and writes within a block. Shared by the back ends."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pipeline.geometry import Box, Shape, shape_of
-from pipeline.ops import Correlation, Op, wraps
+import numpy as np
+
+from pipeline.dtypes import Array, DType
+from pipeline.geometry import Box, Shape, shape_of, within
+from pipeline.ops import Blending, Op, Pointwise, Threshold, Window
 
 # Up to this many values after the last filtered axis count as one pixel's interleaved channels.
-_MOST_INTERLEAVED = 16
+MOST_INTERLEAVED = 16
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,23 @@ class Pass:
     op: Op
     shape: Shape
     box: Box
+
+
+@dataclass(frozen=True, eq=False)
+class Blend(Pointwise):
+    """One fold of a `Combine`: x with the same pixel of `other`. A sum is a * x + b * other."""
+
+    how: Blending = "sum"
+    other: Array = None
+
+
+def constants(op: Pointwise, dtype: DType) -> tuple[Any, Any]:
+    """Its two constants in `dtype`. A threshold is rounded down, which keeps x > a exact."""
+    with np.errstate(over="ignore"):
+        a, b = dtype.type(op.a), dtype.type(op.b)
+    if isinstance(op, Threshold) and float(a) > op.a:
+        a = np.nextafter(a, dtype.type(-np.inf))
+    return a, b
 
 
 def trace(ops: Sequence[Op], shape: Shape, want: Box) -> tuple[Box, list[Pass]]:
@@ -31,13 +52,11 @@ def trace(ops: Sequence[Op], shape: Shape, want: Box) -> tuple[Box, list[Pass]]:
         need = list(want)
         for axis, reach in op.reach.items():
             start, stop = want[axis].start - reach, want[axis].stop + reach
-            if wraps(op) and (start < 0 or stop > shape[axis]):
+            if op.wraps and (start < 0 or stop > shape[axis]):
                 need[axis] = range(shape[axis])
             else:
                 need[axis] = range(max(start, 0), min(stop, shape[axis]))
-        box = tuple(
-            range(w.start - n.start, w.stop - n.start) for w, n in zip(want, need, strict=True)
-        )
+        box = within(want, tuple(need))
         want = tuple(need)
         passes.append(Pass(op, shape_of(want), box))
     return want, passes[::-1]
@@ -52,17 +71,22 @@ class Dim(NamedTuple):
     taps: int = 1
     before: int = 0
 
+    @property
+    def first(self) -> int:
+        """Where out[0] has its first tap."""
+        return self.start - self.before
+
 
 UNIT = Dim(1, 0, 1)
 
 
 def dims_of(*passes: Pass) -> list[Dim]:
-    """The axes of correlations along different axes, with unfiltered neighbours merged."""
+    """The axes of windows along different axes, with unfiltered neighbours merged."""
     dims: list[Dim] = []
     for axis, length in enumerate(passes[0].shape):
         for each in passes:
-            if isinstance(each.op, Correlation) and axis in each.op.reach:
-                span, taps = each.box[axis], each.op.weights.shape[axis]
+            if isinstance(each.op, Window) and axis in each.op.reach:
+                span, taps = each.box[axis], each.op.window.shape[axis]
                 dims.append(Dim(length, span.start, len(span), taps, each.op.before[axis]))
                 break
         else:
@@ -76,6 +100,13 @@ def dims_of(*passes: Pass) -> list[Dim]:
 def as_rows(dims: Sequence[Dim]) -> tuple[list[Dim], Dim, int]:
     """See `dims` as contiguous rows: the axes above a row, the one along it, values per pixel."""
     *above, last = dims
-    if above and last.taps == 1 and last.length <= _MOST_INTERLEAVED:
+    if above and last.taps == 1 and last.length <= MOST_INTERLEAVED:
         return above[:-1], above[-1], last.length
     return above, last, 1
+
+
+def as_line(dims: Sequence[Dim]) -> tuple[int, Dim, int]:
+    """See `dims`, of which one is filtered, as the values before it, that one, and those after."""
+    (index,) = (index for index, dim in enumerate(dims) if dim.taps > 1)
+    outer, inner = (math.prod(d.length for d in part) for part in (dims[:index], dims[index + 1 :]))
+    return outer, dims[index], inner

@@ -23,12 +23,16 @@ from typing import (
     get_type_hints,
 )
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipeline import values
 from pipeline.axes import CHANNEL, letters, space_of
 from pipeline.dtypes import DType, working_float
 from pipeline.errors import InvalidValueError, ParameterNameError, PipelineError, suggest
 from pipeline.geometry import Shape
-from pipeline.ops import MODES, Mode, Op, Stage, stages
+from pipeline.ops import MODES, Function, Mode, Op
+from pipeline.stages import Stage, stages
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -57,6 +61,9 @@ def per_axis(read: values.Reader) -> values.Reader:
         return read(value, name)
 
     return read_each
+
+
+SIZE = per_axis(values.integer(1, MOST_TAPS))
 
 
 def _channels(value: Any, name: str) -> tuple[int, ...]:
@@ -118,12 +125,10 @@ class Step(abc.ABC):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class WindowStep(Step):
-    """A step that reads a window around each pixel."""
+class AxesStep(Step):
+    """A step that looks along some of the axes."""
 
     along: Annotated[str | Sequence[str] | None, letters] = None
-    mode: Annotated[Mode, values.choice(MODES)] = "reflect"
-    cval: Annotated[float, values.any_number] = 0.0
 
     def filtered(self, axes: str) -> str:
         """The axes that this step filters, in the image's order."""
@@ -167,6 +172,40 @@ class WindowStep(Step):
         return {axes.index(letter): named.get(letter, neutral) for letter in filtered}
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class WindowStep(AxesStep):
+    """A step that reads a window around each pixel."""
+
+    mode: Annotated[Mode, values.choice(MODES)] = "reflect"
+    cval: Annotated[float, values.any_number] = 0.0
+
+    def fitted(self, name: str, axes: str) -> NDArray[Any]:
+        """The array parameter `name`, with one dimension for each of `axes`."""
+        array = np.asarray(getattr(self, name))
+        filtered = self.in_order(axes, name)
+        if len(filtered) == 1 and array.size in array.shape and array.ndim != len(axes):
+            array = array.ravel()  # a file's single row or column
+        if array.ndim == len(filtered):
+            lengths = dict(zip(filtered, array.shape, strict=True))
+            return array.reshape([lengths.get(letter, 1) for letter in axes])
+        if array.ndim == len(axes) and all(
+            taps == 1 or letter in filtered for letter, taps in zip(axes, array.shape, strict=True)
+        ):
+            return array
+        example = (filtered if array.ndim < len(filtered) else axes)[-array.ndim :]
+        fix = f" Choose its axes, as in along={example}." if array.ndim <= len(axes) else ""
+        raise InvalidValueError(
+            f"{name} has shape {array.shape}, but the filtered axes are {filtered!r}.{fix}"
+        )
+
+
+class Signed(Step):
+    """A step whose results can be negative whatever the image, so that it gives floats."""
+
+    def result_dtype(self, dtype: DType, work: DType) -> DType:
+        return work
+
+
 _SHARED = {field.name for field in dataclasses.fields(WindowStep)}
 
 
@@ -177,8 +216,10 @@ def _readers(step: type[Step]) -> list[tuple[dataclasses.Field[Any], values.Read
 
 
 def _text(value: Any) -> str:
-    if hasattr(value, "shape"):
+    if isinstance(value, np.ndarray):
         return f"<{'x'.join(map(str, value.shape))}>"
+    if callable(value):
+        return str(getattr(value, "__name__", "function"))
     if isinstance(value, tuple):
         return f"[{','.join(map(_text, value))}]"
     if isinstance(value, dict):
@@ -221,7 +262,7 @@ def lower(
     steps: Sequence[Step], axes: str, shape: Shape, dtype: DType, override: DType | None = None
 ) -> tuple[Stage, ...]:
     """The stages that carry out `steps` on such an image."""
-    work = working_float(dtype)
+    source, work = dtype, working_float(dtype)
     channel_axis = axes.index(CHANNEL) if CHANNEL in axes else None
     ops: list[Op] = []
     for step in steps:
@@ -231,12 +272,12 @@ def lower(
             raise type(error)(f"{step.name}: {error}") from None
         dtype = step.result_dtype(dtype, work)
     result = dtype if override is None else override
-    return stages(ops, work=work, dtype=result, channel_axis=channel_axis)
+    return stages(ops, source=source, result=result, channel_axis=channel_axis)
 
 
 def _on_channels(step: Step, ops: list[Op], shape: Shape, axis: int | None) -> list[Op]:
     if not isinstance(step.channels, tuple):
-        return ops
+        return [_with_all_channels(op, shape, axis) for op in ops]
     if axis is None:
         raise InvalidValueError("channels is given, but the image has no axis c. Set axes.")
     if max(step.channels) >= shape[axis]:
@@ -246,3 +287,10 @@ def _on_channels(step: Step, ops: list[Op], shape: Shape, axis: int | None) -> l
     if any(axis in op.reach for op in ops):
         raise InvalidValueError("a step cannot both choose channels and filter along c.")
     return [dataclasses.replace(op, channels=frozenset(step.channels)) for op in ops]
+
+
+def _with_all_channels(op: Op, shape: Shape, axis: int | None) -> Op:
+    """A user's function may mix channels, so no tile may part them."""
+    if axis is None or not isinstance(op, Function):
+        return op
+    return dataclasses.replace(op, halo={**op.halo, axis: shape[axis]})

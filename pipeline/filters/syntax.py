@@ -37,6 +37,8 @@ def _parse(written: object, base: Path | None) -> Step:
             f"not {values.shown(written)}."
         )
     name = str(name).strip().lower()
+    if name == "map":
+        raise InvalidValueError("map runs code, so it exists only as Image.map, in Python.")
     if name not in catalogue():
         raise InvalidValueError(f"There is no step {name!r}. {suggest(name, catalogue())}")
     step = catalogue()[name]
@@ -46,8 +48,9 @@ def _parse(written: object, base: Path | None) -> Step:
     if not isinstance(given, Mapping):
         raise InvalidValueError(f"Parameters need their names, as in {example}")
     keywords = {str(key).lower(): value for key, value in given.items()}
-    if base is not None and isinstance(keywords.get("weights"), str):
-        keywords["weights"] = base / values.expanded(keywords["weights"])
+    for key in ("weights", "footprint"):
+        if base is not None and isinstance(keywords.get(key), str):
+            keywords[key] = base / values.expanded(keywords[key])
     return step.from_keywords(keywords)
 
 

@@ -40,6 +40,11 @@ def read_weights(value: Any, name: str) -> NDArray[np.float64]:
     return weights
 
 
+def check_window_size(pixels: int) -> None:
+    if pixels > MOST_WEIGHTS:
+        raise InvalidValueError(f"the window has {pixels:,} pixels; the limit is {MOST_WEIGHTS:,}.")
+
+
 def _nested(value: Any, name: str, budget: list[int]) -> Any:
     if not isinstance(value, list | tuple):
         return values.any_number(value, f"{name}: each value") if isinstance(value, str) else value
@@ -52,7 +57,7 @@ def _nested(value: Any, name: str, budget: list[int]) -> Any:
 def _load(path: Path, name: str) -> Any:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".txt"):
-        return _table(values.read_text(path, "weights file", _MOST_TEXT_BYTES), path)
+        return _table(values.read_text(path, "kernel file", _MOST_TEXT_BYTES), path)
     if suffix != ".npy":
         raise InvalidValueError(
             f"{name} must be a nested list or a .npy, .csv or .txt file, not {str(path)!r}."
@@ -60,9 +65,9 @@ def _load(path: Path, name: str) -> Any:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except FileNotFoundError:
-        raise NotFoundError(f"The weights file {path} does not exist.") from None
+        raise NotFoundError(f"The kernel file {path} does not exist.") from None
     except (OSError, ValueError) as error:
-        raise InvalidValueError(f"Cannot read the weights file {path}: {brief(error)}") from error
+        raise InvalidValueError(f"Cannot read the kernel file {path}: {brief(error)}") from error
 
 
 def _table(text: str, path: Path) -> list[list[float]]:
@@ -74,7 +79,7 @@ def _table(text: str, path: Path) -> list[list[float]]:
     while lines and _is_title(lines[0][1]):
         del lines[0]
     if not lines:
-        raise InvalidValueError(f"The weights file {path} holds no row of numbers.")
+        raise InvalidValueError(f"The kernel file {path} holds no row of numbers.")
     body = "\n".join(line for _, line in lines)
     separator = _separator(body, path)
     rows: list[list[float]] = []

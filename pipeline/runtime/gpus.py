@@ -93,7 +93,8 @@ def probe() -> Gpu:
     """Run a kernel on the current GPU and check its result. Raises `DeviceError` if that fails."""
     from pipeline.backends import filter_block
     from pipeline.dtypes import FLOAT32
-    from pipeline.ops import Affine, Stage
+    from pipeline.ops import Affine
+    from pipeline.stages import Stage
 
     if reason := os.environ.get(CPU_ONLY):
         raise DeviceError(reason)

@@ -13,9 +13,9 @@ from pipeline.backends import Counts, Device, filter_block
 from pipeline.dtypes import Array, is_cupy
 from pipeline.errors import RunError
 from pipeline.geometry import Grid, Shape
-from pipeline.ops import Stage
 from pipeline.plan import Plan
 from pipeline.runtime import fence
+from pipeline.stages import Stage
 from pipeline.storage import Writer
 
 # What a task that writes its tile gives back.

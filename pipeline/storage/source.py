@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline import dtypes
 from pipeline.errors import InvalidTypeError, InvalidValueError
-from pipeline.geometry import Grid, Shape, slices
+from pipeline.geometry import Box, Grid, Shape, slices
 from pipeline.storage import zarr_input
 from pipeline.storage.layout import Layout
 
@@ -64,6 +64,10 @@ class Source:
         arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
         found = [zarr_input.local_path(array) for array in arrays]
         return [path for path in found if path is not None]
+
+    def part(self, box: Box) -> "Source":
+        """The pixels in `box`. Those of a Zarr array are read now."""
+        return Source(self.pixels[slices(box)])
 
     def to_dask(self, grid: Grid) -> Any:
         import dask.array as da

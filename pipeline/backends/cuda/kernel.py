@@ -1,6 +1,7 @@
 """A specialised CUDA kernel, and one launch of it."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -13,6 +14,8 @@ from pipeline.dtypes import DType
 
 OPTIONS = ("--std=c++17",)
 WIDEST_ACCESS = 16  # bytes
+PLAIN_SHARED_BYTES = 48 * 1024  # what a block may have on any GPU without asking
+MOST_INDEX = 2**30  # for what the fast kernels count in 32 bits
 
 Defines = tuple[tuple[str, int | str], ...]
 
@@ -24,8 +27,14 @@ class Types(NamedTuple):
     total: DType
     work: DType
     result: DType
-    affines: int
-    counting: bool
+    other: DType
+    finish: str = ""
+    counting: bool = False
+
+    @property
+    def widest_written(self) -> int:
+        """Bytes in the wider of the two arrays that go by the result's index."""
+        return max(self.result.itemsize, self.other.itemsize)
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,8 @@ class Kernel:
     template: str  # the name of a .cu file
     label: str
     types: Types
-    defines: Defines
+    threads: int
+    defines: Defines = ()
 
     @property
     def name(self) -> str:
@@ -43,7 +53,6 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """The whole text. Nothing is #included, since CuPy's cache would not see it change."""
         types = self.types
         defines: Defines = (
             ("NAME", self.name),
@@ -51,23 +60,14 @@ class Kernel:
             ("Sum", _ctype(types.total)),
             ("Real", _ctype(types.work)),
             ("Out", _ctype(types.result)),
-            ("AFFINES", types.affines),
+            ("Other", _ctype(types.other)),
+            ("FINISH", f'"{types.finish}"'),
             ("COUNT", int(types.counting)),
+            ("THREADS", self.threads),
             *self.defines,
         )
         prelude = "".join(f"#define {name} {value}\n" for name, value in defines)
         return prelude + _read("common.cuh") + _read(f"{self.template}.cu")
-
-
-@dataclass(frozen=True)
-class Launch:
-    """`configure` is told how many blocks the GPU runs at once, and returns how many to start and
-    the arguments that follow (in, out, tally, affines). A `Table` among them is uploaded.
-    """
-
-    kernel: Kernel
-    threads: int
-    configure: Callable[[int], tuple[int, Sequence[Any]]]
 
 
 class Table(NamedTuple):
@@ -76,7 +76,22 @@ class Table(NamedTuple):
     values: np.ndarray[Any, Any]
 
 
-def by_value(values: ArrayLike, dtype: DType | type) -> np.ndarray[Any, Any]:
+@dataclass(frozen=True)
+class Launch:
+    """`configure` is told how many blocks the GPU runs at once, and returns how many to start and
+    the kernel's own arguments.
+    """
+
+    kernel: Kernel
+    configure: Callable[[int], tuple[int, Sequence[Any]]]
+    shared_bytes: int = 0
+
+    @classmethod
+    def of(cls, kernel: Kernel, blocks: int, *arguments: Any, shared_bytes: int = 0) -> "Launch":
+        return cls(kernel, lambda _: (blocks, arguments), shared_bytes)
+
+
+def by_value(values: ArrayLike, dtype: DType | type = np.int64) -> np.ndarray[Any, Any]:
     """`values` as an argument for a C struct that holds just those."""
     flat = np.ascontiguousarray(values, dtype).reshape(-1)
     return flat.view(_struct(flat.dtype, flat.size))
@@ -93,5 +108,11 @@ def _ctype(dtype: DType) -> str:
 
 @functools.cache
 def _read(name: str) -> str:
+    """A file with its headers pasted in: CuPy's cache would not see an included file change."""
     text = (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")
-    return f'#line 1 "{name}"\n{text}'
+
+    def paste(line: re.Match[str]) -> str:
+        following = text.count("\n", 0, line.end()) + 2
+        return f'{_read(line[1])}#line {following} "{name}"'
+
+    return f'#line 1 "{name}"\n' + re.sub(r'^#include "(.+)"$', paste, text, flags=re.MULTILINE)

@@ -8,11 +8,16 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pipeline.backends.cuda.kernel import OPTIONS, WIDEST_ACCESS, Kernel, Table, by_value
+from pipeline.backends.cuda import ranks
+from pipeline.backends.cuda.kernel import OPTIONS, WIDEST_ACCESS, Kernel, Launch, Table, by_value
 from pipeline.backends.cuda.schedule import schedule
-from pipeline.backends.passes import Pass
+from pipeline.backends.passes import Blend, Pass, constants, dims_of
 from pipeline.dtypes import Array, DType, is_cupy
 from pipeline.errors import DeviceMemoryError
+from pipeline.geometry import Shape, shape_of
+from pipeline.ops import Pointwise, Rank
+
+_NULL: Any = np.uint64(0)
 
 
 @contextlib.contextmanager
@@ -37,32 +42,67 @@ def on_device(block: Array) -> Iterator[Array]:
         ) from error
 
 
-def run(
+def arithmetic(
     passes: Sequence[Pass], block: Array, work: DType, dtype: DType, tally: Array | None
 ) -> Array:
     values = cupy.ascontiguousarray(block)
-    aligned = values.data.ptr % WIDEST_ACCESS == 0
-    count = tally is not None
+    aligned, count = _is_aligned(values), tally is not None
     for each in schedule(
         passes, values.shape, values.dtype, work, dtype, aligned=aligned, count=count
     ):
-        launch = each.launch
-        function, resident = _compiled(launch.kernel, launch.threads, values.device.id)
-        blocks, arguments = launch.configure(resident)
-        result = cupy.empty(each.shape, launch.kernel.types.result)
-        affines = by_value([*(v for op in each.affines for v in (op.scale, op.offset)), 0], work)
-        own = [cupy.asarray(a.values) if isinstance(a, Table) else a for a in arguments]
-        shared = (values, result, tally if count else np.uint64(0), affines)
-        function((blocks,), (launch.threads,), (*shared, *own))
-        values = result
+        values = _start(each.launch, values, each.shape, each.finish, tally)
     return values
 
 
+def rank(each: Pass, op: Rank, block: Array) -> Array:
+    values = cupy.ascontiguousarray(block)
+    shared_bytes = _attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"]
+    launch = ranks.plan(op, dims_of(each), values.dtype, _is_aligned(values), shared_bytes)
+    return _start(launch, values, shape_of(each.box))
+
+
+def _is_aligned(values: Array) -> bool:
+    return bool(values.data.ptr % WIDEST_ACCESS == 0)
+
+
+def _start(
+    launch: Launch,
+    values: Array,
+    shape: Shape,
+    finish: Sequence[Pointwise] = (),
+    tally: Array | None = None,
+) -> Array:
+    kernel = launch.kernel
+    function, resident = _compiled(kernel, values.device.id)
+    blocks, arguments = launch.configure(resident)
+    result = cupy.empty(shape, kernel.types.result)
+    other = _NULL
+    for op in finish:
+        if isinstance(op, Blend):
+            other = cupy.ascontiguousarray(op.other)
+            other = other if _is_aligned(other) else other.copy()
+    work = kernel.types.work
+    numbers = by_value([*(value for op in finish for value in constants(op, work)), 0], work)
+    own = [cupy.asarray(a.values) if isinstance(a, Table) else a for a in arguments]
+    arrays = (values, result, other, _NULL if tally is None else tally, numbers)
+    function((blocks,), (kernel.threads,), (*arrays, *own), shared_mem=launch.shared_bytes)
+    return result
+
+
 @functools.cache
-def _compiled(kernel: Kernel, threads: int, device: int) -> tuple[Any, int]:
+def _attributes(device: int) -> Any:
+    return cupy.cuda.Device(device).attributes
+
+
+@functools.cache
+def _compiled(kernel: Kernel, device: int) -> tuple[Any, int]:
     """The kernel, and how many of its blocks the current GPU runs at once."""
     function = cupy.RawKernel(kernel.source, kernel.name, options=OPTIONS)
+    card = _attributes(device)
+    if kernel.template == "sorted_tile":  # the one that asks for more than the default
+        spare = card["MaxSharedMemoryPerBlockOptin"] - function.shared_size_bytes
+        function.max_dynamic_shared_size_bytes = spare
     each = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-        function.kernel.ptr, threads, 0
+        function.kernel.ptr, kernel.threads, 0
     )
-    return function, each * cupy.cuda.Device(device).attributes["MultiProcessorCount"]
+    return function, each * card["MultiProcessorCount"]

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.backends.cuda.kernel import WIDEST_ACCESS, Kernel, Launch, Types, by_value
+from pipeline.backends.cuda.kernel import (
+    MOST_INDEX,
+    PLAIN_SHARED_BYTES,
+    WIDEST_ACCESS,
+    Kernel,
+    Launch,
+    Types,
+    by_value,
+)
+from pipeline.backends.padding import scalar
 from pipeline.backends.passes import UNIT, Dim, as_rows
 from pipeline.geometry import ceil_div
 from pipeline.ops import Correlation
@@ -16,9 +25,7 @@ _MOST_SUM_REGISTERS = 136  # of a thread's 255; the window and the rows in fligh
 _MOST_WINDOW_REGISTERS = 96  # a mask holds its whole row of the window at once
 _MOST_ROW_HALO = 512  # values
 _MOST_WEIGHT_BYTES = 3600  # weights are kernel arguments, of which there can be 4 KB
-_MOST_SHARED_BYTES = 48 * 1024
 _MOST_FUSED_TAPS = 33
-_MOST_INDEX = 2**30  # rows and blocks are counted in 32 bits
 TRANSPOSE = 1
 
 
@@ -39,6 +46,7 @@ def plan(
     weights = np.concatenate([op.weights.ravel() for op in ops])
     if (
         any(dim.taps > 1 for dim in outer)
+        or not 0 <= x.before < x.taps
         or weights.size * types.total.itemsize > _MOST_WEIGHT_BYTES
         or (fused and max(x.taps, y.taps) > _MOST_FUSED_TAPS)
     ):
@@ -48,11 +56,11 @@ def plan(
     if tiling is None:
         return None
     strips = ceil_div(out_width, tiling.threads * tiling.values)
-    if max(y.length, planes * strips) > _MOST_INDEX:
+    if max(y.length, planes * strips) > MOST_INDEX:
         return None
 
     load = min(tiling.values, WIDEST_ACCESS // types.source.itemsize)
-    store = min(tiling.values, WIDEST_ACCESS // types.result.itemsize)
+    store = min(tiling.values, WIDEST_ACCESS // types.widest_written)
     if not aligned or math.gcd(in_width, first_column, out_width) % load:
         load = 1
     if out_width % store:
@@ -69,7 +77,6 @@ def plan(
         ("FUSED", int(fused)),
         ("WINDOW_TAPS", f'"{taps}"'),
         ("MODE", ops[0].mode.upper()),
-        ("THREADS", tiling.threads),
         ("V", tiling.values),
         ("ROWS", tiling.rows),
         ("LOAD", load),
@@ -80,14 +87,14 @@ def plan(
     def configure(resident: int) -> tuple[int, Sequence[Any]]:
         band_rows = _band_rows(y.out, y.taps, planes * strips, resident)
         bands = ceil_div(y.out, band_rows)
-        rows = (y.length, y.out, y.start - y.before)
+        rows = (y.length, y.out, y.first)
         frame = (*rows, in_width, out_width, first_column, strips, bands, band_rows)
-        cval = types.total.type(ops[0].cval)
-        arguments = (by_value(frame, np.int64), by_value(weights, types.total), cval)
+        cval = scalar(ops[0].cval, types.total)
+        arguments = (by_value(frame), by_value(weights, types.total), cval)
         return planes * strips * bands, arguments
 
     label = f"{y.taps}{'and' if fused else 'x'}{x.taps}"
-    return Launch(Kernel("march", label, types, defines), tiling.threads, configure)
+    return Launch(Kernel("march", label, types, tiling.threads, defines), configure)
 
 
 def _tiling(ky: int, kx: int, pitch: int, fused: bool, width: int, types: Types) -> Tiling | None:
@@ -106,7 +113,7 @@ def _tiling(ky: int, kx: int, pitch: int, fused: bool, width: int, types: Types)
     threads = 128 if width > 256 * values or halo > 64 else 32
     strip = threads * values
     shared_row = (strip + halo + 8) * types.total.itemsize
-    while 2 * rows * shared_row + strip * types.result.itemsize > _MOST_SHARED_BYTES:
+    while 2 * rows * shared_row + strip * types.result.itemsize > PLAIN_SHARED_BYTES:
         rows //= 2
     return Tiling(threads, values, rows)
 

@@ -4,8 +4,10 @@
 //   In, Out    the element types that are read and written
 //   Real       the working float
 //   Sum        the float in which taps are added: Real, or double
-//   AFFINES    how many scale-and-offset steps follow the kernel's own
+//   FINISH     a string, with a letter for each pointwise step that follows the kernel's own
+//   Other      the element type of the array that one of those steps blends in
 //   COUNT      whether clipped and NaN results are counted
+//   THREADS    threads in a block
 //   NAME       the kernel's name
 //
 // CuPy always compiles with -ftz=true. Float arithmetic is therefore written in PTX, which keeps
@@ -90,6 +92,9 @@ template <class T, class F> INLINE T to_integer(F x) {
   }
 }
 
+// The column of a thread's i-th access when a block's threads take `pack` values each in turn.
+INLINE int interleaved(int i, int pack) { return (i * THREADS + threadIdx.x) * pack; }
+
 enum Mode { REFLECT, MIRROR, NEAREST, CONSTANT, WRAP };
 
 // Where an index outside an axis of `length` lands; -1 for the constant. Rare, so not inlined.
@@ -121,9 +126,11 @@ template <class T, int N> struct Pack {
 
   INLINE void load(const T* from) { bits = *reinterpret_cast<const Bits*>(from); }
 
+  INLINE void copy_to(T* to) const { memcpy(to, &bits, sizeof(bits)); }
+
   template <class F> INLINE void unpack(F* to) const {
     T values[N];
-    memcpy(values, &bits, sizeof(bits));
+    copy_to(values);
 #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = to_float<F>(values[i]);
   }
@@ -135,18 +142,48 @@ template <class T, int N> struct Pack {
   }
 };
 
-// Scale and offset in turn for each fused step, and a spare value since no array may be empty.
-struct Affines { Real values[2 * AFFINES + 1]; };
+constexpr int FINISHES = sizeof(FINISH) - 1;
+
+__host__ __device__ constexpr bool blends(int i = 0) {
+  return i < FINISHES && (FINISH[i] == 's' || FINISH[i] == 'l' || FINISH[i] == 'r' || blends(i + 1));
+}
+
+constexpr bool BLENDS = blends();
+
+// Two for each step of FINISH, and a spare one since no array may be empty.
+struct Constants { Real of[2 * FINISHES + 1]; };
+
+// What every kernel's own parameters come after. `other` has the shape of `out`.
+#define ARRAYS                                                                              \
+  const In* __restrict__ in, Out* __restrict__ out, const Other* __restrict__ other, u64* tally, \
+      const Constants constants
+
+INLINE Real pointwise(char step, Real x, Real a, Real b, Real other) {
+  switch (step) {
+    case 'a': return multiply_add(x, a, b);
+    case 'c': return x < a ? a : x > b ? b : x;
+    case 't': return x > a;
+    case 'q': return multiply_add(x, x, Real(0));
+    case 's': return multiply_add(x, a, multiply_add(other, b, Real(-0.0)));
+    case 'l': return x != x ? x : other != other ? other : hypot(x, other);
+    default:  // 'r'
+      x = multiply_add(-other, other, x);
+      return sqrt(x < 0 ? Real(0) : x);
+  }
+}
+
+INLINE Real other_at(const Other* other, i64 at) { return BLENDS ? to_float<Real>(other[at]) : 0; }
 
 // Turns sums into output pixels, and counts those that Out cannot hold.
 struct Finisher {
   u32 clipped = 0, nans = 0;
 
-  template <class T = Out> INLINE T operator()(Sum sum, const Affines& affines, bool counts = true) {
+  template <class T = Out>
+  INLINE T operator()(Sum sum, const Constants& constants, Real other, bool counts = true) {
     Real x = to_float<Real>(sum);
 #pragma unroll
-    for (int i = 0; i < AFFINES; ++i)
-      x = multiply_add(x, affines.values[2 * i], affines.values[2 * i + 1]);
+    for (int i = 0; i < FINISHES; ++i)
+      x = pointwise(FINISH[i], x, constants.of[2 * i], constants.of[2 * i + 1], other);
     if constexpr (is_float<T>) {
       return to_float<T>(x);
     } else {

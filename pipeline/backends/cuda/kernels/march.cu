@@ -11,7 +11,7 @@
 //   FUSED              the weights are KX for the row and then KY for the column, not a mask
 //   WINDOW_TAPS        for a mask, a string with '1' for each tap that is used
 //   MODE               the edge mode
-//   THREADS, V, ROWS   threads in a block, outputs for each thread in a row, rows in a batch
+//   V, ROWS            outputs for each thread in a row, and rows in a batch
 //   LOAD, STORE        elements in one global access; above 1, every row is aligned to it
 
 constexpr int LEFT = BEFORE_X * PITCH;
@@ -39,9 +39,6 @@ struct Batch {
   Pack<In, LOAD> body[ROWS][LOADS];
   Pack<In, 1> halo[ROWS][HALO_LOADS + 1];
 };
-
-// The column of a thread's i-th access when the block's threads take `pack` values each in turn.
-INLINE int interleaved(int i, int pack) { return (i * THREADS + threadIdx.x) * pack; }
 
 // The columns that one thread fetches from each row.
 struct Reader {
@@ -150,15 +147,26 @@ INLINE void advance(Sum (&sums)[KY][V], Sum (&window)[WINDOW], const Weights& we
   }
 }
 
-INLINE void write_row(Out* row, const Sum (&sums)[V], int width, Finisher& finish,
-                      const Affines& affines) {
-#if TRANSPOSE
-  if constexpr (KX > 1 && STORE == 1 && V > 1) {
+// The column of a thread's i-th store.
+INLINE int out_column(int i) { return KX > 1 ? threadIdx.x * V + i * STORE : interleaved(i, STORE); }
+
+typedef Pack<Other, STORE> OtherRow[V / STORE];
+
+INLINE void write_row(Out* row, const Sum (&sums)[V], const OtherRow& others, int width,
+                      Finisher& finish, const Constants& constants) {
+  Out results[V];
+#pragma unroll
+  for (int i = 0; i < V / STORE; ++i) {
+    Real blended[STORE];
+    others[i].unpack(blended);
+#pragma unroll
+    for (int j = 0; j < STORE; ++j)
+      results[i * STORE + j] = finish(sums[i * STORE + j], constants, blended[j], out_column(i) < width);
+  }
+  if constexpr (TRANSPOSE && KX > 1 && STORE == 1 && V > 1) {
+    // Each warp trades its values through shared memory, so that its stores are contiguous.
     __shared__ __align__(16) Out staged[STRIP];
     constexpr int PACK = smaller(V, 16 / sizeof(Out));
-    Out results[V];
-#pragma unroll
-    for (int v = 0; v < V; ++v) results[v] = finish(sums[v], affines, threadIdx.x * V + v < width);
     __syncwarp();
 #pragma unroll
     for (int v = 0; v < V; v += PACK) Pack<Out, PACK>::store(staged + threadIdx.x * V + v, results + v);
@@ -168,22 +176,15 @@ INLINE void write_row(Out* row, const Sum (&sums)[V], int width, Finisher& finis
       const int column = (threadIdx.x / 32 * V + v) * 32 + threadIdx.x % 32;
       if (column < width) row[column] = staged[column];
     }
-    return;
-  }
-#endif
+  } else {
 #pragma unroll
-  for (int i = 0; i < V / STORE; ++i) {
-    const int column = KX > 1 ? threadIdx.x * V + i * STORE : interleaved(i, STORE);
-    Out results[STORE];
-#pragma unroll
-    for (int j = 0; j < STORE; ++j) results[j] = finish(sums[i * STORE + j], affines, column < width);
-    if (column < width) Pack<Out, STORE>::store(row + column, results);
+    for (int i = 0; i < V / STORE; ++i)
+      if (out_column(i) < width) Pack<Out, STORE>::store(row + out_column(i), results + i * STORE);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-NAME(const In* __restrict__ in, Out* __restrict__ out, u64* tally, const Affines affines,
-     const Frame frame, const Weights weights, const Sum cval) {
+NAME(ARRAYS, const Frame frame, const Weights weights, const Sum cval) {
   static_assert(KX > 1 || LOAD == STORE, "in registers, a thread writes the columns that it read");
   // Two batches, so that one barrier for each is enough.
   __shared__ __align__(16) Sum shared[KX > 1 ? 2 : 1][ROWS][KX > 1 ? SHARED_ROW : 1];
@@ -197,7 +198,8 @@ NAME(const In* __restrict__ in, Out* __restrict__ out, u64* tally, const Affines
   const int first_row = frame.first_row + top;
 
   const Reader reader(in + plane * frame.in_rows * frame.in_width, frame, left, width);
-  Out* out_row = out + (plane * frame.out_rows + top - (KY - 1)) * frame.out_width + left;
+  const auto width_at = [&](int step) { return step >= KY - 1 && step < steps ? width : 0; };
+  i64 out_row = (plane * frame.out_rows + top - (KY - 1)) * frame.out_width + left;
   Finisher finish;
   Sum sums[KY][V] = {};
   Batch next;
@@ -209,6 +211,14 @@ NAME(const In* __restrict__ in, Out* __restrict__ out, u64* tally, const Affines
     if constexpr (KX > 1) {
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) reader.share(batch, r, shared[side][r], cval);
+    }
+    OtherRow others[ROWS] = {};
+#pragma unroll
+    for (int r = 0; r < ROWS * BLENDS; ++r) {
+#pragma unroll
+      for (int i = 0; i < V / STORE; ++i)
+        if (out_column(i) < width_at(step + r))
+          others[r][i].load(other + out_row + r * frame.out_width + out_column(i));
     }
     if (step + ROWS < steps) reader.fetch(next, frame, first_row + step + ROWS);
     if constexpr (KX > 1) __syncthreads();
@@ -229,8 +239,7 @@ NAME(const In* __restrict__ in, Out* __restrict__ out, u64* tally, const Affines
       }
       const bool outside = MODE == CONSTANT && u32(first_row + step + r) >= u32(frame.in_rows);
       advance(sums, window, weights, outside, cval);
-      const bool finished = step + r >= KY - 1 && step + r < steps;
-      write_row(out_row, sums[KY - 1], finished ? width : 0, finish, affines);
+      write_row(out + out_row, sums[KY - 1], others[r], width_at(step + r), finish, constants);
       out_row += frame.out_width;
     }
   }

@@ -1,0 +1,99 @@
+"""Correlations, bilaterals, pointwise passes and the final rounding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.backends.cpu import loops
+from pipeline.backends.padding import padded, scalar
+from pipeline.backends.passes import Blend, Pass, as_rows, constants, dims_of
+from pipeline.dtypes import Array, DType
+from pipeline.geometry import Box, piece_shape, pieces, shape_of, slices, within
+from pipeline.ops import MODES, Affine, Bilateral, Clip, Correlation, Pointwise, Square, Threshold
+
+_BILATERAL_PIECE = 2**16  # values; each tap goes over them several times
+
+
+def arithmetic(
+    passes: Sequence[Pass], block: Array, work: DType, dtype: DType, tally: Array | None
+) -> Array:
+    # With nothing to do, a float that is wider than `work` must reach the rounding as it is.
+    values = loops.plain(block, work if passes else np.promote_types(work, block.dtype))
+    with np.errstate(all="ignore"):
+        for each in passes:
+            if isinstance(each.op, Correlation):
+                values = _correlate(each, each.op, values)
+            elif isinstance(each.op, Bilateral):
+                values = _bilateral(each.op, values, each.box)
+            else:
+                assert isinstance(each.op, Pointwise)
+                values = _pointwise(each.op, values)
+        if dtype.kind == "f":
+            return values.astype(dtype, copy=not passes)
+    result = np.empty(values.shape, dtype)
+    limits, real = np.iinfo(dtype), values.dtype.type
+    bounds = dtype.type(limits.min), dtype.type(limits.max), real(limits.min), real(limits.max + 1)
+    counts = loops.round_to_integers(values.ravel(), result.ravel(), *bounds)
+    if tally is not None:
+        tally += np.array(counts, np.uint64)
+    return result
+
+
+def _correlate(each: Pass, op: Correlation, values: Array) -> Array:
+    above, along, pitch = as_rows(dims_of(each))
+    rows, columns = np.nonzero(op.window.reshape(-1, along.taps))
+    used_rows, firsts = np.unique(rows, return_index=True)
+    total = op.sum_dtype(values.dtype)
+    result = np.empty(shape_of(each.box), values.dtype)
+    loops.correlate(
+        values.ravel(),
+        result.ravel(),
+        np.array(above, np.int64).reshape(-1, len(along)),
+        np.array(along, np.int64),
+        pitch,
+        used_rows,
+        np.append(firsts, len(rows)),
+        (columns * pitch).astype(np.uint64),
+        op.weights[op.window].astype(total),
+        MODES.index(op.mode),
+        scalar(op.cval, total),
+    )
+    return result
+
+
+def _pointwise(op: Pointwise, values: Array) -> Array:
+    a, b = constants(op, values.dtype)
+    if isinstance(op, Clip):
+        return values.clip(a, b)
+    if isinstance(op, Threshold):
+        return (values > a).astype(values.dtype)
+    if isinstance(op, Square):
+        return values * values
+    result = np.empty_like(values)
+    if isinstance(op, Affine):
+        loops.affine(values.ravel(), result.ravel(), op.a, op.b)
+    else:
+        assert isinstance(op, Blend)
+        other = loops.plain(op.other, values.dtype).ravel()
+        loops.BLENDS[op.how](values.ravel(), other, result.ravel(), op.a, op.b)
+    return result
+
+
+def _bilateral(op: Bilateral, values: Array, box: Box) -> Array:
+    """In NumPy, whose exponential is vectorised where Numba's is not."""
+    total = op.sum_dtype(values.dtype)
+    scale = total.type(0.5**0.5 / op.sigma_range)
+    result = np.empty(shape_of(box), values.dtype)
+    least = [4 * taps if taps > 1 else 1 for taps in op.window.shape]
+    for piece in pieces(box, piece_shape(result.shape, least, _BILATERAL_PIECE)):
+        shape = shape_of(piece)
+        taps = np.lib.stride_tricks.sliding_window_view(padded(op, values, piece, total), shape)
+        centre = np.ascontiguousarray(taps[op.before])
+        shift, mass, difference, weight = np.zeros((4, *shape), total)
+        for index, log_weight in np.ndenumerate(np.log(op.weights).astype(total)):
+            np.subtract(taps[index], centre, out=difference)
+            loops.log_weights(difference.ravel(), weight.ravel(), log_weight, scale)
+            np.exp(weight, out=weight)
+            loops.add_weighted(difference.ravel(), weight.ravel(), shift.ravel(), mass.ravel())
+        result[slices(within(piece, box))] = centre + shift / mass
+    return result

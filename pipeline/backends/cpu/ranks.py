@@ -1,0 +1,156 @@
+"""Ranks: a network for a small window, doubling for a line's extremum, else a histogram."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.backends.cpu import loops
+from pipeline.backends.network import Network, network
+from pipeline.backends.padding import padded, scalar
+from pipeline.backends.passes import UNIT, Pass, as_rows, dims_of
+from pipeline.dtypes import Array
+from pipeline.geometry import Box, piece_shape, pieces, round_up, shape_of, slices, whole, within
+from pipeline.ops import MODES, Rank
+
+_MOST_NETWORK_TAPS = {1: 230, 2: 230, 4: 230, 8: 130}  # by the size of a value
+_MOST_NETWORK_LINE = 15
+_NETWORK_ROWS = 4
+_DOUBLING_PIECE = 2**18
+_HISTOGRAM_PIECE = 2**14
+
+
+def rank(each: Pass, op: Rank, block: Array) -> Array:
+    values = loops.plain(block, block.dtype)
+    result = np.empty(shape_of(each.box), values.dtype)
+    if op.extreme and op.is_line and op.taps > _MOST_NETWORK_LINE:
+        _by_doubling(op, values, each.box, result)
+    elif op.taps <= _MOST_NETWORK_TAPS[values.itemsize]:
+        _by_network(each, op, values, result)
+    else:
+        _by_histogram(op, values, each.box, result)
+    if result.dtype.kind == "f":
+        result += 0  # which of 0 and -0 a method picks must not show
+    return result
+
+
+def _by_doubling(op: Rank, values: Array, box: Box, result: Array) -> None:
+    """The extremum of 2n pixels is that of two runs of n."""
+    (axis,) = op.reach
+    pick = np.minimum if op.extreme == "min" else np.maximum
+    least = [8 * op.taps if other == axis else 1 for other in range(values.ndim)]
+    least[-1] = max(least[-1], 512)
+    ahead = (slice(None),) * axis
+    for piece in pieces(box, piece_shape(result.shape, least, _DOUBLING_PIECE)):
+        runs, span = padded(op, values, piece, values.dtype), 1
+        while span < op.taps:
+            step = min(span, op.taps - span)
+            runs = pick(runs[(*ahead, slice(-step))], runs[(*ahead, slice(step, None))])
+            span += step
+        result[slices(within(piece, box))] = runs
+
+
+class _Program(NamedTuple):
+    """A network for `loops.run_network`. Its offsets count values in one scratch array."""
+
+    rows: Array  # (plane, row) of the window for each padded row that is loaded
+    steps: Array  # (where the minimum goes, where the maximum goes, a, b); -1 for one not needed
+    outputs: Array
+    row_length: int
+    size: int
+
+
+@functools.lru_cache(maxsize=64)
+def _program(net: Network, pitch: int, halo: int, itemsize: int) -> _Program:
+    """Taps are read where they lie in the padded rows. Results take turns in slots after those."""
+    lanes = loops.VECTOR_BYTES // itemsize
+    row_length = round_up(lanes + halo, 64 // itemsize)
+    rows = sorted({(node.of[1], node.of[0]) for node in net.nodes if node.kind == "tap"})
+    last_use = {of: i for i, node in enumerate(net.nodes) if node.kind != "tap" for of in node.of}
+    last_use |= dict.fromkeys(net.outputs, len(net.nodes))
+    places: list[int] = []
+    steps: list[list[int]] = []
+    free: list[int] = []
+    slots = 0
+    for index, (kind, of) in enumerate(net.nodes):
+        if kind == "tap":
+            places.append(rows.index((of[1], of[0])) * row_length + of[2] * pitch)
+            continue
+        if not free:
+            free.append(len(rows) * row_length + slots * lanes)
+            slots += 1
+        places.append(free.pop())
+        if kind == "max" and net.nodes[index - 1] == ("min", of):
+            steps[-1][1] = places[-1]
+        else:
+            targets = [places[-1], -1] if kind == "min" else [-1, places[-1]]
+            steps.append([*targets, places[of[0]], places[of[1]]])
+        free += [places[i] for i in of if last_use[i] == index and net.nodes[i].kind != "tap"]
+    return _Program(
+        np.array(rows, np.int64),
+        np.array(steps, np.int64).reshape(-1, 4),
+        np.array([places[i] for i in net.outputs], np.int64),
+        row_length,
+        len(rows) * row_length + slots * lanes,
+    )
+
+
+def _by_network(each: Pass, op: Rank, values: Array, result: Array) -> None:
+    above, x, pitch = as_rows(dims_of(each))
+    *outer, y = above or [UNIT]
+    net = network(op.window.reshape(-1, y.taps, x.taps), op.rank, min(_NETWORK_ROWS, y.out))
+    program = _program(net, pitch, (x.taps - 1) * pitch, values.itemsize)
+    spare = np.zeros(program.size + 64, values.dtype)
+    scratch = spare[-spare.ctypes.data % 64 // values.itemsize :]  # on a cache line
+    loops.run_network(
+        values.ravel(),
+        result.ravel(),
+        np.array(outer, np.int64).reshape(-1, len(x)),
+        np.array(y, np.int64),
+        np.array(x, np.int64),
+        pitch,
+        MODES.index(op.mode),
+        scalar(op.cval, values.dtype),
+        program.rows,
+        program.steps,
+        program.outputs,
+        program.row_length,
+        scratch,
+    )
+
+
+def _by_histogram(op: Rank, values: Array, box: Box, result: Array) -> None:
+    """Slide a histogram along the window's longest axis. Wide values are ranked first."""
+    axis = max(op.reach, key=lambda axis: (op.window.shape[axis], axis))
+    window = np.moveaxis(op.window, axis, -1)
+    edges = np.diff(window.astype(np.int8), axis=-1, prepend=0, append=0)
+    least = [2 * taps if taps > 1 else 1 for taps in op.window.shape]
+    least[axis] = max(2 * least[axis], 128)
+    for piece in pieces(box, piece_shape(result.shape, least, _HISTOGRAM_PIECE)):
+        part = np.moveaxis(padded(op, values, piece, values.dtype), axis, -1)
+        if values.itemsize == 1:
+            low = np.iinfo(values.dtype).min
+            levels, keys = (
+                np.arange(low, low + 256, dtype=values.dtype),
+                part.astype(np.int16) - low,
+            )
+        else:
+            levels, keys = np.unique(part, return_inverse=True)  # any NaN is the last level
+        keys = np.ascontiguousarray(keys.reshape(part.shape), np.uint32)
+        strides = np.array(keys.strides) // keys.itemsize
+        target = np.moveaxis(result[slices(within(piece, box))], axis, -1)
+        starts = np.arange(keys.size).reshape(keys.shape)[slices(whole(target.shape[:-1]))][..., 0]
+        found = np.empty(target.shape, np.uint32)
+        offsets = [
+            (np.argwhere(a) @ strides).astype(np.uint64) for a in (window, edges > 0, edges < 0)
+        ]
+        loops.slide_histogram(
+            keys.ravel(),
+            found.reshape(-1, target.shape[-1]),
+            starts.astype(np.uint64).ravel(),
+            *offsets,
+            op.rank,
+            len(levels),
+            bool(levels[-1] != levels[-1]),
+        )
+        target[...] = levels[found]

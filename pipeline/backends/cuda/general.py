@@ -1,0 +1,53 @@
+"""Launches of the kernels that take any window in any number of dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.backends.cuda.kernel import Defines, Kernel, Launch, Table, Types, by_value
+from pipeline.backends.padding import scalar
+from pipeline.backends.passes import Dim
+from pipeline.geometry import ceil_div
+from pipeline.ops import MODES, Bilateral, Correlation, Rank, Window
+
+_THREADS = 256
+_PIXELS = 4
+
+
+def correlation(op: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
+    weights = Table(op.weights[op.window].astype(types.total))
+    return _launch("general", op, dims, types, _PIXELS, weights, scalar(op.cval, types.total))
+
+
+def bilateral(op: Bilateral, dims: Sequence[Dim], types: Types) -> Launch:
+    log_weights = Table(np.log2(op.weights).ravel().astype(types.total))
+    scale = scalar(math.sqrt(0.5 / math.log(2)) / op.sigma_range, types.total)
+    return _launch(
+        "bilateral", op, dims, types, 1, log_weights, scale, scalar(op.cval, types.total)
+    )
+
+
+def rank(op: Rank, dims: Sequence[Dim], types: Types) -> Launch:
+    return _launch("bisect", op, dims, types, 1, np.int32(op.rank), scalar(op.cval, types.source))
+
+
+def _launch(
+    template: str, op: Window, dims: Sequence[Dim], types: Types, pixels: int, *own: Any
+) -> Launch:
+    positions = np.argwhere(op.window.reshape([dim.taps for dim in dims]))
+    strides = [math.prod(dim.length for dim in dims[axis + 1 :]) for axis in range(len(dims))]
+    size = math.prod(dim.out for dim in dims)
+    defines: Defines = (("PIXELS", pixels), ("DIMS", len(dims)))
+    return Launch.of(
+        Kernel(template, f"{len(dims)}d", types, _THREADS, defines),
+        ceil_div(size, _THREADS * pixels),
+        by_value([(dim.length, dim.first, dim.out, dim.taps) for dim in dims]),
+        np.int64(size),
+        Table(np.ascontiguousarray(positions, np.int32)),
+        Table(positions @ np.array(strides, np.int64)),
+        np.int32(len(positions)),
+        np.int32(MODES.index(op.mode)),
+        *own,
+    )

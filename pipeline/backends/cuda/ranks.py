@@ -1,0 +1,182 @@
+"""Which kernel finds a rank, and how it is tiled. All are exact, so any that fits may be chosen."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.backends.cuda import general
+from pipeline.backends.cuda.kernel import (
+    MOST_INDEX,
+    PLAIN_SHARED_BYTES,
+    Defines,
+    Kernel,
+    Launch,
+    Types,
+    by_value,
+)
+from pipeline.backends.network import Network, network
+from pipeline.backends.padding import scalar
+from pipeline.backends.passes import MOST_INTERLEAVED, UNIT, Dim, as_line, as_rows
+from pipeline.dtypes import FLOAT32, DType
+from pipeline.geometry import Shape, ceil_div
+from pipeline.ops import MODES, Rank
+
+_MOST_NETWORK_REGISTERS = 125  # for the window's values
+_MOST_NETWORK_LINE = 9
+_MOST_NETWORK_SPAN = 25  # a sparse footprint's length along any axis
+_NETWORK_THREADS = 128
+_NETWORK_BAND = 32  # rows
+_EXTREMUM_THREADS = 128
+_EXTREMUM_PIECE = 2048  # values of a row
+_COLUMN_BYTES = 16
+_TILE_THREADS = 256
+_TILE_MASK_BYTES = 13 * 1024
+
+
+def plan(op: Rank, dims: Sequence[Dim], dtype: DType, aligned: bool, shared_bytes: int) -> Launch:
+    """`shared_bytes` is the most shared memory that this GPU gives a block."""
+    types = Types(dtype, FLOAT32, FLOAT32, dtype, dtype)
+    if op.extreme and op.is_line and op.taps > _MOST_NETWORK_LINE:
+        return _extremum(op, dims, types, aligned)
+    return (
+        _network(op, dims, types)
+        or _sorted_tile(op, dims, types, shared_bytes)
+        or general.rank(op, dims, types)
+    )
+
+
+def _network(op: Rank, dims: Sequence[Dim], types: Types) -> Launch | None:
+    above, x, pitch = as_rows(dims)
+    *outer, y = [UNIT] * (2 - len(above)) + above
+    window = op.window.reshape(-1, y.taps, x.taps)
+    registers = op.taps * ceil_div(types.source.itemsize, 4)
+    rows = _network_rows(registers)
+    band_rows = max(_NETWORK_BAND, rows)
+    strips = ceil_div(x.out * pitch, _NETWORK_THREADS * (2 if types.source.itemsize <= 2 else 1))
+    bands = ceil_div(y.out, band_rows)
+    blocks = math.prod(dim.out for dim in outer) * strips * bands
+    if (
+        registers > _MOST_NETWORK_REGISTERS
+        or max(window.shape) > _MOST_NETWORK_SPAN
+        or max(x.length * pitch * types.source.itemsize, blocks, *(dim.length for dim in dims))
+        > MOST_INDEX
+    ):
+        return None
+    defines: Defines = (
+        ("NETWORK", _as_macros(network(window, op.rank, rows))),
+        *zip(("KZ", "KY", "KX"), window.shape, strict=True),
+        ("PITCH", pitch),
+        ("OUTER", len(outer)),
+        ("MODE", op.mode.upper()),
+        ("ROWS", rows),
+    )
+    y_axis, x_axis, *axes = ((d.length, d.first, d.out, d.taps) for d in (y, x, *outer))
+    frame = by_value((*y_axis, *x_axis, strips, bands, band_rows, *itertools.chain(*axes)))
+    kernel = Kernel("network", f"{op.rank}of{op.taps}", types, _NETWORK_THREADS, defines)
+    return Launch.of(kernel, blocks, frame, scalar(op.cval, types.source))
+
+
+def _network_rows(registers: int) -> int:
+    return 8 if registers <= 27 else 4
+
+
+@functools.lru_cache(maxsize=64)
+def _as_macros(net: Network) -> str:
+    rows = {node: [y for y, n in enumerate(net.outputs) if n == node] for node in net.outputs}
+    return " ".join(
+        f"{kind.upper()}({index},{','.join(map(str, of))})"
+        + "".join(f" RESULT({y},{index})" for y in rows.get(index, ()))
+        for index, (kind, of) in enumerate(net.nodes)
+    )
+
+
+def _extremum(op: Rank, dims: Sequence[Dim], types: Types, aligned: bool) -> Launch:
+    planes, axis, inner = as_line(dims)
+    size = types.source.itemsize
+    pair, lane_bytes = (2, 4) if size <= 2 else (1, size)
+    room = PLAIN_SHARED_BYTES // (2 * lane_bytes * inner) - (axis.taps - 1)  # pixels
+    along_row = inner <= MOST_INTERLEAVED and room >= axis.taps // 2
+    values = pack = 1
+    if along_row:
+        most = min(room, max(_EXTREMUM_PIECE // inner, 2 * axis.taps))
+        pieces = ceil_div(axis.out, most)
+        piece = ceil_div(axis.out, pieces)
+        blocks = ceil_div(planes, pair) * pieces
+        shared_bytes = 2 * lane_bytes * inner * (piece + axis.taps - 1)
+    else:
+        values = _COLUMN_BYTES // max(size, 2)
+        if aligned and inner % values == 0:
+            pack, across = values, inner // values
+        else:
+            values //= 2  # each takes a register of its own on the way in
+            across = inner // (32 * values) * 32 + min(inner % (32 * values), 32)
+        piece, pieces, shared_bytes = axis.taps, ceil_div(axis.out, axis.taps), 0
+        blocks = ceil_div(planes * pieces * across, _EXTREMUM_THREADS)
+    defines = (
+        ("HIGHER", "true" if op.extreme == "max" else "false"),
+        ("ALONG_ROW", int(along_row)),
+        ("V", values),
+        ("PACK", pack),
+        ("MODE", op.mode.upper()),
+    )
+    return Launch.of(
+        Kernel("extremum", "row" if along_row else "column", types, _EXTREMUM_THREADS, defines),
+        blocks,
+        by_value((planes, axis.length, axis.first, axis.out, inner, axis.taps, pieces, piece)),
+        scalar(op.cval, types.source),
+        shared_bytes=shared_bytes,
+    )
+
+
+def _sorted_tile(op: Rank, dims: Sequence[Dim], types: Types, shared_bytes: int) -> Launch | None:
+    if not op.is_box or len(op.reach) > 3 or types.source.itemsize > 4:
+        return None
+    box: list[Shape] = []
+    rest: list[Shape] = []
+    for index, dim in enumerate(dims):
+        strides = (math.prod(getattr(d, n) for d in dims[index + 1 :]) for n in ("length", "out"))
+        (box if dim.taps > 1 else rest).append((dim.length, dim.first, dim.out, *strides))
+    unit = (1, 0, 1, 0, 0)
+    box, rest = [unit] * (3 - len(box)) + box, rest or [unit]
+    taps = tuple([1, 1, 1, *(dim.taps for dim in dims if dim.taps > 1)][-3:])
+    entry_bytes = 4 if types.source.itemsize <= 2 else 8
+    choice = _tile(taps, min((shared_bytes - _TILE_MASK_BYTES) // entry_bytes, 2**15))
+    if choice is None:
+        return None
+    tile, entries = choice
+    blocks = math.prod(ceil_div(axis[2], length) for axis, length in zip(box, tile, strict=True))
+    blocks *= math.prod(axis[0] for axis in rest)
+    if blocks > MOST_INDEX:
+        return None
+    defines = (
+        *zip(("K0", "K1", "K2", "T0", "T1", "T2"), taps + tile, strict=True),
+        ("SORTED", entries),
+        ("REST", len(rest)),
+    )
+    return Launch.of(
+        Kernel("sorted_tile", "x".join(map(str, taps)), types, _TILE_THREADS, defines),
+        blocks,
+        by_value(box + rest),
+        np.int32(op.rank),
+        np.int32(MODES.index(op.mode)),
+        scalar(op.cval, types.source),
+        shared_bytes=entries * entry_bytes,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _tile(taps: tuple[int, ...], most_entries: int) -> tuple[tuple[int, ...], int] | None:
+    """The tile with the least work for each pixel, and the length of its sorted list."""
+    options = []
+    for tile in itertools.product(*((1, 2, 4, 8, 16, 32) if n > 1 else (1,) for n in taps)):
+        pixels = math.prod(tile)
+        held = math.prod(length + n - 1 for length, n in zip(tile, taps, strict=True))
+        entries = max(1024, 1 << (held - 1).bit_length())
+        if _TILE_THREADS <= pixels <= 8 * _TILE_THREADS and entries <= most_entries:
+            # Instructions: sorting and masks are shared by the tile, and the walk is each pixel's.
+            shared = entries * (3 * math.log2(entries) ** 2 + 3 * sum(tile))
+            options.append((shared / pixels + held / 5, -tile[2], tile, entries))
+    return min(options)[2:] if options else None

@@ -1,0 +1,119 @@
+"""Walk a block's passes, and hand each kind to the code that runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from pipeline.backends import integers, spectral
+from pipeline.backends.passes import Blend, Pass, trace
+from pipeline.dtypes import Array, DType, is_cupy
+from pipeline.errors import RunError, brief
+from pipeline.geometry import Box, shape_of, slices, whole
+from pipeline.ops import Combine, Correlation, Function, Op, Rank
+
+
+class Backend(Protocol):
+    """Each method returns a new array, and leaves its input as it was."""
+
+    def arithmetic(
+        self, passes: Sequence[Pass], block: Array, work: DType, dtype: DType, tally: Array | None
+    ) -> Array:
+        """Correlations, bilaterals and pointwise passes, or none, and then the rounding to `dtype`.
+
+        To `tally`, two uint64 beside the block, it adds the clipped and the NaN results.
+        """
+
+    def rank(self, each: Pass, op: Rank, block: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    backend: Backend
+    work: DType
+
+    def result(
+        self, ops: Sequence[Op], block: Array, want: Box, dtype: DType, tally: Array | None
+    ) -> Array:
+        """The part `want` of `ops` applied to `block`, as a new array of `dtype`."""
+        values, pending = self._walk(ops, block, want)
+        if dtype.kind != "f" and len(pending) == 1 and integers.is_difference(pending[0], values):
+            return integers.difference(pending[0], values, dtype, tally)
+        if not pending and ops and values.dtype == dtype:
+            return values
+        if not pending and values.dtype.kind != "f" and dtype.kind != "f":
+            return integers.convert(values, dtype, tally)
+        return self._run(pending, values, dtype, tally)
+
+    def _walk(self, ops: Sequence[Op], block: Array, want: Box) -> tuple[Array, list[Pass]]:
+        """Values, and arithmetic still to be done on them, held back so that it can be fused."""
+        read, passes = trace(ops, block.shape, want)
+        values, pending = block[slices(read)], list[Pass]()
+        for each in passes:
+            op = each.op
+            if isinstance(op, Rank):
+                values = self._settle(values, pending)
+                dtype = op.dtype_after(values.dtype, self.work)
+                values = values if values.dtype == dtype else self._run([], values, dtype)
+                values, pending = self.backend.rank(each, op, values), []
+            elif isinstance(op, Combine):
+                values, pending = self._combine(op, self._settle(values, pending), each.box)
+            elif isinstance(op, Function):
+                values, pending = self._call(op, self._run(pending, values), each.box), []
+            elif isinstance(op, Correlation) and op.by_fft:
+                values = self._settle(values, pending)
+                values, pending = spectral.correlate(op, values, each.box, self.work), []
+            else:
+                pending.append(each)
+        return values, pending
+
+    def _settle(self, values: Array, pending: Sequence[Pass]) -> Array:
+        return self._run(pending, values) if pending else values
+
+    def _run(
+        self,
+        passes: Sequence[Pass],
+        values: Array,
+        dtype: DType | None = None,
+        tally: Array | None = None,
+    ) -> Array:
+        if passes and integers.is_difference(passes[0], values):
+            passes, values = passes[1:], integers.difference(passes[0], values, self.work, None)
+        dtype = self.work if dtype is None else dtype
+        return self.backend.arithmetic(passes, values, self.work, dtype, tally)
+
+    def _combine(self, op: Combine, block: Array, box: Box) -> tuple[Array, list[Pass]]:
+        """Each branch ends by blending in the total so far, in the same pass if it can."""
+        shape = shape_of(box)
+        factors = op.factors or (1.0,) * len(op.branches)
+        values, pending = self._walk(op.branches[0], block, box)
+        factor = factors[0]
+        for branch, own in zip(op.branches[1:], factors[1:], strict=True):
+            blend = Blend(own, factor, op.how, self._settle(values, pending))
+            values, pending = self._walk(branch, block, box)
+            pending.append(Pass(blend, shape, whole(shape)))
+            factor = 1.0
+        return values, pending
+
+    def _call(self, op: Function, block: Array, box: Box) -> Array:
+        """`block` is a copy, so the function may write to it."""
+        name = getattr(op.function, "__name__", "the function")
+        try:
+            result = op.function(block)
+        except Exception as error:
+            hint = ' It got a CuPy array; device="cpu" gives it NumPy.' if is_cupy(block) else ""
+            raise RunError(
+                f"map: {name} raised {type(error).__name__}: {brief(error)}.{hint}"
+            ) from error
+        if not isinstance(result, type(block)) or result.dtype.kind not in "biuf":
+            kind = getattr(result, "dtype", "")
+            raise RunError(
+                f"map: {name} must return real numbers in the kind of array that it got, "
+                f"not {type(result).__module__}.{type(result).__name__} {kind}".rstrip()
+                + "."
+            )
+        if result.shape != block.shape:
+            raise RunError(f"map: {name} got shape {block.shape} and returned {result.shape}.")
+        with np.errstate(over="ignore"):
+            return result[slices(box)].astype(op.dtype_after(block.dtype, self.work), order="C")

@@ -1,0 +1,43 @@
+"""Integer results with no float on the way, which would round large 64-bit values."""
+
+import numpy as np
+
+from pipeline.backends.passes import Blend, Pass
+from pipeline.dtypes import Array, DType, namespace
+
+
+def convert(values: Array, dtype: DType, tally: Array | None) -> Array:
+    source, target = np.iinfo(values.dtype), np.iinfo(dtype)
+    low, high = max(source.min, target.min), min(source.max, target.max)
+    clipped = values.clip(values.dtype.type(low), values.dtype.type(high))
+    if tally is not None:
+        tally[0] += (clipped != values).sum(dtype=np.uint64)
+    return clipped.astype(dtype, order="C", copy=False)
+
+
+def is_difference(each: Pass, values: Array) -> bool:
+    """Whether this pass subtracts 64-bit integers, as a top-hat does."""
+    op = each.op
+    return (
+        isinstance(op, Blend)
+        and (op.how, op.a, op.b) == ("sum", -1, 1)
+        and values.dtype == op.other.dtype
+        and values.dtype in (np.int64, np.uint64)
+    )
+
+
+def difference(each: Pass, values: Array, dtype: DType, tally: Array | None) -> Array:
+    """The blend's other array less `values`. It can need 65 bits, so sign and size go apart."""
+    assert isinstance(each.op, Blend)
+    xp, other = namespace(values), each.op.other
+    negative = other < values
+    size = xp.where(negative, values - other, other - values).astype(np.uint64)
+    if dtype.kind == "f":
+        size = size.astype(dtype)
+    else:
+        limits = np.iinfo(dtype)
+        most = xp.where(negative, np.uint64(-limits.min), np.uint64(limits.max))
+        if tally is not None:
+            tally[0] += (size > most).sum(dtype=np.uint64)
+        size = xp.minimum(size, most)
+    return xp.where(negative, -size, size).astype(dtype, order="C")

@@ -1,0 +1,47 @@
+"""What a window reads, gathered into an array of its own. For NumPy and CuPy alike."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.dtypes import Array, DType, namespace
+from pipeline.geometry import Box
+from pipeline.ops import Mode, Window
+
+
+def padded(op: Window, values: Array, box: Box, dtype: DType) -> Array:
+    """All that the windows of `box` hold, continued past the edges by the mode. May be a view."""
+    xp = namespace(values)
+    crop, outside = [], {}
+    for axis, (span, length) in enumerate(zip(box, values.shape, strict=True)):
+        start = span.start - op.before[axis]
+        stop = start + len(span) + op.window.shape[axis] - 1
+        if start < 0 or stop > length:
+            outside[axis] = np.arange(start, stop)
+            start, stop = 0, length
+        crop.append(slice(start, stop))
+    part = values[tuple(crop)]
+    for axis, indices in outside.items():
+        sources = xp.asarray(_fold(indices, values.shape[axis], op.mode))
+        part = part[(slice(None),) * axis + (sources,)]
+    part = part.astype(dtype, copy=False)
+    if op.mode == "constant":
+        for axis, indices in outside.items():
+            before, inside = np.searchsorted(indices, (0, values.shape[axis])).tolist()
+            for edge in (slice(0, before), slice(inside, None)):
+                part[(slice(None),) * axis + (edge,)] = scalar(op.cval, dtype)
+    return part
+
+
+def scalar(value: float, dtype: DType) -> np.generic:
+    """`value` in `dtype`. An edge constant that a mode does not use need not fit."""
+    with np.errstate(all="ignore"):
+        result: np.generic = np.float64(value).astype(dtype)
+    return result
+
+
+def _fold(indices: NDArray[np.int64], length: int, mode: Mode) -> NDArray[np.int64]:
+    if mode in ("nearest", "constant") or length == 1:
+        return indices.clip(0, length - 1)
+    period = {"wrap": length, "mirror": 2 * length - 2, "reflect": 2 * length}[mode]
+    indices = indices % period
+    return np.where(indices < length, indices, period - indices - (mode == "reflect"))

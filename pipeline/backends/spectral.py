@@ -1,0 +1,89 @@
+"""Correlation by FFT, piece by piece (overlap-save), on either back end."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pipeline.backends.padding import padded
+from pipeline.dtypes import FLOAT64, Array, DType, is_cupy, namespace
+from pipeline.geometry import Box, piece_shape, pieces, shape_of, slices, within
+from pipeline.ops import Correlation
+
+_PIECE = {"cpu": 2**20, "gpu": 2**24}  # values in one transform, where the window leaves a choice
+_SAFE = 2.0**60  # magnitudes from its inverse up to this neither overflow nor underflow in float32
+
+
+def fast_length(least: int) -> int:
+    """The first even length from `least` on whose prime factors are 2, 3 and 5."""
+    odd: list[int] = [3**a * 5**b for a in range(6) for b in range(4)]
+    return min(factor << max(1, (-(-least // factor) - 1).bit_length()) for factor in odd)
+
+
+def correlate(op: Correlation, values: Array, box: Box, work: DType) -> Array:
+    xp = namespace(values)
+    size = _PIECE["gpu" if is_cupy(values) else "cpu"]
+    axes = tuple(op.reach)
+    piece, lengths = list(shape_of(box)), []
+    for axis in axes:
+        extra = op.window.shape[axis] - 1
+        lengths.append(
+            fast_length(min(piece[axis] + extra, max(round(size ** (1 / len(axes))), 3 * extra)))
+        )
+        piece[axis] = min(piece[axis], lengths[-1] - extra)
+    least = [length if axis in axes else 1 for axis, length in enumerate(piece)]
+    growth = math.prod(lengths) // math.prod(least)
+    piece = list(piece_shape(tuple(piece), least, size // growth))
+
+    def prepared(weights: Array, dtype: DType) -> Callable[[Array], Array]:
+        """A function that correlates a padded piece, with the result starting at its corner."""
+        spectrum = xp.fft.rfftn(xp.asarray(weights, dtype=dtype), lengths, axes).conj()
+
+        def apply(part: Array) -> Array:
+            product = xp.fft.rfftn(part.astype(dtype, copy=False), lengths, axes)
+            product *= spectrum
+            return xp.fft.irfftn(product, lengths, axes)
+
+        return apply
+
+    dtype = FLOAT64 if op.is_delicate or np.abs(op.weights).sum() > 2**20 else work
+    weighted = prepared(op.weights, dtype)
+    by_sign: list[Callable[[Array], Array]] = []
+    result = xp.empty(shape_of(box), work)
+    for each in pieces(box, piece):
+        part = padded(op, values, each, dtype)
+        corner = tuple(slice(len(span)) for span in each)
+        peak = float(xp.abs(part).max())
+        special = None
+        if not math.isfinite(peak):
+            special, part = part, xp.where(xp.isfinite(part), part, 0)
+            peak = float(xp.abs(part).max())
+        if peak == 0 or 1 / _SAFE < peak < _SAFE:
+            out = weighted(part)[corner]
+        else:
+            out = weighted(part.astype(FLOAT64) / peak)[corner].astype(FLOAT64) * peak
+        if special is not None:
+            by_sign = by_sign or [
+                prepared(side, FLOAT64) for side in (op.weights > 0, op.weights < 0)
+            ]
+            out = _spoil(out, special, corner, *by_sign)
+        with np.errstate(over="ignore"):
+            result[slices(within(each, box))] = out
+    return result
+
+
+def _spoil(
+    out: Array,
+    part: Array,
+    corner: tuple[slice, ...],
+    positive: Callable[[Array], Array],
+    negative: Callable[[Array], Array],
+) -> Array:
+    """Give each window that holds a NaN or an infinity what a direct sum would. A NaN counts as
+    both infinities, whose sum it is.
+    """
+    xp = namespace(out)
+    up, down = ~(part < np.inf), ~(part > -np.inf)
+    rises = (positive(up) + negative(down))[corner] > 0.5
+    falls = (positive(down) + negative(up))[corner] > 0.5
+    return xp.where(rises, xp.where(falls, np.nan, np.inf), xp.where(falls, -np.inf, out))

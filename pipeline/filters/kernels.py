@@ -1,0 +1,139 @@
+"""Weights to correlations. The recipes of the linear steps are made from these."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.polynomial import hermite_e
+from numpy.typing import NDArray
+
+from pipeline.errors import InvalidValueError
+from pipeline.filters.step import MOST_TAPS, WindowStep, per_axis
+from pipeline.ops import MOST_MASK_TAPS, Combine, Correlation, Op
+from pipeline.values import number
+
+Weights = NDArray[np.float64]
+
+SIGMA = per_axis(number(0, MOST_TAPS))
+TRUNCATE = number(0, 1000)
+MOST_GAIN = 40  # by which a recipe may amplify float32 rounding and still be within 1e-5
+_MOST_WHOLE_TAPS = 25  # up to here, a mask costs no more than its lines would
+_SEPARABLE_WITHIN = 1e-6  # so that a mask that was multiplied out in float32 counts
+
+
+def along_axis(line: NDArray[np.generic], axis: int, ndim: int) -> NDArray[np.generic]:
+    return line.reshape([-1 if other == axis else 1 for other in range(ndim)])
+
+
+def middle(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(taps // 2 for taps in shape)
+
+
+def separable(step: WindowStep, ndim: int, lines: Mapping[int, Weights]) -> list[Op]:
+    """One centred correlation along each axis in `lines`, which are in SciPy's order."""
+    # Rows come first, since a back end can fuse them with columns. The order matters only when
+    # a line changes the constant beyond the edge.
+    order = list(lines)
+    keeps_constants = all(math.isclose(line.sum(), 1.0) for line in lines.values())
+    if step.mode != "constant" or step.cval == 0 or keeps_constants:
+        order.sort(reverse=True)
+    gain = math.prod(np.abs(line).sum() for line in lines.values())
+    precise = len(lines) > 1 and bool(gain > MOST_GAIN)
+    ops: list[Op] = []
+    for axis in order:
+        weights = along_axis(lines[axis], axis, ndim).astype(np.float64, copy=False)
+        if weights.size > 1 or weights.item() != 1:
+            box, before = np.ones(weights.shape, bool), middle(weights.shape)
+            ops.append(Correlation(box, before, step.mode, step.cval, weights, precise=precise))
+    return ops
+
+
+@functools.lru_cache(maxsize=64)
+def gaussian_line(sigma: float, order: int, truncate: float) -> Weights:
+    radius = int(truncate * sigma + 0.5)
+    if 2 * radius + 1 > MOST_TAPS:
+        raise InvalidValueError(
+            f"sigma {sigma:g} with truncate {truncate:g} makes a window of {2 * radius + 1:,} "
+            f"pixels; the limit is {MOST_TAPS:,}."
+        )
+    u = np.arange(-radius, radius + 1) / sigma
+    line: Weights = np.exp(-0.5 * u * u)
+    line /= line.sum()
+    if order:
+        # The mirrored n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
+        line *= hermite_e.hermeval(u, [0] * order + [1]) / sigma**order
+    line.flags.writeable = False
+    return line
+
+
+def gaussian(
+    step: WindowStep,
+    axes: str,
+    sigmas: Mapping[int, float],
+    orders: Mapping[int, int] | None = None,
+    truncate: float = 4.0,
+) -> list[Op]:
+    lines = {
+        axis: gaussian_line(sigma, (orders or {}).get(axis, 0), truncate)
+        for axis, sigma in sigmas.items()
+        if sigma > 1e-15
+    }
+    return separable(step, len(axes), lines)
+
+
+def mask(step: WindowStep, weights: Weights, before: tuple[int, ...]) -> list[Op]:
+    """A correlation over the non-zero weights, in its cheapest form."""
+    whole = Correlation(weights != 0, before, step.mode, step.cval, weights)
+    if whole.taps <= _MOST_WHOLE_TAPS or len(whole.reach) < 2 or whole.is_delicate:
+        return [whole]
+    return _as_lines(whole) or _as_bands(whole) or [whole]
+
+
+def _as_lines(whole: Correlation) -> list[Op]:
+    """The lines whose product the mask is, if there are such."""
+    weights = whole.weights
+    peak = np.unravel_index(np.abs(weights).argmax(), weights.shape)
+    lines = {
+        axis: weights[
+            tuple(slice(None) if a == axis else slice(i, i + 1) for a, i in enumerate(peak))
+        ]
+        for axis in sorted(whole.reach, reverse=True)
+    }
+    # All but the last are scaled so that they cannot overflow. The last carries the mask's size.
+    *first, last = lines
+    for axis in first:
+        size = np.abs(lines[axis]).sum()
+        lines[axis], lines[last] = lines[axis] / size, lines[last] * (size / weights[peak])
+    product = functools.reduce(np.multiply, lines.values())
+    cval = whole.cval if whole.mode == "constant" else 0.0
+    if (
+        not math.isfinite(cval)
+        or not np.array_equal(product != 0, whole.window)
+        or np.abs(product - weights).sum() > _SEPARABLE_WITHIN * max(1.0, abs(weights.sum()))
+    ):
+        return []
+    ops: list[Op] = []
+    for axis, line in lines.items():
+        before = tuple(b if a == axis else 0 for a, b in enumerate(whole.before))
+        ops.append(Correlation(line != 0, before, whole.mode, cval, line))
+        cval *= float(line.sum())  # what this line makes of the constant, for the next one's edge
+    return ops
+
+
+def _as_bands(whole: Correlation) -> list[Op]:
+    """A mask that is too long for one float32 sum, as a sum of bands of its rows."""
+    axis = min(whole.reach)
+    rows = whole.window.shape[axis]
+    count = -(-rows // max(MOST_MASK_TAPS * rows // whole.window.size, 1))
+    if not whole.is_long or whole.by_fft or rows // count < 2:
+        return []
+    bands = []
+    for indices in np.array_split(np.arange(rows), count):
+        weights = whole.weights.take(indices, axis)
+        before = tuple(b - int(indices[0]) * (a == axis) for a, b in enumerate(whole.before))
+        bands.append(
+            (dataclasses.replace(whole, window=weights != 0, before=before, weights=weights),)
+        )
+    return [Combine(tuple(bands))]
