@@ -44,21 +44,27 @@ def _correlate(each: Pass, op: Correlation, values: Array) -> Array:
     rows, columns = np.nonzero(op.window.reshape(-1, along.taps))
     used_rows, firsts = np.unique(rows, return_index=True)
     total = op.sum_dtype(values.dtype)
-    result = np.empty(shape_of(each.box), values.dtype)
+    places = np.unravel_index(used_rows, [1, *(dim.taps for dim in above)])
+    row_steps = np.zeros_like(used_rows)
+    for dim, place in zip(above, places[1:], strict=True):
+        row_steps = row_steps * dim.length + place
+    result = np.empty(shape_of(each.box), total)
     loops.correlate(
-        values.ravel(),
+        loops.plain(values, total).ravel(),
         result.ravel(),
         np.array(above, np.int64).reshape(-1, len(along)),
         np.array(along, np.int64),
         pitch,
         used_rows,
+        row_steps,
         np.append(firsts, len(rows)),
-        (columns * pitch).astype(np.uint64),
+        columns * pitch,
         op.weights[op.window].astype(total),
         MODES.index(op.mode),
         scalar(op.cval, total),
+        loops.padded_rows(len(used_rows), along, pitch, total),
     )
-    return result
+    return result.astype(values.dtype, copy=False)
 
 
 def _pointwise(op: Pointwise, values: Array) -> Array:

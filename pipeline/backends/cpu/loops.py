@@ -1,32 +1,35 @@
 """The compiled loops of the CPU back end.
 
-There is no fast-math, so a loop's vector body and its scalar tail give the same bits. Hot loops
-index with unsigned integers: Numba's test for negative indices would stop them vectorising.
-
-They are in one file because Numba's disk cache does not notice a change in another.
+There is no fast-math, so a loop's vector body and its scalar tail give the same bits. They are in
+one file because Numba's disk cache does not notice a change in another.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
+from llvmlite.binding import get_host_cpu_features
 
+from pipeline.backends.cpu.vectors import SELECT_BYTES, copy, select, weighted_sum
+from pipeline.backends.passes import Dim
 from pipeline.dtypes import Array, DType
 from pipeline.ops import MODES
 
-# Numba's hints describe neither the scalars that a loop takes nor an intrinsic's hidden argument.
-_Decorator = Callable[[Any], Callable[..., Any]]
-_compiled: _Decorator = numba.njit(nogil=True, cache=True, error_model="numpy")
-_intrinsic: _Decorator = intrinsic
+_compiled: Callable[[Any], Callable[..., Any]] = numba.njit(
+    nogil=True, cache=True, error_model="numpy"
+)
+# For what is called once a row: counting references to its arrays would cost more than its work.
+_helper: Callable[[Any], Callable[..., Any]] = numba.njit(
+    error_model="numpy", _nrt=False, forceinline=True
+)
 
 _MIRROR, _NEAREST, _CONSTANT, _WRAP = map(MODES.index, ("mirror", "nearest", "constant", "wrap"))
 _LENGTH, _START, _OUT, _TAPS, _BEFORE = range(5)  # the fields of a `Dim`
-_PIECE = 2048  # values summed at a time, so that the sums stay in the L1 cache
-VECTOR_BYTES = 512  # that one step of a selection network works on
+_PIECE = 4096  # values of a row that are taken at a time, so that a window's rows stay cached
+# Bytes that are summed at once: eight registers' worth, or fewer for a short row.
+_WIDE, _NARROW = 512 if get_host_cpu_features().get("avx512f") else 256, 64
 
 
 def plain(values: Array, dtype: DType) -> Array:
@@ -35,7 +38,7 @@ def plain(values: Array, dtype: DType) -> Array:
         return np.require(values, dtype, ("C", "A", "W"))
 
 
-@_compiled
+@_helper
 def _source_index(index: int, length: int, mode: int) -> int:
     """Where `index` lands on an axis of `length`; -1 for the constant."""
     if 0 <= index < length:
@@ -51,7 +54,7 @@ def _source_index(index: int, length: int, mode: int) -> int:
     return index if index < length else last - index
 
 
-@_compiled
+@_helper
 def _source_row(above: Array, out_row: int, tap_row: int, mode: int) -> int:
     """The input row that a row of the window reads for an output row; -1 for the constant."""
     row, stride = 0, 1
@@ -67,40 +70,45 @@ def _source_row(above: Array, out_row: int, tap_row: int, mode: int) -> int:
     return row
 
 
-@_compiled
+@_helper
+def _corner_row(above: Array, out_row: int, mode: int) -> int:
+    """The input row under the first row of the window, if all of its rows are inside; else -1."""
+    rest = out_row
+    for axis in range(len(above) - 1, -1, -1):
+        rest, position = divmod(rest, above[axis, _OUT])
+        position += above[axis, _START] - above[axis, _BEFORE]
+        if position < 0 or position + above[axis, _TAPS] > above[axis, _LENGTH]:
+            return -1
+    return int(_source_row(above, out_row, np.int64(0), mode))
+
+
+@_helper
 def _pad_row(
-    row: Array, first: int, pixels: int, pitch: int, mode: int, cval: float, padded: Array
+    source: Array,
+    row: int,
+    length: int,
+    pitch: int,
+    first: int,
+    pixels: int,
+    mode: int,
+    cval: float,
+    padded: Array,
+    to: int,
 ) -> None:
-    """Copy `pixels` pixels from `first` on into `padded`, continuing the row past its ends."""
-    length = len(row) // pitch
-    inside_from = min(max(-first, 0), pixels)
+    """Copy `pixels` pixels of a row, from `first` on, to padded[to:], continuing past its ends."""
+    start = row * length * pitch
+    inside_from = pixels if row < 0 else min(max(-first, 0), pixels)
     inside_to = max(min(length - first, pixels), inside_from)
-    source, target = np.uint64((first + inside_from) * pitch), np.uint64(inside_from * pitch)
-    for i in range(np.uint64((inside_to - inside_from) * pitch)):
-        padded[target + np.uint64(i)] = row[source + np.uint64(i)]
-    for start, stop in ((0, inside_from), (inside_to, pixels)):
-        for pixel in range(start, stop):
-            index = _source_index(first + pixel, length, mode)
-            for i in range(pitch):
-                padded[pixel * pitch + i] = cval if index < 0 else row[index * pitch + i]
-
-
-@_compiled
-def _add_taps(sums: Array, count: int, values: Array, offsets: Array, weights: Array) -> None:
-    tap = 0
-    while tap + 4 <= len(weights):
-        a, b, c, d = offsets[tap], offsets[tap + 1], offsets[tap + 2], offsets[tap + 3]
-        wa, wb, wc, wd = weights[tap], weights[tap + 1], weights[tap + 2], weights[tap + 3]
-        for j in range(count):
-            i = np.uint64(j)
-            half = sums[i] + wa * values[a + i] + wb * values[b + i]
-            sums[i] = half + wc * values[c + i] + wd * values[d + i]
-        tap += 4
-    for rest in range(tap, len(weights)):
-        a, wa = offsets[rest], weights[rest]
-        for j in range(count):
-            i = np.uint64(j)
-            sums[i] += wa * values[a + i]
+    if inside_to > inside_from:
+        count = (inside_to - inside_from) * pitch
+        copy(padded, to + inside_from * pitch, source, start + (first + inside_from) * pitch, count)
+    for outside in range(pixels - (inside_to - inside_from)):
+        pixel = outside if outside < inside_from else outside + inside_to - inside_from
+        index = -1 if row < 0 else _source_index(first + pixel, length, mode)
+        for i in range(pitch):
+            padded[to + pixel * pitch + i] = (
+                cval if index < 0 else source[start + index * pitch + i]
+            )
 
 
 @_compiled
@@ -111,43 +119,52 @@ def correlate(
     along: Array,
     pitch: int,
     tap_rows: Array,
+    row_steps: Array,
     firsts: Array,
     offsets: Array,
     weights: Array,
     mode: int,
     cval: float,
+    padded: Array,
 ) -> None:
     """Correlate flat arrays seen as rows.
 
-    The window's row `tap_rows[k]` holds the taps `firsts[k]:firsts[k + 1]`, each at its entry of
-    `offsets` along the row.
+    The window's row `tap_rows[k]` lies `row_steps[k]` input rows after its first. It holds the taps
+    `firsts[k]:firsts[k + 1]`, each at its entry of `offsets`. `padded` has a row for each k.
     """
-    in_width, out_width = along[_LENGTH] * pitch, along[_OUT] * pitch
-    piece = _PIECE // pitch
-    sums = np.empty(piece * pitch, weights.dtype)
-    padded = np.empty((piece + along[_TAPS] - 1) * pitch, weights.dtype)
-    for left in range(0, along[_OUT], piece):  # outermost, so that a window's rows stay cached
-        pixels = min(piece, along[_OUT] - left)
+    size, length, out_width = source.itemsize, along[_LENGTH], along[_OUT] * pitch
+    spare, slot = padded.ravel(), padded.shape[1]
+    taps = np.empty(len(weights), np.int64)
+    for left in range(0, along[_OUT], _PIECE // pitch):
+        pixels = min(_PIECE // pitch, along[_OUT] - left)
         count = pixels * pitch
         first, span = along[_START] + left - along[_BEFORE], pixels + along[_TAPS] - 1
         for out_row in range(len(result) // out_width):
-            sums[:count] = 0
+            corner = _corner_row(above, out_row, mode)
             for k in range(len(tap_rows)):
-                taps = slice(firsts[k], firsts[k + 1])
-                index = _source_row(above, out_row, tap_rows[k], mode)
-                if index < 0:
-                    padded[: span * pitch] = cval
-                elif first >= 0 and first + span <= along[_LENGTH]:
-                    inside = source[index * in_width + first * pitch :]
-                    _add_taps(sums, count, inside, offsets[taps], weights[taps])
-                    continue
+                row = (
+                    corner + row_steps[k]
+                    if corner >= 0
+                    else _source_row(above, out_row, tap_rows[k], mode)
+                )
+                if row >= 0 and first >= 0 and first + span <= length:
+                    address = np.int64(source.ctypes.data) + (row * length + first) * pitch * size
                 else:
-                    row = source[index * in_width : (index + 1) * in_width]
-                    _pad_row(row, first, span, pitch, mode, cval, padded)
-                _add_taps(sums, count, padded, offsets[taps], weights[taps])
-            target = np.uint64(out_row * out_width + left * pitch)
-            for i in range(count):
-                result[target + np.uint64(i)] = sums[i]
+                    _pad_row(source, row, length, pitch, first, span, mode, cval, spare, k * slot)
+                    address = np.int64(spare.ctypes.data) + k * slot * size
+                for tap in range(firsts[k], firsts[k + 1]):
+                    taps[tap] = address + offsets[tap] * size
+            target = np.int64(result.ctypes.data) + (out_row * out_width + left * pitch) * size
+            # A last vector that would stick out overlaps the one before it instead.
+            if count * size >= _WIDE:
+                for at in range(0, count, _WIDE // size):
+                    weighted_sum(target, taps, weights, min(at, count - _WIDE // size), _WIDE)
+            elif count * size >= _NARROW:
+                for at in range(0, count, _NARROW // size):
+                    weighted_sum(target, taps, weights, min(at, count - _NARROW // size), _NARROW)
+            else:
+                for at in range(count):
+                    weighted_sum(target, taps, weights, at, 0)
 
 
 @_compiled
@@ -215,98 +232,71 @@ def round_to_integers(
     return clipped, nans
 
 
-@_intrinsic
-def _exchange(context: Any, scratch: Any, target: Any, a: Any, b: Any, highest: Any) -> Any:
-    """scratch[target:] = the minima or maxima of scratch[a:] and scratch[b:], over VECTOR_BYTES.
+@functools.lru_cache(maxsize=64)
+def network_loop(program: str, pixels: int) -> Callable[..., None]:
+    """A loop that runs a selection network (see `select`) for `pixels` rows at a time."""
 
-    Written in LLVM's vector types, since a loop this short would spend its time starting up.
-    """
-    if not isinstance(highest, numba.types.BooleanLiteral):
-        return None
-    kind = scratch.dtype
+    @_compiled
+    def run(
+        source: Array,
+        result: Array,
+        outer: Array,
+        y: Array,
+        x: Array,
+        pitch: int,
+        mode: int,
+        cval: float,
+        rows: Array,
+        padded: Array,
+    ) -> None:
+        """`rows` has the window's plane and row for each row that the network reads. `padded` has a
+        row for each of those, and then one for each result that cannot be written in its place.
+        """
+        size, length, out_width = source.itemsize, x[_LENGTH], x[_OUT] * pitch
+        lanes, spare, slot = SELECT_BYTES // size, padded.ravel(), padded.shape[1]
+        sources, targets = np.empty(len(rows), np.int64), np.empty(pixels, np.int64)
+        for plane in range(len(result) // (out_width * y[_OUT])):
+            for top in range(0, y[_OUT], pixels):
+                height = min(pixels, y[_OUT] - top)
+                for left in range(0, x[_OUT], _PIECE // pitch):
+                    count = min(_PIECE // pitch, x[_OUT] - left) * pitch
+                    first, span = x[_START] + left - x[_BEFORE], count // pitch + x[_TAPS] - 1
+                    whole = count >= lanes
+                    for k in range(len(rows)):
+                        layer = _source_row(outer, plane, rows[k, 0], mode)
+                        row = _source_index(
+                            y[_START] + top + rows[k, 1] - y[_BEFORE], y[_LENGTH], mode
+                        )
+                        row = -1 if layer < 0 or row < 0 else layer * y[_LENGTH] + row
+                        if whole and row >= 0 and first >= 0 and first + span <= length:
+                            sources[k] = (
+                                np.int64(source.ctypes.data) + (row * length + first) * pitch * size
+                            )
+                        else:
+                            _pad_row(
+                                source, row, length, pitch, first, span, mode, cval, spare, k * slot
+                            )
+                            sources[k] = np.int64(spare.ctypes.data) + k * slot * size
+                    corner = (plane * y[_OUT] + top) * out_width + left * pitch
+                    for k in range(pixels):
+                        if whole and k < height:
+                            targets[k] = (
+                                np.int64(result.ctypes.data) + (corner + k * out_width) * size
+                            )
+                        else:
+                            targets[k] = np.int64(spare.ctypes.data) + (len(rows) + k) * slot * size
+                    for at in range(0, count, lanes):
+                        select(program, source, sources, targets, min(at, max(count - lanes, 0)))
+                    for k in range(0 if whole else height):
+                        copy(result, corner + k * out_width, spare, (len(rows) + k) * slot, count)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(scratch)(context, builder, arguments[0]).data
-        vector = ir.VectorType(context.get_data_type(kind), 8 * VECTOR_BYTES // kind.bitwidth)
-        to, left, right = (
-            builder.bitcast(builder.gep(data, [at]), vector.as_pointer()) for at in arguments[1:4]
-        )
-        x, y = (builder.load(pointer, align=1, typ=vector) for pointer in (left, right))
-        order = ">" if highest.literal_value else "<"
-        if isinstance(kind, numba.types.Float):  # a NaN on either side wins
-            wins = builder.or_(
-                builder.fcmp_ordered(order, x, y), builder.fcmp_unordered("!=", x, x)
-            )
-        else:
-            wins = (builder.icmp_signed if kind.signed else builder.icmp_unsigned)(order, x, y)
-        builder.store(builder.select(wins, x, y), to, align=1)
-        return context.get_dummy_value()
-
-    return numba.types.none(scratch, target, a, b, highest), emit
-
-
-@_compiled
-def run_network(
-    source: Array,
-    result: Array,
-    outer: Array,
-    y: Array,
-    x: Array,
-    pitch: int,
-    mode: int,
-    cval: float,
-    rows: Array,
-    steps: Array,
-    outputs: Array,
-    row_length: int,
-    scratch: Array,
-) -> None:
-    """Run a selection network over flat arrays seen as planes of rows, a vector at a time."""
-    in_width, out_width = x[_LENGTH] * pitch, x[_OUT] * pitch
-    piece = VECTOR_BYTES // source.itemsize // pitch
-    starts = np.empty(len(rows), np.int64)
-    for plane in range(len(result) // (out_width * y[_OUT])):
-        for top in range(0, y[_OUT], len(outputs)):
-            for k in range(len(rows)):
-                layer = _source_row(outer, plane, rows[k, 0], mode)
-                row = _source_index(y[_START] + top + rows[k, 1] - y[_BEFORE], y[_LENGTH], mode)
-                starts[k] = -1 if layer < 0 or row < 0 else (layer * y[_LENGTH] + row) * in_width
-            for left in range(0, x[_OUT], piece):
-                pixels = min(piece, x[_OUT] - left)
-                first, span = x[_START] + left - x[_BEFORE], pixels + x[_TAPS] - 1
-                for k in range(len(rows)):
-                    to = k * row_length
-                    if starts[k] < 0:
-                        scratch[to : to + span * pitch] = cval
-                    elif first >= 0 and first + span <= x[_LENGTH]:
-                        _copy(scratch, to, source, starts[k] + first * pitch, span * pitch)
-                    else:
-                        whole_row = source[starts[k] : starts[k] + in_width]
-                        _pad_row(whole_row, first, span, pitch, mode, cval, scratch[to:])
-                for step in range(len(steps)):
-                    low, high, a, b = steps[step, 0], steps[step, 1], steps[step, 2], steps[step, 3]
-                    if low >= 0:
-                        _exchange(scratch, low, a, b, False)
-                    if high >= 0:
-                        _exchange(scratch, high, a, b, True)
-                for k in range(min(len(outputs), y[_OUT] - top)):
-                    to = (plane * y[_OUT] + top + k) * out_width + left * pitch
-                    _copy(result, to, scratch, outputs[k], pixels * pitch)
+    return run
 
 
-@_intrinsic
-def _copy(context: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
-    """target[to:][:count] = source[start:][:count], as one memcpy."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        into, out_of = (
-            builder.gep(context.make_array(kind)(context, builder, array).data, [at])
-            for kind, array, at in ((target, *arguments[:2]), (source, *arguments[2:4]))
-        )
-        cgutils.raw_memcpy(builder, into, out_of, arguments[4], target.dtype.bitwidth // 8)
-        return context.get_dummy_value()
-
-    return numba.types.none(target, to, source, start, count), emit
+def padded_rows(rows: int, along: Dim, pitch: int, dtype: DType) -> Array:
+    """Room for pieces of rows with their halos, and for a vector that sticks out."""
+    width = (min(along.out, _PIECE // pitch) + along.taps - 1) * pitch + SELECT_BYTES
+    return np.zeros((rows, width), dtype)
 
 
 @_compiled

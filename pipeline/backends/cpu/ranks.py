@@ -1,7 +1,7 @@
 """Ranks: a network for a small window, doubling for a line's extremum, else a histogram."""
 
 import functools
-from typing import NamedTuple
+import json
 
 import numpy as np
 
@@ -10,10 +10,10 @@ from pipeline.backends.network import Network, network
 from pipeline.backends.padding import padded, scalar
 from pipeline.backends.passes import UNIT, Pass, as_rows, dims_of
 from pipeline.dtypes import Array
-from pipeline.geometry import Box, piece_shape, pieces, round_up, shape_of, slices, whole, within
+from pipeline.geometry import Box, piece_shape, pieces, shape_of, slices, whole, within
 from pipeline.ops import MODES, Rank
 
-_MOST_NETWORK_TAPS = {1: 230, 2: 230, 4: 230, 8: 130}  # by the size of a value
+_MOST_NETWORK_TAPS = 81  # a larger network would be faster still, but takes long to compile
 _MOST_NETWORK_LINE = 15
 _NETWORK_ROWS = 4
 _DOUBLING_PIECE = 2**18
@@ -25,7 +25,7 @@ def rank(each: Pass, op: Rank, block: Array) -> Array:
     result = np.empty(shape_of(each.box), values.dtype)
     if op.extreme and op.is_line and op.taps > _MOST_NETWORK_LINE:
         _by_doubling(op, values, each.box, result)
-    elif op.taps <= _MOST_NETWORK_TAPS[values.itemsize]:
+    elif op.taps <= _MOST_NETWORK_TAPS:
         _by_network(each, op, values, result)
     else:
         _by_histogram(op, values, each.box, result)
@@ -50,59 +50,23 @@ def _by_doubling(op: Rank, values: Array, box: Box, result: Array) -> None:
         result[slices(within(piece, box))] = runs
 
 
-class _Program(NamedTuple):
-    """A network for `loops.run_network`. Its offsets count values in one scratch array."""
-
-    rows: Array  # (plane, row) of the window for each padded row that is loaded
-    steps: Array  # (where the minimum goes, where the maximum goes, a, b); -1 for one not needed
-    outputs: Array
-    row_length: int
-    size: int
-
-
 @functools.lru_cache(maxsize=64)
-def _program(net: Network, pitch: int, halo: int, itemsize: int) -> _Program:
-    """Taps are read where they lie in the padded rows. Results take turns in slots after those."""
-    lanes = loops.VECTOR_BYTES // itemsize
-    row_length = round_up(lanes + halo, 64 // itemsize)
-    rows = sorted({(node.of[1], node.of[0]) for node in net.nodes if node.kind == "tap"})
-    last_use = {of: i for i, node in enumerate(net.nodes) if node.kind != "tap" for of in node.of}
-    last_use |= dict.fromkeys(net.outputs, len(net.nodes))
-    places: list[int] = []
-    steps: list[list[int]] = []
-    free: list[int] = []
-    slots = 0
-    for index, (kind, of) in enumerate(net.nodes):
-        if kind == "tap":
-            places.append(rows.index((of[1], of[0])) * row_length + of[2] * pitch)
-            continue
-        if not free:
-            free.append(len(rows) * row_length + slots * lanes)
-            slots += 1
-        places.append(free.pop())
-        if kind == "max" and net.nodes[index - 1] == ("min", of):
-            steps[-1][1] = places[-1]
-        else:
-            targets = [places[-1], -1] if kind == "min" else [-1, places[-1]]
-            steps.append([*targets, places[of[0]], places[of[1]]])
-        free += [places[i] for i in of if last_use[i] == index and net.nodes[i].kind != "tap"]
-    return _Program(
-        np.array(rows, np.int64),
-        np.array(steps, np.int64).reshape(-1, 4),
-        np.array([places[i] for i in net.outputs], np.int64),
-        row_length,
-        len(rows) * row_length + slots * lanes,
-    )
+def _program(net: Network, pitch: int) -> tuple[str, Array]:
+    """The network as `vectors.select` takes it, and the (plane, row) of each row that it reads."""
+    rows = sorted({(of[1], of[0]) for kind, of in net.nodes if kind == "tap"})
+    nodes = [
+        (kind, rows.index((of[1], of[0])), of[2] * pitch) if kind == "tap" else (kind, *of)
+        for kind, of in net.nodes
+    ]
+    return json.dumps([nodes, net.outputs]), np.array(rows, np.int64)
 
 
 def _by_network(each: Pass, op: Rank, values: Array, result: Array) -> None:
     above, x, pitch = as_rows(dims_of(each))
     *outer, y = above or [UNIT]
-    net = network(op.window.reshape(-1, y.taps, x.taps), op.rank, min(_NETWORK_ROWS, y.out))
-    program = _program(net, pitch, (x.taps - 1) * pitch, values.itemsize)
-    spare = np.zeros(program.size + 64, values.dtype)
-    scratch = spare[-spare.ctypes.data % 64 // values.itemsize :]  # on a cache line
-    loops.run_network(
+    pixels = _NETWORK_ROWS if y.taps > 1 else 1
+    program, rows = _program(network(op.window.reshape(-1, y.taps, x.taps), op.rank, pixels), pitch)
+    loops.network_loop(program, pixels)(
         values.ravel(),
         result.ravel(),
         np.array(outer, np.int64).reshape(-1, len(x)),
@@ -111,11 +75,8 @@ def _by_network(each: Pass, op: Rank, values: Array, result: Array) -> None:
         pitch,
         MODES.index(op.mode),
         scalar(op.cval, values.dtype),
-        program.rows,
-        program.steps,
-        program.outputs,
-        program.row_length,
-        scratch,
+        rows,
+        loops.padded_rows(len(rows) + pixels, x, pitch, values.dtype),
     )
 
 
