@@ -1,19 +1,23 @@
 """Time `pl.apply` on CuPy arrays beside cupyx and cuCIM, and check every pixel.
 
 python benchmarks/gpu.py
+python benchmarks/gpu.py --once    # runs each filter once and nothing else, for a profiler
 """
 
+import sys
 from functools import partial
 
 import cupy
 from harness import check, floor_milliseconds, gpu_milliseconds, gpu_peers, noise, print_table
-from workloads import HEADLINE
+from workloads import HEADLINE, gaussian
 
 
 def ceilings() -> tuple[float, float]:
     """Bytes a second, read plus written, of a measured copy; and peak multiply-adds a second."""
     source = cupy.random.default_rng(0).random(2**28, dtype="float32")
-    copy_rate = 2e3 * source.nbytes / gpu_milliseconds(source.copy)
+    target = cupy.empty_like(source)
+    copy = partial(target.data.copy_from_device_async, source.data, source.nbytes)
+    copy_rate = 2e3 * source.nbytes / gpu_milliseconds(copy)
     card = cupy.cuda.Device().attributes
     lanes = 64 if cupy.cuda.Device().compute_capability in ("75", "80") else 128
     return copy_rate, card["MultiProcessorCount"] * lanes * card["ClockRate"] * 1e3
@@ -38,7 +42,17 @@ def main() -> None:
         rows.append([workload.name, *times, *ratios])
     names = [f"{name}, ms" for name in ("Ours", *peers)]
     print_table(["Workload", *names, "Times faster", "Floor, ms", "Times the floor"], rows)
+    tiny = gaussian((64, 64), "float32", 2)
+    image = noise(cupy, tiny)
+    calls = [partial(tiny.ours, image), *(partial(tiny.peer, p, image) for p in peers.values())]
+    print(f"\nThe cost of a call, on 64x64 pixels ({', '.join(names)}):")
+    print(*(f"{gpu_milliseconds(call):.2f}" for call in calls))
+
+
+def once() -> None:
+    for workload in HEADLINE:
+        workload.ours(noise(cupy, workload))
 
 
 if __name__ == "__main__":
-    main()
+    once() if "--once" in sys.argv else main()

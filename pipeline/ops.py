@@ -1,9 +1,9 @@
 """The primitives that filters are written in and that back ends run.
 
-A primitive fixes its arithmetic as well as its meaning: the taps are added one by one in C order,
-starting from zero, and the result is rounded to the working float. A back end may fuse and tile as
-it likes so long as it keeps to that, which is why no tile shape can change a pixel. The one
-exception is a correlation that goes `by_fft`.
+A primitive fixes its arithmetic as well as its meaning: its taps are added in an order that depends
+on nothing but itself and the back end, and the result is rounded to the working float. A back end
+may fuse and tile as it likes so long as it keeps to that, which is why no tile shape can change a
+pixel. The one exception is a correlation that goes `by_fft`.
 """
 
 import math
@@ -27,8 +27,8 @@ MOST_MASK_TAPS = 256
 _MOST_CANCELLATION = 256
 _MOST_SCALE = 32
 _MOST_BILATERAL_TAPS = 5000  # it sums differences, whose errors do not lean one way
-# By the number of axes. Past these, an FFT is faster than taking the taps one by one.
-_MOST_DIRECT_TAPS = {1: 1025, 2: 1024}
+# By the number of axes. Past these, an FFT is faster on an H100 than the taps one by one.
+_MOST_DIRECT_TAPS = {1: 1537, 2: 2048, 3: 1024}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -115,7 +115,23 @@ CASES = {
     "most shared memory": ((45, 101, 13), "yxc", "float64", [_blur(4.75)], ["march"] * 2),
     "large mask": ((60, 700), "yx", "float32", [_mask((15, 15))], ["march"]),
     "sparse mask": ((60, 200), "yx", "float32", [_mask((7, 6), zeros=0.6)], ["march"]),
-    "mask in 3-D": ((9, 20, 70), "zyx", "uint16", [_mask((3, 2, 3)), _STRETCH], ["general"]),
+    "mask in 3-D": ((9, 20, 70), "zyx", "uint16", [_mask((3, 2, 3)), _STRETCH], ["march"]),
+    "mask in 3-D, channels between": (
+        (2, 6, 2, 11, 40),
+        "tzcyx",
+        "uint8",
+        [_mask((4, 3, 5), zeros=0.3, mode="constant", cval=70)],
+        ["march"],
+    ),
+    "bands in 3-D": ((9, 12, 33), "zyx", "float32", [_mask((7, 7, 7))], ["march"] * 2),
+    "bands in colour": ((20, 50, 3), "yxc", "uint8", [_mask((10, 45))], ["march"] * 2),
+    "mask in 4-D": (
+        (5, 6, 7, 40),
+        "tzyx",
+        "uint16",
+        [_mask((2, 3, 2, 3), along="tzyx"), _STRETCH],
+        ["general"],
+    ),
     "pointwise": ((5003,), "x", "uint16", [_STRETCH] * 2, ["pointwise"]),
     **{
         mode: ((40, 140), "yx", "float32", [_blur(1, mode=mode, cval=3)], ["march"])

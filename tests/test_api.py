@@ -86,6 +86,15 @@ def test_weights_are_copied():
     assert image.compute().tolist() == [0, 1, 2, 3]
 
 
+def test_weights_that_change_between_calls_are_seen(tmp_path):
+    weights, path, image = np.zeros(3), tmp_path / "k.npy", np.arange(3.0)
+    for index, right in enumerate(([0, 0, 1], [0, 1, 2], [1, 2, 2])):
+        weights[:] = np.eye(3)[index]
+        np.save(path, weights)
+        for given in (weights, path):
+            assert pl.apply(image, {"correlate": {"weights": given}}).tolist() == right
+
+
 def test_methods_show_their_parameters_and_help():
     parameters = list(inspect.signature(pl.open(np.ones(3)).gaussian).parameters)
     assert parameters == ["sigma", "order", "truncate", "along", "mode", "cval", "channels"]
@@ -158,6 +167,16 @@ def test_ways_to_write_a_step(step, halo):
         ("gaussian:sigma=1,channels=0,along=c", "both"),
         ("uniform:size=2.5", "whole number"),
         ("uniform:size=0", "from 1"),
+        ("median", "either size or footprint"),
+        ("median:size=3,footprint=[[1]]", "either size or footprint"),
+        ("median:size=9999", "the limit is"),
+        ("maximum:footprint=[[0,0]]", "empty"),
+        ("percentile:q=101,size=3", "from -100 to 100"),
+        ("sobel:axis=c", "filtered axes are 'yx'"),
+        ("gaussian_laplace:sigma=[0,1]", "use along"),
+        ("bilateral:sigma=1,sigma_range=0", "sigma_range must be"),
+        ("clip", "min, max or both"),
+        ("clip:min=2,max=1", "is above max"),
         ("linear:scale=inf", "finite"),
         ("linear:mode=wrap", "no parameter 'mode'"),
         ("correlate:weights=[1,2,3]", "along=x"),

@@ -28,6 +28,8 @@ def cupy():
 
 @pytest.mark.parametrize("name", CASES)
 def test_whole_cropped_shifted_and_general_all_agree(name, cupy, monkeypatch):
+    from pipeline.backends.cuda import launch
+
     shape, axes, dtype, steps, _ = CASES[name]
     image = generate.image(shape, dtype)
     whole = pl.apply(cupy.asarray(image), steps, axes=axes).get()
@@ -44,6 +46,8 @@ def test_whole_cropped_shifted_and_general_all_agree(name, cupy, monkeypatch):
     shifted = cupy.asarray(np.append(image.flat[:1], image))[1:].reshape(shape)
     assert_same_bits(pl.apply(shifted, steps, axes=axes).get(), whole)
 
+    for cache in ("_remembered_schedule", "_remembered_rank"):
+        monkeypatch.setattr(launch, cache, getattr(launch, cache).__wrapped__)
     monkeypatch.setattr(march, "plan", lambda *_: None)
     monkeypatch.setattr(
         ranks,

@@ -63,6 +63,9 @@ def test_a_numpy_array_too_large_for_the_gpu_is_tiled(cupy):
         ((66_000, 66_000), {"gaussian": {"sigma": 1}}),
         ((3, 40_000, 40_000), {"uniform": {"size": 3}}),
         ((1100, 2000, 2000), {"correlate": {"weights": generate.mask((2, 3, 2))}}),
+        ((1100, 2000, 2000), {"correlate": {"weights": generate.mask((2, 1, 2))}}),
+        ((1100, 2000, 2000), {"median": {"size": 3}}),
+        ((66_000, 66_000), {"maximum": {"size": 11}}),
     ],
 )
 def test_blocks_of_more_than_four_billion_elements(cupy, shape, step):

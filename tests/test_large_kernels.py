@@ -38,10 +38,11 @@ def test_a_nearly_separable_mask_is_left_whole():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_mask_in_bands_is_right_and_has_no_seams(device, mode):
-    given = {"weights": generate.mask((27, 25)), "origin": [-9, 3], "mode": mode, "cval": 40}
-    image = generate.image((90, 70))
-    image[80, 60] = np.nan
+@pytest.mark.parametrize(("shape", "window"), [((90, 70), (27, 25)), ((60, 9, 20), (9, 7, 8))])
+def test_a_mask_in_bands_is_right_and_has_no_seams(device, mode, shape, window):
+    given = {"weights": generate.mask(window), "origin": -3, "mode": mode, "cval": 40}
+    image = generate.image(shape)
+    image.flat[-200] = np.nan
     assert isinstance(primitives(image, {"correlate": given})[0], Combine)
     whole = check(device, image, {"correlate": given})
     assert_same_bits(pl.open(image).correlate(**given).compute(device=device, tile=30), whole)
@@ -55,7 +56,9 @@ def piece_size(request, monkeypatch):
 
 @pytest.mark.usefixtures("piece_size")
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("shape", "window"), [((150, 130), (40, 41)), ((30, 35, 40), (8, 7, 9))])
+@pytest.mark.parametrize(
+    ("shape", "window"), [((230, 210), (55, 58)), ((40, 45, 50), (12, 11, 13))]
+)
 def test_an_fft_keeps_the_rule_for_nan_and_infinity(device, mode, shape, window):
     given = {"weights": generate.mask(window, zeros=0.3), "origin": 2, "mode": mode, "cval": 40}
     image = generate.image(shape)
@@ -68,19 +71,19 @@ def test_an_fft_keeps_the_rule_for_nan_and_infinity(device, mode, shape, window)
 
 @pytest.mark.parametrize("scale", [1e-38, 1, 1e35])
 def test_an_fft_at_any_magnitude(device, scale):
-    step = {"correlate": {"weights": generate.mask((35, 35))}}
+    step = {"correlate": {"weights": generate.mask((47, 47))}}
     check(device, generate.image((40, 50)) * np.float32(scale), step)
 
 
 @pytest.mark.usefixtures("piece_size")
 def test_an_fft_keeps_channels_apart_and_white_white(device):
     image = np.full((50, 60, 3), (255, 0, 7), "uint8")
-    weights = np.abs(generate.mask((35, 35)))
+    weights = np.abs(generate.mask((47, 47)))
     for step in ({"correlate": {"weights": weights}}, {"gaussian": {"sigma": 300}}):
         assert_same_bits(pl.apply(image, [step], device=device), image)
 
 
-@pytest.mark.parametrize("sigma", [16.2, 50, 128, 129])
+@pytest.mark.parametrize("sigma", [16.2, 50, 192, 193])
 def test_very_wide_gaussians(device, sigma):
     image = generate.image((3, 3000))
     image[1, 2000] = np.nan

@@ -55,7 +55,7 @@ class Evaluator:
             if isinstance(op, Rank):
                 values = self._settle(values, pending)
                 dtype = op.dtype_after(values.dtype, self.work)
-                values = values if values.dtype == dtype else self._run([], values, dtype)
+                values = self._convert(values, dtype)
                 values, pending = self.backend.rank(each, op, values), []
             elif isinstance(op, Combine):
                 values, pending = self._combine(op, self._settle(values, pending), each.box)
@@ -63,10 +63,16 @@ class Evaluator:
                 values, pending = self._call(op, self._run(pending, values), each.box), []
             elif isinstance(op, Correlation) and op.by_fft:
                 values = self._settle(values, pending)
-                values, pending = spectral.correlate(op, values, each.box, self.work), []
+                values, pending = (
+                    spectral.correlate(op, values, each.box, self.work, self._convert),
+                    [],
+                )
             else:
                 pending.append(each)
         return values, pending
+
+    def _convert(self, values: Array, dtype: DType) -> Array:
+        return values if values.dtype == dtype else self._run([], values, dtype)
 
     def _settle(self, values: Array, pending: Sequence[Pass]) -> Array:
         return self._run(pending, values) if pending else values

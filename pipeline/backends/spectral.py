@@ -1,5 +1,6 @@
 """Correlation by FFT, piece by piece (overlap-save), on either back end."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -20,7 +21,10 @@ def fast_length(least: int) -> int:
     return min(factor << max(1, (-(-least // factor) - 1).bit_length()) for factor in odd)
 
 
-def correlate(op: Correlation, values: Array, box: Box, work: DType) -> Array:
+def correlate(
+    op: Correlation, values: Array, box: Box, work: DType, convert: Callable[[Array, DType], Array]
+) -> Array:
+    """`convert` is the back end's change of dtype. CuPy's own would flush subnormal values."""
     xp = namespace(values)
     size = _PIECE["gpu" if is_cupy(values) else "cpu"]
     axes = tuple(op.reach)
@@ -46,29 +50,28 @@ def correlate(op: Correlation, values: Array, box: Box, work: DType) -> Array:
 
         return apply
 
-    dtype = FLOAT64 if op.is_delicate or np.abs(op.weights).sum() > 2**20 else work
-    weighted = prepared(op.weights, dtype)
-    by_sign: list[Callable[[Array], Array]] = []
+    with_weights = functools.cache(lambda dtype: prepared(op.weights, dtype))
+    with_signs = functools.cache(
+        lambda: [prepared(side, FLOAT64) for side in (op.weights > 0, op.weights < 0)]
+    )
+    is_robust = not op.is_delicate and np.abs(op.weights).sum() < 2**20
     result = xp.empty(shape_of(box), work)
     for each in pieces(box, piece):
-        part = padded(op, values, each, dtype)
+        part = padded(op, values, each, work)
         corner = tuple(slice(len(span)) for span in each)
         peak = float(xp.abs(part).max())
-        special = None
-        if not math.isfinite(peak):
-            special, part = part, xp.where(xp.isfinite(part), part, 0)
-            peak = float(xp.abs(part).max())
-        if peak == 0 or 1 / _SAFE < peak < _SAFE:
-            out = weighted(part)[corner]
+        if is_robust and 1 / _SAFE < peak < _SAFE:
+            out = with_weights(work)(part)[corner]
         else:
-            out = weighted(part.astype(FLOAT64) / peak)[corner].astype(FLOAT64) * peak
-        if special is not None:
-            by_sign = by_sign or [
-                prepared(side, FLOAT64) for side in (op.weights > 0, op.weights < 0)
-            ]
-            out = _spoil(out, special, corner, *by_sign)
-        with np.errstate(over="ignore"):
-            result[slices(within(each, box))] = out
+            part = convert(part, FLOAT64)
+            finite = xp.where(xp.isfinite(part), part, 0)
+            scale = float(xp.abs(finite).max()) or 1.0
+            with np.errstate(over="ignore"):
+                out = with_weights(FLOAT64)(finite / scale)[corner] * scale
+            if not math.isfinite(peak):
+                out = _spoil(out, part, corner, *with_signs())
+            out = convert(out, work)
+        result[slices(within(each, box))] = out
     return result
 
 

@@ -4,9 +4,10 @@ from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
 from pipeline.filters.derivatives import DerivativeMethods
+from pipeline.filters.lowering import lower
 from pipeline.filters.pointwise import PointwiseMethods
 from pipeline.filters.rank import RankMethods
-from pipeline.filters.step import Step, catalogue, lower
+from pipeline.filters.step import Step, catalogue
 from pipeline.filters.syntax import StepLike, parse_steps
 
 

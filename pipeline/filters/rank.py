@@ -16,7 +16,7 @@ from pipeline.filters.weights import check_window_size, read_weights
 from pipeline.ops import Combine, Op, Rank
 from pipeline.values import number
 
-_MOST_WHOLE_TAPS = 49  # up to here, a box's extremum is faster in one pass than in lines
+_MOST_WHOLE_TAPS = 27  # up to here, a box's extremum is faster in one pass than in lines
 
 
 def _footprint(value: Any, name: str) -> NDArray[np.bool_]:

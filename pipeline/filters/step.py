@@ -27,12 +27,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import values
-from pipeline.axes import CHANNEL, letters, space_of
-from pipeline.dtypes import DType, working_float
-from pipeline.errors import InvalidValueError, ParameterNameError, PipelineError, suggest
-from pipeline.geometry import Shape
-from pipeline.ops import MODES, Function, Mode, Op
-from pipeline.stages import Stage, stages
+from pipeline.axes import letters, space_of
+from pipeline.dtypes import DType
+from pipeline.errors import InvalidValueError, ParameterNameError, suggest
+from pipeline.ops import MODES, Mode, Op
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -94,6 +92,7 @@ class Step(abc.ABC):
         return dtype
 
     @classmethod
+    @functools.cache
     def parameters(cls) -> list[dataclasses.Field[Any]]:
         """The step's own parameters, then those that it shares with others."""
         return sorted(
@@ -256,41 +255,3 @@ def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     add.__dict__["__signature__"] = inspect.Signature([this, *parameters])
     return add
-
-
-def lower(
-    steps: Sequence[Step], axes: str, shape: Shape, dtype: DType, override: DType | None = None
-) -> tuple[Stage, ...]:
-    """The stages that carry out `steps` on such an image."""
-    source, work = dtype, working_float(dtype)
-    channel_axis = axes.index(CHANNEL) if CHANNEL in axes else None
-    ops: list[Op] = []
-    for step in steps:
-        try:
-            ops += _on_channels(step, step.recipe(axes), shape, channel_axis)
-        except PipelineError as error:
-            raise type(error)(f"{step.name}: {error}") from None
-        dtype = step.result_dtype(dtype, work)
-    result = dtype if override is None else override
-    return stages(ops, source=source, result=result, channel_axis=channel_axis)
-
-
-def _on_channels(step: Step, ops: list[Op], shape: Shape, axis: int | None) -> list[Op]:
-    if not isinstance(step.channels, tuple):
-        return [_with_all_channels(op, shape, axis) for op in ops]
-    if axis is None:
-        raise InvalidValueError("channels is given, but the image has no axis c. Set axes.")
-    if max(step.channels) >= shape[axis]:
-        raise InvalidValueError(
-            f"there is no channel {max(step.channels)}. They run from 0 to {shape[axis] - 1}."
-        )
-    if any(axis in op.reach for op in ops):
-        raise InvalidValueError("a step cannot both choose channels and filter along c.")
-    return [dataclasses.replace(op, channels=frozenset(step.channels)) for op in ops]
-
-
-def _with_all_channels(op: Op, shape: Shape, axis: int | None) -> Op:
-    """A user's function may mix channels, so no tile may part them."""
-    if axis is None or not isinstance(op, Function):
-        return op
-    return dataclasses.replace(op, halo={**op.halo, axis: shape[axis]})

@@ -17,11 +17,11 @@ from pipeline.backends.passes import Dim
 from pipeline.dtypes import Array, DType
 from pipeline.ops import MODES
 
-_compiled: Callable[[Any], Callable[..., Any]] = numba.njit(
-    nogil=True, cache=True, error_model="numpy"
-)
+# Numba's hints lack some options, and describe NumPy's scalars as no Python number.
+_njit: Callable[..., Any] = numba.njit
+_compiled: Callable[[Any], Callable[..., Any]] = _njit(nogil=True, cache=True, error_model="numpy")
 # For what is called once a row: counting references to its arrays would cost more than its work.
-_helper: Callable[[Any], Callable[..., Any]] = numba.njit(
+_helper: Callable[[Any], Callable[..., Any]] = _njit(
     error_model="numpy", _nrt=False, forceinline=True
 )
 

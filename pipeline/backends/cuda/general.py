@@ -17,7 +17,7 @@ _PIXELS = 4
 
 
 def correlation(op: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
-    weights = Table(op.weights[op.window].astype(types.total))
+    weights = Table(op.weights[op.window][_order(op)].astype(types.total))
     return _launch("general", op, dims, types, _PIXELS, weights, scalar(op.cval, types.total))
 
 
@@ -33,10 +33,17 @@ def rank(op: Rank, dims: Sequence[Dim], types: Types) -> Launch:
     return _launch("bisect", op, dims, types, 1, np.int32(op.rank), scalar(op.cval, types.source))
 
 
+def _order(op: Window) -> Any:
+    """The taps in the order in which march.cu adds them: row by row, each through all planes."""
+    if not isinstance(op, Correlation) or len(op.reach) < 3:
+        return slice(None)
+    return np.argsort(np.nonzero(op.window)[sorted(op.reach)[-2]], kind="stable")
+
+
 def _launch(
     template: str, op: Window, dims: Sequence[Dim], types: Types, pixels: int, *own: Any
 ) -> Launch:
-    positions = np.argwhere(op.window.reshape([dim.taps for dim in dims]))
+    positions = np.argwhere(op.window.reshape([dim.taps for dim in dims]))[_order(op)]
     strides = [math.prod(dim.length for dim in dims[axis + 1 :]) for axis in range(len(dims))]
     size = math.prod(dim.out for dim in dims)
     defines: Defines = (("PIXELS", pixels), ("DIMS", len(dims)))

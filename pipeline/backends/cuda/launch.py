@@ -47,9 +47,12 @@ def arithmetic(
 ) -> Array:
     values = cupy.ascontiguousarray(block)
     aligned, count = _is_aligned(values), tally is not None
-    for each in schedule(
-        passes, values.shape, values.dtype, work, dtype, aligned=aligned, count=count
-    ):
+    # A blend holds a device array, which the cache must not keep alive.
+    blends = any(isinstance(each.op, Blend) for each in passes)
+    launches = (schedule if blends else _remembered_schedule)(
+        tuple(passes), values.shape, values.dtype, work, dtype, aligned=aligned, count=count
+    )
+    for each in launches:
         values = _start(each.launch, values, each.shape, each.finish, tally)
     return values
 
@@ -57,8 +60,17 @@ def arithmetic(
 def rank(each: Pass, op: Rank, block: Array) -> Array:
     values = cupy.ascontiguousarray(block)
     shared_bytes = _attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"]
-    launch = ranks.plan(op, dims_of(each), values.dtype, _is_aligned(values), shared_bytes)
+    launch = _remembered_rank(each, op, values.dtype, _is_aligned(values), shared_bytes)
     return _start(launch, values, shape_of(each.box))
+
+
+# Choosing a launch can take as long as running it.
+_remembered_schedule = functools.lru_cache(maxsize=32)(schedule)
+
+
+@functools.lru_cache(maxsize=32)
+def _remembered_rank(each: Pass, op: Rank, dtype: DType, aligned: bool, shared: int) -> Launch:
+    return ranks.plan(op, dims_of(each), dtype, aligned, shared)
 
 
 def _is_aligned(values: Array) -> bool:

@@ -22,11 +22,11 @@ from pipeline.geometry import ceil_div
 from pipeline.ops import Correlation
 
 _MOST_SUM_REGISTERS = 136  # of a thread's 255; the window and the rows in flight need the rest
-_MOST_WINDOW_REGISTERS = 96  # a mask holds its whole row of the window at once
+_MOST_MASK_REGISTERS = 200  # a mask also holds a whole row of its window at once
 _MOST_ROW_HALO = 512  # values
 _MOST_WEIGHT_BYTES = 3600  # weights are kernel arguments, of which there can be 4 KB
 _MOST_FUSED_TAPS = 33
-TRANSPOSE = 1
+_MOST_PLANES = 7
 
 
 class Tiling(NamedTuple):
@@ -41,35 +41,36 @@ def plan(
     """A launch for one correlation, or for a row's line and then a column's; None if none fits."""
     above, x, pitch = as_rows(dims)
     *outer, y = above or [UNIT]
-    planes = math.prod(dim.length for dim in outer)
+    deep = [index for index, dim in enumerate(outer) if dim.taps > 1]
+    z = outer[deep[0]] if deep else UNIT
     fused = len(ops) == 2
     weights = np.concatenate([op.weights.ravel() for op in ops])
     if (
-        any(dim.taps > 1 for dim in outer)
+        (deep and (fused or len(deep) > 1 or z.taps > _MOST_PLANES or 1 in (y.taps, x.taps)))
         or not 0 <= x.before < x.taps
         or weights.size * types.total.itemsize > _MOST_WEIGHT_BYTES
         or (fused and max(x.taps, y.taps) > _MOST_FUSED_TAPS)
     ):
         return None
     in_width, first_column, out_width = x.length * pitch, x.start * pitch, x.out * pitch
-    tiling = _tiling(y.taps, x.taps, pitch, fused, out_width, types)
+    in_step = math.gcd(in_width, first_column, out_width) if aligned else 1
+    tiling = _tiling((z.taps, y.taps, x.taps), pitch, fused, out_width, in_step, types)
     if tiling is None:
         return None
+    planes = math.prod(dim.out for dim in outer)
     strips = ceil_div(out_width, tiling.threads * tiling.values)
     if max(y.length, planes * strips) > MOST_INDEX:
         return None
 
     load = min(tiling.values, WIDEST_ACCESS // types.source.itemsize)
     store = min(tiling.values, WIDEST_ACCESS // types.widest_written)
-    if not aligned or math.gcd(in_width, first_column, out_width) % load:
-        load = 1
-    if out_width % store:
-        store = 1
+    load, store = 1 if in_step % load else load, 1 if out_width % store else store
     if x.taps == 1:
         load = store = min(load, store)
 
     taps = "" if fused else (ops[0].window.ravel() + np.uint8(ord("0"))).tobytes().decode()
     defines = (
+        ("KZ", z.taps),
         ("KY", y.taps),
         ("KX", x.taps),
         ("BEFORE_X", x.before),
@@ -81,44 +82,54 @@ def plan(
         ("ROWS", tiling.rows),
         ("LOAD", load),
         ("STORE", store),
-        ("TRANSPOSE", TRANSPOSE),
     )
+    between = math.prod(dim.length for dim in outer[deep[0] + 1 :]) if deep else 1
 
+    @functools.cache
     def configure(resident: int) -> tuple[int, Sequence[Any]]:
         band_rows = _band_rows(y.out, y.taps, planes * strips, resident)
         bands = ceil_div(y.out, band_rows)
-        rows = (y.length, y.out, y.first)
-        frame = (*rows, in_width, out_width, first_column, strips, bands, band_rows)
+        depth, rows = (z.length, z.out, z.first, between), (y.length, y.out, y.first)
+        frame = (*depth, *rows, in_width, out_width, first_column, strips, bands, band_rows)
         cval = scalar(ops[0].cval, types.total)
-        arguments = (by_value(frame), by_value(weights, types.total), cval)
-        return planes * strips * bands, arguments
+        return planes * strips * bands, (by_value(frame), by_value(weights, types.total), cval)
 
-    label = f"{y.taps}{'and' if fused else 'x'}{x.taps}"
+    label = ("and" if fused else "x").join(str(dim.taps) for dim in (z, y, x)[not deep :])
     return Launch(Kernel("march", label, types, tiling.threads, defines), configure)
 
 
-def _tiling(ky: int, kx: int, pitch: int, fused: bool, width: int, types: Types) -> Tiling | None:
+def _tiling(
+    window: tuple[int, int, int], pitch: int, fused: bool, width: int, step: int, types: Types
+) -> Tiling | None:
+    """Every input row starts at a multiple of `step` values."""
+    kz, ky, kx = window
     words = types.total.itemsize // 4
     halo = (kx - 1) * pitch
+    values = next((v for v in (4 // words, 2, 1) if v * ky * words <= _MOST_SUM_REGISTERS), 0)
     is_mask = not fused and ky > 1 and kx > 1
-    if halo > _MOST_ROW_HALO or (is_mask and halo * words > _MOST_WINDOW_REGISTERS):
-        return None
-    values = next(
-        (v for v in (4, 2, 1) if v * words <= 4 and v * ky * words <= _MOST_SUM_REGISTERS), 0
-    )
-    if not values:
+    if (
+        not values
+        or halo > _MOST_ROW_HALO
+        or (is_mask and (halo + values * ky) * words > _MOST_MASK_REGISTERS)
+    ):
         return None
     work = kx + ky if fused else kx * ky
-    rows = 4 if work <= 50 else 2 if work <= 130 else 1
     threads = 128 if width > 256 * values or halo > 64 else 32
+    if is_mask and work <= 25 and words == types.source.itemsize == 1 and step % 8 == 0:
+        threads, values = max(threads // 2, 32), 8  # bytes cost instructions, not bandwidth
+    if kz > 1:
+        rows = kz
+    elif kx == 1:
+        rows = 8 if values < 4 else 4
+    else:
+        rows = 4 if work <= 81 else 1  # longer loops overflow the instruction cache
+
     strip = threads * values
-    shared_row = (strip + halo + 8) * types.total.itemsize
-    while 2 * rows * shared_row + strip * types.result.itemsize > PLAIN_SHARED_BYTES:
-        rows //= 2
-    return Tiling(threads, values, rows)
+    room = PLAIN_SHARED_BYTES - strip * types.result.itemsize
+    most_rows = room // (2 * (strip + halo + 8) * types.total.itemsize) if kx > 1 else rows
+    return None if kz > most_rows else Tiling(threads, values, min(rows, most_rows))
 
 
-@functools.lru_cache(maxsize=256)
 def _band_rows(rows: int, taps: int, columns: int, resident: int) -> int:
     """Rows for each block. Long bands repeat less of the window; short ones share work evenly."""
 

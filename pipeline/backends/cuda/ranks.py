@@ -1,4 +1,7 @@
-"""Which kernel finds a rank, and how it is tiled. All are exact, so any that fits may be chosen."""
+"""Which kernel finds a rank, and how it is tiled. Tuned on an H100.
+
+All are exact, so any that fits may be chosen.
+"""
 
 import functools
 import itertools
@@ -25,14 +28,14 @@ from pipeline.geometry import Shape, ceil_div
 from pipeline.ops import MODES, Rank
 
 _MOST_NETWORK_REGISTERS = 125  # for the window's values
-_MOST_NETWORK_LINE = 9
+_MOST_NETWORK_LINE = 5
 _MOST_NETWORK_SPAN = 25  # a sparse footprint's length along any axis
 _NETWORK_THREADS = 128
 _NETWORK_BAND = 32  # rows
 _EXTREMUM_THREADS = 128
 _EXTREMUM_PIECE = 2048  # values of a row
-_COLUMN_BYTES = 16
-_TILE_THREADS = 256
+_COLUMN_BYTES = 8
+_TILE_THREADS = 128
 _TILE_MASK_BYTES = 13 * 1024
 
 
@@ -53,10 +56,9 @@ def _network(op: Rank, dims: Sequence[Dim], types: Types) -> Launch | None:
     *outer, y = [UNIT] * (2 - len(above)) + above
     window = op.window.reshape(-1, y.taps, x.taps)
     registers = op.taps * ceil_div(types.source.itemsize, 4)
-    rows = _network_rows(registers)
-    band_rows = max(_NETWORK_BAND, rows)
+    rows = 8 if registers <= 49 else 4  # more would be faster, but slow to compile
     strips = ceil_div(x.out * pitch, _NETWORK_THREADS * (2 if types.source.itemsize <= 2 else 1))
-    bands = ceil_div(y.out, band_rows)
+    bands = ceil_div(y.out, _NETWORK_BAND)
     blocks = math.prod(dim.out for dim in outer) * strips * bands
     if (
         registers > _MOST_NETWORK_REGISTERS
@@ -74,13 +76,9 @@ def _network(op: Rank, dims: Sequence[Dim], types: Types) -> Launch | None:
         ("ROWS", rows),
     )
     y_axis, x_axis, *axes = ((d.length, d.first, d.out, d.taps) for d in (y, x, *outer))
-    frame = by_value((*y_axis, *x_axis, strips, bands, band_rows, *itertools.chain(*axes)))
+    frame = by_value((*y_axis, *x_axis, strips, bands, _NETWORK_BAND, *itertools.chain(*axes)))
     kernel = Kernel("network", f"{op.rank}of{op.taps}", types, _NETWORK_THREADS, defines)
     return Launch.of(kernel, blocks, frame, scalar(op.cval, types.source))
-
-
-def _network_rows(registers: int) -> int:
-    return 8 if registers <= 27 else 4
 
 
 @functools.lru_cache(maxsize=64)
@@ -111,7 +109,6 @@ def _extremum(op: Rank, dims: Sequence[Dim], types: Types, aligned: bool) -> Lau
         if aligned and inner % values == 0:
             pack, across = values, inner // values
         else:
-            values //= 2  # each takes a register of its own on the way in
             across = inner // (32 * values) * 32 + min(inner % (32 * values), 32)
         piece, pieces, shared_bytes = axis.taps, ceil_div(axis.out, axis.taps), 0
         blocks = ceil_div(planes * pieces * across, _EXTREMUM_THREADS)

@@ -5,7 +5,7 @@ them may depend on a block's shape and alignment without changing a bit of the r
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,11 +40,12 @@ def schedule(
     *,
     aligned: bool,
     count: bool,
-) -> Iterator[Scheduled]:
+) -> list[Scheduled]:
     """The launches in order. `aligned` says whether the block starts at a multiple of 16 bytes."""
     rest = list(passes) or [Pass(_IDENTITY, shape, whole(shape))]
     if not passes and source == FLOAT64:
         work = FLOAT64  # a float that is wider than `work` must reach the rounding as it is
+    launches = []
     while rest:
         if isinstance(rest[0].op, Pointwise) and not isinstance(rest[0].op, Affine):
             rest.insert(0, Pass(_IDENTITY, shape, whole(shape)))  # a kernel for it to finish
@@ -63,10 +64,11 @@ def schedule(
             )
             if launch := _launch(rest[:taken], types, aligned):
                 shape = shape_of(rest[taken - 1].box)
-                yield Scheduled(launch, finish, shape)
+                launches.append(Scheduled(launch, finish, shape))
                 rest = following
                 break
         source, aligned = work, True
+    return launches
 
 
 def _are_row_then_column(passes: Sequence[Pass], work: DType) -> bool:

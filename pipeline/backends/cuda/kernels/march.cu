@@ -1,12 +1,14 @@
-// Correlation over planes of contiguous rows: a KY x KX mask, or two lines fused into one pass.
+// Correlation over planes of contiguous rows: a KZ x KY x KX mask, or two lines in one pass.
 //
 // A block marches down a strip of a plane. It fetches rows a batch ahead, converts them once into
 // shared memory, and each thread reads the window of its V outputs from there. The vertical window
 // never exists: a thread keeps KY partial sums for each output, and every new row moves each of
 // them one tap on, so that the multiply-add is also the shift. With KX = 1 no thread needs
-// another's values, and rows stay in registers.
+// another's values, and rows stay in registers. With KZ > 1 a batch is one row from each of the
+// window's planes.
 //
-//   KY, KX, BEFORE_X   the window, and how many of its columns lie left of the pixel
+//   KZ, KY, KX         the window
+//   BEFORE_X           how many of its columns lie left of the pixel
 //   PITCH              values in a pixel (3 for interleaved RGB)
 //   FUSED              the weights are KX for the row and then KY for the column, not a mask
 //   WINDOW_TAPS        for a mask, a string with '1' for each tap that is used
@@ -17,6 +19,7 @@
 constexpr int LEFT = BEFORE_X * PITCH;
 constexpr int RIGHT = (KX - 1 - BEFORE_X) * PITCH;
 constexpr int STRIP = THREADS * V;
+constexpr int DESCENT = KZ > 1 ? 1 : ROWS;  // rows by which a batch moves down
 constexpr int LOADS = V / LOAD;
 constexpr int HALO_LOADS = (LEFT + RIGHT + THREADS - 1) / THREADS;
 
@@ -27,13 +30,15 @@ constexpr int WINDOW = round_up(LEAD + V + RIGHT, SHARED_PACK);
 constexpr int SHARED_ROW = STRIP - V + WINDOW;
 
 // Widths and columns count values, not pixels.
+// The planes are (any, depth, between), with the window's KZ along the depth.
 struct Frame {
+  i64 in_depth, out_depth, first_plane, between;
   i64 in_rows, out_rows, first_row;  // `first_row` is where output row 0 has its first tap
   i64 in_width, out_width, first_column;  // `first_column` is the input under output column 0
   i64 strips, bands, band_rows;
 };
 
-struct Weights { Sum of[FUSED ? KX + KY : KX * KY]; };
+struct Weights { Sum of[FUSED ? KX + KY : KZ * KY * KX]; };
 
 struct Batch {
   Pack<In, LOAD> body[ROWS][LOADS];
@@ -42,15 +47,28 @@ struct Batch {
 
 // The columns that one thread fetches from each row.
 struct Reader {
-  const In* plane;
+  const In* planes[KZ];
+  bool beyond[KZ];  // whether a plane is the constant
   i64 strip;
   int body[LOADS];  // from the strip's start; a thread past its end reads column 0, to no effect
   i64 halo[HALO_LOADS + 1];  // from the row's start; -1 for the constant
   int halo_slot[HALO_LOADS + 1];  // in the shared row; -1 for none
   int width;
 
-  INLINE Reader(const In* plane, const Frame& frame, i64 left, int width)
-      : plane(plane), strip(frame.first_column + left), width(width) {
+  INLINE Reader(const In* in, const Frame& frame, u32 plane, i64 left, int width)
+      : strip(frame.first_column + left), width(width) {
+#pragma unroll
+    for (int z = 0; z < KZ; ++z) {
+      i64 source = plane;
+      beyond[z] = false;
+      if constexpr (KZ > 1) {
+        const u32 between = frame.between, depth = frame.out_depth, layer = plane / between;
+        const i64 index = source_index(frame.first_plane + layer % depth + z, frame.in_depth, MODE);
+        beyond[z] = MODE == CONSTANT && index < 0;
+        source = (layer / depth * frame.in_depth + max(index, i64(0))) * between + plane % between;
+      }
+      planes[z] = in + source * frame.in_rows * frame.in_width;
+    }
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) body[i] = interleaved(i, LOAD) < width ? interleaved(i, LOAD) : 0;
 #pragma unroll
@@ -75,8 +93,12 @@ struct Reader {
 
   INLINE void fetch(Batch& batch, const Frame& frame, int y) const {
     const int rows = frame.in_rows;
-    if (y >= 0 && y + ROWS <= rows) {
-      const In* row = plane + y * frame.in_width;
+    if constexpr (KZ > 1) {
+      const i64 row = max(source_index(y, rows, MODE), 0) * frame.in_width;
+#pragma unroll
+      for (int z = 0; z < KZ; ++z) fetch_row(batch, z, planes[z] + row);
+    } else if (y >= 0 && y + ROWS <= rows) {
+      const In* row = planes[0] + y * frame.in_width;
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) fetch_row(batch, r, row + r * frame.in_width);
     } else {
@@ -84,7 +106,7 @@ struct Reader {
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) sources[r] = max(source_index(y + r, rows, MODE), 0);
 #pragma unroll
-      for (int r = 0; r < ROWS; ++r) fetch_row(batch, r, plane + sources[r] * frame.in_width);
+      for (int r = 0; r < ROWS; ++r) fetch_row(batch, r, planes[0] + sources[r] * frame.in_width);
     }
   }
 
@@ -109,8 +131,9 @@ struct Reader {
   }
 };
 
-// Move the partial sums on by one input row, after which sums[KY - 1] is a finished output row.
-INLINE void advance(Sum (&sums)[KY][V], Sum (&window)[WINDOW], const Weights& weights,
+// Add a row of plane z to the partial sums. The first plane moves them on, and after the last,
+// sums[KY - 1] is a finished output row.
+INLINE void advance(Sum (&sums)[KY][V], Sum (&window)[WINDOW], const Weights& weights, int z,
                     bool outside, Sum cval) {
   const Sum* taps = window + LEAD - LEFT;
   if constexpr (FUSED) {
@@ -135,13 +158,14 @@ INLINE void advance(Sum (&sums)[KY][V], Sum (&window)[WINDOW], const Weights& we
 #pragma unroll
     for (int y = KY - 1; y >= 0; --y) {
 #pragma unroll
-      for (int v = 0; v < V; ++v) sums[y][v] = y ? sums[y - 1][v] : Sum(0);
+      for (int v = 0; v < V && z == 0; ++v) sums[y][v] = y ? sums[y - 1][v] : Sum(0);
 #pragma unroll
       for (int x = 0; x < KX; ++x) {
-        if (WINDOW_TAPS[y * KX + x] != '1') continue;
+        const int tap = (z * KY + y) * KX + x;
+        if (WINDOW_TAPS[tap] != '1') continue;
 #pragma unroll
         for (int v = 0; v < V; ++v)
-          sums[y][v] = multiply_add(weights.of[y * KX + x], taps[v + x * PITCH], sums[y][v]);
+          sums[y][v] = multiply_add(weights.of[tap], taps[v + x * PITCH], sums[y][v]);
       }
     }
   }
@@ -163,8 +187,9 @@ INLINE void write_row(Out* row, const Sum (&sums)[V], const OtherRow& others, in
     for (int j = 0; j < STORE; ++j)
       results[i * STORE + j] = finish(sums[i * STORE + j], constants, blended[j], out_column(i) < width);
   }
-  if constexpr (TRANSPOSE && KX > 1 && STORE == 1 && V > 1) {
-    // Each warp trades its values through shared memory, so that its stores are contiguous.
+  if constexpr (KX > 1 && STORE == 1 && V > 1 && sizeof(Out) >= 4) {
+    // Each warp trades its values through shared memory, so that its stores are contiguous. For
+    // narrower types that costs more than it saves.
     __shared__ __align__(16) Out staged[STRIP];
     constexpr int PACK = smaller(V, 16 / sizeof(Out));
     __syncwarp();
@@ -185,6 +210,7 @@ INLINE void write_row(Out* row, const Sum (&sums)[V], const OtherRow& others, in
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const Frame frame, const Weights weights, const Sum cval) {
+  static_assert(KZ == 1 || ROWS == KZ, "a batch is a row of each plane");
   static_assert(KX > 1 || LOAD == STORE, "in registers, a thread writes the columns that it read");
   // Two batches, so that one barrier for each is enough.
   __shared__ __align__(16) Sum shared[KX > 1 ? 2 : 1][ROWS][KX > 1 ? SHARED_ROW : 1];
@@ -197,7 +223,7 @@ NAME(ARRAYS, const Frame frame, const Weights weights, const Sum cval) {
   const int steps = min(frame.band_rows, frame.out_rows - top) + KY - 1;
   const int first_row = frame.first_row + top;
 
-  const Reader reader(in + plane * frame.in_rows * frame.in_width, frame, left, width);
+  const Reader reader(in, frame, plane, left, width);
   const auto width_at = [&](int step) { return step >= KY - 1 && step < steps ? width : 0; };
   i64 out_row = (plane * frame.out_rows + top - (KY - 1)) * frame.out_width + left;
   Finisher finish;
@@ -206,21 +232,21 @@ NAME(ARRAYS, const Frame frame, const Weights weights, const Sum cval) {
   reader.fetch(next, frame, first_row);
 
 #pragma unroll 1
-  for (int step = 0, side = 0; step < steps; step += ROWS, side ^= 1) {
+  for (int step = 0, side = 0; step < steps; step += DESCENT, side ^= 1) {
     const Batch batch = next;
     if constexpr (KX > 1) {
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) reader.share(batch, r, shared[side][r], cval);
     }
-    OtherRow others[ROWS] = {};
+    OtherRow others[DESCENT] = {};
 #pragma unroll
-    for (int r = 0; r < ROWS * BLENDS; ++r) {
+    for (int r = 0; r < DESCENT * BLENDS; ++r) {
 #pragma unroll
       for (int i = 0; i < V / STORE; ++i)
         if (out_column(i) < width_at(step + r))
           others[r][i].load(other + out_row + r * frame.out_width + out_column(i));
     }
-    if (step + ROWS < steps) reader.fetch(next, frame, first_row + step + ROWS);
+    if (step + DESCENT < steps) reader.fetch(next, frame, first_row + step + DESCENT);
     if constexpr (KX > 1) __syncthreads();
 
 #pragma unroll
@@ -237,9 +263,11 @@ NAME(ARRAYS, const Frame frame, const Weights weights, const Sum cval) {
 #pragma unroll
         for (int i = 0; i < LOADS; ++i) batch.body[r][i].unpack(window + i * LOAD);
       }
-      const bool outside = MODE == CONSTANT && u32(first_row + step + r) >= u32(frame.in_rows);
-      advance(sums, window, weights, outside, cval);
-      write_row(out + out_row, sums[KY - 1], others[r], width_at(step + r), finish, constants);
+      const int z = KZ > 1 ? r : 0, down = r - z;
+      const bool outside = MODE == CONSTANT && u32(first_row + step + down) >= u32(frame.in_rows);
+      advance(sums, window, weights, z, outside || reader.beyond[z], cval);
+      if (z < KZ - 1) continue;
+      write_row(out + out_row, sums[KY - 1], others[down], width_at(step + down), finish, constants);
       out_row += frame.out_width;
     }
   }
