@@ -194,7 +194,7 @@ def test_info(cli):
 
 
 def test_filters_lists_parameters_with_their_defaults(cli):
-    assert "gaussian(sigma, order=0, truncate=4.0," in cli("filters")[1]
+    assert "gaussian(sigma, order=0, truncate=4," in cli("filters")[1]
 
 
 def test_the_demo_leaves_a_picture_with_less_noise_on_the_right(cli):

@@ -1,6 +1,5 @@
 """The commands that only look."""
 
-import dataclasses
 import inspect
 import math
 import platform
@@ -48,14 +47,8 @@ def info(arguments: Namespace) -> int:
 
 def filters(arguments: Namespace) -> int:
     """list the steps and their parameters"""
-    for name, step in catalogue().items():
-        parameters = [
-            field.name
-            if field.default in (dataclasses.MISSING, None)
-            else f"{field.name}={field.default}"
-            for field in step.parameters()
-        ]
-        print(f"{name}({', '.join(parameters)})")
+    for step in catalogue().values():
+        print(step.usage())
         print(
             textwrap.indent((inspect.getdoc(step) or "").replace("\n\n", "\n"), "    "), end="\n\n"
         )

@@ -100,6 +100,16 @@ class Step(abc.ABC):
         )
 
     @classmethod
+    def usage(cls, *, shared: bool = True) -> str:
+        """The name and parameters, with their defaults."""
+        parameters = [
+            f.name if f.default in (dataclasses.MISSING, None) else f"{f.name}={_text(f.default)}"
+            for f in cls.parameters()
+            if shared or f.name not in _SHARED
+        ]
+        return f"{cls.name}({', '.join(parameters)})"
+
+    @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:
         known = [field.name for field in cls.parameters()]
         for key in given:

@@ -14,7 +14,7 @@ __device__ __noinline__ Sum sum_at_edge(const In* __restrict__ in, const Axes ax
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const Sum* __restrict__ weights,
      const Sum cval) {
   const Taps taps{positions, offsets, count, mode};

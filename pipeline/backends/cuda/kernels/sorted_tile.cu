@@ -77,7 +77,7 @@ template <int T, int K> INLINE void write_masks(u32* masks, int position) {
   if (threadIdx.x % 32 < T) masks[threadIdx.x % 32] = mine;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
 NAME(ARRAYS, const Frame frame, const int rank, const Mode mode, const In cval) {
   extern __shared__ __align__(16) u8 memory[];
   Entry* list = reinterpret_cast<Entry*>(memory);

@@ -1,0 +1,35 @@
+"""The manual's examples run, and its generated page is fresh."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+from conftest import ROOT
+
+
+def python_in(page):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+def test_the_filter_reference_is_fresh():
+    page = runpy.run_path(ROOT / "docs/make_reference.py")["page"]()
+    assert page == (ROOT / "docs/filters.md").read_text(encoding="utf-8")
+    assert all((ROOT / "docs" / path).exists() for path in re.findall(r"images/\S+?\.png", page))
+
+
+def test_the_python_page_runs(tmp_path):
+    subprocess.run([sys.executable, "-c", python_in("python.md")], cwd=tmp_path, check=True)
+    assert (tmp_path / "edges.zarr").is_dir()
+
+
+def test_the_guide_adds_a_filter_that_works():
+    script = f"""
+from pipeline.filters.rank import *
+from pipeline.filters.rank import _Sized
+{python_in("adding-a-filter.md")}
+import pipeline as pl
+print(pl.apply(np.array([1, 1, 5, 2, 2], "uint8"), "morphological_gradient:size=3").tolist())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"[0, 4, 4, 3, 0]"
