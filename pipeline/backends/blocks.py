@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.backends.evaluate import Backend, Evaluator
 from pipeline.dtypes import Array, is_cupy, namespace
 from pipeline.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
+from pipeline.heap import reuse_freed_memory
 from pipeline.ops import Function, Op, Rank
 from pipeline.stages import Stage
 
@@ -43,6 +44,7 @@ def filter_block(
     if device == "cpu":
         from pipeline.backends import cpu
 
+        reuse_freed_memory()
         return _filter(cpu, stage, block, want, first_channel, count, in_pieces=True)
 
     from pipeline.backends.cuda import launch
