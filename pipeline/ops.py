@@ -161,8 +161,17 @@ class Rank(Window):
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
         """It also compares in this dtype, which is the input's own if that can be."""
-        fits = self.mode != "constant" or dtype.kind == "f" or holds(dtype, self.cval)
+        fits = self.mode != "constant" or dtype.kind == "f" or self._saturates(dtype)
         return dtype if fits and dtype != np.float16 else work
+
+    def _saturates(self, dtype: DType) -> bool:
+        """Whether the integer that is nearest to `cval` gives the same result."""
+        limits = np.iinfo(dtype)
+        never_wins = {"min": self.cval >= limits.max, "max": self.cval <= limits.min, None: False}
+        centred = all(0 <= b < n for b, n in zip(self.before, self.window.shape, strict=True))
+        if centred and self.window[self.before] and never_wins[self.extreme]:
+            return True
+        return holds(dtype, self.cval) or self.cval == float(limits.max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,6 +248,8 @@ class Function(Op):
     function: Callable[[Array], Array]
     halo: Mapping[int, int]
     dtype: DType | None
+    # The channel axis, and the channels that the function sees but may not change.
+    spared: tuple[int, tuple[int, ...]] | None = None
 
     @property
     def reach(self) -> Mapping[int, int]:

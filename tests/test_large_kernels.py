@@ -89,3 +89,12 @@ def test_very_wide_gaussians(device, sigma):
     image[1, 2000] = np.nan
     for view, along in ((image, "x"), (np.repeat(image, 7, 0).T, "y")):
         check(device, view, {"gaussian": {"sigma": sigma, "along": along}})
+
+
+def test_tiny_weights_do_not_pass_for_a_separable_mask(device):
+    image, weights = generate.image((20, 20), "float64"), generate.mask((7, 7))
+    usual, tiny = (
+        pl.apply(image, {"correlate": {"weights": weights * scale}}, device=device) / scale
+        for scale in (1, 2**-40)
+    )
+    np.testing.assert_allclose(tiny, usual)

@@ -127,3 +127,16 @@ def test_a_network_is_right_for_every_input_of_zeros_and_ones(rank):
         values.append(pick(values[of[0]], values[of[1]]) if pick else inputs[:, of[0], of[2]])
     for y, node in enumerate(net.outputs):
         assert np.array_equal(values[node], inputs[:, y : y + 3].sum(axis=(1, 2)) >= 9 - rank)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ("minimum:size=3,mode=constant,cval=inf", [2**60 + 1] * 3),
+        ("maximum:size=3,mode=constant,cval=-inf", [2**60 + 1] * 3),
+        (f"median:size=3,mode=constant,cval={2**63 - 1}", [2**60 + 1] * 3),
+        (f"maximum:size=3,mode=constant,cval={2**63 - 1}", [2**63 - 1, 2**60 + 1, 2**63 - 1]),
+    ],
+)
+def test_an_edge_constant_at_the_limit_keeps_large_integers_exact(device, step, expected):
+    assert pl.apply(np.full(3, 2**60 + 1), step, device=device).tolist() == expected

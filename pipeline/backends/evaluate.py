@@ -105,9 +105,13 @@ class Evaluator:
     def _call(self, op: Function, block: Array, box: Box) -> Array:
         """`block` is a copy, so the function may write to it."""
         name = getattr(op.function, "__name__", "the function")
+        spared = (*(slice(None),) * op.spared[0], list(op.spared[1])) if op.spared else None
+        kept = None if spared is None else block[spared]
         try:
             result = op.function(block)
         except Exception as error:
+            if isinstance(error, MemoryError) and is_cupy(block):
+                raise  # a smaller block may do
             hint = ' It got a CuPy array; device="cpu" gives it NumPy.' if is_cupy(block) else ""
             raise RunError(
                 f"map: {name} raised {type(error).__name__}: {brief(error)}.{hint}"
@@ -122,4 +126,8 @@ class Evaluator:
         if result.shape != block.shape:
             raise RunError(f"map: {name} got shape {block.shape} and returned {result.shape}.")
         with np.errstate(over="ignore"):
-            return result[slices(box)].astype(op.dtype_after(block.dtype, self.work), order="C")
+            dtype = op.dtype_after(block.dtype, self.work)
+            if spared is not None:
+                result = result.astype(dtype)
+                result[spared] = kept
+            return result[slices(box)].astype(dtype, order="C")

@@ -33,7 +33,12 @@ def padded(op: Window, values: Array, box: Box, dtype: DType) -> Array:
 
 
 def scalar(value: float, dtype: DType) -> np.generic:
-    """`value` in `dtype`. An edge constant that a mode does not use need not fit."""
+    """`value` in `dtype`, or the nearest that it holds."""
+    if dtype.kind != "f" and value == value:
+        saturated: np.generic = dtype.type(
+            min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
+        )
+        return saturated
     with np.errstate(all="ignore"):
         result: np.generic = np.float64(value).astype(dtype)
     return result

@@ -108,10 +108,11 @@ def _as_lines(whole: Correlation) -> list[Op]:
         lines[axis], lines[last] = lines[axis] / size, lines[last] * (size / weights[peak])
     product = functools.reduce(np.multiply, lines.values())
     cval = whole.cval if whole.mode == "constant" else 0.0
+    scale = min(max(1.0, abs(weights.sum())), np.abs(weights).sum())
     if (
         not math.isfinite(cval)
         or not np.array_equal(product != 0, whole.window)
-        or np.abs(product - weights).sum() > _SEPARABLE_WITHIN * max(1.0, abs(weights.sum()))
+        or np.abs(product - weights).sum() > _SEPARABLE_WITHIN * scale
     ):
         return []
     ops: list[Op] = []

@@ -73,20 +73,24 @@ def _lower(
 
 def _on_channels(step: Step, ops: list[Op], shape: Shape, axis: int | None) -> list[Op]:
     if not isinstance(step.channels, tuple):
-        return [_with_all_channels(op, shape, axis) for op in ops]
+        return [_with_all_channels(op, shape, axis, None) for op in ops]
     if axis is None:
         raise InvalidValueError("channels is given, but the image has no axis c. Set axes.")
     if max(step.channels) >= shape[axis]:
         raise InvalidValueError(
             f"there is no channel {max(step.channels)}. They run from 0 to {shape[axis] - 1}."
         )
+    if isinstance(ops[0] if ops else None, Function):
+        return [_with_all_channels(op, shape, axis, step.channels) for op in ops]
     if any(axis in op.reach for op in ops):
         raise InvalidValueError("a step cannot both choose channels and filter along c.")
     return [dataclasses.replace(op, channels=frozenset(step.channels)) for op in ops]
 
 
-def _with_all_channels(op: Op, shape: Shape, axis: int | None) -> Op:
+def _with_all_channels(op: Op, shape: Shape, axis: int | None, chosen: Sequence[int] | None) -> Op:
     """A user's function may mix channels, so no tile may part them."""
     if axis is None or not isinstance(op, Function):
         return op
-    return dataclasses.replace(op, halo={**op.halo, axis: shape[axis]})
+    others = () if chosen is None else tuple(c for c in range(shape[axis]) if c not in chosen)
+    spared = (axis, others) if others else None
+    return dataclasses.replace(op, halo={**op.halo, axis: shape[axis]}, spared=spared)

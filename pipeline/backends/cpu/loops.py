@@ -1,29 +1,19 @@
 """The compiled loops of the CPU back end.
 
-There is no fast-math, so a loop's vector body and its scalar tail give the same bits. They are in
-one file because Numba's disk cache does not notice a change in another.
+There is no fast-math, so a loop's vector body and its scalar tail give the same bits.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import numba
 import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
+from pipeline.backends.cpu.compiling import compiled, helper
 from pipeline.backends.cpu.vectors import SELECT_BYTES, copy, select, weighted_sum
 from pipeline.backends.passes import Dim
 from pipeline.dtypes import Array, DType
 from pipeline.ops import MODES
-
-# Numba's hints lack some options, and describe NumPy's scalars as no Python number.
-_njit: Callable[..., Any] = numba.njit
-_compiled: Callable[[Any], Callable[..., Any]] = _njit(nogil=True, cache=True, error_model="numpy")
-# For what is called once a row: counting references to its arrays would cost more than its work.
-_helper: Callable[[Any], Callable[..., Any]] = _njit(
-    error_model="numpy", _nrt=False, forceinline=True
-)
 
 _MIRROR, _NEAREST, _CONSTANT, _WRAP = map(MODES.index, ("mirror", "nearest", "constant", "wrap"))
 _LENGTH, _START, _OUT, _TAPS, _BEFORE = range(5)  # the fields of a `Dim`
@@ -38,7 +28,7 @@ def plain(values: Array, dtype: DType) -> Array:
         return np.require(values, dtype, ("C", "A", "W"))
 
 
-@_helper
+@helper
 def _source_index(index: int, length: int, mode: int) -> int:
     """Where `index` lands on an axis of `length`; -1 for the constant."""
     if 0 <= index < length:
@@ -54,7 +44,7 @@ def _source_index(index: int, length: int, mode: int) -> int:
     return index if index < length else last - index
 
 
-@_helper
+@helper
 def _source_row(above: Array, out_row: int, tap_row: int, mode: int) -> int:
     """The input row that a row of the window reads for an output row; -1 for the constant."""
     row, stride = 0, 1
@@ -70,7 +60,7 @@ def _source_row(above: Array, out_row: int, tap_row: int, mode: int) -> int:
     return row
 
 
-@_helper
+@helper
 def _corner_row(above: Array, out_row: int, mode: int) -> int:
     """The input row under the first row of the window, if all of its rows are inside; else -1."""
     rest = out_row
@@ -82,7 +72,7 @@ def _corner_row(above: Array, out_row: int, mode: int) -> int:
     return int(_source_row(above, out_row, np.int64(0), mode))
 
 
-@_helper
+@helper
 def _pad_row(
     source: Array,
     row: int,
@@ -111,7 +101,7 @@ def _pad_row(
             )
 
 
-@_compiled
+@compiled
 def correlate(
     source: Array,
     result: Array,
@@ -167,25 +157,25 @@ def correlate(
                     weighted_sum(target, taps, weights, at, 0)
 
 
-@_compiled
+@compiled
 def affine(source: Array, result: Array, scale: float, offset: float) -> None:
     for i in range(len(source)):
         result[i] = source[i] * scale + offset
 
 
-@_compiled
+@compiled
 def _sum(x: Array, other: Array, result: Array, a: float, b: float) -> None:
     for i in range(len(x)):
         result[i] = a * x[i] + b * other[i]
 
 
-@_compiled
+@compiled
 def _length(x: Array, other: Array, result: Array, a: float, b: float) -> None:
     for i in range(len(x)):
         result[i] = np.sqrt(np.float64(x[i]) * x[i] + np.float64(other[i]) * other[i])
 
 
-@_compiled
+@compiled
 def _root(x: Array, other: Array, result: Array, a: float, b: float) -> None:
     for i in range(len(x)):
         square = x[i] - other[i] * other[i]
@@ -195,7 +185,7 @@ def _root(x: Array, other: Array, result: Array, a: float, b: float) -> None:
 BLENDS = {"sum": _sum, "length": _length, "root": _root}
 
 
-@_compiled
+@compiled
 def log_weights(differences: Array, result: Array, log_weight: float, scale: float) -> None:
     floor = np.float32(-80)  # below it, exp gives subnormals, which are slow and count for nothing
     for i in range(len(result)):
@@ -204,7 +194,7 @@ def log_weights(differences: Array, result: Array, log_weight: float, scale: flo
         result[i] = floor if value < floor else value
 
 
-@_compiled
+@compiled
 def add_weighted(differences: Array, weights: Array, shift: Array, mass: Array) -> None:
     floor = np.float32(1e-34)
     for i in range(len(shift)):
@@ -213,7 +203,7 @@ def add_weighted(differences: Array, weights: Array, shift: Array, mass: Array) 
         mass[i] += weight
 
 
-@_compiled
+@compiled
 def round_to_integers(
     source: Array, result: Array, low: int, high: int, lowest: float, too_high: float
 ) -> tuple[int, int]:
@@ -236,7 +226,7 @@ def round_to_integers(
 def network_loop(program: str, pixels: int) -> Callable[..., None]:
     """A loop that runs a selection network (see `select`) for `pixels` rows at a time."""
 
-    @_compiled
+    @compiled
     def run(
         source: Array,
         result: Array,
@@ -299,7 +289,7 @@ def padded_rows(rows: int, along: Dim, pitch: int, dtype: DType) -> Array:
     return np.zeros((rows, width), dtype)
 
 
-@_compiled
+@compiled
 def slide_histogram(
     keys: Array,
     found: Array,

@@ -2,8 +2,6 @@
 
 Numba's own vectoriser cannot keep sums across a loop over taps. These take raw addresses, in arrays
 of int64, and the caller sees to it that all they touch exists.
-
-Numba's disk cache watches only loops.py, which calls these. After a change here, touch that file.
 """
 
 import json
