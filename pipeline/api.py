@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 A = TypeVar("A")
 MOST_WORKERS = 1024
+_WORTH_OVERLAPPING = 2**28  # bytes
 
 
 def open(
@@ -87,16 +88,18 @@ def _at_once(image: Image, device: DeviceChoice, dtype: DTypeLike | None) -> Any
     stages = image._stages(dtype)
     choice = image._device(device)
     backend = "gpu" if source.on_gpu else local_device(choice)
-    pixels = source.pixels
-    try:
-        for stage in stages:
-            pixels, _ = filter_block(stage, pixels, backend)
-        return pixels
-    except DeviceMemoryError:
-        if source.on_gpu:
-            raise
-    # Too large for the GPU in one piece. Tiles give the same pixels.
-    return execute.compute(source, image._plan(None, backend, dtype, None, None), None)
+    # A large array takes longer to copy than to filter, so its copies are made to overlap.
+    if source.on_gpu or backend == "cpu" or source.pixels.nbytes < _WORTH_OVERLAPPING:
+        pixels = source.pixels
+        try:
+            for stage in stages:
+                pixels, _ = filter_block(stage, pixels, backend)
+            return pixels
+        except DeviceMemoryError:
+            if source.on_gpu:
+                raise
+    plan = image._plan(None, backend, dtype, None, None, every_gpu=False)
+    return execute.compute(source, plan, None)
 
 
 def cluster(

@@ -89,6 +89,46 @@ def pieces(box: Box, shape: Sequence[int]) -> Iterator[Box]:
     return itertools.product(*spans)
 
 
+def cells(box: Box, shape: Sequence[int]) -> Iterator[Box]:
+    """`box` cut along the lines of a grid of `shape` that starts at the image's corner."""
+    return itertools.product(*map(cut_at_multiples, box, shape))
+
+
+def cut_at_multiples(span: range, step: int) -> list[range]:
+    if not span:
+        return []
+    edges = [span.start, *range((span.start // step + 1) * step, span.stop, step), span.stop]
+    return [range(*pair) for pair in itertools.pairwise(edges)]
+
+
+def cell_index(cell: Box, shape: Sequence[int]) -> Shape:
+    return tuple(span.start // step for span, step in zip(cell, shape, strict=True))
+
+
+def folded(cell: Box, shape: Shape) -> Box:
+    """`cell`, moved by whole multiples of `shape` to lie within it."""
+    return tuple(
+        range(span.start % step, span.start % step + len(span))
+        for span, step in zip(cell, shape, strict=True)
+    )
+
+
+def box_text(box: Box) -> str:
+    return f"[{', '.join(f'{span.start}:{span.stop}' for span in box)}]"
+
+
+def grown(unit: Sequence[int], shape: Shape, size: int) -> Shape:
+    """The multiple of `unit` with up to `size` elements that has the longest rows in `shape`."""
+    piece = list(unit)
+    for axis in reversed(range(len(shape))):
+        most = max(ceil_div(shape[axis], unit[axis]), 1)
+        fitting = max(size // math.prod(map(min, piece, (max(n, 1) for n in shape))), 1)
+        piece[axis] *= ceil_div(most, ceil_div(most, fitting))  # in even pieces
+        if piece[axis] < shape[axis]:
+            break
+    return tuple(piece)
+
+
 def within(box: Box, outer: Box) -> Box:
     """`box`, counted from the corner of `outer`."""
     return tuple(

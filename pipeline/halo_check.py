@@ -23,22 +23,21 @@ def sample_box(shape: Shape, axes: str, halo: Mapping[int, int]) -> Box:
     return tuple(box)
 
 
-def varied(sample: Array) -> Array:
-    """`sample`, or noise if it is blank: no halo is too narrow for a flat image."""
+def trials(sample: Array) -> tuple[Array, Array]:
+    """`sample`, and noise in its range: no halo is too narrow where an image is flat."""
     finite = sample[np.isfinite(sample)]
-    if finite.size and finite.min() < finite.max():
-        return sample
-    noise = np.random.default_rng(0).uniform(0, 100, sample.shape)
-    return (noise + finite.max(initial=0)).astype(sample.dtype)
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    noise = np.random.default_rng(0).uniform(low, high if high > low else low + 100, sample.shape)
+    return sample, noise.astype(sample.dtype)
 
 
-def compare(compute: Callable[[Shape], Array], shape: Shape, axes: str) -> None:
+def compare(compute: Callable[..., Array], shape: Shape, axes: str) -> None:
     """`compute` filters the sample in tiles of the given shape."""
-    whole = compute(shape)
+    whole = compute(tile=shape)
     allowed = _TOLERANCE * np.abs(whole[np.isfinite(whole)]).max(initial=0)
     for axis, letter in enumerate(axes):
         tile = tuple(ceil_div(n, 2) if other == axis else n for other, n in enumerate(shape))
-        wrong = ~np.isclose(compute(tile), whole, rtol=0, atol=allowed, equal_nan=True)
+        wrong = ~np.isclose(compute(tile=tile), whole, rtol=0, atol=allowed, equal_nan=True)
         if wrong.any():
             raise InvalidValueError(
                 f"map: the halo is too narrow along {letter}. Cutting a sample in two there "

@@ -1,30 +1,33 @@
 """The lazy image that steps are added to."""
 
 import dataclasses
+import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pipeline import dtypes, halo_check, values
-from pipeline.errors import InvalidValueError
+from pipeline.errors import InvalidTypeError, InvalidValueError
 from pipeline.filters import Map, Step, StepMethods, lower
 from pipeline.geometry import Shape, slices, within
-from pipeline.plan import Plan, make_plan
+from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
 from pipeline.runtime import execute, graph, workers
 from pipeline.runtime.execute import OnProgress, Report
 from pipeline.runtime.workers import DeviceChoice
-from pipeline.stages import Stage
-from pipeline.storage import Layout, Output, Source, output_layout
+from pipeline.stages import Chain, Stage
+from pipeline.storage import Layout, Output, Source, is_dask, output_layout
 from pipeline.text import shape_text
 
 if TYPE_CHECKING:
     import dask.array
 
 Lengths = int | Sequence[int] | str
+_WORTH_EVERY_GPU = 2**26  # pixels; starting up a GPU takes longer than filtering fewer
 
 
 def refuse_unbuilt(**options: object) -> None:
@@ -46,6 +49,8 @@ class Image(StepMethods):
     device: "auto" takes the GPU if every worker has one that works; "gpu" fails if not; "cpu".
     dtype: the result's dtype, in place of the chain's.
     tile: the tiles' shape, in place of the planner's. It cannot change a pixel.
+    route: where a tile gets its halo. "overlap" is from the other tiles, through `map_overlap`;
+        "own-halo" is from the input; "auto" is the faster. It cannot change a pixel either.
     memory: the host memory that a worker's tiles may take, such as "8GB".
     """
 
@@ -89,6 +94,7 @@ class Image(StepMethods):
         edge. If the function looks no further than that, it is as if it got the whole image.
 
         dtype: the chain's dtype from here on.
+        channels: those that take the function's result. It sees the others too.
         check: try it now on a sample, whole and in tiles, and refuse a halo that leaves seams.
             True does so on the device "auto"; you can name another.
         """
@@ -105,12 +111,14 @@ class Image(StepMethods):
         dtype: DTypeLike | None = None,
         chunks: Lengths | None = None,
         shards: Lengths | None = None,
+        codec: str | None = None,
         tile: Lengths | None = None,
+        route: RouteChoice = "auto",
         memory: int | str | None = None,
     ) -> Plan:
-        """The halo, tiles, memory and device that `save` would use with these options."""
-        layout = self._layout(dtype, chunks, shards, None)
-        return self._plan(workers.current_client(), device, dtype, tile, memory, layout)
+        """The halo, tiles, route, memory and device that `save` would use with these options."""
+        layout = self._layout(dtype, chunks, shards, codec)
+        return self._plan(workers.current_client(), device, dtype, tile, memory, route, layout)
 
     def to_dask(
         self,
@@ -121,8 +129,8 @@ class Image(StepMethods):
         memory: int | str | None = None,
     ) -> "dask.array.Array":
         """The result as a lazy Dask array. Its blocks are NumPy, unless the input's were CuPy."""
-        plan = self._plan(workers.current_client(), device, dtype, tile, memory)
-        lazy: dask.array.Array = graph.build(self._source.to_dask(plan._grid), plan)
+        plan = self._plan(workers.current_client(), device, dtype, tile, memory, lazy=True)
+        lazy: dask.array.Array = graph.lazy_result(self._source, plan)
         return lazy
 
     def compute(
@@ -131,12 +139,21 @@ class Image(StepMethods):
         device: DeviceChoice = "auto",
         dtype: DTypeLike | None = None,
         tile: Lengths | None = None,
+        route: RouteChoice = "auto",
         memory: int | str | None = None,
+        out: NDArray[Any] | None = None,
     ) -> NDArray[Any]:
-        """The result as a NumPy array."""
+        """The result as a NumPy array.
+
+        out: an array of the result's shape and dtype to put it in. A GPU copies straight from a
+            pinned input and into a pinned `out`.
+        """
+        if out is not None:
+            self._check_out(out, self._stages(dtype)[-1].dtype)
         client = workers.current_client()
-        plan = self._plan(client, device, dtype, tile, memory)
-        return np.asarray(execute.compute(self._source, plan, client))
+        plan = self._plan(client, device, dtype, tile, memory, route)
+        result: NDArray[Any] = execute.compute(self._source, plan, client, out)
+        return result
 
     def save(
         self,
@@ -148,6 +165,7 @@ class Image(StepMethods):
         codec: str | None = None,
         device: DeviceChoice = "auto",
         tile: Lengths | None = None,
+        route: RouteChoice = "auto",
         memory: int | str | None = None,
         overwrite: bool = False,
         resume: bool = False,
@@ -165,13 +183,21 @@ class Image(StepMethods):
         place = Output(output, self._source.paths(), overwrite=values.flag(overwrite, "overwrite"))
         layout = self._layout(dtype, chunks, shards, codec)
         client = workers.current_client()
-        plan = self._plan(client, device, dtype, tile, memory, layout)
+        plan = self._plan(client, device, dtype, tile, memory, route, layout)
         return execute.save(self._source, plan, place, layout, client, progress)
 
     def _then(self, step: Step) -> Self:
         longer = dataclasses.replace(self, _steps=(*self._steps, step))
         longer._stages()  # a step that does not suit the image fails here, not at the end
         return longer
+
+    def _check_out(self, out: object, dtype: dtypes.DType) -> None:
+        if not isinstance(out, np.ndarray):
+            raise InvalidTypeError(f"out must be a NumPy array, not a {type(out).__name__}.")
+        if (out.shape, out.dtype) != (self.shape, dtype) or not out.flags.writeable:
+            raise InvalidValueError(f"out must be a writable {shape_text(self.shape)} {dtype}.")
+        if any(np.may_share_memory(out, array) for array in self._source.host_arrays()):
+            raise InvalidValueError("out shares memory with the input, which halos are read from.")
 
     def _check_halo(self, step: Map, device: DeviceChoice) -> None:
         halo = step.spread("halo", self._axes, 0)
@@ -184,12 +210,10 @@ class Image(StepMethods):
         )
         nearby = dataclasses.replace(self, _source=self._source.part(around))
         sample = nearby.compute(device=device, dtype=work)[slices(within(box, around))]
-        trial = Image(Source(halo_check.varied(sample)), self._axes)._then(step)
-        halo_check.compare(
-            lambda tile: trial.compute(device=device, dtype="float64", tile=tile),
-            sample.shape,
-            self._axes,
-        )
+        for pixels in halo_check.trials(sample):
+            trial = Image(Source(pixels), self._axes)._then(step)
+            in_tiles = functools.partial(trial.compute, device=device, dtype="float64")
+            halo_check.compare(in_tiles, sample.shape, self._axes)
 
     def _stages(self, dtype: DTypeLike | None = None) -> tuple[Stage, ...]:
         override = None if dtype is None else dtypes.supported(dtype)
@@ -220,24 +244,40 @@ class Image(StepMethods):
         dtype: DTypeLike | None,
         tile: object,
         memory: object,
+        route: object = "auto",
         layout: Layout | None = None,
+        *,
+        lazy: bool = False,
+        every_gpu: bool = True,
     ) -> Plan:
         source = self._source
-        return make_plan(
-            shape=self.shape,
-            source_dtype=source.dtype,
-            axes=self._axes,
-            steps=[str(step) for step in self._steps],
-            stages=self._stages(dtype),
-            tile=None if tile is None else values.lengths(tile, "tile", len(self.shape)),
-            resources=workers.resources(
+        by_dask = lazy or is_dask(source.pixels)
+        route = values.choice(ROUTES)(route, "route")
+        if by_dask and route == "own-halo":
+            raise InvalidValueError("A Dask array gets its halos by the route overlap only.")
+        tiles = None if tile is None else values.lengths(tile, "tile", len(self.shape))
+        large = math.prod(self.shape) >= _WORTH_EVERY_GPU
+        problem = Problem(
+            Chain(self._stages(dtype), self.shape, source.dtype),
+            workers.resources(
                 client,
                 self._device(device),
                 None if memory is None else values.byte_count(memory, "memory"),
+                every_gpu=every_gpu and large and not (by_dask or source.on_gpu),
             ),
-            read_unit=source.layout.chunks if source.layout else None,
-            write_unit=layout.unit if layout else None,
+            read_chunk=source.reader.chunks if source.reader else None,
             write_chunk=layout.chunks if layout else None,
+            write_unit=layout.unit if layout else None,
+            plain_zstd=bool(layout and layout.is_plain_zstd),
+            by_dask=by_dask,
+        )
+        return make_plan(
+            problem,
+            axes=self._axes,
+            steps=[str(step) for step in self._steps],
+            route=cast(RouteChoice, route),
+            tile=tiles,
             blocks=None if layout else source.blocks,
+            one_graph=lazy,
             notes=self._notes,
         )

@@ -12,9 +12,9 @@ from pipeline.axes import letters
 from pipeline.errors import InvalidValueError, NotFoundError, PipelineError, suggest
 from pipeline.filters import Step, parse_steps
 from pipeline.image import Image, refuse_unbuilt
-from pipeline.plan import Plan
+from pipeline.plan import ROUTES, Plan
 from pipeline.runtime.execute import OnProgress, Report
-from pipeline.runtime.workers import read_device
+from pipeline.runtime.workers import is_scheduler_file, read_device
 from pipeline.storage import Output, as_local_path, read_codec
 
 _MOST_BYTES = 2**20
@@ -34,12 +34,16 @@ def _text(value: Any, name: str) -> str:
 def _cluster(value: Any, name: str) -> str:
     """A word that is no address is a slip, and must not be looked up as a host's name."""
     text = _text(value, name)
-    if ":" in text:
+    if ":" in text or is_scheduler_file(text):
         return text
+    if text.lower() == "mpi":
+        raise InvalidValueError("The cluster mpi can only be given as --cluster mpi.")
     try:
         return str(values.choice(("local", "none"))(text, name))
     except InvalidValueError as error:
-        raise InvalidValueError(f"{error} A scheduler's address is like tcp://host:8786.") from None
+        raise InvalidValueError(
+            f"{error} A scheduler is given as tcp://host:8786, or as its .json file."
+        ) from None
 
 
 # The options of `run`, which are also the keys of a job file. Each is checked as far as it can be
@@ -55,18 +59,23 @@ OPTIONS: Mapping[str, values.Reader] = {
     "device": lambda value, name: read_device(value),
     "cluster": _cluster,
     "workers": values.integer(1, api.MOST_WORKERS),
+    "workers_per_gpu": values.integer(1, api.MOST_WORKERS),
+    "route": values.choice(ROUTES),
     "memory": values.byte_count,
     "tile": _shape,
     "overwrite": values.flag,
     "resume": lambda value, name: refuse_unbuilt(resume=values.flag(value, name)),
 }
-_PLAN_OPTIONS = ("device", "dtype", "chunks", "shards", "tile", "memory")
+_PLAN_OPTIONS = ("device", "dtype", "chunks", "shards", "codec", "tile", "route", "memory")
 
 
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: OPTIONS[name](v, name) for name, v in given.items() if v is not None}
-    if "workers" in options and options.get("cluster", "local") != "local":
-        raise InvalidValueError(f"workers is for a local cluster, not for {options['cluster']}.")
+    where = options.get("cluster", "local")
+    if "workers" in options and where == "none":
+        raise InvalidValueError("workers is for a cluster, not for none.")
+    if "workers_per_gpu" in options and where != "local":
+        raise InvalidValueError(f"workers_per_gpu is for a local cluster, not for {where}.")
     return options
 
 
@@ -94,7 +103,7 @@ class Job:
         return self.image().plan(**self._only(*_PLAN_OPTIONS))
 
     def run(self, progress: OnProgress | None = None) -> Report:
-        options = self._only(*_PLAN_OPTIONS, "codec", "overwrite")
+        options = self._only(*_PLAN_OPTIONS, "overwrite")
         return self.image().save(self.output, progress=progress, **options)
 
     def _only(self, *names: str) -> dict[str, Any]:
@@ -132,7 +141,9 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any]) -> list[Job]:
     stated = {key: value for key, value in stated.items() if value not in ("", "~", "null")}
     overrides = {key: value for key, value in overrides.items() if value is not None}
     if overrides.get("cluster", "local") != "local":
-        stated.pop("workers", None)
+        stated = {key: value for key, value in stated.items() if not key.startswith("workers")}
+    if is_scheduler_file(where := stated.get("cluster")):
+        stated["cluster"] = str(base / as_local_path(where))
     options = read_options(stated | overrides)
     template = _text(given["output"], "output")
     if {"{", "}"} & set(template.replace("{name}", "")):

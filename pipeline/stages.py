@@ -1,17 +1,19 @@
-"""A chain of primitives, cut into the runs that can share one halo."""
+"""A chain of primitives, cut into the runs that can be applied to a block in one go."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from pipeline.dtypes import FLOAT64, DType, working_float
+from pipeline.geometry import Box, Shape
 from pipeline.ops import Combine, Op
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Primitives that share one halo: a block with that halo is all that they need."""
+    """Primitives that agree on what lies beyond a block: the image's edge, or its far side."""
 
     ops: tuple[Op, ...]
     work: DType
@@ -26,11 +28,51 @@ class Stage:
         return any(op.wraps and axis in op.reach for op in self.ops)
 
 
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """All the stages of an image. One halo serves them, periodic along any axis where one wraps."""
+
+    stages: tuple[Stage, ...]
+    shape: Shape
+    source: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.stages[-1].dtype
+
+    @cached_property
+    def halo(self) -> Shape:
+        return tuple(sum(s.halo(axis) for s in self.stages) for axis in range(len(self.shape)))
+
+    @cached_property
+    def periodic(self) -> tuple[bool, ...]:
+        return tuple(any(s.periodic(axis) for s in self.stages) for axis in range(len(self.shape)))
+
+    @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        """Every primitive, with those in branches."""
+        return tuple(_nested(op for stage in self.stages for op in stage.ops))
+
+    def around(self, box: Box) -> Box:
+        """`box` with its halo. Along a periodic axis that can reach past the image's ends."""
+        return tuple(map(with_halo, box, self.halo, self.shape, self.periodic))
+
+
+def with_halo(span: range, halo: int, length: int, periodic: bool) -> range:
+    """If not periodic, the halo stops at the ends of the repeat of the axis that `span` is in."""
+    if span == range(length):
+        return span  # the kernels see both edges
+    if periodic:
+        return range(span.start - halo, span.stop + halo)
+    first = span.start // length * length
+    return range(max(span.start - halo, first), min(span.stop + halo, first + length))
+
+
 def stages(
     ops: Sequence[Op], *, source: DType, result: DType, channel_axis: int | None
 ) -> tuple[Stage, ...]:
     """Cut a chain into as few stages as can be. Values pass between them unrounded."""
-    work = FLOAT64 if any(map(_is_precise, ops)) else working_float(source)
+    work = FLOAT64 if any(op.precise for op in _nested(ops)) else working_float(source)
     runs: list[list[Op]] = [[]]
     for op in ops:
         if any(_clash(op, other, channel_axis) for other in runs[-1]):
@@ -44,9 +86,11 @@ def stages(
     return tuple(cut)
 
 
-def _is_precise(op: Op) -> bool:
-    inner = (each for branch in op.branches for each in branch) if isinstance(op, Combine) else ()
-    return op.precise or any(map(_is_precise, inner))
+def _nested(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for branch in op.branches if isinstance(op, Combine) else ():
+            yield from _nested(branch)
 
 
 def _clash(a: Op, b: Op, channel_axis: int | None) -> bool:

@@ -40,18 +40,12 @@ def test_blocks_thinner_than_the_halo_are_merged():
     assert_right(result.compute(), image, BLUR, "x")
 
 
-def test_one_overlap_serves_a_chain_unless_wrap_meets_another_mode():
+def test_one_overlap_serves_a_chain():
     image = pl.open(generate.image((60, 60)))
     chain = image.gaussian(1).linear(2).uniform(5, mode="constant").gaussian(1, mode="mirror")
     assert chain.plan().halo == (10, 10)
     assert overlaps(chain.to_dask(tile=20)) == 1
-    wrapped = image.gaussian(1, mode="wrap")
-    assert overlaps(wrapped.uniform(3, mode="wrap").to_dask(tile=20)) == 1
-    assert overlaps(wrapped.uniform(3).to_dask(tile=20)) == 2
-    assert (
-        overlaps(image.uniform(3, mode="wrap", along="x").uniform(3, along="y").to_dask(tile=20))
-        == 1
-    )
+    assert overlaps(image.gaussian(1, mode="wrap").uniform(3).to_dask(tile=20)) == 1
 
 
 def test_dask_blocks_that_belie_their_chunks_are_an_error():

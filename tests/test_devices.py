@@ -1,8 +1,6 @@
 """Finding GPUs, starting clusters, and saying why a GPU is not in use."""
 
 import os
-import subprocess
-import sys
 
 import generate
 import numpy as np
@@ -10,6 +8,7 @@ import psutil
 import pytest
 from conftest import why_no_gpu
 from distributed import Client
+from processes import python
 from reference import assert_right
 
 import pipeline as pl
@@ -58,15 +57,8 @@ def test_closing_the_client_stops_its_workers():
 
 def test_the_users_own_client_is_used():
     with Client(processes=False, n_workers=3, dashboard_address="127.0.0.1:0", **LOOPBACK):
-        assert pl.open(np.zeros(3)).plan(device="cpu")._resources.workers == 3
+        assert pl.open(np.zeros(3)).plan(device="cpu")._problem.resources.workers == 3
         assert pl.open(np.ones(9)).uniform(3).compute(tile=3, device="cpu").sum() == 9
-
-
-def python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, env=os.environ | environment, text=True, capture_output=True, timeout=200
-    )
 
 
 def test_a_hidden_or_absent_gpu_is_explained():

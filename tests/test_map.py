@@ -75,3 +75,22 @@ def test_map_is_for_python_alone():
         pl.apply(IMAGE, "map:function=print")
     with pytest.raises(TypeError, match="callable"):
         pl.open(IMAGE).map("print")
+
+
+def test_chosen_channels_take_the_result_but_the_function_sees_all(device):
+    image = np.array([1.0, 2, 6])[:, None, None] * np.ones((3, 4, 4))
+
+    def less_the_mean(block):
+        block -= block.mean(0)
+        return block
+
+    chain = pl.open(image, axes="cyx").map(less_the_mean, channels=[0, 2]).linear(channels=0)
+    for tile in (None, (1, 2, 2)):
+        assert chain.compute(device=device, tile=tile)[:, 1, 1].tolist() == [-2, 2, 3]
+
+
+def test_the_check_is_not_fooled_by_a_sparse_image():
+    image = np.zeros((200, 200))
+    image[80, 80] = 5
+    with pytest.raises(ValueError, match="too narrow along x"):
+        pl.open(image).map(rise, halo=1, check=True)

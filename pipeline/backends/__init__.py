@@ -1,5 +1,6 @@
-"""How a stage is run on one block, on the CPU or on a GPU."""
+"""How a chain is run on one block, on the CPU or on a GPU."""
 
 from pipeline.backends.blocks import Counts, Device, filter_block
+from pipeline.backends.parts import filter_part, gather
 
-__all__ = ["Counts", "Device", "filter_block"]
+__all__ = ["Counts", "Device", "filter_block", "filter_part", "gather"]

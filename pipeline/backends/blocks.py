@@ -1,6 +1,7 @@
 """What the back ends have in common: cropping, channels, and the trip to the device and back."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -23,6 +24,10 @@ class Counts(NamedTuple):
 
     clipped: int = 0
     nans: int = 0
+
+    @classmethod
+    def total(cls, counts: Iterable["Counts"]) -> "Counts":
+        return cls(*map(sum, zip(*counts, strict=True)))
 
 
 def filter_block(
@@ -71,7 +76,7 @@ def _filter(
     parts = [
         (ops, piece)
         for ops, box in _by_channel(stage, want, first_channel)
-        for piece in (pieces(box, _cached_piece(stage, shape_of(box))) if in_pieces else [box])
+        for piece in (pieces(box, cached_piece(stage, shape_of(box))) if in_pieces else [box])
     ]
     if len(parts) == 1:
         result = evaluator.result(parts[0][0], block, want, stage.dtype, tally)
@@ -84,7 +89,7 @@ def _filter(
     return result, Counts() if tally is None else Counts(*tally.tolist())
 
 
-def _cached_piece(stage: Stage, shape: Shape) -> Shape:
+def cached_piece(stage: Stage, shape: Shape) -> Shape:
     """How much of a block a CPU should take through the whole stage at a time."""
     one_pass = len(stage.ops) == 1 and isinstance(stage.ops[0], Rank)
     if one_pass or any(isinstance(op, Function) for op in stage.ops):

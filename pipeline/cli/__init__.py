@@ -1,5 +1,6 @@
 """The `pipeline` command: arguments and terminal output, nothing else."""
 
+import os
 import signal
 import sys
 import threading
@@ -24,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except KeyboardInterrupt:
         print("Interrupted. No unfinished output was left in place.", file=sys.stderr)
+        return FAILED
+    except BrokenPipeError:  # whoever reads the output, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except Exception as error:
         if "--debug" in argv:

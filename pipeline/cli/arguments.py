@@ -92,10 +92,22 @@ def _cluster_options(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="auto|gpu|cpu", help="auto (default) says what it chose and why")
     add(
         "--cluster",
-        metavar="local|none|ADDRESS",
-        help="start a local cluster (default), stay in this process, or join a scheduler",
+        metavar="local|none|mpi|ADDRESS|FILE.json",
+        help="start a local cluster (default), stay in this process, use the ranks of mpirun, or "
+        "join a scheduler by its address or its scheduler file",
     )
-    add("--workers", metavar="N", help="workers of the local cluster; by default one for each GPU")
+    add("--workers", metavar="N", help="workers to start (by default one for each GPU) or wait for")
+    add("--workers-per-gpu", metavar="N", help="of the local cluster; by default 1")
+    add(
+        "--cluster-option",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="passed on to dask-cuda or dask-mpi, such as rmm_pool_size=40GB; may be repeated",
+    )
+    add("--tls-ca-file", metavar="PEM", type=Path, help="TLS takes all three of these")
+    add("--tls-cert", metavar="PEM", type=Path)
+    add("--tls-key", metavar="PEM", type=Path)
 
 
 def _work_options(parser: argparse.ArgumentParser) -> None:
@@ -103,6 +115,7 @@ def _work_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how it runs").add_argument
     add("--memory", metavar="SIZE", help="host memory for a worker's tiles, such as 8GB")
     add("--tile", metavar="N,N,...", help="a tile shape in place of the planner's")
+    add("--route", metavar="auto|overlap|own-halo", help="halos by map_overlap, or from the input")
     add("--overwrite", action="store_true", default=None, help="replace an existing Zarr array")
     add("--resume", action="store_true", default=None, help=argparse.SUPPRESS)
     add("--dry-run", action="store_true", help="print the plan and write nothing")

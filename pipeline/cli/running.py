@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import os
 import sys
 import traceback
@@ -14,6 +13,7 @@ from typing import Any
 
 from pipeline import api
 from pipeline import demo as sample
+from pipeline.cli.deployment import cluster, deployed
 from pipeline.cli.terminal import DONE, FAILED, REFUSED, describe, progress, say, status_of
 from pipeline.errors import (
     AccessError,
@@ -31,6 +31,7 @@ from pipeline.text import plural
 _DEMO_STEP = "gaussian:sigma=1.5"
 
 
+@deployed
 def run(arguments: Namespace) -> int:
     """filter one image"""
     steps, options = parse_steps(arguments.steps), read_options(_given(arguments))
@@ -38,12 +39,13 @@ def run(arguments: Namespace) -> int:
     job.image()
     job.place()
     _check_report(arguments.report, [job])
-    with _cluster(options, arguments.debug):
+    with cluster(options, arguments):
         figures = _carry_out(job, arguments.dry_run)
     _write_report(arguments, figures)
     return DONE
 
 
+@deployed
 def batch(arguments: Namespace) -> int:
     """filter the images that a job file names"""
     jobs = read_job_file(arguments.job, _given(arguments))
@@ -67,7 +69,7 @@ def batch(arguments: Namespace) -> int:
         with alone(job):
             job.image()
     if ready := [job for job in jobs if job.input not in outcomes]:
-        with _cluster(ready[0].options, arguments.debug):
+        with cluster(ready[0].options, arguments):
             for job in ready:
                 say("input", job.input)
                 with alone(job):
@@ -83,6 +85,7 @@ def batch(arguments: Namespace) -> int:
     return FAILED if statuses else DONE
 
 
+@deployed
 def demo(arguments: Namespace) -> int:
     """filter a generated volume, and leave a before-and-after picture"""
     folder = arguments.folder
@@ -93,7 +96,7 @@ def demo(arguments: Namespace) -> int:
     job.place()
     say("input", f"{job.input}, generated")
     api.open(sample.nuclei()).save(job.input, chunks=(32, 128, 128), device="cpu", overwrite=True)
-    with _cluster(options, arguments.debug):
+    with cluster(options, arguments):
         _carry_out(job, dry_run=False)
     picture = folder / "before-after.png"
     sample.before_and_after(job.input, job.output, f"after {_DEMO_STEP}", picture)
@@ -103,33 +106,6 @@ def demo(arguments: Namespace) -> int:
 
 def _given(arguments: Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name, None) for name in OPTIONS}
-
-
-@contextlib.contextmanager
-def _cluster(options: Mapping[str, Any], debug: bool) -> Iterator[None]:
-    where, workers = options.get("cluster", "local"), options.get("workers")
-    if where == "none":
-        say("cluster", "none: this process's threads")
-        yield
-        return
-
-    from pipeline.runtime import clusters
-
-    if where == "local":
-        logs = logging.WARNING if debug else logging.CRITICAL  # a task's error is reported once
-        device = options.get("device", "auto")
-        client = api.cluster(device=device, workers=workers, silence_logs=logs)
-    else:
-        client = clusters.join(where)
-    with client:
-        threads = client.nthreads()
-        kind = where if client.cluster is None else type(client.cluster).__name__
-        say(
-            "cluster",
-            f"{kind}, {plural(len(threads), 'worker')}, {plural(sum(threads.values()), 'thread')}",
-        )
-        say("dashboard", client.dashboard_link)
-        yield
 
 
 def _carry_out(job: Job, dry_run: bool) -> dict[str, Any]:

@@ -22,7 +22,8 @@ def status_of(error: BaseException) -> int:
 def describe(error: BaseException) -> str:
     if isinstance(error, PipelineError):
         return str(error)
-    return f"{type(error).__name__}: {brief(error)} (--debug shows where)"
+    path = f": {error.filename}" if isinstance(error, OSError) and error.filename else ""
+    return f"{type(error).__name__}: {brief(error)}{path} (--debug shows where)"
 
 
 def say(name: str, text: object) -> None:

@@ -2,27 +2,32 @@
 
 import contextlib
 import copy
+import json
 import logging
 import multiprocessing
 import signal
 import socket
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
 from distributed.system import MEMORY_LIMIT
 
 from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief
-from pipeline.runtime import gpus
-from pipeline.runtime.workers import DeviceChoice, ask, why_no_gpu
+from pipeline.runtime import gpus, tls
+from pipeline.runtime.workers import DeviceChoice, ask, is_scheduler_file, why_no_gpu
+from pipeline.values import expanded, read_text
 
 # Whoever reaches a scheduler or a worker can run code on it.
 _LOOPBACK = "127.0.0.1"
 _DASHBOARD_PORT = 8787
 _CORES_PER_CPU_WORKER = 8  # more threads than this fight over one interpreter
 _MOST_THREADS_PER_GPU_WORKER = 16
+_WAIT_FOR_WORKERS = 600  # seconds
+_MOST_SCHEDULER_FILE_BYTES = 2**26
 
 
 class _OwningClient(Client):
@@ -62,6 +67,8 @@ def start(
             "Each worker imports your script, so pl.cluster() must be called under "
             "`if __name__ == '__main__':`."
         )
+    if tls.is_set_up(tls.ROLES, options.get("security")):
+        options = {"protocol": "tls", **options}
     reason = "the cluster was started for the CPU"
     if device != "cpu":
         try:
@@ -70,25 +77,51 @@ def start(
             if device == "gpu":
                 raise DeviceError(f"Cannot use a GPU: {error}.") from error
             reason = str(error)
-        options = {name: value for name, value in options.items() if not _is_for_gpus(name)}
+        options = {name: value for name, value in options.items() if not _is_for_gpus(name, value)}
     try:
         return _OwningClient(_cpu_cluster(workers, reason, options))
     except (OSError, RuntimeError) as error:
         raise DeviceError(f"The local cluster did not start: {brief(error)}") from error
 
 
-def join(address: str) -> Client:
+def join(where: str, workers: int | None = None) -> Client:
+    """`where` is a scheduler's address or file. Waits until it has `workers`."""
+    address = _address_in(expanded(where)) if is_scheduler_file(where) else where
+    secure, scheme = tls.is_set_up(["client"]), address.partition("://")[0]
+    if scheme == "tls" and not secure:
+        raise InvalidValueError(f"{address} needs --tls-ca-file, --tls-cert and --tls-key.")
+    if secure and Security().require_encryption and scheme not in ("tls", "wss"):
+        raise InvalidValueError(f"TLS is asked for, but the address {address} is not tls://.")
     try:
-        return Client(address, timeout=15)
+        client = Client(address, timeout=15)
     except (OSError, ValueError) as error:
         raise DeviceError(
             f"Cannot join a scheduler at {address!r}: {brief(error)}. "
             "Give local, none, or an address such as tcp://host:8786."
         ) from error
+    try:
+        client.wait_for_workers(workers or 0, timeout=_WAIT_FOR_WORKERS)
+    except TimeoutError:
+        came = len(client.nthreads())
+        client.close()
+        raise DeviceError(
+            f"Only {came} of {workers} workers came in {_WAIT_FOR_WORKERS} s."
+        ) from None
+    return client
 
 
-def _is_for_gpus(option: str) -> bool:
+def _address_in(path: Path) -> str:
+    text = read_text(path, "scheduler file", _MOST_SCHEDULER_FILE_BYTES)
+    try:
+        return str(json.loads(text)["address"])
+    except (ValueError, LookupError, TypeError):
+        raise InvalidValueError(f"{path} is not a scheduler file: it gives no address.") from None
+
+
+def _is_for_gpus(option: str, value: object) -> bool:
     """Whether only dask-cuda knows this option. `auto` drops those when it falls back."""
+    if option == "protocol":
+        return str(value).startswith("ucx")
     return option.startswith(
         ("CUDA_", "rmm_", "enable_", "cudf_", "device_memory_limit", "log_spilling", "pre_import")
     )
@@ -117,7 +150,7 @@ def gpu_cluster(
         )
     defaults = {
         "n_workers": min(workers, len(entries)),
-        # One GPU serves many threads, which spend most of their time decoding and encoding.
+        # For the tiles in work and the reads ahead of them, and for the user's own tasks.
         "threads_per_worker": min(max(CPU_COUNT // workers, 1), _MOST_THREADS_PER_GPU_WORKER),
         "memory_limit": MEMORY_LIMIT // workers,
     }
@@ -168,16 +201,19 @@ def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> L
         raise InvalidValueError(f"A CPU cluster refuses these options: {brief(error)}") from error
 
 
-def _private(options: dict[str, Any]) -> dict[str, Any]:
-    """Settings that keep every port on loopback, unless the user chose an interface."""
+def dashboard_address() -> str:
     with socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             trial.bind((_LOOPBACK, _DASHBOARD_PORT))
-            dashboard = f"{_LOOPBACK}:{_DASHBOARD_PORT}"
         except OSError:
-            dashboard = f"{_LOOPBACK}:0"
-    settings: dict[str, Any] = {"dashboard_address": dashboard, "silence_logs": logging.ERROR}
+            return f"{_LOOPBACK}:0"
+    return f"{_LOOPBACK}:{_DASHBOARD_PORT}"
+
+
+def _private(options: dict[str, Any]) -> dict[str, Any]:
+    """Settings that keep every port on loopback, unless the user chose an interface."""
+    settings = {"dashboard_address": dashboard_address(), "silence_logs": logging.ERROR}
     if "interface" not in options:
         settings["host"] = _LOOPBACK
     return settings

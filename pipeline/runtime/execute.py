@@ -1,8 +1,10 @@
-"""Run a job's graph, on the current cluster or on this process's threads."""
+"""Run a job, on the current cluster or on this process's threads."""
 
 import contextlib
+import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +13,13 @@ import numpy as np
 
 from pipeline.dtypes import Array
 from pipeline.errors import PipelineError, RunError, TooLargeError, brief
-from pipeline.geometry import Shape, slices
+from pipeline.geometry import Shape, ceil_div, shape_of, slices
 from pipeline.plan import Plan
-from pipeline.runtime import fence, graph
-from pipeline.storage import Layout, Output, Source
+from pipeline.runtime import admission, crews, dask_input
+from pipeline.runtime.meter import DECODED, STAGES
+from pipeline.runtime.sweep import Sweep
+from pipeline.runtime.work import Receipt, Work
+from pipeline.storage import Layout, Output, Source, is_dask
 from pipeline.text import duration_text, plural, shape_text, size_text
 
 # Told the pixels done and the pixels in all, at the start and after each tile.
@@ -34,35 +39,40 @@ class Report:
     seconds: float
     clipped: int  # results beyond the range of an integer dtype
     nans: int  # NaN results that an integer dtype stores as 0
+    route: str
+    decodes: float  # input chunks decoded, over the number that the input has room for
+    out_of_gpu_memory: bool  # whether the job had to go on with smaller tiles
+    stage_seconds: dict[str, float]  # summed over all threads of all workers
 
     def __str__(self) -> str:
         rate = math.prod(self.shape) * np.dtype(self.dtype).itemsize / self.seconds
-        losses = (
+        remarks = [
             f"; {plural(count, 'pixel')} {fate}"
             for count, fate in ((self.clipped, "clipped"), (self.nans, "NaN, stored as 0"))
             if count
-        )
+        ]
+        if self.out_of_gpu_memory:
+            remarks.append("; GPU memory ran out, so smaller tiles were used")
         return (
             f"Wrote {self.output}: {shape_text(self.shape)} {self.dtype} in "
             f"{duration_text(self.seconds)} ({size_text(rate)}/s) on "
-            f"{plural(self.workers, f'{self.device.upper()} worker')}{''.join(losses)}"
+            f"{plural(self.workers, f'{self.device.upper()} worker')}{''.join(remarks)}"
         )
 
 
-def compute(source: Source, plan: Plan, client: Any) -> Array:
+def compute(source: Source, plan: Plan, client: Any, out: Array | None = None) -> Array:
     try:
-        result = np.empty(plan.shape, plan.dtype)
+        result = np.empty(plan.shape, plan.dtype) if out is None else out
     except (MemoryError, ValueError):
         size = size_text(math.prod(plan.shape) * plan.dtype.itemsize)
         raise TooLargeError(f"The result, of {size}, does not fit in memory. Use save.") from None
 
-    def keep(index: Shape, tile: Array) -> None:
-        result[slices(plan._grid.box(index))] = tile
+    def keep(receipt: Receipt) -> None:
+        if receipt.pixels is not None:
+            result[slices(receipt.box)] = receipt.pixels
 
-    lazy = graph.build(source.to_dask(plan._grid), plan)
-    if source.on_gpu:
-        lazy = lazy.map_blocks(graph.to_host, meta=np.empty((0,) * lazy.ndim, plan.dtype))
-    _run(lazy, plan, client, keep)
+    work = Work.of(plan, source.reader)
+    _run(source, plan, work, client, keep, result if client is None else None)
     return result
 
 
@@ -76,45 +86,69 @@ def save(
 ) -> Report:
     started = time.perf_counter()
     total = math.prod(plan.shape)
-    sums = dict.fromkeys(graph.RECEIPT.names or (), 0)
+    counts: defaultdict[str, int] = defaultdict(int)
+    figures: defaultdict[str, float] = defaultdict(float)
 
-    def add(_: Shape, receipt: Array) -> None:
-        for name in sums:
-            sums[name] += receipt[name].item()
+    def add(receipt: Receipt) -> None:
+        counts["pixels"] += math.prod(shape_of(receipt.box))
+        for name, count in (receipt.counts._asdict() | {"split": receipt.split}).items():
+            counts[name] += count
+        for name, amount in receipt.figures.items():
+            figures[name] += amount
         if on_progress:
-            on_progress(sums["pixels"], total)
+            on_progress(counts["pixels"], total)
 
     with output.writing(plan.shape, plan.dtype, layout) as writer:
-        try:
-            if on_progress:
-                on_progress(0, total)
-            _run(graph.build(source.to_dask(plan._grid), plan, writer), plan, client, add)
-        except BaseException:
-            fence.close(writer)
-            if client is not None:
-                with contextlib.suppress(Exception):  # the cluster may be what failed
-                    client.run(fence.close, writer, on_error="ignore")
-            raise
+        if on_progress:
+            on_progress(0, total)
+        gave_up_overlap = _run(source, plan, Work.of(plan, source.reader, writer), client, add)
+    chunks = math.prod(map(ceil_div, plan.shape, plan._problem.read_chunk or ()))
     return Report(
         output=str(output.shown),
         shape=plan.shape,
         dtype=plan.dtype.name,
         device=plan.device,
-        workers=plan._resources.workers,
+        workers=plan._problem.resources.workers,
         tiles=plan.tiles,
         seconds=time.perf_counter() - started,
-        clipped=sums["clipped"],
-        nans=sums["nans"],
+        clipped=counts["clipped"],
+        nans=counts["nans"],
+        route=plan.route,
+        decodes=figures[DECODED] / max(chunks, 1),
+        out_of_gpu_memory=gave_up_overlap or counts["split"] > 0,
+        stage_seconds={name: figures[name] for name in STAGES},
     )
 
 
-def _run(lazy: Any, plan: Plan, client: Any, on_block: Callable[[Shape, Array], None]) -> None:
-    """Give each block of `lazy` to `on_block`, once, in this thread."""
+def _run(
+    source: Source,
+    plan: Plan,
+    work: Work,
+    client: Any,
+    on_tile: Callable[[Receipt], None],
+    out: Array | None = None,
+) -> bool:
+    """Give each tile's receipt to `on_tile`, once, in this thread.
+
+    Returns whether the job had to leave the overlap route.
+    """
+    names = plan._problem.resources.names
+    crew: crews.Crew
+    if client is not None:
+        admission.check_access(client, names, work)
     with _as_run_error():
+        if is_dask(source.pixels):
+            dask_input.run(source, plan, work, client, on_tile)
+            return False
         if client is None:
-            _run_on_threads(lazy, plan._lanes, on_block)
+            # Beside the tiles, threads for the reads that run ahead of them.
+            crew = crews.Threads(names, plan.device == "gpu", 2 * work.setting.lanes + 1)
         else:
-            _run_on_cluster(lazy, client, on_block)
+            admit = functools.partial(admission.admit, client, work)
+            crew = crews.Cluster(client, names, work.job, admit)
+        sweep = Sweep(source, plan, work, crew, on_tile, out)
+        sweep.run()
+        return sweep.gave_up_overlap
 
 
 @contextlib.contextmanager
@@ -125,31 +159,3 @@ def _as_run_error() -> Iterator[None]:
         raise
     except Exception as error:
         raise RunError(f"The job failed: {type(error).__name__}: {brief(error)}") from error
-
-
-def _run_on_threads(lazy: Any, threads: int, on_block: Callable[[Shape, Array], None]) -> None:
-    import dask.threaded
-
-    def after_task(key: Any, result: Array, _graph: Any, state: Any, _worker: Any) -> None:
-        if isinstance(key, tuple) and key[0] == lazy.name:
-            on_block(key[1:], result)
-            state["cache"][key] = None  # or every block would be held until the last is done
-
-    keys = lazy.__dask_keys__()
-    tasks = lazy.__dask_optimize__(lazy.__dask_graph__(), keys)
-    callbacks = [(None, None, None, after_task, None)]
-    dask.threaded.get(tasks, keys, num_workers=threads, callbacks=callbacks)
-
-
-def _run_on_cluster(lazy: Any, client: Any, on_block: Callable[[Shape, Array], None]) -> None:
-    from distributed import as_completed, futures_of
-
-    pending = {future.key: future for future in futures_of(client.persist(lazy))}
-    try:
-        for future in as_completed(list(pending.values()), loop=client.loop):
-            on_block(future.key[1:], future.result())
-            pending.pop(future.key).release()
-    finally:
-        if pending:
-            with contextlib.suppress(Exception):  # the cluster may be what failed
-                client.cancel(list(pending.values()))

@@ -1,14 +1,16 @@
 """Which GPUs this process can use, and if none, why."""
 
+import gc
 import importlib.util
 import os
 import platform
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pipeline.errors import DeviceError, brief
+from pipeline.errors import DeviceError, DeviceMemoryError, brief
 
 # Set on the workers of a CPU cluster, to the reason why it is one.
 CPU_ONLY = "HALO_PIPELINE_CPU_ONLY"
@@ -89,6 +91,51 @@ def require(module: str, package: str) -> None:
         )
 
 
+def current() -> int:
+    """The number of this thread's GPU."""
+    import cupy
+
+    return int(cupy.cuda.runtime.getDevice())
+
+
+def local_names() -> list[str]:
+    """A name for each GPU of this process."""
+    return [f"gpu {index}" for index in range(len(visible()))]
+
+
+def number(name: str) -> int:
+    return int(name.split()[1])
+
+
+def use(gpu: int) -> None:
+    """Make a GPU this thread's."""
+    import cupy
+
+    cupy.cuda.runtime.setDevice(gpu)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether it is the GPU's memory that ran out, by CuPy's, RMM's or our own account."""
+    named = type(error).__name__ == "OutOfMemoryError" or "out_of_memory" in str(error)
+    return isinstance(error, DeviceMemoryError) or (isinstance(error, MemoryError) and named)
+
+
+def free_unused(gpu: int) -> None:
+    """Give back what a failed attempt held."""
+    import cupy
+
+    gc.collect()
+    with cupy.cuda.Device(gpu):
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def has_nvcomp() -> bool:
+    try:
+        return importlib.util.find_spec("nvidia.libnvcomp") is not None
+    except ImportError:
+        return False
+
+
 def probe() -> Gpu:
     """Run a kernel on the current GPU and check its result. Raises `DeviceError` if that fails."""
     from pipeline.backends import filter_block
@@ -109,9 +156,29 @@ def probe() -> Gpu:
         name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
         identity = f"{platform.node()} {device.pci_bus_id}"
         free, total = device.mem_info
-        free += cupy.get_default_memory_pool().free_bytes()
+        pool = cupy.get_default_memory_pool()
+        free += pool.free_bytes() + _free_in_rmm_pool()
+        if pool.get_limit():
+            free = min(free, pool.get_limit() - pool.used_bytes())
     except Exception as error:
         raise DeviceError(f"a test kernel failed on the GPU: {brief(error)}") from error
     if result.tolist() != [1, 3, 5, 7]:
         raise DeviceError("a test kernel gave a wrong result on the GPU")
     return Gpu(name, total, free, identity)
+
+
+def _free_in_rmm_pool() -> int:
+    """dask-cuda's `rmm_pool_size` takes memory that CuPy can only have through RMM."""
+    rmm = sys.modules.get("rmm")
+    if rmm is None:
+        return 0
+    resource = rmm.mr.get_current_device_resource()
+    if isinstance(resource, rmm.mr.CudaMemoryResource):
+        return 0  # the default, which nobody has set up
+    import cupy
+    from rmm.allocators.cupy import rmm_cupy_allocator
+
+    cupy.cuda.set_allocator(rmm_cupy_allocator)
+    while resource is not None and not hasattr(resource, "pool_size"):
+        resource = getattr(resource, "upstream_mr", None)
+    return int(resource.pool_size()) if resource else 0

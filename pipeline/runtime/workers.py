@@ -1,10 +1,14 @@
 """Ask the workers, or this process, what they have, and choose the job's one back end."""
 
 import functools
+import os
+import platform
 import sys
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeGuard
 
 from pipeline import values
 from pipeline._version import __version__
@@ -15,8 +19,8 @@ from pipeline.runtime import gpus
 DeviceChoice = Literal["auto", "gpu", "cpu"]
 DEVICES = ("auto", "gpu", "cpu")
 
-# The rest of a worker's memory is for Dask's blocks that wait for their neighbours.
-_HOST_SHARE = 0.5
+_HOST_SHARE = 0.5  # Dask starts to spill a worker's data not far above this
+_MOST_CORES_PER_GPU = 32
 _GPU_SHARE = 0.8
 _WAIT_FOR_A_WORKER = 60  # seconds
 
@@ -28,11 +32,18 @@ class Answer:
     memory: int
     gpu: gpus.Gpu | None = None
     why_not: str = "the CPU was asked for"
+    nvcomp: bool = False
+    cores: int = 1  # that it may run on
+    seat: tuple[str, frozenset[int]] = ("", frozenset())  # the same for workers that share those
 
 
 def read_device(device: object) -> DeviceChoice:
     choice: DeviceChoice = values.choice(DEVICES)(device, "device")
     return choice
+
+
+def is_scheduler_file(where: object) -> TypeGuard[str]:
+    return isinstance(where, str) and where.lower().endswith(".json")
 
 
 def current_client() -> Any:
@@ -60,32 +71,71 @@ def answer(want_gpu: bool, dask_worker: Any = None) -> Answer:
     if not want_gpu:
         return Answer(__version__, threads, memory)
     try:
-        return Answer(__version__, threads, memory, gpus.probe())
+        gpu = gpus.probe()
     except DeviceError as error:
         return Answer(__version__, threads, memory, why_not=str(error))
+    # dask-cuda binds a worker to the cores that are near its GPU.
+    allowed = frozenset(os.sched_getaffinity(0) if sys.platform == "linux" else range(CPU_COUNT))
+    cores, seat = min(len(allowed), CPU_COUNT), (platform.node(), allowed)
+    return Answer(__version__, threads, memory, gpu, "", gpus.has_nvcomp(), cores, seat)
 
 
-def ask(client: Any, want_gpu: bool) -> dict[str, Answer]:
-    if client is None:
-        return {"": answer(want_gpu)}
+def run_on(
+    client: Any, function: Callable[..., Any], names: Sequence[str] | None
+) -> dict[str, Any]:
+    """What `function` returns on these workers, or on all. Those that have left are left out."""
+    try:
+        replies: dict[str, Any] = client.run(function, workers=names, on_error="return")
+        failed = {
+            name: reply for name, reply in replies.items() if isinstance(reply, BaseException)
+        }
+        present = client.nthreads() if failed else ()
+    except Exception as error:
+        raise DeviceError(f"The workers did not answer: {brief(error)}") from error
+    for name, failure in failed.items():
+        if name in present:
+            raise DeviceError(
+                f"Worker {name} cannot run halo-pipeline {__version__}: {brief(failure)}. "
+                "Install this version there."
+            )
+    return {name: reply for name, reply in replies.items() if name not in failed}
+
+
+def ask(client: Any, want_gpu: bool, names: Sequence[str] | None = None) -> dict[str, Answer]:
     try:
         client.wait_for_workers(1, timeout=_WAIT_FOR_A_WORKER)
     except TimeoutError:
         raise DeviceError(f"The cluster had no worker for {_WAIT_FOR_A_WORKER} s.") from None
-    try:
-        answers: dict[str, Any] = client.run(answer, want_gpu, on_error="return")
-    except Exception as error:
-        raise DeviceError(f"The workers did not answer: {brief(error)}") from error
-    for address, reply in answers.items():
-        if isinstance(reply, BaseException):
-            raise DeviceError(
-                f"Worker {address} cannot run halo-pipeline: {brief(reply)}. Install it there."
-            )
+    answers: dict[str, Answer] = run_on(client, functools.partial(answer, want_gpu), names)
+    if not answers:
+        raise DeviceError("The workers left before they answered.")
+    for name, reply in answers.items():
         if reply.version != __version__:
             raise DeviceError(
-                f"Worker {address} has halo-pipeline {reply.version}, but this is {__version__}."
+                f"Worker {name} has halo-pipeline {reply.version}, but this is {__version__}."
             )
     return answers
+
+
+def _ask_here(want_gpu: bool, every_gpu: bool) -> dict[str, Answer]:
+    """This process as one worker, or as one for each of its GPUs that works."""
+    own = answer(want_gpu)
+    if own.gpu is None:
+        return {"cpu": own}
+    answers = {f"gpu {gpus.current()}": own}
+
+    def ask_one(name: str) -> Answer:
+        gpus.use(gpus.number(name))
+        return answer(want_gpu=True)
+
+    with ThreadPoolExecutor() as pool:  # threads, so that the caller's current GPU stays
+        names = gpus.local_names() if every_gpu else ()
+        asked = {name: pool.submit(ask_one, name) for name in names if name not in answers}
+    for name, reply in asked.items():
+        if reply.exception() is None and reply.result().gpu:
+            answers[name] = reply.result()
+    memory = own.memory // len(answers)
+    return {name: replace(each, threads=1, memory=memory) for name, each in answers.items()}
 
 
 def why_no_gpu(answers: dict[str, Answer]) -> str | None:
@@ -96,20 +146,29 @@ def why_no_gpu(answers: dict[str, Answer]) -> str | None:
     return reason if len(failed) == len(answers) else f"on worker {address}, {reason}"
 
 
-def resources(client: Any, device: DeviceChoice, memory: int | None = None) -> Resources:
-    answers = ask(client, device != "cpu")
+def resources(
+    client: Any, device: DeviceChoice, memory: int | None = None, *, every_gpu: bool = False
+) -> Resources:
+    """With no client, `every_gpu` takes all of this process's GPUs, and not just the current."""
+    want_gpu = device != "cpu"
+    answers = _ask_here(want_gpu, every_gpu) if client is None else ask(client, want_gpu)
     each = list(answers.values())
-    threads = min(one.threads for one in each)
     memory = memory or int(min(one.memory for one in each) * _HOST_SHARE)
     if reason := why_no_gpu(answers):
         if device == "gpu":
             raise DeviceError(f"Cannot use a GPU: {reason}.")
-        return Resources("cpu", reason, len(each), threads, memory)
+        return Resources("cpu", reason, tuple(answers), min(one.threads for one in each), memory)
+    # dask-cuda gives a worker one thread, but a GPU needs its share of the cores to keep it fed.
+    seated = Counter(one.seat for one in each)
+    threads = min(
+        max(one.threads, min(one.cores // seated[one.seat], _MOST_CORES_PER_GPU)) for one in each
+    )
     cards = [one.gpu for one in each if one.gpu]
     names = ", ".join(dict.fromkeys(card.name for card in cards))
     sharing = Counter(card.identity for card in cards)
     free = int(min(card.free / sharing[card.identity] for card in cards) * _GPU_SHARE)
-    return Resources("gpu", names, len(each), threads, memory, free)
+    nvcomp = all(one.nvcomp for one in each)
+    return Resources("gpu", names, tuple(answers), threads, memory, free, nvcomp)
 
 
 @functools.cache

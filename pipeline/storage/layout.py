@@ -15,6 +15,7 @@ from pipeline.axes import SPACE, means
 from pipeline.dtypes import DType
 from pipeline.errors import InvalidValueError
 from pipeline.geometry import Shape, round_up
+from pipeline.storage.codecs import BYTE_CODECS, numcodecs_config
 
 # name: (default level, lowest, highest)
 CODECS = {
@@ -27,7 +28,6 @@ CODECS = {
 # Zarr v2 has no place for dimension names. xarray's attribute would make the fill value nodata.
 AXES_ATTRIBUTE = "dimension_names"
 _DEFAULT_CODEC = "blosc-lz4"
-_BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
 _DEFAULT_CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 256, 256)}  # by number of space axes
 _MOST_CHUNK_BYTES = 2**31 - 64  # Blosc's limit
 _MOST_CHUNKS_IN_A_SHARD = 2**22  # its index lists every one
@@ -77,6 +77,14 @@ class Layout:
             attributes.pop("_ARRAY_DIMENSIONS", None)
             attributes.pop(AXES_ATTRIBUTE, None)
         return dataclasses.replace(self, attributes=attributes, dimension_names=names)
+
+    @property
+    def is_plain_zstd(self) -> bool:
+        """Whether the first codec is zstd at a fast level and with no checksum of its own."""
+        first = numcodecs_config(self.compressors[0]) if self.compressors else {}
+        return (
+            first.get("id") == "zstd" and first.get("level", 0) <= 3 and not first.get("checksum")
+        )
 
     @property
     def codec(self) -> str:
@@ -184,7 +192,7 @@ def _compressors(codec: object, zarr_format: int) -> tuple[Mapping[str, Any], ..
 
 def _suits_any_dtype(codec: Mapping[str, Any]) -> bool:
     """Others, such as zfp or a shuffle, are lossy or are set up for the input's dtype."""
-    return (codec.get("name") or codec["id"]).removeprefix("numcodecs.") in _BYTE_CODECS
+    return numcodecs_config(codec)["id"] in BYTE_CODECS
 
 
 def _for_dtype(codec: Mapping[str, Any], dtype: DType) -> Mapping[str, Any]:

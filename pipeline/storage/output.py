@@ -8,11 +8,10 @@ import shutil
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.dtypes import Array, DType
+from pipeline.dtypes import DType
 from pipeline.errors import (
     AccessError,
     InvalidValueError,
@@ -21,35 +20,16 @@ from pipeline.errors import (
     StoreError,
     brief,
 )
-from pipeline.geometry import Box, Shape, slices
+from pipeline.geometry import Shape
+from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.layout import Layout
+from pipeline.storage.writer import Writer
 from pipeline.storage.zarr_input import as_local_path
 
 # Beside its chunks, an array's folder holds its metadata and what file browsers leave behind.
 _OWN_NAMES = ("zarr.json", ".zarray", ".zattrs")
 _LONGEST_NAME = 255
 _LITTER = (".DS_Store", "Thumbs.db")
-
-
-@dataclass(frozen=True)
-class Writer:
-    """Writes whole chunks or shards. It travels to the workers."""
-
-    folder: Path
-    shown: Path
-    zarr_format: Any
-
-    def write(self, box: Box, pixels: Array) -> None:
-        import zarr
-
-        try:
-            # Opening it here fails on a worker that does not share this disk, as it should.
-            array = zarr.open_array(self.folder, mode="r+", zarr_format=self.zarr_format)
-            # With no fill value, a v2 array leaves the pixels of an absent chunk undefined.
-            keep_empty = array.fill_value is None
-            array.with_config({"write_empty_chunks": keep_empty})[slices(box)] = pixels
-        except Exception as error:
-            raise StoreError(f"Cannot write {self.shown}: {brief(error)}") from error
 
 
 class Output:
@@ -110,13 +90,15 @@ class Output:
     @contextlib.contextmanager
     def writing(self, shape: Shape, dtype: DType, layout: Layout) -> Iterator[Writer]:
         """The array takes its place if the body ends well, and is removed if not."""
-        folder = self._beside("partial")
+        folder, scratch = self._beside("partial"), self._beside("scratch")
         try:
-            self._create(folder, shape, dtype, layout)
-            yield Writer(folder, self.shown, layout.zarr_format)
+            array = self._create(folder, scratch, shape, dtype, layout)
+            yield Writer(ChunkFiles.of(array, folder), scratch, self.shown)
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            self._discard(scratch)
+            self._discard(folder)
             raise
+        self._discard(scratch)
         try:
             self._check_place()  # again: the job may have run for hours
             self._swap_in(folder)
@@ -128,7 +110,15 @@ class Output:
     def _beside(self, purpose: str) -> Path:
         return self.path.with_name(f".{self.path.name[:48]}.{uuid.uuid4().hex[:8]}.{purpose}")
 
-    def _create(self, folder: Path, shape: Shape, dtype: DType, layout: Layout) -> None:
+    def _discard(self, folder: Path) -> None:
+        """Dask cannot interrupt a task. One that is still writing fails once the name is gone."""
+        with contextlib.suppress(OSError):
+            folder = folder.rename(self._beside("old"))
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _create(
+        self, folder: Path, scratch: Path, shape: Shape, dtype: DType, layout: Layout
+    ) -> Any:
         import zarr
 
         v2 = layout.zarr_format == 2
@@ -141,7 +131,8 @@ class Output:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about codecs that the input already uses
-                zarr.create_array(
+                scratch.mkdir(parents=True)
+                return zarr.create_array(
                     folder,
                     shape=shape,
                     dtype=dtype,

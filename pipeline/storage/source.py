@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import sys
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ import numpy as np
 
 from pipeline import dtypes
 from pipeline.errors import InvalidTypeError, InvalidValueError
-from pipeline.geometry import Box, Grid, Shape, slices
+from pipeline.geometry import Box, Grid, Shape, shape_of, slices
 from pipeline.storage import zarr_input
 from pipeline.storage.layout import Layout
+from pipeline.storage.reader import Reader
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -32,7 +32,7 @@ def is_xarray(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Source:
-    pixels: Any  # a NumPy, CuPy or Dask array, or a zarr_input.Reader
+    pixels: Any  # a NumPy, CuPy or Dask array, or a Reader
     layout: Layout | None = None
     names: tuple[str | None, ...] | None = None
     notes: tuple[str, ...] = ()
@@ -59,33 +59,33 @@ class Source:
     def on_gpu(self) -> bool:
         return dtypes.is_cupy(self.pixels._meta if is_dask(self.pixels) else self.pixels)
 
+    @property
+    def reader(self) -> Reader | None:
+        return self.pixels if isinstance(self.pixels, Reader) else None
+
     def paths(self) -> list[Path]:
         """The places on disk that the pixels come from, as far as can be told."""
         arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
-        found = [zarr_input.local_path(array) for array in arrays]
+        found = [a.path if isinstance(a, Reader) else zarr_input.local_path(a) for a in arrays]
         return [path for path in found if path is not None]
+
+    def host_arrays(self) -> list[np.ndarray[Any, Any]]:
+        """The NumPy arrays that the pixels come from, as far as can be told."""
+        arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
+        return [array for array in arrays if isinstance(array, np.ndarray)]
 
     def part(self, box: Box) -> "Source":
         """The pixels in `box`. Those of a Zarr array are read now."""
-        return Source(self.pixels[slices(box)])
-
-    def to_dask(self, grid: Grid) -> Any:
-        import dask.array as da
-
-        if is_dask(self.pixels):
-            return self.pixels.rechunk(grid.lengths)
-        # A name made from the path could go stale, and one made from the content is slow.
-        name = f"read-{uuid.uuid4().hex}"
-        if isinstance(self.pixels, zarr_input.Reader):
-            meta = np.empty((0,) * len(self.shape), self.pixels.dtype)
-            return da.from_array(self.pixels, grid.lengths, name=name, meta=meta, inline_array=True)
-        # Views, where from_array would copy the whole image.
-        views = {(name, *index): self.pixels[slices(grid.box(index))] for index in grid.indices()}
-        return da.Array(views, name, grid.lengths, meta=self.pixels)
+        if self.reader is None:
+            return Source(self.pixels[slices(box)])
+        pixels = np.empty(shape_of(box), self.dtype)
+        self.reader.check()
+        self.reader.read(box, pixels)
+        return Source(pixels)
 
 
 def _arrays_in(lazy: Any) -> list[Any]:
-    """The Zarr arrays that a Dask graph refers to, however deep in its tasks they are wrapped.
+    """The Zarr and NumPy arrays that a Dask graph refers to, however deep in its tasks.
 
     Pickling is the one walk that reaches them all. Its bytes are thrown away.
     """
@@ -94,10 +94,10 @@ def _arrays_in(lazy: Any) -> list[Any]:
     found = []
 
     def skip(value: object) -> int | None:
-        if isinstance(value, zarr_input.Reader) or _is_instance(value, "zarr", "Array"):
+        if isinstance(value, Reader | np.ndarray) or _is_instance(value, "zarr", "Array"):
             found.append(value)
             return 0
-        return 0 if isinstance(value, np.ndarray) or dtypes.is_cupy(value) else None
+        return 0 if dtypes.is_cupy(value) else None
 
     walker = type("Walker", (cloudpickle.Pickler,), {"persistent_id": staticmethod(skip)})
     for layer in lazy.dask.layers.values():
@@ -116,7 +116,7 @@ def open_source(source: Any) -> Source:
         zarr_input.check_codecs(source)
         layout = zarr_input.layout_of(source)
         names = zarr_input.axis_names(source, layout)
-        return Source(zarr_input.Reader(source), layout, names, zarr_input.notes(layout))
+        return Source(Reader(source), layout, names, zarr_input.notes(layout))
     if is_xarray(source):
         inner = open_source(source.data)
         return Source(inner.pixels, inner.layout, tuple(map(str, source.dims)))

@@ -1,4 +1,4 @@
-"""Reading Zarr arrays, through zarr-python."""
+"""Opening Zarr arrays, through zarr-python."""
 
 import itertools
 import json
@@ -7,14 +7,12 @@ import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pipeline.dtypes import Array
 from pipeline.errors import (
     AccessError,
     InvalidTypeError,
     InvalidValueError,
     NotFoundError,
     PipelineError,
-    StoreError,
     brief,
 )
 from pipeline.storage.layout import AXES_ATTRIBUTE, Layout
@@ -77,8 +75,6 @@ def refuse_group(group: Any, name: str) -> NoReturn:
 
 def local_path(array: Any) -> Path | None:
     """The folder of a Zarr array on a local disk."""
-    if isinstance(array, Reader):
-        return array.path
     store: Any = getattr(array, "store", None)
     root = getattr(store, "root", None)
     if "file" in getattr(getattr(store, "fs", None), "protocol", ()):  # through fsspec
@@ -146,32 +142,3 @@ def notes(layout: Layout) -> tuple[str, ...]:
     if layout.nodata is None or layout.nodata != layout.nodata:
         return ()
     return ("The input declares a _FillValue. Such pixels are filtered as data, not as holes.",)
-
-
-class Reader:
-    """A Zarr array for Dask to slice.
-
-    One on a local disk travels as its path, and is opened again by each task. A worker that cannot
-    see it then fails, where the array itself would take every chunk for absent and return the fill.
-    """
-
-    def __init__(self, array: Any) -> None:
-        self.path = local_path(array)
-        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
-        self._format = array.metadata.zarr_format
-        self._array = None if self.path else array
-
-    def __getitem__(self, region: tuple[slice, ...]) -> Array:
-        import zarr
-
-        try:
-            array = self._array
-            if array is None:
-                store = zarr.storage.LocalStore(str(self.path), read_only=True)
-                array = zarr.open_array(store, mode="r", zarr_format=self._format)
-            return array[region]
-        except Exception as error:
-            where = ", ".join(f"{part.start}:{part.stop}" for part in region)
-            raise StoreError(
-                f"Cannot read [{where}] of {self.path or 'the input'}: {brief(error)}"
-            ) from error

@@ -1,0 +1,124 @@
+"""Copies between the host and a GPU that overlap with kernels and with each other.
+
+Kernels run on the default stream, one after the other, since each fills the GPU. All device memory
+is taken there too, so that CuPy keeps one pool of it. Each thread that copies has a lane: a stream
+of its own, and a pinned and a device buffer that it reuses.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from pipeline.dtypes import Array, DType
+from pipeline.geometry import Shape, round_up
+
+_LARGEST_KEPT = 2**28  # bytes of a lane's buffers, from one use to the next
+_GROWTH = 2**20
+_threads = threading.local()
+
+
+@contextlib.contextmanager
+def kernels(gpu: int) -> Iterator[None]:
+    """Work on a GPU's default stream that is done when the block ends, and so is fit for lanes."""
+    with cupy.cuda.Device(gpu), cupy.cuda.Stream.null:
+        yield
+        settle()
+
+
+def allocate(shape: Shape, dtype: DType, gpu: int) -> Array:
+    """Device memory for lanes. A kernel that is still queued may be using what the pool gives."""
+    with kernels(gpu):
+        return cupy.empty(shape, dtype)
+
+
+def settle() -> None:
+    """Wait, without spinning, for what has been queued on the current stream."""
+    event = cupy.cuda.Event(block=True, disable_timing=True)
+    event.record()
+    event.synchronize()
+
+
+def pinned(size: int) -> Array:
+    """Page-locked bytes. CuPy's own pool would round their number up to a power of two."""
+    memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(max(size, 1)), 0)
+    return np.frombuffer(memory, np.uint8, size)
+
+
+def is_pinned(array: Array) -> bool:
+    """Whether a GPU can copy `array` where it lies."""
+    if not (array.flags.c_contiguous and array.dtype.isnative and array.size):
+        return False
+    kind = cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type
+    return bool(kind == cupy.cuda.runtime.memoryTypeHost)
+
+
+class Lane:
+    """Each method returns when its copy is done."""
+
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._buffers: dict[bool, Array] = {}
+
+    def staging(self, shape: Shape, dtype: DType) -> Array:
+        """Pinned memory, which is the caller's until it next asks."""
+        return self._buffer(shape, dtype, on_device=False)
+
+    def upload(self, host: Array, target: Array) -> None:
+        """`host` is contiguous; `target` need not be."""
+        direct = target.flags.c_contiguous
+        landing = target if direct else self._buffer(host.shape, host.dtype, on_device=True)
+        landing.data.copy_from_host_async(host.ctypes.data, host.nbytes, self.stream)
+        if not direct:
+            cupy.copyto(bits(target), bits(landing))
+        settle()
+
+    def fill(self, target: Array, value: Any) -> None:
+        bits(target).fill(bits(np.array(value, target.dtype)).item())
+        settle()
+
+    def download(self, source: Array, host: Array) -> None:
+        """`host` is contiguous; `source` need not be."""
+        if not source.flags.c_contiguous:
+            packed = self._buffer(source.shape, source.dtype, on_device=True)
+            cupy.copyto(bits(packed), bits(source))
+            source = packed
+        source.data.copy_to_host_async(host.ctypes.data, host.nbytes, self.stream)
+        settle()
+
+    def trim(self) -> None:
+        self._buffers = {k: v for k, v in self._buffers.items() if v.size <= _LARGEST_KEPT}
+
+    def _buffer(self, shape: Shape, dtype: DType, on_device: bool) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if on_device not in self._buffers or self._buffers[on_device].size < size:
+            self._buffers.pop(on_device, None)
+            room = round_up(size, _GROWTH)  # pinning is slow, and frames differ a little in size
+            self._buffers[on_device] = (
+                allocate((room,), np.dtype(np.uint8), self.gpu) if on_device else pinned(room)
+            )
+        return self._buffers[on_device][:size].view(dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def lane(gpu: int) -> Iterator[Lane]:
+    """This thread's lane to a GPU, with that GPU and the lane's stream current."""
+    with cupy.cuda.Device(gpu):
+        lanes = vars(_threads).setdefault("lanes", {})
+        if gpu not in lanes:
+            lanes[gpu] = Lane(gpu)
+        with lanes[gpu].stream:
+            try:
+                yield lanes[gpu]
+            finally:
+                lanes[gpu].trim()
+
+
+def bits(array: Array) -> Array:
+    """As unsigned integers, so that one copying kernel serves all dtypes of a size."""
+    return array.view(f"u{array.dtype.itemsize}")

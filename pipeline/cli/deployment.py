@@ -1,0 +1,92 @@
+"""The cluster that a command runs on."""
+
+import contextlib
+import functools
+import logging
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from pipeline import api
+from pipeline.cli.terminal import DONE, say
+from pipeline.errors import InvalidValueError
+from pipeline.runtime import tls
+from pipeline.text import plural
+
+Command = Callable[[Namespace], int]
+
+
+def deployed(command: Command) -> Command:
+    """Sets TLS up. Under `mpirun` only the client's rank runs the command, and the others serve."""
+
+    @functools.wraps(command)
+    def run(arguments: Namespace) -> int:
+        with tls.configured(arguments.tls_ca_file, arguments.tls_cert, arguments.tls_key):
+            if str(arguments.cluster).lower() != "mpi":
+                return command(arguments)
+            from pipeline.runtime import mpi
+
+            if arguments.workers:
+                raise InvalidValueError("With --cluster mpi, mpirun -n sets the workers.")
+            logging.getLogger("distributed").setLevel(_log_level(arguments))
+            with mpi.cluster(_passed_on(arguments)) as started:
+                if started is None:
+                    return DONE
+                arguments.cluster, arguments.workers = started
+                arguments.cluster_option = []
+                return command(arguments)
+
+    return run
+
+
+@contextlib.contextmanager
+def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[None]:
+    where, workers = options.get("cluster", "local"), options.get("workers")
+    passed_on = _passed_on(arguments)
+    if passed_on and where != "local":
+        raise InvalidValueError(f"--cluster-option is for a local or MPI cluster, not for {where}.")
+    if where == "none":
+        say("cluster", "none: this process's threads")
+        yield
+        return
+
+    from pipeline.runtime import clusters
+
+    if where == "local":
+        own = {
+            name: options[name]
+            for name in ("device", "workers", "workers_per_gpu")
+            if name in options
+        }
+        client = api.cluster(**{"silence_logs": _log_level(arguments), **own, **passed_on})
+    else:
+        client = clusters.join(where, workers)
+    with client:
+        threads = client.nthreads()
+        kind = where if client.cluster is None else type(client.cluster).__name__
+        say(
+            "cluster",
+            f"{kind}, {plural(len(threads), 'worker')}, {plural(sum(threads.values()), 'thread')}",
+        )
+        say("dashboard", client.dashboard_link)
+        yield
+
+
+def _log_level(arguments: Namespace) -> int:
+    return logging.WARNING if arguments.debug else logging.CRITICAL  # an error is reported once
+
+
+def _passed_on(arguments: Namespace) -> dict[str, Any]:
+    options = {}
+    for pair in arguments.cluster_option:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise InvalidValueError(f"--cluster-option takes NAME=VALUE, not {pair!r}.")
+        try:
+            value = yaml.safe_load(text) if ":" not in text else text
+        except yaml.YAMLError:
+            value = text
+        options[name.replace("-", "_")] = value
+    return options

@@ -1,0 +1,111 @@
+"""What a setting takes on one worker: a plain sum of the arrays that can be alive at once."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from pipeline.geometry import Shape, ceil_div
+from pipeline.ops import Correlation, Window
+from pipeline.plan.model import Problem, Setting, sweep_order
+from pipeline.stages import Chain
+
+PARTS_IN_FLIGHT = 2  # of a lane: one is written while the next is filtered
+_NVCOMP_ARRAYS = 8  # of a part: by chunk, encoded, and nvCOMP's scratch
+
+
+class Memory(NamedTuple):
+    host: int
+    device: int
+
+
+def projected(problem: Problem, setting: Setting) -> Memory:
+    chain, lanes = problem.chain, setting.lanes
+    source, result = chain.source.itemsize, chain.dtype.itemsize
+    tile, part = pixels(chain, setting.tile), pixels(chain, setting.part)
+    block = with_halo(chain, setting.tile) * source
+
+    # Tiles with their halos, and the blocks that `map_overlap` is still to join to them.
+    blocks, waiting = lanes * block, 0
+    if setting.route == "overlap" and math.prod(setting.window) > 1:
+        count = lanes if problem.by_dask else waiting_blocks(problem, setting.window, lanes)
+        waiting = count * block
+    results = lanes * min(PARTS_IN_FLIGHT * part, tile) * result
+    if problem.write_chunk and problem.write_unit != problem.write_chunk:
+        returned = lanes * 16 * (tile + math.prod(problem.write_unit or ()))  # shards' indices
+        returned //= math.prod(problem.write_chunk)
+    else:
+        returned = 0 if problem.write_chunk else lanes * tile * result
+
+    # A codec works on whole chunks, even those that stick out of the image.
+    decoding = 3 * math.prod(problem.read_chunk or (0,)) * source  # as stored, decoded, spare
+    encoding = 2 * math.prod(problem.write_chunk or (0,)) * result  # gathered, encoded
+    coding = max(decoding, encoding)
+
+    if problem.resources.device == "cpu":
+        grain = scratch(problem, setting.grain) + pixels(chain, setting.grain) * result
+        return Memory(
+            blocks + waiting + results + returned + setting.threads * max(coding, grain), 0
+        )
+
+    staging = setting.threads * max(
+        pixels(chain, setting.read_piece) * source, pixels(chain, setting.write_piece) * result
+    )
+    host = returned + staging + setting.threads * coding
+    device = blocks + results + staging + lanes * scratch(problem, setting.part)
+    if problem.by_dask or problem.read_chunk is None:
+        host += blocks + waiting
+    elif waiting:
+        device += waiting + blocks  # Dask joins CuPy blocks one axis at a time
+        host += (block - tile * source) * lanes * (problem.resources.workers > 1)
+    if setting.nvcomp:
+        device += lanes * _NVCOMP_ARRAYS * part * result
+    return Memory(host, device)
+
+
+def pixels(chain: Chain, shape: Shape) -> int:
+    return max(1, math.prod(map(min, shape, chain.shape)))
+
+
+def with_halo(chain: Chain, shape: Shape) -> int:
+    lengths = (
+        own + 2 * halo if wraps and own < length else min(own + 2 * halo, length)
+        for own, halo, length, wraps in zip(
+            shape, chain.halo, chain.shape, chain.periodic, strict=True
+        )
+    )
+    return max(1, math.prod(lengths))
+
+
+@functools.lru_cache(maxsize=4)
+def scratch_per_pixel(chain: Chain) -> int:
+    """The pixels, a pass's input and its result, and what the hungriest primitive adds."""
+    arrays = 3 + (len(chain.stages) > 1) + max((op.scratch for op in chain.ops), default=0)
+    return arrays * chain.stages[0].work.itemsize
+
+
+def scratch(problem: Problem, shape: Shape) -> int:
+    """Some primitives pad their input, which counts where a window is longer than an axis."""
+    chain, on_cpu = problem.chain, problem.resources.device == "cpu"
+    sizes = [with_halo(chain, shape)]
+    for op in chain.ops:
+        if op.by_fft if isinstance(op, Correlation) else on_cpu and isinstance(op, Window):
+            lengths = enumerate(map(min, shape, chain.shape))
+            sizes.append(math.prod(own + 2 * op.reach.get(axis, 0) for axis, own in lengths))
+    return scratch_per_pixel(chain) * max(sizes)
+
+
+def front(window: Shape) -> int:
+    """How far ahead of a tile, in the sweep of a window, its last neighbour lies."""
+    ahead, stride = 0, 1
+    for axis in reversed(sweep_order(window)):
+        ahead += stride * (window[axis] > 1)
+        stride *= window[axis]
+    return ahead
+
+
+def waiting_blocks(problem: Problem, window: Shape, lanes: int) -> int:
+    """A block is kept from its first neighbour's start to its last neighbour's end."""
+    workers = problem.resources.workers
+    in_work = 2 * lanes * workers  # tiles do not end in the order in which they began
+    alive = min(2 * front(window), math.prod(window)) + in_work
+    return ceil_div(min(alive, math.prod(window) + lanes * workers), workers)

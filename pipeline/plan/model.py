@@ -1,0 +1,137 @@
+"""What the planner is told, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+from pipeline.dtypes import DType
+from pipeline.geometry import Grid, Shape
+from pipeline.stages import Chain
+from pipeline.text import plural, shape_text, size_text
+
+Route = Literal["overlap", "own-halo"]
+RouteChoice = Literal["auto", "overlap", "own-halo"]
+ROUTES: tuple[RouteChoice, ...] = get_args(RouteChoice)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a job may use. The figures are those of the smallest worker."""
+
+    device: Literal["cpu", "gpu"]
+    description: str  # the device's name, or why it is not a GPU
+    names: tuple[str, ...]  # of the workers: addresses, or in one process the numbers of its GPUs
+    threads: int
+    memory: int
+    device_memory: int = 0
+    nvcomp: bool = False
+
+    @property
+    def workers(self) -> int:
+        return len(self.names)
+
+
+@dataclass(frozen=True)
+class Problem:
+    chain: Chain
+    resources: Resources
+    read_chunk: Shape | None = None  # None unless the pixels come from a store
+    write_chunk: Shape | None = None  # None unless they go to one
+    write_unit: Shape | None = None  # what one file of it holds
+    plain_zstd: bool = False  # its first codec is one that nvCOMP can stand in for
+    by_dask: bool = False  # the input or the result is a Dask array, whose blocks Dask looks after
+
+
+class Tiling(NamedTuple):
+    usual: Shape
+    largest: Shape  # a last tile that is thinner than the halo joins the one before it
+    counts: Shape
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How the work is cut up, from the largest unit to the smallest."""
+
+    route: Route
+    window: Shape  # tiles along each axis that share one graph
+    tiling: Tiling  # a tile is a task
+    part: Shape  # what of a tile is filtered while the next is read and the last is written
+    grain: Shape  # what of a part one CPU thread filters
+    read_piece: Shape  # what one thread reads
+    write_piece: Shape
+    lanes: int  # tiles that a worker has in work at once
+    threads: int  # that decode, copy and encode for them, and on a CPU filter
+    nvcomp: bool
+
+    @property
+    def tile(self) -> Shape:
+        return self.tiling.largest
+
+    @property
+    def order(self) -> Shape:
+        """The axes from the slowest to the fastest, in the sweep of a window."""
+        return sweep_order(self.window)
+
+
+def sweep_order(window: Shape) -> Shape:
+    """Along the longest axis, so that the fewest blocks wait for their neighbours."""
+    return tuple(sorted(range(len(window)), key=lambda axis: -window[axis]))
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a job will run. Print it, or read `shape`, `dtype`, `axes`, `halo`, `tile`, `tiles`,
+    `route`, `halo_overhead`, `decodes`, `memory`, `device_memory`, `device` and `notes`.
+    """
+
+    shape: Shape
+    dtype: DType
+    axes: str
+    halo: Shape  # of the whole chain, for each axis
+    halo_overhead: float  # the pixels in all tiles' halos, as a share of the image's
+    decodes: float  # how often an input chunk is decoded, on average; 0 if there is no store
+    memory: int  # host bytes that the job takes on one worker
+    device_memory: int  # and bytes on its GPU
+    notes: tuple[str, ...]
+    _steps: tuple[str, ...]
+    _grid: Grid
+    _problem: Problem
+    _setting: Setting
+
+    @property
+    def device(self) -> Literal["cpu", "gpu"]:
+        return self._problem.resources.device
+
+    @property
+    def route(self) -> Route:
+        """Where halos come from: other tiles, through `map_overlap`, or the input."""
+        return self._setting.route
+
+    @property
+    def tile(self) -> Shape:
+        """The first tile's shape. The last along an axis can be shorter or longer."""
+        return tuple(lengths[0] for lengths in self._grid.lengths)
+
+    @property
+    def tiles(self) -> int:
+        return self._grid.size
+
+    def __repr__(self) -> str:
+        setting = self._setting
+        route = "own-halo: each tile reads its halo from the input"
+        if self.route == "overlap":
+            route = f"overlap: map_overlap on {shape_text(setting.window)} tiles at a time"
+        on_gpu = f", {size_text(self.device_memory)} on its GPU" if self.device == "gpu" else ""
+        at_once = f"{plural(setting.lanes, 'tile')} at once on {plural(setting.threads, 'thread')}"
+        rows = [
+            ("result", f"{shape_text(self.shape)} {self.dtype}, axes {self.axes}"),
+            ("steps", " ".join(self._steps) or "none"),
+            ("device", f"{self.device}: {self._problem.resources.description}"),
+            ("tiles", f"{self.tiles:,} of {shape_text(self.tile)}"),
+            ("halo", f"{shape_text(self.halo)}, an overhead of {self.halo_overhead:.0%}"),
+            ("route", route),
+            *([("decodes", f"{self.decodes:.2f} per chunk")] if self.decodes else []),
+            *([("encoder", "zstd on the GPU, by nvCOMP")] if setting.nvcomp else []),
+            ("memory", f"{size_text(self.memory)} a worker{on_gpu}; {at_once}"),
+            *(("note", note) for note in self.notes),
+        ]
+        return "\n".join(f"{name:<10} {text}" for name, text in rows)

@@ -1,0 +1,130 @@
+"""Everything else about a setting, once its tile and route are given."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+from pipeline.geometry import Shape, ceil_div, grown, round_up
+from pipeline.plan import memory, speed
+from pipeline.plan.model import Problem, Route, Setting, Tiling
+
+# Sizes in pixels, or in bytes for pieces. Larger ones gain nothing on an H100 with 16 cores.
+_GPU_PART, _CPU_PART, _GRAIN = 2**27, 2**25, 2**21
+_STORE_PIECE, _MEMORY_PIECE = 2**22, 2**24
+_HALOS_IN_A_PART, _HALOS_IN_A_GRAIN = 4, 8
+_SHORTEST_ROW = 512  # of a grain; shorter ones vectorise badly
+# A window's graph is built in well under a second, and its front does not grow with the image.
+_WINDOW_TILES, _WINDOW_TILES_PER_WORKER = 512, 16
+_LARGEST_FRONT = 2**31  # bytes on a worker
+# nvCOMP has no levels, takes chunks of up to 16 MB, and encodes as fast as some 50 cores.
+_NVCOMP_CHUNK, _NVCOMP_CORES, _NVCOMP_LEAST_BYTES = 16 * 10**6, 48, 2**27
+
+
+def fitting(problem: Problem, tiling: Tiling, route: Route) -> Setting | None:
+    """The setting with the most at work that fits in memory."""
+    for setting in _settings(problem, tiling):
+        setting = dataclasses.replace(setting, route=route)
+        if fits(problem, setting):
+            return _widened(problem, setting) if route == "overlap" else setting
+    return None
+
+
+def leanest(problem: Problem, tiling: Tiling) -> Setting:
+    return list(_settings(problem, tiling))[-1]
+
+
+def fits(problem: Problem, setting: Setting) -> bool:
+    host, device = memory.projected(problem, setting)
+    return host <= problem.resources.memory and device <= problem.resources.device_memory
+
+
+def _settings(problem: Problem, tiling: Tiling) -> Iterator[Setting]:
+    """From the fastest to the one that takes the least memory."""
+    chain, resources, tile = problem.chain, problem.resources, tiling.largest
+    cores, on_gpu = resources.threads, resources.device == "gpu"
+    ones = (1,) * len(tile)
+    chunk, per_pixel = problem.write_chunk or ones, memory.scratch_per_pixel(chain)
+
+    def cut(within: Shape, unit: Shape, halos: int, size: int) -> Shape:
+        least = [
+            round_up(max(min(halos * halo, length), 1), step)
+            for halo, length, step in zip(chain.halo, within, unit, strict=True)
+        ]
+        return tuple(map(min, grown(least, within, size), within))
+
+    def piece(unit: Shape | None, within: Shape, itemsize: int) -> Shape:
+        size = min(_STORE_PIECE if unit else _MEMORY_PIECE, resources.memory // (16 * cores))
+        return grown(unit or ones, within, size // itemsize)
+
+    if on_gpu:
+        size = min(_GPU_PART, resources.device_memory // (16 * per_pixel))
+        grain = part = cut(tile, chunk, _HALOS_IN_A_PART, size)
+    else:
+        size = min(_CPU_PART, resources.memory // (32 * chain.dtype.itemsize))
+        part = cut(tile, chunk, _HALOS_IN_A_PART, size)
+        size = min(_GRAIN, resources.memory // (4 * cores * per_pixel))
+        grain = cut(part, (*ones[1:], min(_SHORTEST_ROW, size + 1)), _HALOS_IN_A_GRAIN, size)
+    with_halo = tuple(own + 2 * halo for own, halo in zip(tile, chain.halo, strict=True))
+    read_piece = piece(problem.read_chunk, with_halo, chain.source.itemsize)
+    write_piece = piece(problem.write_chunk, part, chain.dtype.itemsize)
+
+    jobs = ceil_div(
+        memory.pixels(chain, tile if on_gpu else part),
+        memory.pixels(chain, write_piece if on_gpu else grain),
+    )
+    per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
+    lanes = min(ceil_div(cores, jobs) + 1 + on_gpu, per_worker)
+    threads = cores + on_gpu * ceil_div(cores, 4)  # some are always waiting for a copy
+    nvcomp = _nvcomp_wins(problem)
+    while True:
+        yield Setting(
+            "own-halo", ones, tiling, part, grain, read_piece, write_piece, lanes, threads, nvcomp
+        )
+        if lanes > 2:
+            lanes = max(lanes * 2 // 3, 2)
+            threads = min(threads, lanes * jobs)
+        elif threads > 1:
+            threads //= 2
+        elif lanes > 1:
+            lanes = 1
+        elif nvcomp:
+            nvcomp = False
+        else:
+            return
+
+
+def _nvcomp_wins(problem: Problem) -> bool:
+    chain, resources = problem.chain, problem.resources
+    chunk = math.prod(problem.write_chunk or ()) * chain.dtype.itemsize
+    return (
+        resources.nvcomp
+        and problem.plain_zstd
+        and chunk <= _NVCOMP_CHUNK
+        and chunk % 4 == 0
+        and resources.threads <= _NVCOMP_CORES
+        and math.prod(chain.shape) * chain.dtype.itemsize >= _NVCOMP_LEAST_BYTES
+    )
+
+
+def _widened(problem: Problem, setting: Setting) -> Setting:
+    """Double the window where that saves the most decoding, for as long as it fits."""
+    chain, workers = problem.chain, problem.resources.workers
+    counts = setting.tiling.counts
+    most = max(_WINDOW_TILES, _WINDOW_TILES_PER_WORKER * workers)
+    tile_bytes = memory.pixels(chain, setting.tile) * chain.source.itemsize
+
+    # Nothing waits in a graph that Dask runs by itself, so there a window takes in any axis.
+    axes = [axis for axis, halo in enumerate(chain.halo) if halo or problem.by_dask]
+    while axes := [axis for axis in axes if setting.window[axis] < counts[axis]]:
+        axis = max(axes, key=functools.partial(speed.decodes_along, problem, setting))
+        window = list(setting.window)
+        window[axis] = min(2 * window[axis], counts[axis])
+        wider = dataclasses.replace(setting, window=tuple(window))
+        section = math.prod(window) // max(window) * tile_bytes
+        small = problem.by_dask or section <= max(_LARGEST_FRONT, tile_bytes) * workers
+        if math.prod(window) <= most and small and fits(problem, wider):
+            setting = wider
+        else:
+            axes.remove(axis)
+    return setting

@@ -1,0 +1,114 @@
+"""Where tasks run: on this process's threads, or on a cluster whose workers come and go."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from typing import Any, Protocol
+
+from pipeline.errors import PipelineError, RunError
+from pipeline.runtime import gpus
+
+_BETWEEN_ROLL_CALLS = 0.5  # seconds
+
+
+class Crew(Protocol):
+    def workers(self) -> Sequence[str]:
+        """Those that can take a task now."""
+
+    def submit(self, worker: str, label: str, function: Callable[..., Any], *needs: Any) -> Any:
+        """Run `function` on what the tasks `needs` return. Its result stays with the worker."""
+
+    def fetch(self, task: Any) -> futures.Future[Any]:
+        """The result, on its way to this process."""
+
+    def cancel(self, tasks: Iterable[Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Threads:
+    """A worker is the CPU, or one of the GPUs, with a few threads of its own."""
+
+    def __init__(self, names: Sequence[str], on_gpus: bool, threads: int) -> None:
+        self._pools = {
+            name: futures.ThreadPoolExecutor(
+                threads, "pipeline-tile", *((gpus.use, (gpus.number(name),)) if on_gpus else ())
+            )
+            for name in names
+        }
+
+    def workers(self) -> Sequence[str]:
+        return list(self._pools)
+
+    def submit(self, worker: str, label: str, function: Callable[..., Any], *needs: Any) -> Any:
+        # What a task needs was submitted before it, so no thread waits on one that cannot start.
+        return self._pools[worker].submit(lambda: function(*(need.result() for need in needs)))
+
+    def fetch(self, task: Any) -> futures.Future[Any]:
+        future: futures.Future[Any] = task
+        return future
+
+    def cancel(self, tasks: Iterable[Any]) -> None:
+        for task in tasks:
+            task.cancel()
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Cluster:
+    """A worker that joins gets tasks once `admit` has found nothing wrong with it."""
+
+    def __init__(
+        self, client: Any, names: Sequence[str], job: str, admit: Callable[[str], None]
+    ) -> None:
+        self._client, self._job, self._admit = client, job, admit
+        self._fit, self._seen = list(names), set(names)
+        self._trials: dict[str, futures.Future[None]] = {}
+        self._examiner = futures.ThreadPoolExecutor(4, "pipeline-admit")
+        self._called = time.monotonic()
+        self._numbers = itertools.count()
+
+    def workers(self) -> Sequence[str]:
+        for name, trial in list(self._trials.items()):
+            if trial.done():
+                del self._trials[name]
+                try:
+                    trial.result()
+                    self._fit.append(name)
+                except PipelineError as error:
+                    warnings.warn(f"{error} It gets no tiles.", RuntimeWarning, stacklevel=1)
+        if time.monotonic() - self._called > _BETWEEN_ROLL_CALLS:
+            self._call_roll()
+        return self._fit
+
+    def _call_roll(self) -> None:
+        if self._client.status != "running":
+            raise RunError("The connection to the scheduler was lost.")
+        present = set(self._client.nthreads())
+        self._fit = [name for name in self._fit if name in present]
+        for name in present - self._seen:
+            self._trials[name] = self._examiner.submit(self._admit, name)
+        self._seen, self._called = present, time.monotonic()
+
+    def submit(self, worker: str, label: str, function: Callable[..., Any], *needs: Any) -> Any:
+        key = (f"{label}-{self._job}", next(self._numbers))
+        return self._client.submit(function, *needs, key=key, workers=[worker])
+
+    def fetch(self, task: Any) -> futures.Future[Any]:
+        async def result() -> Any:
+            return await task
+
+        return asyncio.run_coroutine_threadsafe(result(), self._client.loop.asyncio_loop)
+
+    def cancel(self, tasks: Iterable[Any]) -> None:
+        with contextlib.suppress(Exception):  # the cluster may be what failed
+            self._client.cancel(list(tasks))
+
+    def close(self) -> None:
+        self._examiner.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,69 @@
+"""The threads that read, copy, encode and write for all the tiles that a worker has in work.
+
+A Dask task only hands out such jobs and waits for them. So the cores stay busy with a few large
+tiles, however many threads Dask gave the worker.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from typing import Any, Self, TypeVar
+
+from pipeline.heap import reuse_freed_memory
+
+T = TypeVar("T")
+
+
+@functools.lru_cache(maxsize=16)
+def _pool(gpu: int | None) -> dict[int, futures.ThreadPoolExecutor]:
+    return {}
+
+
+def pool(gpu: int | None, threads: int) -> futures.ThreadPoolExecutor:
+    """It outlives a job, and its threads' pinned buffers with it, until another size is wanted."""
+    kept = _pool(gpu)
+    found = kept.get(threads)
+    if found is None:
+        reuse_freed_memory()
+        kept.clear()
+        found = kept.setdefault(threads, futures.ThreadPoolExecutor(threads, "pipeline"))
+    return found
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+class Jobs:
+    """None of these jobs is running once the `with` block has ended, well or badly."""
+
+    def __init__(self, executor: futures.Executor) -> None:
+        self._executor = executor
+        self._started: list[futures.Future[Any]] = []
+
+    def start(self, job: Callable[..., T], *arguments: Any) -> futures.Future[T]:
+        self._started.append(self._executor.submit(job, *arguments))
+        return self._started[-1]
+
+    def once(self, job: Callable[..., T], *arguments: Any) -> T:
+        """Run a job and wait for it. What it returns is not kept here."""
+        future = self.start(job, *arguments)
+        result = future.result()
+        self._started.remove(future)
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        started, self._started = self._started, []
+        try:
+            if kind is None:
+                finish(started)
+        finally:
+            futures.wait([job for job in started if not job.cancel()])
+
+
+def finish(jobs: Iterable[futures.Future[T]]) -> list[T]:
+    return [job.result() for job in jobs]

@@ -1,0 +1,43 @@
+"""Where a job's time goes on one worker."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+STAGES = ("read", "upload", "kernel", "download", "encode", "write")
+DECODED = "decoded"  # chunks
+
+
+class Meter:
+    """Sums over all threads. Each stage is also an NVTX range, for Nsight Systems."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._sums: defaultdict[str, float] = defaultdict(float)
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        nvtx = getattr(sys.modules.get("cupy.cuda"), "nvtx", None)
+        nvtx = nvtx if nvtx is not None and nvtx.available else None
+        if nvtx:
+            nvtx.RangePush(name)
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add(name, time.perf_counter() - started)
+            if nvtx:
+                nvtx.RangePop()
+
+    def add(self, name: str, amount: float) -> None:
+        with self._lock:
+            self._sums[name] += amount
+
+    def take(self) -> dict[str, float]:
+        """The sums since they were last taken."""
+        with self._lock:
+            sums, self._sums = self._sums, defaultdict(float)
+        return dict(sums)

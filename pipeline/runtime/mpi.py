@@ -1,0 +1,74 @@
+"""A cluster of the processes that `mpirun` started, through dask-mpi.
+
+Rank 0 is the scheduler, rank 1 goes on as the client, and each other rank is a worker.
+"""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import dask.config
+from dask.system import CPU_COUNT
+from distributed import Client
+from distributed.system import MEMORY_LIMIT
+
+from pipeline.errors import DeviceError, InvalidValueError, brief
+from pipeline.runtime import clusters, gpus, tls
+
+_FIRST_WORKER = 2
+
+
+@contextlib.contextmanager
+def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
+    """On the client, the scheduler's address and the number of workers.
+
+    On other ranks it is None, and comes when the client is done.
+    """
+    try:
+        import dask_mpi
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(
+            f"--cluster mpi needs an MPI library, and halo-pipeline's mpi extra: {brief(error)}"
+        ) from error
+    world = MPI.COMM_WORLD
+    if world.size <= _FIRST_WORKER:
+        raise InvalidValueError(
+            "--cluster mpi needs a scheduler, a client and the workers. Use mpirun -n 3 or more."
+        )
+    hosts = world.allgather(platform.node())
+    beside = [r for r in range(_FIRST_WORKER, world.size) if hosts[r] == hosts[world.rank]]
+    if world.rank in beside:
+        _take_gpu(beside.index(world.rank))
+    share = max(len(beside), 1)
+    settings = {
+        "nthreads": max(CPU_COUNT // share, 1),
+        "memory_limit": MEMORY_LIMIT // share,
+        "dashboard_address": clusters.dashboard_address(),
+        "protocol": "tls" if tls.is_set_up(tls.ROLES) else "tcp",
+        "interface": "lo" if len(set(hosts)) == 1 and platform.system() == "Linux" else None,
+        **options,
+    }
+    try:
+        is_client = dask_mpi.initialize(**settings, exit=False)
+    except TypeError as error:
+        raise InvalidValueError(f"dask-mpi refuses these options: {brief(error)}") from error
+    if not is_client:
+        yield None
+        return
+    address = dask.config.get("scheduler-address")
+    try:
+        yield address, world.size - _FIRST_WORKER
+    finally:
+        with Client(address) as client:
+            client.wait_for_workers(world.size - _FIRST_WORKER, timeout=60)  # or one would be left
+            client.shutdown()
+
+
+def _take_gpu(place: int) -> None:
+    """The workers of a node take its GPUs in turn. This must come before CUDA starts."""
+    with contextlib.suppress(DeviceError):
+        entries = list(gpus.visible())
+        os.environ["CUDA_VISIBLE_DEVICES"] = entries[place % len(entries)]

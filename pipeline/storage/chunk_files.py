@@ -1,0 +1,125 @@
+"""A Zarr array on a file system, as its files: which holds what, and how it is encoded."""
+
+import hashlib
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pipeline.dtypes import Array, DType
+from pipeline.geometry import Box, Shape, ceil_div, cell_index, folded
+from pipeline.storage.codecs import BYTE_CODECS, Codecs, numcodecs_config
+
+NO_CHUNK = 2**64 - 1  # in a shard's index
+_INDEX_CODECS = Codecs([{"id": "crc32c"}])
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkFiles:
+    folder: Path
+    metadata: str  # the name of the file
+    description: str  # a digest of that file, less what has no bearing on pixels
+    shape: Shape
+    dtype: DType
+    chunks: Shape
+    shards: Shape | None
+    fill: Any  # None if a v2 array states none
+    keys: tuple[str, str]  # what comes before a file's indices, and between them
+    codecs: Codecs | None  # None if only zarr-python can decode the files
+
+    @classmethod
+    def of(cls, array: Any, folder: Path) -> "ChunkFiles":
+        """From an array that zarr-python has opened, and so has found valid."""
+        first = array.metadata.encode_chunk_key((0,))
+        separator = array.metadata.encode_chunk_key((0, 0))[len(first)]
+        metadata = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
+        return cls(
+            folder,
+            metadata,
+            _description(folder / metadata),
+            array.shape,
+            array.dtype.newbyteorder("="),
+            tuple(max(length, 1) for length in array.chunks),
+            array.shards,
+            array.fill_value,
+            (first[:-1], separator),
+            _plain_codecs(array),
+        )
+
+    @property
+    def unit(self) -> Shape:
+        return self.shards or self.chunks
+
+    def path(self, cell: Box) -> str:
+        """The file that holds the first pixel of `cell`."""
+        prefix, separator = self.keys
+        return f"{self.folder}/{prefix}{separator.join(map(str, cell_index(cell, self.unit)))}"
+
+    def check(self) -> None:
+        """Where the array is not to be seen, every chunk would pass for absent."""
+        if _description(self.folder / self.metadata) != self.description:
+            raise ValueError("it is not the array that was opened; open it again")
+
+    def new_index(self) -> Array:
+        """For each chunk of a shard, its offset and length."""
+        return np.full((*map(ceil_div, self.unit, self.chunks), 2), NO_CHUNK, "<u8")
+
+    def place(self, cell: Box) -> Shape:
+        """Where the chunk that holds `cell` stands in its shard's index."""
+        return cell_index(folded(cell, self.unit), self.chunks)
+
+    def read_index(self, shard: BinaryIO) -> Array:
+        index = self.new_index()
+        size = index.nbytes + 4
+        if os.fstat(shard.fileno()).st_size < size:
+            raise ValueError("it is too short to hold a shard's index")
+        shard.seek(-size, os.SEEK_END)
+        _INDEX_CODECS.decode(shard.read(), index)
+        return index
+
+    @staticmethod
+    def encode_index(index: Array) -> Any:
+        return _INDEX_CODECS.encode(index)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+
+def _description(metadata: Path) -> str:
+    stated = json.loads(metadata.read_bytes())
+    stated.pop("attributes", None)
+    return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
+
+
+def _plain_codecs(array: Any) -> Codecs | None:
+    """The codecs, if a chunk is just its pixels in C order and this machine's byte order."""
+    metadata = array.metadata
+    if metadata.zarr_format == 2:
+        if array.filters or metadata.order != "C" or not array.dtype.isnative:
+            return None
+        stated = [codec.get_config() for codec in array.compressors]
+    else:
+        stated = [codec.to_dict() for codec in metadata.codecs]
+        if [codec["name"] for codec in stated] == ["sharding_indexed"]:
+            shard = stated[0]["configuration"]
+            first, *checks = shard["index_codecs"]
+            usual = _is_plain(first) and [check["name"] for check in checks] == ["crc32c"]
+            if not usual or shard["index_location"] != "end":
+                return None
+            stated = list(shard["codecs"])
+        if not _is_plain(stated.pop(0)):
+            return None
+    configs = [numcodecs_config(codec) for codec in stated]
+    return Codecs(configs) if all(config["id"] in BYTE_CODECS for config in configs) else None
+
+
+def _is_plain(codec: Any) -> bool:
+    native = "little" if np.little_endian else "big"
+    return bool(
+        codec["name"] == "bytes" and codec.get("configuration", {}).get("endian", native) == native
+    )

@@ -1,0 +1,67 @@
+"""The codecs that turn bytes into bytes, called through numcodecs with no copy in between."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.dtypes import Array
+
+# These suit any dtype and lose nothing. zarr-python is left to read the others.
+BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
+_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_BLOSC_HEADER = struct.Struct("<4xI4xI")  # the decoded and the encoded size
+
+
+def numcodecs_config(codec: Mapping[str, Any]) -> dict[str, Any]:
+    """A codec as it stands in v2 or v3 metadata, in numcodecs' terms."""
+    if "id" in codec:
+        return dict(codec)
+    config = {**codec.get("configuration", {}), "id": codec["name"].removeprefix("numcodecs.")}
+    if codec["name"] == "blosc":
+        config.pop("typesize", None)  # numcodecs takes it from the array
+        config["shuffle"] = _SHUFFLES[config["shuffle"]]
+    return config
+
+
+@dataclass(frozen=True)
+class Codecs:
+    configs: Sequence[Mapping[str, Any]]
+
+    @cached_property
+    def _codecs(self) -> list[Any]:
+        import numcodecs
+
+        return [numcodecs.get_codec(dict(config)) for config in self.configs]
+
+    def encode(self, data: Any, first: int = 0) -> Any:
+        """`data`, a contiguous array, through the codecs from `first` on."""
+        for codec in self._codecs[first:]:
+            data = codec.encode(data)
+        return data
+
+    def decode(self, data: Any, chunk: Array) -> None:
+        """Fill the contiguous array `chunk`. Data of any other size is an error."""
+        target = chunk.reshape(-1).view(np.uint8)
+        for codec in reversed(self._codecs):
+            if codec.codec_id == "blosc":
+                # Blosc trusts its header, and would read past the end of a torn file.
+                decoded, encoded = _BLOSC_HEADER.unpack_from(data)
+                if encoded > len(data):
+                    raise ValueError(f"it is cut short: {len(data):,} bytes of {encoded:,}")
+                if codec is self._codecs[0]:
+                    _check_size(decoded, len(target))
+                    codec.decode(data, target)
+                    return
+            data = codec.decode(data)
+        data = np.frombuffer(data, np.uint8)
+        _check_size(len(data), len(target))
+        np.copyto(target, data)
+
+
+def _check_size(found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(f"it holds {found:,} bytes, where a chunk has {expected:,}")

@@ -1,0 +1,183 @@
+"""However a job is cut up, and wherever its halos come from, the pixels are the same."""
+
+import dask.array as da
+import generate
+import numpy as np
+import pytest
+import zarr
+from generate import load, store
+from reference import MODES, assert_right, assert_same_bits
+
+import pipeline as pl
+from pipeline.filters import parse_steps
+from pipeline.plan import sizing
+
+ROUTES = ["overlap", "own-halo"]
+
+
+def opened(source, steps, axes):
+    image = pl.open(source, axes=axes)
+    for step in parse_steps(steps):
+        image = image._then(step)
+    return image
+
+
+def cut_finely(monkeypatch, rng):
+    """So that a small image has several windows, and a small tile several parts and pieces."""
+    for name in ("_GPU_PART", "_CPU_PART", "_GRAIN", "_STORE_PIECE", "_MEMORY_PIECE"):
+        monkeypatch.setattr(sizing, name, int(rng.choice([100, 600, 4000])))
+    for name in ("_HALOS_IN_A_PART", "_HALOS_IN_A_GRAIN", "_WINDOW_TILES_PER_WORKER"):
+        monkeypatch.setattr(sizing, name, 1)
+    monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
+    monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))
+
+
+def random_job(rng, folder):
+    """A few cheap steps, in any mix of modes, on a store of which a random part is absent."""
+    axes = str(rng.choice(["x", "yx", "yx", "yxc", "zyx", "cyx"]))
+    shape = tuple(int(rng.integers(1, 4) if a == "c" else rng.integers(5, 50)) for a in axes)
+    steps = []
+    for name in rng.choice(["uniform", "uniform", "maximum"], rng.integers(1, 4)):
+        given = {"size": int(rng.choice([2, 3, 7])), "mode": str(rng.choice([*MODES, "wrap"]))}
+        if given["mode"] == "constant":
+            given["cval"] = 40
+        if "c" in axes and rng.random() < 0.4:
+            given |= {"channels": 0} if rng.random() < 0.5 else {"along": axes}
+        steps.append({str(name): given})
+    values, fill = generate.image(shape, "uint16", rng.integers(99)), int(rng.choice([0, 7]))
+    if rng.random() < 0.6:
+        kept = tuple(slice(*sorted(rng.integers(0, n + 1, 2))) for n in shape)
+        values, whole = np.full_like(values, fill), values
+        values[kept] = whole[kept]
+
+    def layout():
+        chunks = tuple(int(rng.integers(n // 5 + 1, n // 2 + 2)) for n in shape)
+        return {"chunks": chunks} | (
+            {"shards": [2 * n for n in chunks]} if rng.random() < 0.3 else {}
+        )
+
+    source = store(folder / "in.zarr", values, fill_value=fill, **layout())
+    return values, source, axes, steps, {"shards": "none"} | layout()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_way_gives_the_bits_of_the_whole_image(device, seed, tmp_path, monkeypatch):
+    rng = np.random.default_rng(seed)
+    values, source, axes, steps, layout = random_job(rng, tmp_path)
+    whole = pl.apply(values, steps, axes=axes, device=device)
+    assert_right(whole, values, steps, axes)
+    cut_finely(monkeypatch, rng)
+    options = {"device": device, "tile": generate.tile(rng, values.shape)}
+    stored, in_memory = (opened(each, steps, axes) for each in (source, values))
+    for route in ROUTES:
+        stored.save(tmp_path / f"{route}.zarr", route=route, **layout, **options)
+        assert_same_bits(load(tmp_path / f"{route}.zarr"), whole)
+        assert_same_bits(stored.compute(route=route, **options), whole)
+        assert_same_bits(in_memory.compute(route=route, **options), whole)
+    assert_same_bits(stored.to_dask(**options).compute(), whole)
+    lazy = opened(da.from_array(values, generate.tile(rng, values.shape)), steps, axes)
+    lazy.save(tmp_path / "lazy.zarr", **layout, **options)
+    assert_same_bits(load(tmp_path / "lazy.zarr"), whole)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_plan_foretells_the_decodes(device, route, mode, tmp_path):
+    source = store(tmp_path / "in.zarr", generate.image((24, 48, 45)), chunks=(8, 8, 8))
+    image, options = pl.open(source).uniform(3, mode=mode), {"route": route, "tile": (8, 16, 16)}
+    plan = image.plan(device=device, **options)
+    report = image.save(tmp_path / "out.zarr", device=device, **options)
+    assert report.decodes == pytest.approx(plan.decodes)
+    if mode == "reflect":
+        assert plan.decodes == pytest.approx(
+            {"overlap": 1, "own-halo": 7 / 3 * (10 / 6) ** 2}[route]
+        )
+
+
+def test_the_overlap_route_takes_its_halos_from_map_overlap(tmp_path, monkeypatch):
+    depths = []
+
+    def spy(*arguments, map_overlap=da.map_overlap, **options):
+        depths.append(options["depth"])
+        return map_overlap(*arguments, **options)
+
+    monkeypatch.setattr(da, "map_overlap", spy)
+    image = pl.open(store(tmp_path / "in.zarr", generate.image((20, 20)))).uniform([3, 5])
+    for route in ROUTES:
+        image.save(tmp_path / f"{route}.zarr", route=route, tile=10)
+        assert depths == [{0: 1, 1: 2}]
+
+
+@pytest.mark.parametrize("layout", [{}, {"shards": (64, 64)}, {"zarr_format": 2}])
+@pytest.mark.parametrize("route", ROUTES)
+def test_absent_regions_cost_no_decoding_and_no_kernel(
+    device, route, layout, tmp_path, monkeypatch
+):
+    from pipeline.runtime import host_site
+
+    site = host_site.Host
+    if device == "gpu":
+        from pipeline.runtime.gpu_site import Gpu as site
+    parts, real = [], site.filter
+    monkeypatch.setattr(site, "filter", lambda *given: parts.append(given[3]) or real(*given))
+    values = np.full((128, 128), 3, "uint8")
+    values[40, 40] = 200
+    source = store(tmp_path / "in.zarr", values, chunks=(16, 16), fill_value=3, **layout)
+    steps = [{"uniform": {"size": 3, "mode": "constant"}}]
+    report = opened(source, steps, "yx").save(
+        tmp_path / "out.zarr", device=device, route=route, tile=16, shards="none"
+    )
+    assert_right(load(tmp_path / "out.zarr"), values, steps, "yx")
+    assert len(parts) == 9
+    assert report.decodes * 64 == {"overlap": 1, "own-halo": 9}[route]
+    assert zarr.open_array(tmp_path / "out.zarr").nchunks_initialized == 28 + 1  # the dark rim
+
+
+def test_absent_pixels_are_counted_when_they_are_clipped(tmp_path):
+    zarr.create_array(tmp_path / "in.zarr", shape=(30, 30), chunks=(5, 5), dtype="uint8")
+    report = pl.open(tmp_path / "in.zarr").linear(offset=-1).save(tmp_path / "out.zarr", tile=10)
+    assert report.clipped == 900
+
+
+class Enough(Exception):
+    pass
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("shape", [(8192, 8192, 8192), (12_500, 64_000, 64_000)])
+def test_terabytes_start_with_a_small_graph(shape, route, tmp_path, monkeypatch):
+    sizes = []
+
+    def spy(function, blocks, map_overlap=da.map_overlap, **options):
+        sizes.append(blocks.npartitions)
+        return map_overlap(function, blocks, **options)
+
+    def stop(done, total):
+        if done:
+            raise Enough
+
+    monkeypatch.setattr(da, "map_overlap", spy)
+    array = zarr.create_array(tmp_path / "in.zarr", shape=shape, chunks=(64, 256, 256), dtype="u2")
+    array[0, 0, 0] = 9
+    with pytest.raises(pl.PipelineError, match="Enough"):
+        pl.open(array).uniform(3).save(
+            tmp_path / "out.zarr", route=route, memory="1GB", progress=stop, device="cpu"
+        )
+    assert len(sizes) == (route == "overlap") and sum(sizes) <= 512
+
+
+def test_a_result_can_go_into_the_callers_array(device):
+    values = generate.image((30, 40))
+    image, out = pl.open(values).uniform(3), np.zeros((40, 30), "float32").T
+    assert image.compute(out=out, tile=16, device=device) is out
+    assert_right(out, values, [{"uniform": {"size": 3}}], "yx")
+    for wrong, says in ((values[::-1], "shares memory"), (out.T, "30x40 float32"), ([], "NumPy")):
+        with pytest.raises(pl.PipelineError, match=says):
+            image.compute(out=wrong)
+
+
+def test_a_route_that_cannot_be_is_refused():
+    with pytest.raises(ValueError, match="Did you mean 'own-halo'"):
+        pl.open(np.ones(9)).plan(route="ownhalo")
+    with pytest.raises(ValueError, match="overlap only"):
+        pl.open(da.ones(9)).plan(route="own-halo")
