@@ -5,6 +5,7 @@ the image repeats.
 """
 
 import itertools
+from dataclasses import dataclass
 
 from pipeline.backends.blocks import Counts, Device, filter_block
 from pipeline.dtypes import Array, namespace
@@ -25,27 +26,38 @@ def filter_part(
 ) -> tuple[Array, Counts]:
     """The result in `part`, as a new array. `block` holds the pixels of the box `held`."""
     around = chain.around(part)
-    pixels = gather(block, held, around)
+    run = _Run(chain, gather(block, held, around), around, device, count)
+    return run.through(len(chain.stages) - 1, part)
 
-    def through(last: int, box: Box) -> tuple[Array, Counts]:
-        stage, axes = chain.stages[last], range(len(box))
-        periodic = [stage.periodic(axis) for axis in axes]
+
+@dataclass(frozen=True)
+class _Run:
+    chain: Chain
+    pixels: Array
+    held: Box
+    device: Device
+    count: bool
+
+    def through(self, last: int, box: Box) -> tuple[Array, Counts]:
+        """The result in `box` of the stages up to `last`."""
+        stage, shape = self.chain.stages[last], self.chain.shape
+        periodic = [stage.periodic(axis) for axis in range(len(box))]
+        halo = [stage.halo(axis) for axis in range(len(box))]
         # A stage that does not wrap must meet the image's edge, so it takes each repeat by itself.
         spans = (
             [span] if wraps else cut_at_multiples(span, length)
-            for span, length, wraps in zip(box, chain.shape, periodic, strict=True)
+            for span, length, wraps in zip(box, shape, periodic, strict=True)
         )
-        result, counts = None, []
+        result, counts, c = None, [], stage.channel_axis
         for segment in itertools.product(*spans):
-            need = tuple(map(with_halo, segment, map(stage.halo, axes), chain.shape, periodic))
-            c = stage.channel_axis
+            need = tuple(map(with_halo, segment, halo, shape, periodic))
             values, own = filter_block(
                 stage,
-                through(last - 1, need)[0] if last else pixels[slices(within(need, around))],
-                device,
+                self.through(last - 1, need)[0] if last else gather(self.pixels, self.held, need),
+                self.device,
                 want=within(segment, need),
-                first_channel=0 if c is None else need[c].start % chain.shape[c],
-                count=count and stage is chain.stages[-1],
+                first_channel=0 if c is None else need[c].start % shape[c],
+                count=self.count and stage is self.chain.stages[-1],
             )
             if segment == box:
                 return values, own
@@ -54,8 +66,6 @@ def filter_part(
             result[slices(within(segment, box))] = values
             counts.append(own)
         return result, Counts.total(counts)
-
-    return through(len(chain.stages) - 1, part)
 
 
 def gather(block: Array, held: Box, box: Box) -> Array:

@@ -10,6 +10,7 @@ from pipeline.plan.model import Problem, Setting, sweep_order
 from pipeline.stages import Chain
 
 PARTS_IN_FLIGHT = 2  # of a lane: one is written while the next is filtered
+_HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
 _NVCOMP_ARRAYS = 8  # of a part: by chunk, encoded, and nvCOMP's scratch
 
 
@@ -28,7 +29,10 @@ def projected(problem: Problem, setting: Setting) -> Memory:
     blocks, waiting = lanes * block, 0
     if setting.route == "overlap" and math.prod(setting.window) > 1:
         count = lanes if problem.by_dask else waiting_blocks(problem, setting.window, lanes)
-        waiting = count * block
+        # A block holds the halo only along an axis where it lies at the window's border.
+        lengths = zip(setting.tile, chain.halo, setting.window, chain.shape, strict=True)
+        read = math.prod(t + (t < n) * h * 2 / max(tiles, 1) for t, h, tiles, n in lengths)
+        waiting = round(count * read * source)
     results = lanes * min(PARTS_IN_FLIGHT * part, tile) * result
     if problem.write_chunk and problem.write_unit != problem.write_chunk:
         returned = lanes * 16 * (tile + math.prod(problem.write_unit or ()))  # shards' indices
@@ -43,14 +47,13 @@ def projected(problem: Problem, setting: Setting) -> Memory:
 
     if problem.resources.device == "cpu":
         grain = scratch(problem, setting.grain) + pixels(chain, setting.grain) * result
-        return Memory(
-            blocks + waiting + results + returned + setting.threads * max(coding, grain), 0
-        )
+        helpers = round(setting.threads * max(coding, grain) * _HEAP_SLACK)
+        return Memory(blocks + waiting + results + returned + helpers, 0)
 
     staging = setting.threads * max(
         pixels(chain, setting.read_piece) * source, pixels(chain, setting.write_piece) * result
     )
-    host = returned + staging + setting.threads * coding
+    host = returned + staging + round(setting.threads * coding * _HEAP_SLACK)
     device = blocks + results + staging + lanes * scratch(problem, setting.part)
     if problem.by_dask or problem.read_chunk is None:
         host += blocks + waiting

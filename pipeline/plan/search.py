@@ -12,9 +12,8 @@ from pipeline.stages import Chain
 from pipeline.text import shape_text, size_text
 
 _ONE_TILE = 2**21  # pixels; an image up to this size is not worth cutting
-_LARGEST_TILE = 2**31  # bytes
+_LARGEST_TILE = {"cpu": 2**31, "gpu": 2**34}  # bytes; some seconds of work
 _LARGEST_DASK_BLOCK = 2**27  # bytes; whoever holds the array may want only a little of it
-_AS_FAST = 1.03
 
 
 def make_plan(
@@ -61,7 +60,9 @@ def make_plan(
     settings = [each for route in routes if (each := sizing.fitting(problem, tiling, route))]
     if not settings:
         raise _refusal(problem, tiling)
-    setting = _preferred(problem, settings)
+    setting = speed.first_as_fast(problem, settings)
+    if _is_alone(setting) and route == "auto" and not problem.by_dask:
+        setting = dataclasses.replace(setting, route="own-halo")
     if one_graph:
         setting = dataclasses.replace(setting, window=grid.counts)
     host, device = memory.projected(problem, setting)
@@ -84,10 +85,9 @@ def make_plan(
     )
 
 
-def _preferred(problem: Problem, settings: Sequence[Setting]) -> Setting:
-    """The first that is about as fast as any."""
-    times = [speed.seconds(problem, setting) for setting in settings]
-    return next(s for s, time in zip(settings, times, strict=True) if time <= _AS_FAST * min(times))
+def _is_alone(setting: Setting) -> bool:
+    """Whether there are several tiles, but none gets its halo from another."""
+    return math.prod(setting.window) == 1 < math.prod(setting.tiling.counts)
 
 
 def _choose(problem: Problem, routes: Sequence[Route]) -> tuple[Shape, Route]:
@@ -96,20 +96,23 @@ def _choose(problem: Problem, routes: Sequence[Route]) -> tuple[Shape, Route]:
     small = math.prod(chain.shape) <= _ONE_TILE
     if small and sizing.fitting(problem, _tiling(chain, everything), routes[0]):
         return everything, routes[0]
-    starts = _starts(problem)
+    least, *others = _starts(problem)
+    starts = [least, *(start for start in others if _is_allowed(problem, start))]
     best = []
     for route in routes:
         found = [setting for start in starts for setting in _doublings(problem, start, route)]
-        found.sort(key=lambda setting: memory.pixels(chain, setting.tile))
-        best += [_preferred(problem, found)] if found else []
+        if route == "overlap":
+            found = [setting for setting in found if not _is_alone(setting)] or found
+        found.sort(key=lambda setting: sum(memory.projected(problem, setting)))
+        best += [speed.first_as_fast(problem, found)] if found else []
     if not best:
         return starts[0], routes[0]
-    setting = _preferred(problem, best)
+    setting = speed.first_as_fast(problem, best)
     return setting.tiling.usual, setting.route
 
 
 def _starts(problem: Problem) -> list[Shape]:
-    """The smallest tile that is allowed, and the smallest that suits the input."""
+    """The smallest tile that will do, and the smallest ones that suit the input."""
     chain = problem.chain
     unit = problem.write_unit or (1,) * len(chain.shape)
 
@@ -119,19 +122,22 @@ def _starts(problem: Problem) -> list[Shape]:
             for halo, wanted, length, step in zip(chain.halo, least, chain.shape, unit, strict=True)
         )
 
-    if problem.read_chunk:  # whole chunks, as many as the halo spans
-        suiting = [tuple(map(round_up, covering(unit), problem.read_chunk))]
-    else:  # whole rows or planes
-        suiting = [(*unit[:axis], *chain.shape[axis:]) for axis in range(1, len(unit))]
-    return list(dict.fromkeys(map(covering, (unit, *suiting))))
+    chunk = problem.read_chunk or unit
+    suiting = covering(tuple(map(round_up, covering(unit), chunk)))  # whole chunks of the input
+    # Slabs have few neighbours, and those of an array in memory are contiguous.
+    slabs = [(*suiting[:axis], *chain.shape[axis:]) for axis in range(1, len(unit))]
+    return list(dict.fromkeys(map(covering, (unit, suiting, *slabs))))
+
+
+def _is_allowed(problem: Problem, tile: Shape) -> bool:
+    chain = problem.chain
+    most = _LARGEST_DASK_BLOCK if problem.by_dask else _LARGEST_TILE[problem.resources.device]
+    return memory.pixels(chain, tile) * max(chain.source.itemsize, chain.dtype.itemsize) <= most
 
 
 def _doublings(problem: Problem, tile: Shape, route: Route) -> Iterator[Setting]:
     """Double the tile again and again, each time along the axis where that is best."""
     chain = problem.chain
-    most = _LARGEST_DASK_BLOCK if problem.by_dask else _LARGEST_TILE
-    most //= max(chain.source.itemsize, chain.dtype.itemsize)
-
     setting = sizing.fitting(problem, _tiling(chain, tile), route)
     while setting:
         yield setting
@@ -139,7 +145,7 @@ def _doublings(problem: Problem, tile: Shape, route: Route) -> Iterator[Setting]
         options: list[Setting] = []
         for axis in reversed(range(len(usual))):
             tile = (*usual[:axis], 2 * usual[axis], *usual[axis + 1 :])
-            if counts[axis] > 1 and memory.pixels(chain, tile) <= most:
+            if counts[axis] > 1 and _is_allowed(problem, tile):
                 options += filter(None, [sizing.fitting(problem, _tiling(chain, tile), route)])
         setting = min(options, key=lambda each: speed.seconds(problem, each), default=None)
 

@@ -10,7 +10,7 @@ from pipeline.plan import memory, speed
 from pipeline.plan.model import Problem, Route, Setting, Tiling
 
 # Sizes in pixels, or in bytes for pieces. Larger ones gain nothing on an H100 with 16 cores.
-_GPU_PART, _CPU_PART, _GRAIN = 2**27, 2**25, 2**21
+_GPU_PART, _NVCOMP_PART, _CPU_PART, _GRAIN = 2**26, 2**27, 2**25, 2**21
 _STORE_PIECE, _MEMORY_PIECE = 2**22, 2**24
 _HALOS_IN_A_PART, _HALOS_IN_A_GRAIN = 4, 8
 _SHORTEST_ROW = 512  # of a grain; shorter ones vectorise badly
@@ -22,16 +22,16 @@ _NVCOMP_CHUNK, _NVCOMP_CORES, _NVCOMP_LEAST_BYTES = 16 * 10**6, 48, 2**27
 
 
 def fitting(problem: Problem, tiling: Tiling, route: Route) -> Setting | None:
-    """The setting with the most at work that fits in memory."""
-    for setting in _settings(problem, tiling):
-        setting = dataclasses.replace(setting, route=route)
-        if fits(problem, setting):
-            return _widened(problem, setting) if route == "overlap" else setting
-    return None
+    """The fastest setting that fits in memory. Fewer lanes leave room for a larger window."""
+    found = []
+    for choices in _settings(problem, tiling, route):
+        if setting := next((each for each in choices if fits(problem, each)), None):
+            found.append(_widened(problem, setting) if route == "overlap" else setting)
+    return speed.first_as_fast(problem, found) if found else None
 
 
 def leanest(problem: Problem, tiling: Tiling) -> Setting:
-    return list(_settings(problem, tiling))[-1]
+    return list(_settings(problem, tiling, "own-halo"))[-1][-1]
 
 
 def fits(problem: Problem, setting: Setting) -> bool:
@@ -39,8 +39,8 @@ def fits(problem: Problem, setting: Setting) -> bool:
     return host <= problem.resources.memory and device <= problem.resources.device_memory
 
 
-def _settings(problem: Problem, tiling: Tiling) -> Iterator[Setting]:
-    """From the fastest to the one that takes the least memory."""
+def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[Setting]]:
+    """For each number of lanes from the most to one, the settings from the most threads to one."""
     chain, resources, tile = problem.chain, problem.resources, tiling.largest
     cores, on_gpu = resources.threads, resources.device == "gpu"
     ones = (1,) * len(tile)
@@ -57,8 +57,11 @@ def _settings(problem: Problem, tiling: Tiling) -> Iterator[Setting]:
         size = min(_STORE_PIECE if unit else _MEMORY_PIECE, resources.memory // (16 * cores))
         return grown(unit or ones, within, size // itemsize)
 
+    nvcomp = _nvcomp_wins(problem)
     if on_gpu:
-        size = min(_GPU_PART, resources.device_memory // (16 * per_pixel))
+        size = min(
+            _NVCOMP_PART if nvcomp else _GPU_PART, resources.device_memory // (16 * per_pixel)
+        )
         grain = part = cut(tile, chunk, _HALOS_IN_A_PART, size)
     else:
         size = min(_CPU_PART, resources.memory // (32 * chain.dtype.itemsize))
@@ -76,22 +79,17 @@ def _settings(problem: Problem, tiling: Tiling) -> Iterator[Setting]:
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
     lanes = min(ceil_div(cores, jobs) + 1 + on_gpu, per_worker)
     threads = cores + on_gpu * ceil_div(cores, 4)  # some are always waiting for a copy
-    nvcomp = _nvcomp_wins(problem)
-    while True:
-        yield Setting(
-            "own-halo", ones, tiling, part, grain, read_piece, write_piece, lanes, threads, nvcomp
-        )
-        if lanes > 2:
-            lanes = max(lanes * 2 // 3, 2)
-            threads = min(threads, lanes * jobs)
-        elif threads > 1:
-            threads //= 2
-        elif lanes > 1:
-            lanes = 1
-        elif nvcomp:
-            nvcomp = False
-        else:
-            return
+    sizes = route, ones, tiling, part, grain, read_piece, write_piece
+    for count in _halvings(lanes) if lanes > 3 else range(lanes, 0, -1):
+        yield [
+            Setting(*sizes, count, fewer, encoder)
+            for encoder in dict.fromkeys((nvcomp, False))
+            for fewer in _halvings(threads)
+        ]
+
+
+def _halvings(count: int) -> list[int]:
+    return [count >> times for times in range(count.bit_length())]
 
 
 def _nvcomp_wins(problem: Problem) -> bool:

@@ -1,6 +1,7 @@
 """Roughly how long a setting takes. It only has to rank settings, so the rates are round ones."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,6 +22,18 @@ _NETWORK = 1 / 0.5e9
 _TASK = 1.5e-3  # in the client and the scheduler
 _GRAPH_KEY = 0.1e-3  # in the client
 _TILE = 2e-3  # in a worker
+_AS_FAST = 1.03
+# A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
+# many bytes has to earn its keep.
+_HANDY_TILE, _BURDEN = 2**29, 0.04
+
+
+def first_as_fast(problem: Problem, settings: Sequence[Setting]) -> Setting:
+    """The first that is about as fast as any."""
+    if len(settings) == 1:
+        return settings[0]
+    times = [seconds(problem, setting) for setting in settings]
+    return next(s for s, time in zip(settings, times, strict=True) if time <= _AS_FAST * min(times))
 
 
 def seconds(problem: Problem, setting: Setting) -> float:
@@ -56,11 +69,18 @@ def seconds(problem: Problem, setting: Setting) -> float:
         serial += (block - tile) * source * _NETWORK
     on_cores /= min(setting.threads, setting.lanes * jobs)
 
-    full = on_cores + serial if setting.lanes == 1 else max(on_cores, serial) + serial / 4
+    # What one lane or part waits for, another can do in the meantime.
+    at_once = setting.lanes * (1 if joined else ceil_div(tile, pixels(chain, setting.part)))
+    full = _overlapped(on_cores, serial) if at_once > 1 else on_cores + serial
     mean = full * math.prod(chain.shape) / (tiles * tile)
-    working = max(ceil_div(tiles, workers) * mean, full) + full / 2 * (1 - 1 / workers)
+    working = max(ceil_div(tiles, workers) * mean, full) + full / 8 * (1 - 1 / workers)
     scheduling = tiles * (tasks * _TASK + (3**joined if joined else 0) * _GRAPH_KEY)
-    return max(working, scheduling) + min(working, scheduling) / 4
+    doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE), 0)
+    return _overlapped(working, scheduling) * (1 + _BURDEN * doublings)
+
+
+def _overlapped(one: float, other: float) -> float:
+    return max(one, other) + min(one, other) / 4
 
 
 def decodes_along(problem: Problem, setting: Setting, axis: int) -> float:

@@ -31,22 +31,24 @@ class Crew(Protocol):
 
 
 class Threads:
-    """A worker is the CPU, or one of the GPUs, with a few threads of its own."""
+    """A worker is the CPU, or one of the GPUs. It has `lanes` threads for each kind of task."""
 
-    def __init__(self, names: Sequence[str], on_gpus: bool, threads: int) -> None:
-        self._pools = {
-            name: futures.ThreadPoolExecutor(
-                threads, "pipeline-tile", *((gpus.use, (gpus.number(name),)) if on_gpus else ())
-            )
-            for name in names
-        }
+    def __init__(self, names: Sequence[str], on_gpus: bool, lanes: int) -> None:
+        self._names, self._on_gpus, self._lanes = names, on_gpus, lanes
+        self._pools: dict[tuple[str, str], futures.ThreadPoolExecutor] = {}
 
     def workers(self) -> Sequence[str]:
-        return list(self._pools)
+        return self._names
 
     def submit(self, worker: str, label: str, function: Callable[..., Any], *needs: Any) -> Any:
-        # What a task needs was submitted before it, so no thread waits on one that cannot start.
-        return self._pools[worker].submit(lambda: function(*(need.result() for need in needs)))
+        def run() -> Any:
+            if self._on_gpus:
+                gpus.use(gpus.number(worker))
+            return function(*(need.result() for need in needs))
+
+        if (worker, label) not in self._pools:
+            self._pools[worker, label] = futures.ThreadPoolExecutor(self._lanes, label)
+        return self._pools[worker, label].submit(run)
 
     def fetch(self, task: Any) -> futures.Future[Any]:
         future: futures.Future[Any] = task

@@ -141,8 +141,7 @@ def _run(
             dask_input.run(source, plan, work, client, on_tile)
             return False
         if client is None:
-            # Beside the tiles, threads for the reads that run ahead of them.
-            crew = crews.Threads(names, plan.device == "gpu", 2 * work.setting.lanes + 1)
+            crew = crews.Threads(names, plan.device == "gpu", work.setting.lanes)
         else:
             admit = functools.partial(admission.admit, client, work)
             crew = crews.Cluster(client, names, work.job, admit)

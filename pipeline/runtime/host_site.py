@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.backends import Counts, filter_part
 from pipeline.dtypes import Array, DType
 from pipeline.geometry import Box, Shape, pieces, shape_of, slices, within
+from pipeline.heap import unpooled
 from pipeline.plan import Setting
 from pipeline.runtime.helpers import Jobs, finish
 from pipeline.runtime.meter import DECODED, Meter
@@ -25,7 +26,7 @@ class Host:
     meter: Meter
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
-        return np.empty(shape, dtype)
+        return unpooled(shape, dtype)
 
     def read(self, reader: Reader, box: Box, target: Array) -> None:
         with self.meter.stage("read"):
@@ -43,7 +44,7 @@ class Host:
         grains = list(pieces(part, self.setting.grain))
         if len(grains) == 1:
             return jobs.once(one, part)
-        result = np.empty(shape_of(part), self.chain.dtype)
+        result = unpooled(shape_of(part), self.chain.dtype)
         done = finish([jobs.start(one, grain, result) for grain in grains])
         return result, Counts.total(counts for _, counts in done)
 

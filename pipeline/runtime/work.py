@@ -15,8 +15,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from pipeline.backends import Counts, Device, filter_part, gather
 from pipeline.dtypes import Array, is_cupy
 from pipeline.errors import DeviceMemoryError, RunError
@@ -31,6 +29,7 @@ from pipeline.geometry import (
     slices,
     within,
 )
+from pipeline.heap import unpooled
 from pipeline.plan import Plan, Setting
 from pipeline.plan.memory import PARTS_IN_FLIGHT
 from pipeline.runtime import gpus, helpers, loading
@@ -133,7 +132,7 @@ class Work:
             self.reader.check()
         returned = None
         if out is None and self.writer is None:
-            out = returned = np.empty(shape_of(box), self.chain.dtype)
+            out = returned = unpooled(shape_of(box), self.chain.dtype)
         gpu = self._gpu(block)
         shared = self._shared(gpu)
         with shared.lanes:

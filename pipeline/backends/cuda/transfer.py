@@ -19,6 +19,7 @@ from pipeline.geometry import Shape, round_up
 
 _LARGEST_KEPT = 2**28  # bytes of a lane's buffers, from one use to the next
 _GROWTH = 2**20
+_SHORTEST_RUN = 2**18
 _threads = threading.local()
 
 
@@ -50,15 +51,27 @@ def pinned(size: int) -> Array:
 
 
 def is_pinned(array: Array) -> bool:
-    """Whether a GPU can copy `array` where it lies."""
-    if not (array.flags.c_contiguous and array.dtype.isnative and array.size):
+    """Whether a GPU can copy `array` where it lies, in runs that are long enough to pay."""
+    if not (array.dtype.isnative and array.size):
+        return False
+    run = next(_runs(array))
+    if run.size < array.size and run.nbytes < _SHORTEST_RUN:
         return False
     kind = cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type
     return bool(kind == cupy.cuda.runtime.memoryTypeHost)
 
 
+def _runs(array: Array) -> Iterator[Array]:
+    """The contiguous parts, in C order."""
+    if array.flags.c_contiguous:
+        yield array
+    else:
+        for index in range(len(array)):
+            yield from _runs(array[index, ...])
+
+
 class Lane:
-    """Each method returns when its copy is done."""
+    """Host arrays must be pinned. Each method returns when its copy is done."""
 
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
@@ -70,10 +83,11 @@ class Lane:
         return self._buffer(shape, dtype, on_device=False)
 
     def upload(self, host: Array, target: Array) -> None:
-        """`host` is contiguous; `target` need not be."""
         direct = target.flags.c_contiguous
         landing = target if direct else self._buffer(host.shape, host.dtype, on_device=True)
-        landing.data.copy_from_host_async(host.ctypes.data, host.nbytes, self.stream)
+        for number, run in enumerate(_runs(host)):
+            place = landing.data + number * run.nbytes
+            place.copy_from_host_async(run.ctypes.data, run.nbytes, self.stream)
         if not direct:
             cupy.copyto(bits(target), bits(landing))
         settle()
@@ -83,12 +97,13 @@ class Lane:
         settle()
 
     def download(self, source: Array, host: Array) -> None:
-        """`host` is contiguous; `source` need not be."""
         if not source.flags.c_contiguous:
             packed = self._buffer(source.shape, source.dtype, on_device=True)
             cupy.copyto(bits(packed), bits(source))
             source = packed
-        source.data.copy_to_host_async(host.ctypes.data, host.nbytes, self.stream)
+        for number, run in enumerate(_runs(host)):
+            place = source.data + number * run.nbytes
+            place.copy_to_host_async(run.ctypes.data, run.nbytes, self.stream)
         settle()
 
     def trim(self) -> None:

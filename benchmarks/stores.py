@@ -1,0 +1,230 @@
+"""Zarr to Zarr beside a plain copy and dask-image, with every output checked.
+
+python benchmarks/stores.py /dev/shm --disk /var/tmp
+
+It needs 50 GB in the first folder, which should be in memory.
+"""
+
+import argparse
+import logging
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import volumes
+from harness import print_table
+from volumes import CLASSIC, GAUSSIAN, Filter
+
+import pipeline as pl
+from pipeline.runtime import clusters
+
+CHUNKS = (64, 256, 256)
+Row = list[str]
+
+
+class Bench:
+    def __init__(self, folder: Path, shrink: int) -> None:
+        self.folder, self.shrink, self.out = folder, shrink, folder / "out.zarr"
+        self.shape = (512, 2048 // shrink, 2048 // shrink)
+        self.volume = volumes.generate(folder / "v.zarr", self.shape, "uint16", CHUNKS)
+
+    def timed(self, run: Callable[[], object], repeat: int, out: Path | None = None) -> float:
+        """The median. Removing the last output is not part of it."""
+        times = []
+        for _ in range(repeat):
+            shutil.rmtree(out or self.out, ignore_errors=True)
+            started = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - started)
+        return statistics.median(times)
+
+    def copy(self, source: Path, codec: str, repeat: int = 3, out: Path | None = None) -> float:
+        import zarr
+
+        array, out = zarr.open_array(source), out or self.out
+        layout = {"chunks": array.chunks, "shards": array.shards}
+        return self.timed(lambda: volumes.relaid(source, out, codec, **layout), repeat, out)
+
+    def ours(
+        self,
+        name: str,
+        source: Path,
+        copy: float,
+        how: Filter = GAUSSIAN,
+        repeat: int = 3,
+        out: Path | None = None,
+        **options: Any,
+    ) -> Row:
+        out, reports = out or self.out, []
+
+        def run() -> None:
+            reports.append(how.apply(pl.open(source)).save(out, **options))
+
+        if repeat > 1:
+            self.timed(run, 1, out)
+        seconds = self.timed(run, repeat, out)
+        how.check(source, out)
+        report = reports[-1]
+        stages = " ".join(f"{stage} {time:.2f}" for stage, time in report.stage_seconds.items())
+        size = volumes.stored_bytes(out) / 1e9
+        remark = (
+            f"{report.route}, {report.tiles} tiles, {report.decodes:.2f} decodes, {size:.2f} GB"
+        )
+        return self.row(name, seconds, copy, f"{remark}; thread seconds: {stages}")
+
+    def row(self, name: str, seconds: float, copy: float, remark: str = "") -> Row:
+        cells = [name, f"{seconds:.2f}", f"{copy:.2f}", f"{seconds / copy:.2f}", remark]
+        print(*cells, file=sys.stderr)
+        return cells
+
+    def on_our_cluster(self, client: Any, copy: float, disk: Path | None) -> Iterator[Row]:
+        volume, folder = self.volume, self.folder
+        yield self.ours("V, `pl.cluster()`", volume, copy, repeat=5)
+        yield self.ours("V, `route=own-halo`", volume, copy, route="own-halo")
+        yield from self.ten_times(client, copy)
+
+        source = volumes.relaid(volume, folder / "in.zarr", "zstd", chunks=CHUNKS)
+        zstd_copy = self.copy(source, "zstd", repeat=1)
+        yield self.ours("V in zstd", source, zstd_copy)
+        yield self.ours(
+            "V in zstd, written on the CPU", source, zstd_copy, repeat=1, codec="zstd:4"
+        )
+
+        layouts = {
+            "V in shards of 256x512x512": {"chunks": (32, 128, 128), "shards": (256, 512, 512)},
+            "V in a chunk per plane": {"chunks": (1, *self.shape[1:])},
+        }
+        for name, layout in layouts.items():
+            volumes.relaid(volume, source, "blosc-lz4", **layout)
+            yield self.ours(name, source, self.copy(source, "blosc-lz4", 1), repeat=2)
+
+        side = 32768 // self.shrink
+        volumes.generate(source, (side, side, 3), "uint8", (1024, 1024, 3))
+        yield self.ours("RGB, 5x5", source, self.copy(source, "blosc-lz4", 1), CLASSIC, repeat=2)
+        shutil.rmtree(source)
+        if disk:
+            yield self.on_disk(disk)
+
+    def ten_times(self, client: Any, copy: float) -> Iterator[Row]:
+        large = volumes.repeated(self.volume, self.folder / "large.zarr", 10)
+        for name, source, times in (("V", self.volume, 1), ("10 times V", large, 10)):
+            shutil.rmtree(self.out)
+            client.run(forget_peaks)
+            image, own = GAUSSIAN.apply(pl.open(source)), forget_peaks()
+            plan = image.plan(memory="2GB")
+            seconds = self.timed(lambda image=image: image.save(self.out, memory="2GB"), 1)
+            (host, gpu), grown = next(iter(client.run(peaks).values())), peaks()[0] - own
+            GAUSSIAN.check(source, self.out)
+            remark = (
+                f"peaks, GB: worker {host / 1e9:.2f} in all ({plan.memory / 1e9:.2f} planned for "
+                f"the job), GPU {gpu / 1e9:.1f} ({plan.device_memory / 1e9:.1f} planned), "
+                f"client and scheduler +{grown / 1e9:.3f}"
+            )
+            yield self.row(f"{name}, `memory=2GB`", seconds, times * copy, remark)
+        shutil.rmtree(large)
+
+    def on_disk(self, disk: Path) -> Row:
+        """The input is not in the page cache, and the time runs until the output is on the disk."""
+        with tempfile.TemporaryDirectory(dir=disk) as folder:
+            source, out = Path(folder, "in.zarr"), Path(folder, "out.zarr")
+            shutil.copytree(self.volume, source)
+
+            def cold(run: Callable[[], object]) -> float:
+                volumes.evict(source)
+                return self.timed(lambda: (run(), volumes.evict(out)), 1, out)
+
+            copy = cold(lambda: volumes.relaid(source, out, "blosc-lz4", chunks=CHUNKS))
+            seconds = cold(lambda: GAUSSIAN.apply(pl.open(source)).save(out))
+            GAUSSIAN.check(source, out)
+        return self.row("V on a disk, uncached and synced", seconds, copy)
+
+    def from_a_cold_start(self, copy: float) -> Iterator[Row]:
+        for where in ("local", "none"):
+            words = ["run", self.volume, self.out, "gaussian:sigma=2", "--cluster", where]
+            command = [sys.executable, "-m", "pipeline", *words]
+            seconds = self.timed(lambda c=command: subprocess.run(c, check=True, stdout=2), 1)
+            GAUSSIAN.check(self.volume, self.out)
+            yield self.row(f"V, the whole command, `--cluster {where}`", seconds, copy)
+
+    def dask_image(self, copy: float) -> Row:
+        """Tuned by hand: 8 threads, and blocks of 256x512x512."""
+        import cupy
+        import dask.array as da
+        import zarr
+        from dask_image.ndfilters import gaussian_filter
+
+        def run(depth: int) -> None:
+            volumes.create(self.out, self.shape, "uint16", "blosc-lz4", chunks=CHUNKS)
+            blocks = da.from_zarr(str(self.volume), chunks=(256, 512, 512))[:, :depth, :depth]
+            result = gaussian_filter(blocks.map_blocks(cupy.asarray), 2)
+            on_host = result.map_blocks(cupy.asnumpy, meta=blocks._meta)
+            da.store(on_host, zarr.open_array(self.out), lock=False)
+
+        with plain_cluster(threads_per_worker=8):
+            run(1024)
+            seconds = self.timed(lambda: run(self.shape[1]), 1)
+        GAUSSIAN.check(self.volume, self.out, counts=3)  # it truncates after each axis
+        return self.row("V by dask-image and dask-cuda, tuned", seconds, copy)
+
+
+def plain_cluster(**options: Any) -> Any:
+    """dask-cuda's own defaults, but on loopback."""
+    from dask_cuda import LocalCUDACluster
+
+    private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    return clusters._OwningClient(
+        LocalCUDACluster(silence_logs=logging.ERROR, **private, **options)
+    )
+
+
+def peaks() -> tuple[int, int]:
+    """Bytes of this process on the host and in CuPy's pool."""
+    status = Path("/proc/self/status").read_text()
+    pool = sys.modules["cupy"].get_default_memory_pool() if "cupy" in sys.modules else None
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]), pool.total_bytes() if pool else 0
+
+
+def forget_peaks() -> int:
+    if "cupy" in sys.modules:
+        sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+    Path("/proc/self/clear_refs").write_text("5")
+    return peaks()[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--disk", type=Path, help="a folder on a real disk, with 6 GB free")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the images' sides by this")
+    arguments = parser.parse_args()
+    on_gpu = volumes.libraries()[0].__name__ == "cupy"
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        bench = Bench(Path(folder), arguments.shrink)
+        print(
+            f"V is {bench.shape} uint16, {volumes.stored_bytes(bench.volume) / 1e9:.2f} GB stored"
+        )
+        copy = bench.copy(bench.volume, "blosc-lz4", 5)
+        with pl.cluster() as client:
+            rows = list(bench.on_our_cluster(client, copy, arguments.disk))
+        rows += bench.from_a_cold_start(copy)
+        if on_gpu:
+            with plain_cluster():
+                rows.append(bench.ours("V, a bare `LocalCUDACluster()`", bench.volume, copy))
+            rows.append(bench.dask_image(copy))
+    print_table(["Job", "Seconds", "Plain copy, s", "Times the copy", "Remarks"], rows)
+    if on_gpu:
+        import link
+
+        print()
+        link.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Stored images for the benchmarks: made, copied and checked through tensorstore."""
+
+import functools
+import math
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+import zarr
+from harness import Array
+from zarr.codecs import BloscCodec, ZstdCodec
+
+import pipeline as pl
+
+CODECS = {"blosc-lz4": BloscCodec(cname="lz4", shuffle="shuffle"), "zstd": ZstdCodec(level=3)}
+_SLAB = 2**28  # pixels that are made or checked at a time
+
+
+@functools.cache
+def libraries() -> tuple[ModuleType, ModuleType]:
+    """CuPy and its ndimage where there is a GPU, else NumPy and SciPy's."""
+    try:
+        import cupy
+        import cupyx.scipy.ndimage
+
+        cupy.zeros(1)
+    except Exception:
+        import scipy.ndimage
+
+        return np, scipy.ndimage
+    return cupy, cupyx.scipy.ndimage
+
+
+def opened(path: Path) -> Any:
+    store = {"driver": "file", "path": str(path)}
+    context = {"file_io_sync": False}  # nor do we sync
+    return ts.open({"driver": "zarr3", "kvstore": store, "context": context}).result()
+
+
+def create(path: Path, shape: tuple[int, ...], dtype: str, codec: str, **layout: Any) -> Any:
+    zarr.create_array(
+        path, shape=shape, dtype=dtype, compressors=CODECS[codec], overwrite=True, **layout
+    )
+    return opened(path)
+
+
+def generate(path: Path, shape: tuple[int, ...], dtype: str, chunks: tuple[int, ...]) -> Path:
+    """Smooth blobs with shot noise, in blosc-lz4."""
+    xp, _ = libraries()
+    target, rng = create(path, shape, dtype, "blosc-lz4", chunks=chunks), xp.random.default_rng(0)
+    brightest = min(np.iinfo(dtype).max * 0.6, 1500)
+    step, writes = max(_SLAB // math.prod(shape[1:]) // chunks[0], 1) * chunks[0], []
+    for start in range(0, shape[0], step):
+        spans = [xp.arange(start, min(start + step, shape[0])), *map(xp.arange, shape[1:])]
+        waves = [xp.sin(s / (19 + 7 * a) + 1).astype("f4") ** 2 for a, s in enumerate(spans)]
+        mean = brightest * (0.05 + functools.reduce(xp.multiply, xp.ix_(*waves)))
+        noisy = mean + xp.sqrt(mean) * rng.standard_normal(mean.shape, dtype="float32")
+        pixels = noisy.clip(0, np.iinfo(dtype).max).astype(dtype)
+        writes.append(target[start : start + len(pixels)].write(_on_host(pixels)))
+    for write in writes:
+        write.result()
+    release()
+    return path
+
+
+def relaid(source: Path, path: Path, codec: str, **layout: Any) -> Path:
+    """The same pixels in another layout. In the same one, this is the plain copy."""
+    array = opened(source)
+    create(path, array.shape, array.dtype.name, codec, **layout).write(array).result()
+    return path
+
+
+def repeated(source: Path, path: Path, times: int) -> Path:
+    """`source` so many times along its first axis. The chunks are hard links, to save room."""
+    array = zarr.open_array(source)
+    shape = (times * array.shape[0], *array.shape[1:])
+    create(path, shape, array.dtype.name, "blosc-lz4", chunks=array.chunks)
+    for layer in range(times * array.cdata_shape[0]):
+        original = source / "c" / str(layer % array.cdata_shape[0])
+        shutil.copytree(original, path / "c" / str(layer), copy_function=os.link)
+    return path
+
+
+def stored_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+
+
+@dataclass(frozen=True)
+class Filter:
+    apply: Callable[[pl.Image], pl.Image]
+    halo: int  # along the first axis
+    reference: Callable[[Array], Array]  # on float64
+
+    def check(self, source: Path, result: Path, counts: float = 0.5) -> None:
+        """Every pixel, slab by slab. `counts` is what rounding may add to the tolerance."""
+        xp, _ = libraries()
+        before, after = opened(source), opened(result)
+        length, step = before.shape[0], max(_SLAB * 2 // math.prod(before.shape[1:]), 1)
+
+        def read(start: int) -> tuple[Any, Any]:
+            first, stop = max(start - self.halo, 0), min(start + step, length)
+            return before[first : min(stop + self.halo, length)].read(), after[start:stop].read()
+
+        coming = read(0)
+        for start in range(0, length, step):
+            reads, coming = coming, read(min(start + step, length))
+            pixels, found = (xp.asarray(each.result()) for each in reads)
+            expected = self.reference(pixels.astype("float64"))[min(start, self.halo) :]
+            error = float(abs(expected[: len(found)] - found).max())
+            if not error <= counts + 1e-5 * float(pixels.max()):
+                raise SystemExit(f"{result}: pixels are off by {error} from index {start} on")
+        del pixels, found, expected
+        release()
+
+
+def _classic(image: Array) -> Array:
+    xp, ndimage = libraries()
+    return 255 - ndimage.correlate(image, xp.asarray(_PYRAMID)[..., None], mode="constant") / 35
+
+
+_PYRAMID = 3.0 - np.maximum(*abs(np.mgrid[-2:3, -2:3]))
+GAUSSIAN = Filter(
+    lambda image: image.gaussian(2), 8, lambda image: libraries()[1].gaussian_filter(image, 2)
+)
+CLASSIC = Filter(
+    lambda image: image.correlate(_PYRAMID, mode="constant").linear(-1 / 35, 255), 2, _classic
+)
+
+
+def release() -> None:
+    """Leave the GPU's memory to what is being timed."""
+    xp, _ = libraries()
+    if xp is not np:
+        xp.get_default_memory_pool().free_all_blocks()
+
+
+def _on_host(array: Array) -> Array:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+def evict(path: Path) -> None:
+    """Put every file on the disk, and out of the page cache."""
+
+    def one(file: Path) -> None:
+        with file.open("rb") as opened_file:
+            os.fsync(opened_file.fileno())
+            os.posix_fadvise(opened_file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(one, filter(Path.is_file, path.rglob("*"))))

@@ -1,0 +1,240 @@
+"""Schedulers and workers that the user starts: over TLS, across networks, under MPI and Slurm."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import generate
+import psutil
+import pytest
+from conftest import ROOT, why_no_gpu
+from distributed import Security
+from generate import load, store
+from processes import dask, python, until
+from reference import assert_same_bits
+
+import pipeline as pl
+
+IMAGE = generate.image((24, 40, 48), "uint16")
+STEP = "uniform:size=3"
+RUN = ("run", "in.zarr", "out.zarr", STEP, "--tile", "12,20,16", "--route", "overlap")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    store("in.zarr", IMAGE, chunks=(6, 10, 8))
+
+
+def assert_as_by_one_worker(device="auto"):
+    assert_same_bits(load("out.zarr"), pl.apply(IMAGE, STEP, device=device))
+
+
+@pytest.fixture
+def tls(folder):
+    trustme = pytest.importorskip("trustme")
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path("ca.pem")
+    issued.cert_chain_pems[0].write_to_path("cert.pem")
+    issued.private_key_pem.write_to_path("key.pem")
+    return "--tls-ca-file ca.pem --tls-cert cert.pem --tls-key key.pem".split()
+
+
+@pytest.fixture
+def two_networks():
+    """Two network namespaces, joined to each other and to nothing else: (prefix, address) each."""
+    names = [f"halo-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+
+    def ip(command, check=True):
+        return subprocess.run(["ip", *command.split()], check=check, capture_output=True)
+
+    try:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+            ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"needs the right to make network namespaces: {error}")
+        for number, name in enumerate(names, 1):
+            ip(f"-n {name} address add 192.0.2.{number}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield [(("ip", "netns", "exec", name), f"192.0.2.{n}") for n, name in enumerate(names, 1)]
+    finally:
+        for name in names:
+            with contextlib.suppress(OSError):
+                ip(f"netns delete {name}", check=False)
+
+
+def scheduler(host, *more, **options):
+    where = ("--host", host, "--port", 0, "--dashboard-address", "127.0.0.1:0")
+    return dask("scheduler", "--scheduler-file", "s.json", *where, *more, **options)
+
+
+def test_a_job_across_two_networks_with_tls(two_networks, tls):
+    (here, host), _ = two_networks
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(scheduler(host, "--protocol", "tls", *tls, before=here))
+        until(Path("s.json").exists)
+        for before, address in two_networks:
+            own = ("--host", address, "--nthreads", 1, "--no-dashboard", "--no-nanny", *tls)
+            stack.enter_context(dask("worker", "--scheduler-file", "s.json", *own, before=before))
+        command = ("-m", "pipeline", *RUN, "--cluster", "s.json", "--workers", 2)
+        refused = python(*command, before=here)
+        assert refused.returncode == 2 and "needs --tls-ca-file" in refused.stderr
+        done = python(*command, *tls, before=here)
+        assert done.returncode == 0 and "on 2 " in done.stdout, done.stderr
+        assert json.loads(Path("s.json").read_text())["address"].startswith(f"tls://{host}")
+    assert_as_by_one_worker()
+
+
+def test_a_local_cluster_with_tls_and_options(cli, tls, monkeypatch):
+    from pipeline.jobs import Job
+    from pipeline.runtime.workers import current_client
+
+    seen, run = {}, Job.run
+    monkeypatch.setattr(Job, "run", lambda *a: seen.update(current_client().nthreads()) or run(*a))
+    status, _, errors = cli(*RUN, *tls, "--cluster-option", "threads-per-worker=3")
+    assert status == 0, errors
+    assert {(address[:16], threads) for address, threads in seen.items()} == {
+        ("tls://127.0.0.1:", 3)
+    }
+    assert_as_by_one_worker()
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ("--tls-cert cert.pem", "needs --tls-ca-file and --tls-key too"),
+        ("--tls-ca-file ca.pem --tls-cert cert.pem --tls-key no.pem", "no.pem does not exist"),
+        ("--tls-ca-file ca.pem --tls-cert key.pem --tls-key key.pem", "cannot be loaded"),
+        ("TLS --cluster tcp://127.0.0.1:1", "is not tls://"),
+        ("--cluster tls://127.0.0.1:1", "needs --tls-ca-file"),
+        ("--cluster absent.json", "absent.json does not exist"),
+        ("--cluster in.zarr/zarr.json", "not a scheduler file"),
+        ("--cluster none --cluster-option rmm_async=true", "for a local or MPI cluster"),
+        ("--cluster-option rmm_async", "NAME=VALUE"),
+        ("--cluster none --workers-per-gpu 2", "for a local cluster"),
+    ],
+)
+def test_a_setting_that_is_not_whole_is_refused(cli, tls, options, says):
+    status, _, errors = cli(*RUN, *options.replace("TLS", " ".join(tls)).split())
+    assert status == 2 and says in errors
+    assert not Path("out.zarr").exists()
+
+
+def test_a_partial_security_object_or_configuration_is_refused(tls):
+    import dask.config
+
+    with pytest.raises(ValueError, match="partly set up: it lacks the client's certificate"):
+        pl.cluster(security=Security(tls_ca_file="ca.pem", require_encryption=False))
+    partial = dask.config.set({"distributed.comm.tls.worker.cert": "cert.pem"})
+    with partial, pytest.raises(ValueError, match="partly set up: it lacks a CA file"):
+        pl.cluster()
+
+
+@pytest.fixture
+def mpirun():
+    pytest.importorskip("dask_mpi")
+    if not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
+    lenient = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }
+    return lambda ranks, *words: python(
+        "-m", "pipeline", *words, "--cluster", "mpi", before=("mpirun", "-n", str(ranks)), **lenient
+    )
+
+
+def test_a_job_under_mpirun(mpirun, tls):
+    done = mpirun(4, *RUN, *tls)
+    assert done.returncode == 0, done.stderr
+    assert "tls://127.0.0.1" in done.stdout and "on 2 " in done.stdout
+    assert done.stdout.count("Wrote") == 1
+    assert_as_by_one_worker()
+
+
+def test_a_refusal_under_mpirun_is_said_once_and_ends_every_rank(mpirun):
+    refused = mpirun(3, "run", "absent.zarr", "out.zarr")
+    assert refused.returncode == 2 and refused.stderr.count("does not exist") == 1
+    assert "-n 3 or more" in mpirun(2, *RUN).stderr
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_the_slurm_script_with_a_stand_in_for_srun(secure, request, tmp_path):
+    """`srun` here starts its command once, on this machine. With no GPU, workers use the CPU."""
+    pytest.importorskip("dask_cuda", reason="needs the cu12 or cu13 extra")
+    Path("srun").write_text('#!/bin/bash\nshift\nexec "$@" $MORE\n')
+    Path("srun").chmod(0o755)
+    environment = {
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NUM_NODES": "1",
+        "SLURM_GPUS_ON_NODE": "1",
+        "INTERFACE": "lo",
+        "CUDA_VISIBLE_DEVICES": "0",
+    }
+    if why_no_gpu():
+        environment["DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"] = "1"
+        environment["MORE"] = "--device-memory-limit 0"
+    if secure:
+        request.getfixturevalue("tls")
+        environment |= {"TLS_CA_FILE": "ca.pem", "TLS_CERT": "cert.pem", "TLS_KEY": "key.pem"}
+    before = set(psutil.Process().children(recursive=True))
+    done = subprocess.run(
+        ["bash", ROOT / "configs/slurm.sh", *RUN],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("tls://" in done.stderr) == secure
+    assert_as_by_one_worker()
+    assert not list(tmp_path.glob("scheduler-*"))
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.gpu
+def test_two_dask_cuda_workers_on_one_gpu(cli):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(scheduler("127.0.0.1"))
+        for _ in range(2):
+            own = ("--scheduler-file", "s.json", "--host", "127.0.0.1", "--no-dashboard")
+            stack.enter_context(dask("cuda", "worker", *own, CUDA_VISIBLE_DEVICES="0"))
+        until(Path("s.json").exists)
+        status, out, errors = cli(*RUN, "--cluster", "s.json", "--workers", 2, "--device", "gpu")
+    assert status == 0 and "on 2 GPU workers" in out, errors
+    assert_as_by_one_worker("gpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["rmm_pool_size=2GB", "rmm_managed_memory=true"])
+def test_rmm_options_reach_the_workers_and_cupy_allocates_through_rmm(cli, option, monkeypatch):
+    pytest.importorskip("rmm")
+    from pipeline.jobs import Job
+    from pipeline.runtime.workers import current_client
+
+    def allocator():
+        import cupy
+
+        return cupy.cuda.get_allocator().__name__
+
+    seen, run = {}, Job.run
+    monkeypatch.setattr(
+        Job, "run", lambda *a: seen.update(current_client().run(allocator)) or run(*a)
+    )
+    status, _, errors = cli(*RUN, "--device", "gpu", "--cluster-option", option)
+    assert status == 0, errors
+    assert set(seen.values()) == {"rmm_cupy_allocator"}
+    assert_as_by_one_worker("gpu")

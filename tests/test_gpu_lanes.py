@@ -1,0 +1,132 @@
+"""The way of pixels to a GPU and back: pinned copies, nvCOMP, and running out of memory."""
+
+import generate
+import numpy as np
+import pytest
+import zarr
+from generate import load, store
+from reference import assert_same_bits
+
+import pipeline as pl
+from pipeline import image as image_module
+from pipeline.plan import sizing
+from pipeline.runtime import gpus
+
+pytestmark = pytest.mark.gpu
+STEP = "uniform:size=5"
+
+
+@pytest.fixture
+def pool():
+    import cupy
+
+    pool = cupy.get_default_memory_pool()
+    yield pool
+    pool.set_limit(size=0)
+    pool.free_all_blocks()
+
+
+@pytest.mark.parametrize("tile", [None, (16, 300, 1024), (40, 512, 100)])
+def test_pinned_to_pinned(tile, monkeypatch):
+    import cupyx
+
+    monkeypatch.setattr(sizing, "_GPU_PART", 2**22)
+    values, out = (cupyx.empty_pinned((40, 512, 1024), "uint16") for _ in range(2))
+    values[...], out[...] = generate.image(values.shape, "uint16"), 7
+    pl.open(values).uniform(5).compute(out=out, tile=tile)
+    assert_same_bits(out, pl.apply(np.array(values), STEP))
+
+
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+def test_a_job_goes_on_with_smaller_tiles_when_memory_runs_out(route, pool, tmp_path):
+    values = generate.image((128, 512, 512))
+    image = pl.open(store(tmp_path / "in.zarr", values, chunks=(16, 64, 64), compressors=None))
+    expected = pl.apply(values, STEP)
+
+    def leave(size):  # after the plan is made, as when another program takes the GPU
+        def progress(done, total):
+            if not done:
+                pool.free_all_blocks()
+                pool.set_limit(size=pool.total_bytes() + size)
+
+        return {
+            "progress": progress,
+            "route": route,
+            "tile": (64, 512, 512),
+            "shards": (32, 128, 128),
+        }
+
+    image.uniform(5).save(tmp_path / "roomy.zarr", **leave(2**33))
+    report = image.uniform(5).save(tmp_path / "out.zarr", **leave(2**25))
+    assert report.out_of_gpu_memory and "smaller tiles" in str(report)
+    assert_same_bits(load(tmp_path / "out.zarr"), expected)
+    pool.set_limit(size=0)
+
+
+def test_a_gpu_with_no_memory_at_all_gets_a_clear_error(pool, tmp_path):
+    image = pl.open(generate.image((2048, 2048))).uniform(5)
+    with pytest.raises(MemoryError, match="The GPU ran out of memory on a tile of 1024x1024"):
+        image.save(
+            tmp_path / "out.zarr",
+            progress=lambda *_: pool.free_all_blocks() or pool.set_limit(size=1),
+        )
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+def test_one_process_gives_each_gpu_its_threads(route, tmp_path, monkeypatch):
+    """Where there is one GPU, it stands for two."""
+    if len(gpus.local_names()) == 1:
+        monkeypatch.setattr(gpus, "local_names", lambda: ["gpu 0", "gpu 0 again"])
+    monkeypatch.setattr(image_module, "_WORTH_EVERY_GPU", 0)
+    values = generate.image((40, 50, 60), "uint16")
+    image = pl.open(store(tmp_path / "in.zarr", values, chunks=(10, 10, 10))).uniform(5)
+    report = image.save(tmp_path / "out.zarr", tile=20, route=route)
+    assert report.workers == len(gpus.local_names()) > 1
+    assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(values, STEP))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"zarr_format": 2, "fill_value": None},
+        {
+            "shards": (32, 64, 96),
+            "compressors": [zarr.codecs.ZstdCodec(), zarr.codecs.Crc32cCodec()],
+        },
+        {"fill_value": 9},
+    ],
+    ids=["v3", "v2 with no fill", "sharded with checksums", "another fill"],
+)
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_zarr_reads_what_nvcomp_writes(dtype, layout, tmp_path, monkeypatch):
+    if not gpus.has_nvcomp():
+        pytest.skip("needs the nvcomp extra")
+    from pipeline.backends.cuda import zstd
+
+    calls, encode = [], zstd.encode
+    monkeypatch.setattr(zstd, "encode", lambda *given: calls.append(1) or encode(*given))
+    monkeypatch.setattr(sizing, "_NVCOMP_LEAST_BYTES", 0)
+    values = generate.image((50, 100, 130), dtype)
+    values[:20, :40] = layout.get("fill_value") or 0
+    image = pl.open(store(tmp_path / "in.zarr", values, chunks=(16, 32, 48), **layout)).maximum(3)
+    assert "nvCOMP" in str(image.plan()) and "nvCOMP" not in str(image.plan(codec="zstd:9"))
+    image.save(tmp_path / "gpu.zarr", tile=(32, 64, 96))
+    image.save(tmp_path / "cpu.zarr", device="cpu")
+    assert calls
+    assert_same_bits(load(tmp_path / "gpu.zarr"), pl.apply(values, "maximum:size=3"))
+    on_gpu, on_cpu = (zarr.open_array(tmp_path / f"{name}.zarr") for name in ("gpu", "cpu"))
+    assert on_gpu.nchunks_initialized == on_cpu.nchunks_initialized
+
+
+def test_the_stages_are_timed_and_marked_for_nsight(tmp_path, monkeypatch):
+    import cupy
+
+    marked = set()
+    monkeypatch.setattr(cupy.cuda.nvtx, "RangePush", marked.add)
+    monkeypatch.setattr(cupy.cuda.nvtx, "RangePop", lambda: None)
+    source = store(tmp_path / "in.zarr", generate.image((40, 40)))
+    report = pl.open(source).uniform(3).save(tmp_path / "out.zarr")
+    assert marked == {"read", "upload", "kernel", "download", "encode", "write"}
+    assert all(report.stage_seconds[stage] > 0 for stage in marked)

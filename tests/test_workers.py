@@ -1,0 +1,158 @@
+"""Workers that are unfit for a job, and workers that join or leave during one."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import generate
+import pytest
+from generate import load, store
+from processes import dask, until
+from reference import assert_same_bits
+
+import pipeline as pl
+
+IMAGE = generate.image((64, 96))
+
+
+@pytest.fixture(scope="module")
+def client():
+    with pl.cluster(device="cpu", workers=1, threads_per_worker=2) as client:
+        yield client
+
+
+@pytest.fixture
+def source(client, tmp_path):
+    yield store(tmp_path / "in" / "a.zarr", IMAGE, chunks=(8, 8))
+    until(lambda: len(client.nthreads()) == 1)
+
+
+def worker(client, **options):
+    own = ("--host", "127.0.0.1", "--nthreads", 1, "--no-nanny", "--no-dashboard")
+    return dask("worker", client.scheduler.address, *own, "--name", "guest", **options)
+
+
+def guest(client):
+    client.wait_for_workers(2, timeout=60)
+    workers = client.scheduler_info()["workers"]
+    return next(address for address, about in workers.items() if about["name"] == "guest")
+
+
+def another_package(folder, version):
+    """A folder from which `import pipeline` finds a stranger's package, or another release."""
+    if version:
+        shutil.copytree(Path(pl.__file__).parent, folder / "pipeline")
+        (folder / "pipeline/_version.py").write_text(f"__version__ = {version!r}")
+    else:
+        (folder / "pipeline").mkdir()
+        (folder / "pipeline/__init__.py").touch()
+    return {
+        "cwd": folder,
+        "PYTHONPATH": os.pathsep.join([str(folder), os.getenv("PYTHONPATH", "")]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("version", "says"), [(None, "cannot run halo-pipeline"), ("9.9", "has halo-pipeline 9.9")]
+)
+def test_a_worker_with_the_wrong_package_is_named(client, source, version, says, tmp_path):
+    with worker(client, **another_package(tmp_path, version)):
+        address = guest(client)
+        with pytest.raises(pl.PipelineError, match=f"Worker {address} {says}"):
+            pl.open(source).uniform(3).save(tmp_path / "out.zarr")
+    assert not list(tmp_path.glob("*out.zarr*"))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "shown", "says"),
+    [
+        ("in", "empty", "cannot see the input"),
+        ("in", "other", "finds other pixels in the input"),
+        ("out", "empty", "cannot see the output's folder"),
+    ],
+)
+def test_a_worker_that_sees_other_files_is_named(client, source, hidden, shown, says, tmp_path):
+    store(tmp_path / "other" / "a.zarr", IMAGE + 1, chunks=(8, 8))
+    for name in ("out", "empty"):
+        (tmp_path / name).mkdir()
+    mount = f'mount --bind "{tmp_path / shown}" "{tmp_path / hidden}" && exec "$@"'
+    before = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh")
+    if not shutil.which("unshare") or subprocess.run([*before, "true"]).returncode:
+        pytest.skip("needs the right to make mount namespaces")
+    with worker(client, before=before):
+        address = guest(client)
+        with pytest.raises(pl.PipelineError, match=f"Worker {address} {says}") as raised:
+            pl.open(source).uniform(3).save(tmp_path / "out" / "b.zarr")
+    assert not isinstance(raised.value, pl.errors.RunError)
+    assert not list((tmp_path / "out").iterdir())
+
+
+def noting_pid(folder):
+    def function(block):
+        (folder / f"pid-{os.getpid()}").touch()
+        time.sleep(0.02)
+        return block
+
+    return function
+
+
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_path):
+    import contextlib
+
+    image = pl.open(source).uniform(5).map(noting_pid(tmp_path))
+    with contextlib.ExitStack() as stack:
+        joined = []
+
+        def progress(done, total):
+            if done and not joined:
+                joined.append(stack.enter_context(worker(client)))
+                guest(client)
+            elif joined and (tmp_path / f"pid-{joined[0].pid}").exists():
+                joined[0].send_signal(signal.SIGKILL)
+            elif joined:
+                time.sleep(0.1)  # leave it some tiles
+
+        image.save(tmp_path / "out.zarr", tile=8, route=route, progress=progress)
+        assert joined[0].wait(5) == -signal.SIGKILL
+    assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(IMAGE, "uniform:size=5", device="cpu"))
+
+
+def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tmp_path, recwarn):
+    import contextlib
+
+    with contextlib.ExitStack() as stack:
+
+        def progress(done, total):
+            if done and len(client.nthreads()) == 1:
+                stack.enter_context(worker(client, **another_package(tmp_path, None)))
+                guest(client)
+            time.sleep(0 if recwarn.list else 0.05)
+
+        pl.open(source).save(tmp_path / "out.zarr", tile=8, progress=progress)
+        assert f"Worker {guest(client)} cannot run" in str(recwarn.pop(RuntimeWarning).message)
+    assert_same_bits(load(tmp_path / "out.zarr"), IMAGE)
+
+
+def test_a_tile_that_kills_every_worker_ends_the_job(client, source, tmp_path, monkeypatch):
+    from pipeline.runtime import sweep
+
+    monkeypatch.setattr(sweep, "_MOST_LOSSES", 1)
+    with pytest.raises(pl.PipelineError, match=r"tile \[0:64, 0:96\] was lost 2 times"):
+        pl.open(source).map(lambda block: os._exit(1)).save(tmp_path / "out.zarr")
+    assert not list(tmp_path.glob("*out.zarr*"))
+
+
+def test_the_scheduler_holds_a_few_tiles_and_not_the_image(client, source, tmp_path):
+    held = []
+
+    def progress(done, total):
+        held.append(len(client.cluster.scheduler.tasks))
+
+    tall = store(tmp_path / "tall.zarr", generate.image((1200, 16)), chunks=(8, 8))
+    pl.open(tall).uniform(3).save(tmp_path / "out.zarr", tile=8, route="overlap", progress=progress)
+    assert len(held) == 301 and max(held) < 60
+    until(lambda: not client.cluster.scheduler.tasks, 5)
