@@ -114,20 +114,21 @@ class Bench:
 
     def ten_times(self, client: Any, copy: float) -> Iterator[Row]:
         large = volumes.repeated(self.volume, self.folder / "large.zarr", 10)
-        for name, source, times in (("V", self.volume, 1), ("10 times V", large, 10)):
+        for name, source in (("V", self.volume), ("10 times V", large)):
             shutil.rmtree(self.out)
-            client.run(forget_peaks)
-            image, own = GAUSSIAN.apply(pl.open(source)), forget_peaks()
+            image = GAUSSIAN.apply(pl.open(source))
             plan = image.plan(memory="2GB")
+            on_gpu, own = plan.device == "gpu", forget_peaks()
+            client.run(forget_peaks, on_gpu)
             seconds = self.timed(lambda image=image: image.save(self.out, memory="2GB"), 1)
-            (host, gpu), grown = next(iter(client.run(peaks).values())), peaks()[0] - own
+            (host, gpu), grown = next(iter(client.run(peaks, on_gpu).values())), peaks()[0] - own
             GAUSSIAN.check(source, self.out)
             remark = (
                 f"peaks, GB: worker {host / 1e9:.2f} in all ({plan.memory / 1e9:.2f} planned for "
                 f"the job), GPU {gpu / 1e9:.1f} ({plan.device_memory / 1e9:.1f} planned), "
                 f"client and scheduler +{grown / 1e9:.3f}"
             )
-            yield self.row(f"{name}, `memory=2GB`", seconds, times * copy, remark)
+            yield self.row(f"{name}, `memory=2GB`", seconds, copy, remark)
         shutil.rmtree(large)
 
     def on_disk(self, disk: Path) -> Row:
@@ -184,15 +185,15 @@ def plain_cluster(**options: Any) -> Any:
     )
 
 
-def peaks() -> tuple[int, int]:
+def peaks(on_gpu: bool = False) -> tuple[int, int]:
     """Bytes of this process on the host and in CuPy's pool."""
     status = Path("/proc/self/status").read_text()
-    pool = sys.modules["cupy"].get_default_memory_pool() if "cupy" in sys.modules else None
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]), pool.total_bytes() if pool else 0
+    pooled = sys.modules["cupy"].get_default_memory_pool().total_bytes() if on_gpu else 0
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]), pooled
 
 
-def forget_peaks() -> int:
-    if "cupy" in sys.modules:
+def forget_peaks(on_gpu: bool = False) -> int:
+    if on_gpu:
         sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
     Path("/proc/self/clear_refs").write_text("5")
     return peaks()[0]

@@ -1,0 +1,152 @@
+"""A SIMULATION of many GPU workers on a 1 TB volume. No pixel is read, filtered or written.
+
+The planner, the graphs, the client, the scheduler and the workers' Dask side are real. Each worker
+waits as long as an H100 with 16 cores took over the same number of bytes in stores.py.
+
+python benchmarks/simulated.py [WORKERS...]
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import multiprocessing
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr
+from distributed import Client, LocalCluster, Worker, get_worker
+from harness import print_table
+
+import pipeline as pl
+from pipeline.backends import Counts
+from pipeline.geometry import Box, ceil_div, shape_of
+from pipeline.plan import Problem, Resources, make_plan
+from pipeline.runtime import crews
+from pipeline.runtime.sweep import Sweep
+from pipeline.runtime.work import Receipt, Work
+from pipeline.stages import Chain
+
+SHAPE, CHUNKS = (8192, 8192, 8192), (64, 256, 256)
+IMAGE = pl.open(zarr.create_array({}, shape=SHAPE, chunks=CHUNKS, dtype="uint16")).gaussian(2)
+# Seconds for a GB. The first two keep all of a worker's cores busy, so they cannot overlap.
+READING, WRITING = 0.09, 0.2
+GPU = 0.05  # upload, kernel and download; they overlap, but for a tile's first part
+NETWORK = 1.0  # assumed, for a halo between workers
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A block that is nothing but its shape."""
+
+    shape: tuple[int, ...]
+    ndim = len(SHAPE)
+
+    def __getitem__(self, region: tuple[slice, ...]) -> "Pixels":
+        return Pixels(tuple(len(range(n)[s]) for n, s in zip(self.shape, region, strict=True)))
+
+    def __array_function__(self, function: Any, types: Any, given: Any, options: Any) -> "Pixels":
+        if function is np.copy:  # a face that leaves for another worker
+            time.sleep(NETWORK * gigabytes(self.shape))
+            return self
+        assert function is np.concatenate
+        blocks, axis = given[0], options["axis"]
+        length = sum(block.shape[axis] for block in blocks)
+        return Pixels((*blocks[0].shape[:axis], length, *blocks[0].shape[axis + 1 :]))
+
+
+class StandIn(Work):
+    def read(self, box: Box, *, to_host: bool = False) -> Pixels:
+        spans = zip(box, CHUNKS, strict=True)
+        decoded = [(ceil_div(span.stop, n) - span.start // n) * n for span, n in spans]
+        use_cores(READING * gigabytes(decoded))
+        return Pixels(shape_of(box))
+
+    def filter(self, box: Box, block: Any = None, out: Any = None, **_: Any) -> Receipt:
+        around = self.chain.around(box)
+        assert (block or self.read(around)).shape == shape_of(around)
+        time.sleep(GPU * gigabytes(self.setting.part))
+        use_cores(WRITING * gigabytes(shape_of(box)))
+        return Receipt(box, Counts(), {}, False, None)
+
+
+def gigabytes(shape: Any) -> float:
+    return 2 * math.prod(shape) / 1e9
+
+
+def use_cores(seconds: float) -> None:
+    with vars(get_worker()).setdefault("cores", threading.Lock()):
+        time.sleep(seconds)
+
+
+def serve(address: str, count: int) -> None:
+    async def run() -> None:
+        options = {"nthreads": 16, "memory_limit": 0, "silence_logs": logging.ERROR, **LOOPBACK}
+        workers = [await Worker(address, **options) for _ in range(count)]
+        await asyncio.gather(*(worker.finished() for worker in workers))
+
+    asyncio.run(run())
+
+
+@contextlib.contextmanager
+def stand_ins(count: int) -> Iterator[Client]:
+    with LocalCluster(0, silence_logs=logging.CRITICAL, **LOOPBACK) as cluster:
+        arguments = cluster.scheduler_address, count
+        process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
+        process.start()
+        try:
+            with Client(cluster) as client:
+                client.wait_for_workers(count)
+                client.run(lambda: __import__("dask.array") and None)
+                yield client
+        finally:
+            process.kill()
+            process.join()
+
+
+def planned(names: tuple[str, ...], route: Any) -> pl.Plan:
+    resources = Resources("gpu", "stand-in", names, 16, 64 * 10**9, 64 * 10**9)
+    problem = Problem(Chain(IMAGE._stages(), SHAPE, IMAGE.dtype), resources, CHUNKS, CHUNKS, CHUNKS)
+    return make_plan(problem, axes="zyx", steps=[], route=route)
+
+
+def job(client: Client, route: str) -> tuple[float, pl.Plan]:
+    names, done = tuple(client.nthreads()), []
+    started = time.perf_counter()
+    plan = planned(names, route)
+    work = StandIn.of(plan, IMAGE._source.reader)
+    crew = crews.Cluster(client, names, work.job, admit=print)
+    Sweep(IMAGE._source, plan, work, crew, done.append).run()
+    assert sum(math.prod(shape_of(receipt.box)) for receipt in done) == math.prod(SHAPE)
+    return time.perf_counter() - started, plan
+
+
+def main(counts: list[int]) -> None:
+    import dask.array  # noqa: F401 (not part of the first job's time)
+
+    rows, alone = [], 0.0
+    for count in counts:
+        with stand_ins(count) as client:
+            timed = {route: job(client, route) for route in ("overlap", "own-halo")}
+            choice = planned(tuple(client.nthreads()), "auto")
+            picked = timed[choice.route]
+            if picked[1]._setting != choice._setting:
+                picked = job(client, "auto")
+        alone = alone or picked[0] * count
+        row = [str(count), picked[1].route]
+        for seconds, plan in (picked, *timed.values()):
+            row.append(f"{seconds:.1f} s, {alone / count / seconds:.0%}, {plan.decodes:.2f}")
+        rows.append(row)
+        print(*row, picked[1].tile, sep=" | ", file=sys.stderr)
+    print("SIMULATED: seconds, efficiency, and decodes per chunk\n")
+    print_table(["Workers", "Route picked", "As picked", "overlap", "own-halo"], rows)
+
+
+if __name__ == "__main__":
+    main([int(word) for word in sys.argv[1:]] or [1, 2, 4, 8, 16, 32, 64])
