@@ -102,22 +102,49 @@ class Filter:
         """Every pixel, slab by slab. `counts` is what rounding may add to the tolerance."""
         xp, _ = libraries()
         before, after = opened(source), opened(result)
-        length, step = before.shape[0], max(_SLAB * 2 // math.prod(before.shape[1:]), 1)
+        length, rest = before.shape[0], before.shape[1:]
+        step = max(_SLAB // math.prod(rest), 1)
 
-        def read(start: int) -> tuple[Any, Any]:
-            first, stop = max(start - self.halo, 0), min(start + step, length)
-            return before[first : min(stop + self.halo, length)].read(), after[start:stop].read()
+        def read(start: int) -> list[tuple[Array, Any]]:
+            stop, reads = min(start + step, length), []
+            around = before[max(start - self.halo, 0) : min(stop + self.halo, length)]
+            for number, region in enumerate((around, after[start:stop])):
+                room = _buffer(2 * (start // step % 2) + number).view(before.dtype.name)
+                pixels = room[: region.size].reshape(region.shape)
+                target = ts.array(pixels, copy=False, write=True)
+                reads.append((pixels, target.write(region[ts.d[:].translate_to[0]])))
+            return reads
 
         coming = read(0)
         for start in range(0, length, step):
-            reads, coming = coming, read(min(start + step, length))
-            pixels, found = (xp.asarray(each.result()) for each in reads)
+            reads, coming = coming, read(start + step) if start + step < length else []
+            pixels, found = (read.result() or _on_device(array) for array, read in reads)
             expected = self.reference(pixels.astype("float64"))[min(start, self.halo) :]
             error = float(abs(expected[: len(found)] - found).max())
             if not error <= counts + 1e-5 * float(pixels.max()):
                 raise SystemExit(f"{result}: pixels are off by {error} from index {start} on")
         del pixels, found, expected
         release()
+
+
+@functools.cache
+def _buffer(number: int) -> Array:
+    """Room for a slab with its halo, pinned if there is a GPU."""
+    size = 3 * _SLAB
+    if libraries()[0] is np:
+        return np.empty(size, "uint8")
+    import cupyx
+
+    return cupyx.empty_pinned(size, "uint8")
+
+
+def _on_device(array: Array) -> Array:
+    xp, _ = libraries()
+    if xp is np:
+        return array
+    resident = xp.empty(array.shape, array.dtype)
+    resident.set(array)
+    return resident
 
 
 def _classic(image: Array) -> Array:

@@ -64,12 +64,17 @@ def test_a_job_goes_on_with_smaller_tiles_when_memory_runs_out(route, pool, tmp_
 
 
 def test_a_gpu_with_no_memory_at_all_gets_a_clear_error(pool, tmp_path):
+    import cupy
+
+    def refuse(size):
+        raise cupy.cuda.memory.OutOfMemoryError(size, 0, 0)
+
     image = pl.open(generate.image((2048, 2048))).uniform(5)
-    with pytest.raises(MemoryError, match="The GPU ran out of memory on a tile of 1024x1024"):
-        image.save(
-            tmp_path / "out.zarr",
-            progress=lambda *_: pool.free_all_blocks() or pool.set_limit(size=1),
-        )
+    try:
+        with pytest.raises(MemoryError, match="The GPU ran out of memory on a tile of 1024x1024"):
+            image.save(tmp_path / "out.zarr", progress=lambda *_: cupy.cuda.set_allocator(refuse))
+    finally:
+        cupy.cuda.set_allocator(pool.malloc)
     assert not list(tmp_path.iterdir())
 
 

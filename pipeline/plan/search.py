@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from pipeline.errors import TooLargeError
-from pipeline.geometry import Grid, Shape, cut, merge_thin, round_up
+from pipeline.geometry import Grid, Shape, cut, grown, merge_thin, round_up
 from pipeline.plan import memory, sizing, speed
 from pipeline.plan.model import Plan, Problem, Route, RouteChoice, Setting, Tiling
 from pipeline.stages import Chain
@@ -96,17 +96,23 @@ def _choose(problem: Problem, routes: Sequence[Route]) -> tuple[Shape, Route]:
     small = math.prod(chain.shape) <= _ONE_TILE
     if small and sizing.fitting(problem, _tiling(chain, everything), routes[0]):
         return everything, routes[0]
-    least, *others = _starts(problem)
-    starts = [least, *(start for start in others if _is_allowed(problem, start))]
+    least, *suiting = _starts(problem)
     best = []
     for route in routes:
-        found = [setting for start in starts for setting in _doublings(problem, start, route)]
+        seen: set[Shape] = set()
+        starts = (start for start in suiting if _is_allowed(problem, start))
+        found = [each for start in starts for each in _doublings(problem, start, route, seen)]
+        if not any(each.threads >= problem.resources.threads for each in found):
+            found += _doublings(problem, least, route, seen)  # memory is short
         if route == "overlap":
             found = [setting for setting in found if not _is_alone(setting)] or found
-        found.sort(key=lambda setting: sum(memory.projected(problem, setting)))
+        # Of those that are as fast: the fewest faces to join, and then the least memory.
+        found.sort(
+            key=lambda s: (sum(n > 1 for n in s.window) or 1, sum(memory.projected(problem, s)))
+        )
         best += [speed.first_as_fast(problem, found)] if found else []
     if not best:
-        return starts[0], routes[0]
+        return least, routes[0]
     setting = speed.first_as_fast(problem, best)
     return setting.tiling.usual, setting.route
 
@@ -126,7 +132,10 @@ def _starts(problem: Problem) -> list[Shape]:
     suiting = covering(tuple(map(round_up, covering(unit), chunk)))  # whole chunks of the input
     # Slabs have few neighbours, and those of an array in memory are contiguous.
     slabs = [(*suiting[:axis], *chain.shape[axis:]) for axis in range(1, len(unit))]
-    return list(dict.fromkeys(map(covering, (unit, suiting, *slabs))))
+    if problem.read_chunk is None:
+        suiting = grown(suiting, chain.shape, _ONE_TILE)
+        slabs = [grown(slab, chain.shape, _ONE_TILE) for slab in slabs]
+    return [covering(unit), *map(covering, (*slabs, suiting))]
 
 
 def _is_allowed(problem: Problem, tile: Shape) -> bool:
@@ -135,11 +144,12 @@ def _is_allowed(problem: Problem, tile: Shape) -> bool:
     return memory.pixels(chain, tile) * max(chain.source.itemsize, chain.dtype.itemsize) <= most
 
 
-def _doublings(problem: Problem, tile: Shape, route: Route) -> Iterator[Setting]:
+def _doublings(problem: Problem, tile: Shape, route: Route, seen: set[Shape]) -> Iterator[Setting]:
     """Double the tile again and again, each time along the axis where that is best."""
     chain = problem.chain
     setting = sizing.fitting(problem, _tiling(chain, tile), route)
-    while setting:
+    while setting and setting.tiling.largest not in seen:
+        seen.add(setting.tiling.largest)
         yield setting
         usual, counts = setting.tiling.usual, setting.tiling.counts
         options: list[Setting] = []

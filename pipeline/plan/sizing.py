@@ -10,14 +10,16 @@ from pipeline.plan import memory, speed
 from pipeline.plan.model import Problem, Route, Setting, Tiling
 
 # Sizes in pixels, or in bytes for pieces. Larger ones gain nothing on an H100 with 16 cores.
-_GPU_PART, _NVCOMP_PART, _CPU_PART, _GRAIN = 2**26, 2**27, 2**25, 2**21
+_GPU_PART, _NVCOMP_PART, _CPU_PART, _GRAIN = 2**26, 2**28, 2**25, 2**21
 _STORE_PIECE, _MEMORY_PIECE = 2**22, 2**24
 _HALOS_IN_A_PART, _HALOS_IN_A_GRAIN = 4, 8
+_THREADS_PER_CORE = 1.25  # beside a GPU, where some are always waiting for a copy
 _SHORTEST_ROW = 512  # of a grain; shorter ones vectorise badly
 # A window's graph is built in well under a second, and its front does not grow with the image.
 _WINDOW_TILES, _WINDOW_TILES_PER_WORKER = 512, 16
 _LARGEST_FRONT = 2**31  # bytes on a worker
-# nvCOMP has no levels, takes chunks of up to 16 MB, and encodes as fast as some 50 cores.
+# nvCOMP takes chunks of up to 16 MB, and encodes as fast as some 50 cores. It needs large parts: a
+# few dozen chunks take it no longer than one.
 _NVCOMP_CHUNK, _NVCOMP_CORES, _NVCOMP_LEAST_BYTES = 16 * 10**6, 48, 2**27
 
 
@@ -27,6 +29,9 @@ def fitting(problem: Problem, tiling: Tiling, route: Route) -> Setting | None:
     for choices in _settings(problem, tiling, route):
         if setting := next((each for each in choices if fits(problem, each)), None):
             found.append(_widened(problem, setting) if route == "overlap" else setting)
+            # With all its threads and its window at its largest, fewer lanes can gain nothing.
+            if setting is choices[0] and (route != "overlap" or _has_room(problem, found[-1])):
+                break
     return speed.first_as_fast(problem, found) if found else None
 
 
@@ -37,6 +42,11 @@ def leanest(problem: Problem, tiling: Tiling) -> Setting:
 def fits(problem: Problem, setting: Setting) -> bool:
     host, device = memory.projected(problem, setting)
     return host <= problem.resources.memory and device <= problem.resources.device_memory
+
+
+def _has_room(problem: Problem, setting: Setting) -> bool:
+    host, device = memory.projected(problem, setting)
+    return 2 * host <= problem.resources.memory and 2 * device <= problem.resources.device_memory
 
 
 def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[Setting]]:
@@ -78,7 +88,7 @@ def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[S
     )
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
     lanes = min(ceil_div(cores, jobs) + 1 + on_gpu, per_worker)
-    threads = cores + on_gpu * ceil_div(cores, 4)  # some are always waiting for a copy
+    threads = math.ceil(cores * _THREADS_PER_CORE) if on_gpu else cores
     sizes = route, ones, tiling, part, grain, read_piece, write_piece
     for count in _halvings(lanes) if lanes > 3 else range(lanes, 0, -1):
         yield [

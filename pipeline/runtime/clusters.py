@@ -100,7 +100,8 @@ def join(where: str, workers: int | None = None) -> Client:
             "Give local, none, or an address such as tcp://host:8786."
         ) from error
     try:
-        client.wait_for_workers(workers or 0, timeout=_WAIT_FOR_WORKERS)
+        if workers:
+            client.wait_for_workers(workers, timeout=_WAIT_FOR_WORKERS)
     except TimeoutError:
         came = len(client.nthreads())
         client.close()

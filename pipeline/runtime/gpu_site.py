@@ -51,7 +51,7 @@ class Gpu(Host):
 
     def filter(self, block: Array, held: Box, part: Box, jobs: Jobs) -> tuple[Array, Counts]:
         with self.meter.stage("kernel"), transfer.kernels(self.gpu):
-            return filter_part(self.chain, block, held, part, "gpu", count=True)
+            return filter_part(self.chain, block, held, part, "gpu", count=self.count)
 
     def to_memory(self, result: Array, target: Array) -> Iterator[Job]:
         def download(region: tuple[slice, ...]) -> None:
@@ -82,7 +82,7 @@ class Gpu(Host):
 
     def _frames_to_store(self, result: Array, part: Box, writer: TileWriter) -> Iterator[Job]:
         files = writer.writer.files
-        with transfer.kernels(self.gpu), self.meter.stage("encode"):
+        with self.meter.stage("encode"):
             encoded = zstd.encode(result, files.chunks, files.fill)
         frames = dict(zip(cells(part, files.chunks), encoded, strict=True))
 

@@ -1,5 +1,6 @@
 """Which GPUs this process can use, and if none, why."""
 
+import functools
 import gc
 import importlib.util
 import os
@@ -100,7 +101,9 @@ def current() -> int:
 
 def local_names() -> list[str]:
     """A name for each GPU of this process."""
-    return [f"gpu {index}" for index in range(len(visible()))]
+    import cupy
+
+    return [f"gpu {index}" for index in range(cupy.cuda.runtime.getDeviceCount())]
 
 
 def number(name: str) -> int:
@@ -145,16 +148,14 @@ def probe() -> Gpu:
 
     if reason := os.environ.get(CPU_ONLY):
         raise DeviceError(reason)
-    visible()
-    require("cupy", "CuPy")
+    _can_start(os.environ.get("CUDA_VISIBLE_DEVICES"))
     try:
         import cupy
 
         stage = Stage((Affine(2.0, 1.0),), FLOAT32, FLOAT32, None)
         result, _ = filter_block(stage, np.arange(4, dtype=FLOAT32), "gpu")
         device = cupy.cuda.Device()
-        name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
-        identity = f"{platform.node()} {device.pci_bus_id}"
+        name, identity = _name(device.id), f"{platform.node()} {device.pci_bus_id}"
         free, total = device.mem_info
         pool = cupy.get_default_memory_pool()
         free += pool.free_bytes() + _free_in_rmm_pool()
@@ -165,6 +166,20 @@ def probe() -> Gpu:
     if result.tolist() != [1, 3, 5, 7]:
         raise DeviceError("a test kernel gave a wrong result on the GPU")
     return Gpu(name, total, free, identity)
+
+
+@functools.cache
+def _can_start(setting: str | None) -> None:
+    """Raises with the reason if not. Only a success is remembered."""
+    visible()
+    require("cupy", "CuPy")
+
+
+@functools.cache
+def _name(gpu: int) -> str:
+    import cupy
+
+    return str(cupy.cuda.runtime.getDeviceProperties(gpu)["name"].decode())
 
 
 def _free_in_rmm_pool() -> int:

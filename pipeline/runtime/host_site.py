@@ -24,6 +24,7 @@ class Host:
     chain: Chain
     setting: Setting
     meter: Meter
+    count: bool  # whether anyone will read how many results were clipped
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         return unpooled(shape, dtype)
@@ -35,7 +36,9 @@ class Host:
     def filter(self, block: Array, held: Box, part: Box, jobs: Jobs) -> tuple[Array, Counts]:
         def one(grain: Box, result: Array | None = None) -> tuple[Array, Counts]:
             with self.meter.stage("kernel"):
-                values, counts = filter_part(self.chain, block, held, grain, "cpu", count=True)
+                values, counts = filter_part(
+                    self.chain, block, held, grain, "cpu", count=self.count
+                )
                 if result is None:
                     return values, counts
                 result[slices(within(grain, part))] = values

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from pipeline.runtime.gpu_site import Gpu
 
 
+_PARTS_AHEAD = 4  # whose pixels are on their way
 _SMALLEST_SPLIT = 2**14  # pixels
 
 
@@ -202,11 +203,12 @@ class Work:
         held = self.chain.around(box)
         block, filling = self._block(site, given, given_box, held, jobs)
         leaving: deque[list[Future[None]]] = deque()
-        for part, following in zip(parts, [*parts[1:], parts[-1]], strict=True):
+        arriving: deque[list[Future[None]]] = deque()
+        for number, part in enumerate(parts):
             if filling:
-                needed = filling.start(self.chain.around(part))
-                filling.start(self.chain.around(following))
-                finish(needed)
+                for coming in parts[number + len(arriving) : number + _PARTS_AHEAD]:
+                    arriving.append(filling.start(self.chain.around(coming)))
+                finish(arriving.popleft())
             if len(leaving) == PARTS_IN_FLIGHT:
                 finish(leaving.popleft())
             result, counts = site.filter(block, held, part, jobs)
@@ -294,7 +296,7 @@ class Work:
 
     def _site(self, gpu: int | None, shared: _Shared) -> Host:
         if gpu is None:
-            return Host(self.chain, self.setting, shared.meter)
+            return Host(self.chain, self.setting, shared.meter, self.writer is not None)
         from pipeline.runtime.gpu_site import Gpu
 
-        return Gpu(self.chain, self.setting, shared.meter, gpu)
+        return Gpu(self.chain, self.setting, shared.meter, self.writer is not None, gpu)

@@ -13,12 +13,13 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pipeline.backends.cuda.transfer import bits, settle
+from pipeline.backends.cuda.transfer import allocate, bits, kernels, lane, settle
 from pipeline.dtypes import Array
 from pipeline.errors import RunError
 from pipeline.geometry import Shape, ceil_div, round_up, slices, whole
 
 _ALIGNMENT = 16
+_BYTE = np.dtype(np.uint8)
 
 
 class _Options(ctypes.Structure):
@@ -41,43 +42,45 @@ def encode(pixels: Array, chunk: Shape, fill: Any) -> list[Array | None]:
 
     Chunks that stick out of `pixels` are padded.
     """
-    blank = bits(np.array(0 if fill is None else fill, pixels.dtype)).item()
-    chunks = _by_chunk(bits(pixels), chunk, blank)
-    count, size = len(chunks), chunks[0].nbytes
-    wanted = np.arange(count)
-    if fill is not None:
-        wanted = np.flatnonzero(_differing(chunks, blank).get())
-    frames: list[Array | None] = [None] * count
-    if not len(wanted):
-        return frames
-
-    options, stream = _Options(), c_void_p(cupy.cuda.get_current_stream().ptr)
-    most, scratch_size = c_size_t(), c_size_t()
-    batch = c_size_t(len(wanted)), c_size_t(size)
-    _call("GetMaxOutputChunkSize", c_size_t(size), options, byref(most))
-    total = c_size_t(len(wanted) * size)
-    _call("GetTempSize", *batch, options, byref(scratch_size), total, stream)
-    scratch = cupy.empty(scratch_size.value, np.uint8)
-    room = cupy.empty((len(wanted), round_up(most.value, _ALIGNMENT)), np.uint8)
-
-    # For each chunk: where it is, its size, where its frame goes, the frame's size, and a status.
-    rows = np.zeros((5, len(wanted)), np.int64)
-    rows[0], rows[1] = chunks.data.ptr + wanted * size, size
-    rows[2] = room.data.ptr + np.arange(len(wanted)) * room.shape[1]
-    table = cupy.asarray(rows)
-    sources, sizes, targets, lengths, statuses = (c_void_p(row.data.ptr) for row in table)
-    workspace = c_void_p(scratch.data.ptr), scratch_size
-    _call(
-        "Async",
-        *(sources, sizes, *batch[::-1], *workspace, targets, lengths, options, statuses, stream),
-    )
-    settle()
-    rows = table.get()
-    if rows[4].any():
-        raise RunError("nvCOMP could not encode a chunk.")
-    for slot, (index, length) in enumerate(zip(wanted, rows[3].tolist(), strict=True)):
-        frames[index] = room[slot, :length]
+    gpu, blank = pixels.device.id, bits(np.array(0 if fill is None else fill, pixels.dtype)).item()
+    with kernels(gpu):
+        chunks = _by_chunk(bits(pixels), chunk, blank)
+        wanted = np.arange(len(chunks))
+        if fill is not None:
+            wanted = np.flatnonzero(_differing(chunks, blank).get())
+    frames: list[Array | None] = [None] * len(chunks)
+    if len(wanted):
+        for index, frame in zip(wanted, _encode_rows(chunks, wanted), strict=True):
+            frames[index] = frame
     return frames
+
+
+def _encode_rows(chunks: Array, wanted: Array) -> list[Array]:
+    """On a lane's stream: a batch leaves much of the GPU free, for kernels and other batches."""
+    gpu, size, options = chunks.device.id, chunks[0].nbytes, _Options()
+    count, each, total = c_size_t(len(wanted)), c_size_t(size), c_size_t(len(wanted) * size)
+    most, scratch_size = c_size_t(), c_size_t()
+    with lane(gpu) as own:
+        stream = c_void_p(own.stream.ptr)
+        _call("GetMaxOutputChunkSize", each, options, byref(most))
+        _call("GetTempSize", count, each, options, byref(scratch_size), total, stream)
+        scratch = allocate((scratch_size.value,), _BYTE, gpu)
+        room = allocate((len(wanted), round_up(most.value, _ALIGNMENT)), _BYTE, gpu)
+
+        # For each chunk: where it is, its size, where its frame goes, the frame's size, a status.
+        rows = own.staging((5, len(wanted)), np.dtype(np.int64))
+        rows[0], rows[1], rows[3:] = chunks.data.ptr + wanted * size, size, 0
+        rows[2] = room.data.ptr + np.arange(len(wanted)) * room.shape[1]
+        table = allocate(rows.shape, rows.dtype, gpu)
+        own.upload(rows, table)
+        sources, sizes, targets, lengths, statuses = (c_void_p(row.data.ptr) for row in table)
+        inputs = sources, sizes, each, count, c_void_p(scratch.data.ptr), scratch_size
+        _call("Async", *inputs, targets, lengths, options, statuses, stream)
+        settle()  # a copy that waited for it instead could hold up those of other streams
+        own.download(table, rows)
+        if rows[4].any():
+            raise RunError("nvCOMP could not encode a chunk.")
+        return [room[slot, :length] for slot, length in enumerate(rows[3].tolist())]
 
 
 def _by_chunk(pixels: Array, chunk: Shape, blank: int) -> Array:
