@@ -21,7 +21,7 @@ demo: $(VENV)/.installed-run-$(GPU)
 	$(BIN)/pipeline demo
 
 test: $(VENV)/.installed-dev-$(TEST_GPU)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: $(VENV)/.installed-dev-$(TEST_GPU)
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import dask.array
 import numpy as np
 import zarr
 from distributed import Client, LocalCluster, Worker, get_worker
@@ -35,7 +36,7 @@ from pipeline.stages import Chain
 SHAPE, CHUNKS = (8192, 8192, 8192), (64, 256, 256)
 IMAGE = pl.open(zarr.create_array({}, shape=SHAPE, chunks=CHUNKS, dtype="uint16")).gaussian(2)
 # Seconds for a GB. The first two keep all of a worker's cores busy, so they cannot overlap.
-READING, WRITING = 0.09, 0.2
+READING, WRITING = 0.09, 0.18
 GPU = 0.05  # upload, kernel and download; they overlap, but for a tile's first part
 NETWORK = 1.0  # assumed, for a halo between workers
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -63,26 +64,43 @@ class Pixels:
 
 class StandIn(Work):
     def read(self, box: Box, *, to_host: bool = False) -> Pixels:
-        spans = zip(box, CHUNKS, strict=True)
-        decoded = [(ceil_div(span.stop, n) - span.start // n) * n for span, n in spans]
-        use_cores(READING * gigabytes(decoded))
+        wait_until(queue_for_cores(reading(box)))
         return Pixels(shape_of(box))
 
     def filter(self, box: Box, block: Any = None, out: Any = None, **_: Any) -> Receipt:
+        """Part by part, with the next always queued, as the real one does."""
         around = self.chain.around(box)
-        assert (block or self.read(around)).shape == shape_of(around)
+        assert block is None or block.shape == shape_of(around)
+        parts = math.prod(map(ceil_div, shape_of(box), self.setting.part))
+        on_cores = WRITING * gigabytes(shape_of(box)) + (reading(around) if block is None else 0)
         time.sleep(GPU * gigabytes(self.setting.part))
-        use_cores(WRITING * gigabytes(shape_of(box)))
+        done = 0.0
+        for _ in range(parts):
+            before, done = done, queue_for_cores(on_cores / parts)
+            wait_until(before)
+        wait_until(done)
         return Receipt(box, Counts(), {}, False, None)
+
+
+def reading(box: Box) -> float:
+    spans = zip(box, CHUNKS, strict=True)
+    return READING * gigabytes([(ceil_div(s.stop, n) - s.start // n) * n for s, n in spans])
 
 
 def gigabytes(shape: Any) -> float:
     return 2 * math.prod(shape) / 1e9
 
 
-def use_cores(seconds: float) -> None:
-    with vars(get_worker()).setdefault("cores", threading.Lock()):
-        time.sleep(seconds)
+def queue_for_cores(seconds: float) -> float:
+    """When this worker's cores will have done that much more."""
+    state = vars(get_worker())
+    with state.setdefault("cores", threading.Lock()):
+        state["busy_until"] = max(state.get("busy_until", 0), time.monotonic()) + seconds
+        return float(state["busy_until"])
+
+
+def wait_until(moment: float) -> None:
+    time.sleep(max(moment - time.monotonic(), 0))
 
 
 def serve(address: str, count: int) -> None:
@@ -91,19 +109,22 @@ def serve(address: str, count: int) -> None:
         workers = [await Worker(address, **options) for _ in range(count)]
         await asyncio.gather(*(worker.finished() for worker in workers))
 
-    asyncio.run(run())
+    # Many workers share this process, and each would profile and monitor all of it.
+    quiet = {"worker.profile.enabled": False, "admin.system-monitor.interval": "1h"}
+    quiet |= {"admin.system-monitor.gil.enabled": False, "admin.tick.interval": "1s"}
+    with dask.config.set({f"distributed.{name}": value for name, value in quiet.items()}):
+        asyncio.run(run())
 
 
 @contextlib.contextmanager
 def stand_ins(count: int) -> Iterator[Client]:
-    with LocalCluster(0, silence_logs=logging.CRITICAL, **LOOPBACK) as cluster:
+    with LocalCluster(n_workers=0, silence_logs=logging.CRITICAL, **LOOPBACK) as cluster:
         arguments = cluster.scheduler_address, count
         process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
         process.start()
         try:
             with Client(cluster) as client:
                 client.wait_for_workers(count)
-                client.run(lambda: __import__("dask.array") and None)
                 yield client
         finally:
             process.kill()
@@ -128,8 +149,6 @@ def job(client: Client, route: str) -> tuple[float, pl.Plan]:
 
 
 def main(counts: list[int]) -> None:
-    import dask.array  # noqa: F401 (not part of the first job's time)
-
     rows, alone = [], 0.0
     for count in counts:
         with stand_ins(count) as client:

@@ -100,7 +100,6 @@ class Filter:
 
     def check(self, source: Path, result: Path, counts: float = 0.5) -> None:
         """Every pixel, slab by slab. `counts` is what rounding may add to the tolerance."""
-        xp, _ = libraries()
         before, after = opened(source), opened(result)
         length, rest = before.shape[0], before.shape[1:]
         step = max(_SLAB // math.prod(rest), 1)

@@ -105,3 +105,13 @@ def load(path):
 def snapshot(folder):
     """Every name and byte under `folder`."""
     return {p: p.read_bytes() if p.is_file() else None for p in sorted(folder.rglob("*"))}
+
+
+def choose_windows(monkeypatch, private):
+    """Make the planner give each worker windows of its own, or have all share one."""
+    from pipeline.plan import sizing
+
+    both = sizing._with_windows
+    monkeypatch.setattr(
+        sizing, "_with_windows", lambda *given: [both(*given)[0 if private else -1]]
+    )

@@ -64,6 +64,19 @@ def test_workers_and_routes_give_the_same_bits(client, tmp_path):
     assert report.clipped == (unclipped >= 65535.5).sum() > 0
 
 
+@pytest.mark.parametrize("private", [False, True], ids=["a shared window", "windows of their own"])
+def test_halos_between_workers(client, private, tmp_path, monkeypatch):
+    generate.choose_windows(monkeypatch, private)
+    values = generate.image((40, 30, 30), "uint16")
+    image = pl.open(store(tmp_path / "in.zarr", values, chunks=(5, 10, 10))).uniform(3)
+    plan = image.plan(tile=10, route="overlap")
+    assert ("on each worker" in str(plan)) == private
+    report = image.save(tmp_path / "out.zarr", tile=10, route="overlap")
+    assert private or report.decodes == 1
+    whole = pl.apply(values, "uniform:size=3", device=plan.device)
+    assert_same_bits(load(tmp_path / "out.zarr"), whole)
+
+
 def test_the_work_is_done_by_the_workers(client):
     import dask.array as da
 

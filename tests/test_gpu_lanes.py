@@ -78,9 +78,10 @@ def test_a_gpu_with_no_memory_at_all_gets_a_clear_error(pool, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("route", ["overlap", "own-halo"])
-def test_one_process_gives_each_gpu_its_threads(route, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("route", "private"), [("overlap", 0), ("overlap", 1), ("own-halo", 0)])
+def test_one_process_gives_each_gpu_its_threads(route, private, tmp_path, monkeypatch):
     """Where there is one GPU, it stands for two."""
+    generate.choose_windows(monkeypatch, private)
     if len(gpus.local_names()) == 1:
         monkeypatch.setattr(gpus, "local_names", lambda: ["gpu 0", "gpu 0 again"])
     monkeypatch.setattr(image_module, "_WORTH_EVERY_GPU", 0)

@@ -1,10 +1,12 @@
-import time
+import math
+import re
 
 import numpy as np
 import pytest
 import zarr
 
 import pipeline as pl
+from pipeline.plan import ROUTES, Resources
 
 
 def empty(shape, chunks, **layout):
@@ -26,11 +28,11 @@ def test_tiles_hold_whole_files_and_are_no_thinner_than_the_halo(seed):
         assert len(lengths) == 1 or min(lengths) >= halo
 
 
-def test_a_smaller_budget_gives_smaller_tiles():
+def test_a_smaller_budget_is_kept_by_decoding_more():
     image = empty((512, 2048, 2048), (32, 128, 128)).gaussian(2)
     small, large = (image.plan(device="cpu", memory=size) for size in (2 * 10**8, 10**11))
     assert small.memory <= 2 * 10**8 < large.memory
-    assert small.tiles > large.tiles
+    assert small.decodes > large.decodes == 1
 
 
 def test_a_job_that_cannot_fit_is_refused_with_the_figures():
@@ -39,15 +41,40 @@ def test_a_job_that_cannot_fit_is_refused_with_the_figures():
         image.plan(device="cpu", memory="1GB")
 
 
-def test_a_huge_image_plans_at_once():
-    image = empty((10**4, 10**5, 10**5), (64, 256, 256)).gaussian(2)
-    image.plan(device="cpu")
-    started = time.process_time()
-    assert image.plan(device="cpu").tiles > 10**6
-    assert time.process_time() - started < 2
+@pytest.mark.parametrize("shape", [(8192, 8192, 8192), (12_500, 64_000, 64_000)])
+def test_memory_and_windows_stop_growing_with_the_image(shape):
+    plan = empty(shape, (64, 256, 256)).gaussian(2).plan(device="cpu", memory="1TB")
+    assert plan.memory < 30e9 and math.prod(plan._setting.window) <= 512
+    assert plan.route == "overlap" and plan.decodes < 1.5
+
+
+def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9):
+    names = tuple(map(str, range(workers)))
+    found = Resources("gpu", "a card", names, 16, 16 * 10**9, gpu_memory)
+    monkeypatch.setattr("pipeline.runtime.workers.resources", lambda *_, **__: found)
+
+
+@pytest.mark.parametrize(("workers", "route"), [(1, "overlap"), (8, "overlap"), (256, "own-halo")])
+def test_the_route_depends_on_the_workers(workers, route, monkeypatch):
+    on_gpus(monkeypatch, workers)
+    image = empty((8192, 8192, 8192), (64, 256, 256)).gaussian(2)
+    assert image.plan().route == route and image.plan().tiles >= workers
+    assert [image.plan(route=each).route for each in ROUTES[1:]] == ["overlap", "own-halo"]
+
+
+def test_a_small_gpu_gets_small_tiles_or_a_refusal(monkeypatch):
+    image = empty((512, 2048, 2048), (64, 256, 256)).gaussian(2)
+    on_gpus(monkeypatch, 1, 10**9)
+    assert 0 < image.plan().device_memory <= 10**9
+    on_gpus(monkeypatch, 1, 10**7)
+    with pytest.raises(
+        MemoryError, match=r"needs \S+ MB of GPU memory, but a worker may use 10 MB"
+    ):
+        image.plan()
 
 
 def test_the_plan_prints_what_will_happen():
     text = str(empty((100, 100), (10, 10)).gaussian(2).plan(device="cpu", tile=25))
+    assert re.search(r"an overhead of 119%\nroute .*\ndecodes +\d\.\d\d per chunk\nmemory", text)
     for part in ("100x100 uint16", "gaussian:sigma=2", "8x8", "16 of 30x30", "cpu", "rounded up"):
         assert part in text

@@ -1,5 +1,6 @@
 """Workers that are unfit for a job, and workers that join or leave during one."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -101,8 +102,6 @@ def noting_pid(folder):
 
 @pytest.mark.parametrize("route", ["overlap", "own-halo"])
 def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_path):
-    import contextlib
-
     image = pl.open(source).uniform(5).map(noting_pid(tmp_path))
     with contextlib.ExitStack() as stack:
         joined = []
@@ -121,9 +120,24 @@ def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_pa
     assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(IMAGE, "uniform:size=5", device="cpu"))
 
 
-def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tmp_path, recwarn):
-    import contextlib
+@pytest.mark.parametrize("private", [False, True], ids=["a shared window", "windows of their own"])
+def test_a_worker_that_holds_blocks_leaves(client, source, private, tmp_path, monkeypatch):
+    generate.choose_windows(monkeypatch, private)
+    with worker(client) as process:
+        guest(client)
+        pl.open(source).uniform(5).compute(tile=32, route="overlap")  # both load their code
 
+        def progress(done, total):
+            if done > total / 4 and len(list(tmp_path.glob("pid-*"))) == 2:
+                process.terminate()
+
+        image = pl.open(source).uniform(5).map(noting_pid(tmp_path))
+        image.save(tmp_path / "out.zarr", tile=8, route="overlap", progress=progress)
+    assert len(list(tmp_path.glob("pid-*"))) == 2
+    assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(IMAGE, "uniform:size=5", device="cpu"))
+
+
+def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tmp_path, recwarn):
     with contextlib.ExitStack() as stack:
 
         def progress(done, total):

@@ -10,6 +10,7 @@ from pipeline.plan.model import Problem, Setting, sweep_order
 from pipeline.stages import Chain
 
 PARTS_IN_FLIGHT = 2  # of a lane: one is written while the next is filtered
+_LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
 _NVCOMP_ARRAYS = 8  # of a part: by chunk, encoded, and nvCOMP's scratch
 
@@ -28,7 +29,7 @@ def projected(problem: Problem, setting: Setting) -> Memory:
     # Tiles with their halos, and the blocks that `map_overlap` is still to join to them.
     blocks, waiting = lanes * block, 0
     if setting.route == "overlap" and math.prod(setting.window) > 1:
-        count = lanes if problem.by_dask else waiting_blocks(problem, setting.window, lanes)
+        count = lanes if problem.by_dask else waiting_blocks(problem, setting)
         # A block holds the halo only along an axis where it lies at the window's border.
         lengths = zip(setting.tile, chain.halo, setting.window, chain.shape, strict=True)
         read = math.prod(t + (t < n) * h * 2 / max(tiles, 1) for t, h, tiles, n in lengths)
@@ -43,7 +44,7 @@ def projected(problem: Problem, setting: Setting) -> Memory:
     # A codec works on whole chunks, even those that stick out of the image.
     decoding = 3 * math.prod(problem.read_chunk or (0,)) * source  # as stored, decoded, spare
     encoding = 2 * math.prod(problem.write_chunk or (0,)) * result  # gathered, encoded
-    coding = max(decoding, encoding)
+    coding = max(decoding, encoding, _LEAST_SCRATCH)
 
     if problem.resources.device == "cpu":
         grain = scratch(problem, setting.grain) + pixels(chain, setting.grain) * result
@@ -59,7 +60,7 @@ def projected(problem: Problem, setting: Setting) -> Memory:
         host += blocks + waiting
     elif waiting:
         device += waiting + blocks  # Dask joins CuPy blocks one axis at a time
-        host += (block - tile * source) * lanes * (problem.resources.workers > 1)
+        host += (block - tile * source) * lanes * (sharers(problem, setting) > 1)
     if setting.nvcomp:
         device += lanes * _NVCOMP_ARRAYS * part * result
     return Memory(host, device)
@@ -97,6 +98,11 @@ def scratch(problem: Problem, shape: Shape) -> int:
     return scratch_per_pixel(chain) * max(sizes)
 
 
+def sharers(problem: Problem, setting: Setting) -> int:
+    """The workers that one window is spread over."""
+    return 1 if setting.private else problem.resources.workers
+
+
 def front(window: Shape) -> int:
     """How far ahead of a tile, in the sweep of a window, its last neighbour lies."""
     ahead, stride = 0, 1
@@ -106,9 +112,9 @@ def front(window: Shape) -> int:
     return ahead
 
 
-def waiting_blocks(problem: Problem, window: Shape, lanes: int) -> int:
+def waiting_blocks(problem: Problem, setting: Setting) -> int:
     """A block is kept from its first neighbour's start to its last neighbour's end."""
-    workers = problem.resources.workers
+    window, lanes, workers = setting.window, setting.lanes, sharers(problem, setting)
     in_work = 2 * lanes * workers  # tiles do not end in the order in which they began
     alive = min(2 * front(window), math.prod(window)) + in_work
     return ceil_div(min(alive, math.prod(window) + lanes * workers), workers)

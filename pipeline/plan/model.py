@@ -61,6 +61,7 @@ class Setting:
     lanes: int  # tiles that a worker has in work at once
     threads: int  # that decode, copy and encode for them, and on a CPU filter
     nvcomp: bool
+    private: bool = False  # whether each worker sweeps windows of its own, and so sends no faces
 
     @property
     def tile(self) -> Shape:
@@ -120,6 +121,7 @@ class Plan:
         route = "own-halo: each tile reads its halo from the input"
         if self.route == "overlap":
             route = f"overlap: map_overlap on {shape_text(setting.window)} tiles at a time"
+            route += " on each worker" if setting.private else ""
         on_gpu = f", {size_text(self.device_memory)} on its GPU" if self.device == "gpu" else ""
         at_once = f"{plural(setting.lanes, 'tile')} at once on {plural(setting.threads, 'thread')}"
         rows = [

@@ -28,7 +28,7 @@ def fitting(problem: Problem, tiling: Tiling, route: Route) -> Setting | None:
     found = []
     for choices in _settings(problem, tiling, route):
         if setting := next((each for each in choices if fits(problem, each)), None):
-            found.append(_widened(problem, setting) if route == "overlap" else setting)
+            found += _with_windows(problem, setting) if route == "overlap" else [setting]
             # With all its threads and its window at its largest, fewer lanes can gain nothing.
             if setting is choices[0] and (route != "overlap" or _has_room(problem, found[-1])):
                 break
@@ -115,11 +115,20 @@ def _nvcomp_wins(problem: Problem) -> bool:
     )
 
 
+def _with_windows(problem: Problem, setting: Setting) -> list[Setting]:
+    if problem.resources.workers == 1 or problem.by_dask:
+        return [_widened(problem, setting)]
+    private = _widened(problem, dataclasses.replace(setting, private=True))
+    return [private] * (math.prod(private.window) > 1) + [_widened(problem, setting)]
+
+
 def _widened(problem: Problem, setting: Setting) -> Setting:
     """Double the window where that saves the most decoding, for as long as it fits."""
-    chain, workers = problem.chain, problem.resources.workers
+    chain, workers = problem.chain, memory.sharers(problem, setting)
     counts = setting.tiling.counts
     most = max(_WINDOW_TILES, _WINDOW_TILES_PER_WORKER * workers)
+    if setting.private:  # one for each worker at least, and their graphs are built in turn
+        most = min(math.prod(counts) // problem.resources.workers, most // 4)
     tile_bytes = memory.pixels(chain, setting.tile) * chain.source.itemsize
 
     # Nothing waits in a graph that Dask runs by itself, so there a window takes in any axis.

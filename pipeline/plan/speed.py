@@ -19,13 +19,14 @@ _GPU_FILTER = 1 / 100e9
 _BUS = 1 / 25e9
 _NETWORK = 1 / 0.5e9
 # Seconds of Python, which more cores do not shorten.
-_TASK = 1.5e-3  # in the client and the scheduler
+_TASK = 4e-3  # in the client and the scheduler
 _GRAPH_KEY = 0.1e-3  # in the client
 _TILE = 2e-3  # in a worker
+_LOCKSTEP = 1.2  # workers that share a window wait for each other
 _AS_FAST = 1.03
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
-# many bytes has to earn its keep.
-_HANDY_TILE, _BURDEN = 2**29, 0.04
+# many bytes has to earn its keep, the more so if it leaves few tiles.
+_HANDY_TILE, _BURDEN = {"cpu": 2**27, "gpu": 2**29}, 0.02
 
 
 def first_as_fast(problem: Problem, settings: Sequence[Setting]) -> Setting:
@@ -64,7 +65,8 @@ def seconds(problem: Problem, setting: Setting) -> float:
         serial += filtered * _GPU_FILTER + block * source * _BUS
         jobs = ceil_div(tile, pixels(chain, setting.write_piece))
     tasks = 1 + bool(joined)
-    if joined and workers > 1:
+    shared = joined and workers > 1 and not setting.private
+    if shared:
         tasks += 3**joined - 1  # a face from each neighbour, at worst
         serial += (block - tile) * source * _NETWORK
     on_cores /= min(setting.threads, setting.lanes * jobs)
@@ -73,10 +75,18 @@ def seconds(problem: Problem, setting: Setting) -> float:
     at_once = setting.lanes * (1 if joined else ceil_div(tile, pixels(chain, setting.part)))
     full = _overlapped(on_cores, serial) if at_once > 1 else on_cores + serial
     mean = full * math.prod(chain.shape) / (tiles * tile)
-    working = max(ceil_div(tiles, workers) * mean, full) + full / 8 * (1 - 1 / workers)
-    scheduling = tiles * (tasks * _TASK + (3**joined if joined else 0) * _GRAPH_KEY)
-    doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE), 0)
-    return _overlapped(working, scheduling) * (1 + _BURDEN * doublings)
+    working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
+    graph = (3**joined if joined else 0) * _GRAPH_KEY
+    scheduling = tiles * (tasks * _TASK + graph)
+    if shared:
+        working *= _LOCKSTEP
+    elif setting.private:  # the last worker starts late, and some end by taking others' tiles
+        window = math.prod(setting.window)
+        windows = math.prod(map(ceil_div, counts, setting.window))
+        working += workers * (window * graph + 16 * _TASK)
+        working += (-windows % workers) / workers * window * mean / 4
+    doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE[resources.device]), 0)
+    return _overlapped(working, scheduling) * (1 + _BURDEN * doublings * (1 + 4 / tiles))
 
 
 def _overlapped(one: float, other: float) -> float:

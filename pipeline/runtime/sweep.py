@@ -2,22 +2,21 @@
 
 import functools
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pipeline.backends import gather
-from pipeline.dtypes import Array, is_cupy, namespace
+from pipeline.dtypes import Array
 from pipeline.errors import RunError
-from pipeline.geometry import Box, Shape, box_text, slices, whole
+from pipeline.geometry import Box, box_text, ceil_div, slices, whole
 from pipeline.plan import Plan
 from pipeline.runtime import gpus
 from pipeline.runtime.crews import Crew
-from pipeline.runtime.graph import Fused, TileGraphs, Window
+from pipeline.runtime.graph import Window
+from pipeline.runtime.joining import Front
 from pipeline.runtime.work import Receipt, Work
 from pipeline.storage import Source
 
@@ -29,14 +28,17 @@ _MOST_LOSSES = 3  # of the worker that has one and the same tile
 @dataclass(frozen=True)
 class _Running:
     box: Box
-    task: Any
     worker: str
-    sources: frozenset[str]  # the workers that hold its neighbours' blocks
-    joined: bool  # whether it goes through map_overlap
+    task: Any
+    others: set[str] | None  # those it gets faces from; None if it does not go through map_overlap
 
 
 class Sweep:
-    """`out` is where results go if they can be put there directly."""
+    """`out` is where results go if they can be put there directly.
+
+    A tile that cannot keep to the overlap route, because a worker has left, GPU memory has run out
+    or an idle worker takes it over, reads its own halo instead.
+    """
 
     def __init__(
         self,
@@ -47,165 +49,166 @@ class Sweep:
         on_tile: Callable[[Receipt], None],
         out: Array | None = None,
     ) -> None:
-        self._source, self._plan, self._work = source, plan, work
-        self._crew, self._on_tile, self._out = crew, on_tile, out
+        self._source, self._work, self._crew = source, work, crew
+        self._on_tile, self._out = on_tile, out
         self._label = "filter-and-write" if work.writer else "filter"
+        self._windows = Window.all_of(plan)
+        self._unstarted = plan.tiles
+        self._fronts: list[Front] = []
+        self._workers: list[str] = []
         self._running: dict[futures.Future[Receipt], _Running] = {}
+        self._busy: Counter[str] = Counter()
         self._again: deque[Box] = deque()
         self._losses: Counter[Box] = Counter()
-        self._blocks: dict[Shape, tuple[str, Any]] = {}  # of this window: the holder, and the task
-        self._promised: dict[Shape, str] = {}  # tiles whose block is read, but that have not begun
         self.gave_up_overlap = False
 
     def run(self) -> None:
         try:
-            for window in Window.all_of(self._plan):
-                self._sweep(window)
-            while self._running or self._again:
-                self._start_again()
+            self._look_at_workers()
+            while True:
+                while self._start_some():
+                    pass
+                if not self._running:
+                    return
                 self._collect()
+                self._look_at_workers()
         finally:
-            for fetching in self._running:
-                fetching.cancel()
-            if self._running:
-                self._crew.cancel(each.task for each in self._running.values())
-            self._running.clear()
-            self._blocks.clear()
+            self._cancel(list(self._running))
+            self._fronts.clear()
             self._crew.close()
 
-    def _sweep(self, window: Window) -> None:
-        graphs = functools.cache(lambda: TileGraphs(window, self._function(may_split=False)))
-        spent: defaultdict[Shape, list[Shape]] = defaultdict(list)
-        for index in window.sweep(self._work.setting.order):
-            self._start_again()
-            box = window.tile(index)
-            if self._by_overlap and not self._work.is_blank(box):
-                self._start_joined(window, graphs(), index)
-            else:
-                self._start_alone(box)
-            self._promised.pop(index, None)
-            spent[window.last_neighbour(index)].append(index)
-            for done in spent.pop(index, ()):
-                self._blocks.pop(done, None)
+    def _start_some(self) -> bool:
+        """At most one tile of each window, so that no worker waits long for its first."""
+        if not (free := self._free()):
+            return False
+        if self.gave_up_overlap and any(each.others is not None for each in self._running.values()):
+            return False  # until they end, their blocks would crowd smaller tiles out
+        if self._again:
+            self._start_alone(self._again.popleft(), free[0])
+            return True
+        self._fronts = [front for front in self._fronts if front.todo]
+        self._open_windows()
+        started = [self._start_next(front) for front in self._fronts]
+        return any(started) or self._take_over()
 
-    @property
-    def _by_overlap(self) -> bool:
-        return self._plan.route == "overlap" and not self.gave_up_overlap
+    def _free(self) -> list[str]:
+        """The workers that have room for a tile, the least busy first."""
+        lanes = self._work.setting.lanes
+        if len(self._workers) > 1 and self._work.setting.route != "overlap":
+            # Or the first worker to come free would take all the last tiles.
+            lanes = min(lanes, max(ceil_div(self._unstarted, len(self._workers)), 1))
+        return sorted(
+            (name for name in self._workers if self._busy[name] < lanes), key=self._busy.__getitem__
+        )
 
-    def _function(self, *, may_split: bool) -> Callable[..., Receipt]:
+    def _open_windows(self) -> None:
+        setting = self._work.setting
+        taken = {front.owner for front in self._fronts}
+        for owner in self._workers if setting.private else [None]:
+            if owner not in taken and (window := next(self._windows, None)):
+                self._fronts.append(Front(window, setting.order, self._function(False), owner))
+
+    def _start_next(self, front: Front) -> bool:
+        box, holder = front.window.tile(front.todo[0]), front.holder(front.todo[0])
+        if not (free := [name for name in self._free() if holder in (name, None)]):
+            return False
+        alone = self._work.setting.route != "overlap" or self.gave_up_overlap
+        if alone or self._work.is_blank(box):
+            self._start_alone(box, free[0])
+        else:
+            busy = {name: self._busy[name] for name in self._workers}
+            self._watch(_Running(box, *front.start(self._crew, busy, self._label, self._read)))
+        front.advance()
+        self._unstarted -= 1
+        return True
+
+    def _take_over(self) -> bool:
+        """A worker for which no window is left takes the last tile of the longest."""
+        owners = {front.owner for front in self._fronts}
+        idle = [name for name in self._free() if name not in owners]
+        if not (self._work.setting.private and idle and self._fronts):
+            return False
+        front = max(self._fronts, key=lambda each: len(each.todo))
+        if len(front.todo) <= self._busy[idle[0]] + 1:
+            return False
+        self._start_alone(front.window.tile(front.todo.pop()), idle[0])
+        return True
+
+    def _start_alone(self, box: Box, worker: str) -> None:
+        block = None if self._source.reader else self._pixels(self._work.chain.around(box))
+        task = self._crew.submit(
+            worker, self._label, functools.partial(self._function(True), box, block)
+        )
+        self._watch(_Running(box, worker, task, None))
+
+    def _function(self, may_split: bool) -> Callable[..., Receipt]:
         return functools.partial(_filter, self._work, self._out, may_split)
 
-    def _start_again(self) -> None:
-        while self._again:
-            self._start_alone(self._again.popleft())
-
-    def _start_alone(self, box: Box) -> None:
-        """The tile takes its halo from the input."""
-        while not (free := [name for name in self._crew.workers() if self._has_room(name)]):
-            self._collect()
-        worker = min(free, key=self._loads().__getitem__)
-        block = None if self._source.reader else self._pixels(self._work.chain.around(box))
-        function = functools.partial(self._function(may_split=True), box, block)
-        self._watch(box, self._crew.submit(worker, self._label, function), worker, set(), False)
-
-    def _start_joined(self, window: Window, graphs: TileGraphs, index: Shape) -> None:
-        """The tile takes its halo from its neighbours' blocks, where it is that holds its own."""
-        output, tasks, slicers = graphs.of(index)
-        while True:
-            if not self._by_overlap:
-                return self._start_alone(window.tile(index))
-            present = self._crew.workers()
-            holder = self._blocks[index][0] if index in self._blocks else ""
-            if any(map(self._has_room, [holder] if holder in present else present)):
-                break
-            self._collect()
-
-        self._blocks = {i: each for i, each in self._blocks.items() if each[0] in present}
-        for needed in sorted(slicers, key=lambda other: (other != index, other)):
-            if needed not in self._blocks:
-                self._read(window, needed, present)
-        worker = self._blocks[index][0]
-        inputs, sources = {}, set()
-        for needed, slicer in slicers.items():
-            holder, block = self._blocks[needed]
-            if holder == worker:
-                inputs[graphs.block_key(needed)] = block
-            else:
-                face = Fused({slicer: tasks.pop(slicer)}, slicer, (graphs.block_key(needed),))
-                inputs[slicer] = self._crew.submit(holder, "halo", _Leaving(face), block)
-                sources.add(holder)
-        fused = _Arriving(Fused(tasks, output, tuple(inputs)))
-        task = self._crew.submit(worker, f"overlap-{self._label}", fused, *inputs.values())
-        return self._watch(window.tile(index), task, worker, sources, True)
-
-    def _read(self, window: Window, index: Shape, present: Sequence[str]) -> None:
-        """On the worker with the least to do, or on one with little more that has the block before
-        it in the sweep: the face between those two is as a rule the largest.
-        """
-        loads, axis = self._loads(), self._work.setting.order[0]
-        worker = min(present, key=loads.__getitem__)
-        before = self._blocks.get((*index[:axis], index[axis] - 1, *index[axis + 1 :]))
-        if before and loads[before[0]] <= loads[worker] + min(loads[worker], 1):
-            worker = before[0]
-        box = window.block(index)
+    def _read(self, box: Box) -> Callable[[], Array]:
         if self._source.reader:
-            read = functools.partial(self._work.read, box)
-        else:
-            read = functools.partial(_same, self._pixels(box))
-        self._blocks[index] = worker, self._crew.submit(worker, "read", read)
-        self._promised[index] = worker
+            return functools.partial(self._work.read, box)
+        return functools.partial(_same, self._pixels(box))
 
     def _pixels(self, box: Box) -> Array:
         return gather(self._source.pixels, whole(self._source.shape), box)
 
-    def _has_room(self, worker: str) -> bool:
-        return sum(each.worker == worker for each in self._running.values()) < self._lanes
+    def _watch(self, running: _Running) -> None:
+        self._running[self._crew.fetch(running.task)] = running
+        self._busy[running.worker] += 1
 
-    @property
-    def _lanes(self) -> int:
-        return self._work.setting.lanes
+    def _forget(self, fetching: futures.Future[Receipt]) -> _Running:
+        running = self._running.pop(fetching)
+        self._busy[running.worker] -= 1
+        return running
 
-    def _loads(self) -> Counter[str]:
-        return Counter(
-            [*(each.worker for each in self._running.values()), *self._promised.values()]
-        )
-
-    def _watch(self, box: Box, task: Any, worker: str, sources: set[str], joined: bool) -> None:
-        running = _Running(box, task, worker, frozenset(sources), joined)
-        self._running[self._crew.fetch(task)] = running
+    def _cancel(self, which: list[futures.Future[Receipt]]) -> list[_Running]:
+        cancelled = list(map(self._forget, which))
+        for fetching in which:
+            fetching.cancel()
+        if cancelled:
+            self._crew.cancel(each.task for each in cancelled)
+        return cancelled
 
     def _collect(self) -> None:
-        """Wait a little for tiles to end, and deal with whatever has happened."""
-        if self._running:
-            done, _ = futures.wait(self._running, _PATIENCE, futures.FIRST_COMPLETED)
-            for fetching in done:
-                self._settle(fetching, self._running.pop(fetching))
-        present = set(self._crew.workers())
-        for fetching, each in list(self._running.items()):
-            if not present >= {each.worker, *each.sources}:
-                fetching.cancel()
-                self._crew.cancel([each.task])
-                self._lost(self._running.pop(fetching))
+        done, _ = futures.wait(self._running, _PATIENCE, futures.FIRST_COMPLETED)
+        for fetching in done:
+            each = self._forget(fetching)
+            try:
+                receipt = fetching.result()
+            except Exception as error:
+                if type(error).__name__ == "KilledWorker":
+                    self._lost(each)
+                elif each.others is not None and gpus.is_out_of_memory(error):
+                    self._give_up_overlap(each)
+                else:
+                    raise
+            else:
+                self._on_tile(receipt)
+
+    def _give_up_overlap(self, each: _Running) -> None:
+        """Blocks that wait on the GPU cannot be cut up. A tile that reads its own halo can."""
+        self.gave_up_overlap = True
+        for front in self._fronts:
+            front.drop_blocks()
+        self._again.append(each.box)
+
+    def _look_at_workers(self) -> None:
         deadline = time.monotonic() + _WAIT_FOR_A_WORKER
-        while not self._crew.workers():
+        while not (present := list(self._crew.workers())):
             if time.monotonic() > deadline:
                 raise RunError(f"The cluster had no usable worker for {_WAIT_FOR_A_WORKER} s.")
             time.sleep(_PATIENCE)
-
-    def _settle(self, fetching: futures.Future[Receipt], each: _Running) -> None:
-        try:
-            receipt = fetching.result()
-        except Exception as error:
-            if type(error).__name__ == "KilledWorker":
-                return self._lost(each)
-            if not (each.joined and gpus.is_out_of_memory(error)):
-                raise
-            # Blocks that wait on the GPU cannot be cut up. A tile that reads its own halo can.
-            self.gave_up_overlap = True
-            self._blocks.clear()
-            self._promised.clear()
-            return self._again.append(each.box)
-        return self._on_tile(receipt)
+        if gone := set(self._workers) - set(present):
+            stranded = [
+                fetching
+                for fetching, each in self._running.items()
+                if gone & {each.worker, *(each.others or ())}
+            ]
+            for each in self._cancel(stranded):
+                self._lost(each)
+            for front in self._fronts:
+                front.keep_only(present)
+        self._workers = present
 
     def _lost(self, each: _Running) -> None:
         self._losses[each.box] += 1
@@ -223,26 +226,3 @@ def _filter(work: Work, out: Array | None, may_split: bool, box: Box, block: Arr
 
 def _same(block: Array) -> Array:
     return block
-
-
-@dataclass(frozen=True)
-class _Leaving:
-    """A face for another worker. It goes by the host, as a copy that does not keep the block."""
-
-    face: Fused
-
-    def __call__(self, block: Array) -> Array:
-        face = self.face(block)
-        return face.get() if is_cupy(face) else np.copy(face, subok=True)
-
-
-@dataclass(frozen=True)
-class _Arriving:
-    """A tile, with the faces from other workers put where its own block is."""
-
-    tile: Fused
-
-    def __call__(self, *values: Array) -> Any:
-        if resident := [value for value in values if is_cupy(value)]:
-            values = tuple(map(namespace(resident[0]).asarray, values))
-        return self.tile(*values)
