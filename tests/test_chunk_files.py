@@ -74,6 +74,19 @@ def test_a_damaged_file_is_named_and_never_read_as_pixels(name, damage, tmp_path
         pl.open(tmp_path / "a.zarr").compute()
 
 
+@pytest.mark.parametrize("other", [100_000, 200_000, 300_000])
+def test_a_large_zstd_frame_is_decoded_in_place_only_if_it_fills_the_chunk(other, tmp_path):
+    values = generate.image((300_000,), "uint8")
+    for name, length in (("a", 200_000), ("b", other)):
+        store(tmp_path / f"{name}.zarr", values, chunks=(length,), compressors=ZstdCodec())
+    (tmp_path / "b.zarr/c/0").replace(tmp_path / "a.zarr/c/0")
+    if other == 200_000:
+        assert_same_bits(pl.open(tmp_path / "a.zarr").compute(), values)
+    else:
+        with pytest.raises(OSError, match=f"holds {other:,} bytes, where a chunk has 200,000"):
+            pl.open(tmp_path / "a.zarr").compute()
+
+
 def test_only_the_very_bits_of_the_fill_are_left_unwritten(tmp_path):
     values = np.array([0.0, 0.0, -0.0, -0.0, np.nan, np.nan])
     pl.open(values).save(tmp_path / "a.zarr", chunks=2)

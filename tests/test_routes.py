@@ -24,9 +24,21 @@ def opened(source, steps, axes):
 
 def cut_finely(monkeypatch, rng):
     """So that a small image has several windows, and a small tile several parts and pieces."""
-    for name in ("_GPU_PART", "_CPU_PART", "_GRAIN", "_STORE_PIECE", "_MEMORY_PIECE"):
+    for name in (
+        "_GPU_PART",
+        "_CPU_PART",
+        "_GRAIN",
+        "_STORE_PIECE",
+        "_STACKED_PIECE",
+        "_MEMORY_PIECE",
+    ):
         monkeypatch.setattr(sizing, name, int(rng.choice([100, 600, 4000])))
-    for name in ("_HALOS_IN_A_PART", "_HALOS_IN_A_GRAIN", "_WINDOW_TILES_PER_WORKER"):
+    for name in (
+        "_HALOS_IN_A_SLAB",
+        "_HALOS_IN_A_PART",
+        "_HALOS_IN_A_GRAIN",
+        "_WINDOW_TILES_PER_WORKER",
+    ):
         monkeypatch.setattr(sizing, name, 1)
     monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
     monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))

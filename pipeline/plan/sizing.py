@@ -11,8 +11,9 @@ from pipeline.plan.model import Problem, Route, Setting, Tiling
 
 # Sizes in pixels, or in bytes for pieces. Larger ones gain nothing on an H100 with 16 cores.
 _GPU_PART, _NVCOMP_PART, _CPU_PART, _GRAIN = 2**26, 2**28, 2**25, 2**21
-_STORE_PIECE, _MEMORY_PIECE = 2**22, 2**24
-_HALOS_IN_A_PART, _HALOS_IN_A_GRAIN = 4, 8
+_STORE_PIECE, _STACKED_PIECE, _MEMORY_PIECE = 2**23, 2**24, 2**24
+_SLAB_BYTES = 2**27
+_HALOS_IN_A_SLAB, _HALOS_IN_A_PART, _HALOS_IN_A_GRAIN = 2, 4, 8
 _THREADS_PER_CORE = 1.25  # beside a GPU, where some are always waiting for a copy
 _SHORTEST_ROW = 512  # of a grain; shorter ones vectorise badly
 # A window's graph is built in well under a second, and its front does not grow with the image.
@@ -65,20 +66,34 @@ def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[S
 
     def piece(unit: Shape | None, within: Shape, itemsize: int) -> Shape:
         size = min(_STORE_PIECE if unit else _MEMORY_PIECE, resources.memory // (16 * cores))
-        return grown(unit or ones, within, size // itemsize)
+        rows = grown(unit or ones, within, size // itemsize)
+        if not (unit and on_gpu):
+            return rows
+        # Chunks that are stacked on their first axis are contiguous, so they need no extra copy.
+        axis = next((a for a, n in enumerate(unit) if n > 1 or within[a] > 1), 0)
+        size = min(_STACKED_PIECE, resources.memory // (16 * cores))
+        count = min(size // (math.prod(unit) * itemsize), ceil_div(within[axis], unit[axis]))
+        stack = (*unit[:axis], count * unit[axis], *unit[axis + 1 :])
+        return max(stack, rows, key=math.prod)
 
     nvcomp = _nvcomp_wins(problem)
     if on_gpu:
         size = min(
             _NVCOMP_PART if nvcomp else _GPU_PART, resources.device_memory // (16 * per_pixel)
         )
-        grain = part = cut(tile, chunk, _HALOS_IN_A_PART, size)
+        # From memory to memory the link sets the pace, and thin slabs keep it busiest.
+        halos = _HALOS_IN_A_PART if problem.write_chunk else _HALOS_IN_A_SLAB
+        size = size if problem.write_chunk else min(size, _SLAB_BYTES // chain.dtype.itemsize)
+        grain = part = cut(tile, chunk, halos, size)
     else:
         size = min(_CPU_PART, resources.memory // (32 * chain.dtype.itemsize))
         part = cut(tile, chunk, _HALOS_IN_A_PART, size)
         size = min(_GRAIN, resources.memory // (4 * cores * per_pixel))
         grain = cut(part, (*ones[1:], min(_SHORTEST_ROW, size + 1)), _HALOS_IN_A_GRAIN, size)
-    with_halo = tuple(own + 2 * halo for own, halo in zip(tile, chain.halo, strict=True))
+    with_halo = tuple(
+        own + 2 * halo * (own < length)
+        for own, halo, length in zip(tile, chain.halo, chain.shape, strict=True)
+    )
     read_piece = piece(problem.read_chunk, with_halo, chain.source.itemsize)
     write_piece = piece(problem.write_chunk, part, chain.dtype.itemsize)
 
@@ -87,10 +102,10 @@ def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[S
         memory.pixels(chain, write_piece if on_gpu else grain),
     )
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
-    lanes = min(ceil_div(cores, jobs) + 1 + on_gpu, per_worker)
+    lanes = min(ceil_div(cores, jobs) + 1 + on_gpu + nvcomp, per_worker)
     threads = math.ceil(cores * _THREADS_PER_CORE) if on_gpu else cores
     sizes = route, ones, tiling, part, grain, read_piece, write_piece
-    for count in _halvings(lanes) if lanes > 3 else range(lanes, 0, -1):
+    for count in _halvings(lanes) if lanes > 4 else range(lanes, 0, -1):
         yield [
             Setting(*sizes, count, fewer, encoder)
             for encoder in dict.fromkeys((nvcomp, False))

@@ -86,6 +86,8 @@ def seconds(problem: Problem, setting: Setting) -> float:
         working += workers * (window * graph + 16 * _TASK)
         working += (-windows % workers) / workers * window * mean / 4
     doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE[resources.device]), 0)
+    if problem.read_chunk is None and problem.write_chunk is None and resources.device == "gpu":
+        doublings = 0  # it is over in a moment
     return _overlapped(working, scheduling) * (1 + _BURDEN * doublings * (1 + 4 / tiles))
 
 

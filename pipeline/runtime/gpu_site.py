@@ -14,7 +14,7 @@ from pipeline.runtime.helpers import Jobs
 from pipeline.runtime.host_site import Host, Job
 from pipeline.storage import Reader, TileWriter
 
-_PINNED_PIECE = 2**26  # bytes; such a copy takes no buffer and no core
+_PINNED_PIECE = 2**27  # bytes; such a copy takes no buffer and no core
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,6 @@ class Gpu(Host):
     def read(self, reader: Reader, box: Box, target: Array) -> None:
         """Decodes straight into pinned memory."""
         with transfer.lane(self.gpu) as lane:
-            if reader.absent(box):
-                lane.fill(target, reader.fill)
-                return
             staged = lane.staging(target.shape, target.dtype)
             super().read(reader, box, staged)
             with self.meter.stage("upload"):

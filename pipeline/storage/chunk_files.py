@@ -2,17 +2,16 @@
 
 import hashlib
 import json
-import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from pipeline.dtypes import Array, DType
 from pipeline.geometry import Box, Shape, ceil_div, cell_index, folded
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, numcodecs_config
+from pipeline.storage.files import File
 
 NO_CHUNK = 2**64 - 1  # in a shard's index
 _INDEX_CODECS = Codecs([{"id": "crc32c"}])
@@ -72,22 +71,15 @@ class ChunkFiles:
         """Where the chunk that holds `cell` stands in its shard's index."""
         return cell_index(folded(cell, self.unit), self.chunks)
 
-    def read_index(self, shard: BinaryIO) -> Array:
+    def read_index(self, shard: File) -> Array:
         index = self.new_index()
         size = index.nbytes + 4
-        if os.fstat(shard.fileno()).st_size < size:
-            raise ValueError("it is too short to hold a shard's index")
-        shard.seek(-size, os.SEEK_END)
-        _INDEX_CODECS.decode(shard.read(), index)
+        _INDEX_CODECS.decode(shard.read(shard.size - size, size), index)
         return index
 
     @staticmethod
     def encode_index(index: Array) -> Any:
         return _INDEX_CODECS.encode(index)
-
-    @property
-    def chunk_bytes(self) -> int:
-        return math.prod(self.chunks) * self.dtype.itemsize
 
 
 def _description(metadata: Path) -> str:

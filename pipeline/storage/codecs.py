@@ -13,6 +13,7 @@ from pipeline.dtypes import Array
 # These suit any dtype and lose nothing. zarr-python is left to read the others.
 BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 _BLOSC_HEADER = struct.Struct("<4xI4xI")  # the decoded and the encoded size
 
 
@@ -47,21 +48,35 @@ class Codecs:
         """Fill the contiguous array `chunk`. Data of any other size is an error."""
         target = chunk.reshape(-1).view(np.uint8)
         for codec in reversed(self._codecs):
-            if codec.codec_id == "blosc":
-                # Blosc trusts its header, and would read past the end of a torn file.
-                decoded, encoded = _BLOSC_HEADER.unpack_from(data)
-                if encoded > len(data):
-                    raise ValueError(f"it is cut short: {len(data):,} bytes of {encoded:,}")
-                if codec is self._codecs[0]:
-                    _check_size(decoded, len(target))
-                    codec.decode(data, target)
-                    return
+            stated = (
+                _STATED_SIZES[codec.codec_id](data) if codec.codec_id in _STATED_SIZES else None
+            )
+            if stated == len(target) and codec is self._codecs[0]:
+                codec.decode(data, target)  # given less, it would fill a part and not say so
+                return
             data = codec.decode(data)
         data = np.frombuffer(data, np.uint8)
-        _check_size(len(data), len(target))
+        if len(data) != len(target):
+            raise ValueError(f"it holds {len(data):,} bytes, where a chunk has {len(target):,}")
         np.copyto(target, data)
 
 
-def _check_size(found: int, expected: int) -> None:
-    if found != expected:
-        raise ValueError(f"it holds {found:,} bytes, where a chunk has {expected:,}")
+def _zstd_size(data: Any) -> int | None:
+    """The decoded size that the first frame states, if it does (RFC 8878, section 3.1.1.1)."""
+    header = bytes(data[:18])
+    if len(header) < 18 or header[:4] != _ZSTD_MAGIC or header[4] < 0x80:
+        return None  # frames under 64 kB too
+    flags = header[4]
+    start = 5 + (not flags & 0x20) + (0, 1, 2, 4)[flags & 3]
+    return int.from_bytes(header[start : start + (1 << (flags >> 6))], "little")
+
+
+def _blosc_size(data: Any) -> int:
+    """Blosc trusts its header, and would read past the end of a torn file."""
+    decoded, encoded = _BLOSC_HEADER.unpack_from(data)
+    if encoded > len(data):
+        raise ValueError(f"it is cut short: {len(data):,} bytes of {encoded:,}")
+    return int(decoded)
+
+
+_STATED_SIZES = {"blosc": _blosc_size, "zstd": _zstd_size}

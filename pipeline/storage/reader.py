@@ -3,12 +3,11 @@
 import contextlib
 import hashlib
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from pipeline.geometry import (
 )
 from pipeline.storage import zarr_input
 from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
+from pipeline.storage.files import File, opened
 
 _SAMPLES = 8  # files that a fingerprint looks at
 _SAMPLE_BYTES = 4096
@@ -72,8 +72,9 @@ class Reader:
             assert self._files
             corner = ((n - 1) * step // (_SAMPLES - 1) for n in self.shape)
             path = self._files.path(tuple(range(start, start + 1) for start in corner))
-            with contextlib.suppress(OSError), Path(path).open("rb") as file:
-                digest.update(b"%d" % os.fstat(file.fileno()).st_size + file.read(_SAMPLE_BYTES))
+            with contextlib.suppress(ValueError), opened(path) as file:
+                if file:
+                    digest.update(b"%d" % file.size + file.read(0, min(file.size, _SAMPLE_BYTES)))
         return digest.hexdigest()
 
     def absent(self, box: Box) -> bool:
@@ -84,7 +85,7 @@ class Reader:
         with self._naming(f"{box_text(box)} of "):
             for lap in cells(box, self.shape):
                 for cell in cells(folded(lap, self.shape), files.unit):
-                    with _opened(files.path(cell)) as file:
+                    with opened(files.path(cell)) as file:
                         if file is None:
                             continue
                         if not (files.shards and files.codecs):
@@ -105,7 +106,7 @@ class Reader:
                 return math.prod(ceil_div(span.stop, n) - span.start // n for span, n in spans)
             decoded, spare = 0, None
             for cell in cells(box, files.unit):
-                with _opened(files.path(cell)) as file:
+                with opened(files.path(cell)) as file:
                     for part, data in _stored(files, cell, file):
                         target = out[slices(within(part, box))]
                         if data is None:
@@ -141,32 +142,12 @@ class Reader:
             raise StoreError(f"Cannot read {where}: {brief(error)}") from error
 
 
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[BinaryIO | None]:
-    """None if there is no such file. An error while it is open gets its name."""
-    try:
-        try:
-            file = open(path, "rb", buffering=0)  # noqa: PTH123, SIM115 (a Path costs more)
-        except FileNotFoundError:
-            file = None
-        with file or contextlib.nullcontext():
-            yield file
-    except Exception as error:
-        raise ValueError(f"{path}: {brief(error)}") from error
-
-
-def _stored(files: ChunkFiles, cell: Box, file: BinaryIO | None) -> Iterator[tuple[Box, Any]]:
+def _stored(files: ChunkFiles, cell: Box, file: File | None) -> Iterator[tuple[Box, Any]]:
     """The parts of `cell`, which lies in one file, each with its chunk's bytes or None."""
     if file is None or not files.shards:
-        yield cell, file and file.read()
+        yield cell, file and file.read(0, file.size)
         return
-    index, size = files.read_index(file), os.fstat(file.fileno()).st_size
+    index = files.read_index(file)
     for part in cells(cell, files.chunks):
         offset, length = index[files.place(part)].tolist()
-        if offset == length == NO_CHUNK:
-            yield part, None
-        elif offset + length > size:
-            raise ValueError("its index points past its end")
-        else:
-            file.seek(offset)
-            yield part, file.read(length)
+        yield part, None if offset == length == NO_CHUNK else file.read(offset, length)

@@ -1,6 +1,7 @@
 """Writing the chunk files of a new Zarr array."""
 
 import contextlib
+import itertools
 import os
 import threading
 import uuid
@@ -15,6 +16,7 @@ from pipeline.dtypes import Array
 from pipeline.errors import StoreError, brief
 from pipeline.geometry import Box, cells, shape_of, slices, whole, within
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.files import write
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Writer:
         """Fail unless this process can write here."""
         with self.naming():
             self.files.check()
-            trial = self.temporary()
+            trial = self.scratch / uuid.uuid4().hex
             trial.touch()
             trial.unlink()
 
@@ -51,26 +53,23 @@ class Writer:
             yield tile
             with self.naming():
                 for path, shard in tile.shards.items():
-                    _write(shard.temporary, self.files.encode_index(shard.index), shard.size)
+                    write(shard.temporary, self.files.encode_index(shard.index), shard.size)
                     self.publish(shard.temporary, path)
         except BaseException:
             for shard in tile.shards.values():
                 with contextlib.suppress(OSError):
-                    shard.temporary.unlink()
+                    Path(shard.temporary).unlink()
             raise
 
-    def temporary(self) -> Path:
-        return self.scratch / uuid.uuid4().hex
-
-    def publish(self, temporary: Path, path: str) -> None:
+    def publish(self, temporary: str, path: str) -> None:
         try:
-            temporary.replace(path)
+            os.replace(temporary, path)  # noqa: PTH105 (for each chunk, a Path costs too much)
         except FileNotFoundError:
             folder = self.files.folder
             for name in Path(path).relative_to(folder).parts[:-1]:
                 folder /= name
                 folder.mkdir(exist_ok=True)
-            temporary.replace(path)
+            Path(temporary).replace(path)
 
     @contextlib.contextmanager
     def naming(self) -> Iterator[None]:
@@ -82,7 +81,7 @@ class Writer:
 
 @dataclass
 class _Shard:
-    temporary: Path
+    temporary: str
     index: Array
     size: int = 0
 
@@ -94,6 +93,11 @@ class TileWriter:
     writer: Writer
     shards: dict[str, _Shard] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
+    _name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def _temporary(self) -> str:
+        return f"{self.writer.scratch}/{self._name}-{next(self._numbers)}"
 
     def chunks(self, box: Box, pixels: Array) -> Iterator[tuple[Box, Array]]:
         """The chunks that need writing, each contiguous and padded to its full shape."""
@@ -119,22 +123,15 @@ class TileWriter:
         writer, path = self.writer, self.writer.files.path(cell)
         with writer.naming():
             if not writer.files.shards:
-                temporary = writer.temporary()
-                _write(temporary, encoded, 0)
+                temporary = self._temporary()
+                write(temporary, encoded)
                 writer.publish(temporary, path)
                 return
             size = memoryview(encoded).nbytes
             with self._lock:
                 if path not in self.shards:
-                    self.shards[path] = _Shard(writer.temporary(), writer.files.new_index())
+                    self.shards[path] = _Shard(self._temporary(), writer.files.new_index())
                 shard = self.shards[path]
                 offset, shard.size = shard.size, shard.size + size
                 shard.index[writer.files.place(cell)] = offset, size
-            _write(shard.temporary, encoded, offset)
-
-
-def _write(path: Path, data: Any, offset: int) -> None:
-    flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-    with os.fdopen(os.open(path, flags, 0o666), "wb") as file:
-        file.seek(offset)
-        file.write(data)
+            write(shard.temporary, encoded, offset)

@@ -28,7 +28,7 @@ def kernels(gpu: int) -> Iterator[None]:
     """Work on a GPU's default stream that is done when the block ends, and so is fit for lanes."""
     with cupy.cuda.Device(gpu), cupy.cuda.Stream.null:
         yield
-        settle()
+        _wait(_event())
 
 
 def allocate(shape: Shape, dtype: DType, gpu: int) -> Array:
@@ -37,9 +37,12 @@ def allocate(shape: Shape, dtype: DType, gpu: int) -> Array:
         return cupy.empty(shape, dtype)
 
 
-def settle() -> None:
+def _event() -> Any:
+    return cupy.cuda.Event(block=True, disable_timing=True)
+
+
+def _wait(event: Any) -> None:
     """Wait, without spinning, for what has been queued on the current stream."""
-    event = cupy.cuda.Event(block=True, disable_timing=True)
     event.record()
     event.synchronize()
 
@@ -71,11 +74,12 @@ def _runs(array: Array) -> Iterator[Array]:
 
 
 class Lane:
-    """Host arrays must be pinned. Each method returns when its copy is done."""
+    """For use inside `lane`, with pinned host arrays. Each method returns when it is done."""
 
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
         self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._done = _event()
         self._buffers: dict[bool, Array] = {}
 
     def staging(self, shape: Shape, dtype: DType) -> Array:
@@ -90,11 +94,7 @@ class Lane:
             place.copy_from_host_async(run.ctypes.data, run.nbytes, self.stream)
         if not direct:
             cupy.copyto(bits(target), bits(landing))
-        settle()
-
-    def fill(self, target: Array, value: Any) -> None:
-        bits(target).fill(bits(np.array(value, target.dtype)).item())
-        settle()
+        self.settle()
 
     def download(self, source: Array, host: Array) -> None:
         if not source.flags.c_contiguous:
@@ -104,7 +104,10 @@ class Lane:
         for number, run in enumerate(_runs(host)):
             place = source.data + number * run.nbytes
             place.copy_to_host_async(run.ctypes.data, run.nbytes, self.stream)
-        settle()
+        self.settle()
+
+    def settle(self) -> None:
+        _wait(self._done)
 
     def trim(self) -> None:
         self._buffers = {k: v for k, v in self._buffers.items() if v.size <= _LARGEST_KEPT}

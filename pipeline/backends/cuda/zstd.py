@@ -13,7 +13,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pipeline.backends.cuda.transfer import allocate, bits, kernels, lane, settle
+from pipeline.backends.cuda.transfer import allocate, bits, kernels, lane
 from pipeline.dtypes import Array
 from pipeline.errors import RunError
 from pipeline.geometry import Shape, ceil_div, round_up, slices, whole
@@ -76,7 +76,7 @@ def _encode_rows(chunks: Array, wanted: Array) -> list[Array]:
         sources, sizes, targets, lengths, statuses = (c_void_p(row.data.ptr) for row in table)
         inputs = sources, sizes, each, count, c_void_p(scratch.data.ptr), scratch_size
         _call("Async", *inputs, targets, lengths, options, statuses, stream)
-        settle()  # a copy that waited for it instead could hold up those of other streams
+        own.settle()  # a copy that waited for it instead could hold up those of other streams
         own.download(table, rows)
         if rows[4].any():
             raise RunError("nvCOMP could not encode a chunk.")
