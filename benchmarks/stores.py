@@ -117,10 +117,10 @@ class Bench:
         for name, source in (("V", self.volume), ("10 times V", large)):
             shutil.rmtree(self.out)
             image = GAUSSIAN.apply(pl.open(source))
-            plan = image.plan(memory="2GB")
+            plan = image.plan(memory="4GB")
             on_gpu, own = plan.device == "gpu", forget_peaks()
             client.run(forget_peaks, on_gpu)
-            seconds = self.timed(lambda image=image: image.save(self.out, memory="2GB"), 1)
+            seconds = self.timed(lambda image=image: image.save(self.out, memory="4GB"), 1)
             (host, gpu), grown = next(iter(client.run(peaks, on_gpu).values())), peaks()[0] - own
             GAUSSIAN.check(source, self.out)
             remark = (
@@ -128,7 +128,7 @@ class Bench:
                 f"the job), GPU {gpu / 1e9:.1f} ({plan.device_memory / 1e9:.1f} planned), "
                 f"client and scheduler +{grown / 1e9:.3f}"
             )
-            yield self.row(f"{name}, `memory=2GB`", seconds, copy, remark)
+            yield self.row(f"{name}, `memory=4GB`", seconds, copy, remark)
         shutil.rmtree(large)
 
     def on_disk(self, disk: Path) -> Row:

@@ -10,11 +10,10 @@ from pipeline.plan import memory, speed
 from pipeline.plan.model import Problem, Route, Setting, Tiling
 
 # Sizes in pixels, or in bytes for pieces. Larger ones gain nothing on an H100 with 16 cores.
-_GPU_PART, _NVCOMP_PART, _CPU_PART, _GRAIN = 2**26, 2**28, 2**25, 2**21
-_STORE_PIECE, _STACKED_PIECE, _MEMORY_PIECE = 2**23, 2**24, 2**24
+_GPU_PART, _NVCOMP_PART, _CPU_PART, _GRAIN = 2**27, 2**28, 2**25, 2**21
+_STORE_PIECE, _STACKED_PIECE, _MEMORY_PIECE = 2**23, 2**25, 2**24
 _SLAB_BYTES = 2**27
 _HALOS_IN_A_SLAB, _HALOS_IN_A_PART, _HALOS_IN_A_GRAIN = 2, 4, 8
-_THREADS_PER_CORE = 1.25  # beside a GPU, where some are always waiting for a copy
 _SHORTEST_ROW = 512  # of a grain; shorter ones vectorise badly
 # A window's graph is built in well under a second, and its front does not grow with the image.
 _WINDOW_TILES, _WINDOW_TILES_PER_WORKER = 512, 16
@@ -71,7 +70,7 @@ def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[S
             return rows
         # Chunks that are stacked on their first axis are contiguous, so they need no extra copy.
         axis = next((a for a, n in enumerate(unit) if n > 1 or within[a] > 1), 0)
-        size = min(_STACKED_PIECE, resources.memory // (16 * cores))
+        size = min(_STACKED_PIECE, resources.memory // (4 * cores))
         count = min(size // (math.prod(unit) * itemsize), ceil_div(within[axis], unit[axis]))
         stack = (*unit[:axis], count * unit[axis], *unit[axis + 1 :])
         return max(stack, rows, key=math.prod)
@@ -103,13 +102,12 @@ def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[S
     )
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
     lanes = min(ceil_div(cores, jobs) + 1 + on_gpu + nvcomp, per_worker)
-    threads = math.ceil(cores * _THREADS_PER_CORE) if on_gpu else cores
     sizes = route, ones, tiling, part, grain, read_piece, write_piece
     for count in _halvings(lanes) if lanes > 4 else range(lanes, 0, -1):
         yield [
             Setting(*sizes, count, fewer, encoder)
             for encoder in dict.fromkeys((nvcomp, False))
-            for fewer in _halvings(threads)
+            for fewer in _halvings(cores)
         ]
 
 

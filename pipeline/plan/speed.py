@@ -22,6 +22,7 @@ _NETWORK = 1 / 0.5e9
 _TASK = 4e-3  # in the client and the scheduler
 _GRAPH_KEY = 0.1e-3  # in the client
 _TILE = 2e-3  # in a worker
+_PIECE = 1e-3  # in a worker, to take one to a GPU and back
 _LOCKSTEP = 1.2  # workers that share a window wait for each other
 _AS_FAST = 1.03
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
@@ -63,7 +64,8 @@ def seconds(problem: Problem, setting: Setting) -> float:
         jobs = ceil_div(pixels(chain, setting.part), pixels(chain, setting.grain))
     else:
         serial += filtered * _GPU_FILTER + block * source * _BUS
-        jobs = ceil_div(tile, pixels(chain, setting.write_piece))
+        jobs = ceil_div(tile, math.prod(map(min, setting.write_piece, setting.part)))
+        serial += jobs * _PIECE * bool(problem.write_chunk)
     tasks = 1 + bool(joined)
     shared = joined and workers > 1 and not setting.private
     if shared:

@@ -14,7 +14,7 @@ from pipeline.runtime.helpers import Jobs
 from pipeline.runtime.host_site import Host, Job
 from pipeline.storage import Reader, TileWriter
 
-_PINNED_PIECE = 2**27  # bytes; such a copy takes no buffer and no core
+_PINNED_PIECE = 2**26  # bytes; such a copy takes no buffer and no core
 
 
 @dataclass(frozen=True)
