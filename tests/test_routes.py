@@ -41,6 +41,7 @@ def cut_finely(monkeypatch, rng):
     ):
         monkeypatch.setattr(sizing, name, 1)
     monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
+    monkeypatch.setattr(sizing, "LARGE_CHUNK", int(rng.choice([0, 2**21])))
     monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))
 
 

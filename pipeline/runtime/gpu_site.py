@@ -1,6 +1,7 @@
 """A GPU as the place where a tile is worked on. Imported late, since it needs CuPy."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from pipeline.backends import Counts, filter_part
 from pipeline.backends.cuda import transfer, zstd
 from pipeline.dtypes import Array, DType
 from pipeline.geometry import Box, Shape, cells, grown, pieces, shape_of, slices, whole, within
+from pipeline.plan import sizing
 from pipeline.runtime.helpers import Jobs
 from pipeline.runtime.host_site import Host, Job
 from pipeline.storage import Reader, TileWriter
@@ -27,8 +29,10 @@ class Gpu(Host):
     def read(self, reader: Reader, box: Box, target: Array) -> None:
         """Decodes straight into pinned memory."""
         with transfer.lane(self.gpu) as lane:
+            boxes, target = _stacked(box, target, reader.chunks)
             staged = lane.staging(target.shape, target.dtype)
-            super().read(reader, box, staged)
+            for each, pixels in zip(boxes, staged, strict=True):
+                super().read(reader, each, pixels)
             with self.meter.stage("upload"):
                 lane.upload(staged, target)
 
@@ -66,10 +70,13 @@ class Gpu(Host):
     def to_store(self, result: Array, part: Box, writer: TileWriter) -> Iterator[Job]:
         def download(piece: Box) -> None:
             with transfer.lane(self.gpu) as lane:
-                staged = lane.staging(shape_of(piece), result.dtype)
+                source = result[slices(within(piece, part))]
+                boxes, source = _stacked(piece, source, writer.writer.files.chunks)
+                staged = lane.staging(source.shape, source.dtype)
                 with self.meter.stage("download"):
-                    lane.download(result[slices(within(piece, part))], staged)
-                self.write(piece, staged, writer)
+                    lane.download(source, staged)
+                for each, pixels in zip(boxes, staged, strict=True):
+                    self.write(each, pixels, writer)
 
         if self.setting.nvcomp and zstd.library():
             yield from self._frames_to_store(result, part, writer)
@@ -95,3 +102,18 @@ class Gpu(Host):
 
         for piece in pieces(part, self.setting.write_piece):
             yield functools.partial(download, piece)
+
+
+def _stacked(box: Box, pixels: Array, chunk: Shape) -> tuple[list[Box], Array]:
+    """A row of large chunks, as a view with a new first axis that counts them. Else a stack of one.
+
+    Staged in that order, each chunk is contiguous, so a codec can work on it where it lies.
+    """
+    large = math.prod(chunk) * pixels.dtype.itemsize >= sizing.LARGE_CHUNK
+    boxes = list(cells(box, chunk)) if large else [box]
+    cut = [axis for axis, span in enumerate(box) if boxes[0][axis] != span]
+    if len(cut) != 1 or len(set(map(shape_of, boxes))) > 1:
+        return [box], pixels[None]
+    (axis,), shape, view = cut, shape_of(boxes[0]), pixels.view()
+    view.shape = (*shape[:axis], len(boxes), *shape[axis:])  # unlike reshape, it never copies
+    return boxes, view.transpose(axis, *range(axis), *range(axis + 1, view.ndim))
