@@ -63,6 +63,12 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def brief(error: BaseException) -> str:
     """Another library's error as one line."""
     if isinstance(error, OSError) and error.strerror:

@@ -257,8 +257,9 @@ class Image(StepMethods):
             raise InvalidValueError("A Dask array gets its halos by the route overlap only.")
         tiles = None if tile is None else values.lengths(tile, "tile", len(self.shape))
         large = math.prod(self.shape) >= _WORTH_EVERY_GPU
+        chain = Chain(self._stages(dtype), self.shape, source.dtype)
         problem = Problem(
-            Chain(self._stages(dtype), self.shape, source.dtype),
+            chain,
             workers.resources(
                 client,
                 self._device(device),
@@ -270,6 +271,8 @@ class Image(StepMethods):
             write_unit=layout.unit if layout else None,
             plain_zstd=bool(layout and layout.is_plain_zstd),
             by_dask=by_dask,
+            encoder_bytes=layout.encoder_bytes(chain.dtype) if layout else 0,
+            by_zarr=bool(source.reader and source.reader.by_zarr),
         )
         return make_plan(
             problem,

@@ -109,6 +109,7 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
         ("run in.zarr out.zarr --workers 0", "workers must be"),
         ("run in.zarr out.zarr --workers 2 --cluster none", "not for none"),
         ("run in.zarr out.zarr --cluster nnone", "Did you mean 'none'"),
+        ("run in.zarr out.zarr --cluster-option bogus=1 --device cpu", "'bogus'"),
         ("run in.zarr out.zarr --memory 1kB --cluster none", "may use 1 kB"),
         ("run in.zarr out.zarr --resume", "not supported yet"),
         ("run in.zarr out.zarr --nodata 0", "not supported yet"),

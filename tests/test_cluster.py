@@ -84,6 +84,11 @@ def test_the_work_is_done_by_the_workers(client):
     assert set(pl.open(pids).linear().compute()) <= set(client.run(os.getpid).values())
 
 
+def test_an_array_in_memory_goes_to_the_workers_without_a_warning(client, recwarn):
+    assert pl.open(np.ones((2000, 2000))).linear(2).compute(tile=(1000, 2000)).min() == 2
+    assert not [str(warning.message) for warning in recwarn]
+
+
 def test_a_relative_path_means_the_clients_folder(client, tmp_path, monkeypatch):
     image = generate.image((8, 8))
     monkeypatch.chdir(tmp_path)

@@ -94,3 +94,12 @@ def test_the_check_is_not_fooled_by_a_sparse_image():
     image[80, 80] = 5
     with pytest.raises(ValueError, match="too narrow along x"):
         pl.open(image).map(rise, halo=1, check=True)
+
+
+@pytest.mark.timeout(60)
+def test_the_function_may_run_a_job_of_its_own(device):
+    def inner(block):
+        on_host = block.get() if hasattr(block, "get") else block
+        return block * 0 + pl.open(on_host).linear(0, 2).compute(tile=4, device=device).max()
+
+    assert (pl.open(np.ones((32, 32))).map(inner).compute(tile=8, device=device) == 2).all()

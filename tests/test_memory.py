@@ -29,14 +29,9 @@ print(json.dumps([plan.memory, 1024 * (kilobytes("VmHWM") - before), plan.device
 """
 
 
-def volume(path, shape, chunks):
-    array = zarr.create_array(
-        path,
-        shape=shape,
-        chunks=chunks,
-        dtype="uint16",
-        compressors=zarr.codecs.BloscCodec(cname="lz4"),
-    )
+def volume(path, shape, chunks, **layout):
+    layout = layout or {"compressors": zarr.codecs.BloscCodec(cname="lz4")}
+    array = zarr.create_array(path, shape=shape, chunks=chunks, dtype="uint16", **layout)
     slab = np.random.default_rng(0).integers(0, 2**16, (32, *shape[1:]), "uint16")
     for start in range(0, shape[0], 32):
         array[start : start + 32] = slab[: shape[0] - start]
@@ -59,6 +54,21 @@ def test_the_peak_is_within_the_plan_and_not_far_below(device, chunks, route, tm
     plan, peak, gpu_plan, gpu_peak = measured(source, device=device, route=route, memory="200MB")
     assert plan / 4 < peak <= plan <= 200e6
     assert gpu_plan / 4 <= gpu_peak <= gpu_plan
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ({}, {"codec": "zstd:15"}),
+        ({"zarr_format": 2, "order": "F"}, {}),
+        ({"shards": {"shape": (32, 512, 512), "index_location": "start"}}, {}),
+    ],
+    ids=["a hungry encoder", "Fortran order", "the index first"],
+)
+def test_codecs_count_too(layout, options, tmp_path):
+    source = volume(tmp_path / "in.zarr", (128, 512, 512), (32, 256, 256), **layout)
+    plan, peak, *_ = measured(source, device="cpu", memory="200MB", **options)
+    assert plan / 4 < peak <= plan <= 200e6
 
 
 def test_ten_times_the_image_takes_no_more(tmp_path):

@@ -1,5 +1,8 @@
 """However a job is cut up, and wherever its halos come from, the pixels are the same."""
 
+import itertools
+import time
+
 import dask.array as da
 import generate
 import numpy as np
@@ -194,3 +197,32 @@ def test_a_route_that_cannot_be_is_refused():
         pl.open(np.ones(9)).plan(route="ownhalo")
     with pytest.raises(ValueError, match="overlap only"):
         pl.open(da.ones(9)).plan(route="own-halo")
+
+
+def test_nothing_is_written_after_a_failure():
+    calls = itertools.count()
+
+    def slow(block):
+        if next(calls) == 2:
+            raise Enough
+        time.sleep(0.1)
+        return block + 1
+
+    out = np.zeros((64, 64), "float32")
+    with pytest.raises(pl.PipelineError, match="Enough"):
+        pl.open(out.copy()).map(slow).compute(tile=8, out=out, device="cpu")
+    written = out.sum()
+    time.sleep(0.3)
+    assert out.sum() == written < out.size / 2
+
+
+def test_a_missing_folder_stands_for_all_its_chunks(tmp_path, monkeypatch):
+    from pipeline.storage import reader
+
+    tried, real = [], reader.opened
+    monkeypatch.setattr(reader, "opened", lambda path: tried.append(path) or real(path))
+    array = zarr.create_array(tmp_path / "in.zarr", shape=(400,) * 3, chunks=(10,) * 3, dtype="u1")
+    array[5, 5, 5] = 27
+    pl.open(array).uniform(3).save(tmp_path / "out.zarr", tile=50, device="cpu")
+    assert zarr.open_array(tmp_path / "out.zarr")[:20, :20, :20].sum() == 27
+    assert len(tried) < 1000  # of 64,000

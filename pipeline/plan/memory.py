@@ -12,6 +12,7 @@ from pipeline.stages import Chain
 PARTS_IN_FLIGHT = 2  # of a lane: one is written while the next is filtered
 _LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
+_ZARR_COPIES = 8  # of a piece
 _NVCOMP_ARRAYS = 8  # of a part: by chunk, encoded, and nvCOMP's scratch
 
 
@@ -36,25 +37,28 @@ def projected(problem: Problem, setting: Setting) -> Memory:
         waiting = round(count * read * source)
     results = lanes * min(PARTS_IN_FLIGHT * part, tile) * result
     if problem.write_chunk and problem.write_unit != problem.write_chunk:
-        returned = lanes * 16 * (tile + math.prod(problem.write_unit or ()))  # shards' indices
-        returned //= math.prod(problem.write_chunk)
+        beside = lanes * 16 * (tile + math.prod(problem.write_unit or ()))  # shards' indices
+        beside //= math.prod(problem.write_chunk)
     else:
-        returned = 0 if problem.write_chunk else lanes * tile * result
+        beside = 0 if problem.write_chunk else lanes * tile * result
 
     # A codec works on whole chunks, even those that stick out of the image.
     decoding = 3 * math.prod(problem.read_chunk or (0,)) * source  # as stored, decoded, spare
     encoding = 2 * math.prod(problem.write_chunk or (0,)) * result  # gathered, encoded
+    if problem.by_zarr:  # it decodes on threads of its own, which keep their scratch too
+        beside += setting.threads * _ZARR_COPIES * math.prod(setting.read_piece) * source
+    beside += setting.threads * problem.encoder_bytes
     coding = max(decoding, encoding, _LEAST_SCRATCH)
 
     if problem.resources.device == "cpu":
         grain = scratch(problem, setting.grain) + pixels(chain, setting.grain) * result
         helpers = round(setting.threads * max(coding, grain) * _HEAP_SLACK)
-        return Memory(blocks + waiting + results + returned + helpers, 0)
+        return Memory(blocks + waiting + results + beside + helpers, 0)
 
     staging = setting.threads * max(
         pixels(chain, setting.read_piece) * source, pixels(chain, setting.write_piece) * result
     )
-    host = returned + staging + round(setting.threads * coding * _HEAP_SLACK)
+    host = beside + staging + round(setting.threads * coding * _HEAP_SLACK)
     device = blocks + results + staging + lanes * scratch(problem, setting.part)
     if problem.by_dask or problem.read_chunk is None:
         host += blocks + waiting

@@ -39,6 +39,8 @@ class Problem:
     write_unit: Shape | None = None  # what one file of it holds
     plain_zstd: bool = False  # its first codec is one that nvCOMP can stand in for
     by_dask: bool = False  # the input or the result is a Dask array, whose blocks Dask looks after
+    encoder_bytes: int = 0  # the tables of one thread's encoder
+    by_zarr: bool = False  # only zarr-python can read the input, and it makes copies
 
 
 class Tiling(NamedTuple):

@@ -41,8 +41,11 @@ def make_plan(
         routes = ("own-halo",)  # there is no decoding to save
 
     def grid_of(tile: Shape) -> Grid:
-        lengths = map(cut, chain.shape, tile)
-        return Grid(tuple(map(merge_thin, lengths, chain.halo)))
+        lengths = []
+        for length, step, halo in zip(chain.shape, tile, chain.halo, strict=True):
+            every = cut(length, round_up(max(halo, 1), step))
+            lengths.append(every[:-2] + merge_thin(every[-2:], halo))
+        return Grid(tuple(lengths))
 
     if tile is not None:
         whole_units = tuple(map(round_up, tile, unit))

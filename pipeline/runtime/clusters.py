@@ -16,7 +16,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security
 from distributed.system import MEMORY_LIMIT
 
-from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief
+from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief, root_cause
 from pipeline.runtime import gpus, tls
 from pipeline.runtime.workers import DeviceChoice, ask, is_scheduler_file, why_no_gpu
 from pipeline.values import expanded, read_text
@@ -81,7 +81,7 @@ def start(
     try:
         return _OwningClient(_cpu_cluster(workers, reason, options))
     except (OSError, RuntimeError) as error:
-        raise DeviceError(f"The local cluster did not start: {brief(error)}") from error
+        raise DeviceError(f"The local cluster did not start: {brief(root_cause(error))}") from error
 
 
 def join(where: str, workers: int | None = None) -> Client:
@@ -162,7 +162,7 @@ def gpu_cluster(
     except (TypeError, ValueError) as error:
         raise InvalidValueError(f"dask-cuda refuses these options: {brief(error)}") from error
     except Exception as error:
-        raise DeviceError(f"dask-cuda did not start: {brief(error)}") from error
+        raise DeviceError(f"dask-cuda did not start: {brief(root_cause(error))}") from error
     # dask-cuda itself starts no second worker on a GPU.
     firsts = list(cluster.worker_spec.items())
     for extra in range(len(firsts), workers):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -10,9 +11,11 @@ from concurrent import futures
 from typing import Any, Protocol
 
 from pipeline.errors import PipelineError, RunError
-from pipeline.runtime import gpus
+from pipeline.runtime import gpus, helpers
 
 _BETWEEN_ROLL_CALLS = 0.5  # seconds
+_TO_STOP = 3
+_quiet = threading.Lock()
 
 
 class Crew(Protocol):
@@ -27,14 +30,15 @@ class Crew(Protocol):
 
     def cancel(self, tasks: Iterable[Any]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, stop: bool) -> None:
+        """`stop` ends the tasks that are running, too."""
 
 
 class Threads:
     """A worker is the CPU, or one of the GPUs. It has `lanes` threads for each kind of task."""
 
-    def __init__(self, names: Sequence[str], on_gpus: bool, lanes: int) -> None:
-        self._names, self._on_gpus, self._lanes = names, on_gpus, lanes
+    def __init__(self, names: Sequence[str], job: str, on_gpus: bool, lanes: int) -> None:
+        self._names, self._job, self._on_gpus, self._lanes = names, job, on_gpus, lanes
         self._pools: dict[tuple[str, str], futures.ThreadPoolExecutor] = {}
 
     def workers(self) -> Sequence[str]:
@@ -58,9 +62,11 @@ class Threads:
         for task in tasks:
             task.cancel()
 
-    def close(self) -> None:
+    def close(self, stop: bool) -> None:
+        if stop:
+            helpers.stop(self._job)
         for pool in self._pools.values():
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)
 
 
 class Cluster:
@@ -99,8 +105,12 @@ class Cluster:
         self._seen, self._called = present, time.monotonic()
 
     def submit(self, worker: str, label: str, function: Callable[..., Any], *needs: Any) -> Any:
+        import dask
+
         key = (f"{label}-{self._job}", next(self._numbers))
-        return self._client.submit(function, *needs, key=key, workers=[worker])
+        # An image in this process's memory has no other way to the workers.
+        with _quiet, dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
+            return self._client.submit(function, *needs, key=key, workers=[worker])
 
     def fetch(self, task: Any) -> futures.Future[Any]:
         async def result() -> Any:
@@ -112,5 +122,17 @@ class Cluster:
         with contextlib.suppress(Exception):  # the cluster may be what failed
             self._client.cancel(list(tasks))
 
-    def close(self) -> None:
+    def close(self, stop: bool) -> None:
         self._examiner.shutdown(wait=False, cancel_futures=True)
+        if stop:
+            stop_on_workers(self._client, self._job)
+
+
+def stop_on_workers(client: Any, job: str) -> None:
+    """Dask cannot interrupt a task, so the tasks are asked to end."""
+
+    async def ask() -> None:
+        await client.run(helpers.stop, job, on_error="ignore")
+
+    with contextlib.suppress(Exception):  # the cluster may be what failed
+        client.sync(ask, callback_timeout=_TO_STOP)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.plan import Plan
+from pipeline.runtime import crews, helpers
 from pipeline.runtime.graph import Window
 from pipeline.runtime.work import Receipt, Work
 from pipeline.storage import Source
@@ -20,10 +21,16 @@ def run(source: Source, plan: Plan, work: Work, client: Any, on_tile: OnTile) ->
     for number, window in enumerate(Window.all_of(plan)):
         name = f"{label}-{work.job}{number:x}"
         lazy = window.overlap(window.blocks_of(source, work), work.filter, name, meta)
-        if client is None:
-            _on_threads(lazy, plan._problem.resources.threads, on_tile)
-        else:
-            _on_cluster(lazy, client, on_tile)
+        try:
+            if client is None:
+                _on_threads(lazy, plan._problem.resources.threads, on_tile)
+            else:
+                _on_cluster(lazy, client, on_tile)
+        except BaseException:
+            helpers.stop(work.job)
+            if client is not None:
+                crews.stop_on_workers(client, work.job)
+            raise
 
 
 def _on_threads(lazy: Any, threads: int, on_tile: OnTile) -> None:

@@ -141,7 +141,7 @@ def _run(
             dask_input.run(source, plan, work, client, on_tile)
             return False
         if client is None:
-            crew = crews.Threads(names, plan.device == "gpu", work.setting.lanes)
+            crew = crews.Threads(names, work.job, plan.device == "gpu", work.setting.lanes)
         else:
             admit = functools.partial(admission.admit, client, work)
             crew = crews.Cluster(client, names, work.job, admit)

@@ -63,19 +63,21 @@ class Sweep:
         self.gave_up_overlap = False
 
     def run(self) -> None:
+        finished = False
         try:
             self._look_at_workers()
             while True:
                 while self._start_some():
                     pass
                 if not self._running:
+                    finished = True
                     return
                 self._collect()
                 self._look_at_workers()
         finally:
             self._cancel(list(self._running))
             self._fronts.clear()
-            self._crew.close()
+            self._crew.close(stop=not finished)
 
     def _start_some(self) -> bool:
         """At most one tile of each window, so that no worker waits long for its first."""

@@ -87,6 +87,7 @@ class Work:
     reader: Reader | None
     writer: Writer | None
     job: str = field(default_factory=lambda: uuid.uuid4().hex)
+    depth: int = field(default_factory=helpers.depth)
 
     @classmethod
     def of(cls, plan: Plan, reader: Reader | None, writer: Writer | None = None) -> "Work":
@@ -104,7 +105,7 @@ class Work:
         self.reader.check()
         gpu = self._gpu(None)
         site = self._site(None if to_host else gpu, self._shared(gpu))
-        with Jobs(helpers.pool(gpu, self.setting.threads)) as jobs:
+        with self._jobs(gpu) as jobs:
             block, filling = self._block(site, None, box, box, jobs)
             assert filling is not None
             filling.start(box)
@@ -171,7 +172,7 @@ class Work:
         with self.writer.tile() if self.writer else contextlib.nullcontext() as writer:
             for each in pieces(box, portion):
                 target = writer or out[slices(within(each, box))]  # type: ignore[index]
-                with Jobs(helpers.pool(gpu, self.setting.threads)) as jobs:
+                with self._jobs(gpu) as jobs:
                     counts += self._parts(site, shared, each, block, held, target, jobs)
         return Counts.total(counts)
 
@@ -284,6 +285,9 @@ class Work:
             axis = max(useful, key=lambda a: tile[a] / max(self.chain.halo[a], 0.1))
             tile[axis] = halves[axis]
         return tuple(tile)
+
+    def _jobs(self, gpu: int | None) -> Jobs:
+        return Jobs(helpers.pool(gpu, self.setting.threads, self.depth), self.job)
 
     def _gpu(self, block: Any) -> int | None:
         if self.device == "cpu":

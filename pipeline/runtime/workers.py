@@ -14,7 +14,7 @@ from pipeline import values
 from pipeline._version import __version__
 from pipeline.errors import DeviceError, brief
 from pipeline.plan import Resources
-from pipeline.runtime import gpus
+from pipeline.runtime import gpus, helpers
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
 DEVICES = ("auto", "gpu", "cpu")
@@ -47,8 +47,8 @@ def is_scheduler_file(where: object) -> TypeGuard[str]:
 
 
 def current_client() -> Any:
-    """The `distributed.Client` that Dask would use, if any."""
-    if "distributed" not in sys.modules:
+    """The `distributed.Client` that Dask would use, if any. A job within a job uses none."""
+    if "distributed" not in sys.modules or helpers.depth():
         return None
     from distributed import Client
 

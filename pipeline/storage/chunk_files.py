@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.dtypes import Array, DType
-from pipeline.geometry import Box, Shape, ceil_div, cell_index, folded
+from pipeline.geometry import Box, Shape, ceil_div, cell_index, cut_at_multiples, folded
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, numcodecs_config
-from pipeline.storage.files import File
+from pipeline.storage.files import File, is_missing
 
 NO_CHUNK = 2**64 - 1  # in a shard's index
 _INDEX_CODECS = Codecs([{"id": "crc32c"}])
@@ -54,9 +55,18 @@ class ChunkFiles:
         return self.shards or self.chunks
 
     def path(self, cell: Box) -> str:
-        """The file that holds the first pixel of `cell`."""
+        """The file that holds the first pixel of `cell`; with fewer axes, its folder."""
         prefix, separator = self.keys
-        return f"{self.folder}/{prefix}{separator.join(map(str, cell_index(cell, self.unit)))}"
+        index = cell_index(cell, self.unit[: len(cell)])
+        return f"{self.folder}/{prefix}{separator.join(map(str, index))}"
+
+    def maybe_stored(self, box: Box, known: Box = ()) -> Iterator[Box]:
+        """`box` cut into files, less those whose folder is missing."""
+        if len(known) == len(box):
+            yield known
+        elif not (known and self.keys[1] == "/" and is_missing(self.path(known))):
+            for span in cut_at_multiples(box[len(known)], self.unit[len(known)]):
+                yield from self.maybe_stored(box, (*known, span))
 
     def check(self) -> None:
         """Where the array is not to be seen, every chunk would pass for absent."""

@@ -15,6 +15,9 @@ BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 _ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 _BLOSC_HEADER = struct.Struct("<4xI4xI")  # the decoded and the encoded size
+_BLOSC_BLOCK = 2**21
+_ZSTD_TABLES = (3, 2**20), (6, 2**22), (9, 2**24), (19, 84 * 2**20), (22, 660 * 2**20)  # by level
+_OTHER_TABLES = {"bz2": 2**23, "lzma": 100 * 2**20}
 
 
 def numcodecs_config(codec: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,3 +83,13 @@ def _blosc_size(data: Any) -> int:
 
 
 _STATED_SIZES = {"blosc": _blosc_size, "zstd": _zstd_size}
+
+
+def encoder_bytes(config: Mapping[str, Any], chunk: int) -> int:
+    """At most what one thread's encoder keeps in tables, for a chunk of so many bytes."""
+    level = config.get("level") or 0
+    if config["id"] == "blosc" and config.get("cname") == "zstd":
+        level, chunk = 2 * config.get("clevel", 5), min(chunk, _BLOSC_BLOCK)
+    elif config["id"] != "zstd":
+        return _OTHER_TABLES.get(config["id"], 0)
+    return min(next(size for top, size in _ZSTD_TABLES if level <= top), 32 * chunk)

@@ -46,6 +46,15 @@ def opened(path: str) -> Iterator[File | None]:
             os.close(descriptor)
 
 
+def is_missing(path: str) -> bool:
+    """Unlike `os.path.exists`, this does not take a lack of permission for absence."""
+    try:
+        os.stat(path)  # noqa: PTH116
+    except FileNotFoundError:
+        return True
+    return False
+
+
 def write(path: str, data: Any, offset: int = 0) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
     try:

@@ -15,7 +15,7 @@ from pipeline.axes import SPACE, means
 from pipeline.dtypes import DType
 from pipeline.errors import InvalidValueError
 from pipeline.geometry import Shape, round_up
-from pipeline.storage.codecs import BYTE_CODECS, numcodecs_config
+from pipeline.storage.codecs import BYTE_CODECS, encoder_bytes, numcodecs_config
 
 # name: (default level, lowest, highest)
 CODECS = {
@@ -85,6 +85,10 @@ class Layout:
         return (
             first.get("id") == "zstd" and first.get("level", 0) <= 3 and not first.get("checksum")
         )
+
+    def encoder_bytes(self, dtype: DType) -> int:
+        chunk = math.prod(self.chunks) * dtype.itemsize
+        return sum(encoder_bytes(numcodecs_config(each), chunk) for each in self.compressors or ())
 
     @property
     def codec(self) -> str:

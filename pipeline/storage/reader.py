@@ -58,6 +58,10 @@ class Reader:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_array"}
 
+    @property
+    def by_zarr(self) -> bool:
+        return self._files is None or self._files.codecs is None
+
     def check(self) -> None:
         """Fail unless this process sees the array. Without this, a lost one reads as its fill."""
         if self._files:
@@ -84,7 +88,7 @@ class Reader:
             return False
         with self._naming(f"{box_text(box)} of "):
             for lap in cells(box, self.shape):
-                for cell in cells(folded(lap, self.shape), files.unit):
+                for cell in files.maybe_stored(folded(lap, self.shape)):
                     with opened(files.path(cell)) as file:
                         if file is None:
                             continue
