@@ -5,6 +5,6 @@ from pipeline.api import apply, cluster, open
 from pipeline.errors import PipelineError
 from pipeline.image import Image
 from pipeline.plan import Plan
-from pipeline.runtime.execute import Report
+from pipeline.runtime.report import Report
 
 __all__ = ["Image", "PipelineError", "Plan", "Report", "__version__", "apply", "cluster", "open"]

@@ -1,18 +1,17 @@
 """The package's functions."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline import values
+from pipeline import provenance, values
 from pipeline.axes import resolve
 from pipeline.backends import filter_block
 from pipeline.dtypes import is_cupy
 from pipeline.errors import DeviceMemoryError, InvalidTypeError
-from pipeline.filters import StepLike, parse_steps
+from pipeline.filters import StepLike, calibration, parse_steps
 from pipeline.image import Image, refuse_unbuilt
 from pipeline.runtime import execute
 from pipeline.runtime.workers import DeviceChoice, local_device, read_device
@@ -37,16 +36,22 @@ def open(
 
     axes: one letter for each axis, such as "czyx", where the source does not say. Only z, y and x
         are filtered, unless a step's `along` names others.
-    spacing, nodata: not supported yet.
+    spacing: the size of a pixel, such as "0.5um" or ["2um", "0.5um", "0.5um"], in place of the
+        source's. A sigma or a size can then be such a length too.
+    nodata: not supported yet.
 
     >>> import numpy as np, pipeline as pl
     >>> pl.open(np.zeros((2, 64, 64), "uint16"), axes="cyx").gaussian(sigma=2)
     <Image 2x64x64 uint16 cyx gaussian:sigma=2>
     """
-    refuse_unbuilt(spacing=spacing, nodata=nodata)
+    refuse_unbuilt(nodata=nodata)
     opened = open_source(source)
     letters, notes = resolve(opened.shape, axes, opened.names)
-    return Image(opened, letters, notes + opened.notes)
+    stated = provenance.spacing_of(opened) or ()
+    sizes = {a: size for a, size in zip(letters, stated, strict=False) if size}
+    if spacing is not None:
+        sizes |= calibration.by_axis(calibration.read_spacing(spacing, "spacing"), letters)
+    return Image(opened, letters, notes + opened.notes, sizes)
 
 
 def apply(
@@ -72,7 +77,7 @@ def apply(
             f"pl.apply takes a NumPy, CuPy, Dask or xarray array, not a {type(array).__name__}. "
             "For a path or a Zarr array, use pl.open."
         )
-    image = dataclasses.replace(open(array, axes=axes, nodata=nodata), _steps=parse_steps(steps))
+    image = open(array, axes=axes, nodata=nodata)._with(parse_steps(steps))
     if is_dask(image._source.pixels):
         result = image.to_dask(device=device, dtype=dtype)
     else:

@@ -5,7 +5,12 @@ pickling.
 """
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+
+# A secret may hold a slash, and a token may stand alone or follow a question mark.
+_USER = re.compile(r"(?<=://)([^\s/]*|[^\s/:]*:[^\s@]*)@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
 class PipelineError(Exception):
@@ -56,6 +61,19 @@ class StoreError(OSError, RunError):
     """Pixels could not be read or written."""
 
 
+class ReadError(StoreError):
+    """The input could not be read."""
+
+
+class ClusterError(RunError):
+    """The workers or the scheduler are gone."""
+
+
+def redacted(text: str) -> str:
+    """Without the credentials of any URL in it."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence that names the closest of `known`, or all of them if none is close."""
     choices = list(known)
@@ -63,15 +81,20 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
 
 
-def root_cause(error: BaseException) -> BaseException:
-    while error.__cause__ is not None:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, then what it was raised from, and so on."""
+    while error is not None:
+        yield error
         error = error.__cause__
-    return error
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return list(causes(error))[-1]
 
 
 def brief(error: BaseException) -> str:
     """Another library's error as one line."""
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror
+        return redacted(error.strerror)
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return redacted(lines[0])[:300] if lines else type(error).__name__

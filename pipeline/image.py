@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -13,14 +12,16 @@ from numpy.typing import DTypeLike, NDArray
 
 from pipeline import dtypes, halo_check, values
 from pipeline.errors import InvalidTypeError, InvalidValueError
-from pipeline.filters import Map, Step, StepMethods, lower
+from pipeline.filters import Map, Spacing, Step, StepMethods, check_count, in_pixels, lower
 from pipeline.geometry import Shape, slices, within
 from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
-from pipeline.runtime import execute, graph, workers
-from pipeline.runtime.execute import OnProgress, Report
+from pipeline.provenance import Recipe
+from pipeline.runtime import earlier, execute, graph, saving, workers
+from pipeline.runtime.report import Report
+from pipeline.runtime.saving import OnProgress
 from pipeline.runtime.workers import DeviceChoice
 from pipeline.stages import Chain, Stage
-from pipeline.storage import Layout, Output, Source, is_dask, output_layout
+from pipeline.storage import Layout, Output, Place, Source, is_dask, output_layout
 from pipeline.text import shape_text
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ class Image(StepMethods):
     _source: Source
     _axes: str
     _notes: tuple[str, ...] = ()
-    _steps: tuple[Step, ...] = ()
+    _spacing: Spacing = field(default_factory=dict)
+    _steps: tuple[Step, ...] = ()  # in pixels
 
     @property
     def shape(self) -> Shape:
@@ -157,7 +159,7 @@ class Image(StepMethods):
 
     def save(
         self,
-        output: str | os.PathLike[str],
+        output: Place,
         *,
         dtype: DTypeLike | None = None,
         chunks: Lengths | None = None,
@@ -177,19 +179,32 @@ class Image(StepMethods):
             sharding off. A codec is zstd, blosc-lz4, blosc-zstd, gzip or none, with a level if
             you like: "zstd:9".
         overwrite: replace a Zarr array that is already there, and nothing else.
+        resume: keep what an earlier run of this job has finished, be that all or nothing.
         progress: called with the pixels done and the pixels in all.
         """
-        refuse_unbuilt(resume=resume)
-        place = Output(output, self._source.paths(), overwrite=values.flag(overwrite, "overwrite"))
+        overwrite, resume = values.flag(overwrite, "overwrite"), values.flag(resume, "resume")
+        place = Output(output, self._source.folders(), overwrite=overwrite)
         layout = self._layout(dtype, chunks, shards, codec)
+        recipe = self._recipe(dtype, layout)
+        if record := earlier.examine(place, recipe, resume):
+            return saving.skipped(place, record)
         client = workers.current_client()
         plan = self._plan(client, device, dtype, tile, memory, route, layout)
-        return execute.save(self._source, plan, place, layout, client, progress)
+        return saving.save(recipe, plan, place, layout, client, resume, progress)
 
     def _then(self, step: Step) -> Self:
-        longer = dataclasses.replace(self, _steps=(*self._steps, step))
+        longer = self._with([step])
         longer._stages()  # a step that does not suit the image fails here, not at the end
         return longer
+
+    def _with(self, steps: Sequence[Step]) -> Self:
+        check_count(len(self._steps) + len(steps))
+        added = (in_pixels(step, self._axes, self.shape, self._spacing) for step in steps)
+        return dataclasses.replace(self, _steps=(*self._steps, *added))
+
+    def _recipe(self, dtype: DTypeLike | None, layout: Layout) -> Recipe:
+        result = self._stages(dtype)[-1].dtype
+        return Recipe.of(self._source, self._steps, self._axes, self._spacing, result, layout)
 
     def _check_out(self, out: object, dtype: dtypes.DType) -> None:
         if not isinstance(out, np.ndarray):

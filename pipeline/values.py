@@ -11,15 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
-from pipeline.errors import AccessError, InvalidValueError, NotFoundError, brief, suggest
+from pipeline.errors import AccessError, InvalidValueError, NotFoundError, brief, redacted, suggest
 
 # (value, the name to blame) -> the value in its own type
 Reader = Callable[[Any, str], Any]
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\.?nan|\.?inf(inity)?)", re.IGNORECASE)
-_LENGTH = re.compile(r"[\d.e+-]+\s*([nuµμmck]?m|microns?|micromet(er|re)s?)", re.IGNORECASE)
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -28,11 +26,17 @@ _BOMS = (
 )
 
 
+class _Shortener(reprlib.Repr):
+    def repr1(self, x: Any, level: int) -> str:
+        plain = next((kind for kind in (str, list, dict) if isinstance(x, kind)), None)
+        return super().repr1(plain(x) if plain else x, level)
+
+
 def shown(value: object) -> str:
     """`value` for a message, cut short if it is long."""
     if isinstance(value, str) and _NUMBER.fullmatch(value):
         return value[:30]
-    return reprlib.repr(value)
+    return redacted(_Shortener().repr(value))
 
 
 def is_sequence(value: object) -> bool:
@@ -61,8 +65,6 @@ def any_number(value: object, name: str) -> float:
     result = as_float(value)
     if result is not None:
         return result
-    if isinstance(value, str) and _LENGTH.fullmatch(value.strip()):
-        raise InvalidValueError(f"{name} is {value}, but units are not supported yet: give pixels.")
     raise InvalidValueError(f"{name} must be a number, not {shown(value)}.")
 
 
@@ -94,6 +96,12 @@ def choice(options: Sequence[str]) -> Callable[[object, str], Any]:
         raise InvalidValueError(f"{name} cannot be {shown(value)}. {suggest(value, options)}")
 
     return read
+
+
+def text(value: object, name: str) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InvalidValueError(f"{name} must be text, not {shown(value)}.")
+    return str(value)
 
 
 def flag(value: object, name: str) -> bool:
@@ -157,31 +165,3 @@ def read_text(path: Path, what: str, most_bytes: int) -> str:
     if "\0" in text:
         raise InvalidValueError(f"The {what} {path} is not text. Save it as UTF-8.")
     return re.sub(r"\r\n?", "\n", text)
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Leaves every scalar as text for the readers above: YAML 1.1 takes 1e-3 for a word, 010 for
-    eight and `no` for false. It builds no objects, so no text can run code.
-    """
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value).lower() in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"{key.value!r} is given twice", key.start_mark
-                )
-            seen.add(str(key.value).lower())
-        return super().construct_mapping(node, deep)
-
-
-def load_yaml(text: str, what: str) -> Any:
-    """YAML as dicts, lists and strings."""
-    try:
-        return yaml.load(text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        mark = error.context_mark or error.problem_mark
-        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
-        raise InvalidValueError(f"Cannot read {what}{line}: {error.problem}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InvalidValueError(f"Cannot read {what}: {brief(error)}.") from error

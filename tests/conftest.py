@@ -10,6 +10,19 @@ from pipeline.runtime import gpus
 
 ROOT = Path(__file__).parent.parent
 
+# No test, and no process that one starts, may reach a real store or look for real credentials.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+
 
 @functools.cache
 def why_no_gpu():

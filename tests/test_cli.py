@@ -2,10 +2,8 @@ import json
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import generate
@@ -95,7 +93,7 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
         ("run in.zarr . --overwrite", "holds the input"),
         ("run in.zarr out.tif", "End the name in .zarr"),
         ("run in.zarr out.ome.zarr", "not .ome.zarr"),
-        ("run in.zarr s3://bucket/out.zarr", "not supported yet"),
+        ("run in.zarr ftp://127.0.0.1/out.zarr", "not supported yet"),
         ("run in.zarr complex.zarr/zarr.json/out.zarr", "not a folder"),
         ("run in.zarr out.zarr --dtype uint12", "uint12 is not supported"),
         ("run in.zarr out.zarr --axes czyx", "4 axes"),
@@ -111,7 +109,8 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
         ("run in.zarr out.zarr --cluster nnone", "Did you mean 'none'"),
         ("run in.zarr out.zarr --cluster-option bogus=1 --device cpu", "'bogus'"),
         ("run in.zarr out.zarr --memory 1kB --cluster none", "may use 1 kB"),
-        ("run in.zarr out.zarr --resume", "not supported yet"),
+        ("run in.zarr complex.zarr --resume", "no record of how it was made"),
+        ("verify in.zarr", "no record of how it was made"),
         ("run in.zarr out.zarr --nodata 0", "not supported yet"),
         ("run in.zarr out.zarr --report in.zarr/zarr.json", "inside the image"),
         ("run in.zarr out.zarr --report complex.zarr/zarr.json", "is not a report"),
@@ -137,7 +136,7 @@ def test_a_refusal_is_one_line_and_status_2_and_writes_nothing(cli, tmp_path, ar
 
 
 def test_a_failure_while_running_is_one_line_and_status_1(tmp_path):
-    (store(tmp_path / "in.zarr", IMAGE) / "c/0/0").write_bytes(b"damaged")
+    (store(tmp_path / "in.zarr", IMAGE, chunks=IMAGE.shape) / "c/0/0").write_bytes(b"damaged")
     command = [*COMMAND, "run", "in.zarr", "out.zarr", "--device", "cpu"]
     done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
     assert done.returncode == 1
@@ -147,32 +146,6 @@ def test_a_failure_while_running_is_one_line_and_status_1(tmp_path):
 
 def test_debug_shows_the_traceback(cli):
     assert "Traceback" in cli("info", "absent.zarr", "--debug")[2]
-
-
-@pytest.mark.parametrize(
-    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
-)
-def test_being_stopped_leaves_nothing(tmp_path, send, number):
-    zarr.create_array(tmp_path / "in.zarr", shape=(40_000, 40_000), chunks=(2000, 2000), dtype="u1")
-    arguments = [
-        "run",
-        "in.zarr",
-        "out.zarr",
-        "linear:offset=1",
-        "--device",
-        "cpu",
-        "--tile",
-        "2000",
-    ]
-    with subprocess.Popen(
-        [*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, process_group=0
-    ) as job:
-        while not list(tmp_path.glob(".out.zarr.*/c/*/*")) and job.poll() is None:
-            time.sleep(0.02)
-        send(job.pid, number)
-        assert re.fullmatch(rb"(progress.*\n)*Interrupted.*\n", job.stderr.read())
-    assert job.returncode == 1
-    assert [path.name for path in tmp_path.iterdir()] == ["in.zarr"]
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

@@ -55,7 +55,7 @@ def test_the_classic_example(cli, device):
 def test_a_batch_finds_its_files_beside_the_job(cli, job, encoding):
     job.write_bytes(JOB.replace("\n", "\r\n").encode(encoding))
     status, out, _ = cli("batch", job)
-    assert status == 0 and "2 of 2 images done" in out
+    assert status == 0 and "2 images: 2 done." in out
     assert_right(load(job.parent / "clean/a.zarr"), IMAGE, STEPS, "yx")
     assert_right(load(job.parent / "clean/b c.zarr"), IMAGE.T, STEPS, "yx")
 
@@ -64,7 +64,7 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, job):
     (job.parent / "raw/a.zarr/c/0/0").write_bytes(b"damaged")
     store(job.parent / "raw/aa.zarr", IMAGE.astype("complex64"))
     status, out, error = cli("batch", job, "--report", "r.json")
-    assert status == 1 and "1 of 3 images done" in out and len(error.splitlines()) == 3
+    assert status == 1 and "3 images: 2 failed, 1 done." in out and len(error.splitlines()) == 3
     assert [path.name for path in (job.parent / "clean").iterdir()] == ["b c.zarr"]
     images = json.loads(Path("r.json").read_text())["images"]
     assert ["error" in image for image in images] == [True, True, False]
@@ -79,7 +79,7 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, job):
         ("cluster: none", "cluster: none\nCluster: local", "line 5: 'Cluster' is given twice"),
         ("cluster: none", "dtype: [uint8]", "dtype must be text"),
         ("cluster: none", "overwrite: perhaps", "true or false"),
-        ("cluster: none", "resume: true", "not supported yet"),
+        ("cluster: none", "nodata: 0", "not supported yet"),
         ("correlate", "corelate", "Did you mean 'correlate'"),
         ("1e-1", "much", "must be a number"),
         ("kernel.csv}", "kernel.csv", "line 6"),
@@ -89,7 +89,7 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, job):
         ("{name}", "{stem}", "no other braces"),
         ("clean/{name}.zarr", "raw/{name}.zarr\noverwrite: true", "is the input"),
         ("clean/{name}", "raw/b c.zarr/{name}", "inside the input"),
-        ("raw/*.zarr", "!!python/object/apply:os.mkdir [made]", "Nothing matches"),
+        ("raw/*.zarr", "!!python/object/apply:os.mkdir [made]", "is not allowed"),
         (JOB, "- 1", "YAML mapping"),
     ],
 )

@@ -217,10 +217,10 @@ def test_nothing_is_written_after_a_failure():
 
 
 def test_a_missing_folder_stands_for_all_its_chunks(tmp_path, monkeypatch):
-    from pipeline.storage import reader
+    from pipeline.storage import files
 
-    tried, real = [], reader.opened
-    monkeypatch.setattr(reader, "opened", lambda path: tried.append(path) or real(path))
+    tried, real = [], files.opened
+    monkeypatch.setattr(files, "opened", lambda path: tried.append(path) or real(path))
     array = zarr.create_array(tmp_path / "in.zarr", shape=(400,) * 3, chunks=(10,) * 3, dtype="u1")
     array[5, 5, 5] = 27
     pl.open(array).uniform(3).save(tmp_path / "out.zarr", tile=50, device="cpu")

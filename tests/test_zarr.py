@@ -180,13 +180,13 @@ def test_overwriting_leaves_nothing_of_the_old_array(source, tmp_path):
     assert sorted(path.name for path in output.iterdir()) == ["c", "zarr.json"]
 
 
-def test_a_failed_job_keeps_the_old_output_and_leaves_no_trace(source, tmp_path):
+def test_a_failed_job_keeps_the_old_output(source, tmp_path):
     output = store(tmp_path / "out.zarr", np.ones((5, 5)))
     (source / "c/1/1").write_bytes(b"damaged")
-    before = snapshot(tmp_path)
-    with pytest.raises(OSError, match=r"Cannot read \[10:20, 17:34\] of .*in.zarr"):
+    before = snapshot(output)
+    with pytest.raises(OSError, match=r"Cannot read .*in.zarr/c/1/1"):
         pl.open(source).save(output, overwrite=True, tile=1)
-    assert snapshot(tmp_path) == before
+    assert snapshot(output) == before
 
 
 def test_the_output_does_not_exist_until_it_is_whole(source, tmp_path):
@@ -201,7 +201,7 @@ def test_a_folder_that_appears_during_the_job_is_kept_and_so_is_the_result(sourc
     with pytest.raises(OSError, match="finished result is in"):
         pl.open(source).save(output, progress=lambda done, _: done or a_folder(output))
     assert (output / "thesis.tex").exists()
-    assert_same_bits(load(next(tmp_path.glob(".out.zarr.*"))), IMAGE)
+    assert_same_bits(load(tmp_path / ".out.zarr.partial/array"), IMAGE)
 
 
 def test_an_input_that_vanishes_is_an_error_and_not_zeros(source):

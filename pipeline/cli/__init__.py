@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
 
 from pipeline.cli.arguments import parse
-from pipeline.cli.terminal import FAILED, describe, status_of
+from pipeline.cli.terminal import FAILED, describe, say_how_to_resume, show_traceback, status_of
+from pipeline.runtime.saving import RESUMABLE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,13 +24,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.command(arguments)
         return status
     except KeyboardInterrupt:
-        print("Interrupted. No unfinished output was left in place.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
+        if {"run", "batch"} & set(argv[:2]) and "--dry-run" not in argv:
+            say_how_to_resume(argv)
         return FAILED
     except BrokenPipeError:  # whoever reads the output, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except Exception as error:
         if "--debug" in argv:
-            traceback.print_exc()
+            show_traceback(error)
         print(f"error: {describe(error)}", file=sys.stderr)
+        if RESUMABLE in getattr(error, "__notes__", ()):
+            say_how_to_resume(argv)
         return status_of(error)

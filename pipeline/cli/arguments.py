@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from pipeline._version import __version__
-from pipeline.cli import reports, running
+from pipeline.cli import batching, reports, running
 from pipeline.errors import InvalidValueError
 from pipeline.filters import catalogue
 from pipeline.storage.layout import CODECS
+from pipeline.verification import SAMPLES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,6 +26,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         arguments.steps += rest
     elif rest:
         parser.error(f"unknown arguments: {' '.join(rest)}")
+    arguments.words = argv
     return arguments
 
 
@@ -58,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     _image_options(run)
     _work_options(run)
 
-    batch = add(running.batch)
+    batch = add(batching.batch)
     batch.add_argument("job", type=Path, help="a YAML job file; options here replace its own")
     _work_options(batch)
 
@@ -66,7 +68,13 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("input", metavar="IN", help="a Zarr array")
     info.add_argument("--axes", help="one letter for each axis, such as czyx")
 
+    verify = add(reports.verify)
+    verify.add_argument("output", metavar="OUT", help="an output of run or batch")
+    verify.add_argument("--input", metavar="IN", help="where its input is now, if it has moved")
+    verify.add_argument("--samples", metavar="N", default=SAMPLES, help="regions to recompute")
+
     add(reports.filters)
+    add(reports.schema)
     add(reports.doctor)
 
     demo = add(running.demo)
@@ -78,8 +86,8 @@ def _parser() -> argparse.ArgumentParser:
 def _image_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the image").add_argument
     add("--axes", help="one letter for each axis, such as czyx, where the input does not say")
-    for unbuilt in ("--spacing", "--nodata"):
-        add(unbuilt, help=argparse.SUPPRESS)
+    add("--spacing", metavar="2um,0.5um,0.5um", help="the size of a pixel, for sizes such as 1um")
+    add("--nodata", help=argparse.SUPPRESS)
     add = parser.add_argument_group("the output's layout (by default the input's)").add_argument
     add("--dtype", help="such as uint8 or float32; values are rounded and clipped, never rescaled")
     add("--chunks", metavar="N,N,...")
@@ -117,6 +125,6 @@ def _work_options(parser: argparse.ArgumentParser) -> None:
     add("--tile", metavar="N,N,...", help="a tile shape in place of the planner's")
     add("--route", metavar="auto|overlap|own-halo", help="halos by map_overlap, or from the input")
     add("--overwrite", action="store_true", default=None, help="replace an existing Zarr array")
-    add("--resume", action="store_true", default=None, help=argparse.SUPPRESS)
+    add("--resume", action="store_true", default=None, help="keep what an earlier run has done")
     add("--dry-run", action="store_true", help="print the plan and write nothing")
     add("--report", metavar="FILE.json", type=Path, help="save the summary's figures")

@@ -42,14 +42,15 @@ def deployed(command: Command) -> Command:
 
 
 @contextlib.contextmanager
-def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[None]:
+def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[int]:
+    """Gives the number of workers."""
     where, workers = options.get("cluster", "local"), options.get("workers")
     passed_on = _passed_on(arguments)
     if passed_on and where != "local":
         raise InvalidValueError(f"--cluster-option is for a local or MPI cluster, not for {where}.")
     if where == "none":
         say("cluster", "none: this process's threads")
-        yield
+        yield 1
         return
 
     from pipeline.runtime import clusters
@@ -71,7 +72,7 @@ def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[None]:
             f"{kind}, {plural(len(threads), 'worker')}, {plural(sum(threads.values()), 'thread')}",
         )
         say("dashboard", client.dashboard_link)
-        yield
+        yield max(len(threads), 1)
 
 
 def _log_level(arguments: Namespace) -> int:

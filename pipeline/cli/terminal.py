@@ -1,12 +1,14 @@
 """Messages, exit statuses and the progress display."""
 
 import contextlib
+import shlex
 import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sequence
 
-from pipeline.errors import PipelineError, RunError, brief
-from pipeline.runtime.execute import OnProgress
+from pipeline.errors import PipelineError, RunError, brief, redacted
+from pipeline.runtime.saving import OnProgress
 from pipeline.text import duration_text, size_text
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -21,32 +23,43 @@ def status_of(error: BaseException) -> int:
 
 def describe(error: BaseException) -> str:
     if isinstance(error, PipelineError):
-        return str(error)
+        return redacted(str(error))
     path = f": {error.filename}" if isinstance(error, OSError) and error.filename else ""
     return f"{type(error).__name__}: {brief(error)}{path} (--debug shows where)"
 
 
 def say(name: str, text: object) -> None:
-    print(f"{name:<10} {text}", flush=True)
+    print(f"{name:<10} {redacted(str(text))}", flush=True)
+
+
+def show_traceback(error: BaseException) -> None:
+    print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
+def say_how_to_resume(words: Sequence[str]) -> None:
+    command = ["pipeline", *words, *(["--resume"] if "--resume" not in words else [])]
+    print(f"To go on: {shlex.join(map(redacted, command))}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def progress(pixel_bytes: int) -> Iterator[OnProgress]:
     """A bar on a terminal; elsewhere, a plain line now and then. Both go to standard error."""
     started = last_line = time.monotonic()
+    first: dict[str, int] = {}
 
     def figures(done: int, total: int) -> str:
-        if not done:
+        if done == first.setdefault("done", done):  # a resumed job starts with some
             return "starting"
-        rate = done / max(time.monotonic() - started, 1e-6)
+        rate = (done - first["done"]) / max(time.monotonic() - started, 1e-6)
         left = duration_text((total - done) / rate)
         return f"{100 * done // total}%, {size_text(rate * pixel_bytes)}/s, {left} left"
 
     def print_line(done: int, total: int) -> None:
         nonlocal last_line
         now = time.monotonic()
-        if done and (done == total or now - last_line >= _SECONDS_BETWEEN_LINES):
-            print(f"{'progress':<10} {figures(done, total)}", file=sys.stderr, flush=True)
+        text = figures(done, total)
+        if text != "starting" and (done == total or now - last_line >= _SECONDS_BETWEEN_LINES):
+            print(f"{'progress':<10} {text}", file=sys.stderr, flush=True)
             last_line = now
 
     if not sys.stderr.isatty():

@@ -1,5 +1,6 @@
 """What to compute: each step is a recipe over the primitives in `pipeline.ops`."""
 
+from pipeline.filters.calibration import Spacing, in_pixels
 from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
@@ -7,8 +8,8 @@ from pipeline.filters.derivatives import DerivativeMethods
 from pipeline.filters.lowering import lower
 from pipeline.filters.pointwise import PointwiseMethods
 from pipeline.filters.rank import RankMethods
-from pipeline.filters.step import Step, catalogue
-from pipeline.filters.syntax import StepLike, parse_steps
+from pipeline.filters.step import AxesStep, Step, catalogue
+from pipeline.filters.syntax import StepLike, check_count, parse_steps
 
 
 class StepMethods(
@@ -17,4 +18,16 @@ class StepMethods(
     """One method for each step."""
 
 
-__all__ = ["Map", "Step", "StepLike", "StepMethods", "catalogue", "lower", "parse_steps"]
+__all__ = [
+    "AxesStep",
+    "Map",
+    "Spacing",
+    "Step",
+    "StepLike",
+    "StepMethods",
+    "catalogue",
+    "check_count",
+    "in_pixels",
+    "lower",
+    "parse_steps",
+]

@@ -31,7 +31,7 @@ class Unsharp(WindowStep):
     amount: how much of the detail is added.
     """
 
-    sigma: Annotated[PerAxis[float], SIGMA]
+    sigma: Annotated[PerAxis[float | str], SIGMA]
     amount: Annotated[float, number(-1e6, 1e6)] = 1.0
 
     def recipe(self, axes: str) -> list[Op]:
@@ -47,7 +47,7 @@ class SubtractBackground(WindowStep):
     sigma: the blur's standard deviation in pixels; larger than what you want to keep.
     """
 
-    sigma: Annotated[PerAxis[float], SIGMA]
+    sigma: Annotated[PerAxis[float | str], SIGMA]
 
     def recipe(self, axes: str) -> list[Op]:
         blur = tuple(gaussian(self, axes, self.spread("sigma", axes, 0.0)))
@@ -62,7 +62,7 @@ class Bilateral(WindowStep):
     sigma_range: that of a second Gaussian, of the difference in value from the centre pixel.
     """
 
-    sigma: Annotated[PerAxis[float], SIGMA]
+    sigma: Annotated[PerAxis[float | str], SIGMA]
     sigma_range: Annotated[float, number(1e-100, 1e100)]
 
     def recipe(self, axes: str) -> list[Op]:
@@ -84,7 +84,7 @@ class Std(WindowStep):
     size: the box's length in pixels.
     """
 
-    size: Annotated[PerAxis[int], SIZE]
+    size: Annotated[PerAxis[int | str], SIZE]
 
     def recipe(self, axes: str) -> list[Op]:
         lines = {axis: np.full(n, 1 / n) for axis, n in self.spread("size", axes, 1).items()}

@@ -26,7 +26,7 @@ class Gaussian(WindowStep):
     truncate: the window's radius, in sigmas.
     """
 
-    sigma: Annotated[PerAxis[float], SIGMA]
+    sigma: Annotated[PerAxis[float | str], SIGMA]
     _: KW_ONLY
     order: Annotated[PerAxis[int], per_axis(integer(0, 10))] = 0
     truncate: Annotated[float, TRUNCATE] = 4.0
@@ -47,7 +47,7 @@ class Uniform(WindowStep):
     size: the box's length in pixels. An even box has its extra pixel before the centre.
     """
 
-    size: Annotated[PerAxis[int], SIZE] = 3
+    size: Annotated[PerAxis[int | str], SIZE] = 3
 
     def recipe(self, axes: str) -> list[Op]:
         sizes = self.spread("size", axes, 1)

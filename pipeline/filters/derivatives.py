@@ -69,7 +69,7 @@ class Laplace(Signed, WindowStep):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _GaussianDerivatives(Signed, WindowStep):
-    sigma: Annotated[PerAxis[float], SIGMA]
+    sigma: Annotated[PerAxis[float | str], SIGMA]
     _: KW_ONLY
     truncate: Annotated[float, TRUNCATE] = 4.0
 
@@ -114,8 +114,8 @@ class DifferenceOfGaussians(Signed, WindowStep):
     high_sigma: that of the blur that is taken away.
     """
 
-    low_sigma: Annotated[PerAxis[float], SIGMA]
-    high_sigma: Annotated[PerAxis[float], SIGMA]
+    low_sigma: Annotated[PerAxis[float | str], SIGMA]
+    high_sigma: Annotated[PerAxis[float | str], SIGMA]
 
     def recipe(self, axes: str) -> list[Op]:
         sigmas = (self.spread(name, axes, 0.0) for name in ("low_sigma", "high_sigma"))

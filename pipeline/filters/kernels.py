@@ -16,7 +16,7 @@ from pipeline.values import number
 
 Weights = NDArray[np.float64]
 
-SIGMA = per_axis(number(0, MOST_TAPS))
+SIGMA = per_axis(number(0, MOST_TAPS), float)
 TRUNCATE = number(0, 1000)
 MOST_GAIN = 40  # by which a recipe may amplify float32 rounding and still be within 1e-5
 _MOST_WHOLE_TAPS = 25  # up to here, a mask costs no more than its lines would

@@ -26,7 +26,7 @@ def _footprint(value: Any, name: str) -> NDArray[np.bool_]:
     return footprint
 
 
-Size = Annotated[PerAxis[int] | None, SIZE]
+Size = Annotated[PerAxis[int | str] | None, SIZE]
 Footprint = Annotated[ArrayLike | PathLike[str] | None, _footprint]
 
 

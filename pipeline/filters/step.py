@@ -31,6 +31,7 @@ from pipeline.axes import letters, space_of
 from pipeline.dtypes import DType
 from pipeline.errors import InvalidValueError, ParameterNameError, suggest
 from pipeline.ops import MODES, Mode, Op
+from pipeline.units import Length
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -46,22 +47,39 @@ def catalogue() -> Mapping[str, type["Step"]]:
     return _STEPS
 
 
-def per_axis(read: values.Reader) -> values.Reader:
-    """A reader for one value, a list with one for each filtered axis, or values by axis letter."""
+@dataclass(frozen=True)
+class per_axis:
+    """A reader for one value, a list with one for each filtered axis, or values by axis letter.
 
-    def read_each(value: Any, name: str) -> Any:
+    With `from_pixels`, a value can be a physical length. That makes it a value of the usual kind.
+    """
+
+    read: values.Reader
+    from_pixels: Callable[[float], float] | None = None
+
+    def __call__(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             # To YAML, {y:3} with no space is the key "y:3" with no value.
             pairs = (str(k).partition(":")[::2] if v == "" else (k, v) for k, v in value.items())
-            return {str(axis).lower(): read(item, name) for axis, item in pairs}
+            return {str(axis).lower(): self._one(item, name) for axis, item in pairs}
         if values.is_sequence(value):
-            return tuple(read(item, name) for item in value)
-        return read(value, name)
+            return tuple(self._one(item, name) for item in value)
+        return self._one(value, name)
 
-    return read_each
+    def _one(self, value: Any, name: str) -> Any:
+        length = value if isinstance(value, Length) else Length.parse(value)
+        if length is None or self.from_pixels is None:
+            return self.read(value, name)
+        if length.value < 0:
+            raise InvalidValueError(f"{name} cannot be negative, as {length} is.")
+        return length
 
 
-SIZE = per_axis(values.integer(1, MOST_TAPS))
+def _nearest_odd(pixels: float) -> int:
+    return 2 * int(pixels // 2) + 1
+
+
+SIZE = per_axis(values.integer(1, MOST_TAPS), _nearest_odd)
 
 
 def _channels(value: Any, name: str) -> tuple[int, ...]:
@@ -78,7 +96,7 @@ class Step(abc.ABC):
     channels: Annotated[int | Sequence[int] | None, _channels] = None
 
     def __post_init__(self) -> None:
-        for field, read in _readers(type(self)):
+        for field, read in readers(type(self)):
             value = getattr(self, field.name)
             if value is not field.default:
                 object.__setattr__(self, field.name, read(value, f"{self.name}: {field.name}"))
@@ -100,6 +118,16 @@ class Step(abc.ABC):
         )
 
     @classmethod
+    @functools.cache
+    def per_axis_readers(cls) -> dict[str, per_axis]:
+        return {field.name: read for field, read in readers(cls) if isinstance(read, per_axis)}
+
+    @classmethod
+    def check_name(cls, key: str) -> None:
+        if key not in (known := [field.name for field in cls.parameters()]):
+            raise ParameterNameError(f"{cls.name} has no parameter {key!r}. {suggest(key, known)}")
+
+    @classmethod
     def usage(cls, *, shared: bool = True) -> str:
         """The name and parameters, with their defaults."""
         parameters = [
@@ -111,12 +139,8 @@ class Step(abc.ABC):
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:
-        known = [field.name for field in cls.parameters()]
         for key in given:
-            if key not in known:
-                raise ParameterNameError(
-                    f"{cls.name} has no parameter {key!r}. {suggest(key, known)}"
-                )
+            cls.check_name(key)
         for field in cls.parameters():
             if field.default is dataclasses.MISSING and field.name not in given:
                 raise ParameterNameError(
@@ -219,7 +243,7 @@ _SHARED = {field.name for field in dataclasses.fields(WindowStep)}
 
 
 @functools.cache
-def _readers(step: type[Step]) -> list[tuple[dataclasses.Field[Any], values.Reader]]:
+def readers(step: type[Step]) -> list[tuple[dataclasses.Field[Any], values.Reader]]:
     hints = get_type_hints(step, include_extras=True)
     return [(field, hints[field.name].__metadata__[0]) for field in step.parameters()]
 

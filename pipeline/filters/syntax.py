@@ -1,16 +1,18 @@
 """Steps as they are written: `name:key=value,key=value` or `{name: {key: value}}`."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline import values
+from pipeline import values, yaml_text
 from pipeline.errors import InvalidValueError, suggest
 from pipeline.filters.step import Step, catalogue
 
 StepLike = str | Mapping[str, Any]
+MOST_STEPS = 256
 
 # A value ends at a comma that is followed by the next `key=` and is not inside quotes.
 _PAIR = re.compile(
@@ -22,7 +24,18 @@ def parse_steps(steps: StepLike | Iterable[StepLike], base: Path | None = None) 
     """One step or several. A relative path to a weights file starts at `base`."""
     if isinstance(steps, str | Mapping) or not isinstance(steps, Iterable):
         steps = [steps]
-    return tuple(_parse(step, base) for step in steps)
+    written = list(itertools.islice(steps, MOST_STEPS + 1))
+    check_count(len(written))
+    parsed = []
+    for step in written:
+        with yaml_text.blaming(step):
+            parsed.append(_parse(step, base))
+    return tuple(parsed)
+
+
+def check_count(steps: int) -> None:
+    if steps > MOST_STEPS:
+        raise InvalidValueError(f"There are more than {MOST_STEPS} steps, which is the limit.")
 
 
 def _parse(written: object, base: Path | None) -> Step:
@@ -47,6 +60,9 @@ def _parse(written: object, base: Path | None) -> Step:
         given = _keywords(given or "", example)
     if not isinstance(given, Mapping):
         raise InvalidValueError(f"Parameters need their names, as in {example}")
+    for key in given:
+        with yaml_text.blaming(key):
+            step.check_name(str(key).lower())
     keywords = {str(key).lower(): value for key, value in given.items()}
     for key in ("weights", "footprint"):
         if base is not None and isinstance(keywords.get(key), str):
@@ -68,8 +84,6 @@ def _keywords(text: str, example: str) -> Mapping[str, Any]:
         if key in keywords:
             raise InvalidValueError(f"{key} is given twice in {values.shown(text)}.")
         is_plain = not value.startswith(("[", "{", '"', "'"))
-        keywords[key] = (
-            value if is_plain else values.load_yaml(value, f"{key}={values.shown(value)}")
-        )
+        keywords[key] = value if is_plain else yaml_text.load(value, f"{key}={values.shown(value)}")
         rest = rest[pair.end() :]
     return keywords

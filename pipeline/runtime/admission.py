@@ -19,7 +19,7 @@ def admit(client: Any, work: Work, name: str) -> None:
 
 
 def check_access(client: Any, names: Sequence[str], work: Work) -> None:
-    reader = work.reader if work.reader and work.reader.path else None
+    reader = work.reader if work.reader and work.reader.folder else None
     if reader is None and work.writer is None:
         return
     fingerprint = reader.fingerprint() if reader else None
@@ -34,12 +34,12 @@ def check_access(client: Any, names: Sequence[str], work: Work) -> None:
 def _obstacle(reader: Reader | None, fingerprint: str | None, writer: Writer | None) -> str | None:
     try:
         if reader and reader.fingerprint() != fingerprint:
-            return f"finds other pixels in the input {reader.path}"
+            return f"finds other pixels in the input {reader.name}"
     except PipelineError as error:
         return f"cannot see the input. {error}"
     try:
         if writer:
-            writer.check()
+            writer.try_out()
     except PipelineError as error:
         return f"cannot see the output's folder. {error}"
     return None

@@ -12,6 +12,7 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
+import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security
 from distributed.system import MEMORY_LIMIT
@@ -69,6 +70,7 @@ def start(
         )
     if tls.is_set_up(tls.ROLES, options.get("security")):
         options = {"protocol": "tls", **options}
+    _wait_for_restarts()
     reason = "the cluster was started for the CPU"
     if device != "cpu":
         try:
@@ -158,7 +160,8 @@ def gpu_cluster(
     try:
         from dask_cuda import LocalCUDACluster
 
-        cluster = LocalCUDACluster(entries, **{**_private(options), **defaults, **options})
+        settings = {**_private(options), **defaults, **options}
+        cluster = LocalCUDACluster(entries, **settings)
     except (TypeError, ValueError) as error:
         raise InvalidValueError(f"dask-cuda refuses these options: {brief(error)}") from error
     except Exception as error:
@@ -200,6 +203,13 @@ def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> L
         return LocalCluster(**settings)
     except TypeError as error:
         raise InvalidValueError(f"A CPU cluster refuses these options: {brief(error)}") from error
+
+
+def _wait_for_restarts() -> None:
+    """By default, Dask gives a worker up for good if it takes over 15 s to come back."""
+    key = "distributed.deploy.lost-worker-timeout"
+    if dask.config.get(key) == "15s":
+        dask.config.set({key: "120s"})
 
 
 def dashboard_address() -> str:

@@ -10,12 +10,25 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, Protocol
 
-from pipeline.errors import PipelineError, RunError
+from pipeline.errors import ClusterError, PipelineError, brief
 from pipeline.runtime import gpus, helpers
 
 _BETWEEN_ROLL_CALLS = 0.5  # seconds
-_TO_STOP = 3
+_TO_STOP, _TO_RESTART, WAIT_FOR_A_WORKER = 3, 30, 60
 _quiet = threading.Lock()
+
+
+class Vigil:
+    """Ends a job that has had no worker for too long."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def check(self, workers: int) -> None:
+        if workers:
+            self._last = time.monotonic()
+        elif time.monotonic() - self._last > WAIT_FOR_A_WORKER:
+            raise ClusterError(f"The cluster had no usable worker for {WAIT_FOR_A_WORKER} s.")
 
 
 class Crew(Protocol):
@@ -29,6 +42,9 @@ class Crew(Protocol):
         """The result, on its way to this process."""
 
     def cancel(self, tasks: Iterable[Any]) -> None: ...
+
+    def drop_broken(self, workers: set[str]) -> bool:
+        """Whether the CUDA context of one of these is broken. Such a one gets no more tasks."""
 
     def close(self, stop: bool) -> None:
         """`stop` ends the tasks that are running, too."""
@@ -61,6 +77,14 @@ class Threads:
     def cancel(self, tasks: Iterable[Any]) -> None:
         for task in tasks:
             task.cancel()
+
+    def drop_broken(self, workers: set[str]) -> bool:
+        if any(gpus.is_broken(gpus.number(name)) for name in workers):
+            raise ClusterError(
+                "The CUDA context is broken, and only a new process can make another. "
+                "On a cluster, the worker would have been restarted."
+            )
+        return False
 
     def close(self, stop: bool) -> None:
         if stop:
@@ -97,7 +121,7 @@ class Cluster:
 
     def _call_roll(self) -> None:
         if self._client.status != "running":
-            raise RunError("The connection to the scheduler was lost.")
+            raise ClusterError("The connection to the scheduler was lost.")
         present = set(self._client.nthreads())
         self._fit = [name for name in self._fit if name in present]
         for name in present - self._seen:
@@ -121,6 +145,25 @@ class Cluster:
     def cancel(self, tasks: Iterable[Any]) -> None:
         with contextlib.suppress(Exception):  # the cluster may be what failed
             self._client.cancel(list(tasks))
+
+    def drop_broken(self, workers: set[str]) -> bool:
+        """Only a new process can make a new context, so the worker's nanny restarts it."""
+        if not workers <= set(self._fit):
+            return True
+        replies = self._client.run(gpus.is_broken, workers=list(workers), on_error="return")
+        broken = [name for name in workers if replies.get(name) is not False]
+        for name in broken:
+            self._fit.remove(name)
+            self._examiner.submit(self._restart, name)
+        return bool(broken)
+
+    def _restart(self, name: str) -> None:
+        try:
+            self._client.restart_workers([name], timeout=_TO_RESTART)
+            self._seen.discard(name)  # it may come back at the same address
+        except Exception as error:
+            text = f"Worker {name} has a broken CUDA context and was not restarted: {brief(error)}"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def close(self, stop: bool) -> None:
         self._examiner.shutdown(wait=False, cancel_futures=True)

@@ -1,6 +1,7 @@
 """Jobs on a Dask array. Only Dask knows what its blocks share, so it runs each window whole."""
 
 import contextlib
+import queue
 from collections.abc import Callable
 from typing import Any
 
@@ -48,13 +49,21 @@ def _on_threads(lazy: Any, threads: int, on_tile: OnTile) -> None:
 
 
 def _on_cluster(lazy: Any, client: Any, on_tile: OnTile) -> None:
-    from distributed import as_completed, futures_of
+    from distributed import futures_of
 
+    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
     pending = {future.key: future for future in futures_of(client.persist(lazy))}
+    vigil = crews.Vigil()
+    for key, future in pending.items():
+        future.add_done_callback(lambda _, key=key: ended.put(key))
     try:
-        for future in as_completed(list(pending.values()), loop=client.loop):
-            on_tile(future.result())
-            pending.pop(future.key).release()
+        while pending:
+            try:
+                key = ended.get(timeout=1)
+                on_tile(pending[key].result(timeout=crews.WAIT_FOR_A_WORKER * 10))
+                pending.pop(key).release()
+            except queue.Empty:
+                vigil.check(len(client.nthreads()))
     finally:
         if pending:
             with contextlib.suppress(Exception):  # the cluster may be what failed

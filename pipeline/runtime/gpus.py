@@ -123,6 +123,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, DeviceMemoryError) or (isinstance(error, MemoryError) and named)
 
 
+def is_broken(gpu: int | None = None) -> bool:
+    """Whether a fault, such as a bad address or an ECC error, has left the context unusable."""
+    import cupy
+
+    try:
+        cupy.cuda.Device(gpu).synchronize()
+    except Exception:
+        return True
+    return False
+
+
 def free_unused(gpu: int) -> None:
     """Give back what a failed attempt held."""
     import cupy

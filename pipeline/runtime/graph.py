@@ -40,6 +40,10 @@ class Window:
             own = (every[at] for every, at in zip(grid.lengths, slices(indices), strict=True))
             yield cls(tuple(span.start for span in first), Grid(tuple(own)), outer, plan.halo)
 
+    @property
+    def box(self) -> Box:
+        return _moved(whole(tuple(map(sum, self.tiles.lengths))), self.corner)
+
     @cached_property
     def depth(self) -> Shape:
         return tuple(h * (n > 1) for h, n in zip(self.halo, self.tiles.counts, strict=True))

@@ -1,6 +1,8 @@
 """Hand out a job's tiles a few at a time, so that nothing grows with the image."""
 
 import functools
+import math
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -10,19 +12,23 @@ from typing import Any
 
 from pipeline.backends import gather
 from pipeline.dtypes import Array
-from pipeline.errors import RunError
-from pipeline.geometry import Box, box_text, ceil_div, slices, whole
+from pipeline.errors import RunError, brief
+from pipeline.geometry import Box, box_text, slices, whole
 from pipeline.plan import Plan
+from pipeline.regions import Region
 from pipeline.runtime import gpus
-from pipeline.runtime.crews import Crew
+from pipeline.runtime.crews import Crew, Vigil
 from pipeline.runtime.graph import Window
 from pipeline.runtime.joining import Front
 from pipeline.runtime.work import Receipt, Work
 from pipeline.storage import Source
 
 _PATIENCE = 0.25  # seconds between looks at the workers
-_WAIT_FOR_A_WORKER = 120
 _MOST_LOSSES = 3  # of the worker that has one and the same tile
+
+# Tiles in work on each worker, of all the jobs that this process runs side by side.
+_load: Counter[str] = Counter()
+_counting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -32,12 +38,16 @@ class _Running:
     task: Any
     others: set[str] | None  # those it gets faces from; None if it does not go through map_overlap
 
+    @property
+    def involved(self) -> set[str]:
+        return {self.worker, *(self.others or ())}
+
 
 class Sweep:
-    """`out` is where results go if they can be put there directly.
+    """`out` is where results go if they can be put there directly. What is `done` is left out.
 
-    A tile that cannot keep to the overlap route, because a worker has left, GPU memory has run out
-    or an idle worker takes it over, reads its own halo instead.
+    A tile that cannot keep to the overlap route, because a worker has left, GPU memory has run out,
+    an idle worker takes it over or a part of it is done, reads its own halo instead.
     """
 
     def __init__(
@@ -48,12 +58,13 @@ class Sweep:
         crew: Crew,
         on_tile: Callable[[Receipt], None],
         out: Array | None = None,
+        done: Region | None = None,
     ) -> None:
         self._source, self._work, self._crew = source, work, crew
-        self._on_tile, self._out = on_tile, out
+        self._on_tile, self._out, self._done = on_tile, out, done or Region()
         self._label = "filter-and-write" if work.writer else "filter"
-        self._windows = Window.all_of(plan)
-        self._unstarted = plan.tiles
+        self._windows = (each for each in Window.all_of(plan) if self._done.missing(each.box))
+        self._unstarted = plan.tiles * (1 - self._done.size / max(math.prod(plan.shape), 1))
         self._fronts: list[Front] = []
         self._workers: list[str] = []
         self._running: dict[futures.Future[Receipt], _Running] = {}
@@ -98,10 +109,9 @@ class Sweep:
         lanes = self._work.setting.lanes
         if len(self._workers) > 1 and self._work.setting.route != "overlap":
             # Or the first worker to come free would take all the last tiles.
-            lanes = min(lanes, max(ceil_div(self._unstarted, len(self._workers)), 1))
-        return sorted(
-            (name for name in self._workers if self._busy[name] < lanes), key=self._busy.__getitem__
-        )
+            lanes = min(lanes, max(math.ceil(self._unstarted / len(self._workers)), 1))
+        free = (name for name in self._workers if self._busy[name] < lanes)
+        return sorted(free, key=lambda name: (self._busy[name], _load[name]))
 
     def _open_windows(self) -> None:
         setting = self._work.setting
@@ -112,6 +122,10 @@ class Sweep:
 
     def _start_next(self, front: Front) -> bool:
         box, holder = front.window.tile(front.todo[0]), front.holder(front.todo[0])
+        if (missing := self._done.missing(box)) != [box]:
+            self._again += missing
+            front.advance()
+            return True
         if not (free := [name for name in self._free() if holder in (name, None)]):
             return False
         alone = self._work.setting.route != "overlap" or self.gave_up_overlap
@@ -133,7 +147,8 @@ class Sweep:
         front = max(self._fronts, key=lambda each: len(each.todo))
         if len(front.todo) <= self._busy[idle[0]] + 1:
             return False
-        self._start_alone(front.window.tile(front.todo.pop()), idle[0])
+        for box in self._done.missing(front.window.tile(front.todo.pop())):
+            self._start_alone(box, idle[0])
         return True
 
     def _start_alone(self, box: Box, worker: str) -> None:
@@ -156,11 +171,16 @@ class Sweep:
 
     def _watch(self, running: _Running) -> None:
         self._running[self._crew.fetch(running.task)] = running
-        self._busy[running.worker] += 1
+        self._count(running.worker, 1)
+
+    def _count(self, worker: str, change: int) -> None:
+        self._busy[worker] += change
+        with _counting:
+            _load[worker] += change
 
     def _forget(self, fetching: futures.Future[Receipt]) -> _Running:
         running = self._running.pop(fetching)
-        self._busy[running.worker] -= 1
+        self._count(running.worker, -1)
         return running
 
     def _cancel(self, which: list[futures.Future[Receipt]]) -> list[_Running]:
@@ -173,7 +193,7 @@ class Sweep:
 
     def _collect(self) -> None:
         done, _ = futures.wait(self._running, _PATIENCE, futures.FIRST_COMPLETED)
-        for fetching in done:
+        for fetching in sorted(done, key=lambda each: each.exception() is not None):
             each = self._forget(fetching)
             try:
                 receipt = fetching.result()
@@ -182,10 +202,16 @@ class Sweep:
                     self._lost(each)
                 elif each.others is not None and gpus.is_out_of_memory(error):
                     self._give_up_overlap(each)
+                elif self._on_gpus and self._crew.drop_broken(each.involved):
+                    self._lost(each, f"Its CUDA context broke: {brief(error)}")
                 else:
                     raise
             else:
                 self._on_tile(receipt)
+
+    @property
+    def _on_gpus(self) -> bool:
+        return self._work.device == "gpu"
 
     def _give_up_overlap(self, each: _Running) -> None:
         """Blocks that wait on the GPU cannot be cut up. A tile that reads its own halo can."""
@@ -195,16 +221,13 @@ class Sweep:
         self._again.append(each.box)
 
     def _look_at_workers(self) -> None:
-        deadline = time.monotonic() + _WAIT_FOR_A_WORKER
+        vigil = Vigil()
         while not (present := list(self._crew.workers())):
-            if time.monotonic() > deadline:
-                raise RunError(f"The cluster had no usable worker for {_WAIT_FOR_A_WORKER} s.")
+            vigil.check(0)
             time.sleep(_PATIENCE)
         if gone := set(self._workers) - set(present):
             stranded = [
-                fetching
-                for fetching, each in self._running.items()
-                if gone & {each.worker, *(each.others or ())}
+                fetching for fetching, each in self._running.items() if gone & each.involved
             ]
             for each in self._cancel(stranded):
                 self._lost(each)
@@ -212,12 +235,12 @@ class Sweep:
                 front.keep_only(present)
         self._workers = present
 
-    def _lost(self, each: _Running) -> None:
+    def _lost(self, each: _Running, cause: str = "") -> None:
         self._losses[each.box] += 1
         if self._losses[each.box] > _MOST_LOSSES:
             raise RunError(
                 f"The worker with the tile {box_text(each.box)} was lost {_MOST_LOSSES + 1} times, "
-                f"last {each.worker}. If it ran out of memory, set a lower memory budget."
+                f"last {each.worker}. {cause or 'If it ran out of memory, lower --memory.'}"
             )
         self._again.append(each.box)
 

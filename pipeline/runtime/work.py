@@ -55,6 +55,7 @@ class Receipt(NamedTuple):
     figures: dict[str, float]  # what the worker's meter has summed since its last receipt
     split: bool  # whether the tile was taken in smaller ones, for want of GPU memory
     pixels: Array | None  # the result, if there was no place for it
+    written: int = 0  # a digest of the files
 
 
 class _Shared:
@@ -72,7 +73,7 @@ class _Shared:
 _lock = threading.Lock()
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=256)
 def _shared(job: str, gpu: int | None, lanes: int) -> _Shared:
     return _Shared(lanes)
 
@@ -145,8 +146,9 @@ class Work:
                     if halvings != shared.halvings:
                         continue
                     try:
-                        counts = self._attempt(gpu, box, portion, block, held, out)
-                        return Receipt(box, counts, shared.meter.take(), halvings > 0, returned)
+                        counts, written = self._attempt(gpu, box, portion, block, held, out)
+                        figures = shared.meter.take()
+                        return Receipt(box, counts, figures, halvings > 0, returned, written)
                     except MemoryError as error:
                         if gpu is None or not gpus.is_out_of_memory(error):
                             raise
@@ -166,7 +168,7 @@ class Work:
         block: Array | None,
         held: Box,
         out: Array | None,
-    ) -> Counts:
+    ) -> tuple[Counts, int]:
         shared = self._shared(gpu)
         site, counts = self._site(gpu, shared), list[Counts]()
         with self.writer.tile() if self.writer else contextlib.nullcontext() as writer:
@@ -174,7 +176,7 @@ class Work:
                 target = writer or out[slices(within(each, box))]  # type: ignore[index]
                 with self._jobs(gpu) as jobs:
                     counts += self._parts(site, shared, each, block, held, target, jobs)
-        return Counts.total(counts)
+        return Counts.total(counts), writer.digest if writer else 0
 
     def _parts(
         self,

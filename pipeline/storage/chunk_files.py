@@ -1,18 +1,17 @@
-"""A Zarr array on a file system, as its files: which holds what, and how it is encoded."""
+"""A Zarr array as its files: which holds what, and how it is encoded."""
 
-import hashlib
-import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pipeline.dtypes import Array, DType
 from pipeline.geometry import Box, Shape, ceil_div, cell_index, cut_at_multiples, folded
-from pipeline.storage.codecs import BYTE_CODECS, Codecs, numcodecs_config
-from pipeline.storage.files import File, is_missing
+from pipeline.storage.codecs import BYTE_CODECS, Codecs, most_encoded, numcodecs_config
+from pipeline.storage.folders import File, Folder
 
 NO_CHUNK = 2**64 - 1  # in a shard's index
 _INDEX_CODECS = Codecs([{"id": "crc32c"}])
@@ -20,9 +19,9 @@ _INDEX_CODECS = Codecs([{"id": "crc32c"}])
 
 @dataclass(frozen=True, eq=False)
 class ChunkFiles:
-    folder: Path
-    metadata: str  # the name of the file
-    description: str  # a digest of that file, less what has no bearing on pixels
+    """A file's number is its place in the grid of files, counted in C order."""
+
+    folder: Folder
     shape: Shape
     dtype: DType
     chunks: Shape
@@ -32,15 +31,12 @@ class ChunkFiles:
     codecs: Codecs | None  # None if only zarr-python can decode the files
 
     @classmethod
-    def of(cls, array: Any, folder: Path) -> "ChunkFiles":
+    def of(cls, array: Any, folder: Folder) -> "ChunkFiles":
         """From an array that zarr-python has opened, and so has found valid."""
         first = array.metadata.encode_chunk_key((0,))
         separator = array.metadata.encode_chunk_key((0, 0))[len(first)]
-        metadata = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         return cls(
             folder,
-            metadata,
-            _description(folder / metadata),
             array.shape,
             array.dtype.newbyteorder("="),
             tuple(max(length, 1) for length in array.chunks),
@@ -54,24 +50,44 @@ class ChunkFiles:
     def unit(self) -> Shape:
         return self.shards or self.chunks
 
-    def path(self, cell: Box) -> str:
+    @cached_property
+    def counts(self) -> Shape:
+        return tuple(map(ceil_div, self.shape, self.unit))
+
+    @cached_property
+    def most_bytes(self) -> int:
+        """Of an encoded chunk."""
+        return most_encoded(math.prod(self.chunks) * self.dtype.itemsize)
+
+    def key(self, cell: Box) -> str:
         """The file that holds the first pixel of `cell`; with fewer axes, its folder."""
         prefix, separator = self.keys
-        index = cell_index(cell, self.unit[: len(cell)])
-        return f"{self.folder}/{prefix}{separator.join(map(str, index))}"
+        return prefix + separator.join(map(str, cell_index(cell, self.unit[: len(cell)])))
+
+    def number_of(self, key: str) -> int | None:
+        """None if `key` is not one of the files."""
+        prefix, separator = self.keys
+        indices, number = key[len(prefix) :].split(separator), 0
+        if not key.startswith(prefix) or len(indices) != len(self.shape):
+            return None
+        for index, count in zip(indices, self.counts, strict=True):
+            if not index.isdecimal() or str(int(index)) != index or int(index) >= count:
+                return None
+            number = number * count + int(index)
+        return number
+
+    def cell(self, number: int) -> Box:
+        """The pixels of a file."""
+        places = zip(np.unravel_index(number, self.counts), self.unit, self.shape, strict=True)
+        return tuple(range(n)[int(index) * step :][:step] for index, step, n in places)
 
     def maybe_stored(self, box: Box, known: Box = ()) -> Iterator[Box]:
         """`box` cut into files, less those whose folder is missing."""
         if len(known) == len(box):
             yield known
-        elif not (known and self.keys[1] == "/" and is_missing(self.path(known))):
+        elif not known or self.keys[1] != "/" or (self.folder / self.key(known)).exists():
             for span in cut_at_multiples(box[len(known)], self.unit[len(known)]):
                 yield from self.maybe_stored(box, (*known, span))
-
-    def check(self) -> None:
-        """Where the array is not to be seen, every chunk would pass for absent."""
-        if _description(self.folder / self.metadata) != self.description:
-            raise ValueError("it is not the array that was opened; open it again")
 
     def new_index(self) -> Array:
         """For each chunk of a shard, its offset and length."""
@@ -84,18 +100,14 @@ class ChunkFiles:
     def read_index(self, shard: File) -> Array:
         index = self.new_index()
         size = index.nbytes + 4
+        if shard.size < size:
+            raise ValueError("it is too short for a shard")
         _INDEX_CODECS.decode(shard.read(shard.size - size, size), index)
         return index
 
     @staticmethod
     def encode_index(index: Array) -> Any:
         return _INDEX_CODECS.encode(index)
-
-
-def _description(metadata: Path) -> str:
-    stated = json.loads(metadata.read_bytes())
-    stated.pop("attributes", None)
-    return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
 
 
 def _plain_codecs(array: Any) -> Codecs | None:

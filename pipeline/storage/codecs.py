@@ -1,7 +1,8 @@
 """The codecs that turn bytes into bytes, called through numcodecs with no copy in between."""
 
 import struct
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -48,41 +49,89 @@ class Codecs:
         return data
 
     def decode(self, data: Any, chunk: Array) -> None:
-        """Fill the contiguous array `chunk`. Data of any other size is an error."""
+        """Fill the contiguous array `chunk`.
+
+        Data of any other size is an error, which is found before it takes much more memory.
+        """
         target = chunk.reshape(-1).view(np.uint8)
-        for codec in reversed(self._codecs):
-            stated = (
-                _STATED_SIZES[codec.codec_id](data) if codec.codec_id in _STATED_SIZES else None
-            )
-            if stated == len(target) and codec is self._codecs[0]:
-                codec.decode(data, target)  # given less, it would fill a part and not say so
+        for number, codec in reversed(list(enumerate(self._codecs))):
+            most, kind = most_encoded(len(target)) if number else len(target), codec.codec_id
+            stated = _STATED_SIZES[kind](data) if kind in _STATED_SIZES else None
+            if stated is not None and stated > most:
+                raise ValueError(f"it holds {stated:,} bytes, where a chunk has {len(target):,}")
+            if number == 0 and (stated == most or (kind == "zstd" and stated is None)):
+                codec.decode(data, target)  # told of less, it would fill a part and not say so
                 return
-            data = codec.decode(data)
+            data = _unpacked(codec, data, most) if kind in _STREAMS else codec.decode(data)
         data = np.frombuffer(data, np.uint8)
         if len(data) != len(target):
             raise ValueError(f"it holds {len(data):,} bytes, where a chunk has {len(target):,}")
         np.copyto(target, data)
 
 
+def most_encoded(size: int) -> int:
+    """No codec makes so many bytes any longer than this."""
+    return size + size // 4 + 2**16
+
+
+def _unpacked(codec: Any, data: Any, most: int) -> bytes:
+    """By a codec that does not state the size. Several streams may follow each other."""
+    found = b""
+    while len(data) or not found:
+        stream = _STREAMS[codec.codec_id](codec)
+        found += stream.decompress(data, most + 1 - len(found))
+        if len(found) > most:
+            raise ValueError(f"it holds over {most:,} bytes, which is more than a chunk")
+        if not stream.eof:
+            raise ValueError("it is cut short")
+        data = stream.unused_data.lstrip(b"\0")
+    return found
+
+
+def _lzma_stream(codec: Any) -> Any:
+    import lzma
+
+    return lzma.LZMADecompressor(codec.format, filters=codec.filters if codec.format == 3 else None)
+
+
+def _bz2_stream(codec: Any) -> Any:
+    import bz2
+
+    return bz2.BZ2Decompressor()
+
+
 def _zstd_size(data: Any) -> int | None:
     """The decoded size that the first frame states, if it does (RFC 8878, section 3.1.1.1)."""
     header = bytes(data[:18])
-    if len(header) < 18 or header[:4] != _ZSTD_MAGIC or header[4] < 0x80:
-        return None  # frames under 64 kB too
-    flags = header[4]
-    start = 5 + (not flags & 0x20) + (0, 1, 2, 4)[flags & 3]
-    return int.from_bytes(header[start : start + (1 << (flags >> 6))], "little")
+    if len(header) < 6 or header[:4] != _ZSTD_MAGIC:
+        raise ValueError("it is not zstd")
+    if (flags := header[4]) < 0x20:
+        return None
+    start, length = 5 + (not flags & 0x20) + (0, 1, 2, 4)[flags & 3], 1 << (flags >> 6)
+    return int.from_bytes(header[start : start + length], "little") + 256 * (length == 2)
 
 
 def _blosc_size(data: Any) -> int:
     """Blosc trusts its header, and would read past the end of a torn file."""
+    if len(data) < _BLOSC_HEADER.size:
+        raise ValueError(f"it is cut short: {len(data)} bytes")
     decoded, encoded = _BLOSC_HEADER.unpack_from(data)
     if encoded > len(data):
         raise ValueError(f"it is cut short: {len(data):,} bytes of {encoded:,}")
     return int(decoded)
 
 
-_STATED_SIZES = {"blosc": _blosc_size, "zstd": _zstd_size}
+_STATED_SIZES: Mapping[str, Callable[[Any], int | None]] = {
+    "blosc": _blosc_size,
+    "zstd": _zstd_size,
+    "lz4": lambda data: int.from_bytes(bytes(data[:4]), "little"),
+}
+_STREAMS: Mapping[str, Callable[[Any], Any]] = {
+    "gzip": lambda codec: zlib.decompressobj(31),
+    "zlib": lambda codec: zlib.decompressobj(),
+    "bz2": _bz2_stream,
+    "lzma": _lzma_stream,
+}
 
 
 def encoder_bytes(config: Mapping[str, Any], chunk: int) -> int:

@@ -5,23 +5,24 @@ what limits a worker; Python's file objects make twice the calls.
 """
 
 import contextlib
+import ctypes
+import errno
 import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from pipeline.errors import brief
-
 _BINARY = getattr(os, "O_BINARY", 0)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-class File:
+class LocalFile:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._place = descriptor, 0
         self.size = os.fstat(descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
-        if offset < 0 or offset + length > self.size:
-            raise ValueError("it is too short for a shard with this index")
         if offset != self._place:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
         data = os.read(self._descriptor, length)
@@ -32,30 +33,32 @@ class File:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[File | None]:
-    """None if there is no such file. An error while it is open gets its name."""
+def opened(path: str) -> Iterator[LocalFile | None]:
+    """None if there is no such file. A link that leads nowhere is a lost file, and an error."""
     descriptor = None
     try:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             descriptor = os.open(path, os.O_RDONLY | _BINARY)
-        yield None if descriptor is None else File(descriptor)
-    except Exception as error:
-        raise ValueError(f"{path}: {brief(error)}") from error
+        except FileNotFoundError:
+            if not is_missing(path):
+                raise ValueError("it is a link to a file that does not exist") from None
+        yield None if descriptor is None else LocalFile(descriptor)
     finally:
         if descriptor is not None:
             os.close(descriptor)
 
 
 def is_missing(path: str) -> bool:
-    """Unlike `os.path.exists`, this does not take a lack of permission for absence."""
+    """Unlike `os.path.lexists`, this does not take a lack of permission for absence."""
     try:
-        os.stat(path)  # noqa: PTH116
+        os.lstat(path)
     except FileNotFoundError:
         return True
     return False
 
 
-def write(path: str, data: Any, offset: int = 0) -> None:
+def write(path: str, data: Any, offset: int = 0, *, sync: bool = False) -> None:
+    """With `sync`, the whole file is on the disk when this returns."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
     try:
         if offset:
@@ -63,5 +66,32 @@ def write(path: str, data: Any, offset: int = 0) -> None:
         rest = memoryview(data).cast("B")
         while rest:
             rest = rest[os.write(descriptor, rest) :]
+        if sync:
+            _sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_folder(path: str | Path) -> None:
+    """Put the names in a folder on the disk."""
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that has no such call
+            raise
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two names in one step. False if that failed, as it does where the system cannot."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
+    return swap is not None and swap(*names, _RENAME_EXCHANGE) == 0

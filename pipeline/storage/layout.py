@@ -126,13 +126,7 @@ def output_layout(
             inner = tuple(map(_largest_divisor, outer, inner))
         if any(shard % chunk for shard, chunk in zip(outer, inner, strict=True)):
             raise InvalidValueError(f"shards {outer} must be whole multiples of chunks {inner}.")
-    if math.prod(inner) * dtype.itemsize > _MOST_CHUNK_BYTES:
-        raise InvalidValueError(f"A chunk of {inner} {dtype} is over 2 GiB. Set smaller chunks.")
-    if outer and math.prod(outer) // math.prod(inner) > _MOST_CHUNKS_IN_A_SHARD:
-        raise InvalidValueError(
-            f"A shard of {outer} would hold over {_MOST_CHUNKS_IN_A_SHARD:,} chunks of {inner}. "
-            "Set smaller shards or larger chunks."
-        )
+    check_limits(inner, outer, dtype, "Set smaller {}.")
 
     zarr_format = 3 if outer else layout.zarr_format
     if codec is not None:
@@ -152,6 +146,19 @@ def output_layout(
         compressors=tuple(_for_dtype(each, dtype) for each in compressors),
         **_fill(layout, zarr_format, dtype),
     )
+
+
+def check_limits(chunks: Shape, shards: Shape | None, dtype: DType, fix: str) -> None:
+    """`fix` has a gap for the word chunks or shards."""
+    if math.prod(chunks) * dtype.itemsize > _MOST_CHUNK_BYTES:
+        raise InvalidValueError(
+            f"A chunk of {chunks} {dtype} is over 2 GiB. {fix.format('chunks')}"
+        )
+    if shards and math.prod(shards) // math.prod(chunks) > _MOST_CHUNKS_IN_A_SHARD:
+        raise InvalidValueError(
+            f"A shard of {shards} has over {_MOST_CHUNKS_IN_A_SHARD:,} chunks of {chunks}. "
+            f"{fix.format('shards')}"
+        )
 
 
 def _default_chunks(shape: Shape, axes: str) -> Shape:
@@ -191,7 +198,7 @@ def _compressors(codec: object, zarr_format: int) -> tuple[Mapping[str, Any], ..
         return ({"id": name, **settings},)
     if name == "zstd":
         settings["checksum"] = False
-    return ({"name": name, "configuration": settings},)
+    return {"name": name, "configuration": settings}, {"name": "crc32c"}
 
 
 def _suits_any_dtype(codec: Mapping[str, Any]) -> bool:

@@ -1,200 +1,153 @@
-"""Writing a Zarr array so that nothing is lost: beside its place first, then renamed into it."""
+"""A place to save to, checked against everything that saving there could harm."""
 
 import contextlib
-import json
 import os
 import re
-import shutil
-import uuid
-import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
-from pipeline.dtypes import DType
-from pipeline.errors import (
-    AccessError,
-    InvalidValueError,
-    OutputExistsError,
-    PipelineError,
-    StoreError,
-    brief,
-)
-from pipeline.geometry import Shape
-from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.layout import Layout
-from pipeline.storage.writer import Writer
-from pipeline.storage.zarr_input import as_local_path
+from pipeline.errors import AccessError, InvalidValueError, OutputExistsError
+from pipeline.storage import metadata
+from pipeline.storage.faults import naming
+from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.places import Place, locate
+from pipeline.storage.workspaces import RECORD, Workspace
 
 # Beside its chunks, an array's folder holds its metadata and what file browsers leave behind.
-_OWN_NAMES = ("zarr.json", ".zarray", ".zattrs")
+WEIGHTS_FILE = re.compile(r"weights-[0-9a-f]{16}\.npy")
+_OWN = re.compile(
+    rf"zarr\.json|\.zarray|\.zattrs|{WEIGHTS_FILE.pattern}|(.*/)?(\.DS_Store|Thumbs\.db)"
+)
+_ANY_CHUNK = re.compile(r"(c/)?\d+([./]\d+)*")
 _LONGEST_NAME = 255
-_LITTER = (".DS_Store", "Thumbs.db")
 
 
 class Output:
-    """A place to save to, checked against everything that saving there could harm."""
-
-    def __init__(
-        self, place: str | os.PathLike[str], inputs: Sequence[Path], *, overwrite: bool
-    ) -> None:
-        self.shown = as_local_path(place)
-        self.path = Path(os.path.realpath(self.shown))
-        self._overwrite = overwrite
-        try:
+    def __init__(self, place: Place, inputs: Sequence[Folder], *, overwrite: bool) -> None:
+        self.shown = locate(place)
+        self.folder = self.shown.resolved()
+        self.overwrite, self._inputs = overwrite, inputs
+        with self._naming():
             for source in inputs:
                 self.check_apart_from(source)
-            name = self.shown.name.lower()
-            if not name.endswith(".zarr") or name.endswith(".ome.zarr"):
-                raise InvalidValueError(
-                    f"Cannot write {self.shown}: only a plain Zarr array is supported so far. "
-                    "End the name in .zarr (not .ome.zarr)."
-                )
-            self._check_place()
-        except PipelineError:
-            raise
-        except OSError as error:
-            raise AccessError(f"Cannot write {self.shown}: {brief(error)}.") from error
+        name = self.shown.name.lower()
+        if not name.endswith(".zarr") or name.endswith(".ome.zarr"):
+            raise InvalidValueError(
+                f"Cannot write {self.shown}: only a plain Zarr array is supported so far. "
+                "End the name in .zarr (not .ome.zarr)."
+            )
+        if len(os.fsencode(self.folder.name)) > _LONGEST_NAME:
+            raise InvalidValueError(f"The output's name is too long: over {_LONGEST_NAME} bytes.")
+        self.workspace = Workspace.of(self.folder)
 
-    def check_apart_from(self, source: Path) -> None:
-        real = Path(os.path.realpath(source))
-        if _within(real, self.path):
-            relation = "is" if _within(self.path, real) else "holds"
-        elif _within(self.path, real):
+    def check_apart_from(self, source: Folder) -> None:
+        real = source.resolved()
+        if _within(real, self.folder):
+            relation = "is" if _within(self.folder, real) else "holds"
+        elif _within(self.folder, real):
             relation = "is inside"
+        elif _within(real, Workspace.of(self.folder).folder):
+            relation = "would keep its unfinished work around"
         else:
             return
         raise InvalidValueError(
             f"The output {self.shown} {relation} the input {source}. Choose another path."
         )
 
-    def _check_place(self) -> None:
-        if os.path.lexists(self.path):
-            if not self._overwrite:
-                raise OutputExistsError(
-                    f"The output {self.shown} exists. Choose another path, or use --overwrite "
-                    "(overwrite=True in Python, overwrite: true in a job file)."
-                )
-            if objection := _why_not_replaceable(self.path):
-                raise OutputExistsError(
-                    f"Will not overwrite {self.shown}: {objection}. Move it away yourself."
-                )
-        if len(os.fsencode(self.path.name)) > _LONGEST_NAME:
-            raise InvalidValueError(f"The output's name is too long: over {_LONGEST_NAME} bytes.")
-        folder = next(parent for parent in self.path.parents if os.path.lexists(parent))
+    def check(self) -> None:
+        """Refuse unless the place is free, or may be made so."""
+        with self._naming():
+            if isinstance(self.folder, Disk):
+                self._check_parent(self.folder)
+            self.workspace.check()
+            taken = self.folder.exists()
+            if taken and not self._is_unfinished():
+                if not self.overwrite:
+                    raise OutputExistsError(
+                        f"The output {self.shown} exists. Choose another path, or use --overwrite "
+                        "(overwrite=True in Python, overwrite: true in a job file)."
+                    )
+                self._check_replaceable(_chunk_key(self.folder))
+            elif taken:
+                self._check_replaceable(_ANY_CHUNK)
+            if taken or self.workspace.folder.exists():
+                self._check_links()
+
+    def _is_unfinished(self) -> bool:
+        """Whether what is in the place is a job's work so far."""
+        workspace = self.workspace
+        return (
+            workspace.array == self.folder
+            and metadata.attributes(self.folder) is None
+            and metadata.document(workspace.folder, RECORD) is not None
+        )
+
+    def _check_parent(self, place: Disk) -> None:
+        folder = next(parent for parent in place.path.parents if os.path.lexists(parent))
         if not folder.is_dir():
             raise AccessError(f"Cannot write {self.shown}: {folder} is not a folder.")
         if not os.access(folder, os.W_OK | os.X_OK):
             raise AccessError(f"Cannot write {self.shown}: no permission to write in {folder}.")
+        if os.path.ismount(place.path):
+            raise AccessError(
+                f"Cannot write {self.shown}: it is a mount point. Name a place in it."
+            )
 
-    @contextlib.contextmanager
-    def writing(self, shape: Shape, dtype: DType, layout: Layout) -> Iterator[Writer]:
-        """The array takes its place if the body ends well, and is removed if not."""
-        folder, scratch = self._beside("partial"), self._beside("scratch")
-        try:
-            array = self._create(folder, scratch, shape, dtype, layout)
-            yield Writer(ChunkFiles.of(array, folder), scratch, self.shown)
-        except BaseException:
-            self._discard(scratch)
-            self._discard(folder)
-            raise
-        self._discard(scratch)
-        try:
-            self._check_place()  # again: the job may have run for hours
-            self._swap_in(folder)
-        except OSError as error:
-            raise StoreError(
-                f"The finished result is in {folder}, but could not be moved: {brief(error)}"
-            ) from error
+    def _check_replaceable(self, chunk_key: re.Pattern[str] | None) -> None:
+        """Only an empty folder, or a Zarr array with nothing else in it, may be replaced."""
+        objection = None
+        if isinstance(self.folder, Disk) and not self.folder.path.is_dir():
+            objection = "it is a file, not a Zarr array"
+        for key in () if objection else _contents(self.folder):
+            if chunk_key is None:
+                objection = "it is not a Zarr array"
+            elif not (_OWN.fullmatch(key) or chunk_key.fullmatch(key)):
+                objection = f"it also holds {key}"
+            if objection:
+                break
+        if objection:
+            raise OutputExistsError(
+                f"Will not overwrite {self.shown}: {objection}. Move it away yourself."
+            )
 
-    def _beside(self, purpose: str) -> Path:
-        return self.path.with_name(f".{self.path.name[:48]}.{uuid.uuid4().hex[:8]}.{purpose}")
+    def _check_links(self) -> None:
+        """An input may consist of links to the files that are about to be replaced."""
+        for source in self._inputs:
+            for target in source.link_targets():
+                self.check_apart_from(target)
 
-    def _discard(self, folder: Path) -> None:
-        """Dask cannot interrupt a task. One that is still writing fails once the name is gone."""
-        with contextlib.suppress(OSError):
-            folder = folder.rename(self._beside("old"))
-        shutil.rmtree(folder, ignore_errors=True)
-
-    def _create(
-        self, folder: Path, scratch: Path, shape: Shape, dtype: DType, layout: Layout
-    ) -> Any:
-        import zarr
-
-        v2 = layout.zarr_format == 2
-        compressors: Any = layout.compressors
-        if v2:
-            import numcodecs
-
-            compressors = [numcodecs.get_codec(dict(codec)) for codec in compressors]
-        keys: Any = {"name": "v2" if v2 else "default", "separator": layout.separator}
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about codecs that the input already uses
-                scratch.mkdir(parents=True)
-                return zarr.create_array(
-                    folder,
-                    shape=shape,
-                    dtype=dtype,
-                    chunks=layout.chunks,
-                    shards=layout.shards,
-                    compressors=compressors or None,
-                    filters=None,
-                    fill_value=layout.fill_value if v2 else layout.fill_value or 0,
-                    zarr_format=layout.zarr_format,
-                    attributes=dict(layout.attributes),
-                    chunk_key_encoding=keys,
-                    dimension_names=None if v2 else layout.dimension_names,
-                )
-        except OSError as error:
-            raise AccessError(f"Cannot write {self.shown}: {brief(error)}.") from error
-
-    def _swap_in(self, folder: Path) -> None:
-        old = self._beside("old")
-        try:
-            if self.path.exists():
-                self.path.rename(old)
-            folder.rename(self.path)
-        finally:
-            if old.exists() and not self.path.exists():
-                old.rename(self.path)
-        shutil.rmtree(old, ignore_errors=True)
+    def _naming(self) -> contextlib.AbstractContextManager[None]:
+        return naming(AccessError, "write", self.shown)
 
 
-def _within(path: Path, folder: Path) -> bool:
+def _within(inner: Folder, outer: Folder) -> bool:
     """By identity too, for disks that ignore letter case and for folders mounted twice."""
-    if path.is_relative_to(folder):
+    if outer in inner.lineage():
         return True
-    places = (path, *path.parents) if folder.exists() else ()
-    return any(place.exists() and place.samefile(folder) for place in places)
+    if not (isinstance(inner, Disk) and isinstance(outer, Disk) and outer.path.exists()):
+        return False
+    places = inner.path, *inner.path.parents
+    return any(place.exists() and place.samefile(outer.path) for place in places)
 
 
-def _why_not_replaceable(path: Path) -> str | None:
-    """Only an empty folder, or a Zarr array with nothing else in it, may be replaced."""
-    if not path.is_dir():
-        return "it is a file, not a Zarr array"
-    if not any(path.iterdir()):
-        return None
-    chunk_key = _chunk_key(path)
-    if chunk_key is None:
-        return "it is not a Zarr array"
-    for parent, _, files in os.walk(path):
-        for name in files:
-            key = Path(parent, name).relative_to(path).as_posix()
-            if not (key in _OWN_NAMES or name in _LITTER or chunk_key.fullmatch(key)):
-                return f"it also holds {key}"
-    return None
+def _contents(folder: Folder) -> Iterator[str]:
+    """The keys of the files and the links."""
+    if not isinstance(folder, Disk):
+        yield from (entry.key for entry in folder.entries())
+        return
+    for key, found in folder.walk():
+        if not (found.is_dir(follow_symlinks=False) and os.access(found, os.R_OK | os.X_OK)):
+            yield key
 
 
-def _chunk_key(path: Path) -> re.Pattern[str] | None:
-    """What the chunks of the array at `path` are called; None if there is no array."""
-    for name in ("zarr.json", ".zarray"):
-        with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-            metadata = json.loads((path / name).read_bytes())
-            keys = metadata.get("chunk_key_encoding", {})
+def _chunk_key(folder: Folder) -> re.Pattern[str] | None:
+    """What the chunks of the array in `folder` are called; None if there is no array."""
+    for name in metadata.OPENING:
+        with contextlib.suppress(TypeError, LookupError, AttributeError):
+            stated = metadata.document(folder, name) or {}
+            keys = stated.get("chunk_key_encoding", {})
             prefix = ["c"] if keys.get("name") == "default" else []
-            stated = keys.get("configuration", {}).get("separator")
-            separator = stated or metadata.get("dimension_separator") or ("/" if prefix else ".")
-            parts = prefix + [r"\d+"] * len(metadata["shape"])
+            chosen = keys.get("configuration", {}).get("separator")
+            separator = chosen or stated.get("dimension_separator") or ("/" if prefix else ".")
+            parts = prefix + [r"\d+"] * len(stated["shape"])
             return re.compile(re.escape(separator).join(parts) or "0")
     return None

@@ -2,128 +2,129 @@
 
 import contextlib
 import hashlib
+import json
 import math
-import warnings
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.dtypes import Array
-from pipeline.errors import StoreError, brief
-from pipeline.geometry import (
-    Box,
-    Shape,
-    box_text,
-    ceil_div,
-    cells,
-    folded,
-    slices,
-    within,
-)
-from pipeline.storage import zarr_input
+from pipeline.errors import ReadError, redacted
+from pipeline.geometry import Box, Shape, box_text, ceil_div, cells, folded, slices, within
+from pipeline.storage import metadata
 from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
-from pipeline.storage.files import File, opened
+from pipeline.storage.faults import may_pass, naming, patiently
+from pipeline.storage.folders import Disk, Folder, within_limit
+from pipeline.storage.places import bucket_of, folder_of
 
 _SAMPLES = 8  # files that a fingerprint looks at
 _SAMPLE_BYTES = 4096
 
 
 class Reader:
-    """Common layouts on a file system are read file by file; zarr-python reads the rest.
+    """Common layouts are read file by file; zarr-python reads the rest.
 
-    An array on a file system travels to the workers as its path.
+    An array whose folder is known travels to the workers as that folder.
     """
 
-    def __init__(self, array: Any) -> None:
-        self.path: Path | None = zarr_input.local_path(array)
+    def __init__(self, array: Any, folder: Folder | None = None) -> None:
+        self.folder = folder = folder or folder_of(array)
+        self.home = folder or bucket_of(array)
+        self.name = str(folder or redacted(str(array.store_path)))
         self.shape: Shape = array.shape
         self.dtype = array.dtype.newbyteorder("=")
-        self.chunks: Shape = tuple(max(length, 1) for length in array.chunks)
-        self.fill = 0 if array.fill_value is None else array.fill_value
         self._format = array.metadata.zarr_format
-        self._given, self._files = array, None
-        if self.path and array.ndim:
+        self._given, self.files, self.description = array, None, ""
+        if folder and array.ndim:
             self._given = None
-            with self._naming(""):
+            with self._naming():
                 current = self._open()  # `array` may be older than its files
                 if (current.shape, current.dtype) != (array.shape, array.dtype):
                     raise ValueError("it has changed since it was opened")
-                self._files = ChunkFiles.of(current, self.path)
-                self.chunks = self._files.chunks
-                self.fill = 0 if current.fill_value is None else current.fill_value
+                array, self.description = current, self._describe()
+                self.files = ChunkFiles.of(array, folder)
+        self.chunks: Shape = tuple(max(length, 1) for length in array.chunks)
+        self.fill = 0 if array.fill_value is None else array.fill_value
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_array"}
 
     @property
     def by_zarr(self) -> bool:
-        return self._files is None or self._files.codecs is None
+        return self.files is None or self.files.codecs is None
 
     def check(self) -> None:
         """Fail unless this process sees the array. Without this, a lost one reads as its fill."""
-        if self._files:
-            with self._naming(""):
-                self._files.check()
+        with self._naming():
+            if self.files and patiently(self._describe) != self.description:
+                raise ValueError("it is not the array that was opened; open it again")
 
     def fingerprint(self) -> str:
         """Differs, as a rule, where the same path leads to another array of the same layout."""
         self.check()
-        digest = hashlib.sha256()
-        for step in range(_SAMPLES if self._files and all(self.shape) else 0):
-            assert self._files
+        files, digest = self.files, hashlib.sha256()
+        for step in range(_SAMPLES) if files and all(self.shape) else ():
+            assert files
             corner = ((n - 1) * step // (_SAMPLES - 1) for n in self.shape)
-            path = self._files.path(tuple(range(start, start + 1) for start in corner))
-            with contextlib.suppress(ValueError), opened(path) as file:
-                if file:
-                    digest.update(b"%d" % file.size + file.read(0, min(file.size, _SAMPLE_BYTES)))
+            key = files.key(tuple(range(start, start + 1) for start in corner))
+            with contextlib.suppress(Exception):  # reading the pixels will report it
+                digest.update(patiently(_head, files.folder, key))
         return digest.hexdigest()
 
     def absent(self, box: Box) -> bool:
         """Whether the store is known to hold nothing of `box`, which may wrap around the image."""
-        files = self._files
-        if files is None:
+        files = self.files
+        if files is None or not isinstance(files.folder, Disk):
+            return False  # asking would take as long as reading
+        laps = (folded(lap, self.shape) for lap in cells(box, self.shape))
+        try:
+            return not any(_holds(files, cell) for lap in laps for cell in files.maybe_stored(lap))
+        except Exception:  # reading the pixels will report it
             return False
-        with self._naming(f"{box_text(box)} of "):
-            for lap in cells(box, self.shape):
-                for cell in files.maybe_stored(folded(lap, self.shape)):
-                    with opened(files.path(cell)) as file:
-                        if file is None:
-                            continue
-                        if not (files.shards and files.codecs):
-                            return False
-                        first, last = (files.place(tuple(s[i:] for s in cell)) for i in (0, -1))
-                        places = tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))
-                        if (files.read_index(file)[places] != NO_CHUNK).any():
-                            return False
-        return True
 
     def read(self, box: Box, out: Array) -> int:
         """Put the pixels of `box` in `out`. Returns how many chunks were decoded."""
-        files = self._files
-        with self._naming(f"{box_text(box)} of "):
-            if files is None or files.codecs is None:
-                out[...] = self._array[slices(box)]
-                spans = zip(box, self.chunks, strict=True)
-                return math.prod(ceil_div(span.stop, n) - span.start // n for span, n in spans)
-            decoded, spare = 0, None
-            for cell in cells(box, files.unit):
-                with opened(files.path(cell)) as file:
-                    for part, data in _stored(files, cell, file):
-                        target = out[slices(within(part, box))]
-                        if data is None:
-                            target[...] = self.fill
-                            continue
-                        decoded += 1
-                        if target.shape == files.chunks and target.flags.c_contiguous:
-                            files.codecs.decode(data, target)
-                            continue
-                        spare = np.empty(files.chunks, files.dtype) if spare is None else spare
-                        files.codecs.decode(data, spare)
-                        target[...] = spare[slices(folded(part, files.chunks))]
-            return decoded
+        files = self.files
+        if files is None or files.codecs is None:
+            return self._read_by_zarr(box, out)
+        decoded, spare = 0, list[Array]()
+        for cell in cells(box, files.unit):
+            with naming(ReadError, "read", files.folder, files.key(cell)):
+                decoded += patiently(self._read_file, cell, out[slices(within(cell, box))], spare)
+        return decoded
+
+    def _read_file(self, cell: Box, out: Array, spare: list[Array]) -> int:
+        files, decoded = self.files, 0
+        assert files and files.codecs
+        for part, data in _stored(files, cell):
+            target = out[slices(within(part, cell))]
+            if data is None:
+                target[...] = self.fill
+                continue
+            decoded += 1
+            if target.shape == files.chunks and target.flags.c_contiguous:
+                files.codecs.decode(data, target)
+                continue
+            if not spare:
+                spare.append(np.empty(files.chunks, files.dtype))
+            files.codecs.decode(data, spare[0])
+            target[...] = spare[0][slices(folded(part, files.chunks))]
+        return decoded
+
+    def _read_by_zarr(self, box: Box, out: Array) -> int:
+        with naming(ReadError, f"read {box_text(box)} of", self.name):
+            try:
+                out[...] = patiently(lambda: self._array[slices(box)])
+            except Exception as error:  # zarr-python does not say which file it was
+                if self.files and not may_pass(error):
+                    for cell in cells(box, self.files.unit):
+                        with self._naming(self.files.key(cell)):
+                            self._array[slices(cell)]
+                raise
+        spans = zip(box, self.chunks, strict=True)
+        return math.prod(ceil_div(span.stop, n) - span.start // n for span, n in spans)
 
     @cached_property
     def _array(self) -> Any:
@@ -132,26 +133,52 @@ class Reader:
     def _open(self) -> Any:
         import zarr
 
-        store = zarr.storage.LocalStore(str(self.path), read_only=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about codecs and metadata that a reader cannot change
-            return zarr.open_array(store, mode="r", zarr_format=self._format)
+        assert self.folder
+        with metadata.quietly():
+            return zarr.open_array(self.folder.zarr_store(), mode="r", zarr_format=self._format)
 
-    @contextlib.contextmanager
-    def _naming(self, region: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            where = f"{region}{self.path or 'the input'}"
-            raise StoreError(f"Cannot read {where}: {brief(error)}") from error
+    def _describe(self) -> str:
+        """A digest of the metadata, less what has no bearing on pixels."""
+        assert self.folder
+        stated = metadata.document(self.folder, ".zarray" if self._format == 2 else "zarr.json")
+        if stated is None:
+            raise ValueError("there is no array")
+        stated.pop("attributes", None)
+        return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
+
+    def _naming(self, *key: str) -> contextlib.AbstractContextManager[None]:
+        return naming(ReadError, "read", self.name, *key)
 
 
-def _stored(files: ChunkFiles, cell: Box, file: File | None) -> Iterator[tuple[Box, Any]]:
+def _head(folder: Folder, key: str) -> bytes:
+    with folder.opened(key) as file:
+        return b"%d" % file.size + file.read(0, min(file.size, _SAMPLE_BYTES)) if file else b""
+
+
+def _holds(files: ChunkFiles, cell: Box) -> bool:
+    with files.folder.opened(files.key(cell)) as file:
+        if file is None or not (files.shards and files.codecs):
+            return file is not None
+        first, last = (files.place(tuple(span[end:] for span in cell)) for end in (0, -1))
+        places = tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))
+        return bool((files.read_index(file)[places] != NO_CHUNK).any())
+
+
+def _stored(files: ChunkFiles, cell: Box) -> Iterator[tuple[Box, Any]]:
     """The parts of `cell`, which lies in one file, each with its chunk's bytes or None."""
-    if file is None or not files.shards:
-        yield cell, file and file.read(0, file.size)
+    if not files.shards:
+        yield cell, files.folder.read(files.key(cell), files.most_bytes)
         return
-    index = files.read_index(file)
-    for part in cells(cell, files.chunks):
-        offset, length = index[files.place(part)].tolist()
-        yield part, None if offset == length == NO_CHUNK else file.read(offset, length)
+    with files.folder.opened(files.key(cell)) as file:
+        if file is None:
+            yield cell, None
+            return
+        index = files.read_index(file)
+        for part in cells(cell, files.chunks):
+            offset, length = index[files.place(part)].tolist()
+            if offset == length == NO_CHUNK:
+                yield part, None
+            elif offset + length > file.size:
+                raise ValueError("it is too short for a shard with this index")
+            else:
+                yield part, file.read(offset, within_limit(length, files.most_bytes))

@@ -5,7 +5,6 @@ import io
 import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,12 @@ import numpy as np
 from pipeline import dtypes
 from pipeline.errors import InvalidTypeError, InvalidValueError
 from pipeline.geometry import Box, Grid, Shape, shape_of, slices
-from pipeline.storage import zarr_input
-from pipeline.storage.layout import Layout
+from pipeline.storage import ome, zarr_input
+from pipeline.storage.folders import Folder
+from pipeline.storage.layout import Layout, check_limits
+from pipeline.storage.places import bucket_of, folder_of, locate
 from pipeline.storage.reader import Reader
+from pipeline.units import Length
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -36,6 +38,7 @@ class Source:
     layout: Layout | None = None
     names: tuple[str | None, ...] | None = None
     notes: tuple[str, ...] = ()
+    spacing: tuple[Length | None, ...] | None = None  # of the pixels along each axis
 
     def __post_init__(self) -> None:
         dtypes.supported(self.pixels.dtype, "The image's dtype")
@@ -63,11 +66,11 @@ class Source:
     def reader(self) -> Reader | None:
         return self.pixels if isinstance(self.pixels, Reader) else None
 
-    def paths(self) -> list[Path]:
-        """The places on disk that the pixels come from, as far as can be told."""
+    def folders(self) -> list[Folder]:
+        """The places that the pixels come from, as far as can be told."""
         arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
-        found = [a.path if isinstance(a, Reader) else zarr_input.local_path(a) for a in arrays]
-        return [path for path in found if path is not None]
+        found = [a.home if isinstance(a, Reader) else folder_of(a) or bucket_of(a) for a in arrays]
+        return [folder for folder in found if folder is not None]
 
     def host_arrays(self) -> list[np.ndarray[Any, Any]]:
         """The NumPy arrays that the pixels come from, as far as can be told."""
@@ -107,19 +110,23 @@ def _arrays_in(lazy: Any) -> list[Any]:
 
 
 def open_source(source: Any) -> Source:
-    if isinstance(source, str | os.PathLike):
-        source = zarr_input.open_array(source)
+    folder: Folder | None = None
+    if isinstance(source, str | os.PathLike | Folder):
+        source = zarr_input.open_array(folder := locate(source))
     elif _is_instance(source, "zarr", "Group"):
         zarr_input.refuse_group(source, str(source.store_path))
     if _is_instance(source, "zarr", "Array"):
         dtypes.supported(source.dtype, "The image's dtype")
         zarr_input.check_codecs(source)
         layout = zarr_input.layout_of(source)
-        names = zarr_input.axis_names(source, layout)
-        return Source(Reader(source), layout, names, zarr_input.notes(layout))
+        check_limits(layout.chunks, layout.shards, source.dtype, "Save the input with smaller {}.")
+        reader = Reader(source, folder_of(source) or folder)
+        level = ome.level(reader.folder.resolved()) if reader.folder else None
+        names, spacing = zarr_input.axis_names(layout, level), level.spacing if level else None
+        return Source(reader, layout, names, zarr_input.notes(layout), spacing)
     if is_xarray(source):
         inner = open_source(source.data)
-        return Source(inner.pixels, inner.layout, tuple(map(str, source.dims)))
+        return Source(inner.pixels, inner.layout, tuple(map(str, source.dims)), (), inner.spacing)
     if isinstance(source._meta if is_dask(source) else source, np.ma.MaskedArray):
         raise InvalidTypeError("Masked arrays are not supported yet. Fill the holes first.")
     if is_dask(source):

@@ -1,10 +1,7 @@
 """Writing the chunk files of a new Zarr array."""
 
 import contextlib
-import itertools
-import os
 import threading
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,29 +10,36 @@ from typing import Any
 import numpy as np
 
 from pipeline.dtypes import Array
-from pipeline.errors import StoreError, brief
+from pipeline.errors import StoreError
 from pipeline.geometry import Box, cells, shape_of, slices, whole, within
+from pipeline.storage import listing
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.faults import naming, patiently
 from pipeline.storage.files import write
+from pipeline.storage.folders import Folder
+
+PERMIT = "permit"  # a file in `scratch`, for as long as the job may write
 
 
 @dataclass(frozen=True, eq=False)
 class Writer:
-    """Travels to the workers. Each file is made in `scratch` and renamed into place, so a task
-    that dies or runs twice tears nothing. Neither folder is made anew if it has gone.
+    """Travels to the workers. A file appears whole or not at all, so a task that dies or runs twice
+    tears nothing. On a disk it is made in `scratch`, so nothing appears once that has gone.
     """
 
     files: ChunkFiles
-    scratch: Path
-    shown: Path
+    scratch: Folder
 
     def check(self) -> None:
-        """Fail unless this process can write here."""
-        with self.naming():
-            self.files.check()
-            trial = self.scratch / uuid.uuid4().hex
-            trial.touch()
-            trial.unlink()
+        """Fail unless this process sees the job's folder, and the job is still on."""
+        with naming(StoreError, "write in", self.scratch):
+            if patiently(self.scratch.read, PERMIT, 1) is None:
+                raise ValueError("there is no such folder")
+
+    def try_out(self) -> None:
+        self.check()
+        with naming(StoreError, "write in", self.scratch):
+            patiently(self.scratch.put, "trial", b"1", self.scratch)
 
     def is_fill(self, pixels: Array) -> bool:
         """Whether these pixels need no file. With no fill value, an absent chunk is undefined."""
@@ -47,36 +51,17 @@ class Writer:
 
     @contextlib.contextmanager
     def tile(self) -> Iterator["TileWriter"]:
-        """For the chunks of some whole files. Shards appear when the body has ended well."""
+        """For the chunks of some whole files, which are durable when the body has ended well."""
+        self.check()
         tile = TileWriter(self)
         try:
             yield tile
-            with self.naming():
-                for path, shard in tile.shards.items():
-                    write(shard.temporary, self.files.encode_index(shard.index), shard.size)
-                    self.publish(shard.temporary, path)
+            tile.finish()
         except BaseException:
             for shard in tile.shards.values():
                 with contextlib.suppress(OSError):
                     Path(shard.temporary).unlink()
             raise
-
-    def publish(self, temporary: str, path: str) -> None:
-        try:
-            os.replace(temporary, path)  # noqa: PTH105 (for each chunk, a Path costs too much)
-        except FileNotFoundError:
-            folder = self.files.folder
-            for name in Path(path).relative_to(folder).parts[:-1]:
-                folder /= name
-                folder.mkdir(exist_ok=True)
-            Path(temporary).replace(path)
-
-    @contextlib.contextmanager
-    def naming(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise StoreError(f"Cannot write {self.shown}: {brief(error)}") from error
 
 
 @dataclass
@@ -92,12 +77,8 @@ class TileWriter:
 
     writer: Writer
     shards: dict[str, _Shard] = field(default_factory=dict)
+    _sizes: dict[str, int] = field(default_factory=dict)  # of the files that have been put
     _lock: threading.Lock = field(default_factory=threading.Lock)
-    _name: str = field(default_factory=lambda: uuid.uuid4().hex)
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
-
-    def _temporary(self) -> str:
-        return f"{self.writer.scratch}/{self._name}-{next(self._numbers)}"
 
     def chunks(self, box: Box, pixels: Array) -> Iterator[tuple[Box, Array]]:
         """The chunks that need writing, each contiguous and padded to its full shape."""
@@ -116,22 +97,38 @@ class TileWriter:
         """A chunk through the codecs. If `first` is 1, the first has been applied."""
         codecs = self.writer.files.codecs
         assert codecs is not None, "every layout that an output can get has plain codecs"
-        with self.writer.naming():
-            return codecs.encode(data, first)
+        return codecs.encode(data, first)
 
     def put(self, cell: Box, encoded: Any) -> None:
-        writer, path = self.writer, self.writer.files.path(cell)
-        with writer.naming():
-            if not writer.files.shards:
-                temporary = self._temporary()
-                write(temporary, encoded)
-                writer.publish(temporary, path)
+        files, scratch = self.writer.files, self.writer.scratch
+        key, size = files.key(cell), memoryview(encoded).nbytes
+        with naming(StoreError, "write", files.folder, key):
+            if not files.shards:
+                patiently(files.folder.put, key, encoded, scratch)
+                self._sizes[key] = size
                 return
-            size = memoryview(encoded).nbytes
             with self._lock:
-                if path not in self.shards:
-                    self.shards[path] = _Shard(self._temporary(), writer.files.new_index())
-                shard = self.shards[path]
+                if key not in self.shards:
+                    self.shards[key] = _Shard(scratch.temporary(), files.new_index())
+                shard = self.shards[key]
                 offset, shard.size = shard.size, shard.size + size
-                shard.index[writer.files.place(cell)] = offset, size
-            write(shard.temporary, encoded, offset)
+                shard.index[files.place(cell)] = offset, size
+            patiently(write, shard.temporary, encoded, offset)
+
+    def finish(self) -> None:
+        files = self.writer.files
+        for key, shard in self.shards.items():
+            with naming(StoreError, "write", files.folder, key):
+                index = files.encode_index(shard.index)
+                # Not tried again: after a failed sync, the next reports success for lost data.
+                write(shard.temporary, index, shard.size, sync=True)
+                patiently(files.folder.put_file, key, shard.temporary)
+                self._sizes[key] = shard.size + memoryview(index).nbytes
+        with naming(StoreError, "write in", files.folder):
+            patiently(files.folder.settle, self._sizes)
+
+    @property
+    def digest(self) -> int:
+        """Of the files that were written."""
+        numbers = [self.writer.files.number_of(key) or 0 for key in self._sizes]
+        return listing.digest(numbers, list(self._sizes.values()))

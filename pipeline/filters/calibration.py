@@ -1,0 +1,86 @@
+"""The size of the pixels, and steps in physical units as steps in pixels."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline import values
+from pipeline.axes import space_of
+from pipeline.errors import InvalidValueError, PipelineError
+from pipeline.filters.step import AxesStep, Step, per_axis
+from pipeline.units import Length
+
+Spacing = Mapping[str, Length]  # by axis letter
+
+
+def _spacing(value: object, name: str) -> Length:
+    length = value if isinstance(value, Length) else Length.parse(value)
+    if length is None or length.value <= 0:
+        raise InvalidValueError(
+            f"{name} must be a length with its unit, such as 0.5um, not {values.shown(value)}."
+        )
+    return length
+
+
+def read_spacing(value: Any, name: str) -> Any:
+    """One length, one for each space axis, or lengths by axis. Also as text: "2um,0.5um,0.5um",
+    "2,0.5,0.5um" or "z=2um".
+    """
+    if isinstance(value, str) and re.search(r"[=:]", value):
+        pairs = (re.split(r"[=:]", pair + "=") for pair in value.strip("{} ").split(","))
+        value = {pair[0].strip(): pair[1] for pair in pairs}
+    elif isinstance(value, str) and "," in value:
+        items = value.strip("[]() ").split(",")
+        last = Length.parse(items[-1])
+        numbers = map(values.as_float, items)
+        value = [
+            Length(number, last.exponent) if last and number is not None else item
+            for item, number in zip(items, numbers, strict=True)
+        ]
+    return per_axis(_spacing)(value, name)
+
+
+def by_axis(given: Any, axes: str) -> dict[str, Length]:
+    """What `read_spacing` gave, for an image with these axes."""
+    space = space_of(axes)
+    if isinstance(given, Length):
+        return dict.fromkeys(space, given)
+    if isinstance(given, tuple) and len(given) != len(space):
+        raise InvalidValueError(f"spacing has {len(given)} values, but space is {space!r}.")
+    named = dict(zip(space, given, strict=True)) if isinstance(given, tuple) else dict(given)
+    if strange := named.keys() - set(axes):
+        raise InvalidValueError(f"spacing names {strange.pop()!r}, but the axes are {axes!r}.")
+    return named
+
+
+def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
+    changes: dict[str, Any] = {}
+    for name, reader in step.per_axis_readers().items():
+        value = getattr(step, name)
+        items = value.values() if isinstance(value, dict) else value
+        if not any(isinstance(item, Length) for item in _each(items)):
+            continue
+        assert isinstance(step, AxesStep) and reader.from_pixels
+        try:
+            spread: dict[int, Any] = step.spread(name, axes, None)
+        except PipelineError as error:
+            raise type(error)(f"{step.name}: {error}") from None
+        changes[name] = {}
+        for axis, item in spread.items():
+            letter = axes[axis]
+            if isinstance(item, Length) and letter in spacing:
+                item = reader.from_pixels(min(item / spacing[letter], math.ldexp(1, 60)))
+            elif isinstance(item, Length) and shape[axis] > 1:
+                raise InvalidValueError(
+                    f"{step.name}: {name} is {item}, but the image does not say how large a pixel "
+                    f"is along {letter}. Give that with --spacing (spacing= in Python)."
+                )
+            if isinstance(item, int | float):
+                changes[name][letter] = item
+    return dataclasses.replace(step, **changes) if changes else step
+
+
+def _each(items: Any) -> Any:
+    return [items] if items is None or isinstance(items, int | float | Length) else items

@@ -1,0 +1,301 @@
+"""How an output is made, as JSON: in the record of an unfinished job, and in the output.
+
+docs/failures.md describes the format. Stored copies must stay readable: add to it, and raise
+`VERSION` for any other change.
+"""
+
+import dataclasses
+import datetime
+import functools
+import hashlib
+import io
+import math
+import os
+import platform
+import types
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from pipeline._version import __version__
+from pipeline.dtypes import DType
+from pipeline.errors import InvalidValueError
+from pipeline.filters import AxesStep, Map, Spacing, Step, parse_steps
+from pipeline.storage import Disk, Folder, Layout, Source
+from pipeline.storage.codecs import numcodecs_config
+from pipeline.storage.listing import Listing
+from pipeline.storage.output import WEIGHTS_FILE
+from pipeline.units import Length
+
+ATTRIBUTE, VERSION = "halo_pipeline", 1
+Record = dict[str, Any]
+
+_MOST_INLINE_WEIGHTS = 4096  # more go to a file beside the chunks
+_MOST_WEIGHTS_BYTES = 2**28
+_PACKAGES = "numpy numba dask distributed zarr numcodecs dask-cuda cupy-cuda13x cupy-cuda12x cupy"
+_FIELDS = {"job": str, "steps": list, "axes": str, "input": dict, "output": dict, "device": dict}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides an output, but for the input's pixels and the back end."""
+
+    source: Source
+    stated: Record
+    files: Mapping[str, bytes]  # that go with it
+    why_not_resumable: str | None
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        steps: Sequence[Step],
+        axes: str,
+        spacing: Spacing,
+        dtype: DType,
+        layout: Layout,
+    ) -> "Recipe":
+        files: dict[str, bytes] = {}
+        written = [{step.name: _parameters(step, axes, files)} for step in steps]
+        reader = source.reader
+        stated = {
+            "steps": written,
+            "axes": axes,
+            "spacing": {letter: str(length) for letter, length in spacing.items()},
+            "input": {
+                "path": str(reader.folder.resolved() if reader.folder else reader.name)
+                if reader
+                else None,
+                "shape": list(source.shape),
+                "dtype": source.dtype.name,
+                "metadata": reader.description[:16] if reader else None,
+            },
+            "output": {
+                "dtype": dtype.name,
+                "zarr_format": layout.zarr_format,
+                "chunks": list(layout.chunks),
+                "shards": layout.shards and list(layout.shards),
+                "codecs": [_codec(codec) for codec in layout.compressors or ()],
+            },
+        }
+        obstacle = None
+        if reader is None or reader.files is None:
+            obstacle = "only an input that is the path of a Zarr array can be told from another"
+        elif any(step.get(Map.name, {}).get("digest", "") is None for step in written):
+            obstacle = "a function that cannot be pickled cannot be told from another"
+        return cls(source, stated, files, obstacle)
+
+    def record(self, output: Folder, backend: str, device: str) -> Record:
+        """For a job that starts now."""
+        given, reader = dict(self.stated["input"]), self.source.reader
+        if reader and isinstance(reader.folder, Disk) and isinstance(output, Disk):
+            given["relative"] = _relative(given["path"], output)
+        return {
+            "version": VERSION,
+            "job": uuid.uuid4().hex,
+            "started": now(),
+            **self.stated,
+            "input": given,
+            "device": {"backend": backend, "name": device if backend == "gpu" else "CPU"},
+            "software": _software(),
+        }
+
+    def difference(self, record: Record) -> str | None:
+        """The first way in which `record` is of another job."""
+        was, now = record, self.stated
+        if was["axes"] != now["axes"]:
+            return f"its axes are {was['axes']}, not {now['axes']}"
+        if was["steps"] != now["steps"]:
+            return _other_steps(was["steps"], now["steps"])
+        for key in ("shape", "dtype", "metadata"):
+            if was["input"].get(key) != now["input"][key]:
+                return f"its input, {was['input'].get('path')}, had another {key}"
+        for key, value in now["output"].items():
+            if was["output"].get(key) != value:
+                return f"its layout has {key} {_text(was['output'].get(key))}, not {_text(value)}"
+        return None
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def read(found: object, where: object) -> Record:
+    """Refuses what this release cannot be sure to understand."""
+    version = found.get("version") if isinstance(found, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise InvalidValueError(
+            f"The record of {where} has format version {version}, and this release knows "
+            f"{VERSION}. Upgrade halo-pipeline."
+        )
+    if version != VERSION or not isinstance(found, dict):
+        raise InvalidValueError(f"The record of {where} is damaged: it has no known version.")
+    for key, kind in _FIELDS.items():
+        if not isinstance(found.get(key), kind):
+            raise InvalidValueError(
+                f"The record of {where} is damaged: {key} is not as it must be."
+            )
+    return found
+
+
+def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
+    """None if one of them was the user's function."""
+    if any(Map.name in step for step in record["steps"]):
+        return None
+
+    def restored(value: Any) -> Any:
+        if not (isinstance(value, dict) and WEIGHTS_FILE.fullmatch(str(value.get("file")))):
+            return value
+        data = folder.read(value["file"], _MOST_WEIGHTS_BYTES)
+        if data is None or _weights_name(data) != value["file"]:
+            raise InvalidValueError(f"{folder / value['file']} is missing or damaged.")
+        return np.load(io.BytesIO(data), allow_pickle=False)
+
+    return parse_steps(
+        {name: {key: restored(value) for key, value in given.items()}}
+        for step in record["steps"]
+        for name, given in step.items()
+    )
+
+
+def spacing_of(source: Source) -> tuple[Length | None, ...] | None:
+    """What the input states, as a level of a pyramid or as an output of ours."""
+    found = source.layout.attributes.get(ATTRIBUTE) if source.layout else None
+    try:
+        if source.spacing or found is None or tuple(found["input"]["shape"]) != source.shape:
+            return source.spacing
+        lengths = (Length.parse(found["spacing"].get(letter)) for letter in found["axes"])
+        return tuple(each if each and each.value > 0 else None for each in lengths)
+    except (LookupError, TypeError, AttributeError):
+        return None
+
+
+def stamp(source: Source, listing: Listing) -> str:
+    """Differs if a file of the input has been written, added or removed."""
+    assert source.reader
+    return f"{listing.digest:016x}{source.reader.fingerprint()[:16]}"
+
+
+def changed_input(record: Record, listing: Listing, source: Source) -> str:
+    assert source.reader
+    was, newest = record["input"].get("path"), listing.newest
+    if source.reader.folder and was != str(source.reader.folder.resolved()):
+        return f"its input was {was}, whose files are not those of {source.reader.name}"
+    since = datetime.datetime.fromisoformat(record["started"]).timestamp()
+    if newest and newest.modified >= since:
+        return f"its input has changed: {source.reader.name}/{newest.key} was written since"
+    return f"its input has changed: files of {source.reader.name} were removed or replaced"
+
+
+def _relative(path: str, output: Disk) -> str | None:
+    try:
+        return os.path.relpath(path, output.path.parent).replace(os.sep, "/")
+    except ValueError:  # another drive
+        return None
+
+
+def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any]:
+    """Every parameter that has a value, and those that are for each axis by axis."""
+    given = {field.name: getattr(step, field.name) for field in step.parameters()}
+    if isinstance(step, AxesStep):
+        given["along"] = step.filtered(axes)
+        for name in step.per_axis_readers():
+            if given[name] is not None:
+                spread: dict[int, Any] = step.spread(name, axes, None)
+                given[name] = {axes[a]: item for a, item in spread.items() if item is not None}
+    if isinstance(step, Map):
+        given["function"] = str(getattr(step.function, "__qualname__", "a callable"))
+    stated = {name: _plain(value, files) for name, value in given.items() if value is not None}
+    return stated | {"digest": _digest(step.function)} if isinstance(step, Map) else stated
+
+
+def _plain(value: Any, files: dict[str, bytes]) -> Any:
+    if isinstance(value, np.ndarray) and value.size > _MOST_INLINE_WEIGHTS:
+        stored = io.BytesIO()
+        np.save(stored, value)
+        files[name := _weights_name(stored.getvalue())] = stored.getvalue()
+        return {"file": name}
+    if isinstance(value, np.ndarray):
+        return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
+    if isinstance(value, np.dtype) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _weights_name(data: bytes) -> str:
+    return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.npy"
+
+
+def _codec(codec: Mapping[str, Any]) -> str:
+    config = numcodecs_config(codec)
+    name = "-".join(config[key] for key in ("id", "cname") if key in config)
+    level = config.get("level", config.get("clevel"))
+    return name if level is None else f"{name}:{level}"
+
+
+def _digest(function: Any) -> str | None:
+    """Of its code and what that refers to, wherever in a file or a notebook it stands."""
+    import cloudpickle
+
+    def reduced(pickler: Any, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            constants = [
+                sorted(map(repr, c)) if type(c) is frozenset else c for c in value.co_consts
+            ]
+            return tuple, ((value.co_code, constants, value.co_names),)
+        return cloudpickle.Pickler.reducer_override(pickler, value)
+
+    digest = hashlib.sha256()
+    pickler = type("Digester", (cloudpickle.Pickler,), {"reducer_override": reduced})
+    try:
+        own = [getattr(function, name, None) for name in ("__code__", "__defaults__")]
+        pickler(types.SimpleNamespace(write=digest.update)).dump((function, own))
+    except Exception:
+        return None
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def _software() -> dict[str, str]:
+    found = {"halo-pipeline": __version__, "python": platform.python_version()}
+    for package in _PACKAGES.split():
+        for each in metadata.distributions(name=package):
+            found.setdefault(package, each.version)
+    return found
+
+
+def _other_steps(was: list[Any], now: list[Any]) -> str:
+    names = [[name for step in steps for name in step] for steps in (was, now)]
+    if names[0] == names[1]:
+        for name, old, new in zip(names[0], was, now, strict=True):
+            for key in {**old[name], **new[name]}:
+                before, after = old[name].get(key), new[name].get(key)
+                if before != after:
+                    return f"its steps have {name} with {key} {_text(before)}, not {_text(after)}"
+    return f"its steps are {_text(names[0])}, not {_text(names[1])}"
+
+
+def step_text(step: Mapping[str, Any]) -> str:
+    ((name, given),) = step.items()
+    return " ".join([name, *(f"{key}: {_text(value)};" for key, value in given.items())]).rstrip(
+        ";"
+    )
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}={_text(item)}" for key, item in value.items()]
+    if isinstance(value, list):
+        text = ",".join(map(_text, value)) or "none"
+        return text if len(text) < 80 else f"{text[:77]}..."
+    return f"{value:.15g}" if isinstance(value, float) else str(value).replace("None", "none")
+
+
+def with_record(layout: Layout, record: Record | None) -> Layout:
+    """The input's own record does not describe the output."""
+    kept = {key: value for key, value in layout.attributes.items() if key != ATTRIBUTE}
+    return dataclasses.replace(layout, attributes=kept | ({ATTRIBUTE: record} if record else {}))

@@ -1,0 +1,126 @@
+"""What an earlier job has left at an output, and whether this job may build on it."""
+
+from typing import NamedTuple
+
+from pipeline import provenance
+from pipeline.errors import AccessError, InvalidValueError, OutputExistsError
+from pipeline.provenance import ATTRIBUTE, Recipe, Record
+from pipeline.runtime import ledger
+from pipeline.storage import Output, metadata
+from pipeline.storage.faults import naming
+from pipeline.storage.listing import Listing
+from pipeline.storage.workspaces import RECORD
+
+_START_AGAIN = "--overwrite (overwrite=True in Python)"
+
+
+class Unfinished(NamedTuple):
+    record: Record
+    inputs: Listing
+
+
+def examine(output: Output, recipe: Recipe, resume: bool) -> Record | None:
+    """Refuses a job that may not write there. Returns the output's record if it is done already."""
+    if resume and recipe.why_not_resumable:
+        raise InvalidValueError(f"This job cannot be resumed: {recipe.why_not_resumable}.")
+    with naming(AccessError, "write", output.shown):
+        if resume and (record := _finished(output, recipe)):
+            return record
+        output.check()
+    return None
+
+
+def unfinished(
+    output: Output, recipe: Recipe, resume: bool, backend: str | None
+) -> Unfinished | None:
+    """For the holder of the claim. None if there is no work to keep."""
+    workspace = output.workspace
+    if output.overwrite and not resume:
+        return None
+    if workspace.folder.read(RECORD, metadata.MOST_BYTES) is None:
+        return None
+    record = provenance.read(metadata.document(workspace.folder, RECORD), workspace.folder)
+    journal = list(ledger.lines(workspace))
+    # Between the swap of the two and the end of its job, the array here is the old output.
+    held = metadata.attributes(workspace.array)
+    if not any("boxes" in line for line in journal) or (
+        held is not None and _job_of(held) != record["job"]
+    ):
+        return None
+    if not resume:
+        raise OutputExistsError(
+            f"An unfinished job has left work for {output.shown}. Go on with it by --resume "
+            f"(resume=True in Python), or start again by {_START_AGAIN}."
+        )
+
+    def refusal(difference: str) -> InvalidValueError:
+        return InvalidValueError(
+            f"Cannot resume the job for {output.shown}: {difference}. "
+            f"To start again, leave out --resume and give {_START_AGAIN}."
+        )
+
+    if difference := recipe.difference(record):
+        raise refusal(difference)
+    if backend not in (None, was := record["device"].get("backend")):
+        raise refusal(f"its back end is {was}, not {backend}, so it needs --device {was}")
+    inputs = ledger.input_listing(recipe.source)
+    # After a fault in the input, a change is its repair. The ledger drops what that outdates.
+    latest = next((line for line in journal if "boxes" not in line), {})
+    if "input" in latest and latest["input"] != provenance.stamp(recipe.source, inputs):
+        raise refusal(provenance.changed_input(record, inputs, recipe.source))
+    return Unfinished(record, inputs)
+
+
+def check_unfinished(output: Output, recipe: Recipe, resume: bool) -> None:
+    """Refuses as `unfinished` will, as far as can be told before there are workers."""
+    with naming(AccessError, "write", output.shown):
+        if output.workspace.folder.exists():
+            with output.workspace.claimed():
+                unfinished(output, recipe, resume, None)
+
+
+def tidy(output: Output, record: Record) -> None:
+    """Remove what a job that had just finished `record` did not live to."""
+    workspace = output.workspace
+    with naming(AccessError, "write", output.shown):
+        if workspace.folder.exists():
+            workspace.check()
+            with workspace.claimed():
+                if _pending_job(output) in (None, record["job"]):
+                    workspace.clear()
+
+
+def _finished(output: Output, recipe: Recipe) -> Record | None:
+    attributes = metadata.attributes(output.folder)
+    if attributes is None:
+        return None
+    if output.overwrite and _pending_job(output) not in (None, _job_of(attributes)):
+        return None  # its replacement is under way
+    difference: str | None = "it has no record of how it was made"
+    if ATTRIBUTE in attributes:
+        try:
+            record = provenance.read(attributes[ATTRIBUTE], output.shown)
+        except InvalidValueError:
+            if output.overwrite:
+                return None
+            raise
+        if (difference := recipe.difference(record)) is None:
+            inputs = ledger.input_listing(recipe.source)
+            if record["input"].get("files") == provenance.stamp(recipe.source, inputs):
+                return record
+            difference = provenance.changed_input(record, inputs, recipe.source)
+    if output.overwrite:
+        return None
+    raise OutputExistsError(
+        f"The output {output.shown} exists and is left alone: {difference}. "
+        f"Choose another path, or replace it by {_START_AGAIN}."
+    )
+
+
+def _pending_job(output: Output) -> object:
+    return (metadata.document(output.workspace.folder, RECORD) or {}).get("job")
+
+
+def _job_of(attributes: dict[str, object]) -> object:
+    record = attributes.get(ATTRIBUTE)
+    return record.get("job") if isinstance(record, dict) else None

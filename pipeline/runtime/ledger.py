@@ -1,0 +1,180 @@
+"""What of a job is done, written down as it goes, so that another run can do the rest.
+
+A line of the journal covers the tiles that ended since the line before it, and holds digests of the
+files that they wrote and read. It counts for as long as those files are as they were.
+"""
+
+import contextlib
+import itertools
+import json
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline import provenance
+from pipeline.backends import Counts
+from pipeline.errors import ReadError, StoreError
+from pipeline.geometry import Box
+from pipeline.regions import Region
+from pipeline.runtime.work import Receipt
+from pipeline.stages import Chain
+from pipeline.storage import Source, listing
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.faults import naming, patiently
+from pipeline.storage.listing import Listing
+from pipeline.storage.workspaces import Workspace
+
+Line = dict[str, Any]
+
+# The gap between lines grows with the job's age: they stay few, and a kill costs a small share.
+_SHARE_AT_RISK, _LONGEST_GAP = 1e-3, 10.0
+
+
+def lines(workspace: Workspace) -> Iterator[Line]:
+    """The newest first, less any that is torn."""
+    for line in workspace.journal():
+        check, _, text = line.partition(b" ")
+        if check == b"%08x" % zlib.crc32(text):
+            yield json.loads(text)
+
+
+def input_listing(source: Source, stop: threading.Event | None = None) -> Listing:
+    assert source.reader and source.reader.files
+    files = source.reader.files
+
+    def look() -> Listing:
+        wanted = itertools.takewhile(lambda _: not (stop and stop.is_set()), files.folder.entries())
+        return Listing(files, wanted, stamped=True)
+
+    with naming(ReadError, "read", files.folder):
+        return patiently(look)
+
+
+class Ledger:
+    """`source` is None for a job that cannot be resumed. Its tiles are counted, but not noted."""
+
+    def __init__(
+        self, workspace: Workspace, files: ChunkFiles, chain: Chain, source: Source | None
+    ) -> None:
+        self.done, self.counts = Region(), Counts()  # the region is that of earlier runs only
+        self.stamp: str | None = None  # the input's
+        self.has_work = False  # whether the journal holds any
+        self._workspace, self._files, self._chain, self._source = workspace, files, chain, source
+        self._written = 0  # a digest
+        self._input: Listing | None = None
+        self._pending: list[Receipt] = []
+        self._stirred, self._ending, self._hurry = (threading.Event() for _ in range(3))
+        self._failure: Exception | None = None
+        self._clerk = threading.Thread(target=self._keep, name="pipeline-ledger", daemon=True)
+
+    def take_up(self, inputs: Listing) -> None:
+        """Count what earlier runs have done and still holds, and remove what else they wrote."""
+        self._input, self.has_work, outputs = inputs, True, self._output_listing()
+        for line in lines(self._workspace):
+            boxes = [tuple(itertools.starmap(range, box)) for box in line.get("boxes", ())]
+            if (
+                boxes
+                and all(self.done.missing(box) == [box] for box in boxes)
+                and (line["wrote"], line["read"])
+                == (f"{outputs.digest_of(boxes):x}", self._read_for(boxes))
+            ):
+                for box in boxes:
+                    self.done.add(box)
+                self._count(Counts(*line["counts"]), int(line["wrote"], 16))
+        files = self._files
+        files.folder.remove(files.key(files.cell(n)) for n in outputs.outside(self.done.boxes()))
+
+    def start(self) -> None:
+        if self._source:
+            self._clerk.start()
+
+    def add(self, receipt: Receipt) -> None:
+        """For a tile whose files are durable."""
+        self._count(receipt.counts, receipt.written)
+        if self._source:
+            self._pending.append(receipt)
+            self._stirred.set()
+        if self._failure:
+            raise self._failure
+
+    def finish(self) -> int:
+        """The number of files, once it is sure that they are those that the tiles wrote."""
+        self._end()
+        if self._failure:
+            raise self._failure
+        outputs = self._output_listing()
+        if outputs.digest != self._written:
+            raise StoreError(f"Files in {self._files.folder} were changed while the job ran.")
+        return len(outputs)
+
+    def abandon(self, cause: BaseException) -> None:
+        """Note what is not yet noted, if the store lets us."""
+        self._end(patience=5)
+        if self._source and self.stamp:
+            with contextlib.suppress(StoreError):
+                self._note_pending()
+            with contextlib.suppress(StoreError):
+                if isinstance(cause, ReadError):
+                    self._note({"unreadable": str(cause)})
+
+    def _end(self, patience: float | None = None) -> None:
+        """`patience` is for the listing of a large input."""
+        self._ending.set()
+        self._stirred.set()
+        if self._clerk.is_alive():
+            self._clerk.join(patience)
+            self._hurry.set()
+            self._clerk.join()
+
+    def _keep(self) -> None:
+        assert self._source
+        started = time.monotonic()
+        try:
+            if self._input is None:
+                self._input = input_listing(self._source, self._hurry)
+            if self._hurry.is_set():
+                return
+            stamp = provenance.stamp(self._source, self._input)
+            self._note({"input": stamp})
+            self.stamp = stamp
+            while self._stirred.wait() and not self._ending.is_set():
+                self._stirred.clear()
+                self._note_pending()
+                gap = min((time.monotonic() - started) * _SHARE_AT_RISK, _LONGEST_GAP)
+                if self._ending.wait(max(gap, self._workspace.least_gap)):
+                    return
+        except Exception as error:
+            self._failure = error
+
+    def _note_pending(self) -> None:
+        if receipts := self._pending[:]:
+            boxes = Region(receipt.box for receipt in receipts).boxes()
+            line = {
+                "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
+                "wrote": f"{listing.total(receipt.written for receipt in receipts):x}",
+                "read": self._read_for(boxes),
+                "counts": Counts.total(receipt.counts for receipt in receipts),
+            }
+            self._note(line)
+            del self._pending[: len(receipts)]
+            self.has_work = True
+
+    def _note(self, line: Line) -> None:
+        text = json.dumps(line, separators=(",", ":")).encode()
+        with naming(StoreError, "write in", self._workspace.folder):
+            patiently(self._workspace.append, b"%08x %s" % (zlib.crc32(text), text))
+
+    def _read_for(self, boxes: list[Box]) -> str:
+        assert self._input is not None
+        return f"{self._input.digest_of(map(self._chain.around, boxes)):x}"
+
+    def _count(self, counts: Counts, written: int) -> None:
+        self.counts = Counts.total((self.counts, counts))
+        self._written = listing.total((self._written, written))
+
+    def _output_listing(self) -> Listing:
+        files = self._files
+        with naming(StoreError, "read", files.folder):
+            return patiently(lambda: Listing(files, files.folder.entries(), stamped=False))

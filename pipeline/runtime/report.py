@@ -1,0 +1,49 @@
+"""What a finished job did."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.geometry import Shape
+from pipeline.text import duration_text, plural, shape_text, size_text
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a finished `save` did. Printing it gives a one-line summary."""
+
+    output: str
+    shape: Shape
+    dtype: str
+    device: str
+    workers: int  # none if the output was found finished
+    tiles: int  # that this run filtered
+    seconds: float
+    clipped: int  # results beyond the range of an integer dtype
+    nans: int  # NaN results that an integer dtype stores as 0
+    route: str
+    decodes: float  # input chunks decoded, over the number that the input has room for
+    out_of_gpu_memory: bool  # whether the job had to go on with smaller tiles
+    stage_seconds: dict[str, float]  # summed over all threads of all workers
+    resumed: float  # the share of the pixels that earlier runs had done
+
+    def __str__(self) -> str:
+        if not self.workers:
+            return f"Skipped {self.output}: it was made from this input by these steps."
+        size = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        rate = size * (1 - self.resumed) / self.seconds
+        remarks = [
+            f"; {plural(count, 'pixel')} {fate}"
+            for count, fate in ((self.clipped, "clipped"), (self.nans, "NaN, stored as 0"))
+            if count
+        ]
+        if self.out_of_gpu_memory:
+            remarks.append("; GPU memory ran out, so smaller tiles were used")
+        if self.resumed:
+            remarks.append(f"; resumed at {math.floor(100 * self.resumed)}%")
+        return (
+            f"Wrote {self.output}: {shape_text(self.shape)} {self.dtype} in "
+            f"{duration_text(self.seconds)} ({size_text(rate)}/s) on "
+            f"{plural(self.workers, f'{self.device.upper()} worker')}{''.join(remarks)}"
+        )

@@ -1,0 +1,168 @@
+"""A job that writes an output, from its claim to the finished array."""
+
+import contextlib
+import json
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from pipeline import provenance
+from pipeline.errors import AccessError, InvalidValueError, PipelineError, StoreError, brief
+from pipeline.geometry import ceil_div, shape_of
+from pipeline.plan import Plan
+from pipeline.provenance import Recipe, Record
+from pipeline.runtime import earlier, execute
+from pipeline.runtime.ledger import Ledger
+from pipeline.runtime.meter import DECODED, STAGES
+from pipeline.runtime.report import Report
+from pipeline.runtime.work import Receipt, Work
+from pipeline.storage import Layout, Output, Writer, metadata
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.faults import naming, patiently
+from pipeline.storage.workspaces import RECORD
+
+# Told the pixels done and the pixels in all, at the start and after each tile.
+OnProgress = Callable[[int, int], None]
+
+# A note on whatever ends a job whose work is kept.
+RESUMABLE = "The finished tiles are kept. To go on, save again with resume=True."
+
+
+def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
+    """For an output that is found finished."""
+    if tidy:
+        earlier.tidy(output, record)
+    return Report(
+        output=str(output.shown),
+        shape=tuple(record["input"]["shape"]),
+        dtype=record["output"]["dtype"],
+        device=record["device"].get("backend", ""),
+        workers=0,
+        tiles=0,
+        seconds=0.0,
+        clipped=record.get("clipped", 0),
+        nans=record.get("nans", 0),
+        route="",
+        decodes=0.0,
+        out_of_gpu_memory=False,
+        stage_seconds=dict.fromkeys(STAGES, 0.0),
+        resumed=1.0,
+    )
+
+
+def save(
+    recipe: Recipe,
+    plan: Plan,
+    output: Output,
+    layout: Layout,
+    client: Any,
+    resume: bool,
+    on_progress: OnProgress | None,
+) -> Report:
+    started, workspace, source = time.perf_counter(), output.workspace, recipe.source
+    try:
+        array, _ = metadata.new_array(plan.shape, plan.dtype, provenance.with_record(layout, None))
+    except (TypeError, ValueError) as error:
+        raise InvalidValueError(f"zarr-python refuses the layout: {brief(error)}") from error
+    files = ChunkFiles.of(array, workspace.array)
+    ledger = Ledger(
+        workspace, files, plan._problem.chain, None if recipe.why_not_resumable else source
+    )
+    total, sums, figures = math.prod(plan.shape), Counter[str](), defaultdict[str, float](float)
+
+    def add(receipt: Receipt) -> None:
+        ledger.add(receipt)
+        sums.update(pixels=math.prod(shape_of(receipt.box)), tiles=1, split=receipt.split)
+        for name, amount in receipt.figures.items():
+            figures[name] += amount
+        if on_progress:
+            on_progress(before + sums["pixels"], total)
+
+    with contextlib.ExitStack() as stack:
+        with naming(AccessError, "write", output.shown):
+            stack.enter_context(workspace.claimed())
+            if output.folder.exists():  # another job may have ended since the last look
+                output.check()
+            left = earlier.unfinished(output, recipe, resume, plan.device)
+        ledger.has_work = left is not None
+        stack.push(lambda _, error, __: _abandon(output, ledger, error) if error else None)
+        record = recipe.record(output.folder, plan.device, plan._problem.resources.description)
+        with naming(AccessError, "write", output.shown):
+            record = _begin(output, ledger, record, left)
+        before = ledger.done.size
+        work = Work.of(plan, source.reader, Writer(files, workspace.scratch))
+        execute.admit(plan, work, client)
+        if left is None:
+            with naming(StoreError, "write", output.shown):
+                workspace.make_room()
+        ledger.start()
+        if on_progress:
+            on_progress(before, total)
+        gave_up_overlap = execute.run(source, plan, work, client, add, done=ledger.done)
+        record |= {"files": ledger.finish(), "tile": list(plan.tile), **ledger.counts._asdict()}
+        record |= {"finished": provenance.now(), "input": record["input"] | {"files": ledger.stamp}}
+        _publish(output, plan, provenance.with_record(layout, record), recipe)
+
+    chunks = math.prod(map(ceil_div, plan.shape, plan._problem.read_chunk or ()))
+    return Report(
+        output=str(output.shown),
+        shape=plan.shape,
+        dtype=plan.dtype.name,
+        device=plan.device,
+        workers=plan._problem.resources.workers,
+        tiles=sums["tiles"],
+        seconds=time.perf_counter() - started,
+        clipped=ledger.counts.clipped,
+        nans=ledger.counts.nans,
+        route=plan.route,
+        decodes=figures[DECODED] / max(chunks, 1),
+        out_of_gpu_memory=gave_up_overlap or sums["split"] > 0,
+        stage_seconds={name: figures[name] for name in STAGES},
+        resumed=before / max(total, 1),
+    )
+
+
+def _begin(
+    output: Output, ledger: Ledger, record: Record, left: earlier.Unfinished | None
+) -> Record:
+    workspace = output.workspace
+    if left is None:
+        workspace.clear()
+        workspace.begin()
+        patiently(workspace.folder.write, RECORD, json.dumps(record).encode())
+        return record
+    workspace.begin()
+    workspace.array.remove(metadata.OPENING)
+    ledger.take_up(left.inputs)
+    return record | {key: left.record[key] for key in ("job", "started")}
+
+
+def _publish(output: Output, plan: Plan, layout: Layout, recipe: Recipe) -> None:
+    _, documents = metadata.new_array(plan.shape, plan.dtype, layout)
+    with naming(StoreError, "write", output.shown):
+        output.workspace.complete({**recipe.files, **documents})
+    try:
+        if output.workspace.array != output.folder:
+            output.check()  # again: the job may have run for hours
+        output.workspace.publish()
+    except OSError as error:
+        raise StoreError(
+            f"The finished result is in {output.workspace.array}, but could not be put in its "
+            f"place: {error if isinstance(error, PipelineError) else brief(error)}"
+        ) from error
+
+
+def _abandon(output: Output, ledger: Ledger, error: BaseException) -> None:
+    workspace = output.workspace
+    with contextlib.suppress(Exception):  # the store may be what failed
+        workspace.check_claim()
+        workspace.end()
+    ledger.abandon(error)
+    if ledger.has_work:
+        error.add_note(RESUMABLE)
+    elif not workspace.is_complete:
+        with contextlib.suppress(Exception):
+            workspace.check_claim()
+            workspace.clear()

@@ -1,0 +1,203 @@
+"""A place where files live, on a disk or in an object store. A key is a path within it."""
+
+import abc
+import contextlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from pipeline.storage import files
+
+_DEEPEST = 34  # folders below an array; links could go round in a circle
+
+
+class File(Protocol):
+    size: int
+
+    def read(self, offset: int, length: int) -> bytes: ...
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    stamp: int  # changes when the file is written again
+    modified: float  # seconds since 1970
+
+
+class Folder(abc.ABC):
+    """Travels to the workers. Its text holds no credentials."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def resolved(self) -> "Folder":
+        """The same place by a name that holds in any process, with no links in it."""
+
+    @abc.abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
+
+    @property
+    @abc.abstractmethod
+    def parent(self) -> "Folder":
+        """The topmost is its own."""
+
+    @abc.abstractmethod
+    def zarr_store(self) -> Any:
+        """For zarr-python to read from."""
+
+    @abc.abstractmethod
+    def exists(self) -> bool: ...
+
+    @abc.abstractmethod
+    def opened(self, key: str) -> AbstractContextManager[File | None]:
+        """None if there is no such file."""
+
+    def read(self, key: str, most: int) -> bytes | None:
+        with self.opened(key) as file:
+            return file.read(0, within_limit(file.size, most)) if file else None
+
+    @abc.abstractmethod
+    def entries(self) -> Iterator[Entry]:
+        """Every file, however deep, as far as there is permission to look."""
+
+    @abc.abstractmethod
+    def temporary(self) -> str:
+        """A new name on a local disk, from which `put_file` can move a file near here."""
+
+    @abc.abstractmethod
+    def put(self, key: str, data: Any, scratch: "Folder") -> None:
+        """The file appears whole or not at all. It outlasts a power cut once it is settled."""
+
+    @abc.abstractmethod
+    def put_file(self, key: str, temporary: str) -> None: ...
+
+    @abc.abstractmethod
+    def settle(self, keys: Iterable[str]) -> None: ...
+
+    @abc.abstractmethod
+    def remove(self, keys: Iterable[str]) -> None: ...
+
+    def write(self, key: str, data: Any) -> None:
+        self.put(key, data, self)
+        self.settle([key])
+
+    def link_targets(self) -> Iterator["Folder"]:
+        """Where the links in it lead."""
+        return iter(())
+
+    def lineage(self) -> Iterator["Folder"]:
+        """This, and each folder that it is in."""
+        yield self
+        if self.parent != self:
+            yield from self.parent.lineage()
+
+
+def within_limit(size: int, most: int) -> int:
+    if size > most:
+        raise ValueError(f"it is over {most:,} bytes, the most that such a file can have")
+    return size
+
+
+@dataclass(frozen=True)
+class Disk(Folder):
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "Disk":
+        return Disk(self.path / name)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> "Disk":
+        return Disk(self.path.parent)
+
+    def resolved(self) -> "Disk":
+        return Disk(Path(os.path.realpath(self.path)))
+
+    def zarr_store(self) -> Any:
+        import zarr
+
+        return zarr.storage.LocalStore(self.path.absolute(), read_only=True)
+
+    def exists(self) -> bool:
+        try:
+            return not files.is_missing(str(self.path))
+        except NotADirectoryError:
+            return False
+
+    def opened(self, key: str) -> AbstractContextManager[File | None]:
+        return files.opened(f"{self.path}/{key}")
+
+    def entries(self) -> Iterator[Entry]:
+        for key, found in self.walk():
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                if not found.is_dir():
+                    about = found.stat()
+                    yield Entry(key, about.st_size, about.st_mtime_ns, about.st_mtime)
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+        """Files, folders and links. It follows links, as a reader would."""
+        gone = FileNotFoundError, PermissionError, NotADirectoryError
+        with contextlib.suppress(*gone), os.scandir(f"{self.path}/{prefix}") as listing:
+            for found in listing:
+                yield prefix + found.name, found
+                if found.is_dir() and prefix.count("/") < _DEEPEST and not _leads_back(found):
+                    yield from self.walk(f"{prefix}{found.name}/")
+
+    def link_targets(self) -> Iterator["Disk"]:
+        return ((self / key).resolved() for key, found in self.walk() if found.is_symlink())
+
+    def temporary(self) -> str:
+        return f"{self.path}/tmp-{uuid.uuid4().hex}"
+
+    def put(self, key: str, data: Any, scratch: Folder) -> None:
+        temporary = scratch.temporary()
+        try:
+            files.write(temporary, data, sync=True)
+            self.put_file(key, temporary)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                Path(temporary).unlink()
+            raise
+
+    def put_file(self, key: str, temporary: str) -> None:
+        """This folder itself is not made anew if it has gone."""
+        try:
+            os.replace(temporary, f"{self.path}/{key}")  # noqa: PTH105 (a Path costs too much)
+        except FileNotFoundError:
+            folder = self.path
+            for name in key.split("/")[:-1]:
+                folder /= name
+                folder.mkdir(exist_ok=True)
+            Path(temporary).replace(self.path / key)
+
+    def settle(self, keys: Iterable[str]) -> None:
+        folders = set()
+        for key in keys:
+            while key:
+                key = key.rpartition("/")[0]
+                folders.add(key)
+        for folder in folders:
+            files.sync_folder(f"{self.path}/{folder}")
+
+    def remove(self, keys: Iterable[str]) -> None:
+        keys = list(keys)
+        for key in keys:
+            (self.path / key).unlink(missing_ok=True)
+        self.settle(keys)
+
+
+def _leads_back(found: os.DirEntry[str]) -> bool:
+    here = Path(found.path)
+    return found.is_symlink() and here.parent.resolve().is_relative_to(here.resolve())

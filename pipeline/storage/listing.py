@@ -1,0 +1,90 @@
+"""Which chunk files an array has, in sums that tell whether those of a region have changed."""
+
+import array
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.geometry import Box, ceil_div, cells, folded
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.folders import Entry
+
+_WRAP = 2**64
+
+
+def total(digests: Iterable[int]) -> int:
+    """The digest of the files of several digests."""
+    return sum(digests) % _WRAP
+
+
+def digest(numbers: Sequence[int], sizes: Sequence[int]) -> int:
+    """Of these files, as an unstamped listing would give it."""
+    return int(_terms(numbers, sizes, [0] * len(sizes)).sum())
+
+
+def _terms(*columns: Any) -> NDArray[np.uint64]:
+    """A hash of each row, by SplitMix64. Stored records hold sums of these, so it cannot change."""
+    state = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        state += np.asarray(column, np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return state
+
+
+class Listing:
+    """A file counts by its place and size, and if `stamped` also by when it was written."""
+
+    def __init__(self, files: ChunkFiles, entries: Iterable[Entry], *, stamped: bool) -> None:
+        self._files = files
+        self.newest: Entry | None = None
+        numbers, sizes, stamps = (array.array("Q") for _ in range(3))
+        for entry in entries:
+            if (number := files.number_of(entry.key)) is not None:
+                numbers.append(number)
+                sizes.append(entry.size)
+                stamps.append(entry.stamp % _WRAP if stamped else 0)
+                if self.newest is None or entry.modified > self.newest.modified:
+                    self.newest = entry
+        order = np.argsort(numbers)
+        self.numbers = np.asarray(numbers, np.int64)[order]
+        self._sums = np.zeros(len(order) + 1, np.uint64)
+        np.cumsum(_terms(numbers, sizes, stamps)[order], out=self._sums[1:])
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def digest(self) -> int:
+        return int(self._sums[-1])
+
+    def digest_of(self, boxes: Iterable[Box]) -> int:
+        """Of the files that these touch. A box may wrap around the image."""
+        runs = (self._runs(box) for box in boxes)
+        return total(int((self._sums[stop] - self._sums[start]).sum()) for start, stop in runs)
+
+    def outside(self, boxes: Iterable[Box]) -> list[int]:
+        """The numbers of the files that none of these touches."""
+        steps = np.zeros(len(self) + 1, np.int64)
+        for start, stop in map(self._runs, boxes):
+            np.add.at(steps, start, 1)
+            np.add.at(steps, stop, -1)
+        return list(self.numbers[np.cumsum(steps)[:-1] == 0].tolist())
+
+    def _runs(self, box: Box) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Where each row of the files that `box` touches starts and stops among `numbers`."""
+        shape, unit, counts = self._files.shape, self._files.unit, self._files.counts
+        starts, stops = [], []
+        for lap in cells(box, shape):
+            spans = zip(folded(lap, shape), unit, strict=True)
+            *outer, last = (range(s.start // step, ceil_div(s.stop, step)) for s, step in spans)
+            rows = np.zeros(1, np.int64)
+            for axis, span in enumerate(outer):
+                offsets = np.arange(span.start, span.stop) * math.prod(counts[axis + 1 :])
+                rows = np.add.outer(rows, offsets).ravel()
+            starts.append(np.searchsorted(self.numbers, rows + last.start))
+            stops.append(np.searchsorted(self.numbers, rows + last.stop))
+        return np.concatenate(starts), np.concatenate(stops)

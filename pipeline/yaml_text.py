@@ -1,0 +1,128 @@
+"""YAML as dicts, lists and strings, within limits, and with the line of each.
+
+Every scalar stays text, for the readers of `values`: YAML 1.1 takes 1e-3 for a word, 010 for eight
+and `no` for false. No other object is built, so no text can run code.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from pipeline.errors import InvalidValueError, PipelineError, brief
+
+MOST_DEPTH = 32
+MOST_VALUES = 2**20  # with each alias counted as what it stands for
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_PLAIN_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
+
+
+class _Text(str):
+    line = 0
+
+
+class _List(list[Any]):
+    line = 0
+
+
+class _Dict(dict[str, Any]):
+    line = 0
+
+
+def line_of(value: object) -> int | None:
+    """Of a loaded value, or of an error that was blamed on one."""
+    return getattr(value, "line", None) or None
+
+
+@contextlib.contextmanager
+def blaming(value: object) -> Iterator[None]:
+    """An error in here gets the line of `value`, unless it has a nearer one."""
+    try:
+        yield
+    except PipelineError as error:
+        vars(error)["line"] = line_of(error) or line_of(value)
+        raise
+
+
+def load(text: str, what: str) -> Any:
+    builder = _Builder(yaml.parse(text, _LOADER), lines="\n" in text)
+    try:
+        return builder.document()
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark or error.problem_mark
+        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
+        tabs = " Indent with spaces, not tabs." if re.search(r"(?m)^ *\t", text) else ""
+        raise InvalidValueError(f"Cannot read {what}{line}: {error.problem}.{tabs}") from error
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise InvalidValueError(f"Cannot read {what}: {brief(error)}.") from error
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any], lines: bool) -> None:
+        self._events, self._lines = events, lines
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # with their values and their depth
+        self._values = self._deepest = 0
+
+    def document(self) -> Any:
+        found = None
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                if (value := self._node(event, 0)) and found:
+                    raise _fault("a second document starts here", event)
+                found = found or value
+        return found
+
+    def _node(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise _fault(f"*{event.anchor} is no known alias; put a pattern in quotes", event)
+            value, size, height = self._anchors[event.anchor]
+            self._count(size, depth + height, event)
+            return value
+        if event.tag and not _PLAIN_TAG.fullmatch(event.tag):
+            raise _fault(f"the tag {event.tag[:80]} is not allowed", event)
+        before, deepest, self._deepest = self._values, self._deepest, depth
+        self._count(1, depth, event)
+        if isinstance(event, yaml.ScalarEvent):
+            value = _Text(event.value)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = _List(self._node(each, depth + 1) for each in self._members())
+        else:
+            value = self._mapping(depth + 1)
+        value.line = (event.start_mark.line + 1) * self._lines
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._values - before, self._deepest - depth
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _mapping(self, depth: int) -> _Dict:
+        own: dict[str, tuple[str, Any]] = {}
+        merged: dict[str, tuple[str, Any]] = {}
+        for event in self._members():
+            key, value = self._node(event, depth), self._node(next(self._events), depth)
+            if not isinstance(key, str):
+                raise _fault("a key must be a word; put text that starts with { in quotes", event)
+            if key.lower() in own:
+                raise _fault(f"{key!r} is given twice", event)
+            if key == "<<" and isinstance(value, dict):
+                merged |= {name.lower(): (name, item) for name, item in value.items()}
+            else:
+                own[key.lower()] = key, value
+        return _Dict((merged | own).values())
+
+    def _members(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _count(self, values: int, depth: int, event: Any) -> None:
+        self._values, self._deepest = self._values + values, max(self._deepest, depth)
+        if depth > MOST_DEPTH:
+            raise _fault(f"it is nested deeper than the limit of {MOST_DEPTH}", event)
+        if self._values > MOST_VALUES:
+            raise _fault(f"with its aliases it is over the limit of {MOST_VALUES:,} values", event)
+
+
+def _fault(problem: str, event: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(None, None, problem, event.start_mark)
