@@ -80,7 +80,7 @@ class Bench:
         return self.row(name, seconds, copy, f"{remark}; thread seconds: {stages}")
 
     def row(self, name: str, seconds: float, copy: float, remark: str = "") -> Row:
-        cells = [name, f"{seconds:.2f}", f"{copy:.2f}", f"{seconds / copy:.2f}", remark]
+        cells = [name, f"{seconds:.3f}", f"{copy:.2f}", f"{seconds / copy:.2f}", remark]
         print(*cells, file=sys.stderr)
         return cells
 
@@ -88,6 +88,7 @@ class Bench:
         volume, folder = self.volume, self.folder
         yield self.ours("V, `pl.cluster()`", volume, copy, repeat=5)
         yield self.ours("V, `route=own-halo`", volume, copy, route="own-halo")
+        yield from self.bookkeeping(client, copy)
         yield from self.ten_times(client, copy)
 
         source = volumes.relaid(volume, folder / "in.zarr", "zstd", chunks=CHUNKS)
@@ -111,6 +112,21 @@ class Bench:
         shutil.rmtree(source)
         if disk:
             yield self.on_disk(disk)
+
+    def bookkeeping(self, client: Any, copy: float) -> Iterator[Row]:
+        """In turns, so that both meet the same moods of the machine."""
+        times: dict[bool, list[float]] = {False: [], True: []}
+        for on in (False, True) * 7:
+            client.run(keep_books, on)
+            keep_books(on)
+            times[on].append(
+                self.timed(lambda: GAUSSIAN.apply(pl.open(self.volume)).save(self.out), 1)
+            )
+        for on, each in times.items():
+            name = "V, with the bookkeeping" if on else "V, with no journal, listing or sync"
+            yield self.row(
+                name, statistics.median(each), copy, f"{min(each):.3f} to {max(each):.3f}"
+            )
 
     def ten_times(self, client: Any, copy: float) -> Iterator[Row]:
         large = volumes.repeated(self.volume, self.folder / "large.zarr", 10)
@@ -183,6 +199,17 @@ def plain_cluster(**options: Any) -> Any:
     return clusters._OwningClient(
         LocalCUDACluster(silence_logs=logging.ERROR, **private, **options)
     )
+
+
+def keep_books(on: bool) -> None:
+    from unittest import mock
+
+    mock.patch.stopall()
+    if not on:
+        for name in ("start", "add", "finish"):
+            mock.patch(f"pipeline.runtime.ledger.Ledger.{name}", lambda *_: 0).start()
+        for name in ("_sync", "sync_folder"):
+            mock.patch(f"pipeline.storage.files.{name}", lambda _: None).start()
 
 
 def peaks(on_gpu: bool = False) -> tuple[int, int]:

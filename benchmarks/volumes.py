@@ -40,7 +40,7 @@ def libraries() -> tuple[ModuleType, ModuleType]:
 
 def opened(path: Path) -> Any:
     store = {"driver": "file", "path": str(path)}
-    context = {"file_io_sync": False}  # nor do we sync
+    context = {"file_io_sync": False}  # we sync, but the copy need not
     return ts.open({"driver": "zarr3", "kvstore": store, "context": context}).result()
 
 

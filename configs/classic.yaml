@@ -1,3 +1,5 @@
+# yaml-language-server: $schema=job.schema.json
+#
 # The classic GPU image filter: a 5x5 blur of an RGB picture, zero outside it, then inverted.
 # Each value becomes 255 - sum / 35, where 35 is the sum of the weights.
 #

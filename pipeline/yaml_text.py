@@ -15,6 +15,7 @@ from pipeline.errors import InvalidValueError, PipelineError, brief
 
 MOST_DEPTH = 32
 MOST_VALUES = 2**20  # with each alias counted as what it stands for
+_TOO_DEEP = f"it is nested deeper than the limit of {MOST_DEPTH}"
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _PLAIN_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 
@@ -54,7 +55,8 @@ def load(text: str, what: str) -> Any:
         mark = error.context_mark or error.problem_mark
         line = f", line {mark.line + 1}" if mark and "\n" in text else ""
         tabs = " Indent with spaces, not tabs." if re.search(r"(?m)^ *\t", text) else ""
-        raise InvalidValueError(f"Cannot read {what}{line}: {error.problem}.{tabs}") from error
+        problem = _TOO_DEEP if "nesting depth" in str(error.problem) else error.problem
+        raise InvalidValueError(f"Cannot read {what}{line}: {problem}.{tabs}") from error
     except (yaml.YAMLError, UnicodeError) as error:
         raise InvalidValueError(f"Cannot read {what}: {brief(error)}.") from error
 
@@ -119,7 +121,7 @@ class _Builder:
     def _count(self, values: int, depth: int, event: Any) -> None:
         self._values, self._deepest = self._values + values, max(self._deepest, depth)
         if depth > MOST_DEPTH:
-            raise _fault(f"it is nested deeper than the limit of {MOST_DEPTH}", event)
+            raise _fault(_TOO_DEEP, event)
         if self._values > MOST_VALUES:
             raise _fault(f"with its aliases it is over the limit of {MOST_VALUES:,} values", event)
 

@@ -1,6 +1,7 @@
 """Seeded random images, steps and stores."""
 
 import numpy as np
+import pytest
 import zarr
 from reference import MODES, RANK_STEPS, STEPS
 
@@ -115,3 +116,14 @@ def choose_windows(monkeypatch, private):
     monkeypatch.setattr(
         sizing, "_with_windows", lambda *given: [both(*given)[0 if private else -1]]
     )
+
+
+def stopped(image, output, share, **options):
+    """Save, and press Ctrl-C once that share of the pixels is done."""
+
+    def progress(done, total):
+        if done >= share * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        image.save(output, progress=progress, **options)

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import zarr
-from generate import load, snapshot, store
+from generate import load, store
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
@@ -96,24 +96,17 @@ def test_a_relative_path_means_the_clients_folder(client, tmp_path, monkeypatch)
     assert_same_bits(load(tmp_path / "out.zarr"), image)
 
 
-def interrupt(done, total):
-    if done:
-        raise KeyboardInterrupt
-
-
-def test_a_stopped_job_leaves_nothing_and_the_cluster_goes_on(client, tmp_path):
+def test_the_cluster_goes_on_after_a_stopped_job_and_can_resume_it(client, tmp_path):
     image = generate.image((64, 64))
-    source = store(tmp_path / "in.zarr", image, chunks=(8, 8))
-    before = snapshot(tmp_path)
-    with pytest.raises(KeyboardInterrupt):
-        pl.open(source).uniform(3).save(tmp_path / "out.zarr", tile=8, progress=interrupt)
+    source, out = store(tmp_path / "in.zarr", image, chunks=(8, 8)), tmp_path / "out.zarr"
+    generate.stopped(pl.open(source).uniform(3), out, 0.25, tile=8)
     assert_same_bits(pl.open(source).compute(), image)
-    assert snapshot(tmp_path) == before
+    assert pl.open(source).uniform(3).save(out, resume=True, tile=16).resumed == 0.25
+    assert_same_bits(load(out), pl.open(source).uniform(3).compute())
 
     (source / "c/5/5").write_bytes(b"damaged")
-    with pytest.raises(pl.PipelineError, match="Cannot read"):
-        pl.open(source).uniform(3).save(tmp_path / "out.zarr", tile=8)
-    assert list(tmp_path.iterdir()) == [source]
+    with pytest.raises(pl.PipelineError, match=r"Cannot read .*c/5/5"):
+        pl.open(source).uniform(3).save(out, tile=8, overwrite=True)
 
 
 def test_the_command_joins_a_running_scheduler(client, cli):

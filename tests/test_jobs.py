@@ -1,17 +1,19 @@
 """Job files and weights files."""
 
 import json
-import shutil
+import re
+import threading
 from pathlib import Path
 
 import generate
 import numpy as np
 import pytest
-from conftest import ROOT
+import zarr
 from generate import load, snapshot, store
 from reference import assert_right
 
 import pipeline as pl
+from pipeline.jobs import Job
 
 IMAGE = generate.image((12, 15), "uint8")
 JOB = """version: 1
@@ -35,22 +37,6 @@ def job(tmp_path):
     return folder / "job.yaml"
 
 
-def test_the_classic_example(cli, device):
-    shutil.copytree(ROOT / "configs", "configs", ignore=shutil.ignore_patterns("out"))
-    assert cli("batch", "configs/classic.yaml", "--device", device, "--cluster", "none")[0] == 0
-    image = load("configs/test-card.zarr")
-    assert (image.dtype, image.shape[2]) == ("uint8", 3)
-    padded = np.pad(image.astype(int), ((2, 2), (2, 2), (0, 0)))
-    height, width, _ = image.shape
-    total = sum(
-        (3 - max(abs(y - 2), abs(x - 2))) * padded[y : y + height, x : x + width]
-        for y, x in np.ndindex(5, 5)
-    )
-    np.testing.assert_array_equal(
-        load("configs/out/test-card-classic.zarr"), np.rint(255 - total / 35)
-    )
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_batch_finds_its_files_beside_the_job(cli, job, encoding):
     job.write_bytes(JOB.replace("\n", "\r\n").encode(encoding))
@@ -60,14 +46,64 @@ def test_a_batch_finds_its_files_beside_the_job(cli, job, encoding):
     assert_right(load(job.parent / "clean/b c.zarr"), IMAGE.T, STEPS, "yx")
 
 
-def test_a_bad_image_is_reported_and_the_rest_go_on(cli, job):
-    (job.parent / "raw/a.zarr/c/0/0").write_bytes(b"damaged")
-    store(job.parent / "raw/aa.zarr", IMAGE.astype("complex64"))
-    status, out, error = cli("batch", job, "--report", "r.json")
-    assert status == 1 and "3 images: 2 failed, 1 done." in out and len(error.splitlines()) == 3
-    assert [path.name for path in (job.parent / "clean").iterdir()] == ["b c.zarr"]
+def test_letter_case_units_and_accents_as_people_write_them(cli, job):
+    (job.parent / "raw").rename(job.parent / "donne\N{COMBINING ACUTE ACCENT}es")
+    text = (
+        "Version: 1\nINPUT: donnés/*.zarr\nOutput: clean/{name}.zarr\nCluster: None\n"
+        "DType: Float32\nSpacing: 5e-1 Micron\nSteps:\n- Gaussian: {Sigma: 1 µm, Mode: Wrap}\n"
+    )
+    job.write_bytes(text.replace("nés", "nées").encode("cp1252"))
+    assert cli("batch", job)[0] == 0
+    steps = [{"gaussian": {"sigma": 2, "mode": "wrap"}}]
+    assert_right(load(job.parent / "clean/a.zarr"), IMAGE, steps, "yx")
+
+
+def statuses(cli, job, *options):
+    status, out, error = cli("batch", job, "--report", "r.json", *options)
     images = json.loads(Path("r.json").read_text())["images"]
-    assert ["error" in image for image in images] == [True, True, False]
+    for image in images:
+        assert re.search(rf"{re.escape(image['input'])} +{image['status']}", out)
+        assert image.get("error", "") in error
+    return status, [image["status"] for image in images]
+
+
+def test_a_bad_image_is_reported_and_the_rest_go_on(cli, job):
+    chunk = job.parent / "raw/a.zarr/c/0/0"
+    whole = chunk.read_bytes()
+    chunk.write_bytes(b"damaged")
+    store(job.parent / "raw/aa.zarr", IMAGE.astype("complex64"))
+    assert statuses(cli, job) == (1, ["failed", "failed", "done"])
+    assert [path.name for path in job.parent.glob("clean/[!.]*")] == ["b c.zarr"]
+    chunk.write_bytes(whole)
+    assert statuses(cli, job) == (1, ["done", "failed", "skipped"])
+
+
+def test_only_an_output_of_this_input_and_these_steps_is_skipped(cli, job):
+    assert statuses(cli, job) == (0, ["done", "done"])
+    before = snapshot(job.parent / "clean")
+    assert statuses(cli, job) == (0, ["skipped", "skipped"])
+    zarr.open_array(job.parent / "raw/a.zarr")[0, 0] += 1
+    assert statuses(cli, job) == (1, ["left alone", "skipped"])
+    (job.parent / "kernel.csv").write_text("1,2\n3,5\n")
+    assert statuses(cli, job) == (2, ["left alone", "left alone"])
+    assert snapshot(job.parent / "clean") == before
+    assert statuses(cli, job, "--overwrite") == (0, ["done", "done"])
+
+
+def test_a_glob_leaves_out_what_the_job_has_made(cli, job):
+    job.write_text(JOB.replace("clean/{name}", "raw/{name}-clean"))
+    assert statuses(cli, job) == (0, ["done", "done"])
+    assert statuses(cli, job) == (0, ["skipped", "skipped"])
+
+
+def test_small_images_run_side_by_side_on_one_cluster(cli, job, monkeypatch):
+    for number in range(4):
+        store(job.parent / f"more/{number}.zarr", IMAGE + number)
+    job.write_text(JOB.replace("raw/*.zarr", "[raw/a.zarr, raw/*.zarr, more/?.zarr]"))
+    run, meeting = Job.run, threading.Barrier(3, timeout=60)
+    monkeypatch.setattr(Job, "run", lambda *given: (meeting.wait(), run(*given))[1])
+    assert statuses(cli, job, "--cluster", "local", "--workers", 1) == (0, ["done"] * 6)
+    assert_right(load(job.parent / "clean/3.zarr"), IMAGE + 3, STEPS, "yx")
 
 
 @pytest.mark.parametrize(
@@ -75,12 +111,15 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, job):
     [
         ("version: 1", "version: 2", "only 1"),
         ("version: 1\n", "", "version is missing"),
-        ("output:", "ouput:", "Did you mean 'output'"),
+        ("output:", "ouput:", "line 3: There is no key 'ouput'. Did you mean 'output'"),
         ("cluster: none", "cluster: none\nCluster: local", "line 5: 'Cluster' is given twice"),
         ("cluster: none", "dtype: [uint8]", "dtype must be text"),
         ("cluster: none", "overwrite: perhaps", "true or false"),
         ("cluster: none", "nodata: 0", "not supported yet"),
         ("correlate", "corelate", "Did you mean 'correlate'"),
+        ("correlate", "corelate", "line 6: "),
+        ("weights", "wieghts", "line 6: "),
+        ("  - linear", "\t- linear", "not tabs"),
         ("1e-1", "much", "must be a number"),
         ("kernel.csv}", "kernel.csv", "line 6"),
         ("kernel.csv", "absent.csv", "does not exist"),

@@ -225,4 +225,4 @@ def test_a_missing_folder_stands_for_all_its_chunks(tmp_path, monkeypatch):
     array[5, 5, 5] = 27
     pl.open(array).uniform(3).save(tmp_path / "out.zarr", tile=50, device="cpu")
     assert zarr.open_array(tmp_path / "out.zarr")[:20, :20, :20].sum() == 27
-    assert len(tried) < 1000  # of 64,000
+    assert len([path for path in tried if "/c/" in path]) < 1000  # of 64,000

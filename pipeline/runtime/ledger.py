@@ -100,10 +100,14 @@ class Ledger:
             raise self._failure
 
     def finish(self) -> int:
-        """The number of files, once it is sure that they are those that the tiles wrote."""
+        """The number of files, once sure that only the tiles have changed any, in or out."""
         self._end()
         if self._failure:
             raise self._failure
+        now = input_listing(self._source) if self._source else None
+        if now is not None and self._input is not None and now.digest != self._input.digest:
+            latest = f" The newest file is {now.newest.key}." if now.newest else ""
+            raise ReadError(f"The input has changed while the job ran.{latest}")
         outputs = self._output_listing()
         if outputs.digest != self._written:
             raise StoreError(f"Files in {self._files.folder} were changed while the job ran.")

@@ -79,7 +79,7 @@ class Bucket(Folder):
     def read(self, key: str, most: int) -> bytes | None:
         """In one request, where opening would take two."""
         try:
-            data: bytes = self._store.cat_file(f"{self.path}/{key}", 0, most + 1)
+            data: bytes = self._store.cat_file(f"{self.path}/{key}", start=0, end=most + 1)
         except FileNotFoundError:
             return None
         except OSError:  # an empty object has no range
@@ -137,4 +137,5 @@ class _Object:
     size: int
 
     def read(self, offset: int, length: int) -> bytes:
-        return bytes(self.store.cat_file(self.path, offset, offset + length)) if length else b""
+        span = {"start": offset, "end": offset + length}
+        return bytes(self.store.cat_file(self.path, **span)) if length else b""

@@ -1,0 +1,300 @@
+"""A stopped job goes on where it was, and only if it is the same job."""
+
+import json
+import math
+import os
+import random
+import shutil
+import time
+
+import generate
+import numpy as np
+import pytest
+import zarr
+from generate import load, snapshot, stopped, store
+from reference import assert_same_bits
+
+import pipeline as pl
+from pipeline.regions import Region
+from pipeline.storage import files, workspaces
+
+IMAGE = generate.image((80, 100), "uint16")
+BLURRED = pl.apply(IMAGE, "gaussian:sigma=1", device="cpu")
+CPU = {"device": "cpu"}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return store(tmp_path / "in.zarr", IMAGE, chunks=(8, 10))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.zarr"
+
+
+@pytest.fixture
+def work(tmp_path):
+    return tmp_path / ".out.zarr.partial"
+
+
+def blur(source, sigma=1):
+    return pl.open(source).gaussian(sigma)
+
+
+@pytest.mark.parametrize("ndim", [1, 2, 3])
+def test_a_region_is_the_union_of_its_boxes(ndim):
+    rng = random.Random(ndim)
+
+    def any_box():
+        return tuple(range(*sorted(rng.sample(range(10), 2))) for _ in range(ndim))
+
+    def cover(boxes):
+        times = np.zeros((9,) * ndim, int)
+        for box in boxes:
+            times[np.ix_(*box)] += 1
+        return times
+
+    for _ in range(200):
+        boxes, asked = [any_box() for _ in range(rng.randrange(5))], any_box()
+        region, inside = Region(boxes), cover(boxes) > 0
+        assert (cover(region.boxes()) == inside).all() and region.size == inside.sum()
+        assert (cover(region.missing(asked)) == cover([asked]) * ~inside).all()
+
+
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+def test_a_job_that_was_nine_tenths_done_does_the_last_tenth(device, route, source, out, work):
+    options = {"tile": 1, "route": route, "device": device}
+    stopped(blur(source), out, 0.9, **options)
+    for path in (out, work, work / "array"):
+        with pytest.raises((FileNotFoundError, zarr.errors.NodeNotFoundError)):
+            zarr.open(path, mode="r")
+    with pytest.raises(FileNotFoundError, match="not finished"):
+        pl.open(out)
+    report = blur(source).save(out, resume=True, **options)
+    assert (report.tiles, report.resumed) == (10, 0.9) and "resumed at 90%" in str(report)
+    assert report.decodes <= 0.9
+    assert_same_bits(load(out), pl.apply(IMAGE, "gaussian:sigma=1", device=device))
+    assert not work.exists()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_stops_with_any_tiles_give_the_unbroken_result(seed, tmp_path, out, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(workspaces._OnDisk, "least_gap", 0)
+    generate.choose_windows(monkeypatch, rng.random() < 0.5)
+    values = IMAGE.copy()
+    values[20:70, :60] = 0  # chunks with no file
+    source = store(tmp_path / "in.zarr", values, chunks=(7, 9), zarr_format=rng.choice([2, 3]))
+    image = pl.open(source).uniform(5, mode=rng.choice(["wrap", "reflect"])).linear(3)
+    layout = {"chunks": (6, 8), "shards": rng.choice(["none", (12, 16)]), **CPU}
+    whole = image.save(tmp_path / "whole.zarr", **layout)
+
+    def how():
+        tile = rng.randint(1, 30), rng.randint(1, 30)
+        return {"tile": tile, "route": rng.choice(["overlap", "own-halo"]), "resume": True}
+
+    for share in sorted(rng.uniform(0.05, 0.8) for _ in range(3)):
+        stopped(image, out, share, **how(), **layout)
+    report = image.save(out, **how(), **layout)
+    assert report.resumed >= share and report.clipped == whole.clipped > 0
+    assert_same_bits(load(out), load(tmp_path / "whole.zarr"))
+
+
+def test_a_finished_job_is_skipped_and_no_job_is_begun(source, out, tmp_path):
+    assert blur(source).save(out, resume=True).resumed == 0
+    before = snapshot(tmp_path)
+    assert str(blur(source).save(out, resume=True)).startswith("Skipped")
+    with pytest.raises(FileExistsError, match=r"left alone: .* sigma y=1,x=1, not y=2,x=2"):
+        blur(source, 2).save(out, resume=True)
+    assert snapshot(tmp_path) == before
+
+
+def rewritten(source):
+    zarr.open_array(source)[3, 3] = 7
+    return blur(source)
+
+
+def with_a_chunk_less(source):
+    (source / "c/9/9").unlink()
+    return blur(source)
+
+
+def another(source):
+    return blur(store(source.with_name("other.zarr"), IMAGE[::-1], chunks=(8, 10)))
+
+
+@pytest.mark.parametrize(
+    ("image", "options", "says"),
+    [
+        (lambda s: blur(s, 1.5), {}, "gaussian with sigma y=1,x=1, not y=1.5,x=1.5"),
+        (lambda s: blur(s).linear(2), {}, "steps are gaussian, not gaussian,linear"),
+        (lambda s: pl.open(s, axes="cx").gaussian(1), {}, "axes are yx, not cx"),
+        (blur, {"dtype": "float32"}, "dtype uint16, not float32"),
+        (blur, {"chunks": 20}, "chunks 8,10, not 20,20"),
+        (blur, {"shards": (16, 20)}, "shards none, not 16,20"),
+        (blur, {"codec": "gzip"}, "codecs zstd"),
+        (rewritten, {}, "input has changed: .*in.zarr/c/0/0 was written since"),
+        (with_a_chunk_less, {}, "input has changed"),
+        (another, {}, "its input was .*in.zarr"),
+        (lambda s: blur(store(s.with_name("b.zarr"), IMAGE[1:])), {}, "another shape"),
+        (lambda s: blur(IMAGE), {}, "only an input that is the path"),
+    ],
+)
+def test_another_job_is_refused_and_the_difference_named(source, out, work, image, options, says):
+    stopped(blur(source), out, 0.5, tile=1)
+    kept = snapshot(work / "array")
+    with pytest.raises(ValueError, match=says):
+        image(source).save(out, resume=True, **options)
+    assert snapshot(work / "array") == kept and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"device": {"backend": "gpu"}}, "back end is gpu, not cpu"),
+        ({"version": 2}, "format version 2.*Upgrade"),
+        ({"steps": 5}, "damaged"),
+    ],
+)
+def test_a_record_that_does_not_suit_is_refused(source, out, work, change, says):
+    stopped(blur(source), out, 0.5, tile=1, **CPU)
+    record = work / "record.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    with pytest.raises(ValueError, match=says):
+        blur(source).save(out, resume=True, **CPU)
+    blur(source).save(out, overwrite=True, **CPU)
+    assert_same_bits(load(out), BLURRED)
+
+
+def test_work_is_thrown_away_only_on_request(source, out):
+    stopped(blur(source, 3), out, 0.5, tile=1)
+    with pytest.raises(FileExistsError, match="--resume"):
+        blur(source, 3).save(out)
+    assert blur(source).save(out, overwrite=True, **CPU).resumed == 0
+    assert_same_bits(load(out), BLURRED)
+
+
+def test_a_function_is_known_by_its_code_and_its_values(source, out):
+    def adding(amount):
+        return pl.open(source).map(lambda block: block + amount)
+
+    stopped(adding(1), out, 0.5, tile=1)
+    for other in (adding(2), pl.open(source).map(lambda block: block - 1)):
+        with pytest.raises(ValueError, match="its steps have map"):
+            other.save(out, resume=True)
+    assert adding(1).save(out, resume=True).resumed == 0.5
+
+
+def test_input_and_work_can_move_together(tmp_path):
+    source = store(tmp_path / "a/in.zarr", IMAGE, chunks=(8, 10))
+    stopped(blur(source), tmp_path / "a/out.zarr", 0.5, tile=1)
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    assert blur(moved / "in.zarr").save(moved / "out.zarr", resume=True).resumed == 0.5
+
+
+@pytest.mark.parametrize("shards", ["none", (16, 20)])
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 30)])
+def test_a_lost_or_half_written_file_is_made_again(source, out, work, shards, harm):
+    stopped(blur(source), out, 0.9, tile=1, shards=shards, **CPU)
+    written = sorted(work.glob("array/c/*/*"))
+    for path in (written[0], written[-1]):
+        harm(path)
+    blur(source).save(out, resume=True, shards=shards, **CPU)
+    assert_same_bits(load(out), BLURRED)
+
+
+def test_a_torn_journal_costs_only_its_last_line(source, out, work):
+    stopped(blur(source), out, 0.3, tile=1, **CPU)
+    stopped(blur(source), out, 0.6, tile=1, resume=True, **CPU)
+    last = max(work.glob("done-*"))
+    os.truncate(last, last.stat().st_size - 9)
+    assert 0.3 <= blur(source).save(out, resume=True, **CPU).resumed < 0.6
+    assert_same_bits(load(out), BLURRED)
+
+
+def test_a_repaired_input_is_taken_with_whatever_else_has_changed(source, out):
+    (source / "c/9/9").write_bytes(b"damaged")
+    with pytest.raises(OSError, match=r"in.zarr/c/9/9"):
+        blur(source).save(out, tile=1, route="own-halo", **CPU)
+    repaired = IMAGE.copy()
+    repaired[0, 0] += 999
+    array = zarr.open_array(source)
+    array[72:, 90:], array[0, 0] = repaired[72:, 90:], repaired[0, 0]
+    blur(source).save(out, resume=True, **CPU)
+    assert_same_bits(load(out), pl.apply(repaired, "gaussian:sigma=1", **CPU))
+
+
+def test_an_input_that_changes_under_the_job_is_noticed(source, out):
+    def progress(done, total):
+        if done == total // 2:
+            time.sleep(0.2)
+            zarr.open_array(source)[0, 0] = 1
+
+    with pytest.raises(OSError, match="input has changed"):
+        blur(source).save(out, tile=1, progress=progress)
+    assert not out.exists()
+
+
+def test_a_file_that_goes_during_the_job_is_noticed(source, out, work):
+    def progress(done, total):
+        if done == total:
+            (work / "array/c/0/0").unlink()
+
+    with pytest.raises(OSError, match="were changed while the job ran"):
+        blur(source).save(out, tile=1, progress=progress, **CPU)
+    blur(source).save(out, resume=True, **CPU)
+    assert_same_bits(load(out), BLURRED)
+
+
+@pytest.mark.parametrize("shards", ["none", (16, 20)])
+def test_a_tile_is_on_the_disk_before_the_journal_has_it(source, out, work, shards, monkeypatch):
+    synced, noted, fsync, append = set(), [], os.fsync, workspaces._OnDisk.append
+    unit = (8, 10) if shards == "none" else shards
+
+    def note(workspace, line):
+        for rows, columns in json.loads(line[9:]).get("boxes", ()):
+            for y, x in np.ndindex(*map(math.ceil, np.divide((rows[1], columns[1]), unit))):
+                if y * unit[0] >= rows[0] and x * unit[1] >= columns[0]:
+                    path = work / f"array/c/{y}/{x}"
+                    noted.append({p.stat().st_ino for p in (path, *path.parents[:3])} <= synced)
+        append(workspace, line)
+
+    monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), synced.add(os.fstat(file).st_ino)))
+    monkeypatch.setattr(workspaces._OnDisk, "append", note)
+    stopped(blur(source), out, 0.9, tile=1, shards=shards)
+    assert len(noted) > 20 and all(noted)
+
+
+@pytest.mark.parametrize("can_swap", [True, False])
+@pytest.mark.parametrize("call", ["rename", "unlink", "fsync", "rmdir"])
+def test_a_job_may_end_at_any_point_of_replacing(source, tmp_path, call, can_swap, monkeypatch):
+    """The folders are copied as they stand before each call, which is what a kill would leave."""
+    out, states, real = store(tmp_path / "0/out.zarr", IMAGE[:9]), [], getattr(os, call)
+    image, ending = pl.open(source).gaussian(1), []
+
+    def copying(*arguments, **options):
+        if ending:
+            states.append(shutil.copytree(out.parent, tmp_path / str(len(states) + 1)))
+        return real(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, copying)
+        if not can_swap:
+            patch.setattr(files, "exchange", lambda *_: False)
+        options = {"overwrite": True, "chunks": 50, **CPU}
+        image.save(out, progress=lambda done, total: done == total and ending.append(1), **options)
+    assert states
+    for state in states:
+        whole = state / "out.zarr"
+        if not (can_swap or whole.exists()):
+            whole = state / ".out.zarr.partial/old"
+        assert any(np.array_equal(load(whole), each) for each in (IMAGE[:9], BLURRED))
+        image.save(state / "out.zarr", resume=True, **options)
+        assert_same_bits(load(state / "out.zarr"), BLURRED)
+        assert [path.name for path in state.iterdir()] == ["out.zarr"]
+
+
+def test_a_job_that_cannot_be_resumed_leaves_nothing(tmp_path, out):
+    stopped(pl.open(IMAGE), out, 0.5, chunks=10, tile=10)
+    assert not list(tmp_path.iterdir())
