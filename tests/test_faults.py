@@ -209,8 +209,9 @@ def test_a_signal_stops_everything_and_says_how_to_go_on(cli, tmp_path, send, nu
     (tmp_path / "job.yaml").write_text(text)
     with busy_command(tmp_path, *words) as (job, children):
         send(job.pid, number)
-        said = re.fullmatch(r"(?:progress.*\n)*Interrupted.\nTo go on: (.*)\n", job.stderr.read())
-        assert job.wait() == 1 and said and children
+        error = job.stderr.read()
+        said = re.fullmatch(r"(?:progress.*\n)*Interrupted.\nTo go on: (.*)\n", error)
+        assert job.wait() == 1 and said and children, error
         until(lambda: are_gone(children), 5)
     assert not Path("my out.zarr").exists()
     status, printed, _ = cli(*shlex.split(said[1])[1:], "--cluster", "none", "--tile", 3000)

@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import signal
 import socket
+import warnings
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -213,6 +214,8 @@ def _wait_for_restarts() -> None:
 
 
 def dashboard_address() -> str:
+    # Another cluster can take the port before this one does. Dask then finds a free one.
+    warnings.filterwarnings("ignore", f"Port {_DASHBOARD_PORT} is already in use")
     with socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
