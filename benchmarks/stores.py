@@ -39,7 +39,7 @@ class Bench:
         """The median. Removing the last output is not part of it."""
         times = []
         for _ in range(repeat):
-            shutil.rmtree(out or self.out, ignore_errors=True)
+            volumes.remove(out or self.out)
             started = time.perf_counter()
             run()
             times.append(time.perf_counter() - started)
@@ -87,16 +87,12 @@ class Bench:
     def on_our_cluster(self, client: Any, copy: float, disk: Path | None) -> Iterator[Row]:
         volume, folder = self.volume, self.folder
         yield self.ours("V, `pl.cluster()`", volume, copy, repeat=5)
-        yield self.ours("V, `route=own-halo`", volume, copy, route="own-halo")
         yield from self.bookkeeping(client, copy)
+        yield self.ours("V, `route=own-halo`", volume, copy, repeat=2, route="own-halo")
         yield from self.ten_times(client, copy)
 
         source = volumes.relaid(volume, folder / "in.zarr", "zstd", chunks=CHUNKS)
-        zstd_copy = self.copy(source, "zstd", repeat=1)
-        yield self.ours("V in zstd", source, zstd_copy)
-        yield self.ours(
-            "V in zstd, written on the CPU", source, zstd_copy, repeat=1, codec="zstd:4"
-        )
+        yield self.ours("V in zstd", source, self.copy(source, "zstd", repeat=1))
 
         layouts = {
             "V in shards of 256x512x512": {"chunks": (32, 128, 128), "shards": (256, 512, 512)},
@@ -116,7 +112,7 @@ class Bench:
     def bookkeeping(self, client: Any, copy: float) -> Iterator[Row]:
         """In turns, so that both meet the same moods of the machine."""
         times: dict[bool, list[float]] = {False: [], True: []}
-        for on in (False, True) * 7:
+        for on in (False, True) * 6:
             client.run(keep_books, on)
             keep_books(on)
             times[on].append(
@@ -131,7 +127,7 @@ class Bench:
     def ten_times(self, client: Any, copy: float) -> Iterator[Row]:
         large = volumes.repeated(self.volume, self.folder / "large.zarr", 10)
         for name, source in (("V", self.volume), ("10 times V", large)):
-            shutil.rmtree(self.out)
+            volumes.remove(self.out)
             image = GAUSSIAN.apply(pl.open(source))
             plan = image.plan(memory="4GB")
             on_gpu, own = plan.device == "gpu", forget_peaks()
@@ -241,17 +237,17 @@ def main() -> None:
         copy = bench.copy(bench.volume, "blosc-lz4", 5)
         with pl.cluster() as client:
             rows = list(bench.on_our_cluster(client, copy, arguments.disk))
+        if on_gpu:
+            import link
+
+            rows.append(bench.dask_image(copy))
+            link.main()
+            volumes.release()
         rows += bench.from_a_cold_start(copy)
         if on_gpu:
             with plain_cluster():
                 rows.append(bench.ours("V, a bare `LocalCUDACluster()`", bench.volume, copy))
-            rows.append(bench.dask_image(copy))
     print_table(["Job", "Seconds", "Plain copy, s", "Times the copy", "Remarks"], rows)
-    if on_gpu:
-        import link
-
-        print()
-        link.main()
 
 
 if __name__ == "__main__":

@@ -88,6 +88,12 @@ def repeated(source: Path, path: Path, times: int) -> Path:
     return path
 
 
+def remove(path: Path) -> None:
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(shutil.rmtree, filter(Path.is_dir, path.glob("c/*/*"))))
+    shutil.rmtree(path, ignore_errors=True)
+
+
 def stored_bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
 
