@@ -16,6 +16,11 @@ from pipeline.errors import InvalidValueError, PipelineError, brief
 MOST_DEPTH = 32
 MOST_VALUES = 2**20  # with each alias counted as what it stands for
 _TOO_DEEP = f"it is nested deeper than the limit of {MOST_DEPTH}"
+_HINTS = {
+    r"(?m)^ *\t": " Indent with spaces, not tabs.",
+    r"(?m)^[^#\n]*\xa0": " It holds a no-break space; type a plain one.",
+    r"(?m)^```": " Remove the lines with ```.",
+}
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _PLAIN_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 
@@ -54,9 +59,9 @@ def load(text: str, what: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.context_mark or error.problem_mark
         line = f", line {mark.line + 1}" if mark and "\n" in text else ""
-        tabs = " Indent with spaces, not tabs." if re.search(r"(?m)^ *\t", text) else ""
+        hint = next((hint for sign, hint in _HINTS.items() if re.search(sign, text)), "")
         problem = _TOO_DEEP if "nesting depth" in str(error.problem) else error.problem
-        raise InvalidValueError(f"Cannot read {what}{line}: {problem}.{tabs}") from error
+        raise InvalidValueError(f"Cannot read {what}{line}: {problem}.{hint}") from error
     except (yaml.YAMLError, UnicodeError) as error:
         raise InvalidValueError(f"Cannot read {what}: {brief(error)}.") from error
 

@@ -120,6 +120,8 @@ def test_small_images_run_side_by_side_on_one_cluster(cli, job, monkeypatch):
         ("correlate", "corelate", "line 6: "),
         ("weights", "wieghts", "line 6: "),
         ("  - linear", "\t- linear", "not tabs"),
+        ("version: ", "version:\N{NO-BREAK SPACE}", "no-break space"),
+        ("version: ", "```yaml\nversion: ", "lines with ```"),
         ("1e-1", "much", "must be a number"),
         ("kernel.csv}", "kernel.csv", "line 6"),
         ("kernel.csv", "absent.csv", "does not exist"),
