@@ -8,9 +8,10 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 
-# A secret may hold a slash, and a token may stand alone or follow a question mark.
-_USER = re.compile(r"(?<=://)([^\s/]*|[^\s/:]*:[^\s@]*)@")
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
+# A secret may hold a slash, and a token may stand alone or follow a question mark. A URL that was
+# taken for a path has lost one of its slashes.
+_USER = re.compile(r"(\w\w://?)([^\s/]*|[^\s/:]*:[^\s@]*)@")
+_QUERY = re.compile(r"(\w\w:/[^\s?]*)\?[^\s'\"]*")
 
 
 class PipelineError(Exception):
@@ -71,7 +72,7 @@ class ClusterError(RunError):
 
 def redacted(text: str) -> str:
     """Without the credentials of any URL in it."""
-    return _QUERY.sub(r"\1", _USER.sub("", text))
+    return _QUERY.sub(r"\1", _USER.sub(r"\1", text))
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -124,7 +124,9 @@ def _without_own_outputs(jobs: list[Job], by_pattern: Mapping[Folder, bool]) -> 
         if by_pattern[job.input] and maker not in (None, job):
             with contextlib.suppress(OSError, LookupError, TypeError):
                 stated = (metadata.attributes(job.input) or {})[provenance.ATTRIBUTE]["input"]
-                return maker is not None and Path(stated["path"]).name == maker.input.name
+                return (
+                    maker is not None and Path(stated["path"]).name == maker.input.resolved().name
+                )
         return False
 
     return [job for job in jobs if not is_made(job)]
@@ -146,9 +148,9 @@ def _check_outputs(jobs: Sequence[Job]) -> None:
     owners |= {place.workspace.folder: job for job, place in places.items()}
     inputs = {job.input.resolved(): job for job in jobs}
     for real, job in inputs.items():
-        for each in (real, *(real.link_targets() if job.options.get("overwrite") else ())):
+        for each in (real, *(job.input.link_targets() if job.options.get("overwrite") else ())):
             for folder in owners.keys() & each.lineage():
-                places[owners[folder]].check_apart_from(job.input if each is real else each)
+                places[owners[folder]].check_apart_from(job.input, each)
     for job, place in places.items():
         for folder in place.folder.parent.lineage():
             if folder in inputs:

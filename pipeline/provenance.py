@@ -12,7 +12,6 @@ import io
 import math
 import os
 import platform
-import types
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from pipeline._version import __version__
 from pipeline.dtypes import DType
 from pipeline.errors import InvalidValueError
 from pipeline.filters import AxesStep, Map, Spacing, Step, parse_steps
+from pipeline.function_digest import digest
 from pipeline.storage import Disk, Folder, Layout, Source
 from pipeline.storage.codecs import numcodecs_config
 from pipeline.storage.listing import Listing
@@ -111,6 +111,8 @@ class Recipe:
             return f"its axes are {was['axes']}, not {now['axes']}"
         if was["steps"] != now["steps"]:
             return _other_steps(was["steps"], now["steps"])
+        if was.get("spacing") != now["spacing"]:
+            return f"its spacing is {_text(was.get('spacing'))}, not {_text(now['spacing'])}"
         for key in ("shape", "dtype", "metadata"):
             if was["input"].get(key) != now["input"][key]:
                 return f"its input, {was['input'].get('path')}, had another {key}"
@@ -210,7 +212,7 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
     if isinstance(step, Map):
         given["function"] = str(getattr(step.function, "__qualname__", "a callable"))
     stated = {name: _plain(value, files) for name, value in given.items() if value is not None}
-    return stated | {"digest": _digest(step.function)} if isinstance(step, Map) else stated
+    return stated | {"digest": digest(step.function)} if isinstance(step, Map) else stated
 
 
 def _plain(value: Any, files: dict[str, bytes]) -> Any:
@@ -235,28 +237,6 @@ def _codec(codec: Mapping[str, Any]) -> str:
     name = "-".join(config[key] for key in ("id", "cname") if key in config)
     level = config.get("level", config.get("clevel"))
     return name if level is None else f"{name}:{level}"
-
-
-def _digest(function: Any) -> str | None:
-    """Of its code and what that refers to, wherever in a file or a notebook it stands."""
-    import cloudpickle
-
-    def reduced(pickler: Any, value: Any) -> Any:
-        if isinstance(value, types.CodeType):
-            constants = [
-                sorted(map(repr, c)) if type(c) is frozenset else c for c in value.co_consts
-            ]
-            return tuple, ((value.co_code, constants, value.co_names),)
-        return cloudpickle.Pickler.reducer_override(pickler, value)
-
-    digest = hashlib.sha256()
-    pickler = type("Digester", (cloudpickle.Pickler,), {"reducer_override": reduced})
-    try:
-        own = [getattr(function, name, None) for name in ("__code__", "__defaults__")]
-        pickler(types.SimpleNamespace(write=digest.update)).dump((function, own))
-    except Exception:
-        return None
-    return digest.hexdigest()[:16]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -160,6 +161,15 @@ def test_an_input_that_links_into_the_output_keeps_its_pixels(source, out, linke
     assert_same_bits(load(source), IMAGE)
 
 
+def test_so_does_one_whose_links_only_pass_through_it(source, out, tmp_path):
+    shutil.copytree(source, out, copy_function=os.symlink)
+    view = shutil.copytree(out, tmp_path / "view.zarr", copy_function=os.symlink)
+    with pytest.raises(ValueError, match="holds the input"):
+        pl.open(view).linear(2).save(out, overwrite=True)
+    assert_same_bits(load(view), IMAGE)
+    pl.open(view).save(store(tmp_path / "other.zarr", IMAGE), overwrite=True)
+
+
 def test_an_output_that_is_a_link_is_written_where_that_leads(source, out, tmp_path):
     out.symlink_to(store(tmp_path / "large disk/a.zarr", IMAGE[:3]))
     pl.open(source).save(out, overwrite=True)
@@ -208,7 +218,9 @@ def test_a_signal_stops_everything_and_says_how_to_go_on(cli, tmp_path, send, nu
     text = "{version: 1, input: in.zarr, output: my out.zarr, steps: ['linear:offset=1']}"
     (tmp_path / "job.yaml").write_text(text)
     with busy_command(tmp_path, *words) as (job, children):
-        send(job.pid, number)
+        for pause in (0, 0.05, 0.15):  # people press twice, and `timeout` sends it twice
+            time.sleep(pause)
+            send(job.pid, number)
         error = job.stderr.read()
         said = re.fullmatch(r"(?:progress.*\n)*Interrupted.\nTo go on: (.*)\n", error)
         assert job.wait() == 1 and said and children, error

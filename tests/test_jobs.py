@@ -92,6 +92,7 @@ def test_only_an_output_of_this_input_and_these_steps_is_skipped(cli, job):
 
 def test_a_glob_leaves_out_what_the_job_has_made(cli, job):
     job.write_text(JOB.replace("clean/{name}", "raw/{name}-clean"))
+    (job.parent / "raw/a.zarr").symlink_to((job.parent / "raw/a.zarr").rename("x.zarr").resolve())
     assert statuses(cli, job) == (0, ["done", "done"])
     assert statuses(cli, job) == (0, ["skipped", "skipped"])
 
@@ -156,6 +157,7 @@ def weights_in(path):
         b"1, -2.5, 1e-3,\r\n\r\n4, 5, 6,\r\n,,,\r\n",
         b"\xef\xbb\xbf1;-2,5;0,001\n4;5;6\n",
         b"# my kernel\n 1  -2.5 1E-3\n 4   5   6 # last\n",
+        b"Sobel 2 x 3\n1 -2.5 0.001\n4 5 6\n",
         b'Kernel 2 of my set\n"1","-2.5","0.001"\n"4","5","6"\n',
         "a\tb\tc\n1\t\N{MINUS SIGN}2.5\t.001\n4\t5\t6\n".encode("utf-16"),
     ],
@@ -173,6 +175,8 @@ def test_weights_files_as_people_save_them(content, tmp_path):
         ("l,2,3\n4,5,6\n", "line 1: 'l' is not a number"),
         ("1/9 1/9 1/9\n4 5 6\n", "'1/9' is not a number"),
         ("0,5 0,5\n1,5 2,5\n", "could be decimal"),
+        ("0,25\n0,5\n0,25\n", "could be decimal"),
+        ("0,3\n0,4\n0,3\n", "could be decimal"),
         ("1,000;2\n3;4\n", "thousands"),
         ("#DIV/0!,2,3\n4,5,6\n", "'#DIV/0!' is not a number"),
         ("title only\n", "no row of numbers"),

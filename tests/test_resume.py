@@ -4,14 +4,18 @@ import json
 import math
 import os
 import random
+import re
 import shutil
+import sys
 import time
+import types
 
 import generate
 import numpy as np
 import pytest
 import zarr
 from generate import load, snapshot, stopped, store
+from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
@@ -130,6 +134,7 @@ def another(source):
         (lambda s: blur(s, 1.5), {}, "gaussian with sigma y=1,x=1, not y=1.5,x=1.5"),
         (lambda s: blur(s).linear(2), {}, "steps are gaussian, not gaussian,linear"),
         (lambda s: pl.open(s, axes="cx").gaussian(1), {}, "axes are yx, not cx"),
+        (lambda s: pl.open(s, spacing="2um").gaussian(1), {}, "spacing is none, not y=2um"),
         (blur, {"dtype": "float32"}, "dtype uint16, not float32"),
         (blur, {"chunks": 20}, "chunks 8,10, not 20,20"),
         (blur, {"shards": (16, 20)}, "shards none, not 16,20"),
@@ -186,6 +191,47 @@ def test_a_function_is_known_by_its_code_and_its_values(source, out):
     assert adding(1).save(out, resume=True).resumed == 0.5
 
 
+MODULE = """
+import functools, sys
+import numba, numpy as np
+GAIN = {0}
+itself = sys.modules[__name__]
+def helper(block, depth=1):
+    return helper(block, depth - 1) if depth else np.add(block, {0})
+def by_global(block):
+    return [block * GAIN for _ in "x"][0]
+def by_default(block, *, gain={0}):
+    return block * gain
+def by_helper(block):
+    return helper(block)
+def by_module(block):
+    return block * itself.GAIN
+by_partial = functools.partial(helper, depth=2)
+class Scaler:
+    def __call__(self, block):
+        return block * {0}
+by_object = Scaler()
+@numba.njit
+def by_compiler(block):
+    return block * {0}
+"""
+
+
+@pytest.mark.parametrize("name", re.findall(r"by_\w+", MODULE))
+def test_so_is_one_in_a_module(source, out, name, tmp_path, monkeypatch):
+    def save(text):
+        (tmp_path / "mine.py").write_text(text)
+        monkeypatch.setitem(sys.modules, "mine", module := types.ModuleType("mine"))
+        module.__file__ = str(tmp_path / "mine.py")
+        exec(compile(text, module.__file__, "exec"), vars(module))
+        return pl.open(source).map(getattr(module, name)).save(out, resume=True, **CPU)
+
+    save(MODULE.format(2))
+    assert save("UNUSED = 1\n" + MODULE.format(2)).resumed == 1
+    with pytest.raises(FileExistsError, match="its steps have map"):
+        save(MODULE.format(3))
+
+
 def test_input_and_work_can_move_together(tmp_path):
     source = store(tmp_path / "a/in.zarr", IMAGE, chunks=(8, 10))
     stopped(blur(source), tmp_path / "a/out.zarr", 0.5, tile=1)
@@ -234,6 +280,46 @@ def test_an_input_that_changes_under_the_job_is_noticed(source, out):
     with pytest.raises(OSError, match="input has changed"):
         blur(source).save(out, tile=1, progress=progress)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("layout", [{}, {"shards": (16, 20)}, {"zarr_format": 2, "order": "F"}])
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_a_file_that_is_away_for_a_while_is_not_taken_for_fill(
+    layout, route, whole_folder, out, tmp_path
+):
+    keys = {"name": "v2", "separator": "/"}
+    source = store(tmp_path / "in.zarr", IMAGE, chunks=(8, 10), chunk_key_encoding=keys, **layout)
+    here, away = source / ("3" if whole_folder else "3/2"), tmp_path / "away"
+
+    def progress(done, total):
+        if not done:
+            until(lambda: list(tmp_path.glob(".*/done-*")))
+            here.rename(away)
+        elif done == total:
+            away.rename(here)
+
+    with pytest.raises(OSError, match=r"in.zarr/3/\d was missing"):
+        blur(source).save(out, tile=1, route=route, progress=progress, **CPU)
+    if away.exists():
+        away.rename(here)
+    blur(source).save(out, resume=True, **CPU)
+    assert_same_bits(load(out), BLURRED)
+
+
+def test_a_change_that_is_undone_leaves_no_mark(source, out, tmp_path):
+    def progress(done, total):
+        if not done:
+            until(lambda: list(tmp_path.glob(".*/done-*")))
+            shutil.copy2(source / "c/1/1", tmp_path / "kept")
+            shutil.copy(source / "c/2/2", source / "c/1/1")
+        time.sleep(0.003)
+
+    with pytest.raises(OSError, match="input has changed"):
+        blur(source).save(out, tile=1, progress=progress, **CPU)
+    shutil.copy2(tmp_path / "kept", source / "c/1/1")
+    assert blur(source).save(out, resume=True, **CPU).resumed > 0
+    assert_same_bits(load(out), BLURRED)
 
 
 def test_a_file_that_goes_during_the_job_is_noticed(source, out, work):

@@ -125,3 +125,12 @@ def test_credentials_are_in_no_record_report_or_message(cli, s3, bucket):
 )
 def test_every_form_of_credentials_is_left_out(url):
     assert redacted(f"at {url} it failed") == "at s3://host/p it failed"
+
+
+def test_so_are_those_of_a_url_that_was_taken_for_a_path(cli):
+    url = "s3://key:hunter2@host/file"
+    store("in.zarr", IMAGE)
+    run = ["run", "in.zarr", "out.zarr"]
+    for words in (["batch", url], [*run, f"convolve:weights={url}.csv"], [*run, "--report", url]):
+        status, _, error = cli(*words)
+        assert status == 2 and "host/file" in error and "hunter" not in error

@@ -1,12 +1,11 @@
 """The `pipeline` command: arguments and terminal output, nothing else."""
 
 import os
-import signal
 import sys
-import threading
 from collections.abc import Sequence
 
 from pipeline.cli.arguments import parse
+from pipeline.cli.signals import stopping_once
 from pipeline.cli.terminal import FAILED, describe, say_how_to_resume, show_traceback, status_of
 from pipeline.runtime.saving import RESUMABLE
 
@@ -14,14 +13,10 @@ from pipeline.runtime.saving import RESUMABLE
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 if it is done, 1 if it failed while running, 2 if it was refused."""
     argv = sys.argv[1:] if argv is None else argv
-    if threading.current_thread() is threading.main_thread():
-        for name in ("SIGTERM", "SIGHUP"):  # so that these too clean up, unless under nohup
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, signal.default_int_handler)
     try:
-        arguments = parse(argv)
-        status: int = arguments.command(arguments)
+        with stopping_once():
+            arguments = parse(argv)
+            status: int = arguments.command(arguments)
         return status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -107,7 +107,7 @@ def _is_title(line: str) -> bool:
     return (
         has_letters
         and not whole_cells
-        and (not numbers or (starts_with_word and 2 * numbers < len(words)))
+        and (not numbers or (starts_with_word and len(words) - numbers >= max(numbers, 2)))
     )
 
 
@@ -115,7 +115,10 @@ def _separator(body: str, path: Path) -> str | None:
     for separator in ";\t":
         if separator in body:
             return separator
-    if re.search(r"\d,\d+ +[+-]?\d|\"[+-]?\d+,\d+\"", body):
+    # One column with decimal commas, such as 0,25, has no separator to tell it by.
+    pairs = all(re.fullmatch(r"[+-]?\d+,\d+", line) for line in body.split("\n"))
+    decimal = pairs and re.search(r"(?m)^-0,|^\+?0,\d\d|,0\d|\A(0,\d\n?){2,}\Z", body)
+    if decimal or re.search(r"\d,\d+ +[+-]?\d|\"[+-]?\d+,\d+\"", body):
         raise InvalidValueError(
             f"The commas in {path} could be decimal or separate values. "
             "Write decimal points, or put semicolons between the values."

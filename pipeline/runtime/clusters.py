@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import signal
 import socket
+import sys
 import warnings
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
@@ -40,7 +41,7 @@ class _OwningClient(Client):
         try:
             return super().close(*args, **kwargs)
         finally:
-            if cluster is not None:
+            if cluster is not None and not sys.is_finalizing():  # its loop would never answer
                 cluster.close()
 
 

@@ -31,7 +31,8 @@ class Host:
 
     def read(self, reader: Reader, box: Box, target: Array) -> None:
         with self.meter.stage("read"):
-            self.meter.add(DECODED, reader.read(box, target))
+            gaps = self.meter.gaps if self.count else None
+            self.meter.add(DECODED, reader.read(box, target, gaps))
 
     def filter(self, block: Array, held: Box, part: Box, jobs: Jobs) -> tuple[Array, Counts]:
         def one(grain: Box, result: Array | None = None) -> tuple[Array, Counts]:

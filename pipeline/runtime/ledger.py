@@ -66,25 +66,23 @@ class Ledger:
         self._input: Listing | None = None
         self._pending: list[Receipt] = []
         self._stirred, self._ending, self._hurry = (threading.Event() for _ in range(3))
+        self._is_in_doubt = False  # whether pending tiles may have read something else
         self._failure: Exception | None = None
         self._clerk = threading.Thread(target=self._keep, name="pipeline-ledger", daemon=True)
 
     def take_up(self, inputs: Listing) -> None:
         """Count what earlier runs have done and still holds, and remove what else they wrote."""
         self._input, self.has_work, outputs = inputs, True, self._output_listing()
-        for line in lines(self._workspace):
-            boxes = [tuple(itertools.starmap(range, box)) for box in line.get("boxes", ())]
-            if (
-                boxes
-                and all(self.done.missing(box) == [box] for box in boxes)
-                and (line["wrote"], line["read"])
-                == (f"{outputs.digest_of(boxes):x}", self._read_for(boxes))
-            ):
+        for boxes, line in self._standing():
+            if all(self.done.missing(box) == [box] for box in boxes) and (
+                line["wrote"],
+                line["read"],
+            ) == (f"{outputs.digest_of(boxes):x}", self._read_for(boxes)):
                 for box in boxes:
                     self.done.add(box)
                 self._count(Counts(*line["counts"]), int(line["wrote"], 16))
-        files = self._files
-        files.folder.remove(files.key(files.cell(n)) for n in outputs.outside(self.done.boxes()))
+        files, others = self._files, outputs.without(self.done.boxes()).numbers.tolist()
+        files.folder.remove(files.key(files.cell(number)) for number in others)
 
     def start(self) -> None:
         if self._source:
@@ -104,10 +102,10 @@ class Ledger:
         self._end()
         if self._failure:
             raise self._failure
-        now = input_listing(self._source) if self._source else None
-        if now is not None and self._input is not None and now.digest != self._input.digest:
-            latest = f" The newest file is {now.newest.key}." if now.newest else ""
-            raise ReadError(f"The input has changed while the job ran.{latest}")
+        if self._source:
+            self._check_gaps(self._pending)
+            now = input_listing(self._source)
+            self._check_input(now, f"its newest file is {now.newest and now.newest.key}")
         outputs = self._output_listing()
         if outputs.digest != self._written:
             raise StoreError(f"Files in {self._files.folder} were changed while the job ran.")
@@ -118,7 +116,8 @@ class Ledger:
         self._end(patience=5)
         if self._source and self.stamp:
             with contextlib.suppress(StoreError):
-                self._note_pending()
+                if not self._is_in_doubt:
+                    self._note_pending()
             with contextlib.suppress(StoreError):
                 if isinstance(cause, ReadError):
                     self._note({"unreadable": str(cause)})
@@ -154,6 +153,7 @@ class Ledger:
 
     def _note_pending(self) -> None:
         if receipts := self._pending[:]:
+            self._check_gaps(receipts)
             boxes = Region(receipt.box for receipt in receipts).boxes()
             line = {
                 "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
@@ -164,6 +164,36 @@ class Ledger:
             self._note(line)
             del self._pending[: len(receipts)]
             self.has_work = True
+
+    def _check_gaps(self, receipts: list[Receipt]) -> None:
+        """A file that is away for a moment reads as the fill value, and leaves no other trace."""
+        listed, reader = self._input, self._source and self._source.reader
+        assert listed is not None and reader and reader.files
+        gaps = Region(gap for receipt in receipts for gap in receipt.gaps).boxes()
+        if gaps and listed.digest_of(gaps):
+            lost = reader.files.key(reader.files.cell(listed.numbers[listed.touched(gaps)][0]))
+            self._check_input(listed.without(gaps), f"{reader.name}/{lost} was missing")
+
+    def _check_input(self, seen: Listing, cause: str) -> None:
+        """If it differs, no tile that it reaches counts, even if the input is then put back."""
+        assert self._input is not None
+        if seen.digest != self._input.digest:
+            self._is_in_doubt = True
+            reached = (
+                line["boxes"]
+                for boxes, line in self._standing()
+                if line["read"] != f"{seen.digest_of(map(self._chain.around, boxes)):x}"
+            )
+            self._note({"void": list(reached)})
+            raise ReadError(f"The input has changed while the job ran: {cause}.")
+
+    def _standing(self) -> Iterator[tuple[list[Box], Line]]:
+        """The lines about tiles that no later line has made void."""
+        void = set[str]()
+        for line in lines(self._workspace):
+            void.update(map(str, line.get("void", ())))
+            if line.get("boxes") and str(line["boxes"]) not in void:
+                yield [tuple(itertools.starmap(range, box)) for box in line["boxes"]], line
 
     def _note(self, line: Line) -> None:
         text = json.dumps(line, separators=(",", ":")).encode()

@@ -1,4 +1,4 @@
-"""Where a job's time goes on one worker."""
+"""What a worker has to tell of a job: where its time goes, and where the input has no file."""
 
 import contextlib
 import sys
@@ -6,6 +6,8 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+
+from pipeline.geometry import Box
 
 STAGES = ("read", "upload", "kernel", "download", "encode", "write")
 DECODED = "decoded"  # chunks
@@ -17,6 +19,7 @@ class Meter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._sums: defaultdict[str, float] = defaultdict(float)
+        self.gaps: list[Box] = []
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -41,3 +44,9 @@ class Meter:
         with self._lock:
             sums, self._sums = self._sums, defaultdict(float)
         return dict(sums)
+
+    def take_gaps(self) -> list[Box]:
+        with self._lock:
+            gaps = self.gaps[:]
+            del self.gaps[: len(gaps)]  # others may be adding to it
+        return gaps

@@ -10,7 +10,7 @@ import math
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,6 +56,7 @@ class Receipt(NamedTuple):
     split: bool  # whether the tile was taken in smaller ones, for want of GPU memory
     pixels: Array | None  # the result, if there was no place for it
     written: int = 0  # a digest of the files
+    gaps: Sequence[Box] = ()  # where the worker has found no file, since its last receipt
 
 
 class _Shared:
@@ -94,11 +95,11 @@ class Work:
     def of(cls, plan: Plan, reader: Reader | None, writer: Writer | None = None) -> "Work":
         return cls(plan._problem.chain, plan.device, plan._setting, reader, writer)
 
-    def is_blank(self, box: Box) -> bool:
+    def is_blank(self, box: Box, gaps: list[Box] | None = None) -> bool:
         """Whether the store holds nothing that `box` depends on."""
         if self.reader is None or not is_predictable(self.chain):
             return False
-        return self.reader.absent(self.chain.around(box))
+        return self.reader.absent(self.chain.around(box), gaps if self.writer else None)
 
     def read(self, box: Box, *, to_host: bool = False) -> Array:
         """The input's pixels in `box`, on the device that will filter them."""
@@ -147,8 +148,8 @@ class Work:
                         continue
                     try:
                         counts, written = self._attempt(gpu, box, portion, block, held, out)
-                        figures = shared.meter.take()
-                        return Receipt(box, counts, figures, halvings > 0, returned, written)
+                        figures, gaps = shared.meter.take(), shared.meter.take_gaps()
+                        return Receipt(box, counts, figures, halvings > 0, returned, written, gaps)
                     except MemoryError as error:
                         if gpu is None or not gpus.is_out_of_memory(error):
                             raise
@@ -195,7 +196,7 @@ class Work:
 
         parts = []
         for part in pieces(box, self.setting.part):
-            if self.is_blank(part) and (blank := self._blank(shared)):
+            if self.is_blank(part, shared.meter.gaps) and (blank := self._blank(shared)):
                 for job in self._blank_jobs(site, blank, part, box, target):
                     jobs.start(job)
             else:

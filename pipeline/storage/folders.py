@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import itertools
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pipeline.storage import files
 
+_MOST_HOPS = 40  # from link to link
 _DEEPEST = 34  # folders below an array; links could go round in a circle
 
 
@@ -88,7 +90,10 @@ class Folder(abc.ABC):
         self.settle([key])
 
     def link_targets(self) -> Iterator["Folder"]:
-        """Where the links in it lead."""
+        """The place of each link on the way to it and its files, and where each leads.
+
+        There is no link in their parents.
+        """
         return iter(())
 
     def lineage(self) -> Iterator["Folder"]:
@@ -156,7 +161,10 @@ class Disk(Folder):
                     yield from self.walk(f"{prefix}{found.name}/")
 
     def link_targets(self) -> Iterator["Disk"]:
-        return ((self / key).resolved() for key, found in self.walk() if found.is_symlink())
+        seen: set[Path] = set()
+        links = (self.path / key for key, found in self.walk() if found.is_symlink())
+        for path in itertools.chain([self.path.absolute()], links):
+            yield from map(Disk, _stops(path, seen))
 
     def temporary(self) -> str:
         return f"{self.path}/tmp-{uuid.uuid4().hex}"
@@ -201,3 +209,13 @@ class Disk(Folder):
 def _leads_back(found: os.DirEntry[str]) -> bool:
     here = Path(found.path)
     return found.is_symlink() and here.parent.resolve().is_relative_to(here.resolve())
+
+
+def _stops(path: Path, seen: set[Path], hops: int = 0) -> Iterator[Path]:
+    for step in (*reversed(path.parents), path):
+        if step not in seen and hops < _MOST_HOPS:
+            seen.add(step)
+            if step.is_symlink():
+                link = Path(os.path.realpath(step.parent), step.name)
+                yield from (link, Path(os.path.realpath(link)))
+                yield from _stops(link.parent / link.readlink(), seen, hops + 1)

@@ -1,6 +1,7 @@
 """Which chunk files an array has, in sums that tell whether those of a region have changed."""
 
 import array
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -66,13 +67,20 @@ class Listing:
         runs = (self._runs(box) for box in boxes)
         return total(int((self._sums[stop] - self._sums[start]).sum()) for start, stop in runs)
 
-    def outside(self, boxes: Iterable[Box]) -> list[int]:
-        """The numbers of the files that none of these touches."""
+    def touched(self, boxes: Iterable[Box]) -> NDArray[np.bool_]:
+        """For each of `numbers`, whether one of these touches it."""
         steps = np.zeros(len(self) + 1, np.int64)
         for start, stop in map(self._runs, boxes):
             np.add.at(steps, start, 1)
             np.add.at(steps, stop, -1)
-        return list(self.numbers[np.cumsum(steps)[:-1] == 0].tolist())
+        return np.cumsum(steps)[:-1] > 0
+
+    def without(self, boxes: Iterable[Box]) -> "Listing":
+        """As if the files that these touch were not there."""
+        kept, other = ~self.touched(boxes), copy.copy(self)
+        other.numbers = self.numbers[kept]
+        other._sums = np.cumsum(np.append(np.uint64(0), np.diff(self._sums)[kept]))
+        return other
 
     def _runs(self, box: Box) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Where each row of the files that `box` touches starts and stops among `numbers`."""

@@ -39,8 +39,9 @@ class Output:
             raise InvalidValueError(f"The output's name is too long: over {_LONGEST_NAME} bytes.")
         self.workspace = Workspace.of(self.folder)
 
-    def check_apart_from(self, source: Folder) -> None:
-        real = source.resolved()
+    def check_apart_from(self, source: Folder, real: Folder | None = None) -> None:
+        """`real` is a place that `source` depends on, by default its own."""
+        real = real or source.resolved()
         if _within(real, self.folder):
             relation = "is" if _within(self.folder, real) else "holds"
         elif _within(self.folder, real):
@@ -113,7 +114,7 @@ class Output:
         """An input may consist of links to the files that are about to be replaced."""
         for source in self._inputs:
             for target in source.link_targets():
-                self.check_apart_from(target)
+                self.check_apart_from(source, target)
 
     def _naming(self) -> contextlib.AbstractContextManager[None]:
         return naming(AccessError, "write", self.shown)

@@ -13,10 +13,11 @@ import numpy as np
 from pipeline.dtypes import Array
 from pipeline.errors import ReadError, redacted
 from pipeline.geometry import Box, Shape, box_text, ceil_div, cells, folded, slices, within
+from pipeline.regions import Region
 from pipeline.storage import metadata
 from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
 from pipeline.storage.faults import may_pass, naming, patiently
-from pipeline.storage.folders import Disk, Folder, within_limit
+from pipeline.storage.folders import Disk, File, Folder, within_limit
 from pipeline.storage.places import bucket_of, folder_of
 
 _SAMPLES = 8  # files that a fingerprint looks at
@@ -73,32 +74,50 @@ class Reader:
                 digest.update(patiently(_head, files.folder, key))
         return digest.hexdigest()
 
-    def absent(self, box: Box) -> bool:
-        """Whether the store is known to hold nothing of `box`, which may wrap around the image."""
+    def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
+        """Whether the store is known to hold nothing of `box`, which may wrap around the image.
+
+        If so, `gaps` gets the parts that have no file.
+        """
         files = self.files
         if files is None or not isinstance(files.folder, Disk):
             return False  # asking would take as long as reading
-        laps = (folded(lap, self.shape) for lap in cells(box, self.shape))
+        laps, present = [folded(lap, self.shape) for lap in cells(box, self.shape)], Region()
         try:
-            return not any(_holds(files, cell) for lap in laps for cell in files.maybe_stored(lap))
+            for cell in (cell for lap in laps for cell in files.maybe_stored(lap)):
+                with files.folder.opened(files.key(cell)) as file:
+                    if file and _holds(files, file, cell):
+                        return False
+                    if file:
+                        present.add(cell)
         except Exception:  # reading the pixels will report it
             return False
+        if gaps is not None:
+            gaps += [gap for lap in laps for gap in present.missing(lap)]
+        return True
 
-    def read(self, box: Box, out: Array) -> int:
-        """Put the pixels of `box` in `out`. Returns how many chunks were decoded."""
-        files = self.files
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        """Put the pixels of `box` in `out`. Returns how many chunks were decoded.
+
+        `gaps` gets the parts that have no file.
+        """
+        files, gaps = self.files, [] if gaps is None else gaps
         if files is None or files.codecs is None:
-            return self._read_by_zarr(box, out)
+            decoded = self._read_by_zarr(box, out)
+            if files and isinstance(folder := files.folder, Disk):
+                gaps += [c for c in cells(box, files.unit) if not (folder / files.key(c)).exists()]
+            return decoded
         decoded, spare = 0, list[Array]()
         for cell in cells(box, files.unit):
             with naming(ReadError, "read", files.folder, files.key(cell)):
-                decoded += patiently(self._read_file, cell, out[slices(within(cell, box))], spare)
+                target = out[slices(within(cell, box))]
+                decoded += patiently(self._read_file, cell, target, spare, gaps)
         return decoded
 
-    def _read_file(self, cell: Box, out: Array, spare: list[Array]) -> int:
+    def _read_file(self, cell: Box, out: Array, spare: list[Array], gaps: list[Box]) -> int:
         files, decoded = self.files, 0
         assert files and files.codecs
-        for part, data in _stored(files, cell):
+        for part, data in _stored(files, cell, gaps):
             target = out[slices(within(part, cell))]
             if data is None:
                 target[...] = self.fill
@@ -155,22 +174,24 @@ def _head(folder: Folder, key: str) -> bytes:
         return b"%d" % file.size + file.read(0, min(file.size, _SAMPLE_BYTES)) if file else b""
 
 
-def _holds(files: ChunkFiles, cell: Box) -> bool:
-    with files.folder.opened(files.key(cell)) as file:
-        if file is None or not (files.shards and files.codecs):
-            return file is not None
-        first, last = (files.place(tuple(span[end:] for span in cell)) for end in (0, -1))
-        places = tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))
-        return bool((files.read_index(file)[places] != NO_CHUNK).any())
+def _holds(files: ChunkFiles, file: File, cell: Box) -> bool:
+    if not (files.shards and files.codecs):
+        return True
+    first, last = (files.place(tuple(span[end:] for span in cell)) for end in (0, -1))
+    places = tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))
+    return bool((files.read_index(file)[places] != NO_CHUNK).any())
 
 
-def _stored(files: ChunkFiles, cell: Box) -> Iterator[tuple[Box, Any]]:
+def _stored(files: ChunkFiles, cell: Box, gaps: list[Box]) -> Iterator[tuple[Box, Any]]:
     """The parts of `cell`, which lies in one file, each with its chunk's bytes or None."""
     if not files.shards:
-        yield cell, files.folder.read(files.key(cell), files.most_bytes)
+        if (data := files.folder.read(files.key(cell), files.most_bytes)) is None:
+            gaps.append(cell)
+        yield cell, data
         return
     with files.folder.opened(files.key(cell)) as file:
         if file is None:
+            gaps.append(cell)
             yield cell, None
             return
         index = files.read_index(file)
