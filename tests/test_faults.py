@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import dask.config
 import generate
 import numpy as np
 import psutil
@@ -278,4 +279,17 @@ def test_a_worker_whose_context_breaks_is_replaced(device, source, out, tmp_path
     with pl.cluster(device=device, workers=1, silence_logs=100) as client:
         pl.open(source).map(once).save(out, tile=20, route="overlap")
         assert int((tmp_path / "pid").read_text()) not in client.run(os.getpid).values()
+    assert_same_bits(load(out), IMAGE)
+
+
+def test_a_worker_that_is_slow_to_restart_is_waited_for(source, out):
+    hasty = dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"})
+    with hasty, pl.cluster(device="cpu", workers=1, silence_logs=100) as client:
+        (pid,) = client.run(os.getpid).values()
+
+        def progress(done, total):
+            if done == total // 4:
+                os.kill(pid, signal.SIGKILL)
+
+        pl.open(source).save(out, tile=1, progress=progress)
     assert_same_bits(load(out), IMAGE)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numcodecs
 import numpy as np
 import pytest
+import zarr
 from generate import store
 
 import pipeline as pl
@@ -48,7 +49,7 @@ def cheaply(action):
     ids=lambda text: text[:20],
 )
 def test_a_job_file(cli, text, says):
-    store("in.zarr", np.ones((9, 9), "u1"))
+    zarr.create_array("in.zarr", shape=(10**5, 10**5), chunks=(99, 99), dtype="u1")
     Path("job.yaml").write_text(HEAD + text)
     status, _, error = cheaply(lambda: cli("batch", "job.yaml"))
     assert status == 2 and re.search(says, error) and len(error) < 400

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import logging
 import multiprocessing
@@ -14,9 +15,9 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
-import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security
+from distributed.deploy import Cluster
 from distributed.system import MEMORY_LIMIT
 
 from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief, root_cause
@@ -35,6 +36,12 @@ _MOST_SCHEDULER_FILE_BYTES = 2**26
 
 class _OwningClient(Client):
     """A client that takes its cluster down with it."""
+
+    def __init__(self, cluster: Any) -> None:
+        # A local cluster gives a worker up for good if it is away 15 s after any of its deaths,
+        # even if its nanny is just restarting it. Its base class does not.
+        cluster._update_worker_status = functools.partial(Cluster._update_worker_status, cluster)
+        super().__init__(cluster)
 
     def close(self, *args: Any, **kwargs: Any) -> Any:
         cluster = self.cluster
@@ -72,7 +79,6 @@ def start(
         )
     if tls.is_set_up(tls.ROLES, options.get("security")):
         options = {"protocol": "tls", **options}
-    _wait_for_restarts()
     reason = "the cluster was started for the CPU"
     if device != "cpu":
         try:
@@ -205,13 +211,6 @@ def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> L
         return LocalCluster(**settings)
     except TypeError as error:
         raise InvalidValueError(f"A CPU cluster refuses these options: {brief(error)}") from error
-
-
-def _wait_for_restarts() -> None:
-    """By default, Dask gives a worker up for good if it takes over 15 s to come back."""
-    key = "distributed.deploy.lost-worker-timeout"
-    if dask.config.get(key) == "15s":
-        dask.config.set({key: "120s"})
 
 
 def dashboard_address() -> str:
