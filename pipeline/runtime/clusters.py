@@ -17,7 +17,7 @@ from typing import Any
 
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security
-from distributed.deploy import Cluster
+from distributed.deploy.cluster import Cluster
 from distributed.system import MEMORY_LIMIT
 
 from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief, root_cause
