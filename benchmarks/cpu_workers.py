@@ -31,6 +31,7 @@ def main(where: str) -> None:
                 shutil.rmtree(out)
                 report = GAUSSIAN.apply(pl.open(source)).save(out)
                 GAUSSIAN.check(source, out)
+                print(report, file=sys.stderr)
                 rows.insert(0, report)
                 alone = report.seconds
     print_table(

@@ -36,8 +36,8 @@ from pipeline.stages import Chain
 SHAPE, CHUNKS = (8192, 8192, 8192), (64, 256, 256)
 IMAGE = pl.open(zarr.create_array({}, shape=SHAPE, chunks=CHUNKS, dtype="uint16")).gaussian(2)
 # Seconds for a GB. The first two keep all of a worker's cores busy, so they cannot overlap.
-READING, WRITING = 0.09, 0.18
-GPU = 0.05  # upload, kernel and download; they overlap, but for a tile's first part
+READING, WRITING = 0.10, 0.18
+GPU = 0.04  # upload, kernel and download; they overlap, but for a tile's first part
 NETWORK = 1.0  # assumed, for a halo between workers
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
