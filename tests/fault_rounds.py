@@ -116,7 +116,10 @@ class Round:
             return [path for path in self.work.glob("array/c/*/*/*") if path.is_file()]
 
         while True:
-            job, enough = self.start("--overwrite"), self.rng.randint(4, 16)
+            job, enough = (
+                self.start("--overwrite"),
+                self.rng.randint(3, 24 if self.sharded else 160),
+            )
             while job.process.is_alive() and len(files()) < enough:
                 time.sleep(0.005)
             job.process.kill()
