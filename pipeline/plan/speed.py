@@ -26,7 +26,7 @@ _PIECE = 1e-3  # in a worker, to take one to a GPU and back
 _LOCKSTEP = 1.2  # workers that share a window wait for each other
 _AS_FAST = 1.03
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
-# many bytes has to earn its keep, the more so if it leaves few tiles.
+# many bytes has to earn its keep: more so if it leaves few tiles, and less among many workers.
 _HANDY_TILE, _BURDEN = {"cpu": 2**27, "gpu": 2**29}, 0.02
 
 
@@ -90,7 +90,8 @@ def seconds(problem: Problem, setting: Setting) -> float:
     doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE[resources.device]), 0)
     if problem.read_chunk is None and problem.write_chunk is None and resources.device == "gpu":
         doublings = 0  # it is over in a moment
-    return _overlapped(working, scheduling) * (1 + _BURDEN * doublings * (1 + 4 / tiles))
+    burden = _BURDEN * doublings * (1 + 4 / tiles) / math.sqrt(resources.workers)
+    return _overlapped(working, scheduling) * (1 + burden)
 
 
 def _overlapped(one: float, other: float) -> float:
