@@ -1,6 +1,7 @@
 """Jobs on a real cluster of two worker processes."""
 
 import os
+import time
 
 import generate
 import numpy as np
@@ -11,6 +12,7 @@ from generate import load, store
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
+from pipeline.runtime import crews
 
 
 def test_the_cluster_is_of_the_kind_that_was_asked_for(client, request):
@@ -116,3 +118,17 @@ def test_the_command_joins_a_running_scheduler(client, cli):
     assert status == 0 and "2 workers" in out
     assert_same_bits(load("out.zarr"), image)
     assert len(client.nthreads()) == 2
+
+
+def test_giving_up_one_result_spoils_no_other(client):
+    """Dask fetches all that are ready in one request."""
+    workers = list(client.nthreads())
+    crew = crews.Cluster(client, workers, "job", admit=print)
+    for turn in range(60):
+        tasks = [crew.submit(workers[0], "one", lambda: 1) for _ in range(2)]
+        client.gather(tasks)
+        dropped, kept = map(crew.fetch, tasks)
+        time.sleep(turn * 2e-5)
+        dropped.cancel()
+        crew.cancel(tasks[:1])
+        assert kept.result(30) == 1

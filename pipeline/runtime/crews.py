@@ -15,6 +15,7 @@ from pipeline.runtime import gpus, helpers
 
 _BETWEEN_ROLL_CALLS = 0.5  # seconds
 _TO_STOP, _TO_RESTART, WAIT_FOR_A_WORKER = 3, 30, 60
+_NO_SCHEDULER = "The connection to the scheduler was lost."
 _quiet = threading.Lock()
 
 
@@ -121,7 +122,7 @@ class Cluster:
 
     def _call_roll(self) -> None:
         if self._client.status != "running":
-            raise ClusterError("The connection to the scheduler was lost.")
+            raise ClusterError(_NO_SCHEDULER)
         present = set(self._client.nthreads())
         self._fit = [name for name in self._fit if name in present]
         for name in present - self._seen:
@@ -137,10 +138,21 @@ class Cluster:
             return self._client.submit(function, *needs, key=key, workers=[worker])
 
     def fetch(self, task: Any) -> futures.Future[Any]:
-        async def result() -> Any:
-            return await task
+        """It cannot be cancelled: Dask shares one request among all who fetch, and they would all
+        fail. Cancelling the task ends it.
+        """
+        result: futures.Future[Any] = futures.Future()
+        result.set_running_or_notify_cancel()
 
-        return asyncio.run_coroutine_threadsafe(result(), self._client.loop.asyncio_loop)
+        async def deliver() -> None:
+            try:
+                result.set_result(await task)
+            except (Exception, asyncio.CancelledError) as error:
+                connected = self._client.status == "running"
+                result.set_exception(error if connected else ClusterError(_NO_SCHEDULER))
+
+        asyncio.run_coroutine_threadsafe(deliver(), self._client.loop.asyncio_loop)
+        return result
 
     def cancel(self, tasks: Iterable[Any]) -> None:
         with contextlib.suppress(Exception):  # the cluster may be what failed
