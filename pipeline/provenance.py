@@ -101,7 +101,7 @@ class Recipe:
             **self.stated,
             "input": given,
             "device": {"backend": backend, "name": device if backend == "gpu" else "CPU"},
-            "software": _software(),
+            "software": software(),
         }
 
     def difference(self, record: Record) -> str | None:
@@ -240,7 +240,8 @@ def _codec(codec: Mapping[str, Any]) -> str:
 
 
 @functools.cache
-def _software() -> dict[str, str]:
+def software() -> dict[str, str]:
+    """The versions of what is installed."""
     found = {"halo-pipeline": __version__, "python": platform.python_version()}
     for package in _PACKAGES.split():
         for each in metadata.distributions(name=package):

@@ -16,9 +16,6 @@ class Region:
         for box in boxes:
             self.add(box)
 
-    def __bool__(self) -> bool:
-        return bool(self._runs)
-
     @property
     def size(self) -> int:
         return sum(math.prod(map(len, box)) for box in self.boxes())

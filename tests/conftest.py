@@ -46,6 +46,11 @@ def device(request):
 
 
 @pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.zarr"
+
+
+@pytest.fixture
 def samples():
     """A folder of public sample images, which are not part of the repository."""
     folder = Path(os.environ.get("PIPELINE_SAMPLES", ROOT.parent / "shared" / "samples"))

@@ -35,11 +35,6 @@ def source(tmp_path):
     return store(tmp_path / "in.zarr", IMAGE, chunks=(10, 10))
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.zarr"
-
-
 def test_a_few_seeded_rounds_of_every_fault_on_a_real_cluster():
     done = python(ROOT / "tests/fault_rounds.py", 0, 6)
     assert done.returncode == 0, done.stderr

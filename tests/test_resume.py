@@ -33,11 +33,6 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.zarr"
-
-
-@pytest.fixture
 def work(tmp_path):
     return tmp_path / ".out.zarr.partial"
 

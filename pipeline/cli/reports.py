@@ -8,7 +8,6 @@ import platform
 import sys
 import textwrap
 from argparse import Namespace
-from importlib import metadata
 
 from pipeline import provenance, values, verification
 from pipeline._version import __version__
@@ -105,8 +104,9 @@ def filters(arguments: Namespace) -> int:
 def doctor(arguments: Namespace) -> int:
     """show devices, memory and versions, and why a GPU is not in use"""
     say("pipeline", f"{__version__} on Python {platform.python_version()}, {platform.platform()}")
-    cupy = next((name for name in _CUPY_PACKAGES if _version(name)), "cupy")
-    versions = (f"{name} {_version(name) or 'not installed'}" for name in (*_PACKAGES, cupy))
+    installed = provenance.software()
+    cupy = next((name for name in _CUPY_PACKAGES if name in installed), "cupy")
+    versions = (f"{name} {installed.get(name, 'not installed')}" for name in (*_PACKAGES, cupy))
     say("packages", ", ".join(versions))
     host = workers.answer(want_gpu=False)
     say("cpu", f"{plural(host.threads, 'core')}, {size_text(host.memory)} of memory")
@@ -123,10 +123,3 @@ def doctor(arguments: Namespace) -> int:
     else:
         say("device", "gpu: a test kernel ran and gave the right result")
     return DONE
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

@@ -96,7 +96,7 @@ class Step(abc.ABC):
     channels: Annotated[int | Sequence[int] | None, _channels] = None
 
     def __post_init__(self) -> None:
-        for field, read in readers(type(self)):
+        for field, read in _readers(type(self)):
             value = getattr(self, field.name)
             if value is not field.default:
                 object.__setattr__(self, field.name, read(value, f"{self.name}: {field.name}"))
@@ -120,7 +120,7 @@ class Step(abc.ABC):
     @classmethod
     @functools.cache
     def per_axis_readers(cls) -> dict[str, per_axis]:
-        return {field.name: read for field, read in readers(cls) if isinstance(read, per_axis)}
+        return {field.name: read for field, read in _readers(cls) if isinstance(read, per_axis)}
 
     @classmethod
     def check_name(cls, key: str) -> None:
@@ -243,7 +243,7 @@ _SHARED = {field.name for field in dataclasses.fields(WindowStep)}
 
 
 @functools.cache
-def readers(step: type[Step]) -> list[tuple[dataclasses.Field[Any], values.Reader]]:
+def _readers(step: type[Step]) -> list[tuple[dataclasses.Field[Any], values.Reader]]:
     hints = get_type_hints(step, include_extras=True)
     return [(field, hints[field.name].__metadata__[0]) for field in step.parameters()]
 

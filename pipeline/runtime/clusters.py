@@ -168,8 +168,7 @@ def gpu_cluster(
     try:
         from dask_cuda import LocalCUDACluster
 
-        settings = {**_private(options), **defaults, **options}
-        cluster = LocalCUDACluster(entries, **settings)
+        cluster = LocalCUDACluster(entries, **{**_private(options), **defaults, **options})
     except (TypeError, ValueError) as error:
         raise InvalidValueError(f"dask-cuda refuses these options: {brief(error)}") from error
     except Exception as error:

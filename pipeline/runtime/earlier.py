@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 from pipeline import provenance
-from pipeline.errors import AccessError, InvalidValueError, OutputExistsError
+from pipeline.errors import InvalidValueError, OutputExistsError
 from pipeline.provenance import ATTRIBUTE, Recipe, Record
 from pipeline.runtime import ledger
 from pipeline.storage import Output, metadata
-from pipeline.storage.faults import naming
 from pipeline.storage.listing import Listing
 from pipeline.storage.workspaces import RECORD
 
@@ -23,7 +22,7 @@ def examine(output: Output, recipe: Recipe, resume: bool) -> Record | None:
     """Refuses a job that may not write there. Returns the output's record if it is done already."""
     if resume and recipe.why_not_resumable:
         raise InvalidValueError(f"This job cannot be resumed: {recipe.why_not_resumable}.")
-    with naming(AccessError, "write", output.shown):
+    with output.naming():
         if resume and (record := _finished(output, recipe)):
             return record
         output.check()
@@ -73,7 +72,7 @@ def unfinished(
 
 def check_unfinished(output: Output, recipe: Recipe, resume: bool) -> None:
     """Refuses as `unfinished` will, as far as can be told before there are workers."""
-    with naming(AccessError, "write", output.shown):
+    with output.naming():
         if output.workspace.folder.exists():
             with output.workspace.claimed():
                 unfinished(output, recipe, resume, None)
@@ -82,7 +81,7 @@ def check_unfinished(output: Output, recipe: Recipe, resume: bool) -> None:
 def tidy(output: Output, record: Record) -> None:
     """Remove what a job that had just finished `record` did not live to."""
     workspace = output.workspace
-    with naming(AccessError, "write", output.shown):
+    with output.naming():
         if workspace.folder.exists():
             workspace.check()
             with workspace.claimed():

@@ -74,10 +74,11 @@ class Ledger:
         """Count what earlier runs have done and still holds, and remove what else they wrote."""
         self._input, self.has_work, outputs = inputs, True, self._output_listing()
         for boxes, line in self._standing():
-            if all(self.done.missing(box) == [box] for box in boxes) and (
-                line["wrote"],
-                line["read"],
-            ) == (f"{outputs.digest_of(boxes):x}", self._read_for(boxes)):
+            if (
+                all(self.done.missing(box) == [box] for box in boxes)
+                and line["wrote"] == f"{outputs.digest_of(boxes):x}"
+                and line["read"] == self._read_for(boxes, inputs)
+            ):
                 for box in boxes:
                     self.done.add(box)
                 self._count(Counts(*line["counts"]), int(line["wrote"], 16))
@@ -153,12 +154,13 @@ class Ledger:
 
     def _note_pending(self) -> None:
         if receipts := self._pending[:]:
+            assert self._input is not None
             self._check_gaps(receipts)
             boxes = Region(receipt.box for receipt in receipts).boxes()
             line = {
                 "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
                 "wrote": f"{listing.total(receipt.written for receipt in receipts):x}",
-                "read": self._read_for(boxes),
+                "read": self._read_for(boxes, self._input),
                 "counts": Counts.total(receipt.counts for receipt in receipts),
             }
             self._note(line)
@@ -182,7 +184,7 @@ class Ledger:
             reached = (
                 line["boxes"]
                 for boxes, line in self._standing()
-                if line["read"] != f"{seen.digest_of(map(self._chain.around, boxes)):x}"
+                if line["read"] != self._read_for(boxes, seen)
             )
             self._note({"void": list(reached)})
             raise ReadError(f"The input has changed while the job ran: {cause}.")
@@ -200,9 +202,8 @@ class Ledger:
         with naming(StoreError, "write in", self._workspace.folder):
             patiently(self._workspace.append, b"%08x %s" % (zlib.crc32(text), text))
 
-    def _read_for(self, boxes: list[Box]) -> str:
-        assert self._input is not None
-        return f"{self._input.digest_of(map(self._chain.around, boxes)):x}"
+    def _read_for(self, boxes: list[Box], inputs: Listing) -> str:
+        return f"{inputs.digest_of(map(self._chain.around, boxes)):x}"
 
     def _count(self, counts: Counts, written: int) -> None:
         self.counts = Counts.total((self.counts, counts))

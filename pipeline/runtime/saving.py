@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline import provenance
-from pipeline.errors import AccessError, InvalidValueError, PipelineError, StoreError, brief
+from pipeline.errors import InvalidValueError, PipelineError, StoreError, brief
 from pipeline.geometry import ceil_div, shape_of
 from pipeline.plan import Plan
 from pipeline.provenance import Recipe, Record
@@ -81,7 +81,7 @@ def save(
             on_progress(before + sums["pixels"], total)
 
     with contextlib.ExitStack() as stack:
-        with naming(AccessError, "write", output.shown):
+        with output.naming():
             stack.enter_context(workspace.claimed())
             if output.folder.exists():  # another job may have ended since the last look
                 output.check()
@@ -89,7 +89,7 @@ def save(
         ledger.has_work = left is not None
         stack.push(lambda _, error, __: _abandon(output, ledger, error) if error else None)
         record = recipe.record(output.folder, plan.device, plan._problem.resources.description)
-        with naming(AccessError, "write", output.shown):
+        with output.naming():
             record = _begin(output, ledger, record, left)
         before = ledger.done.size
         work = Work.of(plan, source.reader, Writer(files, workspace.scratch))

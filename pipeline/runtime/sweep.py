@@ -185,8 +185,6 @@ class Sweep:
 
     def _cancel(self, which: list[futures.Future[Receipt]]) -> list[_Running]:
         cancelled = list(map(self._forget, which))
-        for fetching in which:
-            fetching.cancel()
         if cancelled:
             self._crew.cancel(each.task for each in cancelled)
         return cancelled

@@ -26,7 +26,8 @@ class Output:
         self.shown = locate(place)
         self.folder = self.shown.resolved()
         self.overwrite, self._inputs = overwrite, inputs
-        with self._naming():
+        self.workspace = Workspace.of(self.folder)
+        with self.naming():
             for source in inputs:
                 self.check_apart_from(source)
         name = self.shown.name.lower()
@@ -37,7 +38,6 @@ class Output:
             )
         if len(os.fsencode(self.folder.name)) > _LONGEST_NAME:
             raise InvalidValueError(f"The output's name is too long: over {_LONGEST_NAME} bytes.")
-        self.workspace = Workspace.of(self.folder)
 
     def check_apart_from(self, source: Folder, real: Folder | None = None) -> None:
         """`real` is a place that `source` depends on, by default its own."""
@@ -46,7 +46,7 @@ class Output:
             relation = "is" if _within(self.folder, real) else "holds"
         elif _within(self.folder, real):
             relation = "is inside"
-        elif _within(real, Workspace.of(self.folder).folder):
+        elif _within(real, self.workspace.folder):
             relation = "would keep its unfinished work around"
         else:
             return
@@ -56,7 +56,7 @@ class Output:
 
     def check(self) -> None:
         """Refuse unless the place is free, or may be made so."""
-        with self._naming():
+        with self.naming():
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
             self.workspace.check()
@@ -116,7 +116,7 @@ class Output:
             for target in source.link_targets():
                 self.check_apart_from(source, target)
 
-    def _naming(self) -> contextlib.AbstractContextManager[None]:
+    def naming(self) -> contextlib.AbstractContextManager[None]:
         return naming(AccessError, "write", self.shown)
 
 
