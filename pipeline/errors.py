@@ -17,6 +17,9 @@ _QUERY = re.compile(r"(\w\w:/[^\s?]*)\?[^\s'\"]*")
 class PipelineError(Exception):
     """Base of every error that this package raises on purpose."""
 
+    def __str__(self) -> str:
+        return redacted(super().__str__())
+
 
 class InvalidValueError(PipelineError, ValueError):
     """A parameter, option or file says something that cannot be done."""

@@ -195,3 +195,5 @@ def test_so_are_those_of_a_url_that_was_taken_for_a_path(cli):
     for words in (["batch", url], [*run, f"convolve:weights={url}.csv"], [*run, "--report", url]):
         status, _, error = cli(*words)
         assert status == 2 and "host/file" in error and "hunter" not in error
+    with pytest.raises(FileNotFoundError, match=r"file s3:/host/file\.csv does not exist"):
+        pl.open(IMAGE).convolve(f"{url}.csv")
