@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import threading
 from pathlib import Path
 
@@ -72,6 +73,8 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, job):
     whole = chunk.read_bytes()
     chunk.write_bytes(b"damaged")
     store(job.parent / "raw/aa.zarr", IMAGE.astype("complex64"))
+    assert len(cli("batch", job)[2].splitlines()) == 3  # two errors, and how to go on
+    shutil.rmtree(job.parent / "clean")
     assert statuses(cli, job) == (1, ["failed", "failed", "done"])
     assert [path.name for path in job.parent.glob("clean/[!.]*")] == ["b c.zarr"]
     chunk.write_bytes(whole)
