@@ -11,6 +11,7 @@ import contextlib
 import logging
 import math
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -119,16 +120,20 @@ def serve(address: str, count: int) -> None:
 @contextlib.contextmanager
 def stand_ins(count: int) -> Iterator[Client]:
     with LocalCluster(n_workers=0, silence_logs=logging.CRITICAL, **LOOPBACK) as cluster:
-        arguments = cluster.scheduler_address, count
-        process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
-        process.start()
+        hosts = max(min(count, len(os.sched_getaffinity(0)) - 2), 1)  # leave cores for the rest
+        shares = [len(range(count)[first::hosts]) for first in range(hosts)]
+        spawn = multiprocessing.get_context("spawn").Process
+        processes = [spawn(target=serve, args=(cluster.scheduler_address, n)) for n in shares]
+        for process in processes:
+            process.start()
         try:
             with Client(cluster) as client:
                 client.wait_for_workers(count)
                 yield client
         finally:
-            process.kill()
-            process.join()
+            for process in processes:
+                process.kill()
+                process.join()
 
 
 def planned(names: tuple[str, ...], route: Any) -> pl.Plan:

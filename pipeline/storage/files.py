@@ -19,17 +19,20 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 class LocalFile:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._place = descriptor, 0
+        self._descriptor = descriptor
         self.size = os.fstat(descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
-        if offset != self._place:
-            os.lseek(self._descriptor, offset, os.SEEK_SET)
-        data = os.read(self._descriptor, length)
-        while len(data) < length and (more := os.read(self._descriptor, length - len(data))):
+        data = b""
+        while len(data) < length and (more := self._some(offset + len(data), length - len(data))):
             data += more
-        self._place = offset + len(data)
         return data
+
+    def _some(self, offset: int, length: int) -> bytes:
+        if sys.platform != "win32":
+            return os.pread(self._descriptor, length, offset)
+        os.lseek(self._descriptor, offset, os.SEEK_SET)
+        return os.read(self._descriptor, length)
 
 
 @contextlib.contextmanager
