@@ -51,7 +51,7 @@ def main(folder: Path) -> None:
     layout = {"shape": (SIDE,) * 3, "chunks": (1, 1, 1), "dtype": "uint8", "compressors": None}
     array = zarr.create_array(folder / "in.zarr", **layout)
     image, workspace = pl.open(array).uniform(3), Workspace.of(Disk(folder / "out.zarr"))
-    chain, source = Chain(image._stages(), image.shape, image.dtype), image._source
+    chain, source = Chain(image._stages(), image.shape, image.dtype), image._input()
     with workspace.claimed():
         workspace.begin()
         for each in (folder / "in.zarr", Path(str(workspace.array))):

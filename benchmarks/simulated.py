@@ -146,9 +146,9 @@ def job(client: Client, route: str) -> tuple[float, pl.Plan]:
     names, done = tuple(client.nthreads()), []
     started = time.perf_counter()
     plan = planned(names, route)
-    work = StandIn.of(plan, IMAGE._source.reader)
+    work = StandIn.of(plan, IMAGE._input().reader)
     crew = crews.Cluster(client, names, work.job, admit=print)
-    Sweep(IMAGE._source, plan, work, crew, done.append).run()
+    Sweep(IMAGE._input(), plan, work, crew, done.append).run()
     assert sum(math.prod(shape_of(receipt.box)) for receipt in done) == math.prod(SHAPE)
     return time.perf_counter() - started, plan
 

@@ -1,21 +1,21 @@
 """The package's functions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline import provenance, values
-from pipeline.axes import resolve
+from pipeline import values
 from pipeline.backends import filter_block
 from pipeline.dtypes import is_cupy
 from pipeline.errors import DeviceMemoryError, InvalidTypeError
-from pipeline.filters import StepLike, calibration, parse_steps
-from pipeline.image import Image, refuse_unbuilt
+from pipeline.filters import StepLike, parse_steps
+from pipeline.formats import is_dask, is_xarray, open_source
+from pipeline.image import Image
+from pipeline.reading import Reading, Said
 from pipeline.runtime import execute
 from pipeline.runtime.workers import DeviceChoice, local_device, read_device
-from pipeline.storage import is_dask, is_xarray, open_source
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -30,28 +30,31 @@ def open(
     *,
     axes: str | Sequence[str] | None = None,
     spacing: Any = None,
-    nodata: float | None = None,
+    nodata: float | str | None = None,
+    categorical: bool | None = None,
+    variable: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Image:
-    """Open the path of a Zarr array, or a NumPy, CuPy, Dask, Zarr or xarray array. Reads no pixel.
+    """Open a path, a URL, or a NumPy, CuPy, Dask, Zarr or xarray array. Reads no pixel.
+
+    A path leads to Zarr, OME-Zarr, TIFF, PNG, JPEG or .npy, or is a folder or a glob of planes.
 
     axes: one letter for each axis, such as "czyx", where the source does not say. Only z, y and x
         are filtered, unless a step's `along` names others.
     spacing: the size of a pixel, such as "0.5um" or ["2um", "0.5um", "0.5um"], in place of the
         source's. A sigma or a size can then be such a length too.
-    nodata: not supported yet.
+    nodata: the value of the pixels that are holes, in place of the source's; "none" for no holes.
+    categorical: whether the values are labels, which no step may average; by default as the source
+        says.
+    variable: which one, of an xarray store that has several.
+    storage_options: for an object store, as fsspec takes them; for HTTP, `headers`.
 
     >>> import numpy as np, pipeline as pl
     >>> pl.open(np.zeros((2, 64, 64), "uint16"), axes="cyx").gaussian(sigma=2)
     <Image 2x64x64 uint16 cyx gaussian:sigma=2>
     """
-    refuse_unbuilt(nodata=nodata)
-    opened = open_source(source)
-    letters, notes = resolve(opened.shape, axes, opened.names)
-    stated = provenance.spacing_of(opened) or ()
-    sizes = {a: size for a, size in zip(letters, stated, strict=False) if size}
-    if spacing is not None:
-        sizes |= calibration.by_axis(calibration.read_spacing(spacing, "spacing"), letters)
-    return Image(opened, letters, notes + opened.notes, sizes)
+    opened = open_source(source, variable, storage_options)
+    return Image(Reading.of(opened, Said(axes, spacing, nodata, categorical)))
 
 
 def apply(
@@ -60,13 +63,14 @@ def apply(
     *,
     axes: str | Sequence[str] | None = None,
     dtype: DTypeLike | None = None,
-    nodata: float | None = None,
+    nodata: float | str | None = None,
     device: DeviceChoice = "auto",
 ) -> A:
     """Apply steps to an array, and return a new one of the same kind.
 
     NumPy and CuPy arrays are filtered at once. A CuPy array stays on its GPU and uses the current
-    stream. A Dask array stays lazy. An xarray DataArray keeps its coordinates.
+    stream. A Dask array stays lazy. An xarray DataArray keeps its coordinates, and a masked
+    array its mask.
 
     >>> import numpy as np, pipeline as pl
     >>> pl.apply(np.array([0, 1, 1, 0, 0], "uint8"), ["uniform:size=3"])
@@ -78,18 +82,23 @@ def apply(
             "For a path or a Zarr array, use pl.open."
         )
     image = open(array, axes=axes, nodata=nodata)._with(parse_steps(steps))
-    if is_dask(image._source.pixels):
-        result = image.to_dask(device=device, dtype=dtype)
+    if is_dask(image._reading.source.pixels):
+        result: Any = image.to_dask(device=device, dtype=dtype)
     else:
-        result = _at_once(image, device, dtype)
+        result = image._masked(_at_once(image, device, dtype))
     if is_xarray(array):
         result = cast(Any, array).copy(data=result)
         result.encoding = {}  # or xarray would save it in the input's dtype
+        holes = image._stages(dtype)[-1].holes
+        if holes and "_FillValue" in result.attrs:
+            result.attrs["_FillValue"] = result.dtype.type(holes.mark)
+        elif holes and holes.mark is not None:
+            result.encoding["_FillValue"] = result.dtype.type(holes.mark)
     return cast(A, result)
 
 
 def _at_once(image: Image, device: DeviceChoice, dtype: DTypeLike | None) -> Any:
-    source = image._source
+    source = image._input(dtype)
     stages = image._stages(dtype)
     choice = image._device(device)
     backend = "gpu" if source.on_gpu else local_device(choice)

@@ -20,6 +20,11 @@ _NAMES = {
 _LETTER = {name: letter for letter, names in _NAMES.items() for name in names}
 
 
+def letter_of(name: object) -> str | None:
+    """That of a dimension's name, if it is a usual one."""
+    return _LETTER.get(str(name).lower())
+
+
 def space_of(axes: str) -> str:
     return "".join(letter for letter in axes if letter in SPACE)
 

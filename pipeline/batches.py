@@ -1,7 +1,6 @@
 """Many jobs on one cluster. Small ones run side by side, and a fault in one stops no other."""
 
 import dataclasses
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -11,12 +10,10 @@ from typing import Any, Literal
 from pipeline.errors import ClusterError, DeviceError, OutputExistsError
 from pipeline.jobs import Job
 from pipeline.plan import Plan
+from pipeline.plan.model import FOR_A_WORKER, MOST_AT_ONCE
 from pipeline.runtime.report import Report
 
 Status = Literal["done", "skipped", "left alone", "failed", "planned", "not run"]
-
-_SMALL = 2**28  # bytes
-_FOR_A_WORKER, _MOST_AT_ONCE = 4, 32
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Batch:
 
     def run(self, jobs: Sequence[Job], workers: int) -> None:
         """It ends early if the cluster is lost."""
-        width = min(_FOR_A_WORKER * workers, _MOST_AT_ONCE, len(jobs))
+        width = min(FOR_A_WORKER * workers, MOST_AT_ONCE, len(jobs))
         with futures.ThreadPoolExecutor(width, "pipeline-batch") as pool:
             try:
                 for started in [pool.submit(self._try_small, job, width) for job in jobs]:
@@ -80,7 +77,7 @@ class Batch:
     def _try_small(self, job: Job, width: int) -> None:
         def run(job: Job) -> Report | None:
             plan = job.plan()
-            if width > 1 and _is_small(plan, width):
+            if 1 < width <= plan._at_once():
                 return job.run(self._unless_stopped)
             self._large[job] = plan
             return None
@@ -106,13 +103,3 @@ class Batch:
     def _unless_stopped(self, done: int, total: int) -> None:
         if self._stopped.is_set() and done < total:
             raise KeyboardInterrupt
-
-
-def _is_small(plan: Plan, width: int) -> bool:
-    """So many must fit in the budget even if they all meet on one worker."""
-    resources = plan._problem.resources
-    return (
-        math.prod(plan.shape) * plan.dtype.itemsize <= _SMALL
-        and plan.memory * width <= resources.memory
-        and plan.device_memory * width <= resources.device_memory
-    )

@@ -1,6 +1,7 @@
 """Job files. Every fault in one is found here, before any work."""
 
 import contextlib
+import functools
 import glob
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +11,12 @@ from typing import Any
 from pipeline import provenance, values, yaml_text
 from pipeline.errors import InvalidValueError, NotFoundError, PipelineError, suggest
 from pipeline.filters import parse_steps
+from pipeline.formats import stored_attributes
+from pipeline.formats.opening import holding_file
+from pipeline.formats.stacks import SUFFIXES
 from pipeline.jobs import OPTIONS, Job, read_options
 from pipeline.runtime.workers import is_scheduler_file
-from pipeline.storage import Disk, Folder, locate, metadata
+from pipeline.storage import Disk, Folder, locate
 from pipeline.yaml_text import blaming
 
 MOST_BYTES = 2**20
@@ -37,13 +41,14 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any]) -> list[Job]:
     with blaming(given["steps"]):
         steps = parse_steps(given["steps"], base)
     options = _options(given, base, overrides)
-    inputs = _inputs(given["input"], base)
+    inputs = _inputs(given["input"], base, options.get("input_options"))
     with blaming(given["output"]):
         template = values.text(given["output"], "output")
         if {"{", "}"} & set(template.replace("{name}", "")):
             raise InvalidValueError(f"output can hold {{name}} and no other braces: {template}")
+        output = functools.partial(locate, base=base, options=options.get("output_options"))
         jobs = [
-            Job(each, locate(template.replace("{name}", _name(each)), base), steps, options)
+            Job(each, output(template.replace("{name}", _name(each))), steps, options)
             for each in inputs
         ]
         jobs = _without_own_outputs(jobs, inputs)
@@ -81,14 +86,16 @@ def _options(given: Mapping[str, Any], base: Path, overrides: Mapping[str, Any])
     return {"resume": not options.get("overwrite"), **options}
 
 
-def _inputs(given: Any, base: Path) -> dict[Folder, bool]:
+def _inputs(given: Any, base: Path, options: Any) -> dict[Folder, bool]:
     """Each, and whether it is there only because a pattern matches it."""
     found: dict[Folder, bool] = {}
     seen: set[Folder] = set()
     for each in given if isinstance(given, list) and given else [given]:
         with blaming(each):
-            literal = locate(values.text(each, "input"), base)
-            is_pattern = isinstance(literal, Disk) and not literal.exists()
+            literal = locate(values.text(each, "input"), base, options)
+            is_pattern = isinstance(literal, Disk) and not (
+                literal.exists() or holding_file(literal)
+            )
             matches = list(_matches(str(locate(each)), base)) if is_pattern else [literal]
             if not matches:
                 raise NotFoundError(f"Nothing matches the input {literal}.")
@@ -107,9 +114,9 @@ def _matches(pattern: str, base: Path) -> Iterator[Folder]:
 
 
 def _name(folder: Folder) -> str:
-    """The last part of the path, without .zarr or .ome.zarr."""
+    """The last part of the path, without the suffixes that tell its format."""
     name = folder.name
-    for suffix in (".zarr", ".ome"):
+    for suffix in (".zip", ".zarr", *SUFFIXES, ".ome"):
         if name.lower().endswith(suffix):
             name = name[: -len(suffix)]
     return name
@@ -123,9 +130,9 @@ def _without_own_outputs(jobs: list[Job], by_pattern: Mapping[Folder, bool]) -> 
         maker = makers.get(job.input.resolved())
         if by_pattern[job.input] and maker not in (None, job):
             with contextlib.suppress(OSError, LookupError, TypeError):
-                stated = (metadata.attributes(job.input) or {})[provenance.ATTRIBUTE]["input"]
+                stated = (stored_attributes(job.input) or {})[provenance.ATTRIBUTE]["input"]
                 return (
-                    maker is not None and Path(stated["path"]).name == maker.input.resolved().name
+                    maker is not None and maker.input.resolved().name in Path(stated["path"]).parts
                 )
         return False
 

@@ -4,22 +4,46 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline import api, dtypes, values
+from pipeline import api, dtypes, values, yaml_text
 from pipeline.axes import letters
 from pipeline.errors import InvalidValueError
 from pipeline.filters import Step
 from pipeline.filters.calibration import read_spacing
-from pipeline.image import Image, refuse_unbuilt
+from pipeline.formats import Wishes
+from pipeline.formats.ome_zarr_output import read_version
+from pipeline.holes import read_nodata
+from pipeline.image import How, Image
 from pipeline.plan import ROUTES, Plan
-from pipeline.runtime import earlier, saving
+from pipeline.runtime.collecting import Collecting
 from pipeline.runtime.report import Report
-from pipeline.runtime.saving import OnProgress
-from pipeline.runtime.workers import is_scheduler_file, read_device
+from pipeline.runtime.saving import OnProgress, Saving
+from pipeline.runtime.workers import current_client, is_scheduler_file, read_device
 from pipeline.storage import Folder, Output, read_codec
 
 
 def _shape(value: Any, name: str) -> Any:
     return value if name == "shards" and str(value).lower() == "none" else values.shape(value, name)
+
+
+def _store_options(value: Any, name: str) -> dict[str, Any]:
+    """A mapping, or NAME=VALUE texts. Text that spells a truth value or a count becomes one."""
+    if isinstance(value, list):
+        if not all("=" in str(pair) for pair in value):
+            raise InvalidValueError(f"{name} are written NAME=VALUE.")
+        pairs = (str(pair).split("=", 1) for pair in value)
+        value = {key: yaml_text.load(text, key) if text[:1] == "{" else text for key, text in pairs}
+    if not isinstance(value, Mapping):
+        raise InvalidValueError(f"{name} must be a mapping, such as {{anon: true}}.")
+
+    def typed(key: str, item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return dict(item) if key == "headers" else _store_options(item, name)
+        text = str(item)
+        if text.isdecimal() and len(text) < 6:
+            return int(text)
+        return {"true": True, "false": False}.get(text.lower(), text)
+
+    return {str(key): typed(key, item) for key, item in value.items()}
 
 
 def _cluster(value: Any, name: str) -> str:
@@ -42,11 +66,16 @@ def _cluster(value: Any, name: str) -> str:
 OPTIONS: Mapping[str, values.Reader] = {
     "axes": letters,
     "spacing": read_spacing,
-    "nodata": lambda value, name: refuse_unbuilt(nodata=value),
+    "nodata": read_nodata,
+    "categorical": values.flag,
+    "variable": values.text,
+    "input_options": _store_options,
+    "output_options": _store_options,
     "dtype": lambda value, name: dtypes.supported(values.text(value, name).lower()),
     "chunks": _shape,
     "shards": _shape,
     "codec": lambda value, name: "{}:{}".format(*read_codec(value)),
+    "ome_version": read_version,
     "device": lambda value, name: read_device(value),
     "cluster": _cluster,
     "workers": values.integer(1, api.MOST_WORKERS),
@@ -57,8 +86,6 @@ OPTIONS: Mapping[str, values.Reader] = {
     "overwrite": values.flag,
     "resume": values.flag,
 }
-_LAYOUT_OPTIONS = ("dtype", "chunks", "shards", "codec")
-_PLAN_OPTIONS = (*_LAYOUT_OPTIONS, "device", "tile", "route", "memory")
 
 
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,27 +111,29 @@ class Job:
         return Output(self.output, [self.input], overwrite=self.options.get("overwrite", False))
 
     def image(self) -> Image:
-        return api.open(self.input, **self._only("axes", "spacing"))._with(self.steps)
+        said = self._only("axes", "spacing", "nodata", "categorical", "variable")
+        return api.open(self.input, **said)._with(self.steps)
 
     def check(self, *, dry_run: bool = False) -> Report | None:
         """Refuses what it can without a cluster. Gives a report if there is nothing left to do."""
-        image, place, resume = self.image(), self.place(), self.options.get("resume", False)
-        layout = image._layout(*map(self.options.get, _LAYOUT_OPTIONS))
-        if "tile" in self.options:
-            values.lengths(self.options["tile"], "tile", len(image.shape))
-        recipe = image._recipe(self.options.get("dtype"), layout)
-        if record := earlier.examine(place, recipe, resume):
-            return saving.skipped(place, record, tidy=not dry_run)
-        if not dry_run:
-            earlier.check_unfinished(place, recipe, resume)
-        return None
+        return self._saving().check(dry_run=dry_run)
 
     def plan(self) -> Plan:
-        return self.image().plan(**self._only(*_PLAN_OPTIONS))
+        return self._saving().plan()
 
     def run(self, progress: OnProgress | None = None) -> Report:
-        options = self._only(*_PLAN_OPTIONS, "overwrite", "resume")
-        return self.image().save(self.output, progress=progress, **options)
+        return self._saving().run(current_client(), progress)
+
+    def _saving(self) -> Saving | Collecting:
+        image, get = self.image(), self.options.get
+        inputs = [self.input, *image._reading.source.folders()]
+        return image._saving(
+            Output(self.output, list(dict.fromkeys(inputs)), overwrite=get("overwrite", False)),
+            get("resume", False),
+            get("dtype"),
+            Wishes(**self._only(*Wishes._fields)),
+            How(**self._only(*How._fields)),
+        )
 
     def _only(self, *names: str) -> dict[str, Any]:
         return {name: self.options[name] for name in names if name in self.options}

@@ -7,7 +7,7 @@ pixel. The one exception is a correlation that goes `by_fft`.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, Literal, get_args
@@ -52,6 +52,11 @@ class Op:
         """How many arrays of a block's size it needs, beside its input and its result."""
         return 0
 
+    @property
+    def inner(self) -> tuple["Op", ...]:
+        """The primitives that it is made of."""
+        return ()
+
     def sum_dtype(self, work: DType) -> DType:
         """The float in which it multiplies and adds."""
         return work
@@ -92,6 +97,11 @@ class Window(Op):
     @property
     def is_box(self) -> bool:
         return self.taps == self.window.size
+
+    @property
+    def holds_centre(self) -> bool:
+        inside = all(0 <= b < n for b, n in zip(self.before, self.window.shape, strict=True))
+        return inside and bool(self.window[self.before])
 
     @property
     def is_line(self) -> bool:
@@ -139,6 +149,7 @@ class Bilateral(Window):
 
     weights: NDArray[np.float64]
     sigma_range: float
+    skips_nan: bool = False
 
     def sum_dtype(self, work: DType) -> DType:
         fits = _fits_float32(self.sigma_range) and _fits_float32(self.cval)
@@ -150,6 +161,11 @@ class Rank(Window):
     """The value at index `rank` of the sorted window, or NaN if that holds one. -0 becomes 0."""
 
     rank: int
+    percent: float = 50.0  # that `rank` came from, unless it is an extreme
+
+    def rank_among(self, count: int) -> int:
+        """The rank where only so many of the window's pixels count."""
+        return rank_at(self.percent, count)
 
     @property
     def extreme(self) -> Literal["min", "max"] | None:
@@ -168,10 +184,13 @@ class Rank(Window):
         """Whether the integer that is nearest to `cval` gives the same result."""
         limits = np.iinfo(dtype)
         never_wins = {"min": self.cval >= limits.max, "max": self.cval <= limits.min, None: False}
-        centred = all(0 <= b < n for b, n in zip(self.before, self.window.shape, strict=True))
-        if centred and self.window[self.before] and never_wins[self.extreme]:
+        if self.holds_centre and never_wins[self.extreme]:
             return True
         return holds(dtype, self.cval) or self.cval == float(limits.max)
+
+
+def rank_at(percent: float, count: int) -> int:
+    return min(int(count * percent / 100), count - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,12 +252,42 @@ class Combine(Op):
         }
 
     @property
+    def inner(self) -> tuple[Op, ...]:
+        return tuple(op for branch in self.branches for op in branch)
+
+    @property
     def wraps(self) -> bool:
-        return any(op.wraps for branch in self.branches for op in branch)
+        return any(op.wraps for op in self.inner)
 
     @property
     def scratch(self) -> int:
-        return 2 + max((op.scratch for branch in self.branches for op in branch), default=0)
+        return 2 + max((op.scratch for op in self.inner), default=0)
+
+
+@dataclass(frozen=True, eq=False)
+class AroundHoles(Op):
+    """Primitives that together make one window, in which holes do not count as data."""
+
+    ops: tuple[Op, ...]
+
+    @cached_property
+    def reach(self) -> Mapping[int, int]:
+        return Combine((self.ops,)).reach
+
+    @property
+    def inner(self) -> tuple[Op, ...]:
+        return self.ops
+
+    @property
+    def wraps(self) -> bool:
+        return any(op.wraps for op in self.ops)
+
+    @property
+    def scratch(self) -> int:
+        return 3 + max(op.scratch for op in self.ops)
+
+    def dtype_after(self, dtype: DType, work: DType) -> DType:
+        return self.ops[0].dtype_after(dtype, work)
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,6 +310,12 @@ class Function(Op):
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
         return work if self.dtype is None else np.promote_types(work, self.dtype)
+
+
+def nested(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        yield from nested(op.inner)
 
 
 def _fits_float32(value: float) -> bool:

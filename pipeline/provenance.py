@@ -4,7 +4,6 @@ docs/failures.md describes the format. Stored copies must stay readable: add to 
 `VERSION` for any other change.
 """
 
-import dataclasses
 import datetime
 import functools
 import hashlib
@@ -21,17 +20,17 @@ from typing import Any
 import numpy as np
 
 from pipeline._version import __version__
-from pipeline.dtypes import DType
 from pipeline.errors import InvalidValueError
-from pipeline.filters import AxesStep, Map, Spacing, Step, parse_steps
+from pipeline.filters import AxesStep, Map, Step, parse_steps
+from pipeline.formats import Product, Source
 from pipeline.function_digest import digest
-from pipeline.storage import Disk, Folder, Layout, Source
+from pipeline.holes import Nodata, read_nodata
+from pipeline.storage import Disk, Folder
 from pipeline.storage.codecs import numcodecs_config
-from pipeline.storage.listing import Listing
-from pipeline.storage.output import WEIGHTS_FILE
-from pipeline.units import Length
+from pipeline.storage.listing import Listing, Stamp
+from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
 
-ATTRIBUTE, VERSION = "halo_pipeline", 1
+ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 1
 Record = dict[str, Any]
 
 _MOST_INLINE_WEIGHTS = 4096  # more go to a file beside the chunks
@@ -50,15 +49,9 @@ class Recipe:
     why_not_resumable: str | None
 
     @classmethod
-    def of(
-        cls,
-        source: Source,
-        steps: Sequence[Step],
-        axes: str,
-        spacing: Spacing,
-        dtype: DType,
-        layout: Layout,
-    ) -> "Recipe":
+    def of(cls, product: Product, steps: Sequence[Step], nodata: Nodata | None) -> "Recipe":
+        result, layout = product.result, product.layout
+        source, axes, spacing, dtype = result.source, result.axes, result.spacing, result.dtype
         files: dict[str, bytes] = {}
         written = [{step.name: _parameters(step, axes, files)} for step in steps]
         reader = source.reader
@@ -66,6 +59,12 @@ class Recipe:
             "steps": written,
             "axes": axes,
             "spacing": {letter: str(length) for letter, length in spacing.items()},
+            "nodata": nodata and {"value": _text_or_none(nodata.value), "masked": nodata.masked},
+            "image": {
+                "channels": list(result.channels),
+                "alpha": result.alpha,
+                "categorical": result.is_categorical,
+            },
             "input": {
                 "path": str(reader.folder.resolved() if reader.folder else reader.name)
                 if reader
@@ -75,6 +74,8 @@ class Recipe:
                 "metadata": reader.description[:16] if reader else None,
             },
             "output": {
+                "format": product.format,
+                "order": product.order and list(product.order),
                 "dtype": dtype.name,
                 "zarr_format": layout.zarr_format,
                 "chunks": list(layout.chunks),
@@ -83,8 +84,8 @@ class Recipe:
             },
         }
         obstacle = None
-        if reader is None or reader.files is None:
-            obstacle = "only an input that is the path of a Zarr array can be told from another"
+        if reader is None or reader.folder is None:
+            obstacle = "only an input that is a path can be told from another"
         elif any(step.get(Map.name, {}).get("digest", "") is None for step in written):
             obstacle = "a function that cannot be pickled cannot be told from another"
         return cls(source, stated, files, obstacle)
@@ -113,6 +114,8 @@ class Recipe:
             return _other_steps(was["steps"], now["steps"])
         if was.get("spacing") != now["spacing"]:
             return f"its spacing is {_text(was.get('spacing'))}, not {_text(now['spacing'])}"
+        if was.get("nodata", now["nodata"]) != now["nodata"]:
+            return f"its holes are {_text(was['nodata'])}, not {_text(now['nodata'])}"
         for key in ("shape", "dtype", "metadata"):
             if was["input"].get(key) != now["input"][key]:
                 return f"its input, {was['input'].get('path')}, had another {key}"
@@ -164,32 +167,33 @@ def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
     )
 
 
-def spacing_of(source: Source) -> tuple[Length | None, ...] | None:
-    """What the input states, as a level of a pyramid or as an output of ours."""
-    found = source.layout.attributes.get(ATTRIBUTE) if source.layout else None
-    try:
-        if source.spacing or found is None or tuple(found["input"]["shape"]) != source.shape:
-            return source.spacing
-        lengths = (Length.parse(found["spacing"].get(letter)) for letter in found["axes"])
-        return tuple(each if each and each.value > 0 else None for each in lengths)
-    except (LookupError, TypeError, AttributeError):
+def nodata_of(record: Record) -> Nodata | None:
+    if not isinstance(stated := record.get("nodata"), dict):
         return None
+    value = read_nodata(stated.get("value"), "The record's nodata")
+    return Nodata(None if isinstance(value, str) else value, bool(stated.get("masked")))
 
 
-def stamp(source: Source, listing: Listing) -> str:
+def _text_or_none(value: float | None) -> str | None:
+    """JSON has no NaN."""
+    return None if value is None else repr(value)
+
+
+def stamp(source: Source, listing: Listing | Stamp) -> str:
     """Differs if a file of the input has been written, added or removed."""
     assert source.reader
     return f"{listing.digest:016x}{source.reader.fingerprint()[:16]}"
 
 
-def changed_input(record: Record, listing: Listing, source: Source) -> str:
+def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> str:
     assert source.reader
     was, newest = record["input"].get("path"), listing.newest
     if source.reader.folder and was != str(source.reader.folder.resolved()):
         return f"its input was {was}, whose files are not those of {source.reader.name}"
     since = datetime.datetime.fromisoformat(record["started"]).timestamp()
     if newest and newest.modified >= since:
-        return f"its input has changed: {source.reader.name}/{newest.key} was written since"
+        name = f"{source.reader.name}/{newest.key}" if source.reader.files else newest.key
+        return f"its input has changed: {name} was written since"
     return f"its input has changed: files of {source.reader.name} were removed or replaced"
 
 
@@ -274,9 +278,3 @@ def _text(value: Any) -> str:
         text = ",".join(map(_text, value)) or "none"
         return text if len(text) < 80 else f"{text[:77]}..."
     return f"{value:.15g}" if isinstance(value, float) else str(value).replace("None", "none")
-
-
-def with_record(layout: Layout, record: Record | None) -> Layout:
-    """The input's own record does not describe the output."""
-    kept = {key: value for key, value in layout.attributes.items() if key != ATTRIBUTE}
-    return dataclasses.replace(layout, attributes=kept | ({ATTRIBUTE: record} if record else {}))

@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.api import MOST_WORKERS
 from pipeline.filters import Step, catalogue
 from pipeline.filters.syntax import MOST_STEPS
+from pipeline.formats.ome_zarr_output import VERSIONS
 from pipeline.job_files import REQUIRED
 from pipeline.ops import MODES
 from pipeline.plan import ROUTES
@@ -51,7 +52,7 @@ _DEFINITIONS: dict[str, Schema] = {
 _PARAMETERS: dict[str, Schema] = {
     "along": _ref("axes"),
     "axis": {"type": ["string", "integer"]},
-    "channels": _one_or_list({"type": "integer", "minimum": 0}),
+    "channels": _one_or_list({"type": ["integer", "string"], "minimum": 0}),
     "footprint": _ref("weights"),
     "mode": {"enum": list(MODES)},
     "weights": _ref("weights"),
@@ -59,9 +60,15 @@ _PARAMETERS: dict[str, Schema] = {
 _KEYS: dict[str, tuple[str, Schema]] = {
     "version": ("of the format", {"const": 1}),
     "input": ("a path, a glob or a list of them, from this file's folder", _one_or_list(_TEXT)),
-    "output": ("a path, in which {name} is the input's name without .zarr", _TEXT),
+    "output": ("a path, in which {name} is the input's name without its suffix", _TEXT),
     "axes": ("one letter for each axis, such as czyx", _ref("axes")),
     "spacing": ("the size of a pixel, such as 0.5um", _per_axis(_TEXT)),
+    "nodata": ("the value of holes, or none", {"anyOf": [_ref("number"), {"const": "none"}]}),
+    "categorical": ("whether values are labels, not to be averaged", {"type": "boolean"}),
+    "variable": ("of an xarray store that has several", _TEXT),
+    "input_options": ("for the input's object store, such as anon", {"type": "object"}),
+    "output_options": ("for the output's object store", {"type": "object"}),
+    "ome_version": ("of an OME-Zarr output", {"enum": [*VERSIONS, *map(float, VERSIONS)]}),
     "dtype": ("of the output", {"enum": [name for name in _DTYPES if name != "float8"]}),
     "chunks": ("of the output", _ref("shape")),
     "shards": ("of the output, or none", _ref("shape")),
@@ -73,7 +80,7 @@ _KEYS: dict[str, tuple[str, Schema]] = {
     "route": ("where tiles get their halos", {"enum": list(ROUTES)}),
     "memory": ("for one worker, such as 8GB", {"type": ["string", "integer"]}),
     "tile": ("in place of the planner's", _ref("shape")),
-    "overwrite": ("replace Zarr arrays that are in the way", {"type": "boolean"}),
+    "overwrite": ("replace images that are in the way", {"type": "boolean"}),
     "resume": ("keep what is done; by default true, unless overwrite is", {"type": "boolean"}),
 }
 

@@ -1,6 +1,7 @@
 """A chain of primitives, cut into the runs that can be applied to a block in one go."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from pipeline.dtypes import FLOAT64, DType, working_float
 from pipeline.geometry import Box, Shape
-from pipeline.ops import Combine, Op
+from pipeline.holes import Holes
+from pipeline.ops import Op, nested
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +21,7 @@ class Stage:
     work: DType
     dtype: DType
     channel_axis: int | None
+    holes: Holes | None = None
 
     def halo(self, axis: int) -> int:
         return sum(op.reach.get(axis, 0) for op in self.ops)
@@ -51,7 +54,7 @@ class Chain:
     @cached_property
     def ops(self) -> tuple[Op, ...]:
         """Every primitive, with those in branches."""
-        return tuple(_nested(op for stage in self.stages for op in stage.ops))
+        return tuple(nested(op for stage in self.stages for op in stage.ops))
 
     def around(self, box: Box) -> Box:
         """`box` with its halo. Along a periodic axis that can reach past the image's ends."""
@@ -69,28 +72,30 @@ def with_halo(span: range, halo: int, length: int, periodic: bool) -> range:
 
 
 def stages(
-    ops: Sequence[Op], *, source: DType, result: DType, channel_axis: int | None
+    ops: Sequence[Op],
+    *,
+    source: DType,
+    result: DType,
+    channel_axis: int | None,
+    holes: Holes | None = None,
 ) -> tuple[Stage, ...]:
     """Cut a chain into as few stages as can be. Values pass between them unrounded."""
-    work = FLOAT64 if any(op.precise for op in _nested(ops)) else working_float(source)
+    work = FLOAT64 if any(op.precise for op in nested(ops)) else working_float(source)
     runs: list[list[Op]] = [[]]
     for op in ops:
         if any(_clash(op, other, channel_axis) for other in runs[-1]):
             runs.append([])
         runs[-1].append(op)
-    cut = []
+    cut: list[Stage] = []
     for run in runs:
         for op in run:  # a dtype that serves the channels that an op skips, too
             source = np.promote_types(source, op.dtype_after(source, work))
-        cut.append(Stage(tuple(run), work, result if run is runs[-1] else source, channel_axis))
+        own, is_last = holes, run is runs[-1]
+        if holes:  # between stages, a hole is a NaN
+            source = np.promote_types(source, work)
+            own = Holes(math.nan if cut else holes.given, holes.mark if is_last else math.nan)
+        cut.append(Stage(tuple(run), work, result if is_last else source, channel_axis, own))
     return tuple(cut)
-
-
-def _nested(ops: Iterable[Op]) -> Iterator[Op]:
-    for op in ops:
-        yield op
-        for branch in op.branches if isinstance(op, Combine) else ():
-            yield from _nested(branch)
 
 
 def _clash(a: Op, b: Op, channel_axis: int | None) -> bool:

@@ -1,5 +1,6 @@
 """Figures as people read them."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -28,3 +29,14 @@ def duration_text(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """Sorts z2 before z10."""
+    parts = re.split(r"([0-9]{1,30})", name.casefold())
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
+
+
+def printable(text: str) -> str:
+    """A name from a file must not be able to steer a terminal, or to start a line."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)

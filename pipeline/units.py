@@ -1,4 +1,4 @@
-"""Lengths in physical units."""
+"""Lengths and times in physical units."""
 
 import math
 import re
@@ -17,6 +17,10 @@ _EXPONENTS = (
     | dict.fromkeys(("\N{GREEK SMALL LETTER MU}m", "micron", "microns"), -6)  # µ folds to it
     | dict.fromkeys(("angstrom", "angstroms"), -10)
 )
+_METRES = {"inch": 0.0254, "foot": 0.3048, "feet": 0.3048, "ft": 0.3048}
+_SECONDS = {"ms": 1e-3, "msec": 1e-3, "millisecond": 1e-3, "microsecond": 1e-6, "us": 1e-6}
+_SECONDS |= {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hr": 3600}
+_SECONDS |= {"hour": 3600, "d": 86400, "day": 86400}
 _WRITTEN = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(\D+?)\s*", re.IGNORECASE)
 
 
@@ -33,9 +37,38 @@ class Length:
             return None
         return cls(float(written[1]), exponent) if math.isfinite(float(written[1])) else None
 
+    @classmethod
+    def stated(cls, value: object, unit: object) -> "Length | None":
+        """As a file gives the size of a pixel. None unless that is a length above zero."""
+        name = str(unit).strip().casefold()
+        try:
+            number = float(value) * _METRES.get(name, 1)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            return None
+        length = cls.parse(f"{number!r} {'m' if name in _METRES else name}")
+        return length if length and length.value > 0 else None
+
+    def to(self, exponent: int) -> float:
+        return self.value if exponent == self.exponent else self / Length(1, exponent)
+
+    @property
+    def unit(self) -> str:
+        """As OME-Zarr spells it."""
+        prefixes = (name for name, exponent in _PREFIXES.items() if exponent == self.exponent)
+        return next((f"{prefix}meter" for prefix in prefixes), "angstrom")
+
     def __str__(self) -> str:
         return f"{self.value!r}".removesuffix(".0") + _SYMBOLS[self.exponent]
 
     def __truediv__(self, other: "Length") -> float:
         """To twelve digits, so that the choice of units cannot change the result."""
         return float(f"{self.value / other.value * 10.0 ** (self.exponent - other.exponent):.12g}")
+
+
+def seconds(value: object, unit: object) -> float | None:
+    """As a file gives the time between frames."""
+    try:
+        found = float(value) * _SECONDS[str(unit).lower()]  # type: ignore[arg-type]
+    except (TypeError, ValueError, KeyError):
+        return None
+    return found if 0 < found < math.inf else None

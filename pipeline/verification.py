@@ -1,6 +1,7 @@
 """Whether an output is whole, and is what its record says that it is."""
 
 import itertools
+import json
 import math
 import os
 import random
@@ -10,14 +11,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline import api, provenance
+from pipeline import provenance
+from pipeline.axes import letters
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
-from pipeline.geometry import Box, Shape, box_text, cells, grown, shape_of
+from pipeline.formats import Source, open_source
+from pipeline.formats.ome_zarr import PYRAMID, Pyramid
+from pipeline.formats.opening import holding_file
+from pipeline.formats.pyramids import Derivation
+from pipeline.formats.stacks import planes_like
+from pipeline.geometry import Box, Shape, box_text, ceil_div, cells, grown, shape_of, whole
 from pipeline.provenance import ATTRIBUTE, Record
 from pipeline.runtime import ledger
 from pipeline.runtime.recompute import Recomputation
-from pipeline.storage import Disk, Folder, Reader, Source, locate, open_source
+from pipeline.storage import Disk, Folder, Reader, locate
+from pipeline.storage.faults import naming
 from pipeline.storage.listing import Listing
+from pipeline.storage.reader import Rearranged
 from pipeline.text import plural
 
 SAMPLES = 16
@@ -41,24 +50,62 @@ def verify(
 ) -> Findings:
     """`given` is where the input is now, if not where the record says."""
     source = open_source(output)
-    reader, layout = source.reader, source.layout
-    assert reader and reader.files and layout
-    if ATTRIBUTE not in layout.attributes:
+    if not (collection := source.collection):
+        return _verify(source, output, given, samples, on_progress)
+    findings = Findings(_record(collection.groups[""].others.get(ATTRIBUTE), output))
+    if len(collection.images) != (count := findings.record["output"].get("images")):
+        findings.faults.append(
+            f"It has {plural(len(collection.images), 'image')}, but had {count}."
+        )
+    size, some = math.prod(source.shape), ceil_div(samples, len(collection.images))
+    for number, path in enumerate(collection.images, 1):
+        try:
+            moved = given and given / path
+            own = _verify(collection.source(path), output / path, moved, some, lambda *_: None)
+        except PipelineError as error:
+            findings.faults.append(str(error))
+            continue
+        findings.files, findings.samples = (
+            findings.files + own.files,
+            findings.samples + own.samples,
+        )
+        findings.faults += own.faults
+        findings.notes += [note for note in own.notes if note not in findings.notes]
+        on_progress(number * size, len(collection.images) * size)
+    return findings
+
+
+def _record(found: object, output: Folder) -> Record:
+    if found is None:
         raise InvalidValueError(f"{output} has no record of how it was made, so none to check.")
-    findings = Findings(provenance.read(layout.attributes[ATTRIBUTE], output))
-    if not any(codec.startswith(("crc", "gzip")) for codec in findings.record["output"]["codecs"]):
+    return provenance.read(found, output)
+
+
+def _verify(
+    source: Source,
+    output: Folder,
+    given: Folder | None,
+    samples: int,
+    on_progress: Callable[[int, int], None],
+) -> Findings:
+    findings, stored = Findings(_record(source.facts.record, output)), source.reader
+    assert stored
+    stated = findings.record["output"]
+    has_checksums = any(codec.startswith(("crc", "gzip")) for codec in stated["codecs"])
+    if not has_checksums and stated.get("format") != "PNG":
         findings.notes.append("Its chunks have no checksums, so a flipped bit can go unnoticed.")
+    reader = _as_the_input(stored, findings.record, output)
     again = _recomputation(findings, reader, output, given) if samples else None
 
-    listing = Listing(reader.files, output.entries(), stamped=False)
-    findings.files = len(listing)
-    _read_all(findings, reader, listing, on_progress)
-    if (expected := findings.record.get("files")) != len(listing):
-        findings.faults.append(f"It has {plural(len(listing), 'file')}, but had {expected}.")
-        if again:
-            findings.faults += _missing(reader, listing, again)
+    count = _read_all(findings, stored, on_progress)
+    if stored.files and (expected := findings.record.get("files")) != count:
+        findings.faults.append(f"It has {plural(count, 'file')}, but had {expected}.")
+        if again and reader is stored:
+            findings.faults += _missing(reader, again)
+    if source.facts.group and (pyramid := source.facts.extras.get(PYRAMID)):
+        _check_levels(findings, source, pyramid)
     if again:
-        tile = findings.record.get("tile") or reader.files.unit
+        tile = findings.record.get("tile") or reader.chunks
         for box in itertools.islice(_sample_boxes(reader.shape, tile), samples):
             findings.samples += 1
             if (fault := _compare(reader, again, box)) and fault not in findings.faults:
@@ -66,29 +113,74 @@ def verify(
     return findings
 
 
+def _as_the_input(stored: Reader, record: Record, output: Folder) -> Reader:
+    """A format may have its own order of axes, and none of length one."""
+    shape, order = tuple(record["input"].get("shape") or ()), record["output"].get("order")
+    if not record["output"].get("format") or (order is None and shape == stored.shape):
+        return stored
+    with naming(InvalidValueError, "match its record with", output):
+        turned = Rearranged(stored, tuple(shape[axis] for axis in order or range(len(shape))))
+        return Rearranged(turned, shape, order and np.argsort(order).tolist())
+
+
+def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
+    """Each is read, and its first and last chunks are made again from the level before."""
+    above = source.reader
+    for number in range(1, len(pyramid.datasets)):
+        try:
+            level = open_source(pyramid.level(number)).reader
+            assert above and level and level.files
+            _read_all(findings, level, lambda *_: None)
+            scales = (
+                pyramid.transformation("scale", len(level.shape), n) for n in (number, number - 1)
+            )
+            factors = tuple(
+                round(a / b) if b else 1
+                for a, b in zip(*(each or () for each in scales), strict=True)
+            )
+            averages = pyramid.stated.get("type") == "mean"
+            again = Derivation(above, level.files, factors, averages, source.facts.nodata)
+            for corner in ([0] * len(level.shape), [n - 1 for n in level.shape]):
+                spans = zip(corner, level.chunks, level.shape, strict=True)
+                box = tuple(range(n)[at // step * step :][:step] for at, step, n in spans)
+                level.read(box, found := np.empty(shape_of(box), level.dtype))
+                if not np.array_equal(found, again.pixels(box), equal_nan=True):
+                    findings.faults.append(f"{level.name} is not made from the level before it.")
+                    break
+        except PipelineError as error:
+            findings.faults += [] if str(error) in findings.faults else [str(error)]
+            return
+        above = level
+
+
 def _recomputation(
     findings: Findings, reader: Reader, output: Folder, given: Folder | None
 ) -> Recomputation | None:
     record = findings.record
-    stated = record["input"]
-    steps = provenance.steps_of(record, output)
-    if steps is None or not (given or stated.get("files")):
-        cause = "a step was a Python function" if steps is None else "its input was not a path"
+    stated, cause = record["input"], None
+    if output.entry() and '"file": "weights-' in json.dumps(record["steps"]):
+        cause = "its weights were too many to be kept in the file"
+    elif (steps := provenance.steps_of(record, output)) is None:
+        cause = "a step was a Python function"
+    elif not (given or stated.get("files")):
+        cause = "its input was not a path"
+    if cause or steps is None:
         findings.notes.append(f"No pixel was recomputed, since {cause}.")
         return None
     try:
-        image = api.open(given or _find_input(record, output), axes=record["axes"])._with(steps)
+        source = open_source(given or _find_input(record, output))
     except PipelineError as error:
         raise type(error)(
             f"{error} Say where it is with --input, or only read the chunks with --samples 0."
         ) from None
-    source: Source = image._source
     if (source.shape, source.dtype.name) != (reader.shape, stated.get("dtype")):
         raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
     if stated.get("files") != provenance.stamp(source, ledger.input_listing(source)):
         findings.notes.append("The input's files have been copied or changed since it was made.")
-    same_back_end = record["device"].get("backend") == "cpu"
-    return Recomputation(source, image._steps, image.axes, reader.dtype, same_back_end)
+    on_cpu, nodata = record["device"].get("backend") == "cpu", provenance.nodata_of(record)
+    return Recomputation(
+        source, steps, letters(record["axes"], "axes"), reader.dtype, on_cpu, nodata
+    )
 
 
 def _find_input(record: Record, output: Folder) -> Folder:
@@ -96,38 +188,46 @@ def _find_input(record: Record, output: Folder) -> Folder:
     stated, real = record["input"], output.resolved()
     if isinstance(real, Disk) and stated.get("relative"):
         nearby = locate(stated["relative"], real.path.parent)
-        if nearby.exists():
+        if nearby.exists() or holding_file(nearby) or planes_like(nearby):
             return nearby
     return locate(stated["path"])
 
 
-def _read_all(
-    findings: Findings, reader: Reader, listing: Listing, on_progress: Callable[[int, int], None]
-) -> None:
-    files = reader.files
-    assert files
-    piece = grown(files.chunks, files.unit, _PIECE_BYTES // files.dtype.itemsize)
+def _read_all(findings: Findings, reader: Reader, on_progress: Callable[[int, int], None]) -> int:
+    """Returns the number of files."""
+    files, unit = reader.files, reader.files.unit if reader.files else reader.shape
+    piece = grown(reader.chunks, unit, _PIECE_BYTES // reader.dtype.itemsize)
+    boxes: Iterator[Box]
+    if files and files.folder.can_list:
+        listing = Listing(files, files.folder.entries(), stamped=False)
+        boxes, count, size = map(files.cell, listing.numbers), len(listing), unit
+    else:
+        boxes, count, size = cells(whole(reader.shape), piece), 0, piece
+    each, done = math.prod(map(min, size, reader.shape)), 0
+    total = count * each or math.prod(reader.shape)
 
-    def read(number: int) -> str | None:
+    def read(cell: Box) -> str | None:
         try:
-            for box in cells(files.cell(number), piece):
+            for box in cells(cell, piece):
                 reader.read(box, np.empty(shape_of(box), reader.dtype))
         except ReadError as error:
             return str(error)
         return None
 
-    size, done = math.prod(map(min, files.unit, files.shape)), 0
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
-        for start in range(0, len(listing), _AT_ONCE):
-            for fault in pool.map(read, listing.numbers[start : start + _AT_ONCE].tolist()):
-                findings.faults += [fault] if fault else []
-                on_progress((done := done + size), len(listing) * size)
+        while some := list(itertools.islice(boxes, _AT_ONCE)):
+            for fault in pool.map(read, some):
+                findings.faults += [fault] if fault and fault not in findings.faults[-1:] else []
+                on_progress(min(done := done + each, total), total)
+    findings.files += count if files else 1
+    return count if files and files.folder.can_list else findings.record.get("files", 0)
 
 
-def _missing(reader: Reader, listing: Listing, again: Recomputation) -> Iterator[str]:
+def _missing(reader: Reader, again: Recomputation) -> Iterator[str]:
     """A file of nothing but the fill value is never written, so its absence proves nothing."""
-    files, present = reader.files, set(listing.numbers.tolist())
+    files = reader.files
     assert files
+    present = set(Listing(files, files.folder.entries(), stamped=False).numbers.tolist())
     absent = (number for number in range(math.prod(files.counts)) if number not in present)
     for cell in map(files.cell, itertools.islice(absent, _MOST_ABSENT)):
         sides = _sample_shape(shape_of(cell), _SAMPLE_PIXELS // 16)
@@ -145,12 +245,11 @@ def _compare(reader: Reader, again: Recomputation, box: Box) -> str | None:
         return str(error)
     if not wrong.any():
         return None
-    assert reader.files
-    first = np.unravel_index(wrong.argmax(), wrong.shape)
-    key = reader.files.key(tuple(span[int(i) :] for span, i in zip(box, first, strict=True)))
+    first, files = np.unravel_index(wrong.argmax(), wrong.shape), reader.files
+    rest = tuple(span[int(i) :] for span, i in zip(box, first, strict=True))
     return (
         f"In {box_text(box)}, {plural(int(wrong.sum()), 'pixel')} differ from the recomputed "
-        f"ones; the first is in {reader.files.folder / key}."
+        f"ones; the first is in {files.folder / files.key(rest) if files else reader.name}."
     )
 
 

@@ -119,7 +119,7 @@ def sobel(image, along, axis=None, **edge):
     return np.sqrt(sum(sobel(image, along, each, **edge) ** 2 for each in along))
 
 
-def bilateral(image, along, sigma, sigma_range, **edge):
+def bilateral(image, along, sigma, sigma_range, add=np.sum, **edge):
     sigmas = np.array(_each(sigma, along), float)
     radii = (4 * sigmas + 0.5).astype(int)
     offsets = np.indices(2 * radii + 1).reshape(len(along), -1).T - radii
@@ -127,7 +127,7 @@ def bilateral(image, along, sigma, sigma_range, **edge):
     values = windows(image, _footprint(image, along, (2 * radii + 1).tolist()), **edge)
     differences = values - image[..., None]
     weights = near * np.exp(-0.5 * (differences / sigma_range) ** 2)
-    return (weights * values).sum(axis=-1) / weights.sum(axis=-1)
+    return add(weights * values, axis=-1) / add(weights, axis=-1)
 
 
 def unsharp(image, along, sigma, amount=1.0, **edge):
@@ -169,6 +169,62 @@ STEPS = {
 }
 
 
+def _with_holes(name, x, valid, along, **given):
+    """One step, written out from the rules for holes."""
+    edge = {key: given.pop(key) for key in ("mode", "cval") if key in given}
+
+    def step(name, x=x, **given):
+        return np.where(valid, _with_holes(name, x, valid, along, **given, **edge), 0)
+
+    def weighted(name, signed, x=x, **given):
+        sums = STEPS[name](x, along, **given, **edge)
+        missing = STEPS[name](1.0 - valid, along, **given, **edge | {"cval": 0})
+        if signed:
+            return sums + x * missing
+        total = STEPS[name](np.ones(x.shape), along, **given)
+        present = STEPS[name](1.0 * valid, along, **given, **edge | {"cval": 1})
+        return total * np.where(present > 0, sums / present, x)
+
+    def gathered(window, mirrored=False):
+        return windows(np.where(valid, x, np.nan), window, mirrored=mirrored, **edge)
+
+    if name in ("median", "percentile", "minimum", "maximum", "dilation"):
+        q = {"median": 50, "minimum": 0}.get(name, given.pop("q", 100))
+        ordered = np.sort(gathered(_footprint(x, along, **given), name == "dilation"))
+        count = (~np.isnan(ordered)).sum(axis=-1, keepdims=True)
+        rank = np.minimum((count * (q + 100 * (q < 0)) / 100).astype(int), count - 1)
+        return np.where(count[..., 0], np.take_along_axis(ordered, rank, -1)[..., 0], x)
+    if name in ("opening", "closing"):
+        first, second = ("minimum", "dilation")[:: 1 if name == "opening" else -1]
+        return step(second, step(first, **given), **given)
+    if name == "white_tophat":
+        return x - step("opening", **given)
+    if name == "black_tophat":
+        return step("closing", **given) - x
+    if name in ("unsharp", "subtract_background"):
+        detail = x - step("gaussian", sigma=given["sigma"])
+        return x + given.get("amount", 1) * detail if name == "unsharp" else detail
+    if name == "difference_of_gaussians":
+        return step("gaussian", sigma=given["low_sigma"]) - step(
+            "gaussian", sigma=given["high_sigma"]
+        )
+    if name == "sobel" and "axis" not in given:
+        return np.sqrt(sum(step(name, axis=axis) ** 2 for axis in along))
+    if name == "gaussian_gradient_magnitude":
+        orders = np.eye(len(along), dtype=int).tolist()
+        return np.sqrt(sum(weighted("gaussian", True, order=o, **given) ** 2 for o in orders))
+    if name == "std":
+        return np.sqrt(np.ma.masked_invalid(gathered(_footprint(x, along, **given))).var(-1).data)
+    if name == "bilateral":
+        return bilateral(np.where(valid, x, np.nan), along, **given, **edge, add=np.nansum)
+    if name in ("linear", "clip", "threshold"):
+        return STEPS[name](x, along, **given)
+    signed = name in ("sobel", "laplace", "gaussian_laplace") or np.min(given.get("weights", 0)) < 0
+    if name == "gaussian":
+        signed = np.any(np.multiply(given.get("order", 0), given["sigma"]))
+    return weighted(name, signed, **given)
+
+
 def _largest(values):
     return np.abs(values[np.isfinite(values)]).max(initial=0)
 
@@ -185,9 +241,13 @@ def _gain(name, given):
     return abs(given.get("scale", 1.0)) if plain and "tophat" not in name else 12.0
 
 
-def reference(image, steps, axes):
-    """The float64 result of `{name: {parameter: value}}` steps, and the error that is allowed."""
+def reference(image, steps, axes, valid=None):
+    """The float64 result of `{name: {parameter: value}}` steps, and the error that is allowed.
+
+    Where it is not `valid`, the result is 0.
+    """
     values, allowed = image.astype(np.float64), 0.0
+    values = values if valid is None else np.where(valid, values, 0)
     for step in steps:
         ((name, given),) = step.items()
         given = dict(given)
@@ -195,7 +255,10 @@ def reference(image, steps, axes):
         channels = given.pop("channels", None)
         along = [axis for axis, letter in enumerate(axes) if letter in letters]
         with np.errstate(all="ignore"):
-            result = STEPS[name](values, along, **given)
+            if valid is None:
+                result = STEPS[name](values, along, **given)
+            else:
+                result = np.where(valid, _with_holes(name, values, valid, along, **given), 0)
         if channels is not None:
             chosen = np.isin(np.indices(values.shape, sparse=True)[axes.index("c")], channels)
             result = np.where(chosen, result, values)
@@ -206,10 +269,17 @@ def reference(image, steps, axes):
     return values, allowed
 
 
-def assert_right(result, image, steps, axes):
-    """`result` is the reference, within the tolerance and then rounded to its dtype."""
-    exact, allowed = reference(image, steps, axes)
+def assert_right(result, image, steps, axes, valid=None, mark=None):
+    """`result` is the reference, within the tolerance and then rounded to its dtype.
+
+    Where the image is not `valid` it holds `mark`, if there is one, and nowhere else.
+    """
+    exact, allowed = reference(image, steps, axes, valid)
     assert result.shape == exact.shape
+    if mark is not None:
+        np.testing.assert_array_equal(np.isnan(result) if mark != mark else result == mark, ~valid)
+    if valid is not None:
+        result = np.where(valid, result, 0)
     if result.dtype.kind == "f":
         with np.errstate(over="ignore"):
             low, high = ((exact + e).astype(result.dtype) for e in (-allowed, allowed))
@@ -222,6 +292,10 @@ def assert_right(result, image, steps, axes):
             for e in (-allowed, allowed)
         )
         wrong = (result.astype(np.float64) < low) | (result.astype(np.float64) > high)
+    if mark is not None and result.dtype.kind != "f":
+        wrong &= ~((low <= mark) & (mark <= high) & (abs(result.astype(float) - mark) == 1))
+    elif mark is not None:
+        wrong &= ~((low <= mark) & (mark <= high) & (np.nextafter(result, mark) == mark))
     if wrong.any():
         at = tuple(np.argwhere(wrong)[0].tolist())
         raise AssertionError(

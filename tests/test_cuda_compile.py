@@ -1,5 +1,6 @@
 """Kernels are chosen and compiled here with no GPU."""
 
+import dataclasses
 import re
 from importlib import resources
 
@@ -7,13 +8,14 @@ import numpy as np
 import pytest
 from kernel_cases import CASES
 
-from pipeline.backends.cuda import ranks
-from pipeline.backends.cuda.kernel import OPTIONS
+from pipeline.backends.cuda import general, pixelwise, ranks
+from pipeline.backends.cuda.kernel import OPTIONS, Types
 from pipeline.backends.cuda.schedule import schedule
 from pipeline.backends.evaluate import Evaluator
-from pipeline.backends.passes import dims_of
+from pipeline.backends.passes import Pass, dims_of
 from pipeline.filters import lower, parse_steps
 from pipeline.geometry import shape_of, whole
+from pipeline.holes import Nodata
 
 
 class Recorder:
@@ -70,7 +72,31 @@ def test_each_case_takes_its_kernels_and_they_compile_without_spills(name):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
 def test_every_kernel_file_compiles_for_old_and_new_cards(architecture):
     chosen = {k.template: k for *case, _ in CASES.values() for k in kernels(*case, count=False)}
+    chosen["holes"] = hole_kernels("uint16", "uint8")[-1]
     files = (resources.files("pipeline.backends.cuda") / "kernels").iterdir()
     assert set(chosen) == {file.name[:-3] for file in files if file.name.endswith(".cu")}
     for kernel in chosen.values():
         assert kernel.name in compile_for(kernel, architecture)
+
+
+def hole_kernels(source, result):
+    source, result, real = np.dtype(source), np.dtype(result), np.dtype("float32")
+    tasks = [("SURVEY", source, np.dtype("uint8")), ("FILL", source, source)]
+    tasks += [("RENORMALISE", real, real), ("CENTRE", real, real), ("MARK", source, result)]
+    return [pixelwise.holes(task, 9, *types, source, True).kernel for task, *types in tasks]
+
+
+@pytest.mark.parametrize(
+    "types", [("float16", "int16"), ("int64", "int64"), ("float32", "float16")]
+)
+def test_the_kernels_for_holes_compile(types):
+    steps, dtype = parse_steps(["median:size=3", "bilateral:sigma=1,sigma_range=1"]), np.dtype("f4")
+    (stage,) = lower(steps, "yx", (9, 9), dtype, None, Nodata(0))
+    median, bilateral = (Pass(op.ops[0], (9, 9), whole((9, 9))) for op in stage.ops)
+    skipping, real = dataclasses.replace(bilateral.op, skips_nan=True), Types(*[dtype] * 5)
+    windows = [
+        general.rank_among_valid(median.op, dims_of(median), real).kernel,
+        general.bilateral(skipping, dims_of(bilateral), real).kernel,
+    ]
+    for kernel in hole_kernels(*types) + windows * (types[0] == "float32"):
+        assert kernel.name in compile_for(kernel, "sm_90")

@@ -63,7 +63,7 @@ def test_volumes(batch, cli):
 
 def test_the_schema_is_fresh(cli):
     assert json.loads(cli("schema")[1]) == SCHEMA
-    assert SCHEMA["properties"].keys() >= OPTIONS.keys() - {"nodata"}
+    assert SCHEMA["properties"].keys() >= OPTIONS.keys()
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)

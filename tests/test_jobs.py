@@ -119,7 +119,7 @@ def test_small_images_run_side_by_side_on_one_cluster(cli, job, monkeypatch):
         ("cluster: none", "cluster: none\nCluster: local", "line 5: 'Cluster' is given twice"),
         ("cluster: none", "dtype: [uint8]", "dtype must be text"),
         ("cluster: none", "overwrite: perhaps", "true or false"),
-        ("cluster: none", "nodata: 0", "not supported yet"),
+        ("cluster: none", "nodata: some", "a number or none"),
         ("correlate", "corelate", "Did you mean 'correlate'"),
         ("correlate", "corelate", "line 6: "),
         ("weights", "wieghts", "line 6: "),

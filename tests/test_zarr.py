@@ -80,8 +80,6 @@ def test_a_pyramid_level_takes_its_axes_from_the_group(tmp_path):
     group = zarr.create_group(tmp_path / "a.zarr", zarr_format=2, attributes=pyramid)
     group.create_array("0", data=generate.image((2, 6, 7)))
     assert pl.open(tmp_path / "a.zarr/0").axes == pl.open(group["0"]).axes == "cyx"
-    with pytest.raises(ValueError, match=r"is a Zarr group.*a\.zarr/0"):
-        pl.open(tmp_path / "a.zarr")
 
 
 def test_a_fill_value_that_the_new_dtype_cannot_hold(tmp_path):
@@ -244,7 +242,7 @@ def test_xarray_finds_holes_only_where_there_are_some(version, tmp_path):
     xr.Dataset(arrays).to_zarr(folder, zarr_format=version, consolidated=False, encoding=encoding)
     pl.open(folder / "f").save(folder / "f.zarr", dtype="uint8")
     pl.open(folder / "i").save(folder / "i.zarr", dtype="float32")
-    assert "not as holes" in str(pl.open(folder / "i").plan())
+    assert "are 9 are holes" in str(pl.open(folder / "i").uniform(3).plan())
     reopened = xr.open_zarr(folder, consolidated=False)
     np.testing.assert_array_equal(reopened["f.zarr"], [0, 1, 9])
     np.testing.assert_array_equal(reopened["i.zarr"], [0, 1, np.nan])

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pipeline.backends.evaluate import Backend, Evaluator
+from pipeline.backends.holes import HoleBackend, HoleEvaluator
 from pipeline.dtypes import Array, is_cupy, namespace
 from pipeline.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
 from pipeline.heap import reuse_freed_memory
@@ -50,17 +51,24 @@ def filter_block(
         from pipeline.backends import cpu
 
         reuse_freed_memory()
-        return _filter(cpu, stage, block, want, first_channel, count, in_pieces=True)
+        evaluator = _evaluator(stage, cpu, cpu.holes)
+        return _filter(evaluator, stage, block, want, first_channel, count, in_pieces=True)
 
-    from pipeline.backends.cuda import launch
+    from pipeline.backends.cuda import holes, launch
 
     with launch.on_device(block) as resident:
-        result, counts = _filter(launch, stage, resident, want, first_channel, count)
+        evaluator = _evaluator(stage, launch, holes)
+        result, counts = _filter(evaluator, stage, resident, want, first_channel, count)
         return (result if is_cupy(block) else result.get()), counts
 
 
+def _evaluator(stage: Stage, backend: Backend, holes: HoleBackend) -> Evaluator | HoleEvaluator:
+    plain = Evaluator(backend, stage.work)
+    return HoleEvaluator(plain, holes, stage.holes) if stage.holes else plain
+
+
 def _filter(
-    backend: Backend,
+    evaluator: Evaluator | HoleEvaluator,
     stage: Stage,
     block: Array,
     want: Box,
@@ -72,7 +80,6 @@ def _filter(
     if block.size == 0:
         return xp.empty(shape_of(want), stage.dtype), Counts()
     tally = xp.zeros(2, np.uint64) if count else None
-    evaluator = Evaluator(backend, stage.work)
     parts = [
         (ops, piece)
         for ops, box in _by_channel(stage, want, first_channel)

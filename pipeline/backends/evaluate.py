@@ -46,6 +46,10 @@ class Evaluator:
             return integers.convert(values, dtype, tally)
         return self._run(pending, values, dtype, tally)
 
+    def values(self, ops: Sequence[Op], block: Array, want: Box) -> Array:
+        """As `result`, in whatever dtype the last primitive gives. With none, a view."""
+        return self._settle(*self._walk(ops, block, want))
+
     def _walk(self, ops: Sequence[Op], block: Array, want: Box) -> tuple[Array, list[Pass]]:
         """Values, and arithmetic still to be done on them, held back so that it can be fused."""
         read, passes = trace(ops, block.shape, want)

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from pipeline._version import __version__
-from pipeline.cli import batching, reports, running
+from pipeline.cli import batching, describing, reports, running
 from pipeline.errors import InvalidValueError
 from pipeline.filters import catalogue
 from pipeline.storage.layout import CODECS
 from pipeline.verification import SAMPLES
+
+_INPUT = "Zarr, OME-Zarr, TIFF, PNG, JPEG, .npy, or a folder or glob of planes; a path or a URL"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _parser()
+    parser, argv = _parser(), _with_negative_values_joined(argv)
     arguments, rest = parser.parse_known_args(argv)
     # argparse takes only the first run of steps; the others may follow an option.
     if hasattr(arguments, "steps") and not any(word.startswith("-") for word in rest):
@@ -28,6 +30,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error(f"unknown arguments: {' '.join(rest)}")
     arguments.words = argv
     return arguments
+
+
+def _with_negative_values_joined(words: Sequence[str]) -> list[str]:
+    """argparse would take -3.4e38 or -inf for an option."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--nodata"] and word.startswith("-") and not word.startswith("--"):
+            word = f"{joined.pop()}={word}"
+        joined.append(word)
+    return joined
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,8 +61,10 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     run = add(running.run)
-    run.add_argument("input", metavar="IN", help="a Zarr array")
-    run.add_argument("output", metavar="OUT", help="where to write; ends in .zarr")
+    run.add_argument("input", metavar="IN", help=_INPUT)
+    run.add_argument(
+        "output", metavar="OUT", help="ends in .zarr, .ome.zarr, .tif, .ome.tif or .png"
+    )
     run.add_argument(
         "steps",
         metavar="STEP",
@@ -64,14 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("job", type=Path, help="a YAML job file; options here replace its own")
     _work_options(batch)
 
-    info = add(reports.info)
-    info.add_argument("input", metavar="IN", help="a Zarr array")
+    info = add(describing.info)
+    info.add_argument("input", metavar="IN", help=_INPUT)
     info.add_argument("--axes", help="one letter for each axis, such as czyx")
+    info.add_argument("--variable", metavar="NAME", help="of an xarray store that has several")
+    info.add_argument("--json", action="store_true", help="print it as JSON")
+    _store_options(info, "input")
 
     verify = add(reports.verify)
     verify.add_argument("output", metavar="OUT", help="an output of run or batch")
     verify.add_argument("--input", metavar="IN", help="where its input is now, if it has moved")
     verify.add_argument("--samples", metavar="N", default=SAMPLES, help="regions to recompute")
+    _store_options(verify, "input", "output")
 
     add(reports.filters)
     add(reports.schema)
@@ -87,12 +105,22 @@ def _image_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the image").add_argument
     add("--axes", help="one letter for each axis, such as czyx, where the input does not say")
     add("--spacing", metavar="2um,0.5um,0.5um", help="the size of a pixel, for sizes such as 1um")
-    add("--nodata", help=argparse.SUPPRESS)
+    add("--nodata", metavar="VALUE|none", help="the value of holes, in place of the input's")
+    add("--categorical", metavar="yes|no", help="whether values are labels, not to be averaged")
+    add("--variable", metavar="NAME", help="of an xarray store that has several")
     add = parser.add_argument_group("the output's layout (by default the input's)").add_argument
     add("--dtype", help="such as uint8 or float32; values are rounded and clipped, never rescaled")
     add("--chunks", metavar="N,N,...")
     add("--shards", metavar="N,N,...|none")
     add("--codec", metavar="NAME[:LEVEL]", help=", ".join(CODECS))
+    add("--ome-version", metavar="0.4|0.5", help="of an OME-Zarr output")
+
+
+def _store_options(parser: argparse.ArgumentParser, *sides: str) -> None:
+    for side in sides:
+        text = f"for the {side}'s object store, such as anon=true; may be repeated"
+        stated = {"dest": f"{side}_options", "metavar": "NAME=VALUE", "help": text}
+        parser.add_argument(f"--{side}-option", action="append", **stated)  # type: ignore[arg-type]
 
 
 def _cluster_options(parser: argparse.ArgumentParser) -> None:
@@ -120,11 +148,12 @@ def _cluster_options(parser: argparse.ArgumentParser) -> None:
 
 def _work_options(parser: argparse.ArgumentParser) -> None:
     _cluster_options(parser)
+    _store_options(parser, "input", "output")
     add = parser.add_argument_group("how it runs").add_argument
     add("--memory", metavar="SIZE", help="host memory for a worker's tiles, such as 8GB")
     add("--tile", metavar="N,N,...", help="a tile shape in place of the planner's")
     add("--route", metavar="auto|overlap|own-halo", help="halos by map_overlap, or from the input")
-    add("--overwrite", action="store_true", default=None, help="replace an existing Zarr array")
+    add("--overwrite", action="store_true", default=None, help="replace an existing image")
     add("--resume", action="store_true", default=None, help="keep what an earlier run has done")
     add("--dry-run", action="store_true", help="print the plan and write nothing")
     add("--report", metavar="FILE.json", type=Path, help="save the summary's figures")

@@ -1,9 +1,7 @@
 """The commands that only look."""
 
-import contextlib
 import inspect
 import json
-import math
 import platform
 import sys
 import textwrap
@@ -11,59 +9,35 @@ from argparse import Namespace
 
 from pipeline import provenance, values, verification
 from pipeline._version import __version__
-from pipeline.axes import resolve
+from pipeline.cli.describing import say_record
+from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, FAILED, progress, say
-from pipeline.errors import DeviceError, InvalidValueError
+from pipeline.errors import DeviceError
 from pipeline.filters import catalogue
+from pipeline.formats import open_source
+from pipeline.jobs import read_options
 from pipeline.runtime import gpus, workers
 from pipeline.schema import job_schema
-from pipeline.storage import locate, open_source
-from pipeline.text import plural, shape_text, size_text
+from pipeline.storage import locate
+from pipeline.text import plural, size_text
 
 _PACKAGES = ("numpy", "numba", "dask", "distributed", "zarr", "dask-cuda")
 _CUPY_PACKAGES = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 
 
-def info(arguments: Namespace) -> int:
-    """describe an image"""
-    source = open_source(arguments.input)
-    layout = source.layout
-    assert layout is not None
-    try:
-        axes, notes = resolve(source.shape, arguments.axes, source.names)
-    except InvalidValueError:
-        if arguments.axes is not None:
-            raise
-        axes, notes = "not stated; give --axes", ()
-    say("format", f"Zarr v{layout.zarr_format}")
-    say("shape", shape_text(source.shape))
-    say("axes", axes)
-    if any(spacing := provenance.spacing_of(source) or ()):
-        say("spacing", ", ".join(str(length or "none") for length in spacing))
-    say("dtype", source.dtype)
-    say("size", f"{size_text(math.prod(source.shape) * source.dtype.itemsize)} decoded")
-    say("chunks", shape_text(layout.chunks))
-    say("shards", shape_text(layout.shards) if layout.shards else "none")
-    say("codec", layout.codec)
-    say("fill", layout.fill_value)
-    if provenance.ATTRIBUTE in layout.attributes:
-        with contextlib.suppress(InvalidValueError):  # the pixels are no worse for that
-            _say_record(provenance.read(layout.attributes[provenance.ATTRIBUTE], arguments.input))
-    for note in notes + source.notes:
-        say("note", note)
-    return DONE
-
-
 def verify(arguments: Namespace) -> int:
     """read every chunk of an output, and recompute samples of it on the CPU"""
-    output, samples = (
-        locate(arguments.output),
-        values.integer(0, 10**6)(arguments.samples, "samples"),
+    options = read_options(given(arguments))
+    output = locate(arguments.output, options=options.get("output_options"))
+    samples = values.integer(0, 10**6)(arguments.samples, "samples")
+    moved = (
+        None
+        if arguments.input is None
+        else locate(arguments.input, options=options.get("input_options"))
     )
-    given = None if arguments.input is None else locate(arguments.input)
     with progress(open_source(output).dtype.itemsize) as update:
-        findings = verification.verify(output, given, samples, update)
-    _say_record(findings.record)
+        findings = verification.verify(output, moved, samples, update)
+    say_record(findings.record)
     say("read", plural(findings.files, "file"))
     say("recomputed", plural(findings.samples, "sample"))
     for note in findings.notes:
@@ -73,14 +47,6 @@ def verify(arguments: Namespace) -> int:
     found = plural(len(findings.faults), "fault") if findings.faults else "no fault"
     print(f"Found {found} in {output}.")
     return FAILED if findings.faults else DONE
-
-
-def _say_record(record: provenance.Record) -> None:
-    release, device = record.get("software", {}).get("halo-pipeline"), record["device"].get("name")
-    say("made", f"{record.get('finished')} by halo-pipeline {release} on {device}")
-    say("input", record["input"].get("path") or "an array in memory")
-    for step in record["steps"]:
-        say("step", provenance.step_text(step))
 
 
 def schema(arguments: Namespace) -> int:
@@ -96,7 +62,9 @@ def filters(arguments: Namespace) -> int:
         print(
             textwrap.indent((inspect.getdoc(step) or "").replace("\n\n", "\n"), "    "), end="\n\n"
         )
-    print("channels: the indices along c to filter. along: the axes to filter; by default, space.")
+    print(
+        "channels: those to filter, by index or name. along: the axes to filter; by default, space."
+    )
     print("mode: reflect, mirror, nearest, wrap, or constant (cval) outside the image.")
     return DONE
 

@@ -22,7 +22,10 @@ _DEMO_STEP = "gaussian:sigma=1.5"
 def run(arguments: Namespace) -> int:
     """filter one image"""
     steps, options = parse_steps(arguments.steps), read_options(given(arguments))
-    job = Job(locate(arguments.input), locate(arguments.output), steps, options)
+    source = locate(arguments.input, options=options.get("input_options"))
+    job = Job(
+        source, locate(arguments.output, options=options.get("output_options")), steps, options
+    )
     report = job.check(dry_run=arguments.dry_run)
     report_file.check(arguments.report, [job])
     if report is None:

@@ -1,6 +1,7 @@
 """Messages, exit statuses and the progress display."""
 
 import contextlib
+import re
 import shlex
 import sys
 import time
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.errors import PipelineError, RunError, brief, redacted
 from pipeline.runtime.saving import OnProgress
-from pipeline.text import duration_text, size_text
+from pipeline.text import duration_text, printable, size_text
 
 DONE, FAILED, REFUSED = 0, 1, 2
 _SECONDS_BETWEEN_LINES = 5
@@ -23,13 +24,13 @@ def status_of(error: BaseException) -> int:
 
 def describe(error: BaseException) -> str:
     if isinstance(error, PipelineError):
-        return redacted(str(error))
+        return printable(redacted(str(error)))
     path = f": {error.filename}" if isinstance(error, OSError) and error.filename else ""
     return f"{type(error).__name__}: {brief(error)}{path} (--debug shows where)"
 
 
 def say(name: str, text: object) -> None:
-    print(f"{name:<10} {redacted(str(text))}", flush=True)
+    print(f"{name:<10} {printable(redacted(str(text)))}", flush=True)
 
 
 def show_traceback(error: BaseException) -> None:
@@ -38,6 +39,12 @@ def show_traceback(error: BaseException) -> None:
 
 def say_how_to_resume(words: Sequence[str]) -> None:
     command = ["pipeline", *words, *(["--resume"] if "--resume" not in words else [])]
+    for number, word in enumerate(command):  # the value of a store's option may be a secret
+        before = command[number - 1] if not word.startswith("--") else word.partition("=")[0]
+        if before in ("--input-option", "--output-option"):
+            command[number] = re.sub(
+                r"(?i)((?:key|secret|token|pass|header|string|cred|auth)\w*=).*", r"\1...", word
+            )
     print(f"To go on: {shlex.join(map(redacted, command))}", file=sys.stderr, flush=True)
 
 

@@ -1,6 +1,7 @@
 """What to compute: each step is a recipe over the primitives in `pipeline.ops`."""
 
 from pipeline.filters.calibration import Spacing, in_pixels
+from pipeline.filters.channels import check_keeps_labels, on_channels
 from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
@@ -27,7 +28,9 @@ __all__ = [
     "StepMethods",
     "catalogue",
     "check_count",
+    "check_keeps_labels",
     "in_pixels",
     "lower",
+    "on_channels",
     "parse_steps",
 ]

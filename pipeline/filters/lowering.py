@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +13,30 @@ from pipeline.dtypes import DType, working_float
 from pipeline.errors import InvalidValueError, PipelineError
 from pipeline.filters.step import Step
 from pipeline.geometry import Shape
-from pipeline.ops import Function, Op
+from pipeline.holes import Nodata
+from pipeline.ops import (
+    AroundHoles,
+    Combine,
+    Correlation,
+    Function,
+    Op,
+    Rank,
+    Threshold,
+    Window,
+    nested,
+)
 from pipeline.stages import Stage, stages
 
 _MOST_KEPT_WEIGHTS = 2**16
 
 
 def lower(
-    steps: Sequence[Step], axes: str, shape: Shape, dtype: DType, override: DType | None = None
+    steps: Sequence[Step],
+    axes: str,
+    shape: Shape,
+    dtype: DType,
+    override: DType | None = None,
+    nodata: Nodata | None = None,
 ) -> tuple[Stage, ...]:
     """The stages that carry out `steps` on such an image.
 
@@ -26,8 +44,8 @@ def lower(
     """
     keys = tuple(map(_key, steps))
     if None in keys:
-        return _lower(steps, axes, shape, dtype, override)
-    return _remembered(_Keyed(keys, tuple(steps)), axes, shape, dtype, override)
+        return _lower(steps, axes, shape, dtype, override, nodata)
+    return _remembered(_Keyed(keys, tuple(steps)), axes, shape, dtype, override, nodata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,42 +67,77 @@ def _key(step: Step) -> Hashable:
 
 
 @functools.lru_cache(maxsize=16)
-def _remembered(
-    keyed: _Keyed, axes: str, shape: Shape, dtype: DType, override: DType | None
-) -> tuple[Stage, ...]:
-    return _lower(keyed.steps, axes, shape, dtype, override)
+def _remembered(keyed: _Keyed, *others: Any) -> tuple[Stage, ...]:
+    return _lower(keyed.steps, *others)
 
 
 def _lower(
-    steps: Sequence[Step], axes: str, shape: Shape, dtype: DType, override: DType | None
+    steps: Sequence[Step],
+    axes: str,
+    shape: Shape,
+    source: DType,
+    override: DType | None,
+    nodata: Nodata | None,
 ) -> tuple[Stage, ...]:
-    source, work = dtype, working_float(dtype)
+    dtype, work = source, working_float(source)
     channel_axis = axes.index(CHANNEL) if CHANNEL in axes else None
     ops: list[Op] = []
     for step in steps:
         try:
-            ops += _on_channels(step, step.recipe(axes), shape, channel_axis)
+            recipe = step.recipe(axes)
+            recipe = _around_holes(recipe) if nodata else recipe
+            ops += _on_channels(step, recipe, shape, channel_axis)
         except PipelineError as error:
             raise type(error)(f"{step.name}: {error}") from None
         dtype = step.result_dtype(dtype, work)
-    result = dtype if override is None else override
-    return stages(ops, source=source, result=result, channel_axis=channel_axis)
+    result, holes = dtype if override is None else override, None
+    if nodata and (steps or result != source or (nodata.masked and nodata.value is not None)):
+        holes = nodata.holes(result, binary=any(isinstance(op, Threshold) for op in ops))
+        source = work if nodata.masked else source
+    return stages(ops, source=source, result=result, channel_axis=channel_axis, holes=holes)
+
+
+def _around_holes(recipe: Sequence[Op]) -> list[Op]:
+    """A step's lines of one kind, when they follow each other, are a single window."""
+    ops: list[Op] = []
+    for kind, group in itertools.groupby(recipe, _window_kind):
+        if kind:
+            run = tuple(group)
+            # An FFT's error is not in proportion to the few weights that holes may leave.
+            by_fft = any(isinstance(op, Correlation) and op.by_fft for op in nested(run))
+            ops.append(AroundHoles(run, precise=by_fft))
+            continue
+        for op in group:
+            if isinstance(op, Combine):
+                branches = tuple(tuple(_around_holes(branch)) for branch in op.branches)
+                op = dataclasses.replace(op, branches=branches)
+            ops.append(op)
+    return ops
+
+
+def _window_kind(op: Op) -> str | None:
+    if isinstance(op, Combine) and op.how == "sum" and not op.factors:  # the terms of one kernel
+        return "sum" if all(isinstance(each, Correlation) for each in op.inner) else None
+    if isinstance(op, Rank):
+        return op.extreme or "rank"
+    return type(op).__name__ if isinstance(op, Window) else None
 
 
 def _on_channels(step: Step, ops: list[Op], shape: Shape, axis: int | None) -> list[Op]:
     if not isinstance(step.channels, tuple):
         return [_with_all_channels(op, shape, axis, None) for op in ops]
+    chosen = tuple(map(int, step.channels))
     if axis is None:
         raise InvalidValueError("channels is given, but the image has no axis c. Set axes.")
-    if max(step.channels) >= shape[axis]:
+    if max(chosen) >= shape[axis]:
         raise InvalidValueError(
-            f"there is no channel {max(step.channels)}. They run from 0 to {shape[axis] - 1}."
+            f"there is no channel {max(chosen)}. They run from 0 to {shape[axis] - 1}."
         )
     if isinstance(ops[0] if ops else None, Function):
-        return [_with_all_channels(op, shape, axis, step.channels) for op in ops]
+        return [_with_all_channels(op, shape, axis, chosen) for op in ops]
     if any(axis in op.reach for op in ops):
         raise InvalidValueError("a step cannot both choose channels and filter along c.")
-    return [dataclasses.replace(op, channels=frozenset(step.channels)) for op in ops]
+    return [dataclasses.replace(op, channels=frozenset(chosen)) for op in ops]
 
 
 def _with_all_channels(op: Op, shape: Shape, axis: int | None, chosen: Sequence[int] | None) -> Op:

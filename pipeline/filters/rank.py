@@ -1,7 +1,6 @@
 """Steps that sort a window: ranks, and flat grey morphology."""
 
 import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Annotated, Any
@@ -13,7 +12,7 @@ from pipeline.errors import InvalidValueError, ParameterNameError
 from pipeline.filters.kernels import middle
 from pipeline.filters.step import SIZE, Chain, PerAxis, WindowStep, method
 from pipeline.filters.weights import check_window_size, read_weights
-from pipeline.ops import Combine, Op, Rank
+from pipeline.ops import Combine, Op, Rank, rank_at
 from pipeline.values import number
 
 _MOST_WHOLE_TAPS = 27  # up to here, a box's extremum is faster in one pass than in lines
@@ -53,13 +52,13 @@ class _Sorting(WindowStep):
         check_window_size(math.prod(self._shape(axes)))
         return np.ones(self._shape(axes), bool)
 
-    def ranked(self, axes: str, rank_among: Callable[[int], int]) -> list[Op]:
+    def ranked(self, axes: str, percent: float) -> list[Op]:
         window = self.window(axes)
         taps = int(np.count_nonzero(window))
-        rank = rank_among(taps)
+        rank = rank_at(percent, taps)
         if rank in (0, taps - 1):
             return self.extremum(axes, highest=rank > 0)
-        return [Rank(window, middle(window.shape), self.mode, self.cval, rank)]
+        return [Rank(window, middle(window.shape), self.mode, self.cval, rank, percent)]
 
     def extremum(self, axes: str, *, highest: bool, mirrored: bool = False) -> list[Op]:
         """A large box is taken line by line, at a cost that hardly depends on its size."""
@@ -105,7 +104,7 @@ class Median(_Sized):
     """
 
     def recipe(self, axes: str) -> list[Op]:
-        return self.ranked(axes, lambda taps: taps // 2)
+        return self.ranked(axes, 50)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,8 +121,7 @@ class Percentile(_Sorting):
     footprint: Footprint = None
 
     def recipe(self, axes: str) -> list[Op]:
-        q = self.q + 100 * (self.q < 0)
-        return self.ranked(axes, lambda taps: min(int(taps * q / 100), taps - 1))
+        return self.ranked(axes, self.q + 100 * (self.q < 0))
 
 
 class Minimum(_Sized):

@@ -82,18 +82,22 @@ def _nearest_odd(pixels: float) -> int:
 SIZE = per_axis(values.integer(1, MOST_TAPS), _nearest_odd)
 
 
-def _channels(value: Any, name: str) -> tuple[int, ...]:
+def _channels(value: Any, name: str) -> tuple[int | str, ...]:
     items = value if values.is_sequence(value) else [value]
     if len(items) == 0:
         raise InvalidValueError(f"{name} is empty. Leave it out to filter every channel.")
-    return tuple(values.integer(0, 2**31)(item, name) for item in items)
+    are_names = [isinstance(item, str) and values.as_float(item) is None for item in items]
+    return tuple(
+        values.text(item, name) if is_name else values.integer(0, 2**31)(item, name)
+        for item, is_name in zip(items, are_names, strict=True)
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Step(abc.ABC):
     name: ClassVar[str]
 
-    channels: Annotated[int | Sequence[int] | None, _channels] = None
+    channels: Annotated[int | str | Sequence[int | str] | None, _channels] = None
 
     def __post_init__(self) -> None:
         for field, read in _readers(type(self)):

@@ -45,7 +45,7 @@ def projected(problem: Problem, setting: Setting) -> Memory:
     # A codec works on whole chunks, even those that stick out of the image.
     decoding = 3 * math.prod(problem.read_chunk or (0,)) * source  # as stored, decoded, spare
     encoding = 2 * math.prod(problem.write_chunk or (0,)) * result  # gathered, encoded
-    if problem.by_zarr:  # it decodes on threads of its own, which keep their scratch too
+    if problem.makes_copies:  # on threads of its own, which keep their scratch too
         beside += setting.threads * _ZARR_COPIES * math.prod(setting.read_piece) * source
     beside += setting.threads * problem.encoder_bytes
     coding = max(decoding, encoding, _LEAST_SCRATCH)
@@ -88,6 +88,7 @@ def with_halo(chain: Chain, shape: Shape) -> int:
 def scratch_per_pixel(chain: Chain) -> int:
     """The pixels, a pass's input and its result, and what the hungriest primitive adds."""
     arrays = 3 + (len(chain.stages) > 1) + max((op.scratch for op in chain.ops), default=0)
+    arrays += chain.stages[0].holes is not None
     return arrays * chain.stages[0].work.itemsize
 
 

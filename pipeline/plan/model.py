@@ -1,16 +1,20 @@
 """What the planner is told, and what it answers."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from pipeline.dtypes import DType
 from pipeline.geometry import Grid, Shape
 from pipeline.stages import Chain
-from pipeline.text import plural, shape_text, size_text
+from pipeline.text import plural, printable, shape_text, size_text
 
 Route = Literal["overlap", "own-halo"]
 RouteChoice = Literal["auto", "overlap", "own-halo"]
 ROUTES: tuple[RouteChoice, ...] = get_args(RouteChoice)
+
+_SMALL = 2**28  # bytes
+FOR_A_WORKER, MOST_AT_ONCE = 4, 32
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Problem:
     plain_zstd: bool = False  # its first codec is one that nvCOMP can stand in for
     by_dask: bool = False  # the input or the result is a Dask array, whose blocks Dask looks after
     encoder_bytes: int = 0  # the tables of one thread's encoder
-    by_zarr: bool = False  # only zarr-python can read the input, and it makes copies
+    makes_copies: bool = False  # the input's reader does, as zarr-python would
 
 
 class Tiling(NamedTuple):
@@ -118,6 +122,17 @@ class Plan:
     def tiles(self) -> int:
         return self._grid.size
 
+    def _at_once(self) -> int:
+        """How many such jobs may run side by side: they must fit even if all meet on one worker."""
+        resources = self._problem.resources
+        width = min(FOR_A_WORKER * resources.workers, MOST_AT_ONCE)
+        is_small = (
+            math.prod(self.shape) * self.dtype.itemsize <= _SMALL
+            and self.memory * width <= resources.memory
+            and self.device_memory * width <= resources.device_memory
+        )
+        return width if is_small else 1
+
     def __repr__(self) -> str:
         setting = self._setting
         route = "own-halo: each tile reads its halo from the input"
@@ -138,4 +153,4 @@ class Plan:
             ("memory", f"{size_text(self.memory)} a worker{on_gpu}; {at_once}"),
             *(("note", note) for note in self.notes),
         ]
-        return "\n".join(f"{name:<10} {text}" for name, text in rows)
+        return "\n".join(f"{name:<10} {printable(text)}" for name, text in rows)

@@ -191,3 +191,17 @@ def stop_on_workers(client: Any, job: str) -> None:
 
     with contextlib.suppress(Exception):  # the cluster may be what failed
         client.sync(ask, callback_timeout=_TO_STOP)
+
+
+def result(client: Any, task: Any) -> Any:
+    """Of a task that any worker may run. It is not waited for once the cluster has none."""
+    vigil = Vigil()
+    while True:
+        try:
+            return task.result(timeout=1)
+        except TimeoutError:
+            if task.done():
+                return task.result()
+            if client.status != "running":
+                raise ClusterError(_NO_SCHEDULER) from None
+            vigil.check(len(client.nthreads()))

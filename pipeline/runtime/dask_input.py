@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.formats import Source
 from pipeline.plan import Plan
 from pipeline.runtime import crews, helpers
 from pipeline.runtime.graph import Window
 from pipeline.runtime.work import Receipt, Work
-from pipeline.storage import Source
 
 OnTile = Callable[[Receipt], None]
 

@@ -1,13 +1,15 @@
 """What an earlier job has left at an output, and whether this job may build on it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pipeline import provenance
 from pipeline.errors import InvalidValueError, OutputExistsError
+from pipeline.formats import stored_attributes
 from pipeline.provenance import ATTRIBUTE, Recipe, Record
 from pipeline.runtime import ledger
 from pipeline.storage import Output, metadata
-from pipeline.storage.listing import Listing
+from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.workspaces import RECORD
 
 _START_AGAIN = "--overwrite (overwrite=True in Python)"
@@ -15,15 +17,20 @@ _START_AGAIN = "--overwrite (overwrite=True in Python)"
 
 class Unfinished(NamedTuple):
     record: Record
-    inputs: Listing
+    inputs: Listing | Stamp
 
 
-def examine(output: Output, recipe: Recipe, resume: bool) -> Record | None:
-    """Refuses a job that may not write there. Returns the output's record if it is done already."""
+def examine(
+    output: Output, recipe: Recipe, resume: bool, is_current: Callable[[], bool] | None = None
+) -> Record | None:
+    """Refuses a job that may not write there. Returns the output's record if it is done already.
+
+    `is_current` tells that, in place of the record, for an output of several images.
+    """
     if resume and recipe.why_not_resumable:
         raise InvalidValueError(f"This job cannot be resumed: {recipe.why_not_resumable}.")
     with output.naming():
-        if resume and (record := _finished(output, recipe)):
+        if resume and (record := _finished(output, recipe, is_current)):
             return record
         output.check()
     return None
@@ -41,33 +48,46 @@ def unfinished(
     record = provenance.read(metadata.document(workspace.folder, RECORD), workspace.folder)
     journal = list(ledger.lines(workspace))
     # Between the swap of the two and the end of its job, the array here is the old output.
-    held = metadata.attributes(workspace.array)
+    held = stored_attributes(workspace.array)
     if not any("boxes" in line for line in journal) or (
-        held is not None and _job_of(held) != record["job"]
+        held is not None and job_of(held) != record["job"]
     ):
         return None
+    check_may_resume(output, recipe, record, resume, backend)
+    inputs = ledger.input_listing(recipe.source)
+    # After a fault in the input, a change is its repair. The ledger drops what that outdates.
+    latest = next((line for line in journal if "boxes" not in line), {})
+    if "input" in latest and latest["input"] != provenance.stamp(recipe.source, inputs):
+        raise _refusal(output, provenance.changed_input(record, inputs, recipe.source))
+    return Unfinished(record, inputs)
+
+
+def check_may_resume(
+    output: Output, recipe: Recipe, record: Record, resume: bool, backend: str | None
+) -> None:
     if not resume:
         raise OutputExistsError(
             f"An unfinished job has left work for {output.shown}. Go on with it by --resume "
             f"(resume=True in Python), or start again by {_START_AGAIN}."
         )
-
-    def refusal(difference: str) -> InvalidValueError:
-        return InvalidValueError(
-            f"Cannot resume the job for {output.shown}: {difference}. "
-            f"To start again, leave out --resume and give {_START_AGAIN}."
-        )
-
     if difference := recipe.difference(record):
-        raise refusal(difference)
+        raise _refusal(output, difference)
     if backend not in (None, was := record["device"].get("backend")):
-        raise refusal(f"its back end is {was}, not {backend}, so it needs --device {was}")
-    inputs = ledger.input_listing(recipe.source)
-    # After a fault in the input, a change is its repair. The ledger drops what that outdates.
-    latest = next((line for line in journal if "boxes" not in line), {})
-    if "input" in latest and latest["input"] != provenance.stamp(recipe.source, inputs):
-        raise refusal(provenance.changed_input(record, inputs, recipe.source))
-    return Unfinished(record, inputs)
+        raise _refusal(output, f"its back end is {was}, not {backend}, so it needs --device {was}")
+
+
+def _refusal(output: Output, difference: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"Cannot resume the job for {output.shown}: {difference}. "
+        f"To start again, leave out --resume and give {_START_AGAIN}."
+    )
+
+
+def ignores_holes(output: Output) -> bool:
+    """Whether unfinished work there is by a release that filtered holes like any other pixels."""
+    with output.naming():
+        record = metadata.document(output.workspace.folder, RECORD)
+    return record is not None and "nodata" not in record
 
 
 def check_unfinished(output: Output, recipe: Recipe, resume: bool) -> None:
@@ -89,11 +109,13 @@ def tidy(output: Output, record: Record) -> None:
                     workspace.clear()
 
 
-def _finished(output: Output, recipe: Recipe) -> Record | None:
-    attributes = metadata.attributes(output.folder)
+def _finished(
+    output: Output, recipe: Recipe, is_current: Callable[[], bool] | None
+) -> Record | None:
+    attributes = stored_attributes(output.folder)
     if attributes is None:
         return None
-    if output.overwrite and _pending_job(output) not in (None, _job_of(attributes)):
+    if output.overwrite and _pending_job(output) not in (None, job_of(attributes)):
         return None  # its replacement is under way
     difference: str | None = "it has no record of how it was made"
     if ATTRIBUTE in attributes:
@@ -103,7 +125,11 @@ def _finished(output: Output, recipe: Recipe) -> Record | None:
             if output.overwrite:
                 return None
             raise
-        if (difference := recipe.difference(record)) is None:
+        if (difference := recipe.difference(record)) is None and is_current:
+            if is_current():
+                return record
+            difference = "some of its images, or of the input's, have changed"
+        elif difference is None:
             inputs = ledger.input_listing(recipe.source)
             if record["input"].get("files") == provenance.stamp(recipe.source, inputs):
                 return record
@@ -120,6 +146,6 @@ def _pending_job(output: Output) -> object:
     return (metadata.document(output.workspace.folder, RECORD) or {}).get("job")
 
 
-def _job_of(attributes: dict[str, object]) -> object:
+def job_of(attributes: dict[str, object]) -> object:
     record = attributes.get(ATTRIBUTE)
     return record.get("job") if isinstance(record, dict) else None

@@ -10,13 +10,13 @@ import numpy as np
 
 from pipeline.dtypes import Array
 from pipeline.errors import PipelineError, RunError, TooLargeError, brief
+from pipeline.formats import Source, is_dask
 from pipeline.geometry import slices
 from pipeline.plan import Plan
 from pipeline.regions import Region
 from pipeline.runtime import admission, crews, dask_input
 from pipeline.runtime.sweep import Sweep
 from pipeline.runtime.work import Receipt, Work
-from pipeline.storage import Source, is_dask
 from pipeline.text import size_text
 
 
@@ -58,7 +58,7 @@ def run(
     """
     names = plan._problem.resources.names
     crew: crews.Crew
-    with _as_run_error():
+    with as_run_error():
         if is_dask(source.pixels):
             dask_input.run(source, plan, work, client, on_tile)
             return False
@@ -73,7 +73,7 @@ def run(
 
 
 @contextlib.contextmanager
-def _as_run_error() -> Iterator[None]:
+def as_run_error() -> Iterator[None]:
     try:
         yield
     except PipelineError:

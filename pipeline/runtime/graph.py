@@ -10,10 +10,10 @@ import numpy as np
 
 from pipeline.backends import gather
 from pipeline.dtypes import Array, is_cupy
+from pipeline.formats import Source, is_dask
 from pipeline.geometry import Box, Grid, Shape, cut_at_multiples, folded, pieces, slices, whole
 from pipeline.plan import Plan
 from pipeline.runtime.work import Work
-from pipeline.storage import Source, is_dask
 
 Key = Any  # of a Dask task
 OnTile = Callable[[Box, Array], Any]  # is given a tile's box, and the tile with its halo

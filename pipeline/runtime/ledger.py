@@ -16,14 +16,15 @@ from typing import Any
 from pipeline import provenance
 from pipeline.backends import Counts
 from pipeline.errors import ReadError, StoreError
+from pipeline.formats import Source
 from pipeline.geometry import Box
 from pipeline.regions import Region
 from pipeline.runtime.work import Receipt
 from pipeline.stages import Chain
-from pipeline.storage import Source, listing
+from pipeline.storage import listing
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import naming, patiently
-from pipeline.storage.listing import Listing
+from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.workspaces import Workspace
 
 Line = dict[str, Any]
@@ -40,16 +41,9 @@ def lines(workspace: Workspace) -> Iterator[Line]:
             yield json.loads(text)
 
 
-def input_listing(source: Source, stop: threading.Event | None = None) -> Listing:
-    assert source.reader and source.reader.files
-    files = source.reader.files
-
-    def look() -> Listing:
-        wanted = itertools.takewhile(lambda _: not (stop and stop.is_set()), files.folder.entries())
-        return Listing(files, wanted, stamped=True)
-
-    with naming(ReadError, "read", files.folder):
-        return patiently(look)
+def input_listing(source: Source, stop: threading.Event | None = None) -> Listing | Stamp:
+    assert source.reader
+    return source.reader.listing(stop)
 
 
 class Ledger:
@@ -63,14 +57,14 @@ class Ledger:
         self.has_work = False  # whether the journal holds any
         self._workspace, self._files, self._chain, self._source = workspace, files, chain, source
         self._written = 0  # a digest
-        self._input: Listing | None = None
+        self._input: Listing | Stamp | None = None
         self._pending: list[Receipt] = []
         self._stirred, self._ending, self._hurry = (threading.Event() for _ in range(3))
         self._is_in_doubt = False  # whether pending tiles may have read something else
         self._failure: Exception | None = None
         self._clerk = threading.Thread(target=self._keep, name="pipeline-ledger", daemon=True)
 
-    def take_up(self, inputs: Listing) -> None:
+    def take_up(self, inputs: Listing | Stamp) -> None:
         """Count what earlier runs have done and still holds, and remove what else they wrote."""
         self._input, self.has_work, outputs = inputs, True, self._output_listing()
         for boxes, line in self._standing():
@@ -111,6 +105,11 @@ class Ledger:
         if outputs.digest != self._written:
             raise StoreError(f"Files in {self._files.folder} were changed while the job ran.")
         return len(outputs)
+
+    def note_all(self) -> None:
+        """After `finish`, for a job that has more to do."""
+        if self._source:
+            self._note_pending()
 
     def abandon(self, cause: BaseException) -> None:
         """Note what is not yet noted, if the store lets us."""
@@ -170,13 +169,14 @@ class Ledger:
     def _check_gaps(self, receipts: list[Receipt]) -> None:
         """A file that is away for a moment reads as the fill value, and leaves no other trace."""
         listed, reader = self._input, self._source and self._source.reader
-        assert listed is not None and reader and reader.files
+        if not (isinstance(listed, Listing) and reader and reader.files):
+            return
         gaps = Region(gap for receipt in receipts for gap in receipt.gaps).boxes()
         if gaps and listed.digest_of(gaps):
             lost = reader.files.key(reader.files.cell(listed.numbers[listed.touched(gaps)][0]))
             self._check_input(listed.without(gaps), f"{reader.name}/{lost} was missing")
 
-    def _check_input(self, seen: Listing, cause: str) -> None:
+    def _check_input(self, seen: Listing | Stamp, cause: str) -> None:
         """If it differs, no tile that it reaches counts, even if the input is then put back."""
         assert self._input is not None
         if seen.digest != self._input.digest:
@@ -202,7 +202,7 @@ class Ledger:
         with naming(StoreError, "write in", self._workspace.folder):
             patiently(self._workspace.append, b"%08x %s" % (zlib.crc32(text), text))
 
-    def _read_for(self, boxes: list[Box], inputs: Listing) -> str:
+    def _read_for(self, boxes: list[Box], inputs: Listing | Stamp) -> str:
         return f"{inputs.digest_of(map(self._chain.around, boxes)):x}"
 
     def _count(self, counts: Counts, written: int) -> None:

@@ -9,12 +9,13 @@ import numpy as np
 
 from pipeline import ops
 from pipeline.backends import filter_part
-from pipeline.dtypes import FLOAT64, Array, DType
+from pipeline.dtypes import FLOAT64, Array, DType, working_float
 from pipeline.filters import Step, lower
 from pipeline.filters.pointwise import Threshold
+from pipeline.formats import Source
 from pipeline.geometry import Box, cells, folded, shape_of, slices, within
+from pipeline.holes import Nodata, neighbours
 from pipeline.stages import Chain
-from pipeline.storage import Source
 
 _TOLERANCE = 2e-5  # of a step, since each of two back ends may be 1e-5 from the exact result
 
@@ -26,12 +27,14 @@ class Recomputation:
     axes: str
     dtype: DType
     same_back_end: bool
+    nodata: Nodata | None = None
 
     def wrong(self, box: Box, found: Array) -> Array:
         """Which of the pixels `found` in `box` the steps cannot have given."""
         chain = self._chain(self.steps, self.dtype)
-        held = chain.around(box)
-        block = self._read(held)
+        held, holes = chain.around(box), chain.stages[-1].holes
+        block = self._read(held, is_marked=holes is not None)
+        given = chain.stages[0].holes.given if chain.stages[0].holes else math.nan
 
         def result(steps: Sequence[Step], dtype: DType) -> Array:
             return filter_part(self._chain(steps, dtype), block, held, box, "cpu", count=False)[0]
@@ -43,10 +46,10 @@ class Recomputation:
             return wrong
 
         # The error grows step by step. At a threshold, it moves the value either way instead.
-        error, size = 0.0, _largest(block)
+        error, size = 0.0, _largest(block, given)
         lowered, raised = list(self.steps), list(self.steps)
         for number, step in enumerate(self.steps):
-            before, size = size, _largest(result(self.steps[: number + 1], FLOAT64))
+            before, size = size, _largest(result(self.steps[: number + 1], FLOAT64), given)
             recipe = step.recipe(self.axes)
             error *= max(_gain(recipe), step.channels is not None)
             if isinstance(step, Threshold):
@@ -56,6 +59,9 @@ class Recomputation:
             elif not all(isinstance(op, ops.Rank) for op in recipe):
                 error += _TOLERANCE * max(before, size)
         ends = [result(steps, FLOAT64) for steps in (lowered, raised)]
+        if holes and holes.mark is not None:  # a value next to the mark may have been moved there
+            near = np.isin(found, neighbours(holes.mark, self.dtype))
+            wrong &= ~(near & (np.abs(ends[0] - holes.mark) <= error + (self.dtype.kind != "f")))
         with np.errstate(all="ignore"):
             low, high = np.minimum(*ends) - error, np.maximum(*ends) + error
             if self.dtype.kind == "f":
@@ -68,10 +74,16 @@ class Recomputation:
 
     def _chain(self, steps: Sequence[Step], dtype: DType) -> Chain:
         shape, source = self.source.shape, self.source.dtype
-        return Chain(lower(steps, self.axes, shape, source, dtype), shape, source)
+        stages = lower(steps, self.axes, shape, source, dtype, self.nodata)
+        is_masked = self.nodata and self.nodata.masked and stages[0].holes
+        return Chain(stages, shape, working_float(source) if is_masked else source)
 
-    def _read(self, box: Box) -> Array:
-        reader, shape = self.source.reader, self.source.shape
+    def _read(self, box: Box, *, is_marked: bool) -> Array:
+        is_masked = is_marked and self.nodata and self.nodata.masked
+        reader, shape = (
+            (self.source.with_nan() if is_masked else self.source).reader,
+            self.source.shape,
+        )
         assert reader
         block = np.empty(shape_of(box), reader.dtype)
         for lap in cells(box, shape):
@@ -79,9 +91,9 @@ class Recomputation:
         return block
 
 
-def _largest(values: Array) -> float:
+def _largest(values: Array, nodata: float) -> float:
     sizes = np.abs(values.astype(FLOAT64))
-    return float(sizes.max(where=np.isfinite(sizes), initial=0.0))
+    return float(sizes.max(where=np.isfinite(sizes) & (values != nodata), initial=0.0))
 
 
 def _gain(recipe: Sequence[ops.Op]) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.geometry import Shape
-from pipeline.text import duration_text, plural, shape_text, size_text
+from pipeline.text import duration_text, plural, printable, shape_text, size_text
 
 
 @dataclass(frozen=True)
@@ -21,29 +21,35 @@ class Report:
     tiles: int  # that this run filtered
     seconds: float
     clipped: int  # results beyond the range of an integer dtype
-    nans: int  # NaN results that an integer dtype stores as 0
+    nans: int  # NaN results that an integer dtype stores as nodata, or else as 0
     route: str
     decodes: float  # input chunks decoded, over the number that the input has room for
     out_of_gpu_memory: bool  # whether the job had to go on with smaller tiles
     stage_seconds: dict[str, float]  # summed over all threads of all workers
     resumed: float  # the share of the pixels that earlier runs had done
+    images: int = 1  # of a plate or a series; `shape` is that of the first
+    nodata: float | str | None = None  # what marks the output's holes; "nan" for NaN
+    dropped: tuple[str, ...] = ()  # the input's metadata that the output has no place for
 
     def __str__(self) -> str:
         if not self.workers:
             return f"Skipped {self.output}: it was made from this input by these steps."
         size = math.prod(self.shape) * np.dtype(self.dtype).itemsize
         rate = size * (1 - self.resumed) / self.seconds
+        stored = 0 if self.nodata is None else "nodata"
         remarks = [
             f"; {plural(count, 'pixel')} {fate}"
-            for count, fate in ((self.clipped, "clipped"), (self.nans, "NaN, stored as 0"))
+            for count, fate in ((self.clipped, "clipped"), (self.nans, f"NaN, stored as {stored}"))
             if count
         ]
         if self.out_of_gpu_memory:
             remarks.append("; GPU memory ran out, so smaller tiles were used")
         if self.resumed:
             remarks.append(f"; resumed at {math.floor(100 * self.resumed)}%")
-        return (
-            f"Wrote {self.output}: {shape_text(self.shape)} {self.dtype} in "
-            f"{duration_text(self.seconds)} ({size_text(rate)}/s) on "
-            f"{plural(self.workers, f'{self.device.upper()} worker')}{''.join(remarks)}"
-        )
+        if self.dropped:
+            remarks.append(f". Dropped: {'; '.join(self.dropped)}")
+        time = duration_text(self.seconds)
+        made = f"{shape_text(self.shape)} {self.dtype} in {time} ({size_text(rate)}/s)"
+        made = made if self.images == 1 else f"{self.images:,} images in {time}"
+        workers = plural(self.workers, f"{self.device.upper()} worker")
+        return printable(f"Wrote {self.output}: {made} on {workers}{''.join(remarks)}")

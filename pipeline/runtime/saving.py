@@ -1,4 +1,4 @@
-"""A job that writes an output, from its claim to the finished array."""
+"""A job that writes an output, from its claim to the finished image."""
 
 import contextlib
 import json
@@ -6,20 +6,22 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline import provenance
-from pipeline.errors import InvalidValueError, PipelineError, StoreError, brief
+from pipeline.errors import StoreError
+from pipeline.formats import Product, Source
+from pipeline.formats.product import FileProduct, ZarrArray
 from pipeline.geometry import ceil_div, shape_of
 from pipeline.plan import Plan
 from pipeline.provenance import Recipe, Record
-from pipeline.runtime import earlier, execute
+from pipeline.runtime import earlier, execute, finishing
 from pipeline.runtime.ledger import Ledger
 from pipeline.runtime.meter import DECODED, STAGES
 from pipeline.runtime.report import Report
 from pipeline.runtime.work import Receipt, Work
-from pipeline.storage import Layout, Output, Writer, metadata
-from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage import Output, Writer, metadata
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.workspaces import RECORD
 
@@ -52,21 +54,33 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
     )
 
 
-def save(
-    recipe: Recipe,
-    plan: Plan,
-    output: Output,
-    layout: Layout,
-    client: Any,
-    resume: bool,
-    on_progress: OnProgress | None,
-) -> Report:
-    started, workspace, source = time.perf_counter(), output.workspace, recipe.source
-    try:
-        array, _ = metadata.new_array(plan.shape, plan.dtype, provenance.with_record(layout, None))
-    except (TypeError, ValueError) as error:
-        raise InvalidValueError(f"zarr-python refuses the layout: {brief(error)}") from error
-    files = ChunkFiles.of(array, workspace.array)
+@dataclass(frozen=True, eq=False)
+class Saving:
+    recipe: Recipe
+    product: Product
+    source: Source  # as the steps get it
+    output: Output
+    resume: bool
+    plan: Callable[[], Plan]  # on the current cluster
+
+    def check(self, *, dry_run: bool = False) -> Report | None:
+        """Refuses what it can without a cluster. Gives a report if there is nothing left to do."""
+        if record := earlier.examine(self.output, self.recipe, self.resume):
+            return skipped(self.output, record, tidy=not dry_run)
+        if not dry_run:
+            earlier.check_unfinished(self.output, self.recipe, self.resume)
+        return None
+
+    def run(self, client: Any, on_progress: OnProgress | None) -> Report:
+        if record := earlier.examine(self.output, self.recipe, self.resume):
+            return skipped(self.output, record)
+        return _save(self, self.plan(), client, on_progress)
+
+
+def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) -> Report:
+    recipe, product, source, output = job.recipe, job.product, job.source, job.output
+    started, workspace, resume = time.perf_counter(), output.workspace, job.resume
+    files, nodata = product.files(workspace.array), product.result.nodata
     ledger = Ledger(
         workspace, files, plan._problem.chain, None if recipe.why_not_resumable else source
     )
@@ -97,13 +111,24 @@ def save(
         if left is None:
             with naming(StoreError, "write", output.shown):
                 workspace.make_room()
+        with naming(StoreError, "write", output.shown):
+            files.folder.make(workspace.array)
         ledger.start()
         if on_progress:
             on_progress(before, total)
         gave_up_overlap = execute.run(source, plan, work, client, add, done=ledger.done)
         record |= {"files": ledger.finish(), "tile": list(plan.tile), **ledger.counts._asdict()}
         record |= {"finished": provenance.now(), "input": record["input"] | {"files": ledger.stamp}}
-        _publish(output, plan, provenance.with_record(layout, record), recipe)
+        if product.format:
+            ledger.note_all()
+        if isinstance(product, FileProduct):
+            finishing.as_file(output, product, files, record)
+        else:
+            assert isinstance(product, ZarrArray)
+            finishing.add_members(workspace, product, plan, client)
+            with naming(StoreError, "write", output.shown):
+                documents = product.documents(workspace.array, record)
+            finishing.publish(output, {**recipe.files, **documents})
 
     chunks = math.prod(map(ceil_div, plan.shape, plan._problem.read_chunk or ()))
     return Report(
@@ -121,6 +146,8 @@ def save(
         out_of_gpu_memory=gave_up_overlap or sums["split"] > 0,
         stage_seconds={name: figures[name] for name in STAGES},
         resumed=before / max(total, 1),
+        nodata=nodata if nodata is None or math.isfinite(nodata) else str(nodata),
+        dropped=product.dropped,
     )
 
 
@@ -137,21 +164,6 @@ def _begin(
     workspace.array.remove(metadata.OPENING)
     ledger.take_up(left.inputs)
     return record | {key: left.record[key] for key in ("job", "started")}
-
-
-def _publish(output: Output, plan: Plan, layout: Layout, recipe: Recipe) -> None:
-    _, documents = metadata.new_array(plan.shape, plan.dtype, layout)
-    with naming(StoreError, "write", output.shown):
-        output.workspace.complete({**recipe.files, **documents})
-    try:
-        if output.workspace.array != output.folder:
-            output.check()  # again: the job may have run for hours
-        output.workspace.publish()
-    except OSError as error:
-        raise StoreError(
-            f"The finished result is in {output.workspace.array}, but could not be put in its "
-            f"place: {error if isinstance(error, PipelineError) else brief(error)}"
-        ) from error
 
 
 def _abandon(output: Output, ledger: Ledger, error: BaseException) -> None:

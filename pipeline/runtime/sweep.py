@@ -13,6 +13,7 @@ from typing import Any
 from pipeline.backends import gather
 from pipeline.dtypes import Array
 from pipeline.errors import RunError, brief
+from pipeline.formats import Source
 from pipeline.geometry import Box, box_text, slices, whole
 from pipeline.plan import Plan
 from pipeline.regions import Region
@@ -21,7 +22,6 @@ from pipeline.runtime.crews import Crew, Vigil
 from pipeline.runtime.graph import Window
 from pipeline.runtime.joining import Front
 from pipeline.runtime.work import Receipt, Work
-from pipeline.storage import Source
 
 _PATIENCE = 0.25  # seconds between looks at the workers
 _MOST_LOSSES = 3  # of the worker that has one and the same tile

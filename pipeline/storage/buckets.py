@@ -1,80 +1,101 @@
-"""A folder in S3, or in a store that speaks its protocol, through s3fs."""
+"""A folder in an object store, through fsspec."""
 
 import contextlib
 import dataclasses
+import datetime
 import importlib.util
 import tempfile
 import urllib.parse
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pipeline.errors import InvalidValueError, redacted
+from pipeline.storage import waiting
 from pipeline.storage.folders import Entry, File, Folder, within_limit
+
+# scheme: the package that speaks it, and our extra that brings that
+SCHEMES = {
+    "s3": ("s3fs", "s3"),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    **dict.fromkeys(("az", "abfs"), ("adlfs", "azure")),
+}
 
 
 @dataclass(frozen=True)
 class Bucket(Folder):
     path: str  # the bucket's name, then the prefix
-    credentials: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    scheme: str = "s3"
 
-    @classmethod
-    def at(cls, url: str) -> "Bucket":
-        """s3://BUCKET/PREFIX, or s3://KEY:SECRET@BUCKET/PREFIX."""
-        if importlib.util.find_spec("s3fs") is None:
-            raise InvalidValueError("s3:// needs s3fs: install halo-pipeline with its s3 extra.")
-        path, credentials = url.partition("://")[2], {}
-        if ":" in path.partition("/")[0] and "@" in path:
+    @staticmethod
+    def at(url: str, options: Mapping[str, Any]) -> "Bucket":
+        """SCHEME://BUCKET/PREFIX, or s3://KEY:SECRET@BUCKET/PREFIX."""
+        scheme, _, path = url.partition("://")
+        package, extra = SCHEMES[scheme := scheme.lower()]
+        if importlib.util.find_spec(package) is None:
+            raise InvalidValueError(
+                f"{scheme}:// needs {package}: install halo-pipeline with its {extra} extra."
+            )
+        if scheme == "s3" and ":" in path.partition("/")[0] and "@" in path:
             pair, _, path = path.partition("@")
             parts = map(urllib.parse.unquote, pair.split(":", 1))
-            credentials = dict(zip(("key", "secret"), parts, strict=False))
+            options = {**options, **dict(zip(("key", "secret"), parts, strict=False))}
         names = path.rstrip("/").split("/")
         if {"", ".", ".."} & set(names) or set("*?[") & set(path) or set(":@") & set(names[0]):
-            raise InvalidValueError(f"{redacted(url)} is not an address like s3://bucket/a.zarr.")
-        return cls("/".join(names), tuple(credentials.items()))
+            raise InvalidValueError(
+                f"{redacted(url)} is not an address like {scheme}://bucket/a.zarr."
+            )
+        usual = next(name for name, (other, _) in SCHEMES.items() if other == package)
+        return (S3Bucket if scheme == "s3" else Bucket)("/".join(names), options, usual)
 
     def __str__(self) -> str:
-        return f"s3://{self.path}"
+        return f"{self.scheme}://{self.path}"
 
-    def __truediv__(self, name: str) -> "Bucket":
-        return dataclasses.replace(self, path=f"{self.path}/{name}")
+    def __truediv__(self, name: str) -> Self:
+        return dataclasses.replace(self, path=f"{self.path}/{name}".removesuffix("/"))
 
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
     @property
-    def parent(self) -> "Bucket":
+    def parent(self) -> Self:
         return dataclasses.replace(self, path=self.path.rpartition("/")[0] or self.path)
 
-    def resolved(self) -> "Bucket":
+    def resolved(self) -> Self:
         return self
 
     @property
     def _store(self) -> Any:
-        import s3fs
+        import fsspec
 
-        return s3fs.S3FileSystem(use_listings_cache=False, **dict(self.credentials))
+        return fsspec.filesystem(self.scheme, **{**self.options, "use_listings_cache": False})
 
     def zarr_store(self) -> Any:
         import zarr
 
-        options = dict(self.credentials)
-        return zarr.storage.FsspecStore.from_url(str(self), options, read_only=True)
+        return zarr.storage.FsspecStore.from_url(str(self), dict(self.options), read_only=True)
 
     def exists(self) -> bool:
-        return next(self.entries(), None) is not None
+        return bool(next(self.entries(), None) or self.entry())
+
+    def entry(self) -> Entry | None:
+        with contextlib.suppress(FileNotFoundError):
+            about = self._about() if "/" in self.path else {}
+            return _entry(self.name, about) if about.get("type") == "file" else None
+        return None
+
+    def _about(self) -> Any:
+        return self._store.info(self.path)
 
     @contextlib.contextmanager
     def opened(self, key: str) -> Iterator[File | None]:
-        found = None
-        with contextlib.suppress(FileNotFoundError):
-            about = self._store.call_s3("head_object", **self._address(key))
-            found = _Object(self._store, f"{self.path}/{key}", about["ContentLength"])
-        yield found
+        entry = (self / key).entry()
+        yield entry and _Object(self._store, f"{self.path}/{key}", entry.size)
 
     def read(self, key: str, most: int) -> bytes | None:
         """In one request, where opening would take two."""
@@ -82,25 +103,22 @@ class Bucket(Folder):
             data: bytes = self._store.cat_file(f"{self.path}/{key}", start=0, end=most + 1)
         except FileNotFoundError:
             return None
-        except OSError:  # an empty object has no range
+        except Exception:  # an empty object has no range
             return super().read(key, most)
         within_limit(len(data), most)
         return data
 
     def entries(self) -> Iterator[Entry]:
-        address = self._address("")
-        query = {"Bucket": address["Bucket"], "Prefix": address["Key"]}
-        while True:
-            page = self._store.call_s3("list_objects_v2", **query)
-            for each in page.get("Contents", ()):
-                key, stamp = each["Key"].removeprefix(address["Key"]), each["ETag"].encode()
-                if key and not key.endswith("/"):  # some tools mark folders so
-                    yield Entry(
-                        key, each["Size"], zlib.crc32(stamp), each["LastModified"].timestamp()
-                    )
-            if not page.get("IsTruncated"):
-                return
-            query["ContinuationToken"] = page["NextContinuationToken"]
+        with contextlib.suppress(FileNotFoundError):
+            for path, about in self._store.find(self.path, detail=True).items():
+                if path.startswith(f"{self.path}/") and not path.endswith("/"):
+                    yield _entry(path[len(self.path) + 1 :], about)
+
+    def children(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            paths = {path.rstrip("/") for path in self._store.ls(self.path, detail=False)}
+            return sorted(path.rpartition("/")[2] for path in paths - {self.path})
+        return []
 
     def temporary(self) -> str:
         return f"{tempfile.gettempdir()}/halo-pipeline-{uuid.uuid4().hex}"
@@ -116,6 +134,34 @@ class Bucket(Folder):
         """An object is durable once the store has taken it."""
 
     def remove(self, keys: Iterable[str]) -> None:
+        def one(key: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                self._store.rm_file(f"{self.path}/{key}")
+
+        waiting.for_each(one, keys, remote=True)
+
+
+class S3Bucket(Bucket):
+    """With fewer requests, and a listing that is never held whole."""
+
+    def _about(self) -> Any:
+        about = self._store.call_s3("head_object", **self.parent._address(self.name))
+        return {**about, "size": about["ContentLength"], "type": "file"}
+
+    def entries(self) -> Iterator[Entry]:
+        address = self._address("")
+        query = {"Bucket": address["Bucket"], "Prefix": address["Key"]}
+        while True:
+            page = self._store.call_s3("list_objects_v2", **query)
+            for each in page.get("Contents", ()):
+                key = each["Key"].removeprefix(address["Key"])
+                if key and not key.endswith("/"):  # some tools mark folders so
+                    yield _entry(key, {**each, "size": each["Size"]})
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def remove(self, keys: Iterable[str]) -> None:
         addresses = list(map(self._address, keys))
         for start in range(0, len(addresses), 1000):
             some = [{"Key": each["Key"]} for each in addresses[start : start + 1000]]
@@ -128,6 +174,14 @@ class Bucket(Folder):
     def _address(self, key: str) -> dict[str, str]:
         bucket, _, within = f"{self.path}/{key}".partition("/")
         return {"Bucket": bucket, "Key": within}
+
+
+def _entry(key: str, about: Mapping[str, Any]) -> Entry:
+    """Each store has its own words."""
+    when = next(filter(None, map(about.get, ("LastModified", "mtime", "last_modified"))), None)
+    stamp = str(about.get("ETag") or about.get("etag") or when).encode()
+    modified = when.timestamp() if isinstance(when, datetime.datetime) else 0.0
+    return Entry(key, int(about["size"]), zlib.crc32(stamp), modified)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A Zarr array as its files: which holds what, and how it is encoded."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.dtypes import Array, DType
-from pipeline.geometry import Box, Shape, ceil_div, cell_index, cut_at_multiples, folded
+from pipeline.geometry import Box, Shape, ceil_div, cell_index, cells, cut_at_multiples, folded
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, most_encoded, numcodecs_config
-from pipeline.storage.folders import File, Folder
+from pipeline.storage.folders import File, Folder, within_limit
 
 NO_CHUNK = 2**64 - 1  # in a shard's index
 _INDEX_CODECS = Codecs([{"id": "crc32c"}])
@@ -29,6 +30,7 @@ class ChunkFiles:
     fill: Any  # None if a v2 array states none
     keys: tuple[str, str]  # what comes before a file's indices, and between them
     codecs: Codecs | None  # None if only zarr-python can decode the files
+    order: Shape | None = None  # the axes as the files have them, if not as here
 
     @classmethod
     def of(cls, array: Any, folder: Folder) -> "ChunkFiles":
@@ -46,6 +48,21 @@ class ChunkFiles:
             _plain_codecs(array),
         )
 
+    def turned(self, order: Shape | None) -> "ChunkFiles":
+        """For an image whose axes, taken in `order`, are these."""
+        if order is None:
+            return self
+        back = tuple(np.argsort(order).tolist())
+        return dataclasses.replace(dataclasses.replace(self, order=back).as_stored(), order=order)
+
+    def as_stored(self) -> "ChunkFiles":
+        shape, chunks = self._stored(self.shape), self._stored(self.chunks)
+        shards = self.shards and self._stored(self.shards)
+        return dataclasses.replace(self, shape=shape, chunks=chunks, shards=shards, order=None)
+
+    def _stored(self, each: Shape) -> Shape:
+        return each if self.order is None else tuple(each[axis] for axis in self.order)
+
     @property
     def unit(self) -> Shape:
         return self.shards or self.chunks
@@ -62,7 +79,8 @@ class ChunkFiles:
     def key(self, cell: Box) -> str:
         """The file that holds the first pixel of `cell`; with fewer axes, its folder."""
         prefix, separator = self.keys
-        return prefix + separator.join(map(str, cell_index(cell, self.unit[: len(cell)])))
+        indices = self._stored(cell_index(cell, self.unit[: len(cell)]))
+        return prefix + separator.join(map(str, indices))
 
     def number_of(self, key: str) -> int | None:
         """None if `key` is not one of the files."""
@@ -70,6 +88,8 @@ class ChunkFiles:
         indices, number = key[len(prefix) :].split(separator), 0
         if not key.startswith(prefix) or len(indices) != len(self.shape):
             return None
+        if self.order:
+            indices = [indices[self.order.index(axis)] for axis in range(len(indices))]
         for index, count in zip(indices, self.counts, strict=True):
             if not index.isdecimal() or str(int(index)) != index or int(index) >= count:
                 return None
@@ -91,11 +111,13 @@ class ChunkFiles:
 
     def new_index(self) -> Array:
         """For each chunk of a shard, its offset and length."""
-        return np.full((*map(ceil_div, self.unit, self.chunks), 2), NO_CHUNK, "<u8")
+        return np.full(
+            (*self._stored(tuple(map(ceil_div, self.unit, self.chunks))), 2), NO_CHUNK, "<u8"
+        )
 
     def place(self, cell: Box) -> Shape:
         """Where the chunk that holds `cell` stands in its shard's index."""
-        return cell_index(folded(cell, self.unit), self.chunks)
+        return self._stored(cell_index(folded(cell, self.unit), self.chunks))
 
     def read_index(self, shard: File) -> Array:
         index = self.new_index()
@@ -104,6 +126,28 @@ class ChunkFiles:
             raise ValueError("it is too short for a shard")
         _INDEX_CODECS.decode(shard.read(shard.size - size, size), index)
         return index
+
+    def encoded(self, cell: Box, gaps: list[Box]) -> Iterator[tuple[Box, Any]]:
+        """The parts of `cell`, which lies in one file, each with its chunk's bytes or None."""
+        if not self.shards:
+            if (data := self.folder.read(self.key(cell), self.most_bytes)) is None:
+                gaps.append(cell)
+            yield cell, data
+            return
+        with self.folder.opened(self.key(cell)) as file:
+            if file is None:
+                gaps.append(cell)
+                yield cell, None
+                return
+            index = self.read_index(file)
+            for part in cells(cell, self.chunks):
+                offset, length = index[self.place(part)].tolist()
+                if offset == length == NO_CHUNK:
+                    yield part, None
+                elif offset + length > file.size:
+                    raise ValueError("it is too short for a shard with this index")
+                else:
+                    yield part, file.read(offset, within_limit(length, self.most_bytes))
 
     @staticmethod
     def encode_index(index: Array) -> Any:

@@ -13,7 +13,8 @@ T = TypeVar("T")
 PAUSES = (0.1, 0.4, 1.5, 4, 9)  # seconds
 _PASSING = "EIO ESTALE EAGAIN EBUSY EMFILE ENFILE ENOTCONN ENETDOWN ENETUNREACH EHOSTUNREACH"
 _NUMBERS = {getattr(errno, name, -1) for name in (*_PASSING.split(), "EHOSTDOWN", "EREMOTEIO")}
-_NAMES = {"ConnectionError", "TimeoutError", "HTTPClientError", "ClientPayloadError"}
+_NAMES = {"ConnectionError", "TimeoutError", "Timeout", "HTTPClientError", "ClientPayloadError"}
+_NAMES |= {"ChunkedEncodingError"}  # a reply that broke off
 
 
 def may_pass(error: BaseException) -> bool:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import itertools
 import os
+import stat
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -18,7 +19,8 @@ _DEEPEST = 34  # folders below an array; links could go round in a circle
 
 
 class File(Protocol):
-    size: int
+    @property
+    def size(self) -> int: ...
 
     def read(self, offset: int, length: int) -> bytes: ...
 
@@ -32,6 +34,12 @@ class Entry(NamedTuple):
 
 class Folder(abc.ABC):
     """Travels to the workers. Its text holds no credentials."""
+
+    can_list = True
+
+    @property
+    def is_remote(self) -> bool:
+        return True
 
     @property
     @abc.abstractmethod
@@ -57,6 +65,10 @@ class Folder(abc.ABC):
     def exists(self) -> bool: ...
 
     @abc.abstractmethod
+    def entry(self) -> Entry | None:
+        """If this place is itself a file."""
+
+    @abc.abstractmethod
     def opened(self, key: str) -> AbstractContextManager[File | None]:
         """None if there is no such file."""
 
@@ -67,6 +79,10 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def entries(self) -> Iterator[Entry]:
         """Every file, however deep, as far as there is permission to look."""
+
+    def children(self) -> list[str]:
+        """The names of the files and folders just below."""
+        return sorted({entry.key.partition("/")[0] for entry in self.entries()})
 
     @abc.abstractmethod
     def temporary(self) -> str:
@@ -88,6 +104,9 @@ class Folder(abc.ABC):
     def write(self, key: str, data: Any) -> None:
         self.put(key, data, self)
         self.settle([key])
+
+    def make(self, within: "Folder") -> None:  # noqa: B027
+        """Where folders have to be made. `within` is not made anew if it has gone."""
 
     def link_targets(self) -> Iterator["Folder"]:
         """The place of each link on the way to it and its files, and where each leads.
@@ -127,6 +146,10 @@ class Disk(Folder):
     def parent(self) -> "Disk":
         return Disk(self.path.parent)
 
+    @property
+    def is_remote(self) -> bool:
+        return False
+
     def resolved(self) -> "Disk":
         return Disk(Path(os.path.realpath(self.path)))
 
@@ -140,6 +163,17 @@ class Disk(Folder):
             return not files.is_missing(str(self.path))
         except NotADirectoryError:
             return False
+
+    def entry(self) -> Entry | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISREG((about := self.path.stat()).st_mode):
+                return Entry(self.name, about.st_size, about.st_mtime_ns, about.st_mtime)
+        return None
+
+    def children(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(path.name for path in self.path.iterdir())
+        return []
 
     def opened(self, key: str) -> AbstractContextManager[File | None]:
         return files.opened(f"{self.path}/{key}")
@@ -165,6 +199,12 @@ class Disk(Folder):
         links = (self.path / key for key, found in self.walk() if found.is_symlink())
         for path in itertools.chain([self.path.absolute()], links):
             yield from map(Disk, _stops(path, seen))
+
+    def make(self, within: Folder) -> None:
+        if self != within and self != self.parent and not self.exists():
+            self.parent.make(within)
+            self.path.mkdir(exist_ok=True)
+            files.sync_folder(self.path.parent)
 
     def temporary(self) -> str:
         return f"{self.path}/tmp-{uuid.uuid4().hex}"

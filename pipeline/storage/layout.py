@@ -52,17 +52,19 @@ class Layout:
 
     @property
     def nodata(self) -> float | None:
-        """The value that xarray would read as missing."""
-        if self.zarr_format == 2:
-            return self.fill_value if "_ARRAY_DIMENSIONS" in self.attributes else None
-        value = self.attributes.get("_FillValue")
+        """The value that marks holes, where xarray keeps it."""
+        if self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in self.attributes:
+            fill: float | None = self.fill_value
+            if fill is not None:
+                return fill
+        value = self.attributes.get("_FillValue", self.attributes.get("missing_value"))
         try:  # xarray writes a float as base64
             value = (
                 struct.unpack("<d", base64.b64decode(value))[0] if isinstance(value, str) else value
             )
         except (ValueError, struct.error):
             return None
-        return value if isinstance(value, int | float) else None
+        return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
     def named(self, shape: Shape, axes: str, names: tuple[str | None, ...] | None) -> "Layout":
         """With dimension names from which `axes` is read back: the input's, if those still do."""
@@ -109,13 +111,15 @@ def output_layout(
     chunks: object = None,
     shards: object = None,
     codec: object = None,
+    nodata: float | None = None,
+    zarr_format: Literal[2, 3] | None = None,
 ) -> Layout:
     """The input's layout, changed where the user asks."""
-    layout = like or Layout(_default_chunks(shape, axes))
+    layout = like or Layout(default_chunks(shape, axes), fill_value=nodata or 0)
     inner = layout.chunks if chunks is None else values.lengths(chunks, "chunks", len(shape))
     if chunks is not None and shards is None and len(values.shape(chunks, "chunks")) < len(shape):
         inner = _clipped(inner, shape)  # "1024" does not mean 1024 colours
-    outer = layout.shards
+    outer = None if zarr_format == 2 else layout.shards
     if shards is None and outer is not None:
         outer = tuple(map(round_up, outer, inner))
     elif shards is False or str(shards).lower() == "none":
@@ -128,7 +132,7 @@ def output_layout(
             raise InvalidValueError(f"shards {outer} must be whole multiples of chunks {inner}.")
     check_limits(inner, outer, dtype, "Set smaller {}.")
 
-    zarr_format = 3 if outer else layout.zarr_format
+    zarr_format = 3 if outer else zarr_format or layout.zarr_format
     if codec is not None:
         compressors = _compressors(codec, zarr_format)
     elif layout.compressors is None or not all(map(_suits_any_dtype, layout.compressors)):
@@ -144,7 +148,7 @@ def output_layout(
         shards=outer,
         zarr_format=zarr_format,
         compressors=tuple(_for_dtype(each, dtype) for each in compressors),
-        **_fill(layout, zarr_format, dtype),
+        **_fill(layout, zarr_format, dtype, nodata),
     )
 
 
@@ -161,12 +165,19 @@ def check_limits(chunks: Shape, shards: Shape | None, dtype: DType, fix: str) ->
         )
 
 
-def _default_chunks(shape: Shape, axes: str) -> Shape:
+def default_chunks(shape: Shape, axes: str) -> Shape:
     space = iter(_DEFAULT_CHUNKS.get(sum(letter in SPACE for letter in axes), ()))
     wanted = [next(space) if letter in SPACE else 1 for letter in axes]
     if axes[-1] not in SPACE:
         wanted[-1] = 16  # interleaved channels stay together
     return _clipped(tuple(wanted), shape)
+
+
+def fitted(layout: Layout, shape: Shape) -> Layout:
+    """With no chunk or shard longer than an array of `shape` needs."""
+    chunks = _clipped(layout.chunks, shape)
+    shards = layout.shards and tuple(map(round_up, _clipped(layout.shards, shape), chunks))
+    return dataclasses.replace(layout, chunks=chunks, shards=shards)
 
 
 def _clipped(lengths: Shape, shape: Shape) -> Shape:
@@ -181,7 +192,7 @@ def _largest_divisor(shard: int, at_most: int) -> int:
 def read_codec(codec: object) -> tuple[str, int]:
     """The name and level in "zstd" or "zstd:9"."""
     name, _, given = str(codec).partition(":")
-    name = values.choice(list(CODECS))(name, "codec")
+    name = values.choice(list(CODECS))("gzip" if name.lower() == "deflate" else name, "codec")
     default, low, high = CODECS[name]
     return name, values.integer(low, high)(given, f"The level of {name}") if given else default
 
@@ -221,13 +232,15 @@ def _held(value: Any, dtype: DType) -> Any:
     return cast if cast == value or (cast != cast and value != value) else None
 
 
-def _fill(layout: Layout, zarr_format: int, dtype: DType) -> dict[str, Any]:
-    """The output's fill value and attributes. They declare the input's nodata value, or none."""
-    nodata, fill = _held(layout.nodata, dtype), _held(layout.fill_value, dtype)
-    attributes = dict(layout.attributes)
-    if layout.zarr_format == 3 or zarr_format == 3:
-        attributes.pop("_FillValue", None)
-        if nodata is not None:
-            as_text = base64.standard_b64encode(struct.pack("<d", nodata)).decode()
-            attributes["_FillValue"] = as_text if dtype.kind == "f" else nodata
+def _fill(layout: Layout, zarr_format: int, dtype: DType, nodata: float | None) -> dict[str, Any]:
+    """The output's fill value and attributes. They declare `nodata`, or that there is none."""
+    fill, attributes = _held(layout.fill_value, dtype), dict(layout.attributes)
+    attributes.pop("_FillValue", None)
+    if attributes.get("missing_value") != nodata:
+        attributes.pop("missing_value", None)
+    if zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
+        fill = nodata
+    elif nodata is not None:
+        as_text = base64.standard_b64encode(struct.pack("<d", nodata)).decode()
+        attributes["_FillValue"] = as_text if dtype.kind == "f" else nodata
     return {"fill_value": fill, "attributes": attributes}

@@ -36,6 +36,19 @@ def _terms(*columns: Any) -> NDArray[np.uint64]:
     return state
 
 
+class Stamp:
+    """For an image whose regions have no files of their own: any change counts for all of it."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        every = list(entries)
+        self.newest = max(every, key=lambda entry: entry.modified, default=None)
+        sizes, stamps = [e.size for e in every], [e.stamp % _WRAP for e in every]
+        self.digest = int(_terms(range(len(every)), sizes, stamps).sum())
+
+    def digest_of(self, boxes: Iterable[Box]) -> int:
+        return self.digest
+
+
 class Listing:
     """A file counts by its place and size, and if `stamped` also by when it was written."""
 

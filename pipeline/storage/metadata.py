@@ -1,19 +1,20 @@
-"""The files that make a folder a Zarr array."""
+"""The files that make a folder a Zarr array or group."""
 
 import contextlib
 import json
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.dtypes import DType
 from pipeline.geometry import Shape
+from pipeline.storage.faults import patiently
 from pipeline.storage.folders import Folder
 from pipeline.storage.layout import Layout
 
 MOST_BYTES = 2**26
-OPENING = ("zarr.json", ".zarray")  # with one of these, readers take the array for whole
+OPENING = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")  # with one, readers take it for whole
 _filters = threading.RLock()
 
 
@@ -58,14 +59,29 @@ def new_array(shape: Shape, dtype: DType, layout: Layout) -> tuple[Any, dict[str
 def document(folder: Folder, key: str) -> dict[str, Any] | None:
     """A JSON object. None if the file is absent or holds something else."""
     with contextlib.suppress(ValueError, RecursionError, NotADirectoryError, IsADirectoryError):
-        found = json.loads(folder.read(key, MOST_BYTES) or b"")
+        found = json.loads(patiently(folder.read, key, MOST_BYTES) or b"")
         return found if isinstance(found, dict) else None
     return None
 
 
 def attributes(folder: Folder) -> dict[str, Any] | None:
-    """Those of the array in `folder`. None if there is none."""
+    """Those of the array or group in `folder`. None if there is neither."""
     if (v3 := document(folder, "zarr.json")) is not None:
         found = v3.get("attributes")
         return found if isinstance(found, dict) else {}
-    return None if document(folder, ".zarray") is None else document(folder, ".zattrs") or {}
+    if document(folder, ".zarray") is None and document(folder, ".zgroup") is None:
+        return None
+    return document(folder, ".zattrs") or {}
+
+
+def new_group(zarr_format: int, attributes: Mapping[str, Any], **more: Any) -> dict[str, bytes]:
+    """Its files. The one that opens it is the last."""
+    stated: dict[str, Any] = {".zattrs": attributes, ".zgroup": {"zarr_format": 2}}
+    if zarr_format == 3:
+        own = {"zarr_format": 3, "node_type": "group", "attributes": attributes, **more}
+        stated = {"zarr.json": own}
+    return {key: json.dumps(each, indent=2).encode() for key, each in stated.items()}
+
+
+def below(path: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {f"{path}/{key}".lstrip("/"): data for key, data in files.items()}

@@ -3,13 +3,15 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 from pipeline.errors import AccessError, InvalidValueError, OutputExistsError
-from pipeline.storage import metadata
+from pipeline.storage import metadata, streams
 from pipeline.storage.faults import naming
 from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.places import Place, locate
+from pipeline.storage.read_only import ReadOnly
 from pipeline.storage.workspaces import RECORD, Workspace
 
 # Beside its chunks, an array's folder holds its metadata and what file browsers leave behind.
@@ -18,24 +20,48 @@ _OWN = re.compile(
     rf"zarr\.json|\.zarray|\.zattrs|{WEIGHTS_FILE.pattern}|(.*/)?(\.DS_Store|Thumbs\.db)"
 )
 _ANY_CHUNK = re.compile(r"(c/)?\d+([./]\d+)*")
+_GROUP_METADATA = re.compile(r"\.zgroup|\.zmetadata|METADATA\.ome\.xml")
 _LONGEST_NAME = 255
+
+Kind = Literal["zarr", "ome-zarr", "tiff", "ome-tiff", "png"]
+SUFFIXES: Mapping[str, Kind] = {
+    ".ome.zarr": "ome-zarr",
+    ".zarr": "zarr",
+    **dict.fromkeys((".ome.tif", ".ome.tiff"), "ome-tiff"),
+    **dict.fromkeys((".tif", ".tiff"), "tiff"),
+    ".png": "png",
+}
+TIFF_STARTS, PNG_START = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\x89PNG"
+RECORD_ATTRIBUTE = "halo_pipeline"
+
+
+def kind_of(place: Folder) -> Kind:
+    for suffix, kind in SUFFIXES.items():
+        if place.name.lower().endswith(suffix):
+            return kind
+    raise InvalidValueError(
+        f"Cannot write {place}: end the name in .zarr, .ome.zarr, .tif, .ome.tif or .png."
+    )
 
 
 class Output:
-    def __init__(self, place: Place, inputs: Sequence[Folder], *, overwrite: bool) -> None:
+    """Its name decides its kind, unless it is an image within a plate or a series."""
+
+    def __init__(
+        self, place: Place, inputs: Sequence[Folder], *, overwrite: bool, kind: Kind | None = None
+    ) -> None:
         self.shown = locate(place)
+        if isinstance(self.shown, ReadOnly):
+            raise InvalidValueError(f"Cannot write {self.shown}: it can only be read.")
         self.folder = self.shown.resolved()
         self.overwrite, self._inputs = overwrite, inputs
         self.workspace = Workspace.of(self.folder)
         with self.naming():
             for source in inputs:
                 self.check_apart_from(source)
-        name = self.shown.name.lower()
-        if not name.endswith(".zarr") or name.endswith(".ome.zarr"):
-            raise InvalidValueError(
-                f"Cannot write {self.shown}: only a plain Zarr array is supported so far. "
-                "End the name in .zarr (not .ome.zarr)."
-            )
+        self.kind = kind or kind_of(self.shown)
+        self.is_file = "zarr" not in self.kind
+        self.workspace = Workspace.of(self.folder, for_file=self.is_file)
         if len(os.fsencode(self.folder.name)) > _LONGEST_NAME:
             raise InvalidValueError(f"The output's name is too long: over {_LONGEST_NAME} bytes.")
 
@@ -67,9 +93,9 @@ class Output:
                         f"The output {self.shown} exists. Choose another path, or use --overwrite "
                         "(overwrite=True in Python, overwrite: true in a job file)."
                     )
-                self._check_replaceable(_chunk_key(self.folder))
-            elif taken:
-                self._check_replaceable(_ANY_CHUNK)
+                self._refuse(self._objection())
+            elif taken and not self._is_unfinished_group():
+                self._refuse(_stranger(self.folder, _ANY_CHUNK))
             if taken or self.workspace.folder.exists():
                 self._check_links()
 
@@ -82,6 +108,10 @@ class Output:
             and metadata.document(workspace.folder, RECORD) is not None
         )
 
+    def _is_unfinished_group(self) -> bool:
+        stated = (metadata.document(self.workspace.folder, RECORD) or {}).get("output")
+        return isinstance(stated, dict) and bool(stated.get("format"))
+
     def _check_parent(self, place: Disk) -> None:
         folder = next(parent for parent in place.path.parents if os.path.lexists(parent))
         if not folder.is_dir():
@@ -93,18 +123,26 @@ class Output:
                 f"Cannot write {self.shown}: it is a mount point. Name a place in it."
             )
 
-    def _check_replaceable(self, chunk_key: re.Pattern[str] | None) -> None:
-        """Only an empty folder, or a Zarr array with nothing else in it, may be replaced."""
-        objection = None
-        if isinstance(self.folder, Disk) and not self.folder.path.is_dir():
-            objection = "it is a file, not a Zarr array"
-        for key in () if objection else _contents(self.folder):
-            if chunk_key is None:
-                objection = "it is not a Zarr array"
-            elif not (_OWN.fullmatch(key) or chunk_key.fullmatch(key)):
-                objection = f"it also holds {key}"
-            if objection:
-                break
+    def _objection(self) -> str | None:
+        """Only an image of the output's own kind, with nothing else in it, may be replaced."""
+        folder = self.folder
+        if self.is_file:
+            name, starts = ("PNG", PNG_START) if self.kind == "png" else ("TIFF", TIFF_STARTS)
+            if not folder.entry():
+                return f"it is not a {name} file"
+            with streams.opened(folder) as file:
+                is_one = not file.size or file.read(0, 4).startswith(starts)
+            return None if is_one else f"it is not a {name} file"
+        if folder.entry() or (isinstance(folder, Disk) and not folder.path.is_dir()):
+            return "it is a file, not a Zarr array"
+        chunk_key, stated = _chunk_key(folder), metadata.attributes(folder) or {}
+        ome = {"ome", "multiscales", "plate", "well", "bioformats2raw.layout"}
+        marks = ome if self.kind == "ome-zarr" else {RECORD_ATTRIBUTE}
+        if chunk_key is None and marks & stated.keys():
+            return _stranger_in_group(folder)
+        return _stranger(folder, chunk_key)
+
+    def _refuse(self, objection: str | None) -> None:
         if objection:
             raise OutputExistsError(
                 f"Will not overwrite {self.shown}: {objection}. Move it away yourself."
@@ -128,6 +166,31 @@ def _within(inner: Folder, outer: Folder) -> bool:
         return False
     places = inner.path, *inner.path.parents
     return any(place.exists() and place.samefile(outer.path) for place in places)
+
+
+def _stranger(folder: Folder, chunk_key: re.Pattern[str] | None) -> str | None:
+    for key in _contents(folder):
+        if chunk_key is None:
+            return "it is not a Zarr array"
+        if not (_OWN.fullmatch(key) or chunk_key.fullmatch(key)):
+            return f"it also holds {key}"
+    return None
+
+
+def _stranger_in_group(folder: Folder) -> str | None:
+    keys = list(_contents(folder))
+    paths = (key.rpartition("/") for key in keys)
+    nodes = {path: _chunk_key(folder / path) for path, _, name in paths if name in metadata.OPENING}
+    for key in keys:
+        path, _, rest = key.rpartition("/")
+        if _OWN.fullmatch(rest) or _GROUP_METADATA.fullmatch(rest):
+            continue
+        while path and path not in nodes:
+            path = path.rpartition("/")[0]
+        chunk_key = nodes.get(path)
+        if not (chunk_key and chunk_key.fullmatch(key[len(path) + 1 :])):
+            return f"it also holds {key}"
+    return None
 
 
 def _contents(folder: Folder) -> Iterator[str]:

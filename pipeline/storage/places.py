@@ -1,29 +1,41 @@
 """From what a user calls a place to its folder."""
 
+import contextlib
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InvalidTypeError, InvalidValueError
-from pipeline.storage.buckets import Bucket
+from pipeline.storage.buckets import SCHEMES, Bucket
 from pipeline.storage.folders import Disk, Folder
-from pipeline.values import expanded
+from pipeline.storage.web import Web
+from pipeline.values import expanded, shown
 
 Place = str | os.PathLike[str] | Folder
 
 
-def locate(place: Place, base: Path | None = None) -> Folder:
-    """A relative path starts at `base`."""
+def locate(
+    place: Place, base: Path | None = None, options: Mapping[str, Any] | None = None
+) -> Folder:
+    """A relative path starts at `base`. `options` are for a remote store."""
+    if not isinstance(options, Mapping | None):
+        raise InvalidTypeError(f"storage_options is a mapping, not a {type(options).__name__}.")
     if isinstance(place, Folder):
         return place
     if not isinstance(place, str | os.PathLike):
         raise InvalidTypeError(f"A path is needed, not a {type(place).__name__}.")
     text = os.fspath(place).removeprefix("file://")
     scheme, is_url, _ = text.partition("://")
-    if is_url and scheme.lower() == "s3":
-        return Bucket.at(text)
+    if is_url and scheme.lower() in SCHEMES:
+        return Bucket.at(text, options or {})
+    if is_url and scheme.lower() in ("http", "https"):
+        return Web.at(text, options or {})
     if is_url:
-        raise InvalidValueError(f"{scheme}:// is not supported yet. Give a path, or s3://.")
+        raise InvalidValueError(
+            f"{scheme}:// is not supported. Give a path, or s3://, gs://, az:// or https://."
+        )
     if "\0" in text:
         raise InvalidValueError(f"{text!r} is not a path.")
     return Disk(expanded(text) if base is None else base / expanded(text))
@@ -39,8 +51,19 @@ def folder_of(array: Any) -> Disk | None:
 
 
 def bucket_of(array: Any) -> Bucket | None:
-    """Where a Zarr array is, if that is in S3. Only the array knows how to get there."""
+    """Where a Zarr array is, if that is in a bucket. Only the array knows how to get there."""
     store: Any = getattr(array, "store", None)
-    if "s3" not in getattr(getattr(store, "fs", None), "protocol", ()):
-        return None
-    return Bucket(f"{store.path}/{array.path}".rstrip("/"))
+    protocol = getattr(getattr(store, "fs", None), "protocol", ())
+    for scheme in SCHEMES.keys() & ({protocol} if isinstance(protocol, str) else set(protocol)):
+        with contextlib.suppress(InvalidValueError):
+            return Bucket.at(f"{scheme}://{store.path}/{array.path}", {})
+    return None
+
+
+def inside(folder: Folder, path: object) -> Folder:
+    """For a path that a file states, which may not lead out of `folder`."""
+    text = str(path) if isinstance(path, str | int) else ".."
+    names = [name for name in text.split("/") if name not in ("", ".")]
+    if ".." in names or text.startswith(("/", "~")) or re.search(r"[\\\0]|^\w+:", text):
+        raise InvalidValueError(f"{folder} names the path {shown(path)}, which leads outside it.")
+    return folder / "/".join(names) if names else folder

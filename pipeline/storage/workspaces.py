@@ -2,6 +2,7 @@
 
 The array gets its metadata last, so until then it opens in no reader. On a disk it grows in that
 folder and is moved into place. An object store cannot move it, so there it grows in place.
+The same goes for a group. A file is put together at the end, from an array in that folder.
 """
 
 import abc
@@ -43,8 +44,10 @@ class Workspace(abc.ABC):
         self._journal = ""  # this run's
 
     @staticmethod
-    def of(place: Folder) -> "Workspace":
-        return _OnDisk(place) if isinstance(place, Disk) else _InBucket(place)
+    def of(place: Folder, *, for_file: bool = False) -> "Workspace":
+        if isinstance(place, Disk):
+            return _OnDisk(place)
+        return _BesideObject(place) if for_file else _InBucket(place)
 
     def check(self) -> None:
         """Refuse a folder of this name that no job made."""
@@ -109,6 +112,13 @@ class Workspace(abc.ABC):
     @abc.abstractmethod
     def publish(self) -> None:
         """Put the complete array in its place, and forget the work."""
+
+    def publish_file(self, temporary: str) -> None:
+        """Put this file in the place, and forget the work."""
+        self.check_claim()
+        patiently(self.place.parent.put_file, self.place.name, temporary)
+        self.place.parent.settle([self.place.name])
+        self.clear()
 
     @abc.abstractmethod
     def _permit(self) -> None: ...
@@ -276,3 +286,9 @@ class _InBucket(Workspace):
 
     def publish(self) -> None:
         self.clear()
+
+
+class _BesideObject(_InBucket):
+    def __init__(self, place: Folder) -> None:
+        super().__init__(place)
+        self.array = self.folder / "array"

@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,14 @@ import numpy as np
 from pipeline.dtypes import Array
 from pipeline.errors import StoreError
 from pipeline.geometry import Box, cells, shape_of, slices, whole, within
-from pipeline.storage import listing
+from pipeline.storage import listing, waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.files import write
 from pipeline.storage.folders import Folder
 
 PERMIT = "permit"  # a file in `scratch`, for as long as the job may write
+_SENDING_BYTES = 2**24  # of a tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,7 @@ class Writer:
             yield tile
             tile.finish()
         except BaseException:
+            futures.wait([each for each in tile.sending if not each.cancel()])
             for shard in tile.shards.values():
                 with contextlib.suppress(OSError):
                     Path(shard.temporary).unlink()
@@ -77,6 +81,7 @@ class TileWriter:
 
     writer: Writer
     shards: dict[str, _Shard] = field(default_factory=dict)
+    sending: deque[futures.Future[None]] = field(default_factory=deque)
     _sizes: dict[str, int] = field(default_factory=dict)  # of the files that have been put
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -91,7 +96,7 @@ class TileWriter:
                 full = np.full(files.chunks, 0 if files.fill is None else files.fill, files.dtype)
                 full[slices(whole(shape_of(cell)))] = chunk
                 chunk = full
-            yield cell, np.ascontiguousarray(chunk)
+            yield cell, np.ascontiguousarray(chunk.transpose(files.order) if files.order else chunk)
 
     def encode(self, data: Array, first: int = 0) -> Any:
         """A chunk through the codecs. If `first` is 1, the first has been applied."""
@@ -102,11 +107,11 @@ class TileWriter:
     def put(self, cell: Box, encoded: Any) -> None:
         files, scratch = self.writer.files, self.writer.scratch
         key, size = files.key(cell), memoryview(encoded).nbytes
+        if not files.shards:
+            data = bytes(memoryview(encoded)) if files.folder.is_remote else encoded  # it is reused
+            self._send(key, size, files.folder.put, data, scratch)
+            return
         with naming(StoreError, "write", files.folder, key):
-            if not files.shards:
-                patiently(files.folder.put, key, encoded, scratch)
-                self._sizes[key] = size
-                return
             with self._lock:
                 if key not in self.shards:
                     self.shards[key] = _Shard(scratch.temporary(), files.new_index())
@@ -115,6 +120,25 @@ class TileWriter:
                 shard.index[files.place(cell)] = offset, size
             patiently(write, shard.temporary, encoded, offset)
 
+    def _send(self, key: str, size: int, put: Callable[..., None], *what: Any) -> None:
+        """To a remote store, a few files are on their way at a time."""
+        folder = self.writer.files.folder
+
+        def send() -> None:
+            with naming(StoreError, "write", folder, key):
+                patiently(put, key, *what)
+            self._sizes[key] = size
+
+        if not folder.is_remote:
+            return send()
+        with self._lock:
+            self.sending.append(waiting.pool().submit(send))
+            most = min(waiting.AT_ONCE, _SENDING_BYTES // max(size, 1))
+            oldest = self.sending.popleft() if len(self.sending) > most else None
+        if oldest:
+            oldest.result()
+        return None
+
     def finish(self) -> None:
         files = self.writer.files
         for key, shard in self.shards.items():
@@ -122,8 +146,10 @@ class TileWriter:
                 index = files.encode_index(shard.index)
                 # Not tried again: after a failed sync, the next reports success for lost data.
                 write(shard.temporary, index, shard.size, sync=True)
-                patiently(files.folder.put_file, key, shard.temporary)
-                self._sizes[key] = shard.size + memoryview(index).nbytes
+            size = shard.size + memoryview(index).nbytes
+            self._send(key, size, files.folder.put_file, shard.temporary)
+        for sending in self.sending:
+            sending.result()
         with naming(StoreError, "write in", files.folder):
             patiently(files.folder.settle, self._sizes)
 

@@ -98,6 +98,8 @@ def _bilateral(op: Bilateral, values: Array, box: Box) -> Array:
         shift, mass, difference, weight = np.zeros((4, *shape), total)
         for index, log_weight in np.ndenumerate(np.log(op.weights).astype(total)):
             np.subtract(taps[index], centre, out=difference)
+            if op.skips_nan:  # as far away as can be, where it gets no weight
+                np.copyto(difference, np.finfo(total).max, where=difference != difference)
             loops.log_weights(difference.ravel(), weight.ravel(), log_weight, scale)
             np.exp(weight, out=weight)
             loops.add_weighted(difference.ravel(), weight.ravel(), shift.ravel(), mass.ravel())

@@ -341,3 +341,36 @@ def slide_histogram(
         for offset in window:
             fine[keys[at + offset]] = 0
             coarse[keys[at + offset] >> shift] = 0
+
+
+@compiled
+def select_among_valid(
+    values: Array, valid: Array, corners: Array, offsets: Array, ranks: Array, found: Array
+) -> None:
+    """found[i] = the value at ranks[n] among the n valid ones at corners[i] + offsets, if any."""
+    some = np.empty(len(offsets), values.dtype)
+    for i in range(len(corners)):
+        count, spoiled = 0, False
+        for offset in offsets:
+            some[count] = value = values[corners[i] + offset]
+            count += valid[corners[i] + offset]
+            if value != value:
+                found[i], spoiled = value, True
+        if spoiled or count == 0:
+            continue
+        rank, low, high = ranks[count], 0, count - 1
+        while low < high:  # Hoare's selection
+            pivot, left, right = some[rank], low, high
+            while left <= right:
+                while some[left] < pivot:
+                    left += 1
+                while some[right] > pivot:
+                    right -= 1
+                if left <= right:
+                    some[left], some[right] = some[right], some[left]
+                    left, right = left + 1, right - 1
+            if right < rank:
+                low = left
+            if rank < left:
+                high = right
+        found[i] = some[rank]

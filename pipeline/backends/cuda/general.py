@@ -24,13 +24,19 @@ def correlation(op: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
 def bilateral(op: Bilateral, dims: Sequence[Dim], types: Types) -> Launch:
     log_weights = Table(np.log2(op.weights).ravel().astype(types.total))
     scale = scalar(math.sqrt(0.5 / math.log(2)) / op.sigma_range, types.total)
-    return _launch(
-        "bilateral", op, dims, types, 1, log_weights, scale, scalar(op.cval, types.total)
-    )
+    own = log_weights, scale, scalar(op.cval, types.total)
+    return _launch("bilateral", op, dims, types, 1, *own, HOLES=int(op.skips_nan))
 
 
 def rank(op: Rank, dims: Sequence[Dim], types: Types) -> Launch:
-    return _launch("bisect", op, dims, types, 1, np.int32(op.rank), scalar(op.cval, types.source))
+    own = scalar(op.cval, types.source), np.int32(op.rank)
+    return _launch("bisect", op, dims, types, 1, *own, HOLES=0)
+
+
+def rank_among_valid(op: Rank, dims: Sequence[Dim], types: Types, *arrays: Any) -> Launch:
+    """bisect.cu says what `arrays` are."""
+    own = scalar(op.cval, types.source), *arrays
+    return _launch("bisect", op, dims, types, 1, *own, HOLES=1)
 
 
 def _order(op: Window) -> Any:
@@ -41,12 +47,18 @@ def _order(op: Window) -> Any:
 
 
 def _launch(
-    template: str, op: Window, dims: Sequence[Dim], types: Types, pixels: int, *own: Any
+    template: str,
+    op: Window,
+    dims: Sequence[Dim],
+    types: Types,
+    pixels: int,
+    *own: Any,
+    **more: int,
 ) -> Launch:
     positions = np.argwhere(op.window.reshape([dim.taps for dim in dims]))[_order(op)]
     strides = [math.prod(dim.length for dim in dims[axis + 1 :]) for axis in range(len(dims))]
     size = math.prod(dim.out for dim in dims)
-    defines: Defines = (("PIXELS", pixels), ("DIMS", len(dims)))
+    defines: Defines = (("PIXELS", pixels), ("DIMS", len(dims)), *more.items())
     return Launch.of(
         Kernel(template, f"{len(dims)}d", types, _THREADS, defines),
         ceil_div(size, _THREADS * pixels),

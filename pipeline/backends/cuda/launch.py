@@ -17,7 +17,7 @@ from pipeline.errors import DeviceMemoryError
 from pipeline.geometry import Shape, shape_of
 from pipeline.ops import Pointwise, Rank
 
-_NULL: Any = np.uint64(0)
+NULL: Any = np.uint64(0)
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def arithmetic(
         tuple(passes), values.shape, values.dtype, work, dtype, aligned=aligned, count=count
     )
     for each in launches:
-        values = _start(each.launch, values, each.shape, each.finish, tally)
+        values = start(each.launch, values, each.shape, each.finish, tally)
     return values
 
 
@@ -61,7 +61,7 @@ def rank(each: Pass, op: Rank, block: Array) -> Array:
     values = cupy.ascontiguousarray(block)
     shared_bytes = _attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"]
     launch = _remembered_rank(each, op, values.dtype, _is_aligned(values), shared_bytes)
-    return _start(launch, values, shape_of(each.box))
+    return start(launch, values, shape_of(each.box))
 
 
 # Choosing a launch can take as long as running it.
@@ -77,7 +77,7 @@ def _is_aligned(values: Array) -> bool:
     return bool(values.data.ptr % WIDEST_ACCESS == 0)
 
 
-def _start(
+def start(
     launch: Launch,
     values: Array,
     shape: Shape,
@@ -88,7 +88,7 @@ def _start(
     function, resident = _compiled(kernel, values.device.id)
     blocks, arguments = launch.configure(resident)
     result = cupy.empty(shape, kernel.types.result)
-    other = _NULL
+    other = NULL
     for op in finish:
         if isinstance(op, Blend):
             other = cupy.ascontiguousarray(op.other)
@@ -96,7 +96,7 @@ def _start(
     work = kernel.types.work
     numbers = by_value([*(value for op in finish for value in constants(op, work)), 0], work)
     own = [cupy.asarray(a.values) if isinstance(a, Table) else a for a in arguments]
-    arrays = (values, result, other, _NULL if tally is None else tally, numbers)
+    arrays = (values, result, other, NULL if tally is None else tally, numbers)
     function((blocks,), (kernel.threads,), (*arrays, *own), shared_mem=launch.shared_bytes)
     return result
 

@@ -8,18 +8,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from pipeline.backends.cuda import general, line, march
-from pipeline.backends.cuda.kernel import WIDEST_ACCESS, Kernel, Launch, Types
-from pipeline.backends.padding import scalar
+from pipeline.backends.cuda import general, line, march, pixelwise
+from pipeline.backends.cuda.kernel import Launch, Types
 from pipeline.backends.passes import Blend, Pass, dims_of
 from pipeline.dtypes import FLOAT64, DType
-from pipeline.geometry import Shape, ceil_div, shape_of, whole
+from pipeline.geometry import Shape, shape_of, whole
 from pipeline.ops import Affine, Bilateral, Correlation, Pointwise
 
-_THREADS = 256
-_PACKS = 4
 _MOST_FUSED = 8
 _IDENTITY = Affine(1.0, -0.0)  # adding -0.0 changes nothing, not even the sign of a zero
 
@@ -100,7 +95,7 @@ def _launch(passes: Sequence[Pass], types: Types, aligned: bool) -> Launch | Non
     """One launch for all of `passes`. There always is one for a single pass."""
     op = passes[0].op
     if isinstance(op, Affine):
-        return _pointwise(op, math.prod(passes[0].shape), types, aligned)
+        return pixelwise.affine(op, math.prod(passes[0].shape), types, aligned)
     dims = dims_of(*passes)
     if isinstance(op, Bilateral):
         return general.bilateral(op, dims, types)
@@ -111,10 +106,3 @@ def _launch(passes: Sequence[Pass], types: Types, aligned: bool) -> Launch | Non
     ops = [each.op for each in passes if isinstance(each.op, Correlation)]
     fast = march.plan(ops, dims, types, aligned)
     return fast if fast or len(ops) > 1 else general.correlation(op, dims, types)
-
-
-def _pointwise(op: Affine, size: int, types: Types, aligned: bool) -> Launch:
-    pack = WIDEST_ACCESS // max(types.source.itemsize, types.widest_written) if aligned else 1
-    kernel = Kernel("pointwise", "", types, _THREADS, (("PACK", pack), ("PACKS", _PACKS)))
-    arguments = np.int64(size), scalar(op.a, types.total), scalar(op.b, types.total)
-    return Launch.of(kernel, ceil_div(size, _THREADS * _PACKS * pack), *arguments)

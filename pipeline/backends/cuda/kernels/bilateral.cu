@@ -1,5 +1,7 @@
 // The bilateral filter, a thread for each pixel. It averages differences from the centre, which
 // keeps its accuracy on a bright image.
+//
+//   HOLES      whether a NaN is left out
 
 #include "window.cuh"
 
@@ -22,6 +24,7 @@ NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const Sum* __restrict_
   const Sum centre = to_float<Sum>(in[window.source(count / 2)]);
   Sum shift = 0, mass = 0;
   window.each(in, cval, [](In x) { return to_float<Sum>(x); }, [&](int k, Sum x) {
+    if (HOLES && x != x) return;
     const Sum difference = multiply_add(centre, Sum(-1), x);
     const Sum scaled = multiply_add(difference, scale, Sum(0));
     const Sum weight = power_of_two(multiply_add(-scaled, scaled, log_weights[k]));

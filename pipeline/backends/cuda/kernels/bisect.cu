@@ -1,15 +1,36 @@
 // A rank of any window, a thread for each pixel and no memory of its own. Each pass over the
 // window counts the values below the middle of a range, and shrinks the range to values that occur.
+//
+//   HOLES      whether the rank depends on how many of the window's pixels are valid. The others
+//              hold the highest value.
 
 #include "order.cuh"
 #include "window.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const int rank, const In cval) {
+NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const In cval,
+#if HOLES
+     const u8* __restrict__ valid,  // by the input's index
+     const u8* __restrict__ todo,   // by the output's; where it is 0, the result is `usual`
+     const In* __restrict__ usual, const i32* __restrict__ ranks) {
+#else
+     const int rank) {
+#endif
   const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x;
   if (at >= size) return;
+#if HOLES
+  if (!todo[at]) {
+    out[at] = usual[at];
+    return;
+  }
+#endif
   const Taps taps{positions, offsets, count, mode};
   const Window window(axes, taps, at);
+#if HOLES
+  int present = 0;
+  window.each(valid, u8(1), [](u8 x) { return x; }, [&](int, u8 x) { present += x; });
+  const int rank = ranks[present];
+#endif
   const auto each = [&](auto visit) {
     window.each(in, key_of(cval), [](In x) { return key_of(x); }, visit);
   };

@@ -58,10 +58,10 @@ struct Window {
   }
 
   // visit(k, value) for each tap in order, with `convert` applied to what is read.
-  template <class T, class Convert, class Visit>
-  INLINE void each(const In* __restrict__ in, T cval, Convert convert, Visit visit) const {
+  template <class From, class T, class Convert, class Visit>
+  INLINE void each(const From* __restrict__ in, T cval, Convert convert, Visit visit) const {
     if (inside) {
-      const In* base = in + offset;
+      const From* base = in + offset;
 #pragma unroll 8
       for (int k = 0; k < taps.count; ++k) visit(k, convert(base[taps.offsets[k]]));
     } else {

@@ -1,0 +1,71 @@
+"""The CPU's part of `pipeline.backends.holes`."""
+
+import dataclasses
+
+import numpy as np
+
+from pipeline.backends.cpu import loops
+from pipeline.backends.cpu.arithmetic import arithmetic
+from pipeline.backends.padding import padded, scalar
+from pipeline.backends.passes import Pass
+from pipeline.dtypes import Array, DType, working_float
+from pipeline.holes import neighbours
+from pipeline.ops import Rank
+
+
+def survey(block: Array, nodata: float) -> tuple[Array, bool, bool]:
+    valid = block == block
+    if nodata == nodata:
+        valid &= block != block.dtype.type(nodata)
+    count = np.count_nonzero(valid)
+    return valid.view(np.uint8), bool(count), bool(count == valid.size)
+
+
+def filled(values: Array, valid: Array, value: float) -> Array:
+    return np.where(valid.view(bool), values, scalar(value, values.dtype))
+
+
+def renormalised(sums: Array, weights: Array, full: float) -> Array:
+    with np.errstate(all="ignore"):
+        return sums * (sums.dtype.type(full) / weights)
+
+
+def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.where(weights == 0, sums, sums + weights * centre.astype(sums.dtype))
+
+
+def rank_among_valid(
+    each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array
+) -> Array:
+    op, places = each.op, np.nonzero(todo)
+    assert isinstance(op, Rank)
+    if len(places[0]):
+        around = loops.plain(padded(op, values, each.box, values.dtype), values.dtype)
+        present = padded(dataclasses.replace(op, cval=1.0), valid, each.box, valid.dtype)
+        corners, offsets = (
+            np.ravel_multi_index(indices, around.shape) for indices in (places, op.window.nonzero())
+        )
+        found, present = usual[places], loops.plain(present, valid.dtype)
+        loops.select_among_valid(around.ravel(), present.ravel(), corners, offsets, ranks, found)
+        usual[places] = found + 0  # -0 becomes 0
+    return usual
+
+
+def marked(
+    values: Array, valid: Array, dtype: DType, mark: float | None, tally: Array | None
+) -> Array:
+    values = values.copy() if valid is None else filled(values, valid, 0)
+    result = values
+    if values.dtype != dtype:
+        result = arithmetic((), values, working_float(values.dtype), dtype, tally)
+    if mark is None:
+        return result
+    own = dtype.type(mark)
+    if valid is not None:
+        valid = valid.view(bool)
+    if (hit := (result == own) if valid is None else (result == own) & valid).any():
+        result[hit] = np.where(values[hit] < own, *neighbours(mark, dtype))
+    if dtype.kind != "f" and values.dtype.kind == "f":
+        np.copyto(result, own, where=values != values)
+    return result if valid is None else np.where(valid, result, own)

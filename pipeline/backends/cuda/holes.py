@@ -1,0 +1,67 @@
+"""The GPU's part of `pipeline.backends.holes`."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from pipeline.backends.cuda import general, pixelwise
+from pipeline.backends.cuda.kernel import Types
+from pipeline.backends.cuda.launch import NULL, start
+from pipeline.backends.padding import scalar
+from pipeline.backends.passes import Pass, dims_of
+from pipeline.dtypes import FLOAT32, Array, DType
+from pipeline.holes import neighbours
+from pipeline.ops import Rank
+
+
+def survey(block: Array, nodata: float) -> tuple[Array, bool, bool]:
+    seen, is_number = cupy.zeros(2, np.uint64), nodata == nodata
+    own = block.dtype.type(nodata if is_number else 0), np.int32(is_number)
+    valid = _run("SURVEY", block, np.dtype("uint8"), *own, tally=seen)
+    some_hole, some_valid = seen.tolist()
+    return valid, bool(some_valid), not some_hole
+
+
+def filled(values: Array, valid: Array, value: float) -> Array:
+    return _run("FILL", values, values.dtype, valid, scalar(value, values.dtype))
+
+
+def renormalised(sums: Array, weights: Array, full: float) -> Array:
+    return _run("RENORMALISE", sums, sums.dtype, weights, sums.dtype.type(full))
+
+
+def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
+    return _run("CENTRE", sums, sums.dtype, weights, centre, other=centre.dtype)
+
+
+def rank_among_valid(
+    each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array
+) -> Array:
+    assert isinstance(each.op, Rank)
+    types = Types(values.dtype, FLOAT32, FLOAT32, values.dtype, values.dtype)
+    arrays = *map(cupy.ascontiguousarray, (valid, todo, usual)), cupy.asarray(ranks)
+    launch = general.rank_among_valid(each.op, dims_of(each), types, *arrays)
+    return start(launch, cupy.ascontiguousarray(values), usual.shape)
+
+
+def marked(
+    values: Array, valid: Array, dtype: DType, mark: float | None, tally: Array | None
+) -> Array:
+    near = (dtype.type(0),) * 2 if mark is None else neighbours(mark, dtype)
+    own = dtype.type(0 if mark is None else mark), *near
+    return _run("MARK", values, dtype, NULL if valid is None else valid, *own, tally=tally)
+
+
+def _run(
+    task: str,
+    values: Array,
+    dtype: DType,
+    *own: Any,
+    other: DType | None = None,
+    tally: Array | None = None,
+) -> Array:
+    own = tuple(cupy.ascontiguousarray(a) if isinstance(a, cupy.ndarray) else a for a in own)
+    counting = tally is not None and dtype.kind != "f"
+    launch = pixelwise.holes(task, values.size, values.dtype, dtype, other, counting, *own)
+    return start(launch, cupy.ascontiguousarray(values), values.shape, tally=tally)

@@ -1,0 +1,46 @@
+"""Fitting a step to what an image's values and channels mean."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from pipeline.axes import CHANNEL
+from pipeline.errors import InvalidValueError, suggest
+from pipeline.filters.step import AxesStep, Step
+from pipeline.ops import Bilateral, Combine, Correlation, nested
+
+
+def on_channels(step: Step, count: int, names: Sequence[str], alpha: int | None) -> Step:
+    """With its channels as indices. If it names none, that is all but `alpha`."""
+    if isinstance(step.channels, tuple):
+        indices = tuple(_index(step, each, count, names) for each in step.channels)
+        return step if indices == step.channels else dataclasses.replace(step, channels=indices)
+    if alpha is None or (isinstance(step, AxesStep) and CHANNEL in (step.along or "")):
+        return step
+    return dataclasses.replace(step, channels=tuple(c for c in range(count) if c != alpha))
+
+
+def _index(step: Step, given: int | str, count: int, names: Sequence[str]) -> int:
+    if isinstance(given, int) and (given < count or str(given) not in names):
+        return given  # but a channel may be named after its wavelength
+    found = [index for index, name in enumerate(names) if name == str(given)] or [
+        index for index, name in enumerate(names) if name.casefold() == str(given).casefold()
+    ]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        problem = f"several channels are called {given!r}. Give an index: one of {found}."
+    elif any(names):
+        problem = f"there is no channel {given!r}. {suggest(given, filter(None, names))}"
+    else:
+        problem = f"channels is {given!r}, but the image's channels have no names. Give indices."
+    raise InvalidValueError(f"{step.name}: {problem}")
+
+
+def check_keeps_labels(step: Step, axes: str) -> None:
+    """Refuses a step that mixes the values of several pixels."""
+    if any(isinstance(op, Correlation | Bilateral | Combine) for op in nested(step.recipe(axes))):
+        raise InvalidValueError(
+            f"{step.name} would mix the image's values, which are labels or a palette's indices. "
+            "Use median, minimum, maximum, opening or closing. If they are measurements, give "
+            "--categorical no (categorical=False in Python)."
+        )

@@ -1,0 +1,71 @@
+"""What ImageJ says about a hyperstack."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline import units
+from pipeline.formats.facts import Facts
+from pipeline.units import Length
+
+SETTINGS = "ImageJ's display settings, notes and overlays"
+DTYPES = "uint8", "uint16", "float32"
+MOST_BYTES = 2**32 - 2**26  # it has no BigTIFF
+
+_LAYOUT = "ImageJ images channels slices frames hyperstack order loop".split()
+_CALIBRATION = "unit yunit zunit spacing finterval tunit".split()
+
+
+def described(facts: Facts, stated: Mapping[str, Any], page: Any, shape: tuple[int, ...]) -> Facts:
+    def unit(letter: str) -> str:
+        text = str(stated.get(f"{letter}unit", stated.get("unit")))
+        return re.sub(r"\\u([0-9a-fA-F]{4})", lambda found: chr(int(found[1], 16)), text)
+
+    names, sizes = facts.names or (), pixel_sizes(page) | {"z": stated.get("spacing")}
+    lengths = dict(zip(names, shape, strict=False))
+    labels, luts = stated.get("Labels"), stated.get("LUTs")
+    is_by_channel = isinstance(labels, list) and len(labels) == lengths.get("c") and len(shape) == 3
+    rest = {key: value for key, value in stated.items() if key not in _LAYOUT + _CALIBRATION}
+    return dataclasses.replace(
+        facts,
+        format="ImageJ TIFF",
+        spacing=tuple(Length.stated(sizes.get(str(name)), unit(str(name))) for name in names),
+        interval=units.seconds(stated.get("finterval"), stated.get("tunit", "s")),
+        channels=tuple(str(label).partition("\n")[0] for label in labels or ())
+        if is_by_channel
+        else (),
+        colours=tuple(bytes(lut[:, -1]).hex().upper() for lut in luts)
+        if isinstance(luts, list)
+        else (),
+        categorical=False,  # its palette is how it shows intensities
+        extras={**facts.extras, SETTINGS: rest} if rest else facts.extras,
+    )
+
+
+def pixel_sizes(page: Any) -> dict[str, float]:
+    """In whatever unit the resolution is."""
+    stated = {"x": page.tags.valueof(282), "y": page.tags.valueof(283)}
+    return {
+        letter: each[1] / each[0]
+        for letter, each in stated.items()
+        if isinstance(each, tuple) and len(each) == 2 and each[0]
+    }
+
+
+def options(facts: Facts, axes: str, spacing: Mapping[str, Length]) -> dict[str, Any]:
+    """For tifffile to write with."""
+    stated = {**facts.extras.get(SETTINGS, {}), "axes": axes}
+    if facts.interval:
+        stated["finterval"] = facts.interval
+    if not spacing:
+        return {"metadata": stated}
+    exponent = (spacing.get("x") or next(iter(spacing.values()))).exponent
+    unit = Length(1, exponent).unit
+    stated["unit"] = {"micrometer": "micron", "angstrom": unit}.get(
+        unit, str(Length(1, exponent))[1:]
+    )
+    if "z" in spacing:
+        stated["spacing"] = spacing["z"].to(exponent)
+    sizes = [spacing[letter].to(exponent) if letter in spacing else 1.0 for letter in "xy"]
+    return {"metadata": stated, "resolution": tuple(1 / size for size in sizes)}

@@ -1,0 +1,125 @@
+"""OME-XML: what an OME-TIFF says about an image. ElementTree keeps every name mere text."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from pipeline import units
+from pipeline.dtypes import DType
+from pipeline.units import Length
+
+MOST_BYTES = 2**28
+NAME, REST = "the image's name", "the rest of the OME-XML, such as the instrument and positions"
+TYPES = {f"{u}int{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32)}
+TYPES |= {"float32": "float", "float64": "double"}
+
+_NAMESPACE = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
+_SCHEMA = "{http://www.w3.org/2001/XMLSchema-instance}schemaLocation"
+_PLAIN = {"OME", "Image", "Pixels", "Channel", "LightPath", "TiffData", "UUID"}
+_ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_MICROMETRE = "\N{MICRO SIGN}m"
+
+
+def parsed(text: str | bytes) -> Element | None:
+    with contextlib.suppress(ElementTree.ParseError, ValueError):
+        return ElementTree.fromstring(text)
+    return None
+
+
+def other_files(root: Element, own: str) -> list[str]:
+    """The names of those that hold some of the planes."""
+    named = {
+        each.get("FileName", ""): each.text for each in root.iterfind(".//{*}TiffData/{*}UUID")
+    }
+    return sorted(
+        name
+        for name, uuid in named.items()
+        if uuid != root.get("UUID") and (root.get("UUID") or name.lower() != own.lower())
+    )
+
+
+def facts(root: Element, image: Element, names: Sequence[str | None]) -> dict[str, Any]:
+    """Fields of `Facts`."""
+    pixels = image.find("{*}Pixels")
+    stated = {} if pixels is None else pixels.attrib
+    channels = image.findall("{*}Pixels/{*}Channel")
+    labels = tuple(each.get("Name", "") for each in channels)
+    sizes = (f"PhysicalSize{str(name).upper()}" for name in names)
+    extras = {NAME: image.get("Name")} if image.get("Name") else {}
+    if any(each.tag.rpartition("}")[2] not in _PLAIN for each in root.iter()) or any(
+        each.attrib.keys() - {"ID", "Name", "Color", "SamplesPerPixel"} for each in channels
+    ):
+        extras[REST] = None
+    return {
+        "spacing": tuple(
+            Length.stated(stated.get(key), stated.get(f"{key}Unit", _MICROMETRE)) for key in sizes
+        ),
+        "interval": units.seconds(
+            stated.get("TimeIncrement"), stated.get("TimeIncrementUnit", "s")
+        ),
+        "channels": labels if any(labels) else (),
+        "colours": tuple(_colour(each.get("Color", "")) for each in channels),
+        "extras": extras,
+    }
+
+
+def _colour(rgba: str) -> str | None:
+    return f"{int(rgba) >> 8 & 0xFFFFFF:06X}" if re.fullmatch(r"-?[0-9]{1,10}", rgba) else None
+
+
+def written(
+    name: str | None,
+    sizes: dict[str, int],
+    samples: int,
+    dtype: DType,
+    spacing: dict[str, Length],
+    interval: float | None,
+    channels: Sequence[tuple[str | None, str | None]],
+) -> bytes:
+    """`sizes` are by axis, from the slowest of the pages to x. A channel is a name and a colour."""
+    root = Element("OME", {"xmlns": _NAMESPACE, _SCHEMA: f"{_NAMESPACE} {_NAMESPACE}/ome.xsd"})
+    image = SubElement(root, "Image", {"ID": "Image:0"} | ({"Name": legal(name)} if name else {}))
+    order = "".join(dict.fromkeys([*reversed(sizes), *"czt"])).upper()
+    stated = {"ID": "Pixels:0", "DimensionOrder": order, "Type": TYPES[dtype.name]}
+    stated |= {
+        f"Size{a.upper()}": str(sizes.get(a, 1) * (samples if a == "c" else 1)) for a in "xyzct"
+    }
+    stated["Interleaved"] = str(samples > 1).lower()
+    for letter in "xyz":
+        if length := spacing.get(letter):
+            key, unit = f"PhysicalSize{letter.upper()}", str(Length(1, length.exponent))[1:]
+            stated |= {key: repr(length.value), f"{key}Unit": unit.replace("um", _MICROMETRE)}
+    if interval:
+        stated |= {"TimeIncrement": repr(interval), "TimeIncrementUnit": "s"}
+    pixels = SubElement(image, "Pixels", stated)
+    for number, (label, colour) in enumerate(channels):
+        own = {"ID": f"Channel:0:{number}", "SamplesPerPixel": str(samples)}
+        if label:
+            own["Name"] = legal(label)
+        if colour:
+            own["Color"] = str(int.from_bytes(bytes.fromhex(f"{colour}FF"), signed=True))
+        SubElement(pixels, "Channel", own)
+    planes = sizes.get("z", 1) * sizes.get("c", 1) * sizes.get("t", 1)
+    SubElement(pixels, "TiffData", {"IFD": "0", "PlaneCount": str(planes)})
+    return b'<?xml version="1.0" encoding="UTF-8"?>%s' % ElementTree.tostring(root, "us-ascii")
+
+
+def with_dtype(xml: bytes, dtype: DType) -> bytes:
+    """Every other byte stays as it is."""
+
+    def changed(tag: re.Match[bytes]) -> bytes:
+        stated = f' Type="{TYPES.get(dtype.name, "double")}"'.encode()
+        if stated in tag[0]:
+            return tag[0]
+        rest = re.sub(rb"""\s(Type|SignificantBits)=["'][^"']*["']""", b"", tag[2])
+        return tag[1] + stated + rest
+
+    return re.sub(rb"(<(?:\w+:)?Pixels)(\s[^>]*>)", changed, xml)
+
+
+def legal(name: str) -> str:
+    """XML has no way to write some characters."""
+    return _ILLEGAL.sub("\N{REPLACEMENT CHARACTER}", name)

@@ -1,0 +1,227 @@
+"""What the groups of an OME-Zarr store say, in versions 0.1 to 0.5. Read leniently."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pipeline import units
+from pipeline.axes import letter_of
+from pipeline.errors import InvalidValueError, PipelineError
+from pipeline.formats.facts import ATTRIBUTES, Facts
+from pipeline.geometry import Shape
+from pipeline.storage import Folder, metadata
+from pipeline.storage.output import RECORD_ATTRIBUTE
+from pipeline.storage.places import inside
+
+PYRAMID, POSITION = "OME-Zarr's display settings", "the position"
+LABELS, OTHERS = "labels", "the other members of the group, such as tables"
+
+Document = dict[str, Any]
+_KEYS = "multiscales omero plate well labels image-label bioformats2raw.layout series".split()
+_VERSIONED = "plate", "well", "image-label", "omero"
+_TYPES = {"time": "t", "channel": "c"}
+
+
+@dataclass(frozen=True)
+class Group:
+    folder: Folder
+    zarr_format: int
+    ome: Document  # the attributes that the specification defines
+    others: Document
+
+    @classmethod
+    def at(cls, folder: Folder) -> "Group | None":
+        if (v3 := metadata.document(folder, "zarr.json")) is not None:
+            stated = mapping(v3.get("attributes"))
+        elif (v2 := metadata.document(folder, ".zattrs")) is not None:
+            stated = v2
+        elif metadata.document(folder, ".zgroup") is not None:
+            stated = {}
+        else:
+            return None
+        ome = {key: stated[key] for key in _KEYS if key in stated} | mapping(stated.get("ome"))
+        others = {key: value for key, value in stated.items() if key not in (*_KEYS, "ome")}
+        return cls(folder, 2 if v3 is None else 3, ome, others)
+
+    def documents(
+        self, zarr_format: int, record: object = None, **changes: Any
+    ) -> dict[str, bytes]:
+        """Its files in version 0.4 or 0.5, which keep that number in different places."""
+        inner = {"version": "0.4"} if zarr_format == 2 else {}
+
+        def versioned(part: Any, version: Document) -> Document:
+            return {k: value for k, value in mapping(part).items() if k != "version"} | version
+
+        ome = {key: value for key, value in (self.ome | changes).items() if value is not None}
+        ome.pop("version", None)
+        for key in ome.keys() & _VERSIONED:
+            ome[key] = versioned(ome[key], inner or {"version": "0.5"} if key == "plate" else inner)
+        if "multiscales" in ome:
+            ome["multiscales"] = [versioned(each, inner) for each in ome["multiscales"]]
+        if zarr_format == 3 and ome:
+            ome = {"ome": {"version": "0.5", **ome}}
+        others = {key: value for key, value in self.others.items() if key != RECORD_ATTRIBUTE}
+        own = {RECORD_ATTRIBUTE: record} if record else {}
+        return metadata.new_group(zarr_format, others | ome | own)
+
+
+@dataclass(frozen=True)
+class Pyramid:
+    """The levels of one image, from some level down."""
+
+    group: Group
+    stated: Document
+    datasets: tuple[Document, ...]
+
+    @classmethod
+    def of(cls, group: Group, number: int = 0) -> "Pyramid | None":
+        if "multiscales" not in group.ome:
+            return None
+        try:
+            stated = group.ome["multiscales"][number]
+            pyramid = cls(group, stated, tuple(stated["datasets"]))
+            for level in range(max(len(pyramid.datasets), 1)):
+                pyramid.level(level)
+        except (LookupError, TypeError):
+            raise InvalidValueError(f"The multiscales of {group.folder} name no level.") from None
+        return pyramid
+
+    @classmethod
+    def holding(cls, array: Folder) -> "Pyramid | None":
+        """From this array down."""
+        with contextlib.suppress(OSError, PipelineError, TypeError):
+            group = Group.at(array.parent)
+            for number in range(len(group.ome.get("multiscales", ()))) if group else ():
+                pyramid = group and cls.of(group, number)
+                assert pyramid
+                for level in range(len(pyramid.datasets)):
+                    if pyramid.level(level) == array:
+                        return dataclasses.replace(pyramid, datasets=pyramid.datasets[level:])
+        return None
+
+    def level(self, number: int) -> Folder:
+        return inside(self.group.folder, self.datasets[number]["path"])
+
+    @cached_property
+    def shapes(self) -> tuple[Shape, ...]:
+        """As far as the levels are there."""
+        found = []
+        for folder in map(self.level, range(len(self.datasets))):
+            stated = metadata.document(folder, "zarr.json") or metadata.document(folder, ".zarray")
+            shape = sequence((stated or {}).get("shape"))
+            if not shape or not all(isinstance(n, int) and n > 0 for n in shape):
+                break
+            found.append(tuple(shape))
+        return tuple(shape for shape in found if len(shape) == len(found[0]))
+
+    def axes(self, ndim: int) -> list[Document]:
+        """Before version 0.4 they had names alone, and before 0.3 they were fixed."""
+        stated = sequence(self.stated.get("axes")) or list("tczyx"[-ndim:])
+        axes = [mapping(axis) or {"name": axis} for axis in stated]
+        return axes if len(axes) == ndim else [{}] * ndim
+
+    def transformation(self, kind: str, ndim: int, level: int | None) -> list[float] | None:
+        """The scale or translation of a level, or with None that of the whole pyramid."""
+        holder = self.stated if level is None else self.datasets[level]
+        for step in sequence(holder.get("coordinateTransformations")):
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                found = [float(number) for number in step[kind]]
+                if len(found) == ndim and all(map(math.isfinite, found)):
+                    return found
+        return None
+
+    def labels(self) -> dict[str, "Pyramid"]:
+        if not (group := Group.at(self.group.folder / "labels")):
+            return {}
+        found = {}
+        for name in sequence(group.ome.get("labels")) or group.folder.children():
+            image = Group.at(inside(group.folder, name))
+            if image and (pyramid := Pyramid.of(image)) and pyramid.shapes:
+                found[str(name).strip("/")] = pyramid
+        return found
+
+    def other_members(self) -> list[str]:
+        stated = (sequence(mapping(each).get("datasets")) for each in self.group.ome["multiscales"])
+        levels = [str(mapping(level).get("path")) for each in stated for level in each]
+        return other_members(self.group.folder, [*levels, "labels"])
+
+    def facts(self, plain: Facts, shape: Shape) -> Facts:
+        """Those of its first level, on top of what the array says."""
+        ndim, ome = len(shape), self.group.ome
+        axes = self.axes(ndim)
+        names = _names(axes)
+        scales = list(filter(None, (self.transformation("scale", ndim, at) for at in (0, None))))
+        sizes = [math.prod(each) for each in zip(*scales, strict=True)] or [None] * ndim
+        stated = [(size, axis.get("unit")) for size, axis in zip(sizes, axes, strict=True)]
+        times = (units.seconds(*each) for each, n in zip(stated, names, strict=True) if n == "t")
+        channels = [mapping(each) for each in sequence(mapping(ome.get("omero")).get("channels"))]
+        labels = tuple(str(each.get("label") or "") for each in channels)
+        extras: Document = {**plain.extras, PYRAMID: self}
+        if any(any(self.transformation("translation", ndim, at) or ()) for at in (0, None)):
+            extras[POSITION] = None
+        if Group.at(self.group.folder / "labels"):
+            extras[LABELS] = None
+        if self.other_members():
+            extras[OTHERS] = None
+        if self.group.others.keys() - {RECORD_ATTRIBUTE}:
+            extras[ATTRIBUTES] = None
+        if len(ome["multiscales"]) > 1:
+            extras["the group's other pyramids"] = None
+        return dataclasses.replace(
+            plain,
+            format=f"OME-Zarr {ome.get('version') or self.stated.get('version') or ''}".strip(),
+            names=names if all(names) else plain.names,
+            spacing=tuple(units.Length.stated(*each) for each in stated),
+            interval=next(times, None),
+            channels=labels if any(labels) else (),
+            colours=tuple(colour(each.get("color")) for each in channels),
+            categorical="image-label" in ome or self._is_listed_as_labels(),
+            levels=self.shapes[1:],
+            extras=extras,
+        )
+
+    def _is_listed_as_labels(self) -> bool:
+        above = self.group.folder.parent
+        group = Group.at(above) if above.name == "labels" else None
+        return bool(group and "labels" in group.ome)
+
+
+def _names(axes: list[Document]) -> tuple[str | None, ...]:
+    """A name that says nothing makes way for what the axis's type says."""
+    known = [letter_of(axis.get("name")) for axis in axes]
+    space = [i for i, axis in enumerate(axes) if axis.get("type") == "space"]
+    spare = [letter for letter in "zyx"[-len(space) :] if letter not in known]
+    names = []
+    for index, (axis, letter) in enumerate(zip(axes, known, strict=True)):
+        by_type = _TYPES.get(str(axis.get("type")))
+        if not letter and index in space and spare:
+            by_type = spare.pop(0)
+        names.append(axis.get("name") if letter or by_type in (None, *known) else by_type)
+    return tuple(None if name is None else str(name) for name in names)
+
+
+def other_members(folder: Folder, known: list[str]) -> list[str]:
+    """The names in a group that are neither its metadata nor on the way to a `known` path."""
+    first = {path.strip("./").partition("/")[0] for path in known} | {"zarr.json", "Thumbs.db"}
+    return [
+        name
+        for name in folder.children()
+        if name not in first and not name.startswith((".", "weights-"))
+    ]
+
+
+def colour(value: object) -> str | None:
+    found = re.fullmatch(r"#?([0-9a-fA-F]{6})", str(value))
+    return found[1].upper() if found else None
+
+
+def mapping(value: object) -> Document:
+    return value if isinstance(value, dict) else {}
+
+
+def sequence(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

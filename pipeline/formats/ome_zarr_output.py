@@ -1,0 +1,218 @@
+"""Writing an OME-Zarr image, in version 0.4 or 0.5."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from pipeline import values
+from pipeline.axes import CHANNEL, SPACE, letter_of
+from pipeline.errors import InvalidValueError
+from pipeline.formats import facts as kinds
+from pipeline.formats import ome_zarr, ome_zarr_members, pyramids
+from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
+from pipeline.formats.product import Copy, Result, Wishes, ZarrArray, new_files
+from pipeline.formats.pyramids import Derivation
+from pipeline.geometry import Shape, shape_of
+from pipeline.storage import Folder, Layout, metadata
+from pipeline.storage.layout import default_chunks, fitted
+from pipeline.storage.zarr_reader import ChunkReader
+from pipeline.units import Length
+
+VERSIONS: Mapping[str, Literal[2, 3]] = {"0.4": 2, "0.5": 3}
+_TYPES = {"t": "time", CHANNEL: "channel", **dict.fromkeys(SPACE, "space")}
+_RGB = "FF0000", "00FF00", "0000FF"
+_SAMPLE_SIDE = 256
+
+
+def read_version(value: object, name: str) -> str:
+    return str(values.choice(list(VERSIONS))(str(value), name))
+
+
+class OmeZarr(ZarrArray):
+    """The filtered level, smaller ones made from that, and copies of the labels."""
+
+    key = "0"
+
+    def __init__(self, result: Result, wishes: Wishes) -> None:
+        self.result, facts = result, result.source.facts
+        others = "".join(letter for letter in result.axes if letter not in _TYPES)
+        if sum(letter in SPACE for letter in result.axes) < 2 or len(others) > (
+            CHANNEL not in result.axes
+        ):
+            raise InvalidValueError(
+                f"OME-Zarr holds two or three space axes, time and channels, but the axes are "
+                f"{result.axes}. Name others with --axes, or end the output in plain .zarr."
+            )
+        self.order = result.order(f"t{others}{CHANNEL}{SPACE}")
+        self._axes = [*(self.order or range(len(result.axes)))]
+        self._letters = "".join(result.axes[axis] for axis in self._axes)
+        self._given: Pyramid | None = facts.extras.get(ome_zarr.PYRAMID)
+
+        version = wishes.ome_version and VERSIONS[read_version(wishes.ome_version, "ome_version")]
+        like = result.source.layout
+        if like is None:
+            lengths = default_chunks(tuple(map(result.length, self._letters)), self._letters)
+            chunks = tuple(lengths[self._letters.index(letter)] for letter in result.axes)
+            like = Layout(chunks, fill_value=result.nodata or 0)
+        kept = like.attributes.keys() - {"_ARRAY_DIMENSIONS", "dimension_names"}
+        like = dataclasses.replace(like, attributes={key: like.attributes[key] for key in kept})
+        layout = self._layout(like, wishes, zarr_format=version)
+        if version == 2 and layout.shards:
+            raise InvalidValueError("OME-Zarr 0.4 has no shards. Leave out one of the two options.")
+        names = tuple(self._axis(axis)["name"] for axis in range(len(result.axes)))
+        self.layout = dataclasses.replace(layout, separator="/", dimension_names=names)
+        self.format = f"OME-Zarr 0.{layout.zarr_format + 2}"
+        self._members = self._given and ome_zarr_members.of_image(
+            self._given, layout.zarr_format, result.dtype
+        )
+        self.keeps = frozenset(
+            {kinds.SPACING, kinds.INTERVAL, kinds.CHANNELS, kinds.COLOURS, kinds.NODATA}
+            | {kinds.LEVELS, kinds.ATTRIBUTES, ome_zarr.PYRAMID, ome_zarr.POSITION, ome_zarr.LABELS}
+            | ({ome_zarr.OTHERS} if self._members and not self._members.dropped else set())
+        )
+
+    @cached_property
+    def _levels(self) -> list[pyramids.Level]:
+        """The smaller ones: as many as an OME-Zarr input has, for its labels to go with them."""
+        shape, spacing = self.stored()[0], self.result.spacing
+        if self._given:
+            shapes = [tuple(each[axis] for axis in self._axes) for each in self._given.shapes]
+            return list(pyramids.like(shapes or [shape], [a in SPACE for a in self._letters]))
+        known = {letter: length.to(0) for letter, length in spacing.items()}
+        usual = min(known.values(), default=1.0)
+        sizes = [known.get(a, usual) if a in SPACE else None for a in self._letters]
+        return list(pyramids.planned(shape, sizes)) if all(shape) else []
+
+    def _level_layout(self, shape: Shape) -> Layout:
+        return fitted(self.stored()[1], shape)
+
+    def derivations(self, folder: Folder) -> Iterator[Derivation]:
+        result, files = self.result, self.files(folder).as_stored()
+        for number, (shape, factors) in enumerate(self._levels, 1):
+            source = ChunkReader(files)
+            files = new_files(folder / str(number), shape, result.dtype, self._level_layout(shape))
+            yield Derivation(source, files, factors, not result.is_categorical, result.nodata)
+        yield from self._members.derivations(folder) if self._members else ()
+
+    def copies(self) -> Iterator[Copy]:
+        return self._members.copies() if self._members else iter(())
+
+    def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
+        files, dtype = metadata.below(self.key, self.array_documents()), self.result.dtype
+        for number, (shape, _) in enumerate(self._levels, 1):
+            own = metadata.new_array(shape, dtype, self._level_layout(shape))[1]
+            files |= metadata.below(str(number), own)
+        files |= self._members.documents if self._members else {}
+        group = self._given.group if self._given else Group(folder, 3, {}, {})
+        stated = {"multiscales": [self._multiscales()], "omero": self._omero(folder, group)}
+        stated |= {"bioformats2raw.layout": None}
+        return files | group.documents(self.layout.zarr_format, record, **stated)
+
+    def _axis(self, axis: int) -> Document:
+        result, letter, facts = self.result, self.result.axes[axis], self.result.source.facts
+        stated = self._given.axes(len(result.axes))[axis] if self._given else {}
+        is_same = bool(facts.names) and letter_of((facts.names or ())[axis]) in (letter, None)
+        stated = stated if is_same and letter_of(stated.get("name")) in (letter, None) else {}
+        own = {"name": str(stated.get("name", letter))}
+        if kind := _TYPES.get(letter, stated.get("type")):
+            own["type"] = kind
+        if unit := self._new_size(axis)[1] or stated.get("unit"):
+            own["unit"] = _spelled(unit)
+        return own
+
+    def _new_size(self, axis: int) -> tuple[float | None, str | None]:
+        """That of a pixel and its unit, unless an OME-Zarr input has said so itself."""
+        letter, facts = self.result.axes[axis], self.result.source.facts
+        length = self.result.spacing.get(letter)
+        if self._given and facts.spacing and length == facts.spacing[axis]:
+            return None, None
+        if length:
+            return length.value, length.unit
+        return (facts.interval, "second") if letter == "t" and facts.interval else (None, None)
+
+    def _multiscales(self) -> Document:
+        ndim, given = len(self._axes), self._given
+
+        def stated(kind: str, level: int | None, usual: float) -> list[float]:
+            return (given and given.transformation(kind, ndim, level)) or [usual] * ndim
+
+        scale, shift = stated("scale", 0, 1.0), stated("translation", 0, 0.0)
+        outer_scale, outer_shift = stated("scale", None, 1.0), stated("translation", None, 0.0)
+        for axis in range(ndim):
+            if (size := self._new_size(axis)[0]) is not None:  # the position stays, in pixels
+                old = scale[axis] * outer_scale[axis] or 1.0
+                shift[axis] = (shift[axis] * outer_scale[axis] + outer_shift[axis]) / old * size
+                scale[axis], outer_scale[axis], outer_shift[axis] = size, 1.0, 0.0
+
+        def steps(scale: Any, shift: Any) -> list[Document]:
+            both = {"scale": scale, "translation": shift} if np.any(shift) else {"scale": scale}
+            return [{"type": kind, kind: list(map(float, each))} for kind, each in both.items()]
+
+        scales, shifts = np.take(scale, self._axes), np.take(shift, self._axes)
+        levels, averages = [steps(scales, shifts)], not self.result.is_categorical
+        for _, factors in self._levels:  # a mean lies in the middle of its box
+            shifts = shifts + scales * (np.array(factors) - 1) / 2 * averages
+            scales = scales * factors
+            levels.append(steps(scales, shifts))
+        own: Document = {
+            "name": str((given and given.stated.get("name")) or "image"),
+            "axes": [self._axis(axis) for axis in self._axes],
+            "datasets": [
+                {"path": str(number), "coordinateTransformations": each}
+                for number, each in enumerate(levels)
+            ],
+            "type": "mean" if averages else "nearest",
+        }
+        if set(outer_scale) != {1.0} or any(outer_shift):
+            outer = np.take(outer_scale, self._axes), np.take(outer_shift, self._axes)
+            own["coordinateTransformations"] = steps(*outer)
+        return own
+
+    def _omero(self, folder: Folder, group: Group) -> Document | None:
+        """Each channel has to have a colour, and a window of four numbers."""
+        result, facts = self.result, self.result.source.facts
+        omero, count = mapping(group.ome.get("omero")), result.length(CHANNEL)
+        channels = [mapping(each) for each in sequence(omero.get("channels"))]
+        colours = [*(facts.colours or _RGB * facts.is_rgb), *[None] * max(count, len(channels))]
+        if not channels and (result.channels or any(colours)):
+            channels = [{"active": True} for _ in range(count)]
+            for channel, name in zip(channels, result.channels, strict=False):
+                channel["label"] = name
+        for number, channel in enumerate(channels):
+            window = dict(mapping(channel.get("window")))
+            for key, other in (("min", "start"), ("max", "end"), ("start", "min"), ("end", "max")):
+                found = (values.as_float(window.get(each)) for each in (key, other))
+                window[key] = next((n for n in found if n is not None and math.isfinite(n)), None)
+            if None in window.values():
+                window |= self._window(folder, min(number, count - 1))
+            shown = colour(channel.get("color")) or colours[number] or "FFFFFF"
+            channels[number] = channel | {"color": shown, "window": window}
+        return omero | {"channels": channels} if channels else None
+
+    def _window(self, folder: Folder, channel: int) -> Document:
+        """From the middle of the smallest level."""
+        derived = [each.files for each in self.derivations(folder)][: len(self._levels)]
+        reader = ChunkReader([self.files(folder).as_stored(), *derived][-1])
+        box = []
+        for letter, length in zip(self._letters, reader.shape, strict=True):
+            side = min(length, _SAMPLE_SIDE if letter in "yx" else 1)
+            first = channel if letter == CHANNEL else (length - side) // 2
+            box.append(range(first, first + side))
+        pixels = np.empty(shape_of(tuple(box)), reader.dtype)
+        reader.read(tuple(box), pixels)
+        pixels = pixels[np.isfinite(pixels) & (pixels != self.result.nodata)]
+        start, end = (float(pixels.min()), float(pixels.max())) if pixels.size else (0.0, 1.0)
+        lowest, highest = start, end
+        with contextlib.suppress(ValueError):  # a float has no range worth showing
+            lowest, highest = np.iinfo(reader.dtype).min, np.iinfo(reader.dtype).max
+        return {"min": lowest, "max": highest, "start": start, "end": end}
+
+
+def _spelled(unit: object) -> str:
+    length = Length.parse(f"1 {unit}")
+    return length.unit if length and str(unit) != "Mm" else str(unit)

@@ -1,0 +1,115 @@
+"""Reading PNG and JPEG, which can only be decoded whole."""
+
+import contextlib
+import functools
+import json
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+from pipeline.dtypes import Array
+from pipeline.formats.facts import PALETTE, Facts
+from pipeline.formats.source import Source
+from pipeline.geometry import Box, slices
+from pipeline.storage import Folder, streams
+from pipeline.storage.folders import Entry
+from pipeline.storage.output import PNG_START, RECORD_ATTRIBUTE
+from pipeline.storage.reader import FileReader
+
+JPEG_START = b"\xff\xd8\xff"
+PROFILE, EXIF, TEXT = "the colour profile", "EXIF data", "the picture's text"
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
+_KEPT_BYTES = 2**28  # of a picture that stays decoded for the next tile
+_ORIENTATION = 274
+_decoding = threading.Lock()
+
+
+class PictureReader(FileReader):
+    is_shared = True  # by the tiles; not so the many planes of a stack
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        with self.naming():
+            if self.is_shared and math.prod(self.shape) * self.dtype.itemsize <= _KEPT_BYTES:
+                with _decoding:
+                    pixels = _kept(self.file, self.entry)
+            else:
+                pixels = _decoded(self.file)
+            out[...] = pixels.reshape(self.shape)[slices(box)]
+        return 1
+
+
+@functools.lru_cache(maxsize=1)
+def _kept(file: Folder, entry: Entry) -> Array:
+    return _decoded(file)
+
+
+def _parsed(stream: Any) -> tuple[Any, int, int]:
+    """The picture, its bits and its channels. `Image.open` would refuse a large one."""
+    from PIL import JpegImagePlugin, PngImagePlugin
+
+    start = stream.read(26)
+    stream.seek(0)
+    if start.startswith(PNG_START):
+        return PngImagePlugin.PngImageFile(stream), start[24], _PNG_CHANNELS[start[25]]
+    picture = JpegImagePlugin.JpegImageFile(stream)
+    return picture, 8, len(picture.getbands())
+
+
+def _decoded(file: Folder) -> Array:
+    with streams.streamed(file) as stream:
+        picture, bits, channels = _parsed(stream)
+        if bits == 16 and channels > 1:  # Pillow would keep 8 bits of each
+            import imagecodecs
+
+            stream.seek(0)
+            return imagecodecs.png_decode(stream.read())[..., :channels]
+        pixels = np.asarray(picture)
+        if pixels.dtype == bool:
+            return (pixels.view(np.uint8) != 0).view(np.uint8)
+        return pixels // (255 // (2**bits - 1)) if bits < 8 and picture.mode == "L" else pixels
+
+
+def open_picture(file: Folder) -> Source:
+    from PIL.Image import Exif
+
+    with streams.streamed(file) as stream:
+        picture, bits, channels = _parsed(stream)
+        info, mode = dict(picture.info), picture.mode
+    extras: dict[str, Any] = {PROFILE: info["icc_profile"]} if info.get("icc_profile") else {}
+    notes = []
+    if mode == "P":
+        colours = np.frombuffer(picture.palette.getdata()[1], np.uint8).reshape(-1, 3)
+        extras[PALETTE] = colours.T.astype(np.uint16) * 257
+    if "exif" in info:
+        extras[EXIF] = info["exif"]
+        with contextlib.suppress(Exception):
+            exif = Exif()
+            exif.load(info["exif"])
+            if exif.get(_ORIENTATION, 1) != 1:
+                notes.append("Its EXIF data has it shown turned. The pixels are taken as stored.")
+    record = None
+    with contextlib.suppress(KeyError, ValueError):
+        record = json.loads(info.pop(RECORD_ATTRIBUTE))
+    if text := {key: value for key, value in info.items() if isinstance(value, str)}:
+        extras[TEXT] = text
+    if "transparency" in info:
+        extras["the transparent colours"] = None
+    if getattr(picture, "n_frames", 1) > 1:
+        extras["the frames after the first"] = None
+    shape = (*picture.size[::-1], *([channels] if channels > 1 else []))
+    facts = Facts(
+        picture.format,
+        "deflate" if picture.format == "PNG" else "jpeg",
+        names=("y", "x", "c")[: len(shape)],
+        channels=("cyan", "magenta", "yellow", "black") if mode == "CMYK" else (),
+        is_rgb=channels >= 3 and mode != "CMYK",
+        alpha=channels - 1 if channels in (2, 4) and mode != "CMYK" else None,
+        categorical=mode == "P",
+        notes=tuple(notes),
+        record=record,
+        extras=extras,
+    )
+    dtype = np.dtype("uint16" if bits == 16 else "uint8")
+    return Source(PictureReader(file, shape, dtype, shape), facts=facts)

@@ -1,0 +1,122 @@
+"""OME-Zarr stores of several images: plates, wells, and the series of bioformats2raw."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+from pipeline.errors import InvalidValueError
+from pipeline.formats import zarr_input
+from pipeline.formats.ome_zarr import Document, Group, Pyramid, mapping, sequence
+from pipeline.formats.source import Source
+from pipeline.storage import Folder, waiting
+from pipeline.storage.places import inside
+from pipeline.text import natural_key
+
+
+@dataclass(frozen=True)
+class Collection:
+    kind: str
+    images: tuple[str, ...]
+    groups: dict[str, Group]  # those above the images, by path, as they should have been written
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, root: Group) -> "Collection | None":
+        if "plate" in root.ome:
+            found = _plate(root)
+        elif "well" in root.ome:
+            well, images = _well(root)
+            found = cls("well", tuple(images), {"": well})
+        elif "bioformats2raw.layout" in root.ome:
+            stated = Group.at(root.folder / "OME")
+            paths = sequence(stated.ome.get("series")) if stated else []
+            images = [_path(root, path) for path in paths] or _images_in(root.folder)
+            found = cls("series", tuple(images), {"": root})
+        else:
+            return None
+        if not found.images:
+            raise InvalidValueError(f"The {found.kind} {root.folder} holds no image.")
+        return found
+
+    @property
+    def folder(self) -> Folder:
+        return self.groups[""].folder
+
+    def source(self, path: str) -> Source:
+        group = Group.at(self.folder / path)
+        if not (pyramid := group and Pyramid.of(group)):
+            raise InvalidValueError(f"{self.folder} lists the image {path}, which is not there.")
+        return zarr_input.image_source(pyramid)
+
+    def first(self) -> Source:
+        source = self.source(self.images[0])
+        facts = dataclasses.replace(source.facts, notes=source.facts.notes + self.notes)
+        return dataclasses.replace(source, facts=facts, collection=self)
+
+
+def _path(group: Group, stated: object) -> str:
+    if inside(group.folder, stated) == group.folder:
+        raise InvalidValueError(f"{group.folder} lists itself as one of its members.")
+    return "/".join(name for name in str(stated).split("/") if name not in ("", "."))
+
+
+def _images_in(folder: Folder) -> list[str]:
+    """For a group that does not list them."""
+
+    def is_image(name: str) -> bool:
+        return bool((group := Group.at(folder / name)) and "multiscales" in group.ome)
+
+    if folder.can_list:
+        return sorted(filter(is_image, folder.children()), key=natural_key)
+    return list(itertools.takewhile(is_image, map(str, itertools.count())))
+
+
+def _well(group: Group) -> tuple[Group, list[str]]:
+    stated = mapping(group.ome.get("well"))
+    listed = [mapping(each) for each in sequence(stated.get("images"))]
+    listed = listed or [{"path": name} for name in _images_in(group.folder)]
+    images = {(path := _path(group, each.get("path"))): each | {"path": path} for each in listed}
+    well = stated | {"images": list(images.values())}
+    return dataclasses.replace(group, ome=group.ome | {"well": well}), list(images)
+
+
+def _plate(root: Group) -> Collection:
+    plate = dict(mapping(root.ome["plate"]))
+    listed = {_path(root, mapping(w).get("path")): w for w in sequence(plate.get("wells"))}
+
+    def read(path: str) -> tuple[Group, list[str]]:
+        return _well(Group.at(root.folder / path) or Group(root.folder / path, 2, {}, {}))
+
+    found = dict(
+        zip(listed, waiting.for_each(read, listed, remote=root.folder.is_remote), strict=True)
+    )
+    wells = {path: group for path, (group, images) in found.items() if images}
+    plate["wells"] = [listed[path] | _position(plate, path) for path in wells]
+    acquisitions = [mapping(each).get("id") for each in sequence(plate.get("acquisitions"))]
+    for well in wells.values() if len(acquisitions) == 1 else ():
+        for image in well.ome["well"]["images"]:
+            image.setdefault("acquisition", acquisitions[0])
+    groups = {"": dataclasses.replace(root, ome=root.ome | {"plate": plate})}
+    for row in {path.rpartition("/")[0] for path in wells} - {""}:
+        groups[row] = Group.at(root.folder / row) or Group(root.folder / row, 2, {}, {})
+    empty = [path for path in listed if path not in wells]
+    return Collection(
+        "plate",
+        tuple(f"{path}/{image}" for path in wells for image in found[path][1]),
+        groups | wells,
+        (f"These wells hold no image, and are left out: {', '.join(empty)}.",) if empty else (),
+    )
+
+
+def _position(plate: Document, path: str) -> Document:
+    """Before version 0.4, a well had a path alone."""
+    position: Document = {"path": path}
+    for kind, name in zip(("row", "column"), path.split("/"), strict=False):
+        every = plate[f"{kind}s"] = [
+            mapping(each) | {"name": str(mapping(each).get("name"))}
+            for each in sequence(plate.get(f"{kind}s"))
+        ]
+        if name not in (each["name"] for each in every):
+            every.append({"name": name})
+        position[f"{kind}Index"] = [each["name"] for each in every].index(name)
+    return position

@@ -1,0 +1,108 @@
+"""Writing a small image as PNG."""
+
+import json
+import math
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.axes import CHANNEL, SPACE
+from pipeline.errors import InvalidValueError
+from pipeline.formats import facts as kinds
+from pipeline.formats import pictures
+from pipeline.formats.product import FileProduct, Result, Wishes
+from pipeline.geometry import whole
+from pipeline.storage import Folder, Layout, files
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.codecs import Codecs
+from pipeline.storage.output import RECORD_ATTRIBUTE
+from pipeline.storage.zarr_reader import ChunkReader
+from pipeline.text import shape_text, size_text
+
+MOST_BYTES = 2**28
+_CHUNK = 1024
+_HEADER_END, _COLOUR_TYPE = 33, 25  # offsets in the file
+_WITH_PALETTE = 3
+
+
+class Png(FileProduct):
+    format = "PNG"
+
+    def __init__(self, result: Result, wishes: Wishes) -> None:
+        wishes.refuse("PNG", "chunks", "shards", "codec", "ome_version")
+        self.result, shape, extras = result, result.shape, result.source.facts.extras
+        space = [a for a in result.axes if a in SPACE and (result.length(a) > 1 or a in "yx")]
+        channels = result.length(CHANNEL)
+        plane = math.prod(map(result.length, space))
+        if len(space) != 2 or channels > 4 or math.prod(shape) != plane * channels or not plane:
+            raise InvalidValueError(
+                f"A PNG is one plane of up to four channels, not {shape_text(shape)} "
+                f"{result.axes}. End the output in .tif."
+            )
+        if result.dtype not in (np.uint8, np.uint16):
+            raise InvalidValueError(
+                f"A PNG cannot hold {result.dtype}. End the output in .tif, or give --dtype uint8 "
+                "or uint16, which rounds and clips."
+            )
+        if math.prod(shape) * result.dtype.itemsize > MOST_BYTES:
+            raise InvalidValueError(
+                f"A PNG is made in memory, so only up to {size_text(MOST_BYTES)}. "
+                "End the output in .tif."
+            )
+        if channels in (2, 4) and result.alpha != channels - 1 and result.axes[-1] != CHANNEL:
+            raise InvalidValueError(
+                f"A PNG would show the last of {channels} channels as alpha. "
+                "End the output in .tif."
+            )
+        self._plane = (*map(result.length, sorted(space, reverse=True)), channels)
+        self.order = result.order(SPACE + CHANNEL)
+        self.layout = Layout(tuple(min(length, _CHUNK) for length in shape), compressors=())
+        is_indexed = result.is_categorical and result.dtype == np.uint8 and channels == 1
+        self._palette = extras.get(kinds.PALETTE) if is_indexed else None
+        self.keeps = frozenset(
+            {pictures.PROFILE, pictures.EXIF, pictures.TEXT}
+            | ({kinds.ALPHA} if result.alpha == channels - 1 and channels != 3 else set())
+            | (set() if self._palette is None else {kinds.PALETTE})
+        )
+
+    def files(self, folder: Folder) -> ChunkFiles:
+        shape, dtype, chunks = self.result.shape, self.result.dtype, self.layout.chunks
+        return ChunkFiles(folder, shape, dtype, chunks, None, 0, ("", "."), Codecs([]), self.order)
+
+    def assemble(self, staged: ChunkFiles, record: Mapping[str, Any], path: str) -> None:
+        """Pillow cannot write 16-bit colour, and imagecodecs writes nothing but pixels."""
+        import imagecodecs
+
+        reader = ChunkReader(staged.as_stored())
+        pixels = np.empty(reader.shape, reader.dtype)
+        reader.read(whole(reader.shape), pixels)
+        data = bytes(imagecodecs.png_encode(pixels.reshape(self._plane)))
+        header = bytearray(data[16 : _HEADER_END - 4])
+        if self._palette is not None:
+            header[_COLOUR_TYPE - 16] = _WITH_PALETTE
+        chunks = (b"IHDR", bytes(header)), *self._chunks(record)
+        stated = b"".join(_chunk(*each) for each in chunks)
+        files.write(path, data[:8] + stated + data[_HEADER_END:], sync=True)
+
+    def _chunks(self, record: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
+        extras = self.result.source.facts.extras
+        if profile := extras.get(pictures.PROFILE):
+            yield b"iCCP", b"profile\0\0" + zlib.compress(profile)
+        if self._palette is not None:
+            colours = (self._palette[:, :256].T >> 8).astype(np.uint8)
+            yield b"PLTE", colours.tobytes().ljust(3 * 256, b"\0")
+        if exif := extras.get(pictures.EXIF):
+            yield b"eXIf", exif.removeprefix(b"Exif\0\0")
+        texts = {**extras.get(pictures.TEXT, {}), RECORD_ATTRIBUTE: json.dumps(record)}
+        for key, text in texts.items():
+            yield (
+                b"iTXt",
+                key.encode("latin-1", "replace") + bytes(5) + text.encode(errors="replace"),
+            )
+
+
+def _chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

@@ -1,0 +1,99 @@
+"""Files of one plane each, as one image."""
+
+import dataclasses
+import glob
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from pipeline.dtypes import Array
+from pipeline.errors import InvalidValueError, PipelineError, ReadError
+from pipeline.formats.pictures import PictureReader
+from pipeline.formats.source import Source
+from pipeline.geometry import Box
+from pipeline.storage import Disk, Folder, Reader, waiting
+from pipeline.storage.reader import head
+from pipeline.text import natural_key, plural, shape_text
+
+SUFFIXES = ".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy"
+_MOST_CHECKED = 1000  # when it is opened; the others are when they are read
+
+Opener = Callable[[Folder], Source]
+
+
+class StackReader(Reader):
+    def __init__(self, place: Folder, files: list[Folder], first: Source, opener: Opener) -> None:
+        assert first.reader
+        self.folder, self.name, self._opener = place, str(place), opener
+        self.shape, self.dtype = (len(files), *first.shape), first.dtype
+        self.chunks, self.makes_copies = (1, *first.reader.chunks), first.reader.makes_copies
+        self._nodata, self._files = repr(first.facts.nodata), files
+        self.description = hashlib.sha256(str([file.name for file in files]).encode()).hexdigest()
+
+    def plane(self, number: int) -> Reader:
+        file = self._files[number]
+        source = self._opener(file)
+        if (source.shape, source.dtype) != (self.shape[1:], self.dtype):
+            raise InvalidValueError(
+                f"{file} is {shape_text(source.shape)} {source.dtype}, but {self._files[0].name} "
+                f"is {shape_text(self.shape[1:])} {self.dtype}. Name the planes by a pattern, "
+                "as in z*.tif."
+            )
+        if source.valid is not None or repr(source.facts.nodata) != self._nodata:
+            raise InvalidValueError(
+                f"{file} has a mask or a nodata value of its own, which a stack cannot."
+            )
+        if isinstance(reader := source.reader, PictureReader):
+            reader.is_shared = False
+        assert reader
+        return reader
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        try:
+            return sum(
+                self.plane(n).read(box[1:], each) for n, each in zip(box[0], out, strict=True)
+            )
+        except PipelineError as error:  # the job has begun
+            raise ReadError(str(error)) from error
+
+    def fingerprint(self) -> str:
+        with self.naming():
+            ends = (head(file.parent, file.name) for file in (self._files[0], self._files[-1]))
+            return hashlib.sha256(b"".join(ends)).hexdigest()
+
+    def places(self) -> list[Folder]:
+        return self._files
+
+
+def planes_in(folder: Folder) -> list[Folder]:
+    names = (n for n in folder.children() if n.lower().endswith(SUFFIXES) and n[0] != ".")
+    return [folder / name for name in sorted(names, key=natural_key)]
+
+
+def planes_like(pattern: Folder) -> list[Folder]:
+    if not isinstance(pattern, Disk):
+        return []
+    paths = sorted(glob.glob(str(pattern), recursive=True), key=natural_key)  # noqa: PTH207
+    return [file for path in paths if (file := Disk(Path(path))).entry()]
+
+
+def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
+    first = opener(files[0])
+    reader, facts = StackReader(place, files, first, opener), first.facts
+    checked = range(0, len(files), -(-len(files) // _MOST_CHECKED))
+    waiting.for_each(reader.plane, checked[:: 1 + 99 * place.is_remote], remote=False)
+    letter = next((each for each in "ztc" if each not in (facts.names or ())), "i")
+    names = facts.names and (letter, *facts.names)
+    if facts.names is None and len(first.shape) == 3:
+        names = (*"zyx", "c") if first.shape[-1] in (3, 4) else tuple("tzyx")
+    note = f"{plural(len(files), 'file')}, {files[0].name} to {files[-1].name}, are the axis "
+    facts = dataclasses.replace(
+        facts,
+        format=f"a stack of {facts.format} files",
+        names=names,
+        spacing=facts.spacing and (None, *facts.spacing),
+        levels=(),
+        record=None,
+        notes=(*facts.notes, f"{note}{(names or 'z')[0]}; set axes if that is wrong."),
+    )
+    return Source(reader, facts=facts)

@@ -1,0 +1,185 @@
+"""Opening a TIFF of any flavour: which of its images is meant, and what the file says about it."""
+
+import contextlib
+import dataclasses
+import json
+from typing import Any
+
+from pipeline import dtypes
+from pipeline.errors import InvalidValueError
+from pipeline.formats import geotiff, imagej, ome_xml, tiff_reader
+from pipeline.formats.facts import PALETTE, Facts
+from pipeline.formats.geotiff import Tag
+from pipeline.formats.pictures import PROFILE
+from pipeline.formats.source import Source
+from pipeline.formats.zarr_input import refuse_several
+from pipeline.holes import held
+from pipeline.storage import Folder, Reader
+from pipeline.storage.reader import Rearranged
+from pipeline.units import Length
+
+RECORD_TAG, PROFILE_TAG = 65112, 34675  # the first is in the range for private use
+TAGS, DESCRIPTION, COLOUR_SPACE = "descriptive TIFF tags", "the description", "the colour space"
+PREMULTIPLIED, PRINT_SIZE = "that alpha is premultiplied", "the size in print"
+
+_DESCRIPTIVE = 269, 271, 272, 274, 285, 306, 315, 316, 700, 33432
+_OF_LAYOUT = {
+    *range(254, 267),
+    270,
+    273,
+    *range(277, 285),
+    296,
+    297,
+    305,
+    317,
+    320,
+    *range(322, 326),
+}
+_OF_LAYOUT |= {330, *range(338, 342), 347, 530, 531, 532, 32997, 32998, 50838, 50839}
+_KNOWN = {*_OF_LAYOUT, *_DESCRIPTIVE, *geotiff.PLACING_TAGS, RECORD_TAG, PROFILE_TAG}
+_KNOWN |= {geotiff.METADATA_TAG, geotiff.NODATA_TAG}
+_ASIDES = "thumbnail", "label", "macro", "overview"  # of a slide
+_SIDECARS = ".aux.xml", ".tfw", ".wld", ".prj"
+_MINISBLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6
+_JPEG, _INCH, _CENTIMETRE = (6, 7, 34892), 2, 3
+
+
+def open_tiff(file: Folder, member: str = "") -> Source:
+    with tiff_reader.parsed(file) as (tiff, companions):
+        every = list(enumerate(tiff.series))
+        masks = [number for number, series in every if series.keyframe.is_mask]
+        images = [number for number, _ in every if number not in masks]
+        main = [n for n in images if not _is_aside(tiff.series[n])] or images
+        if not images:
+            raise ValueError("it holds no image")
+        if member not in map(str, images) and (member or len(main) > 1):
+            refuse_several(file, "a TIFF of several images", list(map(str, images)))
+        number = int(member) if member else main[0]
+        series = tiff.series[number]
+        if series.dtype != bool:
+            dtypes.supported(series.dtype, "The image's dtype")
+        facts = _facts(file, tiff, number)
+        if not member and len(images) > 1:
+            facts = dataclasses.replace(
+                facts, extras={**facts.extras, "the file's other images": None}
+            )
+        fill = held(facts.nodata or 0, series.dtype) if series.dtype != bool else 0
+        reader = tiff_reader.series_reader(file, tiff, number, companions, fill or 0)
+        reader.folder, reader.name = (
+            (file / member, f"{file}/{member}") if member else (file, str(file))
+        )
+        plane = series.keyframe.shaped[2:4]
+        own = (n for n in masks if tiff.series[n].keyframe.shaped[2:4] == plane)
+        mask: Reader | None = next(
+            (tiff_reader.series_reader(file, tiff, n, [], 0) for n in own), None
+        )
+    if mask is None and not file.is_remote and (beside := file.parent / f"{file.name}.msk").entry():
+        mask = open_tiff(beside).reader
+    if mask:
+        reader.companions += [place for place in mask.places() if place != file]
+        lengths = zip(series.axes, series.shape, strict=True)
+        mask = Rearranged(mask, tuple(n if a in "YX" else 1 for a, n in lengths))
+    return Source(reader, facts=facts, valid=mask)
+
+
+def _record(page: Any) -> object:
+    with contextlib.suppress(TypeError, ValueError):
+        return json.loads(page.tags.valueof(RECORD_TAG))
+    return None
+
+
+def _is_aside(series: Any) -> bool:
+    return bool(series.keyframe.is_reduced or series.name.lower().split(" ")[0] in _ASIDES)
+
+
+def _names(axes: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
+    """tifffile has I or Q for pages that stand for it knows not what."""
+    unknown = sum(letter in "IQ" for letter in axes)
+    if unknown > 1 or (unknown and "Z" in axes):
+        return None, ()
+    letters = {"I": "z", "Q": "z", "S": "s" if "C" in axes else "c"}
+    notes = ("Its pages are taken as z; set axes if they are not.",) if unknown else ()
+    return tuple(letters.get(letter, letter.lower()) for letter in axes), notes
+
+
+def _facts(file: Folder, tiff: Any, number: int) -> Facts:
+    series = tiff.series[number]
+    page, (names, notes) = series.keyframe, _names(series.axes)
+    samples, kinds = page.samplesperpixel, list(page.extrasamples)
+    is_rgb = page.photometric == _RGB or (page.photometric == _YCBCR and page.compression in _JPEG)
+    alphas = [samples - len(kinds) + index for index, kind in enumerate(kinds) if kind]
+    extras: dict[str, Any] = {
+        PALETTE: page.colormap if page.photometric == _PALETTE else None,
+        COLOUR_SPACE: None
+        if is_rgb or page.photometric in (_MINISBLACK, _PALETTE)
+        else page.photometric,
+        PREMULTIPLIED: True if 1 in kinds else None,
+        TAGS: _tags(tiff, page, _DESCRIPTIVE) or None,
+        PROFILE: page.tags.valueof(PROFILE_TAG),
+        DESCRIPTION: page.description or None
+        if series.kind not in ("ome", "imagej", "shaped")
+        else None,
+    }
+    sizes, unit = imagej.pixel_sizes(page), page.tags.valueof(296)
+    if unit == _INCH and len(sizes) == 2 and series.kind not in ("ome", "imagej"):
+        extras[PRINT_SIZE] = 1 / sizes["x"], 1 / sizes["y"]
+    extras = {kind: value for kind, value in extras.items() if value is not None}
+    if others := [tag.name for tag in page.tags.values() if tag.code not in _KNOWN]:
+        extras[f"the tags {', '.join(others[:6])}"] = None
+    if series.kind == "shaped" and tiff.shaped_metadata[0].keys() - {"shape", "axes", "truncated"}:
+        extras["tifffile's notes"] = None
+    stem = file.name.rpartition(".")[0]
+    for name in () if file.is_remote else (n + s for n in (file.name, stem) for s in _SIDECARS):
+        if (file.parent / name).entry():
+            extras[f"what {name} says, which is not read"] = None
+    facts = Facts(
+        "BigTIFF" if tiff.is_bigtiff else "TIFF",
+        getattr(page.compression, "name", "unknown").lower().removeprefix("adobe_"),
+        names=names,
+        spacing=tuple(
+            Length.stated(sizes.get(name), "cm") if unit == _CENTIMETRE else None
+            for name in names or ()
+        ),
+        is_rgb=is_rgb and "C" not in series.axes,
+        alpha=alphas[0] if alphas and "C" not in series.axes else None,
+        categorical=page.photometric == _PALETTE,
+        levels=tuple(level.shape for level in series.levels[1:]),
+        notes=notes,
+        record=_record(tiff.pages.first),
+        extras=extras,
+    )
+    if series.kind == "imagej":
+        facts = imagej.described(facts, tiff.imagej_metadata, page, series.shape)
+    elif series.kind == "ome":
+        facts = _with_ome(facts, tiff, number)
+    elif tiff.is_ome or tiff.is_imagej:
+        note = "Its OME or ImageJ metadata does not fit its pages, and is ignored."
+        facts = dataclasses.replace(facts, notes=(*notes, note))
+    placing = _tags(tiff, page, geotiff.PLACING_TAGS)
+    facts = dataclasses.replace(facts, format="GeoTIFF") if placing else facts
+    return geotiff.described(facts, page, placing, samples)
+
+
+def _with_ome(facts: Facts, tiff: Any, number: int) -> Facts:
+    root = ome_xml.parsed(tiff.ome_metadata)
+    images = [] if root is None else root.findall("{*}Image")
+    if len(images) != len(tiff.series):  # tifffile has left some out
+        images, number = [i for i in images if i.get("Name") == tiff.series[number].name], 0
+        if len(images) != 1:
+            raise InvalidValueError("Its OME-XML lists other images than it holds.")
+    assert root is not None
+    stated = ome_xml.facts(root, images[number], facts.names or ())
+    stated["extras"] |= facts.extras
+    return dataclasses.replace(facts, format="OME-TIFF", categorical=False, **stated)
+
+
+def _tags(tiff: Any, page: Any, codes: tuple[int, ...]) -> list[Tag]:
+    """Text is taken as it lies in the file: GeoTIFF's keys point into it."""
+    found = []
+    for tag in (page.tags[code] for code in codes if code in page.tags):
+        value = tag.value
+        if tag.dtype in (1, 2, 7):
+            tiff.filehandle.seek(tag.valueoffset)
+            value = tiff.filehandle.read(tag.count)
+        found.append((tag.code, int(tag.dtype), tag.count, value))
+    return found

@@ -1,0 +1,186 @@
+"""The pixels of a TIFF, tile by tile or strip by strip. tifffile parses and decodes."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.dtypes import Array, DType
+from pipeline.errors import InvalidValueError
+from pipeline.formats import ome_xml
+from pipeline.formats.raw import RawReader, read_raw, row_chunks
+from pipeline.geometry import Box, Shape, ceil_div, cell_index, cells, folded, slices, within
+from pipeline.storage import Disk, Folder, Reader, streams, waiting
+from pipeline.storage.codecs import most_encoded
+from pipeline.storage.folders import Entry, within_limit
+from pipeline.storage.layout import check_limits
+from pipeline.storage.places import inside
+from pipeline.storage.reader import FileReader, Rearranged
+
+# tifffile goes on after these, with pages left out or taken for zeros.
+_GRAVE = "corrupted", "invalid page offset", "invalid offset to", "missing", "OME series failed"
+_MOST_EXPANSION = 2  # LZW and PackBits can make data longer
+_thread = threading.local()
+_parsing = threading.Lock()
+
+
+def _take_down(record: logging.LogRecord) -> bool:
+    if (complaints := getattr(_thread, "complaints", None)) is not None:
+        complaints.append(record.getMessage().rpartition("> ")[2])
+    return complaints is None
+
+
+@contextlib.contextmanager
+def parsed(file: Folder) -> Iterator[tuple[Any, list[Folder]]]:
+    """The `TiffFile`, and the other files that hold its planes. A damaged one is an error."""
+    import tifffile
+
+    logging.getLogger("tifffile").addFilter(_take_down)
+    _thread.complaints = complaints = list[str]()
+    try:
+        with contextlib.ExitStack() as stack:
+            given = (
+                file.path if isinstance(file, Disk) else stack.enter_context(streams.streamed(file))
+            )
+            tiff = stack.enter_context(tifffile.TiffFile(given))
+            yield tiff, _companions(tiff, file)
+    finally:
+        _thread.complaints = None
+    for complaint in complaints:
+        if any(word in complaint for word in _GRAVE) and "ByteCounts" not in complaint:
+            raise ValueError(f"it is damaged or not whole: {complaint.partition('. Missing')[0]}")
+
+
+def _companions(tiff: Any, file: Folder) -> list[Folder]:
+    """tifffile would open whatever path the OME-XML names."""
+    root = ome_xml.parsed(tiff.ome_metadata) if len(tiff.pages[:1]) and tiff.is_ome else None
+    names = [] if root is None else ome_xml.other_files(root, file.name)
+    if names and not isinstance(file, Disk):
+        raise InvalidValueError(f"{file} is one of several files, which are read from a disk only.")
+    return [inside(file.parent, name) for name in names]
+
+
+@dataclass(frozen=True)
+class _Page:
+    file: Folder
+    offsets: Array
+    counts: Array
+    decode: Any
+
+
+def _page(page: Any, file: Folder, tiff: Any) -> _Page:
+    if page is None:
+        raise ValueError("some of its planes are missing")
+    if page.parent is not tiff:
+        file = Disk(Path(page.parent.filehandle.path))
+    tables = {"jpegtables": page.jpegtables, "jpegheader": page.keyframe.jpegheader}
+    offsets, counts = (np.array(each, np.int64) for each in (page.dataoffsets, page.databytecounts))
+    return _Page(file, offsets, counts, functools.partial(page.keyframe.decode, **tables))
+
+
+@functools.lru_cache(maxsize=64)
+def _pages(file: Folder, entry: Entry, series: int) -> list[_Page]:
+    with parsed(file) as (tiff, _):
+        return [_page(page, file, tiff) for page in tiff.series[series]]
+
+
+class _Segments(FileReader):
+    """Its axes count pages, and then a page's planes, depth, rows, columns and samples."""
+
+    def __init__(self, file: Folder, number: int, counting: Shape, page: Any, fill: float) -> None:
+        *_, rows, columns, samples = shaped = page.shaped
+        segment = 1, 1, max(min(page.rowsperstrip, rows), 1), columns, samples
+        self._raw: DType | None = None
+        if page.is_tiled:
+            segment = 1, page.tiledepth, page.tilelength, page.tilewidth, samples
+        elif page.is_final and page.dtype != bool:  # a strip may be the whole image
+            self._raw = page.dtype.newbyteorder(page.parent.byteorder)
+        dtype = np.dtype("uint8") if page.dtype == bool else page.dtype
+        if self._raw is None:
+            check_limits(segment, None, dtype, "Save the input in tiles.")
+        chunks = (1,) * len(counting) + (
+            segment if self._raw is None else row_chunks(shaped, dtype)
+        )
+        super().__init__(file, counting + shaped, dtype, chunks)
+        self._number, self._segment, self.fill = number, segment, fill
+        self.makes_copies = file.is_remote or self._raw is not None
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        with self.naming():
+            with _parsing:
+                pages = _pages(self.file, self.entry, self._number)
+            for index in itertools.product(*box[:-5]):
+                page = pages[int(np.ravel_multi_index(index, self.shape[:-5])) if index else 0]
+                target = out[tuple(i - span.start for i, span in zip(index, box, strict=False))]
+                with streams.opened(page.file) as file:
+                    self._read_page(file, page, box[-5:], target)
+        return self.chunks_in(box)
+
+    def _read_page(self, file: Any, page: _Page, box: Box, out: Array) -> None:
+        shaped, segment = self.shape[-5:], self._segment
+        counts = tuple(map(ceil_div, shaped, segment))
+        most = _MOST_EXPANSION * most_encoded(math.prod(segment) * self.dtype.itemsize)
+
+        def read(cell: Box) -> None:
+            number = int(np.ravel_multi_index(cell_index(cell, segment), counts))
+            target, own = out[slices(within(cell, box))], folded(cell, segment)
+            if number >= min(len(page.offsets), len(page.counts)):
+                raise ValueError("it lists too few tiles or strips")
+            offset, count = int(page.offsets[number]), int(page.counts[number])
+            if not (offset and count):  # GDAL leaves out what is all nodata
+                target[...] = self.fill
+            elif self._raw is not None:
+                read_raw(file, offset, segment[2:], self._raw, own[2:], target[0, 0])
+            else:
+                data = streams.exactly(file, offset, within_limit(count, most))
+                pixels = page.decode(data, number)[0][slices(own[1:])]
+                if pixels.shape != target.shape[1:]:
+                    raise ValueError(f"tile or strip {number} is too small")
+                target[0] = pixels
+
+        waiting.for_each(read, cells(box, segment), remote=page.file.is_remote)
+
+
+class TiffReader(Rearranged):
+    def __init__(self, inner: Reader, shape: Shape, companions: list[Folder]) -> None:
+        super().__init__(inner, shape)
+        self.companions = companions
+
+    def places(self) -> list[Folder]:
+        return self.inner.places() + self.companions
+
+    def listing(self, stop: threading.Event | None = None) -> Any:
+        return Reader.listing(self)
+
+
+def series_reader(
+    file: Folder, tiff: Any, number: int, companions: list[Folder], fill: float
+) -> TiffReader:
+    series = tiff.series[number]
+    page, shape = series.keyframe, tuple(series.shape)
+    if not series.is_multifile and page.dtype != bool and series.dataoffset is not None:
+        dtype = page.dtype.newbyteorder(tiff.byteorder)
+        return TiffReader(RawReader(file, series.dataoffset, shape, dtype), shape, companions)
+    try:
+        page.decode(None, 0)
+    except (ValueError, NotImplementedError) as error:
+        raise ValueError(f"no library here decodes it: {error}") from error
+    pages = [_page(each, file, tiff) for each in series]
+    cut = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) == len(pages)), None)
+    if cut is None:
+        raise ValueError(f"its {len(pages)} pages do not make up its shape, {shape}")
+    reader = _Segments(file, number, shape[:cut], page, fill)
+    for each in (each for each in pages if each.file == file):
+        if (
+            end := int((each.offsets + each.counts[: len(each.offsets)]).max())
+        ) > reader.entry.size:
+            raise ValueError(f"it is cut short: {reader.entry.size:,} bytes, of at least {end:,}")
+    return TiffReader(reader, shape, companions)

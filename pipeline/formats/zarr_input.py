@@ -1,0 +1,161 @@
+"""Opening Zarr arrays, through zarr-python."""
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any, NoReturn
+
+from pipeline import dtypes
+from pipeline.errors import InvalidValueError, brief, redacted
+from pipeline.formats import ome_zarr
+from pipeline.formats.facts import ATTRIBUTES, Facts
+from pipeline.formats.source import Source
+from pipeline.storage import Folder, metadata
+from pipeline.storage.layout import AXES_ATTRIBUTE, Layout, check_limits
+from pipeline.storage.output import RECORD_ATTRIBUTE
+from pipeline.storage.places import folder_of
+from pipeline.storage.zarr_reader import ZarrReader
+from pipeline.units import Length
+
+_UNDERSTOOD = {"_ARRAY_DIMENSIONS", "_FillValue", AXES_ATTRIBUTE, RECORD_ATTRIBUTE}
+_MOST_LISTED = 200
+
+
+def open_node(folder: Folder) -> Any:
+    """An array or a group."""
+    import zarr
+
+    try:
+        with metadata.quietly():
+            return zarr.open(folder.zarr_store(), mode="r")
+    except Exception as error:
+        raise InvalidValueError(f"Cannot open {folder} as Zarr: {brief(error)}") from error
+
+
+def plain_source(array: Any, folder: Folder | None) -> Source:
+    """With what the array itself says."""
+    if not hasattr(array, "shape"):
+        raise InvalidValueError(f"{folder} is a Zarr group, where an array should be.")
+    dtypes.supported(array.dtype, "The image's dtype")
+    check_codecs(array)
+    layout = layout_of(array)
+    check_limits(layout.chunks, layout.shards, array.dtype, "Save the input with smaller {}.")
+    facts = Facts(
+        f"Zarr v{layout.zarr_format}",
+        layout.codec,
+        names=dimension_names(layout),
+        nodata=layout.nodata,
+        record=layout.attributes.get(RECORD_ATTRIBUTE),
+        extras={ATTRIBUTES: None} if layout.attributes.keys() - _UNDERSTOOD else {},
+    )
+    reader = ZarrReader(array, folder_of(array) or folder)
+    return Source(reader, layout, _with_record(facts, array.shape))
+
+
+def array_source(array: Any, folder: Folder | None) -> Source:
+    """If it is a level of a pyramid, with what that says too."""
+    source = plain_source(array, folder)
+    folder = source.pixels.folder
+    pyramid = folder and ome_zarr.Pyramid.holding(folder.resolved())
+    if not pyramid:
+        return source
+    facts = pyramid.facts(source.facts, source.shape)
+    facts = dataclasses.replace(facts, names=source.facts.names or facts.names)
+    return dataclasses.replace(source, facts=facts)
+
+
+def image_source(pyramid: ome_zarr.Pyramid) -> Source:
+    """The largest level of an OME-Zarr image."""
+    folder = pyramid.level(0)
+    source = plain_source(open_node(folder), folder)
+    facts = pyramid.facts(source.facts, source.shape)
+    record = pyramid.group.others.get(RECORD_ATTRIBUTE)
+    facts = dataclasses.replace(facts, record=record, group=pyramid.group.folder)
+    return dataclasses.replace(source, facts=facts)
+
+
+def _with_record(facts: Facts, shape: tuple[int, ...]) -> Facts:
+    """A plain array of ours has some facts in its record alone."""
+    found: Any = facts.record
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        if tuple(found["input"]["shape"]) == shape:
+            lengths = (Length.parse(found["spacing"].get(letter)) for letter in found["axes"])
+            image = found.get("image", {})
+            return dataclasses.replace(
+                facts,
+                spacing=tuple(each if each and each.value > 0 else None for each in lengths),
+                channels=tuple(map(str, image.get("channels", ()))),
+                alpha=image["alpha"] if isinstance(image.get("alpha"), int) else None,
+                categorical=image.get("categorical") is True,
+            )
+    return facts
+
+
+def array_paths(folder: Folder, depth: int = 4) -> list[str]:
+    """Those of the first arrays in a group. zarr-python would stop at one that it cannot open."""
+
+    def walk(place: Folder, path: str, depth: int) -> Any:
+        for name in place.children():
+            child = place / name
+            v3 = metadata.document(child, "zarr.json") or {}
+            if v3.get("node_type") == "array" or metadata.document(child, ".zarray"):
+                yield path + name
+            elif depth and (v3 or metadata.document(child, ".zgroup")):
+                yield from walk(child, f"{path}{name}/", depth - 1)
+
+    keys: list[str] = list(itertools.islice(walk(folder, "", depth), _MOST_LISTED))
+    return sorted(keys, key=lambda key: (key.count("/"), key))
+
+
+class SeveralImagesError(InvalidValueError):
+    """`members` are all that a user might name."""
+
+    members: tuple[str, ...] = ()
+
+
+def refuse_several(name: object, what: str, members: list[str], how: str = "") -> NoReturn:
+    listed = ", ".join(members[:8]) + (", ..." if len(members) > 8 else "")
+    hint = " Name an array in it."
+    if members:
+        hint = f" It holds {listed}. Name one, as in {how or f'{name}/{members[0]}'}"
+    error = SeveralImagesError(redacted(f"{name} is {what}.{hint}"))
+    error.members = tuple(members)
+    raise error
+
+
+def check_codecs(array: Any) -> None:
+    """Some versions of zarr-python look a numcodecs codec up only when a chunk is read."""
+    import numcodecs
+
+    if array.metadata.zarr_format == 2:
+        return
+    for codec in (*array.filters, array.serializer, *array.compressors):
+        library, _, name = codec.to_dict()["name"].partition(".")
+        if library == "numcodecs":
+            try:
+                numcodecs.get_codec({"id": name, **codec.codec_config})
+            except Exception as error:
+                raise InvalidValueError(
+                    f"The input needs the codec {name}, which cannot be loaded: {brief(error)}"
+                ) from error
+
+
+def layout_of(array: Any) -> Layout:
+    stated = array.metadata
+    v2 = stated.zarr_format == 2
+    return Layout(
+        chunks=tuple(max(length, 1) for length in array.chunks),
+        shards=array.shards,
+        zarr_format=stated.zarr_format,
+        compressors=tuple(c.get_config() if v2 else c.to_dict() for c in array.compressors),
+        separator=stated.dimension_separator if v2 else "/",
+        fill_value=None if array.fill_value is None else array.fill_value.item(),
+        attributes=array.attrs.asdict(),
+        dimension_names=None if v2 else stated.dimension_names,
+    )
+
+
+def dimension_names(layout: Layout) -> tuple[str | None, ...] | None:
+    stated = layout.attributes.get
+    names = layout.dimension_names or stated("_ARRAY_DIMENSIONS") or stated(AXES_ATTRIBUTE)
+    return tuple(names) if isinstance(names, list | tuple) else None

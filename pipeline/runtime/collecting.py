@@ -1,0 +1,196 @@
+"""A job on a plate or a series. Each image is a job of its own, within the unfinished whole."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pipeline import provenance
+from pipeline.errors import PipelineError, StoreError
+from pipeline.formats import ome_zarr_members
+from pipeline.formats.plates import Collection
+from pipeline.plan import Plan
+from pipeline.provenance import Recipe, Record
+from pipeline.runtime import earlier, finishing
+from pipeline.runtime.meter import STAGES
+from pipeline.runtime.report import Report
+from pipeline.runtime.saving import RESUMABLE, OnProgress, Saving, skipped
+from pipeline.storage import Output, metadata
+from pipeline.storage.faults import naming, patiently
+from pipeline.storage.workspaces import RECORD
+
+
+@dataclass(frozen=True, eq=False)
+class Collecting:
+    collection: Collection
+    saving: Callable[[str, Output], Saving]  # of the image at a path
+    output: Output
+    resume: bool
+
+    def plan(self) -> Plan:
+        plan, count = self._jobs[0].plan(), len(self._jobs)
+        note = f"This is the first of the {self.collection.kind}'s {count:,} images."
+        return dataclasses.replace(plan, notes=(*plan.notes, note) if count > 1 else plan.notes)
+
+    def check(self, *, dry_run: bool = False) -> Report | None:
+        if record := self._examine():
+            return skipped(self.output, record, tidy=not dry_run)
+        with self.output.naming():
+            self._unfinished(None)
+        return None
+
+    def run(self, client: Any, on_progress: OnProgress | None) -> Report:
+        if record := self._examine():
+            return skipped(self.output, record)
+        started, plan, output = time.perf_counter(), self.plan(), self.output
+        workspace, first = output.workspace, self._jobs[0].product
+        dtype = first.result.dtype if first.result.dtype != first.result.source.dtype else None
+        members = ome_zarr_members.of_collection(self.collection, first.layout.zarr_format, dtype)
+        with contextlib.ExitStack() as stack:
+            with output.naming():
+                stack.enter_context(workspace.claimed())
+                record = self._begin(plan)
+            try:
+                reports = self._run_each(plan, client, on_progress)
+                finishing.add_members(workspace, members, plan, client)
+                report = self._total(reports, time.perf_counter() - started, members.dropped)
+                record |= {
+                    "finished": provenance.now(),
+                    "clipped": report.clipped,
+                    "nans": report.nans,
+                }
+                root = self.collection.groups[""].documents(first.layout.zarr_format, record)
+                finishing.publish(output, {**self._recipe.files, **members.documents, **root})
+            except BaseException as error:
+                error.__notes__ = [RESUMABLE]
+                raise
+        return report
+
+    @cached_property
+    def _jobs(self) -> list[Saving]:
+        """One whose input has changed since is done anew."""
+        folder = self.output.workspace.array
+        return [
+            self.saving(path, Output(folder / path, (), overwrite=True, kind="ome-zarr"))
+            for path in self.collection.images
+        ]
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        """That of the first image, which stands for all."""
+        recipe = self._jobs[0].recipe
+        stated = {**recipe.stated["output"], "images": len(self._jobs)}
+        return dataclasses.replace(recipe, stated={**recipe.stated, "output": stated})
+
+    def _examine(self) -> Record | None:
+        def is_current() -> bool:
+            for path, job in zip(self.collection.images, self._jobs, strict=True):
+                place = Output(self.output.folder / path, (), overwrite=False, kind="ome-zarr")
+                try:
+                    if not earlier.examine(place, job.recipe, resume=True):
+                        return False
+                except PipelineError:
+                    return False
+            return True
+
+        return earlier.examine(self.output, self._recipe, self.resume, is_current)
+
+    def _unfinished(self, backend: str | None) -> Record | None:
+        output, workspace = self.output, self.output.workspace
+        stated = metadata.document(workspace.folder, RECORD)
+        if stated is None or (output.overwrite and not self.resume):
+            return None
+        record, held = (
+            provenance.read(stated, workspace.folder),
+            metadata.attributes(workspace.array),
+        )
+        if held is not None and earlier.job_of(held) != record["job"]:
+            return None  # the old output, after the swap
+        earlier.check_may_resume(output, self._recipe, record, self.resume, backend)
+        return record
+
+    def _begin(self, plan: Plan) -> Record:
+        output, workspace = self.output, self.output.workspace
+        if output.folder.exists():  # another job may have ended since the last look
+            output.check()
+        if record := self._unfinished(plan.device):
+            workspace.begin()
+            workspace.array.remove(metadata.OPENING)
+            return record
+        record = self._recipe.record(
+            output.folder, plan.device, plan._problem.resources.description
+        )
+        workspace.clear()
+        workspace.begin()
+        patiently(workspace.folder.write, RECORD, json.dumps(record).encode())
+        with naming(StoreError, "write", output.shown):
+            workspace.make_room()
+        return record
+
+    def _run_each(self, plan: Plan, client: Any, on_progress: OnProgress | None) -> list[Report]:
+        """Images as small as the first run side by side."""
+        sizes = [math.prod(job.source.shape) for job in self._jobs]
+        done, total, telling, stopped = (
+            [0] * len(sizes),
+            sum(sizes),
+            threading.Lock(),
+            threading.Event(),
+        )
+        told = 0
+
+        def run(number: int) -> Report:
+            def progress(pixels: int, _: int) -> None:
+                nonlocal told
+                with telling:
+                    if stopped.is_set():
+                        raise KeyboardInterrupt
+                    told, done[number] = told + pixels - done[number], pixels
+                    if on_progress:
+                        on_progress(told, total)
+
+            report = self._jobs[number].run(client, progress)
+            if done[number] < sizes[number]:
+                progress(sizes[number], sizes[number])
+            return report
+
+        width = plan._at_once() if max(sizes) <= sizes[0] else 1
+        if width == 1:
+            return list(map(run, range(len(sizes))))
+        with futures.ThreadPoolExecutor(width, "pipeline-image") as pool:
+            started = [pool.submit(run, number) for number in range(len(sizes))]
+            try:
+                for each in futures.as_completed(started):
+                    each.result()
+            except BaseException:
+                stopped.set()
+                pool.shutdown(cancel_futures=True)
+                raise
+        return [each.result() for each in started]
+
+    def _total(self, reports: list[Report], seconds: float, dropped: list[str]) -> Report:
+        sizes = [math.prod(each.shape) for each in reports]
+        ran = next((each for each in reports if each.workers), reports[0])
+        kinds = [kind for job in self._jobs for kind in job.product.dropped] + dropped
+        return dataclasses.replace(
+            ran,
+            output=str(self.output.shown),
+            shape=reports[0].shape,
+            workers=max(ran.workers, 1),
+            tiles=sum(each.tiles for each in reports),
+            seconds=seconds,
+            clipped=sum(each.clipped for each in reports),
+            nans=sum(each.nans for each in reports),
+            out_of_gpu_memory=any(each.out_of_gpu_memory for each in reports),
+            stage_seconds={s: sum(each.stage_seconds[s] for each in reports) for s in STAGES},
+            resumed=sum(r.resumed * n for r, n in zip(reports, sizes, strict=True))
+            / max(sum(sizes), 1),
+            images=len(reports),
+            dropped=tuple(dict.fromkeys(kinds)),
+        )

@@ -1,0 +1,190 @@
+"""Reading regions of a Zarr array."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import threading
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.dtypes import Array
+from pipeline.errors import ReadError, redacted
+from pipeline.geometry import Box, box_text, cells, folded, slices, within
+from pipeline.regions import Region
+from pipeline.storage import metadata, waiting
+from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
+from pipeline.storage.faults import may_pass, naming, patiently
+from pipeline.storage.folders import Disk, File, Folder
+from pipeline.storage.listing import Listing, Stamp
+from pipeline.storage.places import bucket_of, folder_of
+from pipeline.storage.reader import Reader, head
+
+_SAMPLES = 8  # files that a fingerprint looks at
+
+
+class ChunkReader(Reader):
+    """Of chunk files with the usual codecs. They need no metadata beside them."""
+
+    def __init__(self, files: ChunkFiles) -> None:
+        self.files, self.folder, self.name = files, files.folder, str(files.folder)
+        self.shape, self.dtype, self.chunks = files.shape, files.dtype, files.chunks
+        self.fill = 0 if files.fill is None else files.fill
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        files, spare, gaps = self.files, list[Array](), [] if gaps is None else gaps
+        assert files
+
+        def read(cell: Box) -> int:
+            with naming(ReadError, "read", files.folder, files.key(cell)):
+                target = out[slices(within(cell, box))]
+                return patiently(self._read_file, cell, target, [] if remote else spare, gaps)
+
+        remote = files.folder.is_remote
+        return sum(waiting.for_each(read, cells(box, files.unit), remote=remote))
+
+    def _read_file(self, cell: Box, out: Array, spare: list[Array], gaps: list[Box]) -> int:
+        files, decoded = self.files, 0
+        assert files and files.codecs
+        for part, data in files.encoded(cell, gaps):
+            target = out[slices(within(part, cell))]
+            if data is None:
+                target[...] = self.fill
+                continue
+            decoded += 1
+            if target.shape == files.chunks and target.flags.c_contiguous:
+                files.codecs.decode(data, target)
+                continue
+            if not spare:
+                spare.append(np.empty(files.chunks, files.dtype))
+            files.codecs.decode(data, spare[0])
+            target[...] = spare[0][slices(folded(part, files.chunks))]
+        return decoded
+
+
+class ZarrReader(ChunkReader):
+    """Common layouts are read file by file; zarr-python reads the rest.
+
+    An array whose folder is known travels to the workers as that folder.
+    """
+
+    def __init__(self, array: Any, folder: Folder | None = None) -> None:
+        self.folder = folder = folder or folder_of(array)
+        self._home = folder or bucket_of(array)
+        self.name = str(folder or redacted(str(array.store_path)))
+        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+        self._format, self._given = array.metadata.zarr_format, array
+        if folder and array.ndim:
+            self._given = None
+            with self.naming():
+                current = self._open()  # `array` may be older than its files
+                if (current.shape, current.dtype) != (array.shape, array.dtype):
+                    raise ValueError("it has changed since it was opened")
+                array, self.description = current, self._describe()
+                self.files = ChunkFiles.of(array, folder)
+        self.chunks = tuple(max(length, 1) for length in array.chunks)
+        self.fill = 0 if array.fill_value is None else array.fill_value
+        self.makes_copies = not (self.files and self.files.codecs) or self.files.folder.is_remote
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_array"}
+
+    def places(self) -> list[Folder]:
+        return [self._home] if self._home else []
+
+    def listing(self, stop: threading.Event | None = None) -> Listing | Stamp:
+        files = self.files
+        assert files
+
+        def look() -> Listing:
+            entries = files.folder.entries()
+            wanted = itertools.takewhile(lambda _: not (stop and stop.is_set()), entries)
+            return Listing(files, wanted, stamped=True)
+
+        with self.naming():
+            return patiently(look) if files.folder.can_list else Stamp(())
+
+    def check(self) -> None:
+        """Without this, a lost array reads as its fill."""
+        with self.naming():
+            if self.files and patiently(self._describe) != self.description:
+                raise ValueError("it is not the array that was opened; open it again")
+
+    def fingerprint(self) -> str:
+        self.check()
+        files, digest = self.files, hashlib.sha256()
+        for step in range(_SAMPLES) if files and all(self.shape) else ():
+            assert files
+            corner = ((n - 1) * step // (_SAMPLES - 1) for n in self.shape)
+            key = files.key(tuple(range(start, start + 1) for start in corner))
+            with contextlib.suppress(Exception):  # reading the pixels will report it
+                digest.update(patiently(head, files.folder, key))
+        return digest.hexdigest()
+
+    def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
+        files = self.files
+        if files is None or not isinstance(files.folder, Disk):
+            return False  # asking would take as long as reading
+        laps, present = [folded(lap, self.shape) for lap in cells(box, self.shape)], Region()
+        try:
+            for cell in (cell for lap in laps for cell in files.maybe_stored(lap)):
+                with files.folder.opened(files.key(cell)) as file:
+                    if file and _holds(files, file, cell):
+                        return False
+                    if file:
+                        present.add(cell)
+        except Exception:  # reading the pixels will report it
+            return False
+        if gaps is not None:
+            gaps += [gap for lap in laps for gap in present.missing(lap)]
+        return True
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        files = self.files
+        if files and files.codecs:
+            return super().read(box, out, gaps)
+        self._read_by_zarr(box, out)
+        if files and gaps is not None and isinstance(folder := files.folder, Disk):
+            gaps += [c for c in cells(box, files.unit) if not (folder / files.key(c)).exists()]
+        return self.chunks_in(box)
+
+    def _read_by_zarr(self, box: Box, out: Array) -> None:
+        with naming(ReadError, f"read {box_text(box)} of", self.name):
+            try:
+                out[...] = patiently(lambda: self._array[slices(box)])
+            except Exception as error:  # zarr-python does not say which file it was
+                if self.files and not may_pass(error):
+                    for cell in cells(box, self.files.unit):
+                        with self.naming(self.files.key(cell)):
+                            self._array[slices(cell)]
+                raise
+
+    @cached_property
+    def _array(self) -> Any:
+        return self._open() if self._given is None else self._given
+
+    def _open(self) -> Any:
+        import zarr
+
+        assert self.folder
+        with metadata.quietly():
+            return zarr.open_array(self.folder.zarr_store(), mode="r", zarr_format=self._format)
+
+    def _describe(self) -> str:
+        """A digest of the metadata, less what has no bearing on pixels."""
+        assert self.folder
+        stated = metadata.document(self.folder, ".zarray" if self._format == 2 else "zarr.json")
+        if stated is None:
+            raise ValueError("there is no array")
+        stated.pop("attributes", None)
+        return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
+
+
+def _holds(files: ChunkFiles, file: File, cell: Box) -> bool:
+    if not (files.shards and files.codecs):
+        return True
+    first, last = (files.place(tuple(span[end:] for span in cell)) for end in (0, -1))
+    places = tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))
+    return bool((files.read_index(file)[places] != NO_CHUNK).any())

@@ -1,0 +1,70 @@
+"""A folder as a store for zarr-python to read. Imported late."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
+
+from pipeline.storage.folders import Folder
+
+_MOST_BYTES = 2**36
+
+
+class FolderStore(Store):
+    supports_writes = supports_deletes = False
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(read_only=True)
+        self._folder = folder
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FolderStore) and other._folder == self._folder
+
+    def __str__(self) -> str:
+        return str(self._folder)
+
+    @property
+    def supports_listing(self) -> bool:
+        return self._folder.can_list
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        data = await asyncio.to_thread(self._read, key, byte_range)
+        return None if data is None else prototype.buffer.from_bytes(data)
+
+    def _read(self, key: str, wanted: Any) -> bytes | None:
+        if wanted is None:
+            return self._folder.read(key, _MOST_BYTES)
+        with self._folder.opened(key) as file:
+            if file is None:
+                return None
+            if isinstance(wanted, RangeByteRequest):
+                return file.read(wanted.start, wanted.end - wanted.start)
+            is_offset = isinstance(wanted, OffsetByteRequest)
+            start = wanted.offset if is_offset else max(file.size - wanted.suffix, 0)
+            return file.read(start, file.size - start)
+
+    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> list[Any]:
+        return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
+
+    async def exists(self, key: str) -> bool:
+        return await asyncio.to_thread((self._folder / key).entry) is not None
+
+    async def set(self, key: str, value: Any) -> None:
+        self._check_writable()
+
+    async def delete(self, key: str) -> None:
+        self._check_writable()
+
+    async def list(self) -> AsyncIterator[str]:
+        async for key in self.list_prefix(""):
+            yield key
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        for entry in self._folder.entries():
+            if entry.key.startswith(prefix):
+                yield entry.key
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        for name in (self._folder / prefix).children():
+            yield name

@@ -1,0 +1,121 @@
+"""A folder inside a zip file."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.storage import streams
+from pipeline.storage.folders import Entry, File, Folder, within_limit
+from pipeline.storage.read_only import ReadOnly
+from pipeline.storage.reader import entry_of
+
+_HEADER = struct.Struct("<26xHH")  # the lengths of what lies between it and the data
+_MOST_PACKED_BYTES = 2**31  # of a compressed member, which has to be unpacked whole
+
+
+@dataclass(frozen=True)
+class Zipped(ReadOnly):
+    archive: Folder
+    version: Entry  # of the archive
+    path: str = ""
+
+    @classmethod
+    def of(cls, archive: Folder) -> "Zipped":
+        return cls(archive, entry_of(archive))
+
+    def __str__(self) -> str:
+        return f"{self.archive}/{self.path}".removesuffix("/")
+
+    def __truediv__(self, name: str) -> "Zipped":
+        return dataclasses.replace(self, path=f"{self.path}/{name}".strip("/"))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2] or self.archive.name
+
+    @property
+    def parent(self) -> Folder:
+        above = dataclasses.replace(self, path=self.path.rpartition("/")[0])
+        return above if self.path else self.archive
+
+    @property
+    def is_remote(self) -> bool:
+        return self.archive.is_remote
+
+    def resolved(self) -> "Zipped":
+        return dataclasses.replace(self, archive=self.archive.resolved())
+
+    def link_targets(self) -> Iterator[Folder]:
+        return self.archive.link_targets()
+
+    def exists(self) -> bool:
+        return bool(self.entry() or next(self.entries(), None))
+
+    def entry(self) -> Entry | None:
+        member = self._members[0].get(self.path)
+        when = self.version.modified
+        return Entry(self.name, member.file_size, member.CRC, when) if member else None
+
+    def entries(self) -> Iterator[Entry]:
+        (members, names), start = self._members, f"{self.path}/".lstrip("/")
+        for number in range(bisect.bisect_left(names, start), len(names)):
+            if not names[number].startswith(start):
+                return
+            key, member = names[number][len(start) :], members[names[number]]
+            yield Entry(key, member.file_size, member.CRC, self.version.modified)
+
+    @contextlib.contextmanager
+    def opened(self, key: str) -> Iterator[File | None]:
+        if (member := self._members[0].get((self / key).path)) is None:
+            yield None
+            return
+        with streams.opened(self.archive) as file:
+            if file.size != self.version.size:
+                raise ValueError("the zip file has changed since it was opened")
+            yield _Member(file, member)
+
+    @property
+    def _members(self) -> tuple[dict[str, zipfile.ZipInfo], list[str]]:
+        return _members(self.archive, self.version)
+
+
+@functools.lru_cache(maxsize=8)
+def _members(archive: Folder, version: Entry) -> tuple[dict[str, zipfile.ZipInfo], list[str]]:
+    """Of two with one name, the later counts. A name that leads out of its folder does not."""
+    with streams.streamed(archive) as stream, zipfile.ZipFile(stream) as opened:
+        members = {each.filename.removeprefix("./"): each for each in opened.infolist()}
+    members = {k: each for k, each in members.items() if not {"", ".."} & set(k.split("/"))}
+    return members, sorted(members)
+
+
+class _Member:
+    """zipfile would have all threads take turns at one open file."""
+
+    def __init__(self, file: File, about: zipfile.ZipInfo) -> None:
+        if about.flag_bits & 1 or about.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise ValueError("it is encrypted, or packed by another method than deflate")
+        self._file, self._about, self.size = file, about, about.file_size
+        between = _HEADER.unpack(streams.exactly(file, about.header_offset, _HEADER.size))
+        self._start = about.header_offset + _HEADER.size + sum(between)
+
+    def read(self, offset: int, length: int) -> bytes:
+        length = max(min(length, self.size - offset), 0)
+        if self._about.compress_type or length == self.size:
+            return self._whole[offset : offset + length]
+        return streams.exactly(self._file, self._start + offset, length)
+
+    @functools.cached_property
+    def _whole(self) -> bytes:
+        within_limit(self.size, _MOST_PACKED_BYTES)
+        data = streams.exactly(self._file, self._start, self._about.compress_size)
+        if self._about.compress_type:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self.size + 1)
+        if len(data) != self.size or zlib.crc32(data) != self._about.CRC:
+            raise ValueError("it is damaged: its checksum in the zip file does not match")
+        return data
