@@ -15,13 +15,16 @@ PINNED = $(and $(filter 3.11.%,$(shell $(BIN)/python -V)),$(if $(filter cu12,$(G
 INSTALL = $(BIN)/python -m pip install --quiet $(if $(PINNED),--constraint constraints.txt)
 comma := ,
 
-.PHONY: demo test lint constraints
+.PHONY: demo test test-slow lint constraints
 
 demo: $(VENV)/.installed-run-$(GPU)
 	$(BIN)/pipeline demo
 
 test: $(VENV)/.installed-dev-$(TEST_GPU)
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 -m 'not slow'
+
+test-slow: $(VENV)/.installed-dev-$(TEST_GPU)
+	$(BIN)/python -m pytest --numprocesses 2 -m slow
 
 lint: $(VENV)/.installed-dev-$(TEST_GPU)
 	$(BIN)/ruff check .

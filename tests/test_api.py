@@ -194,7 +194,7 @@ ZEROS = np.zeros((8, 8))
     ("call", "builtin", "says"),
     [
         (lambda: pl.open("no/such.zarr"), FileNotFoundError, "does not exist"),
-        (lambda: pl.open(__file__), ValueError, "not a Zarr array"),
+        (lambda: pl.open(__file__), ValueError, "not an image"),
         (lambda: pl.open(ZEROS.astype(complex)), TypeError, "complex128"),
         (lambda: pl.open(ZEROS.astype(bool)), TypeError, "bool"),
         (lambda: pl.open(np.array(["a"])), TypeError, "not supported"),

@@ -1,5 +1,6 @@
 """The disk cache of compiled CPU loops."""
 
+import pytest
 from processes import python
 
 SCRIPT = """
@@ -13,6 +14,7 @@ print("loaded", sum(loops.affine.stats.cache_hits.values()))
 RIGHT = "[[1, 1, 1, 2], [3, 2, 2, 9]]"
 
 
+@pytest.mark.slow
 def test_a_second_run_loads_and_a_torn_file_is_compiled_again(tmp_path):
     def run():
         return python("-c", SCRIPT, NUMBA_CACHE_DIR=str(tmp_path)).stdout.splitlines()
@@ -25,6 +27,7 @@ def test_a_second_run_loads_and_a_torn_file_is_compiled_again(tmp_path):
     assert run() == [RIGHT, "loaded 0"]
 
 
+@pytest.mark.slow
 def test_it_works_with_no_room_and_with_no_folder(tmp_path):
     no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))"
     no_folder = "import numba.core.caching as c; c.CacheImpl._locator_classes = []"

@@ -78,6 +78,7 @@ def scheduler(host, *more, **options):
     return dask("scheduler", "--scheduler-file", "s.json", *where, *more, **options)
 
 
+@pytest.mark.slow
 def test_a_job_across_two_networks_with_tls(two_networks, tls):
     (here, host), _ = two_networks
     with contextlib.ExitStack() as stack:
@@ -156,6 +157,7 @@ def mpirun():
     )
 
 
+@pytest.mark.slow
 def test_a_job_under_mpirun(mpirun, tls):
     done = mpirun(4, *RUN, *tls)
     assert done.returncode == 0, done.stderr
@@ -171,6 +173,7 @@ def test_a_refusal_under_mpirun_is_said_once_and_ends_every_rank(mpirun):
 
 
 @pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.slow
 def test_the_slurm_script_with_a_stand_in_for_srun(secure, request, tmp_path):
     """`srun` here starts its command once, on this machine. With no GPU, workers use the CPU."""
     pytest.importorskip("dask_cuda", reason="needs the cu12 or cu13 extra")

@@ -35,6 +35,7 @@ def source(tmp_path):
     return store(tmp_path / "in.zarr", IMAGE, chunks=(10, 10))
 
 
+@pytest.mark.slow
 def test_a_few_seeded_rounds_of_every_fault_on_a_real_cluster():
     done = python(ROOT / "tests/fault_rounds.py", 0, 6)
     assert done.returncode == 0, done.stderr

@@ -1,10 +1,13 @@
 """The plan's memory against the peak of a real process."""
 
+import itertools
 import json
 import sys
+import zlib
 
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from processes import python
 
@@ -20,7 +23,7 @@ source, output, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 small = zarr.create_array(output + ".in", data=np.ones((32, 64, 64), "uint16"), chunks=(16, 32, 32))
 pl.open(small).gaussian(2).save(output, tile=16, route="overlap", device=options["device"])
 image = pl.open(source).gaussian(2)
-plan = image.plan(**options)
+plan = image.plan(output, **options)
 pathlib.Path("/proc/self/clear_refs").write_text("5")
 before = kilobytes("VmRSS")
 image.save(output, overwrite=True, **options)
@@ -38,8 +41,8 @@ def volume(path, shape, chunks, **layout):
     return path
 
 
-def measured(source, **options):
-    result = python("-c", SCRIPT, source, source.with_suffix(".out.zarr"), json.dumps(options))
+def measured(source, suffix=".out.zarr", **options):
+    result = python("-c", SCRIPT, source, source.with_suffix(suffix), json.dumps(options))
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -65,12 +68,14 @@ def test_the_peak_is_within_the_plan_and_not_far_below(device, chunks, route, tm
     ],
     ids=["a hungry encoder", "Fortran order", "the index first"],
 )
+@pytest.mark.slow
 def test_codecs_count_too(layout, options, tmp_path):
     source = volume(tmp_path / "in.zarr", (128, 512, 512), (32, 256, 256), **layout)
     plan, peak, *_ = measured(source, device="cpu", memory="200MB", **options)
     assert plan / 4 < peak <= plan <= 200e6
 
 
+@pytest.mark.slow
 def test_ten_times_the_image_takes_no_more(tmp_path):
     peaks = [
         measured(
@@ -82,3 +87,16 @@ def test_ten_times_the_image_takes_no_more(tmp_path):
     ]
     assert peaks[1] <= 60e6
     assert peaks[1] < peaks[0] + 15e6  # the heap's slack; a tenth of the image is 52 MB
+
+
+@pytest.mark.parametrize("suffix", [".out.tif", ".ome.zarr"])
+@pytest.mark.slow
+def test_a_tiled_tiff_of_four_times_the_memory(device, suffix, tmp_path):
+    tile = np.random.default_rng(0).integers(0, 50, (256, 256), "uint16")
+    stated = {"shape": (44 * 256, 44 * 256), "dtype": "uint16", "tile": tile.shape}
+    stated |= {"compression": "zlib", "extratags": [(42113, 2, 0, "0", True)]}  # nodata
+    tiles = itertools.repeat(zlib.compress(tile), 44 * 44)
+    tifffile.imwrite(tmp_path / "in.tif", tiles, **stated)
+    options = {"codec": "zstd:1", "chunks": 512, "memory": "60MB"}
+    plan, peak, *_ = measured(tmp_path / "in.tif", suffix, device=device, **options)
+    assert plan <= 60e6 and peak <= 60e6

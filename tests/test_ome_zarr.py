@@ -73,7 +73,7 @@ def test_old_versions(version, tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    ("axes", "shape"), [("zyx", (21, 601, 1027)), ("yxc", (531, 70, 3)), ("xy", (515, 9))]
+    ("axes", "shape"), [("zyx", (21, 101, 2059)), ("yxc", (531, 70, 3)), ("xy", (515, 9))]
 )
 @pytest.mark.parametrize("layout", [{}, {"chunks": 37, "shards": 74}])
 def test_a_ramp_shows_that_each_level_lies_where_it_says(axes, shape, layout, out):
@@ -96,7 +96,7 @@ def test_a_ramp_shows_that_each_level_lies_where_it_says(axes, shape, layout, ou
         expected = ramp(level.dims, level.data.shape, level.scale, level.translation)
         np.testing.assert_allclose(level.data, expected, atol=0.01)
     if axes == "zyx":  # z is halved only once it is as fine as the others
-        assert [level.scale["z"] for level in found] == [1, 1, 1, 2]
+        assert [level.scale["z"] for level in found] == [1, 1, 1, 2, 4]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "uint64", "float16"])
@@ -120,6 +120,15 @@ def test_levels_of_labels_hold_no_new_values(tmp_path, out):
     pl.open(source / "labels/cells").median(3).save(out)
     assert_same_bits(load(out / "1"), load(out / "0")[..., ::2, ::2])
     assert validated(out, "ImageLabel") and levels(out)[1].translation["x"] == 0
+
+
+@pytest.mark.parametrize("shorter", ["", "labels/cells"])
+def test_an_image_and_its_labels_get_as_many_levels(shorter, tmp_path, out):
+    source = ome_zarr(tmp_path / "in.zarr", CELLS, "czyx", levels=3, labels=LABELS)
+    shutil.rmtree(source / shorter / "s1")
+    pl.open(source).save(out)
+    assert validated(out) and len(levels(out)) == len(levels(out / "labels/cells")) == 3
+    assert set(load(out / "labels/cells/2").flat) <= {1, *LABELS.flat}
 
 
 def test_factors_other_than_two_are_kept():

@@ -138,7 +138,7 @@ def another(source):
         (with_a_chunk_less, {}, "input has changed"),
         (another, {}, "its input was .*in.zarr"),
         (lambda s: blur(store(s.with_name("b.zarr"), IMAGE[1:])), {}, "another shape"),
-        (lambda s: blur(IMAGE), {}, "only an input that is the path"),
+        (lambda s: blur(IMAGE), {}, "only an input that is a path"),
     ],
 )
 def test_another_job_is_refused_and_the_difference_named(source, out, work, image, options, says):

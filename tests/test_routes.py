@@ -31,8 +31,8 @@ def cut_finely(monkeypatch, rng):
         "_GPU_PART",
         "_CPU_PART",
         "_GRAIN",
-        "_STORE_PIECE",
-        "_STACKED_PIECE",
+        "_CPU_PIECE",
+        "_GPU_PIECE",
         "_MEMORY_PIECE",
     ):
         monkeypatch.setattr(sizing, name, int(rng.choice([100, 600, 4000])))

@@ -11,17 +11,20 @@ import threading
 import uuid
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import generate
 import pytest
+import tifffile
 import zarr
 from generate import load, stopped, store
+from images import plate, validated
 from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
 from pipeline.errors import redacted
-from pipeline.storage import claims, faults
+from pipeline.storage import buckets, claims, faults
 
 s3fs = pytest.importorskip("s3fs")
 pytest.importorskip("moto")
@@ -197,3 +200,60 @@ def test_so_are_those_of_a_url_that_was_taken_for_a_path(cli):
         assert status == 2 and "host/file" in error and "hunter" not in error
     with pytest.raises(FileNotFoundError, match=r"file s3:/host/file\.csv does not exist"):
         pl.open(IMAGE).convolve(f"{url}.csv")
+
+
+@pytest.mark.parametrize("kind", [buckets.S3Bucket, buckets.Bucket])
+def test_a_plate_with_pyramids_does_not_open_until_it_is_resumed(
+    cli, s3, bucket, kind, monkeypatch, tmp_path
+):
+    """`Bucket` alone is what Google's and Azure's stores get."""
+    monkeypatch.setattr(buckets, "S3Bucket", kind)
+    s3.put(
+        str(plate(tmp_path / "p.zarr", {"A/1/0": IMAGE, "A/2/0": IMAGE[::-1]})),
+        f"{bucket}/p.zarr",
+        True,
+    )
+    image, out = pl.open(f"{bucket}/p.zarr").uniform(3), f"{bucket}/out.ome.zarr"
+    stopped(image, out, 0.7, tile=16)
+    with pytest.raises((FileNotFoundError, zarr.errors.NodeNotFoundError)):
+        zarr.open(out, mode="r")
+    assert 0 < image.save(out, resume=True).resumed <= 1
+    assert_same_bits(load(f"{out}/A/1/0/0"), pl.apply(IMAGE, "uniform:size=3"))
+    assert validated(out, "HCS") and cli("verify", out)[0] == 0
+    assert not [key for key in s3.find(bucket) if ".partial" in key]
+    pl.open(IMAGE).save(out, overwrite=True)
+    assert len(s3.find(out)) == 3
+
+
+def test_a_tiff_from_and_to_a_bucket(cli, s3, bucket):
+    tifffile.imwrite("in.tif", IMAGE, tile=(16, 16), compression="lzw")
+    s3.put("in.tif", f"{bucket}/planes/in.tif")
+    image, out = pl.open(f"{bucket}/planes/in.tif").uniform(3), f"{bucket}/out.tif"
+    stopped(image, out, 0.5, chunks=16, tile=16)
+    assert not s3.exists(out)
+    assert image.save(out, chunks=16, resume=True).resumed >= 0.5
+    s3.get(out, "out.tif")
+    assert_same_bits(tifffile.imread("out.tif"), pl.apply(IMAGE, "uniform:size=3"))
+    assert names(s3, bucket) == {"in.zarr", "planes", "out.tif"} and cli("verify", out)[0] == 0
+    with pytest.raises(FileExistsError):
+        image.save(out)
+    assert_same_bits(pl.open(f"{bucket}/planes").compute(), IMAGE[None])
+
+
+def test_each_side_has_its_own_options(cli, bucket, monkeypatch):
+    endpoint = f"endpoint_url={os.environ['AWS_ENDPOINT_URL']}"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    words = [f"{bucket}/in.zarr", f"{bucket}/out.zarr", "--input-option", endpoint]
+    words += [
+        "--output-option",
+        endpoint,
+        "--output-option",
+        "secret=hunter2",
+        "--output-option=key=k",
+    ]
+    assert cli("run", *words, "--cluster=none")[0] == 0
+    options = dict([endpoint.split("=")])
+    assert_same_bits(pl.open(words[1], storage_options=options).compute(), IMAGE)
+    monkeypatch.setattr("pipeline.runtime.execute.run", mock.Mock(side_effect=KeyboardInterrupt))
+    error = cli("run", *words, "--cluster=none", "--overwrite")[2]
+    assert endpoint in error and "hunter" not in error

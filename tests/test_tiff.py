@@ -160,18 +160,15 @@ def test_names_stay_text(cli):
 
 
 def two_files(folder, second):
-    planes = "".join(
-        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{name}">u{z}</UUID></TiffData>'
-        for z, name in enumerate(["a.ome.tif", second])
-    )
-    sizes = (
-        'SizeX="50" SizeY="37" SizeZ="2" SizeC="1" SizeT="1" Type="uint16" DimensionOrder="XYZCT"'
-    )
+    names = ["a.ome.tif", second]
+    plane = '<TiffData FirstZ="{0}" IFD="0"><UUID FileName="{1}">u{0}</UUID></TiffData>'
+    pixels = '<Pixels SizeX="50" SizeY="37" SizeZ="2" SizeC="1" SizeT="1" DimensionOrder="XYZCT">'
+    pixels += "".join(plane.format(*each) for each in enumerate(names))
     folder.mkdir()
-    for z, name in enumerate(["a.ome.tif", second]):
-        xml = f'<?xml version="1.0"?><OME UUID="u{z}"><Image><Pixels {sizes}>{planes}</Pixels></Image></OME>'
+    for z, name in enumerate(names):
+        xml = f'<?xml version="1.0"?><OME UUID="u{z}"><Image>{pixels}</Pixels></Image></OME>'
         tifffile.imwrite(folder / name, STACK[z, 0], description=xml, metadata=None)
-    return folder / "a.ome.tif"
+    return folder / names[0]
 
 
 def test_an_ome_tiff_in_several_files(tmp_path):

@@ -1,10 +1,11 @@
 """What an OME-Zarr store holds beside its images, on its way to an output: labels, tables, XML."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from pipeline.axes import SPACE, letter_of
 from pipeline.dtypes import DType
@@ -12,12 +13,22 @@ from pipeline.formats import ome_xml, ome_zarr, zarr_input
 from pipeline.formats.ome_zarr import Document, Group, Pyramid
 from pipeline.formats.plates import Collection
 from pipeline.formats.product import Copy, new_files
-from pipeline.formats.pyramids import Derivation
+from pipeline.formats.pyramids import Derivation, Level, halvings
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, Layout, metadata, output_layout
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.layout import fitted
+from pipeline.storage.zarr_reader import ChunkReader
 
 _XML = "METADATA.ome.xml"
 _TYPES = {"t": "time", "c": "channel", **dict.fromkeys(SPACE, "space")}
+
+
+class _Array(NamedTuple):
+    path: str
+    source: Source | None  # with none, it is made from the one before
+    level: Level
+    layout: Layout
 
 
 @dataclass
@@ -25,13 +36,16 @@ class Members:
     zarr_format: Literal[2, 3]
     documents: dict[str, bytes] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
-    _arrays: dict[str, tuple[Source, Layout]] = field(default_factory=dict)  # encoded anew
+    _arrays: list[_Array] = field(default_factory=list)
     _trees: dict[str, Folder] = field(default_factory=dict)  # copied file by file
 
     def derivations(self, folder: Folder) -> Iterator[Derivation]:
-        for path, (source, layout) in self._arrays.items():
-            files = new_files(folder / path, source.shape, source.dtype, layout)
-            yield Derivation(source.pixels, files, (1,) * len(source.shape))
+        before: list[ChunkFiles] = []
+        for path, source, (shape, factors), layout in self._arrays:
+            reader = source.pixels if source else ChunkReader(before.pop())
+            files = new_files(folder / path, shape, reader.dtype, layout)
+            before = [files]
+            yield Derivation(reader, files, factors)
 
     def copies(self) -> Iterator[Copy]:
         for path, folder in self._trees.items():
@@ -54,33 +68,39 @@ class Members:
             if stated := Group.at(folder):
                 self.documents |= metadata.below("OME", stated.documents(self.zarr_format))
 
-    def add_labels(self, name: str, pyramid: Pyramid) -> None:
-        ndim = len(pyramid.shapes[0])
+    def add_labels(self, name: str, pyramid: Pyramid, count: int) -> None:
+        """They have to have `count` levels, as their image does."""
+        shapes, ndim = pyramid.shapes, len(pyramid.shapes[0])
         axes = [_with_type(axis, number) for number, axis in enumerate(pyramid.axes(ndim))]
-        datasets = []
-        for number, shape in enumerate(pyramid.shapes):
-            folder, path = pyramid.level(number), f"labels/{name}/{number}"
-            source = zarr_input.plain_source(zarr_input.open_node(folder), folder)
-            layout = output_layout(
-                source.layout, shape, "", source.dtype, zarr_format=self.zarr_format
+        datasets, names = [], tuple(axis["name"] for axis in axes)
+        for number in range(count):
+            if number < len(shapes):
+                folder, level = pyramid.level(number), Level(shapes[number], (1,) * ndim)
+                source = zarr_input.plain_source(zarr_input.open_node(folder), folder)
+                layout = output_layout(
+                    source.layout, level.shape, "", source.dtype, zarr_format=self.zarr_format
+                )
+                layout = dataclasses.replace(
+                    layout, separator="/", dimension_names=names, attributes={}
+                )
+                ratios = np.exp2(np.log2(np.divide(shapes[0], level.shape)).round()).tolist()
+                scale = pyramid.transformation("scale", ndim, number) or ratios
+                shift = pyramid.transformation("translation", ndim, number)
+            else:
+                sizes = [s * (a.get("type") == "space") for s, a in zip(scale, axes, strict=True)]
+                level = next(halvings(level.shape, sizes))
+                scale, layout = (
+                    np.multiply(scale, level.factors).tolist(),
+                    fitted(layout, level.shape),
+                )
+            path = f"labels/{name}/{number}"
+            self._arrays.append(
+                _Array(path, source if number < len(shapes) else None, level, layout)
             )
-            names = tuple(axis["name"] for axis in axes)
-            layout = dataclasses.replace(
-                layout, separator="/", dimension_names=names, attributes={}
-            )
-            self._arrays[path] = source, layout
             self.documents |= metadata.below(
-                path, metadata.new_array(shape, source.dtype, layout)[1]
+                path, metadata.new_array(level.shape, source.dtype, layout)[1]
             )
-            ratios = [
-                2.0 ** round(math.log2(n / m))
-                for n, m in zip(pyramid.shapes[0], shape, strict=True)
-            ]
-            steps = {
-                kind: pyramid.transformation(kind, ndim, number)
-                for kind in ("scale", "translation")
-            }
-            steps["scale"] = steps["scale"] or ratios
+            steps = {"scale": scale, "translation": shift}
             stated = [{"type": kind, kind: each} for kind, each in steps.items() if each]
             datasets.append({"path": str(number), "coordinateTransformations": stated})
         own = {"name": name, **pyramid.stated, "axes": axes, "datasets": datasets}
@@ -97,11 +117,17 @@ def _with_type(axis: Document, number: int) -> Document:
     return axis | {"name": name} | ({"type": kind} if kind else {})
 
 
-def of_image(pyramid: Pyramid, zarr_format: Literal[2, 3], dtype: DType) -> Members:
-    members, labels = Members(zarr_format), pyramid.labels()
+def of_image(
+    pyramid: Pyramid,
+    labels: Mapping[str, Pyramid],
+    levels: int,
+    zarr_format: Literal[2, 3],
+    dtype: DType,
+) -> Members:
+    members = Members(zarr_format)
     members.add_others("", pyramid.group, pyramid.other_members(), dtype)
     for name, each in labels.items():
-        members.add_labels(name, each)
+        members.add_labels(name, each, levels)
     if labels and (group := Group.at(pyramid.group.folder / "labels")):
         own = group.documents(zarr_format, labels=list(labels))
         members.documents |= metadata.below("labels", own)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -67,9 +68,11 @@ class OmeZarr(ZarrArray):
         names = tuple(self._axis(axis)["name"] for axis in range(len(result.axes)))
         self.layout = dataclasses.replace(layout, separator="/", dimension_names=names)
         self.format = f"OME-Zarr 0.{layout.zarr_format + 2}"
-        self._members = self._given and ome_zarr_members.of_image(
-            self._given, layout.zarr_format, result.dtype
-        )
+        self._labels, self._members = self._given.labels() if self._given else {}, None
+        if self._given:
+            self._members = ome_zarr_members.of_image(
+                self._given, self._labels, 1 + len(self._levels), layout.zarr_format, result.dtype
+            )
         self.keeps = frozenset(
             {kinds.SPACING, kinds.INTERVAL, kinds.CHANNELS, kinds.COLOURS, kinds.NODATA}
             | {kinds.LEVELS, kinds.ATTRIBUTES, ome_zarr.PYRAMID, ome_zarr.POSITION, ome_zarr.LABELS}
@@ -78,15 +81,23 @@ class OmeZarr(ZarrArray):
 
     @cached_property
     def _levels(self) -> list[pyramids.Level]:
-        """The smaller ones: as many as an OME-Zarr input has, for its labels to go with them."""
-        shape, spacing = self.stored()[0], self.result.spacing
-        if self._given:
-            shapes = [tuple(each[axis] for axis in self._axes) for each in self._given.shapes]
-            return list(pyramids.like(shapes or [shape], [a in SPACE for a in self._letters]))
-        known = {letter: length.to(0) for letter, length in spacing.items()}
+        """The smaller ones: those of an OME-Zarr input, and at least as many as its labels have."""
+        shape, given = self.stored()[0], self._given
+        known = {letter: length.to(0) for letter, length in self.result.spacing.items()}
         usual = min(known.values(), default=1.0)
         sizes = [known.get(a, usual) if a in SPACE else None for a in self._letters]
-        return list(pyramids.planned(shape, sizes)) if all(shape) else []
+        if not (given and all(shape)):
+            return list(pyramids.planned(shape, sizes)) if all(shape) else []
+        shapes = [tuple(each[axis] for axis in self._axes) for each in given.shapes]
+        levels = list(pyramids.like(shapes or [shape], [a in SPACE for a in self._letters]))
+        shape = levels[-1].shape if levels else shape
+        for _, factors in levels:
+            sizes = [size and size * factor for size, factor in zip(sizes, factors, strict=True)]
+        wanted = max((len(each.shapes) - 1 for each in self._labels.values()), default=0)
+        return [
+            *levels,
+            *itertools.islice(pyramids.halvings(shape, sizes), max(wanted - len(levels), 0)),
+        ]
 
     def _level_layout(self, shape: Shape) -> Layout:
         return fitted(self.stored()[1], shape)

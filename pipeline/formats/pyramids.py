@@ -24,20 +24,26 @@ class Level(NamedTuple):
     factors: Shape  # from the level before
 
 
-def planned(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
-    """Halves the finest axes each time. `sizes` are those of a pixel, or None off space.
+def halvings(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
+    """Of the finest axes each time, without end. `sizes` are those of a pixel, or None off space.
 
     An odd last pixel is left out, so that every pixel of a level stands for as many.
     """
     while True:
         long = {a: size for a, size in enumerate(sizes) if size and shape[a] > 1}
-        if max((shape[axis] for axis in long), default=0) <= _SMALL_ENOUGH:
-            return
-        limit = _AS_FINE * min(long.values())
+        limit = _AS_FINE * min(long.values(), default=0)
         factors = tuple(1 + (long.get(axis, math.inf) < limit) for axis in range(len(shape)))
         shape = tuple(n // factor for n, factor in zip(shape, factors, strict=True))
         sizes = [size and size * factor for size, factor in zip(sizes, factors, strict=True)]
         yield Level(shape, factors)
+
+
+def planned(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
+    for level in halvings(shape, sizes):
+        if max(n for n, size in zip(shape, sizes, strict=True) if size) <= _SMALL_ENOUGH:
+            return
+        shape = level.shape
+        yield level
 
 
 def like(shapes: Sequence[Shape], is_space: Sequence[bool]) -> Iterator[Level]:

@@ -11,7 +11,7 @@ from pipeline.plan.model import Problem, Route, Setting, Tiling
 
 # Sizes in pixels, or in bytes for pieces. Larger ones gain nothing on an H100 with 16 cores.
 _GPU_PART, _NVCOMP_PART, _CPU_PART, _GRAIN = 2**27, 2**28, 2**25, 2**21
-_STORE_PIECE, _MEMORY_PIECE = {"cpu": 2**23, "gpu": 2**25}, 2**24
+_CPU_PIECE, _GPU_PIECE, _MEMORY_PIECE = 2**23, 2**25, 2**24
 LARGE_CHUNK = 2**21  # bytes
 _SLAB_BYTES = 2**27
 _HALOS_IN_A_SLAB, _HALOS_IN_A_PART, _HALOS_IN_A_GRAIN = 2, 4, 8
@@ -65,14 +65,14 @@ def _settings(problem: Problem, tiling: Tiling, route: Route) -> Iterator[list[S
         return tuple(map(min, grown(least, within, size), within))
 
     def piece(unit: Shape | None, within: Shape, itemsize: int) -> Shape:
-        size = _STORE_PIECE[resources.device] if unit else _MEMORY_PIECE
+        size = (_GPU_PIECE if on_gpu else _CPU_PIECE) if unit else _MEMORY_PIECE
         size = min(size, resources.memory // (16 * cores))
         if not (unit and on_gpu and math.prod(unit) * itemsize >= LARGE_CHUNK):
             return grown(unit or ones, within, size // itemsize)
         # A row of them goes to the GPU in one copy.
         counts = [length // step for length, step in zip(within, unit, strict=True)]
         axis = max(reversed(range(len(unit))), key=counts.__getitem__)
-        size = min(_STORE_PIECE["gpu"], resources.memory // (4 * cores))
+        size = min(_GPU_PIECE, resources.memory // (4 * cores))
         count = max(min(size // (math.prod(unit) * itemsize), counts[axis]), 1)
         return (*unit[:axis], count * unit[axis], *unit[axis + 1 :])
 

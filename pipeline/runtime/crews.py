@@ -135,7 +135,7 @@ class Cluster:
         key = (f"{label}-{self._job}", next(self._numbers))
         # An image in this process's memory has no other way to the workers.
         with _quiet, dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
-            return self._client.submit(function, *needs, key=key, workers=[worker])
+            return submit(self._client, function, *needs, key=key, workers=[worker])
 
     def fetch(self, task: Any) -> futures.Future[Any]:
         """It cannot be cancelled: Dask shares one request among all who fetch, and they would all
@@ -191,6 +191,15 @@ def stop_on_workers(client: Any, job: str) -> None:
 
     with contextlib.suppress(Exception):  # the cluster may be what failed
         client.sync(ask, callback_timeout=_TO_STOP)
+
+
+def submit(client: Any, *arguments: Any, **options: Any) -> Any:
+    try:
+        return client.submit(*arguments, **options)
+    except Exception:
+        if client.status != "running":
+            raise ClusterError(_NO_SCHEDULER) from None
+        raise
 
 
 def result(client: Any, task: Any) -> Any:

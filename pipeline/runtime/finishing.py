@@ -75,7 +75,7 @@ def _derive(
     running: deque[Any] = deque()
     try:
         for box in boxes:
-            running.append(client.submit(task, box, key=(name, next(numbers)), **where))
+            running.append(crews.submit(client, task, box, key=(name, next(numbers)), **where))
             if len(running) > _TASKS_FOR_A_WORKER * resources.workers:
                 crews.result(client, running.popleft())
         while running:

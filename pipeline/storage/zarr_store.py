@@ -6,6 +6,7 @@ from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
+from pipeline.storage.faults import patiently
 from pipeline.storage.folders import Folder
 
 _MOST_BYTES = 2**36
@@ -29,7 +30,7 @@ class FolderStore(Store):
         return self._folder.can_list
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        data = await asyncio.to_thread(self._read, key, byte_range)
+        data = await asyncio.to_thread(patiently, self._read, key, byte_range)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     def _read(self, key: str, wanted: Any) -> bytes | None:
