@@ -1,5 +1,7 @@
 """Holes on every back end, against the rules as the reference writes them out."""
 
+import json
+
 import dask.array as da
 import generate
 import numpy as np
@@ -186,3 +188,18 @@ def test_on_a_cluster_and_verified(client, cli):
     lazy.median(3).gaussian(1, mode="wrap").save("out.zarr", tile=20, route="overlap")
     assert_right(load("out.zarr"), image, steps, "yx", valid, -9999)
     assert cli("verify", "out.zarr")[0] == 0
+
+
+def test_a_job_whose_record_knows_no_holes_goes_on_without(tmp_path, out):
+    values = holed((40, 50))
+    source = tmp_path / "in.zarr"
+    array = xr.DataArray(values, dims=("y", "x"), attrs={"_FillValue": -9999})
+    array.to_dataset(name="v").to_zarr(source, zarr_format=2, encoding={"v": {"chunks": (10, 10)}})
+    options = {"tile": 1, "device": "cpu"}
+    generate.stopped(pl.open(source / "v", nodata="none").uniform(3), out, 0.5, **options)
+    record = tmp_path / ".out.zarr.partial/record.json"
+    stated = json.loads(record.read_text())
+    del stated["nodata"], stated["image"]
+    record.write_text(json.dumps(stated))
+    assert pl.open(source / "v").uniform(3).save(out, resume=True, **options).resumed >= 0.5
+    assert_same_bits(generate.load(out), pl.apply(values, "uniform:size=3", device="cpu"))
