@@ -191,7 +191,7 @@ def test_on_a_cluster_and_verified(client, cli):
 
 
 def test_a_job_whose_record_knows_no_holes_goes_on_without(tmp_path, out):
-    values = holed((40, 50))
+    values = np.asarray(holed((40, 50))[0])
     source = tmp_path / "in.zarr"
     array = xr.DataArray(values, dims=("y", "x"), attrs={"_FillValue": -9999})
     array.to_dataset(name="v").to_zarr(source, zarr_format=2, encoding={"v": {"chunks": (10, 10)}})
