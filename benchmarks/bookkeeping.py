@@ -22,7 +22,6 @@ import pipeline as pl
 from pipeline.backends import Counts
 from pipeline.runtime.ledger import Ledger, input_listing
 from pipeline.runtime.work import Receipt
-from pipeline.stages import Chain
 from pipeline.storage import Disk, listing
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.workspaces import Workspace
@@ -51,7 +50,7 @@ def main(folder: Path) -> None:
     layout = {"shape": (SIDE,) * 3, "chunks": (1, 1, 1), "dtype": "uint8", "compressors": None}
     array = zarr.create_array(folder / "in.zarr", **layout)
     image, workspace = pl.open(array).uniform(3), Workspace.of(Disk(folder / "out.zarr"))
-    chain, source = Chain(image._stages(), image.shape, image.dtype), image._input()
+    chain, source = image._filtering.chain(), image._filtering.origin
     with workspace.claimed():
         workspace.begin()
         for each in (folder / "in.zarr", Path(str(workspace.array))):

@@ -138,7 +138,9 @@ def stand_ins(count: int) -> Iterator[Client]:
 
 def planned(names: tuple[str, ...], route: Any) -> pl.Plan:
     resources = Resources("gpu", "stand-in", names, 16, 64 * 10**9, 64 * 10**9)
-    problem = Problem(Chain(IMAGE._stages(), SHAPE, IMAGE.dtype), resources, CHUNKS, CHUNKS, CHUNKS)
+    problem = Problem(
+        Chain(IMAGE._filtering.stages(), SHAPE, IMAGE.dtype), resources, CHUNKS, CHUNKS, CHUNKS
+    )
     return make_plan(problem, axes="zyx", steps=[], route=route)
 
 
@@ -146,9 +148,9 @@ def job(client: Client, route: str) -> tuple[float, pl.Plan]:
     names, done = tuple(client.nthreads()), []
     started = time.perf_counter()
     plan = planned(names, route)
-    work = StandIn.of(plan, IMAGE._input().reader)
+    work = StandIn.of(plan, IMAGE._filtering.origin.reader)
     crew = crews.Cluster(client, names, work.job, admit=print)
-    Sweep(IMAGE._input(), plan, work, crew, done.append).run()
+    Sweep(IMAGE._filtering.origin, plan, work, crew, done.append).run()
     assert sum(math.prod(shape_of(receipt.box)) for receipt in done) == math.prod(SHAPE)
     return time.perf_counter() - started, plan
 

@@ -4,7 +4,20 @@ from pipeline._version import __version__
 from pipeline.api import apply, cluster, open
 from pipeline.errors import PipelineError
 from pipeline.image import Image
+from pipeline.job_files import read_job
 from pipeline.plan import Plan
 from pipeline.runtime.report import Report
+from pipeline.views.preview import Preview
 
-__all__ = ["Image", "PipelineError", "Plan", "Report", "__version__", "apply", "cluster", "open"]
+__all__ = [
+    "Image",
+    "PipelineError",
+    "Plan",
+    "Preview",
+    "Report",
+    "__version__",
+    "apply",
+    "cluster",
+    "open",
+    "read_job",
+]

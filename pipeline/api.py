@@ -10,18 +10,20 @@ from pipeline import values
 from pipeline.backends import filter_block
 from pipeline.dtypes import is_cupy
 from pipeline.errors import DeviceMemoryError, InvalidTypeError
+from pipeline.filtering import Filtering, How
 from pipeline.filters import StepLike, parse_steps
 from pipeline.formats import is_dask, is_xarray, open_source
+from pipeline.formats.scaling import true_attributes
 from pipeline.image import Image
+from pipeline.options import MOST_WORKERS
 from pipeline.reading import Reading, Said
 from pipeline.runtime import execute
-from pipeline.runtime.workers import DeviceChoice, local_device, read_device
+from pipeline.runtime.workers import DeviceChoice, current_client, local_device, read_device
 
 if TYPE_CHECKING:
     from distributed import Client
 
 A = TypeVar("A")
-MOST_WORKERS = 1024
 _WORTH_OVERLAPPING = 2**28  # bytes
 
 
@@ -54,7 +56,7 @@ def open(
     <Image 2x64x64 uint16 cyx gaussian:sigma=2>
     """
     opened = open_source(source, variable, storage_options)
-    return Image(Reading.of(opened, Said(axes, spacing, nodata, categorical)))
+    return Image(Filtering(Reading.of(opened, Said(axes, spacing, nodata, categorical))))
 
 
 def apply(
@@ -81,15 +83,16 @@ def apply(
             f"pl.apply takes a NumPy, CuPy, Dask or xarray array, not a {type(array).__name__}. "
             "For a path or a Zarr array, use pl.open."
         )
-    image = open(array, axes=axes, nodata=nodata)._with(parse_steps(steps))
-    if is_dask(image._reading.source.pixels):
-        result: Any = image.to_dask(device=device, dtype=dtype)
+    image = open(array, axes=axes, nodata=nodata)._filtering.then(parse_steps(steps))
+    if is_dask(image.origin.pixels):
+        result: Any = image.lazy(current_client(), dtype, How(device))
     else:
-        result = image._masked(_at_once(image, device, dtype))
+        result = image.masked(_at_once(image, device, dtype))
     if is_xarray(array):
         result = cast(Any, array).copy(data=result)
+        result.attrs = true_attributes(result.attrs, image.outdates)
         result.encoding = {}  # or xarray would save it in the input's dtype
-        holes = image._stages(dtype)[-1].holes
+        holes = image.stages(dtype)[-1].holes
         if holes and "_FillValue" in result.attrs:
             result.attrs["_FillValue"] = result.dtype.type(holes.mark)
         elif holes and holes.mark is not None:
@@ -97,10 +100,10 @@ def apply(
     return cast(A, result)
 
 
-def _at_once(image: Image, device: DeviceChoice, dtype: DTypeLike | None) -> Any:
-    source = image._input(dtype)
-    stages = image._stages(dtype)
-    choice = image._device(device)
+def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) -> Any:
+    source = image.input(dtype, None, How(device))
+    stages = image.stages(dtype)
+    choice = image.device(device)
     backend = "gpu" if source.on_gpu else local_device(choice)
     # A large array takes longer to copy than to filter, so its copies are made to overlap.
     if source.on_gpu or backend == "cpu" or source.pixels.nbytes < _WORTH_OVERLAPPING:
@@ -112,7 +115,7 @@ def _at_once(image: Image, device: DeviceChoice, dtype: DTypeLike | None) -> Any
         except DeviceMemoryError:
             if source.on_gpu:
                 raise
-    plan = image._plan(None, backend, dtype, None, None, every_gpu=False)
+    plan = image.plan(None, dtype, How(backend), source=source, every_gpu=False)
     return execute.compute(source, plan, None)
 
 

@@ -33,6 +33,10 @@ class ParameterNameError(InvalidValueError, TypeError):
     """A parameter is unknown or missing: a `ValueError` in text, a `TypeError` in a call."""
 
 
+class InvalidIndexError(InvalidValueError, IndexError):
+    """A slice or a position does not suit the image."""
+
+
 class NotFoundError(PipelineError, FileNotFoundError):
     """A path does not exist."""
 
@@ -43,6 +47,12 @@ class OutputExistsError(PipelineError, FileExistsError):
 
 class AccessError(PipelineError, OSError):
     """The system does not let a path be read or made."""
+
+
+class MissingPackageError(ImportError, PipelineError):
+    """An optional package is needed."""
+
+    __str__ = PipelineError.__str__
 
 
 class DeviceError(PipelineError, RuntimeError):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline import values
-from pipeline.dtypes import DType
+from pipeline.dtypes import Array, DType
 from pipeline.errors import InvalidValueError
 
 NONE = "none"  # as a nodata option: whatever the file says, there are no holes
@@ -63,6 +63,12 @@ def held(value: float, dtype: DType) -> float | None:
     if math.isfinite(value) and abs(value) > largest:  # written with too few digits, if near
         return math.copysign(largest, value) if abs(value) / largest < 1 + 1e-6 else None
     return float(dtype.type(value))
+
+
+def as_floats(pixels: Array, nodata: float | None) -> Array:
+    """With NaN for the holes."""
+    holes = np.ma.getmaskarray(pixels) | (np.ma.getdata(pixels) == nodata)
+    return np.where(holes, np.nan, np.ma.getdata(pixels).astype(float))
 
 
 def neighbours(mark: float, dtype: DType) -> tuple[Any, Any]:

@@ -1,46 +1,37 @@
 """The lazy image that steps are added to."""
 
-import dataclasses
-import functools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pipeline import dtypes, halo_check, values
-from pipeline.errors import InvalidTypeError, InvalidValueError
-from pipeline.filters import Map, Step, StepMethods, check_count, lower
-from pipeline.formats import Product, Result, Source, Wishes, is_dask, product_for
-from pipeline.geometry import Shape, slices, within
-from pipeline.holes import Nodata, held
-from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
-from pipeline.provenance import Recipe
-from pipeline.reading import Reading
-from pipeline.runtime import earlier, execute, graph, workers
-from pipeline.runtime.collecting import Collecting
+from pipeline import dtypes, job_writing, labelling, slicing, values
+from pipeline.errors import InvalidTypeError, InvalidValueError, MissingPackageError
+from pipeline.filtering import Filtering, How
+from pipeline.filters import Map, Step, StepLike, StepMethods, parse_steps
+from pipeline.formats import Wishes
+from pipeline.geometry import Shape
+from pipeline.map_check import check_halo
+from pipeline.plan import Plan, RouteChoice
+from pipeline.progress import OnProgress, following
+from pipeline.runtime.dashboard import performance
 from pipeline.runtime.report import Report
-from pipeline.runtime.saving import OnProgress, Saving
-from pipeline.runtime.workers import DeviceChoice
-from pipeline.stages import Chain, Stage
+from pipeline.runtime.workers import DeviceChoice, current_client
 from pipeline.storage import Output, Place, locate
 from pipeline.storage.output import Kind, kind_of
 from pipeline.text import shape_text
+from pipeline.views import summary
+from pipeline.views.preview import Preview, preview
 
 if TYPE_CHECKING:
     import dask.array
+    import xarray
 
 Lengths = int | Sequence[int] | str
-_WORTH_EVERY_GPU = 2**26  # pixels; starting up a GPU takes longer than filtering fewer
-
-
-class How(NamedTuple):
-    device: Any = "auto"
-    tile: Any = None
-    memory: Any = None
-    route: Any = "auto"
+_QUICK = 1  # second; a notebook shows no bar for a `compute` that takes less
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,30 +49,50 @@ class Image(StepMethods):
     route: where a tile gets its halo. "overlap" is from the other tiles, through `map_overlap`;
         "own-halo" is from the input; "auto" is the faster. It cannot change a pixel either.
     memory: the host memory that a worker's tiles may take, such as "8GB".
+    progress: whether to show how far the job is; by default only in a notebook. Or a function,
+        which is called with the pixels done and the pixels in all.
     """
 
-    _reading: Reading
-    _written: tuple[Step, ...] = ()
-    _steps: tuple[Step, ...] = ()  # in pixels, and with channels by index
+    _filtering: Filtering
 
     @property
     def shape(self) -> Shape:
         """Of a plate or a series, that of its first image."""
-        return self._reading.source.shape
+        return self._filtering.shape
 
     @property
     def dtype(self) -> dtypes.DType:
         """The result's dtype."""
-        return self._stages()[-1].dtype
+        return self._filtering.dtype
 
     @property
     def axes(self) -> str:
         """One letter for each axis, such as "czyx"."""
-        return self._reading.axes
+        return self._filtering.axes
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """As they were given, in the form that `apply` and job files take. A slice is no step."""
+        return job_writing.written_steps(self._filtering)
 
     def __repr__(self) -> str:
-        steps = "".join(f" {step}" for step in self._steps)
+        steps = "".join(f" {step}" for step in self._filtering.texts())
         return f"<Image {shape_text(self.shape)} {self.dtype} {self.axes}{steps}>"
+
+    def _repr_html_(self) -> str:
+        return summary.html(self._filtering)
+
+    def __getitem__(self, index: Any) -> Self:
+        """A crop of the result, by whole numbers and slices as in NumPy.
+
+        It takes only that region of the input, and its halo. To later steps it is the whole image.
+        """
+        crop = slicing.read_index(index, self.shape, self.axes)
+        return type(self)(slicing.cropped(self._filtering, crop))
+
+    def apply(self, steps: StepLike | Iterable[StepLike]) -> Self:
+        """Add steps that are written as text or as mappings, such as another image's `steps`."""
+        return self._with(parse_steps(steps))
 
     def map(
         self,
@@ -108,7 +119,7 @@ class Image(StepMethods):
         step = Map(function, halo, dtype, along=along, channels=channels)
         mapped = self._then(step)
         if check:
-            self._check_halo(step, "auto" if check is True else check)
+            check_halo(self._filtering, step, current_client(), "auto" if check is True else check)
         return mapped
 
     def plan(
@@ -128,10 +139,49 @@ class Image(StepMethods):
 
         output: only its suffix counts. With none, that is .zarr, or for a plate .ome.zarr.
         """
-        usual: Kind = "ome-zarr" if self._reading.source.collection else "zarr"
+        image = self._filtering
+        usual: Kind = "ome-zarr" if image.origin.collection else "zarr"
         kind = usual if output is None else kind_of(locate(output))
-        product = self._product(kind, dtype, Wishes(chunks, shards, codec))
-        return self._plan(workers.current_client(), device, dtype, tile, memory, route, product)
+        product = image.product(kind, dtype, Wishes(chunks, shards, codec))
+        return image.plan(current_client(), dtype, How(device, tile, memory, route), product)
+
+    def preview(
+        self,
+        *,
+        size: int = 512,
+        device: DeviceChoice = "auto",
+        dtype: DTypeLike | None = None,
+        **position: Any,
+    ) -> Preview:
+        """One region before and after the steps, and the difference. Reads only that and its halo.
+
+        position: by axis, as in `z=118, y=slice(0, 300), c="DAPI"`. A number is the plane to show
+            or, along y and x, the region's centre. By default that is the middle of the image.
+        size: the region's side, where no slice gives it.
+        """
+        return preview(self._filtering, current_client(), dtype, How(device), size, position)
+
+    def explore(
+        self,
+        *,
+        size: int = 512,
+        device: DeviceChoice = "auto",
+        dtype: DTypeLike | None = None,
+        **position: Any,
+    ) -> Any:
+        """A `preview` with sliders for its position and for the steps' parameters.
+
+        The widget's attribute `image` is this image with the parameters as the sliders have them.
+        """
+        try:
+            from pipeline.views.explorer import Explorer
+        except ImportError as error:
+            raise MissingPackageError("explore needs ipywidgets: pip install ipywidgets") from error
+
+        def show(image: Filtering, position: Mapping[str, Any]) -> Preview:
+            return preview(image, current_client(), dtype, How(device), size, position)
+
+        return Explorer(self._filtering, position, show, type(self))
 
     def to_dask(
         self,
@@ -142,21 +192,38 @@ class Image(StepMethods):
         memory: int | str | None = None,
     ) -> "dask.array.Array":
         """The result as a lazy Dask array. Its blocks are NumPy, unless the input's were CuPy."""
-        self._check_is_one()
-        plan = self._plan(workers.current_client(), device, dtype, tile, memory, lazy=True)
-        lazy: dask.array.Array = graph.lazy_result(self._input(dtype), plan)
-        if self._is_masked:
-            import dask.array as da
+        self._filtering.check_is_one()
+        lazy = self._filtering.lazy(current_client(), dtype, How(device, tile, memory))
+        return cast("dask.array.Array", lazy)
 
-            valid = (
-                self._valid.to_dask(device="cpu")
-                if self._reading.source.reader
-                else self._reading.source.valid
-            )
-            lazy = da.ma.masked_array(
-                lazy, da.broadcast_to(da.asarray(valid) == 0, lazy.shape).rechunk(lazy.chunks)
-            )
-        return lazy
+    def to_xarray(
+        self,
+        *,
+        device: DeviceChoice = "auto",
+        dtype: DTypeLike | None = None,
+        tile: Lengths | None = None,
+        memory: int | str | None = None,
+    ) -> "xarray.DataArray":
+        """`to_dask` in a `DataArray`, with the input's coordinates or ones from its calibration."""
+        lazy = self.to_dask(device=device, dtype=dtype, tile=tile, memory=memory)
+        array = labelling.labelled(self._filtering, lazy, self._filtering.nodata(dtype))
+        return cast("xarray.DataArray", array)
+
+    def write_job(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        output: Place,
+        input: Place | Sequence[Place] | None = None,
+        **options: Any,
+    ) -> None:
+        """Write the steps, and what `pl.open` was told, as a job file for `pipeline batch`.
+
+        output: as in "clean/{name}.ome.zarr".
+        input: a path, a glob or a list of them; by default this image's.
+        options: further keys of the file, such as dtype or codec.
+        """
+        job_writing.write_job(self._filtering, values.expanded(path), input, output, options)
 
     def compute(
         self,
@@ -167,19 +234,20 @@ class Image(StepMethods):
         route: RouteChoice = "auto",
         memory: int | str | None = None,
         out: NDArray[Any] | None = None,
+        progress: OnProgress | bool | None = None,
     ) -> NDArray[Any]:
         """The result as a NumPy array; a masked one if the input has a mask.
 
         out: an array of the result's shape and dtype to put it in. A GPU copies straight from a
             pinned input and into a pinned `out`.
         """
-        self._check_is_one()
+        image, how = self._filtering, How(device, tile, memory, route)
+        image.check_is_one()
+        result = image.stages(dtype)[-1].dtype
         if out is not None:
-            self._check_out(out, self._stages(dtype)[-1].dtype)
-        client = workers.current_client()
-        plan = self._plan(client, device, dtype, tile, memory, route)
-        result: NDArray[Any] = execute.compute(self._input(dtype), plan, client, out)
-        return self._masked(result)
+            self._check_out(out, result)
+        with following(result.itemsize, progress, quiet_for=_QUICK) as update:
+            return image.compute(current_client(), dtype, how, out, update)
 
     def save(
         self,
@@ -195,9 +263,10 @@ class Image(StepMethods):
         memory: int | str | None = None,
         overwrite: bool = False,
         resume: bool = False,
-        progress: OnProgress | None = None,
+        progress: OnProgress | bool | None = None,
         ome_version: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        performance_report: str | os.PathLike[str] | None = None,
     ) -> Report:
         """Write the result, which appears at `output` only once it is whole.
 
@@ -208,205 +277,39 @@ class Image(StepMethods):
             you like: "zstd:9".
         overwrite: replace an image of that format that is already there, and nothing else.
         resume: keep what an earlier run of this job has finished, be that all or nothing.
-        progress: called with the pixels done and the pixels in all.
         ome_version: "0.4" or "0.5"; by default the first for a Zarr v2 input, else the second.
         storage_options: for the object store, as fsspec takes them.
+        performance_report: an .html file for Dask's report of the job, which needs a cluster.
         """
         overwrite, resume = values.flag(overwrite, "overwrite"), values.flag(resume, "resume")
-        place = locate(output, options=storage_options)
-        saving = self._saving(
-            Output(place, self._reading.source.folders(), overwrite=overwrite),
+        image, client = self._filtering, current_client()
+        place, inputs = locate(output, options=storage_options), image.origin.folders()
+        saving = image.saving(
+            Output(place, inputs, overwrite=overwrite),
             resume,
             dtype,
             Wishes(chunks, shards, codec, ome_version),
             How(device, tile, memory, route),
         )
-        return saving.run(workers.current_client(), progress)
-
-    def _saving(
-        self, output: Output, resume: bool, dtype: DTypeLike | None, wishes: Wishes, how: How
-    ) -> Saving | Collecting:
-        def one(image: Image, output: Output, resume: bool) -> Saving:
-            product = image._product(output.kind, dtype, wishes)
-            if how.tile is not None:
-                values.lengths(how.tile, "tile", len(image.shape))
-
-            def plan() -> Plan:
-                client = workers.current_client()
-                return image._plan(client, dtype=dtype, product=product, **how._asdict())
-
-            recipe = Recipe.of(product, image._steps, image._reading.nodata)
-            return Saving(recipe, product, image._input(dtype), output, resume, plan)
-
-        reading = self._reading
-        if collection := reading.source.collection:
-
-            def member(path: str, output: Output) -> Saving:
-                image = Image(Reading.of(collection.source(path), reading.said))
-                return one(image._with(self._written), output, resume=True)
-
-            if output.kind != "ome-zarr":
-                self._check_is_one("end the output in .ome.zarr")
-            return Collecting(collection, member, output, resume)
-        if (
-            resume
-            and reading.nodata
-            and reading.said.nodata is None
-            and earlier.ignores_holes(output)
+        performance.check(performance_report, [*inputs, place], client is not None)
+        with (
+            performance.recorded(performance_report),
+            following(image.stages(dtype)[-1].dtype.itemsize, progress) as update,
         ):
-            note = "The job began with a release that filters holes as data, and goes on so."
-            old = dataclasses.replace(reading, nodata=None, notes=(*reading.notes, note))
-            return one(dataclasses.replace(self, _reading=old), output, resume)
-        return one(self, output, resume)
+            return saving.run(client, update)
 
     def _then(self, step: Step) -> Self:
-        longer = self._with([step])
-        longer._stages()  # a step that does not suit the image fails here, not at the end
-        return longer
+        return self._with([step])
 
     def _with(self, steps: Sequence[Step]) -> Self:
-        check_count(len(self._steps) + len(steps))
-        fitted = (*self._steps, *map(self._reading.fitted, steps))
-        return dataclasses.replace(self, _written=(*self._written, *steps), _steps=fitted)
-
-    def _check_is_one(self, fix: str = "use save") -> None:
-        if found := self._reading.source.collection:
-            raise InvalidValueError(
-                f"{found.folder} is a {found.kind} of images. To filter them all, {fix}. "
-                f"Or name one, as in {found.folder / found.images[0]}"
-            )
-
-    @property
-    def _is_masked(self) -> bool:
-        return bool(self._reading.nodata and self._reading.nodata.masked)
-
-    @property
-    def _valid(self) -> "Image":
-        return Image(Reading(Source(self._reading.source.valid), self.axes))
-
-    def _masked(self, result: NDArray[Any]) -> NDArray[Any]:
-        if not self._is_masked:
-            return result
-        valid = self._reading.source.valid
-        valid = (
-            self._valid.compute(device="cpu") if self._reading.source.reader else np.asarray(valid)
-        )
-        return np.ma.MaskedArray(result, np.broadcast_to(valid == 0, result.shape).copy())
-
-    def _input(self, dtype: DTypeLike | None = None) -> Source:
-        """As the stages take it."""
-        needs_nan = self._is_masked and self._stages(dtype)[0].holes
-        return self._reading.with_nan if needs_nan else self._reading.source
+        longer = self._filtering.then(steps)
+        longer.stages()  # a step that does not suit the image fails here, not at the end
+        return type(self)(longer)
 
     def _check_out(self, out: object, dtype: dtypes.DType) -> None:
         if not isinstance(out, np.ndarray):
             raise InvalidTypeError(f"out must be a NumPy array, not a {type(out).__name__}.")
         if (out.shape, out.dtype) != (self.shape, dtype) or not out.flags.writeable:
             raise InvalidValueError(f"out must be a writable {shape_text(self.shape)} {dtype}.")
-        if any(np.may_share_memory(out, array) for array in self._reading.source.host_arrays()):
+        if any(np.may_share_memory(out, array) for array in self._filtering.origin.host_arrays()):
             raise InvalidValueError("out shares memory with the input, which halos are read from.")
-
-    def _check_halo(self, step: Map, device: DeviceChoice) -> None:
-        halo = step.spread("halo", self.axes, 0)
-        box = halo_check.sample_box(self.shape, self.axes, halo)
-        work = self._stages()[-1].work
-        reach = [sum(stage.halo(axis) for stage in self._stages()) for axis in range(len(box))]
-        around = tuple(
-            range(max(span.start - r, 0), min(span.stop + r, n))
-            for span, r, n in zip(box, reach, self.shape, strict=True)
-        )
-        reading = self._reading
-        nodata = reading.nodata and Nodata(
-            math.nan if reading.nodata.value is None else reading.nodata.value
-        )
-        part = dataclasses.replace(reading, source=self._input().part(around), nodata=nodata)
-        nearby = dataclasses.replace(self, _reading=part)
-        sample = nearby.compute(device=device, dtype=work)[slices(within(box, around))]
-        for pixels in halo_check.trials(sample):
-            trial = Image(Reading(Source(pixels), self.axes))._then(self._reading.fitted(step))
-            in_tiles = functools.partial(trial.compute, device=device, dtype="float64")
-            halo_check.compare(in_tiles, sample.shape, self.axes)
-
-    def _stages(self, dtype: DTypeLike | None = None) -> tuple[Stage, ...]:
-        override = None if dtype is None else dtypes.supported(dtype)
-        source, nodata = self._reading.source, self._reading.nodata
-        return lower(self._steps, self.axes, self.shape, source.dtype, override, nodata)
-
-    def _product(self, kind: Kind, dtype: DTypeLike | None, wishes: Wishes) -> Product:
-        reading, last = self._reading, self._stages(dtype)[-1]
-        nodata = last.holes.mark if last.holes else reading.nodata and reading.nodata.value
-        if reading.nodata is None and reading.said.nodata is None:  # declared, but not in use
-            stated = reading.source.facts.nodata
-            nodata = None if stated is None else held(stated, last.dtype)
-        facts = last.dtype, nodata, self._is_masked, reading.is_categorical
-        return product_for(kind, Result(reading.source, self.axes, reading.spacing, *facts), wishes)
-
-    def _device(self, device: object) -> DeviceChoice:
-        choice = workers.read_device(device)
-        if not self._reading.source.on_gpu:
-            return choice
-        if choice == "cpu":
-            raise InvalidValueError(
-                "A CuPy array is filtered on its own GPU. For the CPU, give a NumPy array."
-            )
-        return "gpu"
-
-    def _plan(
-        self,
-        client: Any,
-        device: object,
-        dtype: DTypeLike | None,
-        tile: object,
-        memory: object,
-        route: object = "auto",
-        product: Product | None = None,
-        *,
-        lazy: bool = False,
-        every_gpu: bool = True,
-    ) -> Plan:
-        source, layout = self._input(dtype), product and product.layout
-        by_dask = lazy or is_dask(source.pixels)
-        route = values.choice(ROUTES)(route, "route")
-        if by_dask and route == "own-halo":
-            raise InvalidValueError("A Dask array gets its halos by the route overlap only.")
-        tiles = None if tile is None else values.lengths(tile, "tile", len(self.shape))
-        large = math.prod(self.shape) >= _WORTH_EVERY_GPU
-        chain = Chain(self._stages(dtype), self.shape, source.dtype)
-        problem = Problem(
-            chain,
-            workers.resources(
-                client,
-                self._device(device),
-                None if memory is None else values.byte_count(memory, "memory"),
-                every_gpu=every_gpu and large and not (by_dask or source.on_gpu),
-            ),
-            read_chunk=source.reader.chunks if source.reader else None,
-            write_chunk=layout.chunks if layout else None,
-            write_unit=layout.unit if layout else None,
-            plain_zstd=bool(product and product.takes_nvcomp),
-            by_dask=by_dask,
-            encoder_bytes=layout.encoder_bytes(chain.dtype) if layout else 0,
-            makes_copies=bool(source.reader and source.reader.makes_copies),
-        )
-        return make_plan(
-            problem,
-            axes=self.axes,
-            steps=[str(step) for step in self._steps],
-            route=cast(RouteChoice, route),
-            tile=tiles,
-            blocks=None if layout else source.blocks,
-            one_graph=lazy,
-            notes=[*self._reading.notes, *self._remarks(chain, product)],
-        )
-
-    def _remarks(self, chain: Chain, product: Product | None) -> Iterator[str]:
-        nodata, holes = self._reading.nodata, chain.stages[-1].holes
-        if nodata and holes:
-            kinds = ["masked"] * nodata.masked + (
-                [] if nodata.value is None else [f"{nodata.value:g}"]
-            )
-            is_new = holes.mark is not None and repr(holes.mark) != repr(nodata.value)
-            marked = f" In the result they are {holes.mark:g}." if is_new else ""
-            yield f"Pixels that are {' or '.join(kinds)} are holes.{marked}"
-        if product and product.dropped:
-            yield f"The output drops: {'; '.join(product.dropped)}."

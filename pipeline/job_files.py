@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,9 @@ from pipeline.filters import parse_steps
 from pipeline.formats import stored_attributes
 from pipeline.formats.opening import holding_file
 from pipeline.formats.stacks import SUFFIXES
-from pipeline.jobs import OPTIONS, Job, read_options
+from pipeline.image import Image
+from pipeline.jobs import Job
+from pipeline.options import OPTIONS, read_options
 from pipeline.runtime.workers import is_scheduler_file
 from pipeline.storage import Disk, Folder, locate
 from pipeline.yaml_text import blaming
@@ -24,23 +27,38 @@ REQUIRED = ("version", "input", "output", "steps")
 _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
-def read_job_file(path: Path, overrides: Mapping[str, Any]) -> list[Job]:
-    """A job for each input. `overrides` replace the file's options."""
+def read_job(path: str | os.PathLike[str], source: Any = None) -> Image:
+    """A job file's first input with the job's steps on it, as the batch would read and filter it.
+
+    source: a path or an array in place of that input.
+
+    The file's options for the output, such as `dtype`, are not part of an `Image`.
+    """
+    (job, *_) = read_job_file(values.expanded(path), {}, has_inputs=source is None)
+    return job.image(source)
+
+
+def read_job_file(
+    path: Path, overrides: Mapping[str, Any], *, has_inputs: bool = True
+) -> list[Job]:
+    """A job for each input, or else one with no places. `overrides` replace the file's options."""
     overrides = {key: value for key, value in overrides.items() if value is not None}
     read_options({key: value for key, value in overrides.items() if "workers" not in key})
     content = yaml_text.load(values.read_text(path, "job file", MOST_BYTES), str(path))
     try:
-        return _jobs(content, path.parent, overrides)
+        return _jobs(content, path.parent, overrides, has_inputs)
     except PipelineError as error:
         line = f", line {number}" if (number := yaml_text.line_of(error)) else ""
         raise type(error)(f"{path}{line}: {error}") from None
 
 
-def _jobs(content: Any, base: Path, overrides: Mapping[str, Any]) -> list[Job]:
+def _jobs(content: Any, base: Path, overrides: Mapping[str, Any], has_inputs: bool) -> list[Job]:
     given = _keys(content)
     with blaming(given["steps"]):
         steps = parse_steps(given["steps"], base)
     options = _options(given, base, overrides)
+    if not has_inputs:
+        return [Job(Disk(base), Disk(base), steps, options)]
     inputs = _inputs(given["input"], base, options.get("input_options"))
     with blaming(given["output"]):
         template = values.text(given["output"], "output")

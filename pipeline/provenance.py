@@ -12,7 +12,7 @@ import math
 import os
 import platform
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -31,6 +31,7 @@ from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
 
 ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 1
+CROP = "crop"  # the step that a slice is
 Record = dict[str, Any]
 
 _MOST_INLINE_WEIGHTS = 4096  # more go to a file beside the chunks
@@ -49,11 +50,16 @@ class Recipe:
     why_not_resumable: str | None
 
     @classmethod
-    def of(cls, product: Product, steps: Sequence[Step], nodata: Nodata | None) -> "Recipe":
+    def of(
+        cls,
+        product: Product,
+        written: list[Record],
+        files: Mapping[str, bytes],
+        nodata: Nodata | None,
+    ) -> "Recipe":
+        """`written` are the steps as `stated_step` gives them."""
         result, layout = product.result, product.layout
         source, axes, spacing, dtype = result.source, result.axes, result.spacing, result.dtype
-        files: dict[str, bytes] = {}
-        written = [{step.name: _parameters(step, axes, files)} for step in steps]
         reader = source.reader
         stated = {
             "steps": written,
@@ -84,7 +90,9 @@ class Recipe:
             },
         }
         obstacle = None
-        if reader is None or reader.folder is None:
+        if reader is None and any(CROP in step for step in written[1:]):
+            obstacle = "it slices a result, where it would have to slice the input"
+        elif reader is None or reader.folder is None:
             obstacle = "only an input that is a path can be told from another"
         elif any(step.get(Map.name, {}).get("digest", "") is None for step in written):
             obstacle = "a function that cannot be pickled cannot be told from another"
@@ -204,6 +212,11 @@ def _relative(path: str, output: Disk) -> str | None:
         return None
 
 
+def stated_step(step: Step, axes: str, files: dict[str, bytes]) -> Record:
+    """`files` gets the weights that are too many to be written out."""
+    return {step.name: _parameters(step, axes, files)}
+
+
 def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any]:
     """Every parameter that has a value, and those that are for each axis by axis."""
     given = {field.name: getattr(step, field.name) for field in step.parameters()}
@@ -221,15 +234,19 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
 
 def _plain(value: Any, files: dict[str, bytes]) -> Any:
     if isinstance(value, np.ndarray) and value.size > _MOST_INLINE_WEIGHTS:
-        stored = io.BytesIO()
-        np.save(stored, value)
-        files[name := _weights_name(stored.getvalue())] = stored.getvalue()
-        return {"file": name}
+        return {"file": weights_file(value, files)}
     if isinstance(value, np.ndarray):
         return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
     if isinstance(value, np.dtype) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     return list(value) if isinstance(value, tuple) else value
+
+
+def weights_file(weights: Any, files: dict[str, bytes]) -> str:
+    """The name under which they are put in `files`."""
+    np.save(stored := io.BytesIO(), weights)
+    files[name := _weights_name(stored.getvalue())] = stored.getvalue()
+    return name
 
 
 def _weights_name(data: bytes) -> str:

@@ -7,12 +7,12 @@ import dataclasses
 import inspect
 from typing import Any
 
-from pipeline.api import MOST_WORKERS
 from pipeline.filters import Step, catalogue
 from pipeline.filters.syntax import MOST_STEPS
 from pipeline.formats.ome_zarr_output import VERSIONS
 from pipeline.job_files import REQUIRED
 from pipeline.ops import MODES
+from pipeline.options import MOST_WORKERS
 from pipeline.plan import ROUTES
 from pipeline.runtime.workers import DEVICES
 from pipeline.storage.layout import CODECS

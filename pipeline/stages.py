@@ -1,5 +1,6 @@
 """A chain of primitives, cut into the runs that can be applied to a block in one go."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,15 @@ class Chain:
         """Every primitive, with those in branches."""
         return tuple(nested(op for stage in self.stages for op in stage.ops))
 
+    def unrounded(self) -> "Chain":
+        """Its result is what a further stage would get."""
+        *others, last = self.stages
+        dtype = _passed_on(last.ops, others[-1].dtype if others else self.source, last.work)
+        holes = last.holes and last.holes._replace(mark=math.nan)
+        dtype = np.promote_types(dtype, last.work) if holes else dtype
+        last = dataclasses.replace(last, dtype=dtype, holes=holes)
+        return dataclasses.replace(self, stages=(*others, last))
+
     def around(self, box: Box) -> Box:
         """`box` with its halo. Along a periodic axis that can reach past the image's ends."""
         return tuple(map(with_halo, box, self.halo, self.shape, self.periodic))
@@ -88,14 +98,20 @@ def stages(
         runs[-1].append(op)
     cut: list[Stage] = []
     for run in runs:
-        for op in run:  # a dtype that serves the channels that an op skips, too
-            source = np.promote_types(source, op.dtype_after(source, work))
+        source = _passed_on(run, source, work)
         own, is_last = holes, run is runs[-1]
         if holes:  # between stages, a hole is a NaN
             source = np.promote_types(source, work)
             own = Holes(math.nan if cut else holes.given, holes.mark if is_last else math.nan)
         cut.append(Stage(tuple(run), work, result if is_last else source, channel_axis, own))
     return tuple(cut)
+
+
+def _passed_on(ops: Sequence[Op], dtype: DType, work: DType) -> DType:
+    """A dtype that serves the channels that a primitive skips, too."""
+    for op in ops:
+        dtype = np.promote_types(dtype, op.dtype_after(dtype, work))
+    return dtype
 
 
 def _clash(a: Op, b: Op, channel_axis: int | None) -> bool:

@@ -57,6 +57,10 @@ class Length:
         prefixes = (name for name, exponent in _PREFIXES.items() if exponent == self.exponent)
         return next((f"{prefix}meter" for prefix in prefixes), "angstrom")
 
+    @property
+    def symbol(self) -> str:
+        return _SYMBOLS[self.exponent].replace("u", "\N{MICRO SIGN}")
+
     def __str__(self) -> str:
         return f"{self.value!r}".removesuffix(".0") + _SYMBOLS[self.exponent]
 

@@ -157,9 +157,11 @@ def _recomputation(
     findings: Findings, reader: Reader, output: Folder, given: Folder | None
 ) -> Recomputation | None:
     record = findings.record
-    stated, cause = record["input"], None
+    stated, cause, steps = record["input"], None, None
     if output.entry() and '"file": "weights-' in json.dumps(record["steps"]):
         cause = "its weights were too many to be kept in the file"
+    elif any(provenance.CROP in step for step in record["steps"]):
+        cause = "it is of a slice"
     elif (steps := provenance.steps_of(record, output)) is None:
         cause = "a step was a Python function"
     elif not (given or stated.get("files")):

@@ -41,7 +41,7 @@ def test_every_window_whole_and_in_tiles(device, kind):
         shape = (26, 45) if number % 2 else (7, 12, 30)
         step = windowed(kind, len(shape), mode=mode, cval=7.5)
         image, result = check(device, shape, step)
-        lazy = pl.open(image, nodata=-9999)._with(pl.filters.parse_steps([step]))
+        lazy = pl.open(image, nodata=-9999).apply([step])
         assert_same_bits(lazy.compute(device=device, tile=(*shape[:-1], 5)), result)
 
 

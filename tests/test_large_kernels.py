@@ -12,7 +12,7 @@ from pipeline.ops import Combine
 
 def primitives(image, step):
     ((name, given),) = step.items()
-    return getattr(pl.open(image), name)(**given)._stages()[0].ops
+    return getattr(pl.open(image), name)(**given)._filtering.stages()[0].ops
 
 
 def check(device, image, step):

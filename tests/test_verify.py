@@ -11,7 +11,6 @@ import zarr
 from generate import store
 
 import pipeline as pl
-from pipeline.filters import parse_steps
 
 IMAGE = generate.image((600, 700), "uint16")
 
@@ -86,7 +85,7 @@ def test_any_chain_is_recomputed_from_its_record(cli, device, seed):
     values = generate.image(shape, rng.choice(["uint8", "int16", "float32", "float64"]), seed)
     steps = [generate.step(rng, axes, shape) for _ in range(rng.integers(1, 4))]
     steps += [{"threshold": {"value": 50}}] * (seed % 4 == 0)
-    image = pl.open(store("in.zarr", values), axes=axes)._with(parse_steps(steps))
+    image = pl.open(store("in.zarr", values), axes=axes).apply(steps)
     image.save("out.zarr", device=device)
     status, out, error = cli("verify", "out.zarr")
     assert status == 0 and "recomputed 1 sample" in out, error

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pipeline._version import __version__
-from pipeline.cli import batching, describing, reports, running
+from pipeline.cli import batching, describing, previewing, reports, running
 from pipeline.errors import InvalidValueError
 from pipeline.filters import catalogue
 from pipeline.storage.layout import CODECS
@@ -65,14 +65,28 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "output", metavar="OUT", help="ends in .zarr, .ome.zarr, .tif, .ome.tif or .png"
     )
-    run.add_argument(
-        "steps",
-        metavar="STEP",
-        nargs="*",
-        help=f"name:key=value,key=value, such as gaussian:sigma=2. Steps: {', '.join(catalogue())}",
-    )
-    _image_options(run)
+    _steps(run)
+    _input_options(run)
+    _output_options(run)
     _work_options(run)
+
+    preview = add(previewing.preview)
+    preview.add_argument("input", metavar="IN", help=_INPUT)
+    _steps(preview)
+    option = preview.add_argument
+    option("-o", "--output", metavar="FILE.png", default="preview.png", help="default: preview.png")
+    option(
+        "--at",
+        metavar="z=118,y=0:512,c=DAPI",
+        action="append",
+        default=[],
+        help="a plane, a centre or a range along each axis; by default the middle",
+    )
+    option("--size", metavar="N", default=512, help="the region's side; by default 512")
+    option("--dtype", help="of the result")
+    option("--device", metavar="auto|gpu|cpu", help="of this process; it starts no cluster")
+    _input_options(preview)
+    _store_options(preview, "input")
 
     batch = add(batching.batch)
     batch.add_argument("job", type=Path, help="a YAML job file; options here replace its own")
@@ -101,13 +115,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _image_options(parser: argparse.ArgumentParser) -> None:
+def _steps(parser: argparse.ArgumentParser) -> None:
+    text = f"name:key=value,key=value, such as gaussian:sigma=2. Steps: {', '.join(catalogue())}"
+    parser.add_argument("steps", metavar="STEP", nargs="*", help=text)
+
+
+def _input_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the image").add_argument
     add("--axes", help="one letter for each axis, such as czyx, where the input does not say")
     add("--spacing", metavar="2um,0.5um,0.5um", help="the size of a pixel, for sizes such as 1um")
     add("--nodata", metavar="VALUE|none", help="the value of holes, in place of the input's")
     add("--categorical", metavar="yes|no", help="whether values are labels, not to be averaged")
     add("--variable", metavar="NAME", help="of an xarray store that has several")
+
+
+def _output_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the output's layout (by default the input's)").add_argument
     add("--dtype", help="such as uint8 or float32; values are rounded and clipped, never rescaled")
     add("--chunks", metavar="N,N,...")
@@ -157,3 +179,4 @@ def _work_options(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", default=None, help="keep what an earlier run has done")
     add("--dry-run", action="store_true", help="print the plan and write nothing")
     add("--report", metavar="FILE.json", type=Path, help="save the summary's figures")
+    add("--performance-report", metavar="FILE.html", type=Path, help="save Dask's report of it")

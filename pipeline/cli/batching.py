@@ -33,7 +33,7 @@ from pipeline.text import duration_text, plural, shape_text
 def batch(arguments: Namespace) -> int:
     """filter the images that a job file names"""
     jobs = read_job_file(arguments.job, given(arguments))
-    report_file.check(arguments.report, jobs)
+    report_file.check(arguments, jobs)
     outcomes = {job: Outcome(job, "not run") for job in jobs}
     printing = threading.Lock()
 

@@ -13,6 +13,7 @@ from pipeline import api
 from pipeline.cli.terminal import DONE, say
 from pipeline.errors import InvalidValueError
 from pipeline.runtime import tls
+from pipeline.runtime.dashboard import performance
 from pipeline.text import plural
 
 Command = Callable[[Namespace], int]
@@ -72,7 +73,10 @@ def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[int]:
             f"{kind}, {plural(len(threads), 'worker')}, {plural(sum(threads.values()), 'thread')}",
         )
         say("dashboard", client.dashboard_link)
-        yield max(len(threads), 1)
+        say("live page", client.dashboard_link.removesuffix("status") + "pipeline")
+        report = None if getattr(arguments, "dry_run", True) else arguments.performance_report
+        with performance.recorded(report):
+            yield max(len(threads), 1)
 
 
 def _log_level(arguments: Namespace) -> int:

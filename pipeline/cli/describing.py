@@ -14,7 +14,7 @@ from pipeline.errors import InvalidValueError, redacted
 from pipeline.formats import Source, open_source
 from pipeline.formats.ome_zarr import PYRAMID
 from pipeline.formats.zarr_input import SeveralImagesError
-from pipeline.jobs import read_options
+from pipeline.options import read_options
 from pipeline.reading import Reading, Said
 from pipeline.text import shape_text, size_text
 from pipeline.units import Length

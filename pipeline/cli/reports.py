@@ -11,11 +11,12 @@ from pipeline import provenance, values, verification
 from pipeline._version import __version__
 from pipeline.cli.describing import say_record
 from pipeline.cli.running import given
-from pipeline.cli.terminal import DONE, FAILED, progress, say
+from pipeline.cli.terminal import DONE, FAILED, say
 from pipeline.errors import DeviceError
 from pipeline.filters import catalogue
 from pipeline.formats import open_source
-from pipeline.jobs import read_options
+from pipeline.options import read_options
+from pipeline.progress import following
 from pipeline.runtime import gpus, workers
 from pipeline.schema import job_schema
 from pipeline.storage import locate
@@ -35,7 +36,7 @@ def verify(arguments: Namespace) -> int:
         if arguments.input is None
         else locate(arguments.input, options=options.get("input_options"))
     )
-    with progress(open_source(output).dtype.itemsize) as update:
+    with following(open_source(output).dtype.itemsize) as update:
         findings = verification.verify(output, moved, samples, update)
     say_record(findings.record)
     say("read", plural(findings.files, "file"))

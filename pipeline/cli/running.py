@@ -8,10 +8,12 @@ from pipeline import api
 from pipeline import demo as sample
 from pipeline.cli import report_file
 from pipeline.cli.deployment import cluster, deployed
-from pipeline.cli.terminal import DONE, progress, say
+from pipeline.cli.terminal import DONE, say
 from pipeline.filters import parse_steps
-from pipeline.jobs import OPTIONS, Job, read_options
+from pipeline.jobs import Job
+from pipeline.options import OPTIONS, read_options
 from pipeline.plan import Plan
+from pipeline.progress import following
 from pipeline.runtime.report import Report
 from pipeline.storage import Disk, locate
 
@@ -27,7 +29,7 @@ def run(arguments: Namespace) -> int:
         source, locate(arguments.output, options=options.get("output_options")), steps, options
     )
     report = job.check(dry_run=arguments.dry_run)
-    report_file.check(arguments.report, [job])
+    report_file.check(arguments, [job])
     if report is None:
         with cluster(options, arguments):
             if arguments.dry_run:
@@ -63,5 +65,5 @@ def given(arguments: Namespace) -> dict[str, Any]:
 
 def carry_out(job: Job, plan: Plan) -> Report:
     print(plan, flush=True)
-    with progress(plan.dtype.itemsize) as update:
+    with following(plan.dtype.itemsize) as update:
         return job.run(update)

@@ -6,7 +6,7 @@ from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
 from pipeline.filters.derivatives import DerivativeMethods
-from pipeline.filters.lowering import lower
+from pipeline.filters.lowering import Carried, lower
 from pipeline.filters.pointwise import PointwiseMethods
 from pipeline.filters.rank import RankMethods
 from pipeline.filters.step import AxesStep, Step, catalogue
@@ -21,6 +21,7 @@ class StepMethods(
 
 __all__ = [
     "AxesStep",
+    "Carried",
     "Map",
     "Spacing",
     "Step",

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,14 @@ from pipeline.stages import Stage, stages
 _MOST_KEPT_WEIGHTS = 2**16
 
 
+class Carried(NamedTuple):
+    """Of values that earlier steps have left unrounded, with NaN for their holes."""
+
+    origin: DType  # the input's
+    dtype: DType  # the chain's so far
+    is_binary: bool
+
+
 def lower(
     steps: Sequence[Step],
     axes: str,
@@ -37,15 +46,16 @@ def lower(
     dtype: DType,
     override: DType | None = None,
     nodata: Nodata | None = None,
+    carried: Carried | None = None,
 ) -> tuple[Stage, ...]:
     """The stages that carry out `steps` on such an image.
 
     They are remembered: on a GPU, making them can take as long as running them.
     """
-    keys = tuple(map(_key, steps))
+    keys, others = tuple(map(_key, steps)), (axes, shape, dtype, override, nodata, carried)
     if None in keys:
-        return _lower(steps, axes, shape, dtype, override, nodata)
-    return _remembered(_Keyed(keys, tuple(steps)), axes, shape, dtype, override, nodata)
+        return _lower(steps, *others)
+    return _remembered(_Keyed(keys, tuple(steps)), *others)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +88,10 @@ def _lower(
     source: DType,
     override: DType | None,
     nodata: Nodata | None,
+    carried: Carried | None,
 ) -> tuple[Stage, ...]:
-    dtype, work = source, working_float(source)
+    dtype = carried.dtype if carried else source
+    work = working_float(carried.origin if carried else source)
     channel_axis = axes.index(CHANNEL) if CHANNEL in axes else None
     ops: list[Op] = []
     for step in steps:
@@ -91,9 +103,12 @@ def _lower(
             raise type(error)(f"{step.name}: {error}") from None
         dtype = step.result_dtype(dtype, work)
     result, holes = dtype if override is None else override, None
-    if nodata and (steps or result != source or (nodata.masked and nodata.value is not None)):
-        holes = nodata.holes(result, binary=any(isinstance(op, Threshold) for op in ops))
-        source = work if nodata.masked else source
+    is_changed = steps or carried or result != source
+    if nodata and (is_changed or (nodata.masked and nodata.value is not None)):
+        is_binary = any(isinstance(op, Threshold) for op in ops)
+        holes = nodata.holes(result, binary=is_binary or bool(carried and carried.is_binary))
+        holes = holes._replace(given=math.nan) if carried else holes
+        source = work if nodata.masked and not carried else source
     return stages(ops, source=source, result=result, channel_axis=channel_axis, holes=holes)
 
 

@@ -16,6 +16,7 @@ ALPHA, LEVELS = "which channel is alpha", "the smaller levels"
 ATTRIBUTES, PALETTE = "Zarr attributes", "the palette"
 
 RGBA = "red", "green", "blue", "alpha"
+RGB_COLOURS = "FF0000", "00FF00", "0000FF"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Facts:
     notes: tuple[str, ...] = ()
     record: object = None  # of how it was made, if by us
     group: Folder | None = None  # that holds the array, if that was what was opened
+    frame: Any = None  # the DataArray that the pixels came in
     # What only some formats have a place for, by kind. With None, that is none of them.
     extras: Mapping[str, Any] = field(default_factory=dict)
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
+
 from pipeline.errors import InvalidValueError
 from pipeline.formats import ome_xml
 from pipeline.formats.facts import Facts
@@ -14,8 +16,8 @@ from pipeline.holes import read_nodata
 from pipeline.units import Length
 
 GEO, GDAL, SCALING = "the CRS and transform", "GDAL's metadata", "the bands' scale and offset"
-_SCALE, _MATRIX = 33550, 34264
-PLACING_TAGS = _SCALE, 33922, _MATRIX, 34735, 34736, 34737, 50844
+_SCALE, _TIE_POINTS, _MATRIX, _RPC = 33550, 33922, 34264, 50844
+PLACING_TAGS = _SCALE, _TIE_POINTS, _MATRIX, 34735, 34736, 34737, _RPC
 METADATA_TAG, NODATA_TAG = 42112, 42113
 
 _GEOGRAPHIC = 2
@@ -88,6 +90,36 @@ def _pixel(page: Any) -> dict[str, Length | None]:
         x, y = scale[:2] if scale else (math.hypot(matrix[i], matrix[i + 4]) for i in (0, 1))
         return {"x": Length.stated(abs(x) * metres, "m"), "y": Length.stated(abs(y) * metres, "m")}
     return {}
+
+
+def moved(tag: Tag, x: int, y: int) -> Tag:
+    """For the part of the image that starts at this pixel."""
+    if tag[0] not in (_TIE_POINTS, _MATRIX, _RPC):
+        return tag
+    numbers = np.array(tag[3], float).ravel()
+    if tag[0] == _TIE_POINTS:
+        numbers[0::6] -= x
+        numbers[1::6] -= y
+    elif tag[0] == _MATRIX:
+        numbers[3::4] += x * numbers[0::4] + y * numbers[1::4]
+    else:
+        numbers[2:4] -= y, x
+    return *tag[:3], tuple(numbers.tolist())
+
+
+def centres(placing: Sequence[Tag]) -> dict[str, tuple[float, float]]:
+    """For y and x, the first pixel's centre on the map and the step. Empty unless north is up."""
+    stated = {code: np.array(value).ravel().tolist() for code, _, _, value in placing}
+    ties, scale, matrix = (stated.get(code, ()) for code in (_TIE_POINTS, _SCALE, _MATRIX))
+    keys = stated.get(34735, ())
+    is_point = any(keys[at : at + 4] == [1025, 0, 1, 2] for at in range(0, len(keys), 4))
+    if len(ties) == 6 and len(scale) >= 2:
+        x, y = (ties[3] - ties[0] * scale[0], scale[0]), (ties[4] + ties[1] * scale[1], -scale[1])
+    elif len(matrix) == 16 and matrix[1] == matrix[4] == 0:
+        x, y = (matrix[3], matrix[0]), (matrix[7], matrix[5])
+    else:
+        return {}
+    return {a: (at + step / 2 * (not is_point), step) for a, (at, step) in (("y", y), ("x", x))}
 
 
 def tags(facts: Facts, channels: Sequence[str]) -> Iterator[Tag]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ class Pyramid:
     group: Group
     stated: Document
     datasets: tuple[Document, ...]
+    is_part: bool = False  # it describes a crop, which has no files
 
     @classmethod
     def of(cls, group: Group, number: int = 0) -> "Pyramid | None":
@@ -92,16 +94,21 @@ class Pyramid:
 
     @classmethod
     def holding(cls, array: Folder) -> "Pyramid | None":
-        """From this array down."""
-        with contextlib.suppress(OSError, PipelineError, TypeError):
-            group = Group.at(array.parent)
-            for number in range(len(group.ome.get("multiscales", ()))) if group else ():
-                pyramid = group and cls.of(group, number)
-                assert pyramid
-                for level in range(len(pyramid.datasets)):
-                    if pyramid.level(level) == array:
-                        return dataclasses.replace(pyramid, datasets=pyramid.datasets[level:])
+        """From this array down. A level may lie in a subgroup."""
+        for above in itertools.islice(array.lineage(), 1, 3):
+            with contextlib.suppress(OSError, PipelineError, TypeError):
+                if not (group := Group.at(above)):
+                    break
+                for number in range(len(group.ome.get("multiscales", ()))):
+                    pyramid = cls.of(group, number)
+                    assert pyramid
+                    for level in range(len(pyramid.datasets)):
+                        if pyramid.level(level) == array:
+                            return pyramid.from_level(level)
         return None
+
+    def from_level(self, number: int) -> "Pyramid":
+        return dataclasses.replace(self, datasets=self.datasets[number:])
 
     def level(self, number: int) -> Folder:
         return inside(self.group.folder, self.datasets[number]["path"])

@@ -26,7 +26,6 @@ from pipeline.units import Length
 
 VERSIONS: Mapping[str, Literal[2, 3]] = {"0.4": 2, "0.5": 3}
 _TYPES = {"t": "time", CHANNEL: "channel", **dict.fromkeys(SPACE, "space")}
-_RGB = "FF0000", "00FF00", "0000FF"
 _SAMPLE_SIDE = 256
 
 
@@ -68,8 +67,10 @@ class OmeZarr(ZarrArray):
         names = tuple(self._axis(axis)["name"] for axis in range(len(result.axes)))
         self.layout = dataclasses.replace(layout, separator="/", dimension_names=names)
         self.format = f"OME-Zarr 0.{layout.zarr_format + 2}"
-        self._labels, self._members = self._given.labels() if self._given else {}, None
-        if self._given:
+        self._labels: dict[str, Pyramid] = {}
+        self._members = None
+        if self._given and not self._given.is_part:
+            self._labels = self._given.labels()
             self._members = ome_zarr_members.of_image(
                 self._given, self._labels, 1 + len(self._levels), layout.zarr_format, result.dtype
             )
@@ -86,7 +87,7 @@ class OmeZarr(ZarrArray):
         known = {letter: length.to(0) for letter, length in self.result.spacing.items()}
         usual = min(known.values(), default=1.0)
         sizes = [known.get(a, usual) if a in SPACE else None for a in self._letters]
-        if not (given and all(shape)):
+        if not (given and all(shape)) or given.is_part:
             return list(pyramids.planned(shape, sizes)) if all(shape) else []
         shapes = [tuple(each[axis] for axis in self._axes) for each in given.shapes]
         levels = list(pyramids.like(shapes or [shape], [a in SPACE for a in self._letters]))
@@ -189,7 +190,10 @@ class OmeZarr(ZarrArray):
         result, facts = self.result, self.result.source.facts
         omero, count = mapping(group.ome.get("omero")), result.length(CHANNEL)
         channels = [mapping(each) for each in sequence(omero.get("channels"))]
-        colours = [*(facts.colours or _RGB * facts.is_rgb), *[None] * max(count, len(channels))]
+        colours = [
+            *(facts.colours or kinds.RGB_COLOURS * facts.is_rgb),
+            *[None] * max(count, len(channels)),
+        ]
         if not channels and (result.channels or any(colours)):
             channels = [{"active": True} for _ in range(count)]
             for channel, name in zip(channels, result.channels, strict=False):

@@ -41,10 +41,13 @@ def of_data_array(array: Any, inner: Source) -> Source:
     if nodata is None and array.encoding.get("_FillValue") is not None and array.dtype.kind == "f":
         nodata = np.nan
     coordinates = map(dict(array.coords).get, array.dims)
+    present = {"coordinates": array.coords, "attributes": array.attrs.keys() - {"_FillValue"}}
     facts = Facts(
         names=tuple(map(str, array.dims)),
         spacing=tuple(None if c is None else _step(c.values, c.attrs) for c in coordinates),
         channels=_channels(array),
+        frame=array,
+        extras={f"the DataArray's {kind}": None for kind, has in present.items() if has},
         nodata=np.asarray(nodata).item() if np.asarray(nodata).dtype.kind in "iuf" else None,
     )
     return dataclasses.replace(inner, facts=facts)

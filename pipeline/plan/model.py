@@ -1,11 +1,14 @@
 """What the planner is told, and what it answers."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+from pipeline import markup
 from pipeline.dtypes import DType
 from pipeline.geometry import Grid, Shape
+from pipeline.plan.drawing import tile_grid
 from pipeline.stages import Chain
 from pipeline.text import plural, printable, shape_text, size_text
 
@@ -14,6 +17,7 @@ RouteChoice = Literal["auto", "overlap", "own-halo"]
 ROUTES: tuple[RouteChoice, ...] = get_args(RouteChoice)
 
 _SMALL = 2**28  # bytes
+_MOST_NAMED = 4  # steps
 FOR_A_WORKER, MOST_AT_ONCE = 4, 32
 
 
@@ -122,6 +126,12 @@ class Plan:
     def tiles(self) -> int:
         return self._grid.size
 
+    @property
+    def _name(self) -> str:
+        """For tasks, of whose keys Dask shows the words up to the first that is not all letters."""
+        names = dict.fromkeys(re.findall(r"^[a-z_]+", "\n".join(self._steps), re.MULTILINE))
+        return "-".join(list(names)[:_MOST_NAMED]).replace("_", "-") or "copy"
+
     def _at_once(self) -> int:
         """How many such jobs may run side by side: they must fit even if all meet on one worker."""
         resources = self._problem.resources
@@ -134,6 +144,12 @@ class Plan:
         return width if is_small else 1
 
     def __repr__(self) -> str:
+        return "\n".join(f"{name:<10} {printable(text)}" for name, text in self._rows())
+
+    def _repr_html_(self) -> str:
+        return markup.card("Plan", self._rows(), tile_grid(self._grid, self.halo, self.axes))
+
+    def _rows(self) -> list[tuple[str, str]]:
         setting = self._setting
         route = "own-halo: each tile reads its halo from the input"
         if self.route == "overlap":
@@ -141,7 +157,7 @@ class Plan:
             route += " on each worker" if setting.private else ""
         on_gpu = f", {size_text(self.device_memory)} on its GPU" if self.device == "gpu" else ""
         at_once = f"{plural(setting.lanes, 'tile')} at once on {plural(setting.threads, 'thread')}"
-        rows = [
+        return [
             ("result", f"{shape_text(self.shape)} {self.dtype}, axes {self.axes}"),
             ("steps", " ".join(self._steps) or "none"),
             ("device", f"{self.device}: {self._problem.resources.description}"),
@@ -153,4 +169,3 @@ class Plan:
             ("memory", f"{size_text(self.memory)} a worker{on_gpu}; {at_once}"),
             *(("note", note) for note in self.notes),
         ]
-        return "\n".join(f"{name:<10} {printable(text)}" for name, text in rows)

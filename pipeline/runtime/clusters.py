@@ -21,7 +21,7 @@ from distributed.deploy.cluster import Cluster
 from distributed.system import MEMORY_LIMIT
 
 from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief, root_cause
-from pipeline.runtime import gpus, tls
+from pipeline.runtime import dashboard, gpus, tls
 from pipeline.runtime.workers import DeviceChoice, ask, is_scheduler_file, why_no_gpu
 from pipeline.values import expanded, read_text
 
@@ -42,6 +42,7 @@ class _OwningClient(Client):
         # even if its nanny is just restarting it. Its base class does not.
         cluster._update_worker_status = functools.partial(Cluster._update_worker_status, cluster)
         super().__init__(cluster)
+        dashboard.add_page(self)
 
     def close(self, *args: Any, **kwargs: Any) -> Any:
         cluster = self.cluster
@@ -118,6 +119,7 @@ def join(where: str, workers: int | None = None) -> Client:
         raise DeviceError(
             f"Only {came} of {workers} workers came in {_WAIT_FOR_WORKERS} s."
         ) from None
+    dashboard.add_page(client)
     return client
 
 

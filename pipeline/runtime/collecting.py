@@ -6,6 +6,7 @@ import json
 import math
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
@@ -17,11 +18,13 @@ from pipeline.errors import PipelineError, StoreError
 from pipeline.formats import ome_zarr_members
 from pipeline.formats.plates import Collection
 from pipeline.plan import Plan
+from pipeline.progress import OnProgress
 from pipeline.provenance import Recipe, Record
 from pipeline.runtime import earlier, finishing
+from pipeline.runtime.bottleneck import bottleneck
 from pipeline.runtime.meter import STAGES
 from pipeline.runtime.report import Report
-from pipeline.runtime.saving import RESUMABLE, OnProgress, Saving, skipped
+from pipeline.runtime.saving import RESUMABLE, Saving, skipped
 from pipeline.storage import Output, metadata
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.workspaces import RECORD
@@ -60,7 +63,7 @@ class Collecting:
             try:
                 reports = self._run_each(plan, client, on_progress)
                 finishing.add_members(workspace, members, plan, client)
-                report = self._total(reports, time.perf_counter() - started, members.dropped)
+                report = self._total(plan, reports, time.perf_counter() - started, members.dropped)
                 record |= {
                     "finished": provenance.now(),
                     "clipped": report.clipped,
@@ -136,7 +139,7 @@ class Collecting:
 
     def _run_each(self, plan: Plan, client: Any, on_progress: OnProgress | None) -> list[Report]:
         """Images as small as the first run side by side."""
-        sizes = [math.prod(job.source.shape) for job in self._jobs]
+        sizes = [math.prod(job.product.result.shape) for job in self._jobs]
         done, total, telling, stopped = (
             [0] * len(sizes),
             sum(sizes),
@@ -174,10 +177,19 @@ class Collecting:
                 raise
         return [each.result() for each in started]
 
-    def _total(self, reports: list[Report], seconds: float, dropped: list[str]) -> Report:
+    def _total(
+        self, plan: Plan, reports: list[Report], seconds: float, dropped: list[str]
+    ) -> Report:
         sizes = [math.prod(each.shape) for each in reports]
         ran = next((each for each in reports if each.workers), reports[0])
         kinds = [kind for job in self._jobs for kind in job.product.dropped] + dropped
+        stages = {stage: sum(each.stage_seconds[stage] for each in reports) for stage in STAGES}
+        workers: defaultdict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(STAGES, 0))
+        on_gpus = Counter[str]()
+        for each in reports:
+            on_gpus |= Counter(each.gpu_memory)
+            for name, own in each.worker_seconds.items():
+                workers[name] = {stage: workers[name][stage] + own[stage] for stage in STAGES}
         return dataclasses.replace(
             ran,
             output=str(self.output.shown),
@@ -188,7 +200,12 @@ class Collecting:
             clipped=sum(each.clipped for each in reports),
             nans=sum(each.nans for each in reports),
             out_of_gpu_memory=any(each.out_of_gpu_memory for each in reports),
-            stage_seconds={s: sum(each.stage_seconds[s] for each in reports) for s in STAGES},
+            stage_seconds=stages,
+            bytes_per_second=sum(each.bytes_per_second * each.seconds for each in reports)
+            / seconds,
+            worker_seconds=dict(workers),
+            gpu_memory=dict(on_gpus),
+            bottleneck=bottleneck(plan, stages, seconds),
             resumed=sum(r.resumed * n for r, n in zip(reports, sizes, strict=True))
             / max(sum(sizes), 1),
             images=len(reports),

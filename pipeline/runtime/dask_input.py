@@ -17,10 +17,9 @@ OnTile = Callable[[Receipt], None]
 
 
 def run(source: Source, plan: Plan, work: Work, client: Any, on_tile: OnTile) -> None:
-    label = "filter-and-write" if work.writer else "filter"
     meta = np.empty((0,) * len(plan.shape))  # of no account: a block is a receipt
     for number, window in enumerate(Window.all_of(plan)):
-        name = f"{label}-{work.job}{number:x}"
+        name = f"{work.label}-{work.job}{number:x}"
         lazy = window.overlap(window.blocks_of(source, work), work.filter, name, meta)
         try:
             if client is None:

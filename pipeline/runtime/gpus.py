@@ -117,6 +117,16 @@ def use(gpu: int) -> None:
     cupy.cuda.runtime.setDevice(gpu)
 
 
+def memory(gpu: int | None) -> tuple[int, int] | None:
+    """The bytes in use on a GPU, by any process, and those that it has."""
+    if gpu is None:
+        return None
+    import cupy
+
+    free, total = cupy.cuda.Device(gpu).mem_info
+    return total - free, total
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether it is the GPU's memory that ran out, by CuPy's, RMM's or our own account."""
     named = type(error).__name__ == "OutOfMemoryError" or "out_of_memory" in str(error)

@@ -151,7 +151,7 @@ def lazy_result(source: Source, plan: Plan) -> Any:
         )
 
     meta = np.empty_like(blocks._meta, plan.dtype)
-    return window.overlap(blocks, filter_tile, f"filter-{work.job}", meta)
+    return window.overlap(blocks, filter_tile, f"{work.label}-{work.job}", meta)
 
 
 @dataclass(frozen=True, eq=False)

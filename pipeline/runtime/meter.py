@@ -5,12 +5,26 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pipeline.geometry import Box
 
 STAGES = ("read", "upload", "kernel", "download", "encode", "write")
 DECODED = "decoded"  # chunks
+
+
+def worker_name(gpu: int | None) -> str:
+    """That of the worker whose task this thread runs, as the plan has it."""
+    with contextlib.suppress(KeyError, AttributeError):
+        return str(sys.modules["distributed.worker"].thread_state.execution_state["worker"].address)
+    return "cpu" if gpu is None else f"gpu {gpu}"
+
+
+def tell_dask(figures: Mapping[str, float]) -> None:
+    """For its fine performance metrics, which take what a task's own thread says."""
+    if metrics := sys.modules.get("distributed.metrics"):
+        for stage in figures.keys() & STAGES:
+            metrics.context_meter.digest_metric(stage, figures[stage], "seconds")
 
 
 class Meter:

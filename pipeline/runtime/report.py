@@ -1,10 +1,11 @@
 """What a finished job did."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from pipeline import markup
 from pipeline.geometry import Shape
 from pipeline.text import duration_text, plural, printable, shape_text, size_text
 
@@ -30,6 +31,10 @@ class Report:
     images: int = 1  # of a plate or a series; `shape` is that of the first
     nodata: float | str | None = None  # what marks the output's holes; "nan" for NaN
     dropped: tuple[str, ...] = ()  # the input's metadata that the output has no place for
+    bytes_per_second: float = 0.0  # of the result
+    worker_seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # by stage
+    gpu_memory: dict[str, int] = field(default_factory=dict)  # the most seen in use, by worker
+    bottleneck: str = ""  # what set the pace, and what to change
 
     def __str__(self) -> str:
         if not self.workers:
@@ -53,3 +58,8 @@ class Report:
         made = made if self.images == 1 else f"{self.images:,} images in {time}"
         workers = plural(self.workers, f"{self.device.upper()} worker")
         return printable(f"Wrote {self.output}: {made} on {workers}{''.join(remarks)}")
+
+    def _repr_html_(self) -> str:
+        stages = [f"{name} {time:.2f} s" for name, time in self.stage_seconds.items() if time]
+        rows = {"time": ", ".join(stages), "pace": self.bottleneck}
+        return markup.card(str(self), [(name, text) for name, text in rows.items() if text])

@@ -3,8 +3,6 @@
 import contextlib
 import json
 import math
-import time
-from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,20 +11,17 @@ from pipeline import provenance
 from pipeline.errors import StoreError
 from pipeline.formats import Product, Source
 from pipeline.formats.product import FileProduct, ZarrArray
-from pipeline.geometry import ceil_div, shape_of
 from pipeline.plan import Plan
+from pipeline.progress import OnProgress
 from pipeline.provenance import Recipe, Record
-from pipeline.runtime import earlier, execute, finishing
+from pipeline.runtime import dashboard, earlier, execute, finishing
 from pipeline.runtime.ledger import Ledger
-from pipeline.runtime.meter import DECODED, STAGES
+from pipeline.runtime.meter import STAGES
 from pipeline.runtime.report import Report
-from pipeline.runtime.work import Receipt, Work
+from pipeline.runtime.work import Work
 from pipeline.storage import Output, Writer, metadata
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.workspaces import RECORD
-
-# Told the pixels done and the pixels in all, at the start and after each tile.
-OnProgress = Callable[[int, int], None]
 
 # A note on whatever ends a job whose work is kept.
 RESUMABLE = "The finished tiles are kept. To go on, save again with resume=True."
@@ -58,10 +53,12 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
 class Saving:
     recipe: Recipe
     product: Product
-    source: Source  # as the steps get it
     output: Output
     resume: bool
-    plan: Callable[[], Plan]  # on the current cluster
+    prepare: Callable[[], tuple[Source, Plan]]  # for the current cluster
+
+    def plan(self) -> Plan:
+        return self.prepare()[1]
 
     def check(self, *, dry_run: bool = False) -> Report | None:
         """Refuses what it can without a cluster. Gives a report if there is nothing left to do."""
@@ -74,27 +71,20 @@ class Saving:
     def run(self, client: Any, on_progress: OnProgress | None) -> Report:
         if record := earlier.examine(self.output, self.recipe, self.resume):
             return skipped(self.output, record)
-        return _save(self, self.plan(), client, on_progress)
+        return _save(self, *self.prepare(), client, on_progress)
 
 
-def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) -> Report:
-    recipe, product, source, output = job.recipe, job.product, job.source, job.output
-    started, workspace, resume = time.perf_counter(), output.workspace, job.resume
+def _save(
+    job: Saving, source: Source, plan: Plan, client: Any, on_progress: OnProgress | None
+) -> Report:
+    recipe, product, output = job.recipe, job.product, job.output
+    workspace, resume = output.workspace, job.resume
     files, nodata = product.files(workspace.array), product.result.nodata
     ledger = Ledger(
         workspace, files, plan._problem.chain, None if recipe.why_not_resumable else source
     )
-    total, sums, figures = math.prod(plan.shape), Counter[str](), defaultdict[str, float](float)
-
-    def add(receipt: Receipt) -> None:
-        ledger.add(receipt)
-        sums.update(pixels=math.prod(shape_of(receipt.box)), tiles=1, split=receipt.split)
-        for name, amount in receipt.figures.items():
-            figures[name] += amount
-        if on_progress:
-            on_progress(before + sums["pixels"], total)
-
     with contextlib.ExitStack() as stack:
+        watch = stack.enter_context(dashboard.watching(plan, str(output.shown), client))
         with output.naming():
             stack.enter_context(workspace.claimed())
             if output.folder.exists():  # another job may have ended since the last look
@@ -105,7 +95,6 @@ def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) 
         record = recipe.record(output.folder, plan.device, plan._problem.resources.description)
         with output.naming():
             record = _begin(output, ledger, record, left)
-        before = ledger.done.size
         work = Work.of(plan, source.reader, Writer(files, workspace.scratch))
         execute.admit(plan, work, client)
         if left is None:
@@ -114,9 +103,9 @@ def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) 
         with naming(StoreError, "write", output.shown):
             files.folder.make(workspace.array)
         ledger.start()
-        if on_progress:
-            on_progress(before, total)
-        gave_up_overlap = execute.run(source, plan, work, client, add, done=ledger.done)
+        gave_up_overlap = execute.run(
+            source, plan, work, client, ledger.add, watch, on_progress, done=ledger.done
+        )
         record |= {"files": ledger.finish(), "tile": list(plan.tile), **ledger.counts._asdict()}
         record |= {"finished": provenance.now(), "input": record["input"] | {"files": ledger.stamp}}
         if product.format:
@@ -130,24 +119,27 @@ def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) 
                 documents = product.documents(workspace.array, record)
             finishing.publish(output, {**recipe.files, **documents})
 
-    chunks = math.prod(map(ceil_div, plan.shape, plan._problem.read_chunk or ()))
     return Report(
         output=str(output.shown),
         shape=plan.shape,
         dtype=plan.dtype.name,
         device=plan.device,
         workers=plan._problem.resources.workers,
-        tiles=sums["tiles"],
-        seconds=time.perf_counter() - started,
+        tiles=watch.tiles,
+        seconds=watch.seconds,
         clipped=ledger.counts.clipped,
         nans=ledger.counts.nans,
         route=plan.route,
-        decodes=figures[DECODED] / max(chunks, 1),
-        out_of_gpu_memory=gave_up_overlap or sums["split"] > 0,
-        stage_seconds={name: figures[name] for name in STAGES},
-        resumed=before / max(total, 1),
+        decodes=watch.decodes,
+        out_of_gpu_memory=gave_up_overlap or watch.splits > 0,
+        stage_seconds={name: watch.sums[name] for name in STAGES},
+        resumed=watch.kept / max(watch.total, 1),
         nodata=nodata if nodata is None or math.isfinite(nodata) else str(nodata),
         dropped=product.dropped,
+        bytes_per_second=watch.bytes_per_second,
+        worker_seconds=watch.worker_seconds,
+        gpu_memory=watch.gpu_memory,
+        bottleneck=watch.bottleneck,
     )
 
 

@@ -59,10 +59,11 @@ class Sweep:
         on_tile: Callable[[Receipt], None],
         out: Array | None = None,
         done: Region | None = None,
+        on_look: Callable[[list[Box]], None] = lambda running: None,
     ) -> None:
         self._source, self._work, self._crew = source, work, crew
         self._on_tile, self._out, self._done = on_tile, out, done or Region()
-        self._label = "filter-and-write" if work.writer else "filter"
+        self._label, self._on_look = work.label, on_look
         self._windows = (each for each in Window.all_of(plan) if self._done.missing(each.box))
         self._unstarted = plan.tiles * (1 - self._done.size / max(math.prod(plan.shape), 1))
         self._fronts: list[Front] = []
@@ -83,6 +84,7 @@ class Sweep:
                 if not self._running:
                     finished = True
                     return
+                self._on_look([each.box for each in self._running.values()])
                 self._collect()
                 self._look_at_workers()
         finally:

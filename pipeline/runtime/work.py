@@ -36,7 +36,7 @@ from pipeline.runtime import gpus, helpers, loading
 from pipeline.runtime.blank import Blank, is_predictable
 from pipeline.runtime.helpers import Jobs, finish
 from pipeline.runtime.host_site import Host, Job
-from pipeline.runtime.meter import Meter
+from pipeline.runtime.meter import Meter, tell_dask, worker_name
 from pipeline.stages import Chain
 from pipeline.storage import Reader, TileWriter, Writer
 from pipeline.text import shape_text
@@ -57,6 +57,8 @@ class Receipt(NamedTuple):
     pixels: Array | None  # the result, if there was no place for it
     written: int = 0  # a digest of the files
     gaps: Sequence[Box] = ()  # where the worker has found no file, since its last receipt
+    worker: str = ""
+    gpu_memory: tuple[int, int] | None = None  # in use, and in all
 
 
 class _Shared:
@@ -88,12 +90,14 @@ class Work:
     setting: Setting
     reader: Reader | None
     writer: Writer | None
+    label: str = "filter"  # of its tasks
     job: str = field(default_factory=lambda: uuid.uuid4().hex)
     depth: int = field(default_factory=helpers.depth)
 
     @classmethod
     def of(cls, plan: Plan, reader: Reader | None, writer: Writer | None = None) -> "Work":
-        return cls(plan._problem.chain, plan.device, plan._setting, reader, writer)
+        label = plan._name + "-and-write" * (writer is not None)
+        return cls(plan._problem.chain, plan.device, plan._setting, reader, writer, label)
 
     def is_blank(self, box: Box, gaps: list[Box] | None = None) -> bool:
         """Whether the store holds nothing that `box` depends on."""
@@ -149,7 +153,9 @@ class Work:
                     try:
                         counts, written = self._attempt(gpu, box, portion, block, held, out)
                         figures, gaps = shared.meter.take(), shared.meter.take_gaps()
-                        return Receipt(box, counts, figures, halvings > 0, returned, written, gaps)
+                        tell_dask(figures)
+                        made = box, counts, figures, halvings > 0, returned, written, gaps
+                        return Receipt(*made, worker_name(gpu), gpus.memory(gpu))
                     except MemoryError as error:
                         if gpu is None or not gpus.is_out_of_memory(error):
                             raise

@@ -45,6 +45,12 @@ class Stamp:
         sizes, stamps = [e.size for e in every], [e.stamp % _WRAP for e in every]
         self.digest = int(_terms(range(len(every)), sizes, stamps).sum())
 
+    @classmethod
+    def of(cls, files: "Listing | Stamp") -> "Stamp":
+        stamp = cls(())
+        stamp.newest, stamp.digest = files.newest, files.digest
+        return stamp
+
     def digest_of(self, boxes: Iterable[Box]) -> int:
         return self.digest
 

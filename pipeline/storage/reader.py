@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.dtypes import Array, DType
 from pipeline.errors import ReadError
-from pipeline.geometry import Box, Shape, ceil_div
+from pipeline.geometry import Box, Shape, ceil_div, cells, folded, shape_of, slices, within
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.folders import Entry, Folder
@@ -109,6 +109,25 @@ class Wrapped(Reader):
 
     def listing(self, stop: threading.Event | None = None) -> Listing | Stamp:
         return self.inner.listing(stop)
+
+
+class Cut(Wrapped):
+    """The part `box` of an image, which repeats beyond its ends."""
+
+    def __init__(self, inner: Reader, box: Box) -> None:
+        super().__init__(inner)
+        self._box, self.shape = box, shape_of(box)
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        shape = self.inner.shape
+        there = tuple(own[part] for own, part in zip(self._box, slices(box), strict=True))
+        return sum(
+            self.inner.read(folded(lap, shape), out[slices(within(lap, there))])
+            for lap in cells(there, shape)
+        )
+
+    def listing(self, stop: threading.Event | None = None) -> Stamp:
+        return Stamp.of(self.inner.listing(stop))
 
 
 class Rearranged(Wrapped):

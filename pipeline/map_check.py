@@ -1,19 +1,39 @@
 """Whether a user's function leaves seams: a sample filtered whole, against the same in tiles."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from pipeline.axes import CHANNEL, SPACE
 from pipeline.dtypes import Array
 from pipeline.errors import InvalidValueError
+from pipeline.filtering import Filtering, How
+from pipeline.filters import Map
+from pipeline.formats import Source
+from pipeline.formats.cropping import Crop
 from pipeline.geometry import Box, Shape, ceil_div
+from pipeline.holes import as_floats
+from pipeline.reading import Reading
+from pipeline.slicing import cropped
 
 _MARGIN = 24  # pixels beyond the halo, on each side of the seam
 _TOLERANCE = 1e-5
 
 
-def sample_box(shape: Shape, axes: str, halo: Mapping[int, int]) -> Box:
+def check_halo(image: Filtering, step: Map, client: Any, device: object) -> None:
+    """Of `step`, when it follows those of `image`."""
+    image, axes = image.first_image(), image.axes
+    box = _sample_box(image.shape, axes, step.spread("halo", axes, 0))
+    part, work = cropped(image, Crop(box, tuple(range(len(box))))), image.stages()[-1].work
+    sample = part.compute(client, work, How(device))
+    sample = as_floats(sample, part.nodata(work)).astype(work)
+    for pixels in _trials(sample):
+        trial = Filtering(Reading(Source(pixels), axes)).then([image.reading.fitted(step)])
+        _compare(trial, client, device)
+
+
+def _sample_box(shape: Shape, axes: str, halo: Mapping[int, int]) -> Box:
     """The middle of the image, with every channel."""
     box = []
     for axis, (length, letter) in enumerate(zip(shape, axes, strict=True)):
@@ -23,7 +43,7 @@ def sample_box(shape: Shape, axes: str, halo: Mapping[int, int]) -> Box:
     return tuple(box)
 
 
-def trials(sample: Array) -> tuple[Array, Array]:
+def _trials(sample: Array) -> tuple[Array, Array]:
     """`sample`, and noise in its range: no halo is too narrow where an image is flat."""
     finite = sample[np.isfinite(sample)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
@@ -31,8 +51,11 @@ def trials(sample: Array) -> tuple[Array, Array]:
     return sample, noise.astype(sample.dtype)
 
 
-def compare(compute: Callable[..., Array], shape: Shape, axes: str) -> None:
-    """`compute` filters the sample in tiles of the given shape."""
+def _compare(trial: Filtering, client: Any, device: object) -> None:
+    def compute(tile: Shape) -> Array:
+        return trial.compute(client, "float64", How(device, tile))
+
+    shape, axes = trial.shape, trial.axes
     whole = compute(tile=shape)
     allowed = _TOLERANCE * np.abs(whole[np.isfinite(whole)]).max(initial=0)
     for axis, letter in enumerate(axes):

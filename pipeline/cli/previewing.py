@@ -1,0 +1,46 @@
+"""The command that shows what steps would do to one region."""
+
+import re
+from argparse import Namespace
+from typing import Any
+
+from pipeline import api
+from pipeline.axes import CHANNEL
+from pipeline.cli.running import given
+from pipeline.cli.terminal import DONE
+from pipeline.errors import InvalidValueError
+from pipeline.options import OF_INPUT, read_options
+from pipeline.text import printable
+from pipeline.views.preview import check_place
+
+_PLACE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
+
+
+def preview(arguments: Namespace) -> int:
+    """draw one region before and after the steps"""
+    options, position = read_options(given(arguments)), _position(arguments.at)
+    said = {name: options[name] for name in OF_INPUT if name in options}
+    image = api.open(arguments.input, storage_options=options.get("input_options"), **said)
+    image = image.apply(arguments.steps)
+    check_place(arguments.output, image._filtering.origin.folders())
+    how = {name: options[name] for name in ("device", "dtype") if name in options}
+    shown = image.preview(size=arguments.size, **how, **position)
+    shown.save(arguments.output)
+    print(printable(f"Wrote {arguments.output}: {shown._view}"))
+    return DONE
+
+
+def _position(texts: list[str]) -> dict[str, Any]:
+    """From "z=118,y=0:512,c=DAPI,GFP"."""
+    position: dict[str, Any] = {}
+    for pair in re.split(r",(?=\s*\w+\s*=)", ",".join(texts)) if texts else ():
+        letter, _, text = map(str.strip, pair.partition("="))
+        letter, found = letter.lower(), _PLACE.fullmatch(text)
+        if len(letter) != 1 or not (found or (text and letter == CHANNEL)):
+            raise InvalidValueError(f"--at is written z=118,y=0:512,c=DAPI, not {pair!r}.")
+        if found is None:
+            position[letter] = [name.strip() for name in text.split(",")]
+        else:
+            at, start, stop = (None if each is None else int(each) for each in found.groups())
+            position[letter] = slice(start, stop) if at is None else at
+    return position

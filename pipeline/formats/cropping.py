@@ -1,0 +1,167 @@
+"""A part of an image, with metadata that is true of that part."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.axes import CHANNEL
+from pipeline.formats import geotiff, imagej, ome_zarr, tiff_input, xarrays
+from pipeline.formats.facts import RGB_COLOURS, Facts
+from pipeline.formats.source import Source
+from pipeline.geometry import Box, shape_of, whole
+from pipeline.storage import Layout, Reader
+from pipeline.storage.layout import AXES_ATTRIBUTE, fitted
+from pipeline.storage.reader import Cut, Rearranged
+
+_NOT_CROPPED = ome_zarr.LABELS, ome_zarr.OTHERS, xarrays.DATASET
+
+
+@dataclasses.dataclass(frozen=True)
+class Crop:
+    box: Box
+    kept: tuple[int, ...]  # the axes that stay; the box is one pixel long along the others
+
+    @property
+    def index(self) -> tuple[int | slice, ...]:
+        """For an array of the whole image."""
+        return tuple(
+            slice(span.start, span.stop) if axis in self.kept else span.start
+            for axis, span in enumerate(self.box)
+        )
+
+    def of_axes(self, items: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(items[axis] for axis in self.kept)
+
+
+def view(pixels: Any, box: Box) -> Any:
+    """`box` may stick out of the image, which then repeats. Nothing is read."""
+    if box == whole(pixels.shape):
+        return pixels
+    if isinstance(pixels, Reader):
+        return Cut(pixels, box)
+    pairs = list(zip(box, pixels.shape, strict=True))
+    laps = [span.start < 0 or span.stop > length for span, length in pairs]
+    spans = zip(box, laps, strict=True)
+    pixels = pixels[tuple(slice(None) if lap else slice(s.start, s.stop) for s, lap in spans)]
+    for axis in np.flatnonzero(laps).tolist():
+        indices = np.arange(box[axis].start, box[axis].stop) % pairs[axis][1]
+        pixels = pixels[(slice(None),) * axis + (indices,)]
+    return pixels
+
+
+def cropped(source: Source, axes: str, crop: Crop) -> Source:
+    def part(pixels: Any) -> Any:
+        spans = zip(crop.box, pixels.shape, source.shape, strict=True)
+        own = Crop(tuple(span if n == full else range(1) for span, n, full in spans), crop.kept)
+        if isinstance(pixels, Reader):
+            return Rearranged(view(pixels, own.box), own.of_axes(shape_of(own.box)))
+        return pixels[own.index]
+
+    return Source(
+        part(source.pixels),
+        source.layout and _layout(source.layout, crop),
+        _facts(source, axes, crop),
+        None if source.valid is None else part(source.valid),
+    )
+
+
+def _layout(layout: Layout, crop: Crop) -> Layout:
+    attributes = dict(layout.attributes)
+    for key in attributes.keys() & {"_ARRAY_DIMENSIONS", AXES_ATTRIBUTE}:
+        if len(ome_zarr.sequence(attributes[key])) == len(crop.box):
+            attributes[key] = list(crop.of_axes(attributes[key]))
+    own = dataclasses.replace(
+        layout,
+        chunks=crop.of_axes(layout.chunks),
+        shards=layout.shards and crop.of_axes(layout.shards),
+        dimension_names=layout.dimension_names and crop.of_axes(layout.dimension_names),
+        attributes=attributes,
+    )
+    return fitted(own, crop.of_axes(shape_of(crop.box)))
+
+
+def _facts(source: Source, axes: str, crop: Crop) -> Facts:
+    facts = source.facts
+    count = source.shape[axes.index(CHANNEL)] if CHANNEL in axes else 1
+    channels = crop.box[axes.index(CHANNEL)] if CHANNEL in axes else range(1)
+    own, is_rgb = slice(channels.start, channels.stop), channels[:3] == range(3) and facts.is_rgb
+    if facts.is_rgb and not is_rgb:
+        facts = dataclasses.replace(
+            facts, channels=facts.channel_names(count), colours=facts.colours or RGB_COLOURS
+        )
+    has_alpha = facts.alpha is not None and facts.alpha in channels[1:]
+    has_names = len(facts.names or ()) == len(axes)
+    return dataclasses.replace(
+        facts,
+        names=crop.of_axes(facts.names or ()) if has_names else None,
+        spacing=crop.of_axes(facts.spacing) if facts.spacing else None,
+        channels=facts.channels[own] if len(facts.channels) == count else (),
+        colours=facts.colours[own],
+        is_rgb=is_rgb,
+        alpha=channels.index(facts.alpha or 0) if has_alpha else None,
+        levels=(),
+        record=None,
+        extras=dict(_extras(source, axes, crop, channels, len(channels) == count)),
+    )
+
+
+def _extras(
+    source: Source, axes: str, crop: Crop, channels: range, has_every_channel: bool
+) -> Iterator[tuple[str, Any]]:
+    """A kind under a new name is one that no output keeps."""
+    starts = {letter: span.start for letter, span in zip(axes, crop.box, strict=True)}
+    lengths = zip(axes, crop.box, source.shape, strict=True)
+    has_every_page = all(len(span) == n for letter, span, n in lengths if letter not in "yx")
+    for kind, value in source.facts.extras.items():
+        if kind == geotiff.GEO and {"y", "x"} <= set(crop.of_axes(axes)):
+            yield kind, [geotiff.moved(tag, starts["x"], starts["y"]) for tag in value]
+        elif kind == geotiff.GDAL:
+            yield kind, list(_of_bands(value, channels))
+        elif kind == ome_zarr.PYRAMID:
+            yield kind, _pyramid(value, crop, channels)
+        elif (
+            kind in (*_NOT_CROPPED, geotiff.GEO)
+            or (kind == imagej.SETTINGS and not has_every_page)
+            or (kind == tiff_input.COLOUR_SPACE and not has_every_channel)
+        ):
+            yield f"{kind} (of the whole image)", None
+        else:
+            yield kind, value
+
+
+def _of_bands(items: Sequence[Any], bands: range) -> Iterator[Any]:
+    numbers = {str(band): str(number) for number, band in enumerate(bands)}
+    for item in map(copy.copy, items):
+        if (band := item.get("sample")) is None:
+            yield item
+        elif band in numbers:
+            item.attrib = item.attrib | {"sample": numbers[band]}
+            yield item
+
+
+def _pyramid(given: ome_zarr.Pyramid, crop: Crop, channels: range) -> ome_zarr.Pyramid:
+    ndim = len(crop.box)
+
+    def steps(level: int | None) -> list[ome_zarr.Document]:
+        scale = np.array(given.transformation("scale", ndim, level) or [1.0] * ndim)
+        shift = np.array(given.transformation("translation", ndim, level) or [0.0] * ndim)
+        shift += 0 if level is None else scale * [span.start for span in crop.box]
+        both = {"scale": scale, "translation": shift}
+        return [{"type": k, k: list(crop.of_axes(each.tolist()))} for k, each in both.items()]
+
+    ome = dict(given.group.ome)
+    if omero := ome_zarr.mapping(ome.get("omero")):
+        listed = ome_zarr.sequence(omero.get("channels"))[channels.start : channels.stop]
+        ome["omero"] = {k: value for k, value in omero.items() if k != "rdefs"} | {
+            "channels": listed
+        }
+    axes = list(crop.of_axes(given.axes(ndim)))
+    return ome_zarr.Pyramid(
+        dataclasses.replace(given.group, ome=ome),
+        given.stated | {"axes": axes, "coordinateTransformations": steps(None)},
+        ({"coordinateTransformations": steps(0)},),
+        is_part=True,
+    )

@@ -1,0 +1,75 @@
+"""An image's dimensions and coordinates, as xarray has them."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from pipeline.axes import CHANNEL, means
+from pipeline.errors import MissingPackageError
+from pipeline.filtering import Filtering
+from pipeline.formats import Facts, geotiff, ome_zarr, scaling, xarrays
+from pipeline.slicing import Cropping
+from pipeline.storage import metadata
+
+
+def labelled(image: Filtering, pixels: Any, nodata: float | None) -> Any:
+    """A `DataArray` around `pixels`, which have the image's shape."""
+    try:
+        import xarray
+    except ImportError:
+        raise MissingPackageError("to_xarray needs xarray: pip install xarray") from None
+
+    first, *others = image.links()
+    frame = _frame(first, xarray)
+    for link in others:
+        frame = frame[link.handover.crop.index] if isinstance(link.handover, Cropping) else frame
+    attributes = scaling.true_attributes(frame.attrs, image.outdates)
+    attributes.pop("_FillValue", None)
+    attributes.pop("missing_value", None)
+    if nodata is not None and nodata == nodata:
+        attributes["_FillValue"] = pixels.dtype.type(nodata)
+    array = xarray.DataArray(pixels, frame.coords, frame.dims, attrs=attributes)
+    array.name = frame.name  # or it would be Dask's key
+    return array
+
+
+def _frame(image: Filtering, xarray: Any) -> Any:
+    """A `DataArray` of the input, for all but its values."""
+    facts, shape, axes = image.origin.facts, image.shape, image.axes
+    if facts.frame is not None:
+        return facts.frame
+    if dataset := facts.extras.get(xarrays.DATASET):
+        with contextlib.suppress(Exception), metadata.quietly():  # xarray is stricter than we are
+            options = {"chunks": None, "mask_and_scale": False, "decode_coords": "all"}
+            store = xarray.open_zarr(dataset.folder.zarr_store(), consolidated=False, **options)
+            return store[dataset.variable]
+    has_names = facts.names and None not in facts.names and means(facts.names, shape, axes)
+    names = dict(zip(axes, (has_names and facts.names) or axes, strict=True))
+    coordinates: dict[Any, Any] = {}
+    for axis, (letter, name) in enumerate(names.items()):
+        if letter == CHANNEL and (channels := facts.channel_names(shape[axis])):
+            coordinates[name] = list(channels)
+        elif placed := _placed(image, facts, axis):
+            start, step, attributes = placed
+            coordinates[name] = name, start + step * np.arange(shape[axis]), attributes
+    return xarray.DataArray(np.broadcast_to(0, shape), coordinates, list(names.values()))
+
+
+def _placed(image: Filtering, facts: Facts, axis: int) -> tuple[float, float, Any] | None:
+    """The first pixel's coordinate, the step to the next, and their attributes."""
+    letter, ndim = image.axes[axis], len(image.axes)
+    size = image.reading.spacing.get(letter)
+    if placing := facts.extras.get(geotiff.GEO):
+        centre = geotiff.centres(placing).get(letter)
+        return centre and (*centre, {})
+    if size is None:
+        return (0, facts.interval, {"units": "s"}) if letter == "t" and facts.interval else None
+    start = 0.0  # in pixels
+    if pyramid := facts.extras.get(ome_zarr.PYRAMID):
+        (scale, outer_scale), (shift, outer_shift) = (
+            [(pyramid.transformation(kind, ndim, at) or [usual] * ndim)[axis] for at in (0, None)]
+            for kind, usual in (("scale", 1), ("translation", 0))
+        )
+        start = (shift * outer_scale + outer_shift) / (scale * outer_scale or 1)
+    return start * size.value, size.value, {"units": size.unit}

@@ -1,0 +1,69 @@
+"""What the Dask dashboard shows of a job: its span, and the page at /pipeline."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.errors import redacted
+from pipeline.plan import Plan
+from pipeline.runtime.watch import Watch
+
+_PATIENCE = 2  # seconds
+
+
+def add_page(client: Any) -> None:
+    """No job fails for want of it."""
+    from pipeline.runtime.dashboard import page
+
+    with contextlib.suppress(Exception):
+        client.run_on_scheduler(page.post, None)
+
+
+@contextlib.contextmanager
+def watching(plan: Plan, title: str, client: Any) -> Iterator[Watch]:
+    poster = None if client is None else _Poster(client)
+    watch, state = Watch(plan, redacted(title), poster.post if poster else None), "stopped"
+    with contextlib.ExitStack() as stack:
+        if poster:
+            from distributed import span
+
+            stack.enter_context(span(f"{plan._name}: {redacted(title)}"))
+            stack.callback(poster.wait)
+        try:
+            yield watch
+            state = "done"
+        except Exception:
+            state = "failed"
+            raise
+        finally:
+            watch.end(state)
+
+
+class _Poster:
+    """The job does not wait for the scheduler. If that is slow, it gets only the newest figures."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._turn = client, asyncio.Lock()
+        self._newest: dict[str, Any] | None = None
+        self._sending: Any = None
+
+    def post(self, figures: dict[str, Any]) -> None:
+        self._newest = figures
+        if self._client.status == "running":
+            loop = self._client.loop.asyncio_loop
+            self._sending = asyncio.run_coroutine_threadsafe(self._send(figures), loop)
+
+    async def _send(self, figures: dict[str, Any]) -> None:
+        from pipeline.runtime.dashboard import page
+
+        async with self._turn:
+            with contextlib.suppress(Exception):
+                if figures is self._newest:
+                    await self._client.run_on_scheduler(
+                        page.post, figures | {"client": self._client.id}
+                    )
+
+    def wait(self) -> None:
+        with contextlib.suppress(Exception):
+            self._sending.result(_PATIENCE)

@@ -1,0 +1,75 @@
+"""The page at /pipeline. This runs in the scheduler, which keeps the figures that clients post."""
+
+import contextlib
+import json
+from importlib import resources
+from typing import Any
+
+from tornado import web
+
+_EXTENSION = "halo-pipeline"
+_MOST_JOBS = 50
+_FILES = {"": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
+
+
+def post(figures: dict[str, Any] | None, dask_scheduler: Any = None) -> None:
+    """The first call adds the page."""
+    if _EXTENSION not in dask_scheduler.extensions:
+        dask_scheduler.extensions[_EXTENSION] = board = _Board(dask_scheduler)
+        _add_routes(dask_scheduler, board)
+    if figures:
+        dask_scheduler.extensions[_EXTENSION].put(figures)
+
+
+class _Board:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._jobs: dict[str, dict[str, Any]] = {}
+
+    def put(self, figures: dict[str, Any]) -> None:
+        self._jobs[figures["id"]] = figures
+        if len(self._jobs) > _MOST_JOBS:
+            del self._jobs[next(iter(self._jobs))]
+
+    def figures(self) -> dict[str, Any]:
+        """A job whose client has gone can say no more."""
+        present = self._scheduler.clients
+        jobs = [
+            job if job["state"] != "running" or job["client"] in present else job | _LEFT
+            for job in reversed(self._jobs.values())
+        ]
+        names = {address: str(worker.name) for address, worker in self._scheduler.workers.items()}
+        return {"jobs": jobs, "names": names}
+
+
+_LEFT = {"state": "stopped", "running": []}
+
+
+class _Page(web.RequestHandler):
+    def initialize(self, board: _Board) -> None:
+        self._board = board
+
+    def get(self, slash: str, name: str | None) -> None:
+        self.set_header("Cache-Control", "no-store")
+        self.set_header("Content-Security-Policy", "default-src 'self'; img-src 'self' data:")
+        if name == "figures.json":
+            self.set_header("Content-Type", "application/json")
+            self.write(json.dumps(self._board.figures()))
+        elif slash and not name:
+            self.redirect("../pipeline")
+        elif (kind := _FILES.get(name or "")) is None:
+            raise web.HTTPError(404)
+        else:
+            self.set_header("Content-Type", f"{kind}; charset=utf-8")
+            self.write((resources.files(__package__) / (name or "page.html")).read_bytes())
+
+
+def _add_routes(scheduler: Any, board: _Board) -> None:
+    """Dask has no public way to do this. The route holds under any prefix of the dashboard."""
+    route = r"(?:/.*)?/pipeline(/?)((?<=/)\w+\.\w+)?", _Page, {"board": board}
+    scheduler.http_application.add_handlers(r".*", [route])
+    with contextlib.suppress(Exception):  # the tab is a nicety
+        from distributed.dashboard.scheduler import template_variables
+
+        if "pipeline" not in (pages := template_variables(scheduler)["pages"]):
+            pages.insert(1, "pipeline")

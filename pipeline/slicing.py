@@ -1,0 +1,126 @@
+"""A crop of a result, made from that region of the input and its halo."""
+
+import dataclasses
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline import ops
+from pipeline.errors import InvalidIndexError, InvalidTypeError
+from pipeline.filtering import Filtering, Handover, How
+from pipeline.filters import Carried
+from pipeline.formats import Source, cropping
+from pipeline.formats.cropping import Crop
+from pipeline.geometry import Box, Shape, shape_of, within
+from pipeline.provenance import CROP
+from pipeline.reading import Reading
+from pipeline.runtime import graph
+from pipeline.stages import Chain
+from pipeline.values import shown
+
+
+def read_index(index: Any, shape: Shape, axes: str) -> Crop:
+    """As NumPy takes it, but with neither strides nor arrays."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    gaps = [number for number, item in enumerate(items) if item is Ellipsis]
+    if len(gaps) > 1 or len(items) - len(gaps) > len(shape):
+        raise InvalidIndexError(f"There are too many indices for the axes {axes}.")
+    gap = gaps[0] if gaps else len(items)
+    items[gap : gap + 1] = [slice(None)] * (len(shape) - len(items) + len(gaps))
+    box = tuple(map(read_span, items, shape, axes))
+    kept = tuple(axis for axis, item in enumerate(items) if isinstance(item, slice))
+    if not kept:
+        raise InvalidIndexError("An image needs an axis. For one pixel, give a slice such as 5:6.")
+    return Crop(box, kept)
+
+
+def read_span(item: Any, length: int, letter: str) -> range:
+    try:
+        if isinstance(item, bool | np.bool_):
+            raise TypeError
+        span = range(length)[item if isinstance(item, slice) else operator.index(item)]
+    except (TypeError, ValueError):
+        raise InvalidTypeError(
+            f"{letter} takes a whole number or a slice, not {shown(item)}."
+        ) from None
+    except IndexError:
+        raise InvalidIndexError(f"{letter} is {item}, but that axis is {length} long.") from None
+    if isinstance(span, int):
+        return range(span, span + 1)
+    if span.step != 1:
+        raise InvalidIndexError("A slice crops, so it takes no step. Use to_dask() for that.")
+    return range(span.start, max(span.start, span.stop))
+
+
+def cropped(filtering: Filtering, crop: Crop) -> Filtering:
+    filtering.check_is_one("use save, with no slice")
+    reading, handover = filtering.reading, Cropping(filtering, crop)
+    source = cropping.cropped(reading.source, reading.axes, crop)
+    if filtering.has_steps:
+        stand_in = np.broadcast_to(np.zeros((), handover.chain.dtype), source.shape)
+        source = dataclasses.replace(source, pixels=stand_in)
+    axes = "".join(crop.of_axes(reading.axes))
+    spacing = {letter: size for letter, size in reading.spacing.items() if letter in axes}
+    reading = dataclasses.replace(reading, source=source, axes=axes, spacing=spacing)
+    return Filtering(reading, handover=handover)
+
+
+@dataclass(frozen=True, eq=False)
+class Cropping(Handover):
+    earlier: Filtering
+    crop: Crop
+
+    def __str__(self) -> str:
+        items = (f"{i.start}:{i.stop}" if isinstance(i, slice) else str(i) for i in self.crop.index)
+        return f"[{','.join(items)}]"
+
+    def stated(self, files: dict[str, bytes]) -> dict[str, Any]:
+        items = ([i.start, i.stop] if isinstance(i, slice) else i for i in self.crop.index)
+        return {CROP: dict(zip(self.earlier.axes, items, strict=True))}
+
+    def after(self, earlier: Filtering) -> Filtering:
+        return cropped(earlier, self.crop)
+
+    @cached_property
+    def _passing(self) -> tuple[Chain, Carried | None]:
+        earlier, chain = self.earlier, self.earlier.chain()
+        is_exact = all(isinstance(op, ops.Rank | ops.Combine | ops.AroundHoles) for op in chain.ops)
+        is_wide = chain.source.kind != "f" and chain.source.itemsize == 8  # no float holds those
+        if not earlier.has_steps or (is_exact and is_wide and not earlier.carried):
+            return chain, None
+        return earlier.unrounded()
+
+    @property
+    def chain(self) -> Chain:
+        return self._passing[0]
+
+    @property
+    def carried(self) -> Carried | None:
+        return self._passing[1]
+
+    def source(self, reading: Reading, client: Any, how: How) -> Source:
+        """The region with its halo is taken for a whole image, whose rim is then cut off."""
+        earlier, how = self.earlier, How(how.device, memory=how.memory)
+        if not all(self.crop.box):
+            return reading.source
+        around = surroundings(self.chain, self.crop.box)
+        source = Source(cropping.view(earlier.input(None, client, how).pixels, around))
+        chain = dataclasses.replace(self.chain, shape=shape_of(around))
+        plan = earlier.plan(client, None, how, source=source, chain=chain, lazy=True)
+        inner = Crop(within(self.crop.box, around), self.crop.kept)
+        return Source(graph.lazy_result(source, plan)[inner.index])
+
+
+def surroundings(chain: Chain, box: Box) -> Box:
+    """`box` with its halo. Where that meets the edge by two modes, the whole axis instead."""
+    spans = []
+    for axis, (span, length) in enumerate(zip(chain.around(box), chain.shape, strict=True)):
+        modes = {stage.periodic(axis) for stage in chain.stages if stage.halo(axis)}
+        is_beyond = span.start < 0 or span.stop > length
+        spans.append(
+            range(length) if is_beyond and (len(modes) > 1 or len(span) > length) else span
+        )
+    return tuple(spans)

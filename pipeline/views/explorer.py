@@ -1,0 +1,84 @@
+"""A preview with sliders. Imported late, since it needs ipywidgets."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+
+from pipeline import markup
+from pipeline.axes import CHANNEL
+from pipeline.errors import PipelineError
+from pipeline.filtering import Filtering
+from pipeline.holes import as_floats
+from pipeline.views import knobs
+from pipeline.views.preview import Preview
+from pipeline.views.regions import View
+
+Show = Callable[[Filtering, Mapping[str, Any]], Preview]
+
+
+class Explorer(widgets.VBox):  # type: ignore[misc]
+    """`image` is the `Image` as the sliders have it, and `preview` what is shown of it."""
+
+    def __init__(
+        self, image: Filtering, position: Mapping[str, Any], show: Show, wrap: Callable[[Any], Any]
+    ) -> None:
+        self._first, self._position, self._show, self._wrap = image, position, show, wrap
+        self.image, self.preview = wrap(image), show(image, position)
+        self._picture = widgets.Image(value=self.preview._repr_png_(), format="png")
+        self._picture.layout = {"max_width": "100%", "object_fit": "contain"}
+        self._message = widgets.HTML()
+        self._places = self._place_sliders(self.preview._view, image)
+        self._knobs = {
+            knob: self._slider(knob.label, knob.value, knob.low, knob.high, knob.tick)
+            for knob in knobs.knobs(image, *self._extremes())
+        }
+        columns = [widgets.VBox(list(each.values())) for each in (self._places, self._knobs)]
+        sliders = widgets.HBox(columns, layout={"flex_flow": "row wrap"})
+        super().__init__([sliders, self._message, self._picture])
+
+    def _extremes(self) -> tuple[float, float]:
+        pixels = as_floats(self.preview.before, self.preview._nodata[0])
+        pixels = pixels[np.isfinite(pixels)]
+        return (float(pixels.min()), float(pixels.max())) if pixels.size else (0, 1)
+
+    def _place_sliders(self, view: View, image: Filtering) -> dict[str, Any]:
+        """Each sets where the region starts."""
+        return {
+            letter: self._slider(letter, span.start, 0, length - len(span), 1)
+            for letter, span, length in zip(image.axes, view.crop.box, image.shape, strict=True)
+            if letter != CHANNEL and len(span) < length
+        }
+
+    def _slider(self, label: str, value: float, low: float, high: float, tick: float) -> Any:
+        kind = widgets.IntSlider if isinstance(value, int) else widgets.FloatSlider
+        slider = kind(value, min=low, max=high, step=tick, description=label)
+        slider.continuous_update, slider.readout_format = (
+            False,
+            "d" if kind is widgets.IntSlider else ".4~g",
+        )
+        slider.style.description_width = "2em" if len(label) == 1 else "17em"
+        slider.layout.width = "22em" if len(label) == 1 else "37em"
+        slider.observe(self._update, "value")
+        return slider
+
+    def _update(self, _: object) -> None:
+        view = self.preview._view
+        position = {CHANNEL: self._position[CHANNEL]} if CHANNEL in self._position else {}
+        for letter, span in zip(view.axes, view.crop.box, strict=True):
+            if letter != CHANNEL:
+                start = self._places[letter].value if letter in self._places else span.start
+                position[letter] = (
+                    slice(start, start + len(span)) if letter in view.shown else start
+                )
+        self._picture.layout.opacity = "0.5"
+        try:
+            image = knobs.tuned(self._first, {k: each.value for k, each in self._knobs.items()})
+            self.preview = self._show(image, position)
+        except PipelineError as error:
+            self._message.value = f'<span style="color:#d04437">{markup.escaped(error)}</span>'
+        else:
+            self.image, self._message.value = self._wrap(image), ""
+            self._picture.value = self.preview._repr_png_()
+            self._picture.layout.opacity = "1"

@@ -1,0 +1,92 @@
+"""The parameters of an image's steps that a slider can turn, and over what range."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.filtering import Filtering
+from pipeline.filters import Step
+from pipeline.units import Length
+
+_OF_VALUES = "value", "min", "max"  # those that are compared with pixels
+_OF_DIFFERENCES = "offset", "sigma_range"
+_LEFT_ALONE = "channels", "cval", "truncate", "order", "origin", "axis", "halo"
+_TICKS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Knob:
+    step: Step  # as written
+    name: str
+    key: int | str | None  # of its item, if the parameter has one for each axis
+    label: str
+    value: float
+    low: float
+    high: float
+    tick: float
+
+    def turned(self, step: Step, value: float) -> Step:
+        given = getattr(step, self.name)
+        old = given if self.key is None else given[self.key]
+        new: Any = Length(value, old.exponent) if isinstance(old, Length) else value
+        if isinstance(given, dict):
+            new = given | {self.key: new}
+        elif isinstance(given, tuple):
+            new = tuple(new if at == self.key else each for at, each in enumerate(given))
+        return dataclasses.replace(step, **{self.name: new})
+
+
+def knobs(image: Filtering, darkest: float, brightest: float) -> Iterator[Knob]:
+    for link in image.links():
+        for step in link.written:
+            for field in step.parameters():
+                given = getattr(step, field.name)
+                for key, item in _items(given) if field.name not in _LEFT_ALONE else ():
+                    value = item.value if isinstance(item, Length) else item
+                    if isinstance(value, int | float) and math.isfinite(value):
+                        label = f"{step.name} {field.name}{'' if key is None else f'[{key}]'}"
+                        label += f", {item.symbol}" if isinstance(item, Length) else ""
+                        bounds = _bounds(field.name, value, darkest, brightest)
+                        yield Knob(step, field.name, key, label, value, *bounds)
+
+
+def _items(given: Any) -> list[tuple[Any, Any]]:
+    if isinstance(given, dict):
+        return list(given.items())
+    return list(enumerate(given)) if isinstance(given, tuple) else [(None, given)]
+
+
+def _bounds(
+    name: str, value: float, darkest: float, brightest: float
+) -> tuple[float, float, float]:
+    if isinstance(value, int):
+        return 2 - value % 2, max(4 * value, 15), 2  # a size stays odd, or even
+    low, high = min(0, 4 * value), max(4 * value, 0) if value else 4
+    if name == "q":
+        low, high = 0, 100
+    elif name in _OF_VALUES:
+        low, high = min(darkest, value, 0), max(brightest, value)
+    elif name in _OF_DIFFERENCES:
+        high = max(brightest - darkest, abs(value))
+        low = -high * (name == "offset")
+    high = high if high > low else low + 1
+    tick = 10.0 ** math.floor(math.log10((high - low) / _TICKS))
+    return math.floor(low / tick) * tick, math.ceil(high / tick) * tick, tick
+
+
+def tuned(image: Filtering, settings: Mapping[Knob, float]) -> Filtering:
+    result = Filtering(image.links()[0].reading)
+    for link in image.links():
+        result = link.handover.after(result) if link.handover else result
+        for written in link.written:
+            step = written
+            for knob, value in settings.items():
+                step = (
+                    knob.turned(step, value)
+                    if knob.step is written and value != knob.value
+                    else step
+                )
+            result = result.then([step])
+    return result

@@ -1,0 +1,129 @@
+"""From a plane's values to colours. A plane is channels, rows and columns, with NaN for holes."""
+
+import io
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from pipeline.axes import CHANNEL
+from pipeline.dtypes import Array
+from pipeline.formats.facts import PALETTE, RGB_COLOURS
+from pipeline.reading import Reading
+from pipeline.units import Length
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+MOST_CHANNELS = 6
+_USUAL = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
+_BELOW, _ABOVE = np.array([33, 102, 172]), np.array([178, 24, 43])
+_CUT = 0.2  # per cent of the pixels, at each end of a contrast
+_MOST_SAMPLED = 2**16
+_UNITS = {3: "km", 0: "m", -3: "mm", -6: "µm", -9: "nm", -12: "pm"}
+
+
+@dataclass(frozen=True)
+class Inks:
+    """How some channels of an image are shown."""
+
+    channels: tuple[int, ...]
+    names: tuple[str, ...]
+    colours: Array  # red, green and blue for each, from 0 to 1
+    is_rgb: bool
+    labels: Array | None  # a colour for each value, if those are no measurements
+
+    @classmethod
+    def of(cls, reading: Reading, channels: tuple[int, ...] | None = None) -> Self:
+        facts, axes, shape = reading.source.facts, reading.axes, reading.source.shape
+        count = shape[axes.index(CHANNEL)] if CHANNEL in axes else 1
+        is_bare = axes[-1] == CHANNEL and count in (3, 4) and not (facts.channels or facts.colours)
+        is_rgb = count >= 3 and (facts.is_rgb or is_bare)
+        usual = [c for c in range(3 if is_rgb else count) if not c or c != facts.alpha]
+        channels = channels or tuple(usual[: 1 if reading.is_categorical else MOST_CHANNELS])
+        names, stated = facts.channel_names(count), facts.colours or RGB_COLOURS * is_rgb
+        given = [stated[c] if c < len(stated) else None for c in channels]
+        if len(set(given)) < len(given) or None in given:
+            given = [*(_USUAL * len(channels) if len(channels) > 1 else ("FFFFFF",))]
+        colours = np.array([list(bytes.fromhex(str(each))) for each in given[: len(channels)]])
+        labels = None
+        if reading.is_categorical:
+            labels = np.random.default_rng(0).integers(60, 256, (4096, 3))
+            labels[0] = 0
+            labels = facts.extras[PALETTE].T // 257 if PALETTE in facts.extras else labels
+        own = tuple((names and names[c]) or f"channel {c}" * (count > 1) for c in channels)
+        return cls(channels, own, colours / 255, is_rgb and channels == (0, 1, 2), labels)
+
+    def contrast(self, *planes: Array) -> Array:
+        """For each channel, the values that are black and brightest in all of `planes`."""
+        ends = np.array([[_ends(channel) for channel in plane] for plane in planes])
+        low, high = np.fmin.reduce(ends[..., 0]), np.fmax.reduce(ends[..., 1])
+        if self.is_rgb:  # or its hues would change
+            low[:], high[:] = np.fmin(np.fmin.reduce(low), 0), np.fmax.reduce(high)
+        return np.nan_to_num(np.stack([low, high], axis=1))
+
+    def paint(self, plane: Array, contrast: Array) -> Array:
+        if self.labels is not None:
+            indices = np.nan_to_num(plane[0], posinf=0, neginf=0) % len(self.labels)
+            return _with_holes(self.labels[indices.astype(int)], plane)
+        low, high = contrast.T[..., None, None]
+        with np.errstate(all="ignore"):  # a flat channel is black, or else full
+            shares = np.where(high > low, (plane - low) / (high - low), plane > np.minimum(low, 0))
+        light = np.tensordot(np.nan_to_num(shares).clip(0, 1), self.colours, (0, 0))
+        return _with_holes(255 * light, plane)
+
+
+def _ends(values: Array) -> tuple[float, float]:
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return math.nan, math.nan
+    low, high = np.percentile(values[:: values.size // _MOST_SAMPLED | 1], (_CUT, 100 - _CUT))
+    return (low, high) if high > low else (values.min(), values.max())
+
+
+def paint_difference(plane: Array) -> tuple[Array, float]:
+    """Each pixel shows the channel that has changed most. Also gives the value of a full colour."""
+    sizes = np.nan_to_num(np.abs(plane), nan=-1)
+    largest = np.take_along_axis(plane, sizes.argmax(axis=0)[None], 0)[0]
+    limit = float(np.nan_to_num(_ends(np.abs(largest))[1]))
+    shares = np.nan_to_num(largest / (limit or 1)).clip(-1, 1)[..., None]
+    ink = np.where(shares < 0, _BELOW, _ABOVE)
+    return _with_holes(255 + np.abs(shares) * (ink - 255), plane), limit
+
+
+def _with_holes(rgb: Array, plane: Array) -> Array:
+    rows, columns = np.ogrid[: plane.shape[1], : plane.shape[2]]
+    board = 110 + 40 * ((rows // 8 + columns // 8) % 2)
+    rgb = np.where(np.isnan(plane).all(axis=0)[..., None], board[..., None], rgb)
+    return rgb.clip(0, 255).round().astype(np.uint8)
+
+
+def scaled(rgb: Array, sizes: list[Length | None], least: int, most: int) -> "Picture":
+    """In the proportions that pixels of these `sizes` have, with its longer side within bounds."""
+    from PIL import Image
+
+    stretch = min(max(sizes[0] / sizes[1], 1 / 50), 50) if sizes[0] and sizes[1] else 1
+    height, width = rgb.shape[0] * max(stretch, 1), rgb.shape[1] / min(stretch, 1)
+    factor = min(max(least // max(height, width), 1), most / max(height, width))
+    size = max(round(width * factor), 1), max(round(height * factor), 1)
+    if len(rgb) == 1:  # a line is easier to see as a band
+        size = size[0], max(size[1], 32)
+    method = Image.Resampling.NEAREST if factor >= 1 else Image.Resampling.BOX
+    return Image.fromarray(rgb).resize(size, method)
+
+
+def scale_bar(pixels: int, size: Length | None) -> tuple[float, str]:
+    """A round length of up to a quarter of so many pixels: its share of them, and its text."""
+    width = pixels * (size.to(0) if size else 1)
+    power = math.floor(math.log10(width / 4 if size else max(width / 4, 1)))
+    length = max(n for n in (1, 2, 5) if n == 1 or n * 10.0**power <= width / 4) * 10.0**power
+    if size is None:
+        return length / width, f"{length:.0f} px"
+    exponent = min(max(power // 3 * 3, min(_UNITS)), max(_UNITS))
+    return length / width, f"{length / 10.0**exponent:g} {_UNITS[exponent]}"
+
+
+def png(picture: "Picture", **options: Any) -> bytes:
+    picture.save(stream := io.BytesIO(), "PNG", compress_level=1, **options)
+    return stream.getvalue()

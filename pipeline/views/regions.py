@@ -1,0 +1,112 @@
+"""Which plane of an image is shown, and its values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from pipeline import values
+from pipeline.axes import CHANNEL, SPACE
+from pipeline.dtypes import Array
+from pipeline.errors import InvalidValueError, ParameterNameError
+from pipeline.filtering import Filtering
+from pipeline.filters import Step, parse_steps
+from pipeline.formats.cropping import Crop
+from pipeline.holes import as_floats
+from pipeline.slicing import read_span
+from pipeline.text import shape_text
+from pipeline.views.painting import Inks
+
+LONGEST_SIDE = 4096
+
+
+@dataclass(frozen=True)
+class View:
+    axes: str
+    crop: Crop  # which keeps the channels, and the one or two axes of the picture
+    inks: Inks
+
+    @classmethod
+    def of(cls, image: Filtering, size: object, position: Mapping[str, Any]) -> Self:
+        """A number is a plane, or along an axis of the picture its centre. The default is the
+        middle of space, and the start of any other axis.
+        """
+        axes, side = image.axes, values.integer(1, LONGEST_SIDE)(size, "size")
+        given = {a: slice(*at) if _is_pair(a, at) else at for a, at in position.items()}
+        given = {letter: at for letter, at in given.items() if at is not None}
+        if strange := given.keys() - set(axes):
+            raise ParameterNameError(f"There is no axis {min(strange)!r}. The axes are {axes}.")
+        if not all(image.shape):
+            raise InvalidValueError(f"An image of {shape_text(image.shape)} has nothing to show.")
+        inks, shown = Inks.of(image.reading, _channels(image, given)), _shown(image, given)
+        box = []
+        for letter, length in zip(axes, image.shape, strict=True):
+            at = given.get(letter, length // 2 if letter in SPACE + shown else 0)
+            if letter == CHANNEL:
+                at = slice(min(inks.channels), max(inks.channels) + 1)
+            span = read_span(at, length, letter)
+            if letter in shown and not isinstance(at, slice):
+                start = max(min(span.start - side // 2, length - side), 0)
+                span = range(length)[start : start + side]
+            if not 0 < len(span) <= LONGEST_SIDE and letter != CHANNEL:
+                raise InvalidValueError(
+                    f"A preview is 1 to {LONGEST_SIDE} pixels along {letter}, not {len(span)}."
+                )
+            box.append(span)
+        kept = tuple(axis for axis, letter in enumerate(axes) if letter in shown + CHANNEL)
+        return cls(axes, Crop(tuple(box), kept), inks)
+
+    @property
+    def shown(self) -> str:
+        return "".join(self.crop.of_axes(self.axes)).replace(CHANNEL, "")
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{letter} {at.start}:{at.stop}" if isinstance(at, slice) else f"{letter} {at}"
+            for letter, at in zip(self.axes, self.crop.index, strict=True)
+            if letter != CHANNEL
+        )
+
+    def plane(self, pixels: Array, nodata: float | None) -> Array:
+        """The crop's `pixels`, as they are painted."""
+        plane = as_floats(pixels, nodata)
+        if CHANNEL in self.axes:
+            plane = np.moveaxis(plane, self.crop.of_axes(self.axes).index(CHANNEL), 0)
+            plane = plane[np.array(self.inks.channels) - min(self.inks.channels)]
+        return plane.reshape(len(self.inks.channels), -1, plane.shape[-1])
+
+
+def _is_pair(letter: str, at: object) -> bool:
+    return letter != CHANNEL and isinstance(at, tuple | list) and len(at) == 2
+
+
+def _shown(image: Filtering, given: Mapping[str, Any]) -> str:
+    """The axes that are given as ranges, then x and y. A range along another makes a section."""
+    lengths = {a: n for a, n in zip(image.axes, image.shape, strict=True) if a != CHANNEL}
+    ranges = {letter for letter in lengths if isinstance(given.get(letter), slice)}
+    if len(ranges) > 2:
+        raise InvalidValueError("A preview is one plane, so at most two axes can be ranges.")
+    if not lengths:
+        raise InvalidValueError("The image has no axis but its channels, so no plane to show.")
+    is_section = bool(ranges - {"y", "x"})
+
+    def rank(letter: str) -> tuple[bool, bool, int]:
+        return letter in ranges, not (is_section and letter in given), SPACE.find(letter)
+
+    return "".join(sorted(lengths, key=rank)[-2:])
+
+
+def _channels(image: Filtering, given: Mapping[str, Any]) -> tuple[int, ...] | None:
+    if (chosen := given.get(CHANNEL)) is None:
+        return None
+    count = image.shape[image.axes.index(CHANNEL)]
+    if isinstance(chosen, slice):
+        chosen = list(read_span(chosen, count, CHANNEL))
+    try:
+        probe: Step = parse_steps({"linear": {"channels": chosen}})[0]
+        image.then([probe]).stages()
+    except InvalidValueError as error:
+        raise InvalidValueError(str(error).replace("linear: ", "c: ", 1)) from None
+    indices: Any = image.reading.fitted(probe).channels
+    return tuple(indices)

@@ -1,0 +1,106 @@
+"""The picture of a preview: three panels with their titles, a scale bar and a legend."""
+
+import functools
+import unicodedata
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.dtypes import Array
+from pipeline.text import printable
+from pipeline.units import Length
+from pipeline.views import painting
+from pipeline.views.painting import Inks
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+_LEAST_SIDE, _MOST_SIDE, _LEAST_COLUMN = 512, 1024, 300
+_GAP, _LINE, _TITLE = 10, 26, 34
+_BLACK, _GREY = (20, 20, 20), (90, 96, 104)
+_LEAST_SHARE = 0.03  # of a shared contrast; values that span less would look flat in it
+
+
+def draw(
+    before: Array, after: Array, inks: Inks, sizes: list[Length | None], caption: str
+) -> "Picture":
+    from PIL import Image, ImageDraw
+
+    own, shared = [inks.contrast(each) for each in (before, after)], inks.contrast(before, after)
+    spans = [np.diff(each).ravel() for each in (*own, shared)]
+    is_shared = not any(((span > 0) & (span < _LEAST_SHARE * spans[2])).any() for span in spans[:2])
+    contrasts = [shared, shared] if is_shared else own
+    with np.errstate(all="ignore"):
+        changes, limit = painting.paint_difference(after - before)
+    panels = [
+        painting.scaled(rgb, sizes, _LEAST_SIDE, _MOST_SIDE)
+        for rgb in (*map(inks.paint, (before, after), contrasts), changes)
+    ]
+    scale = f"blue -{_number(limit)}, red +{_number(limit)}" if limit else "no change"
+    legends = [_legend(inks, each) for each in contrasts]
+    legends.append([(None, scale)])
+    titles = "before", "after" if is_shared else "after, at its own contrast", "after - before"
+
+    width, height = panels[0].size
+    column, below = max(width, _LEAST_COLUMN) + _GAP, _TITLE + height + _GAP // 2
+    bottom = below + _LINE * max(map(len, legends))
+    sheet = Image.new("RGB", (3 * column + _GAP, bottom + _LINE + _GAP), "white")
+    pen = ImageDraw.Draw(sheet)
+    for number, (panel, title, legend) in enumerate(zip(panels, titles, legends, strict=True)):
+        left = _GAP + number * column
+        sheet.paste(panel, (left, _TITLE))
+        pen.rectangle((left - 1, _TITLE - 1, left + width, _TITLE + height), outline=(200,) * 3)
+        _write(pen, (left, _TITLE - 28), title, _BLACK, 20, column)
+        for row, (colour, text) in enumerate(legend):
+            x, y = left + 22 * bool(colour), below + row * _LINE
+            if colour:
+                pen.rectangle((left, y + 3, left + 14, y + 17), colour, _GREY)
+            _write(pen, (x, y), text, _GREY, 17, left + column - _GAP - x)
+    _scale_bar(pen, (_GAP, _TITLE + height), width, before.shape[-1], sizes[1])
+    _write(pen, (_GAP, bottom + 2), caption, _BLACK, 17, sheet.width - 2 * _GAP)
+    return sheet
+
+
+def _legend(inks: Inks, contrast: Array) -> list[tuple[tuple[int, ...] | None, str]]:
+    ranges = [f"{_number(low)} to {_number(high)}" for low, high in contrast]
+    if inks.labels is not None or inks.is_rgb:
+        return [(None, f"RGB, {ranges[0]}" if inks.is_rgb else "a colour for each label")]
+    return [
+        (tuple((255 * colour).astype(int).tolist()) if name else None, f"{name}  {text}".strip())
+        for colour, name, text in zip(inks.colours, inks.names, ranges, strict=True)
+    ]
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if 100 <= abs(value) < 1e7 else f"{value + 0:.3g}"
+
+
+def _scale_bar(
+    pen: Any, corner: tuple[int, int], width: int, pixels: int, size: Length | None
+) -> None:
+    share, text = painting.scale_bar(pixels, size)
+    x, y, font = corner[0] + 14, corner[1] - 14, _font(18)
+    pen.rectangle((x - 1, y - 6, x + round(share * width), y + 1), "white", "black")
+    # The font has no micro sign, which is a u with a tail.
+    style = {"font": font, "anchor": "ls", "stroke_width": 2, "stroke_fill": "black"}
+    pen.text((x, y - 13), text.replace("µ", "u"), "white", **style)
+    if "µ" in text:
+        stem = x + round(font.getlength(text.partition("µ")[0])) + 1
+        pen.rectangle((stem - 2, y - 13, stem + 3, y - 8), "black")
+        pen.rectangle((stem, y - 18, stem + 1, y - 10), "white")
+
+
+def _write(pen: Any, at: tuple[int, int], text: str, colour: Any, size: int, room: int) -> None:
+    """In the font's own letters, and cut short where there is no room."""
+    letters = unicodedata.normalize("NFKD", printable(text[:400]).replace("µ", "u"))
+    text = "".join(c if c.isascii() else "?" for c in letters if not unicodedata.combining(c))
+    while len(text) > 4 and _font(size).getlength(text) > room:
+        text = f"{text[:-5]}..."
+    pen.text(at, text, colour, _font(size))
+
+
+@functools.cache
+def _font(size: int) -> Any:
+    from PIL import ImageFont
+
+    return ImageFont.load_default(size)
