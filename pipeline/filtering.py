@@ -143,6 +143,7 @@ class Filtering:
     def stages(self, dtype: DTypeLike | None = None) -> tuple[Stage, ...]:
         override = None if dtype is None else dtypes.supported(dtype)
         source, nodata = self.reading.source, self.reading.nodata
+        nodata = nodata and nodata._replace(alpha=self.reading.alpha)
         return lower(
             self.steps, self.axes, self.shape, source.dtype, override, nodata, self.carried
         )
@@ -265,6 +266,8 @@ class Filtering:
             marked = f" In the result they are {holes.mark:g}." if is_new else ""
             kinds = " or ".join(["masked"] * nodata.masked + stated)
             yield f"Pixels that are {kinds} are holes.{marked}"
+        if self.reading.alpha and chain.dtype != self.origin.dtype:
+            yield f"Alpha keeps the values that it has as {self.origin.dtype}; none is rescaled."
         if product and product.dropped:
             yield f"The output drops: {'; '.join(product.dropped)}."
 

@@ -19,6 +19,7 @@ class Holes(NamedTuple):
 
     given: float
     mark: float | None  # with none, a hole becomes 0, and so may a valid pixel
+    alpha: int | None = None  # a channel that has none, unless a step names it
 
 
 class Nodata(NamedTuple):
@@ -26,6 +27,7 @@ class Nodata(NamedTuple):
 
     value: float | None
     masked: bool = False
+    alpha: int | None = None
 
     def holes(self, result: DType, *, binary: bool) -> Holes:
         """`binary` says that results are 0 and 1, neither of which can make way for a mark."""
@@ -36,7 +38,8 @@ class Nodata(NamedTuple):
             elif self.value is not None:
                 limits = np.iinfo(result)
                 mark = limits.min or limits.max
-        return Holes(math.nan if self.value is None else self.value, mark)
+        given = math.nan if self.value is None else self.value
+        return Holes(given, mark, None if self.masked else self.alpha)
 
 
 def read_nodata(value: Any, name: str) -> float | str:

@@ -41,7 +41,8 @@ def _frame(image: Filtering, xarray: Any) -> Any:
         return facts.frame
     if dataset := facts.extras.get(xarrays.DATASET):
         with contextlib.suppress(Exception), metadata.quietly():  # xarray is stricter than we are
-            options = {"chunks": None, "mask_and_scale": False, "decode_coords": "all"}
+            options: Any = {"chunks": None, "mask_and_scale": {dataset.variable: False}}
+            options["decode_coords"] = "all"
             store = xarray.open_zarr(dataset.folder.zarr_store(), consolidated=False, **options)
             return store[dataset.variable]
     has_names = facts.names and None not in facts.names and means(facts.names, shape, axes)

@@ -179,7 +179,8 @@ def nodata_of(record: Record) -> Nodata | None:
     if not isinstance(stated := record.get("nodata"), dict):
         return None
     value = read_nodata(stated.get("value"), "The record's nodata")
-    return Nodata(None if isinstance(value, str) else value, bool(stated.get("masked")))
+    alpha = record["image"].get("alpha") if isinstance(record.get("image"), dict) else None
+    return Nodata(None if isinstance(value, str) else value, bool(stated.get("masked")), alpha)
 
 
 def _text_or_none(value: float | None) -> str | None:

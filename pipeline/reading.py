@@ -46,17 +46,25 @@ class Reading:
         assumed = tuple(n for n in facts.notes if said.axes is None or "set axes" not in n)
         return cls(source, axes, sizes, nodata, is_categorical, notes + assumed + more, said)
 
+    @property
+    def channels(self) -> int:
+        return self.source.shape[self.axes.index(CHANNEL)] if CHANNEL in self.axes else 1
+
+    @property
+    def alpha(self) -> int | None:
+        alpha = self.source.facts.alpha
+        return alpha if alpha and alpha < self.channels else None
+
     def fitted(self, step: Step) -> Step:
         """In pixels, and with its channels by index."""
         shape, facts = self.source.shape, self.source.facts
         step = in_pixels(step, self.axes, shape, self.spacing)
-        count = shape[self.axes.index(CHANNEL)] if CHANNEL in self.axes else 1
-        alpha = facts.alpha if facts.alpha and facts.alpha < count else None
+        count = self.channels
         if self.is_categorical:
             check_keeps_labels(step, self.axes)
         if CHANNEL not in self.axes and count == 1 and _is_only_channel(step, facts.channels):
             return dataclasses.replace(step, channels=None)
-        return on_channels(step, count, facts.channel_names(count), alpha)
+        return on_channels(step, count, facts.channel_names(count), self.alpha)
 
     @cached_property
     def with_nan(self) -> Source:

@@ -14,7 +14,7 @@ from pipeline.filtering import Filtering, Handover, How
 from pipeline.filters import Carried
 from pipeline.formats import Source, cropping
 from pipeline.formats.cropping import Crop
-from pipeline.geometry import Box, Shape, shape_of, within
+from pipeline.geometry import Box, Shape, within
 from pipeline.provenance import CROP
 from pipeline.reading import Reading
 from pipeline.runtime import graph
@@ -108,7 +108,7 @@ class Cropping(Handover):
             return reading.source
         around = surroundings(self.chain, self.crop.box)
         source = Source(cropping.view(earlier.input(None, client, how).pixels, around))
-        chain = dataclasses.replace(self.chain, shape=shape_of(around))
+        chain = self.chain.on_part(around)
         plan = earlier.plan(client, None, how, source=source, chain=chain, lazy=True)
         inner = Crop(within(self.crop.box, around), self.crop.kept)
         return Source(graph.lazy_result(source, plan)[inner.index])

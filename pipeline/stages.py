@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.dtypes import FLOAT64, DType, working_float
-from pipeline.geometry import Box, Shape
+from pipeline.geometry import Box, Shape, shape_of
 from pipeline.holes import Holes
 from pipeline.ops import Op, nested
 
@@ -66,6 +66,23 @@ class Chain:
         last = dataclasses.replace(last, dtype=dtype, holes=holes)
         return dataclasses.replace(self, stages=(*others, last))
 
+    def on_part(self, box: Box) -> "Chain":
+        """For `box` as an image of its own, in which channels have other numbers."""
+        axis = self.stages[0].channel_axis
+        channels = [] if axis is None else [c % self.shape[axis] for c in box[axis]]
+
+        def renumbered(op: Op) -> Op:
+            own = (number for number, c in enumerate(channels) if c in (op.channels or ()))
+            return op if op.channels is None else dataclasses.replace(op, channels=frozenset(own))
+
+        def part(stage: Stage) -> Stage:
+            holes = stage.holes
+            alpha = channels.index(holes.alpha) if holes and holes.alpha in channels else None
+            ops, holes = tuple(map(renumbered, stage.ops)), holes and holes._replace(alpha=alpha)
+            return dataclasses.replace(stage, ops=ops, holes=holes)
+
+        return Chain(tuple(map(part, self.stages)), shape_of(box), self.source)
+
     def around(self, box: Box) -> Box:
         """`box` with its halo. Along a periodic axis that can reach past the image's ends."""
         return tuple(map(with_halo, box, self.halo, self.shape, self.periodic))
@@ -102,7 +119,8 @@ def stages(
         own, is_last = holes, run is runs[-1]
         if holes:  # between stages, a hole is a NaN
             source = np.promote_types(source, work)
-            own = Holes(math.nan if cut else holes.given, holes.mark if is_last else math.nan)
+            given, mark = math.nan if cut else holes.given, holes.mark if is_last else math.nan
+            own = Holes(given, mark, holes.alpha)
         cut.append(Stage(tuple(run), work, result if is_last else source, channel_axis, own))
     return tuple(cut)
 

@@ -20,7 +20,7 @@ _EXPONENTS = (
 _METRES = {"inch": 0.0254, "foot": 0.3048, "feet": 0.3048, "ft": 0.3048}
 _SECONDS = {"ms": 1e-3, "msec": 1e-3, "millisecond": 1e-3, "microsecond": 1e-6, "us": 1e-6}
 _SECONDS |= {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hr": 3600}
-_SECONDS |= {"hour": 3600, "d": 86400, "day": 86400}
+_SECONDS |= {"ns": 1e-9, "nanosecond": 1e-9, "hour": 3600, "d": 86400, "day": 86400}
 _WRITTEN = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(\D+?)\s*", re.IGNORECASE)
 
 
@@ -72,7 +72,8 @@ class Length:
 def seconds(value: object, unit: object) -> float | None:
     """As a file gives the time between frames."""
     try:
-        found = float(value) * _SECONDS[str(unit).lower()]  # type: ignore[arg-type]
+        name = str(unit).casefold().replace("\N{GREEK SMALL LETTER MU}", "u")
+        found = float(value) * _SECONDS[name]  # type: ignore[arg-type]
     except (TypeError, ValueError, KeyError):
         return None
     return found if 0 < found < math.inf else None

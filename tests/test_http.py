@@ -73,7 +73,8 @@ def test_every_kind_of_input(cli, server, has_ranges):
     tifffile.imwrite("a.tif", IMAGE, tile=(16, 16), compression="zlib")
     for name in ("a%20b.zarr", "turned.zarr/", "a.ome.zarr", "a.zip", "a.tif?signature=hunter2"):
         image = pl.open(f"{server.url}/{name}")
-        image.save("out.ome.zarr", overwrite=True)
+        shutil.rmtree("out.ome.zarr", ignore_errors=True)
+        image.save("out.ome.zarr")
         assert_same_bits(load("out.ome.zarr/0"), IMAGE)
         assert image.save("out.ome.zarr", resume=True).workers == 0
         assert "hunter" not in cli("info", "out.ome.zarr")[1]

@@ -272,6 +272,10 @@ def test_only_an_ome_zarr_with_nothing_else_in_it_is_overwritten(tmp_path, out):
         pl.open(out).save(out / "labels/more.ome.zarr")
     assert snapshot(tmp_path) == before
     (out / "labels/notes.txt").unlink()
+    with pytest.raises(FileExistsError, match="also holds labels, which the input has not"):
+        pl.open(CELLS[0]).save(out, overwrite=True)
+    pl.open(ome_zarr(tmp_path / "in.zarr", CELLS, "czyx", labels=LABELS)).save(out, overwrite=True)
+    shutil.rmtree(out / "labels")
     pl.open(CELLS[0]).save(out, overwrite=True)
     assert sorted(path.name for path in out.iterdir()) == ["0", "zarr.json"]
 

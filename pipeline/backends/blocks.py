@@ -80,19 +80,18 @@ def _filter(
     if block.size == 0:
         return xp.empty(shape_of(want), stage.dtype), Counts()
     tally = xp.zeros(2, np.uint64) if count else None
+    plain = evaluator.plain if isinstance(evaluator, HoleEvaluator) else evaluator
     parts = [
-        (ops, piece)
+        (evaluator if ops is not None else plain, ops or (), piece)
         for ops, box in _by_channel(stage, want, first_channel)
         for piece in (pieces(box, cached_piece(stage, shape_of(box))) if in_pieces else [box])
     ]
     if len(parts) == 1:
-        result = evaluator.result(parts[0][0], block, want, stage.dtype, tally)
+        result = parts[0][0].result(parts[0][1], block, want, stage.dtype, tally)
     else:
         result = xp.empty(shape_of(want), stage.dtype)
-        for ops, box in parts:
-            result[slices(within(box, want))] = evaluator.result(
-                ops, block, box, stage.dtype, tally
-            )
+        for own, ops, box in parts:
+            result[slices(within(box, want))] = own.result(ops, block, box, stage.dtype, tally)
     return result, Counts() if tally is None else Counts(*tally.tolist())
 
 
@@ -109,16 +108,15 @@ def cached_piece(stage: Stage, shape: Shape) -> Shape:
     return piece_shape(shape, least, _CACHED_PIECE)
 
 
-def _by_channel(stage: Stage, want: Box, first: int) -> list[tuple[tuple[Op, ...], Box]]:
-    """Split `want` into runs of channels that get the same primitives."""
-    axis = stage.channel_axis
-    if axis is None or all(op.channels is None for op in stage.ops):
+def _by_channel(stage: Stage, want: Box, first: int) -> list[tuple[tuple[Op, ...] | None, Box]]:
+    """Split `want` into runs of channels that get the same primitives; None for alpha's none."""
+    axis, alpha = stage.channel_axis, stage.holes.alpha if stage.holes else None
+    if axis is None or (alpha is None and all(op.channels is None for op in stage.ops)):
         return [(stage.ops, want)]
 
-    def ops_of(channel: int) -> tuple[Op, ...]:
-        return tuple(
-            op for op in stage.ops if op.channels is None or first + channel in op.channels
-        )
+    def ops_of(channel: int) -> tuple[Op, ...] | None:
+        ops = tuple(op for op in stage.ops if op.channels is None or first + channel in op.channels)
+        return None if first + channel == alpha and not ops else ops
 
     runs = []
     for ops, group in itertools.groupby(want[axis], ops_of):

@@ -13,6 +13,7 @@ SPACING, INTERVAL = "the size of a pixel", "the time between frames"
 CHANNELS, COLOURS = "channel names", "channel colours"
 NODATA, MASK = "the nodata value", "the mask (--nodata would mark its holes)"
 ALPHA, LEVELS = "which channel is alpha", "the smaller levels"
+CATEGORICAL = "that the values are labels"
 ATTRIBUTES, PALETTE = "Zarr attributes", "the palette"
 
 RGBA = "red", "green", "blue", "alpha"

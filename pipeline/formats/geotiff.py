@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 from xml.etree import ElementTree
+from xml.sax.saxutils import escape, unescape
 
 import numpy as np
 
@@ -20,6 +21,7 @@ _SCALE, _TIE_POINTS, _MATRIX, _RPC = 33550, 33922, 34264, 50844
 PLACING_TAGS = _SCALE, _TIE_POINTS, _MATRIX, 34735, 34736, 34737, _RPC
 METADATA_TAG, NODATA_TAG = 42112, 42113
 
+_QUOTE = {"&quot;": '"'}  # GDAL escapes its texts twice
 _GEOGRAPHIC = 2
 _METRES = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937, 9036: 1000.0}  # by EPSG code
 # EPSG codes of the commonest projections, for files that leave the unit to the code. All are UTM
@@ -39,10 +41,12 @@ def described(facts: Facts, page: Any, placing: list[Tag], bands: int) -> Facts:
             facts = dataclasses.replace(facts, spacing=spacing)
         elif _keys(page).get("GTModelTypeGeoKey") == _GEOGRAPHIC:
             notes.append("Its pixels are measured in degrees, so a size in metres needs --spacing.")
+        elif code := _keys(page).get("ProjectedCSTypeGeoKey"):
+            notes.append(f"It leaves its unit to EPSG:{int(code)}, so a size needs --spacing.")
     if (root := ome_xml.parsed(page.tags.valueof(METADATA_TAG) or "")) is not None:
         items = {(each.get("role"), each.get("sample")): each.text or "" for each in root}
         names, colours = (
-            tuple(items.get((role, str(band)), "") for band in range(bands))
+            tuple(unescape(items.get((role, str(band)), ""), _QUOTE) for band in range(bands))
             for role in ("description", "colorinterp")
         )
         if not any(names) and len(set(colours) - {"", "Undefined"}) == bands:
@@ -129,6 +133,6 @@ def tags(facts: Facts, channels: Sequence[str]) -> Iterator[Tag]:
     if not any(each.get("role") in ("description", "colorinterp") for each in root):
         for band, name in enumerate(channels):
             stated = {"name": "DESCRIPTION", "sample": str(band), "role": "description"}
-            ElementTree.SubElement(root, "Item", stated).text = ome_xml.legal(name)
+            ElementTree.SubElement(root, "Item", stated).text = escape(ome_xml.legal(name))
     if len(root):
         yield METADATA_TAG, 2, 0, ElementTree.tostring(root, "unicode").encode()

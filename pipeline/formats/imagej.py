@@ -27,10 +27,14 @@ def described(facts: Facts, stated: Mapping[str, Any], page: Any, shape: tuple[i
     labels, luts = stated.get("Labels"), stated.get("LUTs")
     is_by_channel = isinstance(labels, list) and len(labels) == lengths.get("c") and len(shape) == 3
     rest = {key: value for key, value in stated.items() if key not in _LAYOUT + _CALIBRATION}
+    spacing = tuple(Length.stated(sizes.get(str(name)), unit(str(name))) for name in names)
+    extras = {**facts.extras, SETTINGS: rest} if rest else dict(facts.extras)
+    if not any(spacing) and set(sizes.values()) - {None, 1}:
+        extras[f"the size of a pixel in {stated.get('unit') or 'no unit'}"] = None
     return dataclasses.replace(
         facts,
         format="ImageJ TIFF",
-        spacing=tuple(Length.stated(sizes.get(str(name)), unit(str(name))) for name in names),
+        spacing=spacing,
         interval=units.seconds(stated.get("finterval"), stated.get("tunit", "s")),
         channels=tuple(str(label).partition("\n")[0] for label in labels or ())
         if is_by_channel
@@ -39,7 +43,7 @@ def described(facts: Facts, stated: Mapping[str, Any], page: Any, shape: tuple[i
         if isinstance(luts, list)
         else (),
         categorical=False,  # its palette is how it shows intensities
-        extras={**facts.extras, SETTINGS: rest} if rest else facts.extras,
+        extras=extras,
     )
 
 

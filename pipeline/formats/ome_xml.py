@@ -53,6 +53,8 @@ def facts(root: Element, image: Element, names: Sequence[str | None]) -> dict[st
         each.attrib.keys() - {"ID", "Name", "Color", "SamplesPerPixel"} for each in channels
     ):
         extras[REST] = None
+    if "PhysicalSizeZ" in stated and "z" not in names:
+        extras["the thickness of its one plane"] = None
     return {
         "spacing": tuple(
             Length.stated(stated.get(key), stated.get(f"{key}Unit", _MICROMETRE)) for key in sizes

@@ -5,9 +5,12 @@ import dataclasses
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from pipeline import units
 from pipeline.axes import letter_of
@@ -141,6 +144,31 @@ class Pyramid:
                     return found
         return None
 
+    def stretched(self, changes: Mapping[str, tuple[float, str | None]]) -> "Pyramid":
+        """`changes` has a factor and a new unit for some axes, by letter."""
+        ndim = len(self.shapes[0])
+        axes = self.axes(ndim)
+        own = [changes.get(str(letter_of(name)), (1.0, None)) for name in _names(axes)]
+        factors = np.array([factor for factor, _ in own])
+
+        def steps(level: int | None, scale: Any) -> Document:
+            shift = np.multiply(self.transformation("translation", ndim, level) or 0, factors)
+            both = {"scale": np.ones(ndim) * scale, "translation": shift}
+            stated = [{"type": kind, kind: each.tolist()} for kind, each in both.items()]
+            return {"coordinateTransformations": stated}
+
+        datasets = []
+        for level, shape in enumerate(self.shapes):
+            scale = self.transformation("scale", ndim, level) or usual_scale(self.shapes[0], shape)
+            datasets.append(self.datasets[level] | steps(level, factors * scale))
+        axes = [
+            a | ({"unit": unit} if unit else {}) for a, (_, unit) in zip(axes, own, strict=True)
+        ]
+        stated = self.stated | {"axes": axes}
+        if "coordinateTransformations" in stated:
+            stated |= steps(None, self.transformation("scale", ndim, None) or 1)
+        return dataclasses.replace(self, stated=stated, datasets=tuple(datasets))
+
     def labels(self) -> dict[str, "Pyramid"]:
         if not (group := Group.at(self.group.folder / "labels")):
             return {}
@@ -209,6 +237,11 @@ def _names(axes: list[Document]) -> tuple[str | None, ...]:
             by_type = spare.pop(0)
         names.append(axis.get("name") if letter or by_type in (None, *known) else by_type)
     return tuple(None if name is None else str(name) for name in names)
+
+
+def usual_scale(largest: Shape, shape: Shape) -> list[float]:
+    """Of a level that states none."""
+    return list(np.exp2(np.log2(np.divide(largest, shape)).round()).tolist())
 
 
 def other_members(folder: Folder, known: list[str]) -> list[str]:

@@ -83,7 +83,7 @@ class Members:
                 layout = dataclasses.replace(
                     layout, separator="/", dimension_names=names, attributes={}
                 )
-                ratios = np.exp2(np.log2(np.divide(shapes[0], level.shape)).round()).tolist()
+                ratios = ome_zarr.usual_scale(shapes[0], level.shape)
                 scale = pyramid.transformation("scale", ndim, number) or ratios
                 shift = pyramid.transformation("translation", ndim, number)
             else:
@@ -128,9 +128,12 @@ def of_image(
     members.add_others("", pyramid.group, pyramid.other_members(), dtype)
     for name, each in labels.items():
         members.add_labels(name, each, levels)
+        members.add_others(f"labels/{name}", each.group, each.other_members(), None)
     if labels and (group := Group.at(pyramid.group.folder / "labels")):
         own = group.documents(zarr_format, labels=list(labels))
         members.documents |= metadata.below("labels", own)
+        unlisted = ome_zarr.other_members(group.folder, list(labels))
+        members.add_others("labels", group, unlisted, None)
     return members
 
 

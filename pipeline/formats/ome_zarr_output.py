@@ -70,15 +70,31 @@ class OmeZarr(ZarrArray):
         self._labels: dict[str, Pyramid] = {}
         self._members = None
         if self._given and not self._given.is_part:
-            self._labels = self._given.labels()
+            self._labels = {n: self._respaced(each) for n, each in self._given.labels().items()}
             self._members = ome_zarr_members.of_image(
                 self._given, self._labels, 1 + len(self._levels), layout.zarr_format, result.dtype
             )
         self.keeps = frozenset(
             {kinds.SPACING, kinds.INTERVAL, kinds.CHANNELS, kinds.COLOURS, kinds.NODATA}
             | {kinds.LEVELS, kinds.ATTRIBUTES, ome_zarr.PYRAMID, ome_zarr.POSITION, ome_zarr.LABELS}
-            | ({ome_zarr.OTHERS} if self._members and not self._members.dropped else set())
+            | {ome_zarr.OTHERS, kinds.CATEGORICAL}
         )
+
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        members = self._members.dropped if self._members else []
+        return (*super().dropped, *(f"the member {path}" for path in members))
+
+    def _respaced(self, labels: Pyramid) -> Pyramid:
+        """They stay on their image when that is given another spacing."""
+        ndim, given, changes = len(self._axes), self._given, {}
+        assert given
+        for axis, letter in enumerate(self.result.axes):
+            size, unit = self._new_size(axis)
+            scales = (given.transformation("scale", ndim, at) or [1.0] * ndim for at in (0, None))
+            if size and letter in SPACE:
+                changes[letter] = size / (math.prod(each[axis] for each in scales) or 1), unit
+        return labels.stretched(changes) if changes else labels
 
     @cached_property
     def _levels(self) -> list[pyramids.Level]:

@@ -94,6 +94,8 @@ def open_picture(file: Folder) -> Source:
         record = json.loads(info.pop(RECORD_ATTRIBUTE))
     if text := {key: value for key, value in info.items() if isinstance(value, str)}:
         extras[TEXT] = text
+    if "dpi" in info:
+        extras["the picture's dots per inch"] = None
     if "transparency" in info:
         extras["the transparent colours"] = None
     if getattr(picture, "n_frames", 1) > 1:

@@ -52,7 +52,8 @@ class Png(FileProduct):
                 f"A PNG is made in memory, so only up to {size_text(MOST_BYTES)}. "
                 "End the output in .tif."
             )
-        if channels in (2, 4) and result.alpha != channels - 1 and result.axes[-1] != CHANNEL:
+        is_bare = result.axes[-1] == CHANNEL and not (result.source.reader or result.channels)
+        if channels in (2, 4) and result.alpha != channels - 1 and not is_bare:
             raise InvalidValueError(
                 f"A PNG would show the last of {channels} channels as alpha. "
                 "End the output in .tif."

@@ -64,6 +64,7 @@ class Result:
             kinds.NODATA: self.nodata is not None,
             kinds.MASK: self.is_masked and self.nodata is None,
             kinds.LEVELS: facts.levels,
+            kinds.CATEGORICAL: self.is_categorical and kinds.PALETTE not in facts.extras,
         }
         return [kind for kind, value in present.items() if value] + list(facts.extras)
 
@@ -118,7 +119,16 @@ class FileProduct(Product):
 
 
 class ZarrArray(Product):
-    keeps = frozenset({kinds.SPACING, kinds.CHANNELS, kinds.ALPHA, kinds.NODATA, kinds.ATTRIBUTES})
+    keeps = frozenset(
+        {
+            kinds.SPACING,
+            kinds.CHANNELS,
+            kinds.ALPHA,
+            kinds.NODATA,
+            kinds.ATTRIBUTES,
+            kinds.CATEGORICAL,
+        }
+    )
 
     def __init__(self, result: Result, wishes: Wishes) -> None:
         wishes.refuse("an output that does not end in .ome.zarr", "ome_version")

@@ -3,11 +3,14 @@
 import dataclasses
 import glob
 import hashlib
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from pipeline.dtypes import Array
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
+from pipeline.formats.facts import PALETTE
 from pipeline.formats.pictures import PictureReader
 from pipeline.formats.source import Source
 from pipeline.geometry import Box
@@ -27,7 +30,7 @@ class StackReader(Reader):
         self.folder, self.name, self._opener = place, str(place), opener
         self.shape, self.dtype = (len(files), *first.shape), first.dtype
         self.chunks, self.makes_copies = (1, *first.reader.chunks), first.reader.makes_copies
-        self._nodata, self._files = repr(first.facts.nodata), files
+        self._meaning, self._files = _meaning(first), files
         self.description = hashlib.sha256(str([file.name for file in files]).encode()).hexdigest()
 
     def plane(self, number: int) -> Reader:
@@ -39,9 +42,9 @@ class StackReader(Reader):
                 f"is {shape_text(self.shape[1:])} {self.dtype}. Name the planes by a pattern, "
                 "as in z*.tif."
             )
-        if source.valid is not None or repr(source.facts.nodata) != self._nodata:
+        if source.valid is not None or _meaning(source) != self._meaning:
             raise InvalidValueError(
-                f"{file} has a mask or a nodata value of its own, which a stack cannot."
+                f"{file} has a mask, a palette or a nodata value of its own, which a stack cannot."
             )
         if isinstance(reader := source.reader, PictureReader):
             reader.is_shared = False
@@ -65,6 +68,11 @@ class StackReader(Reader):
         return self._files
 
 
+def _meaning(source: Source) -> tuple[str, bytes]:
+    palette = source.facts.extras.get(PALETTE) if source.facts.categorical else None
+    return repr(source.facts.nodata), b"" if palette is None else palette.tobytes()
+
+
 def planes_in(folder: Folder) -> list[Folder]:
     names = (n for n in folder.children() if n.lower().endswith(SUFFIXES) and n[0] != ".")
     return [folder / name for name in sorted(names, key=natural_key)]
@@ -77,8 +85,24 @@ def planes_like(pattern: Folder) -> list[Folder]:
     return [file for path in paths if (file := Disk(Path(path))).entry()]
 
 
+def _check_order(place: Folder, names: list[str]) -> None:
+    """A dot or a dash before digits may part two numbers, or belong to one."""
+    common = len(os.path.commonprefix(names).rstrip("0123456789."))  # noqa: RUF071
+    numbers = [re.fullmatch(r"(-?\d+(?:\.\d+)?)\D*", name[common:]) for name in names]
+    read = [float(found[1]) for found in numbers if found]
+    if len(read) == len(names) and read != sorted(read):
+        raise InvalidValueError(
+            f"The names in {place} have signs or decimals, so their order is in doubt. "
+            "Number the planes 0, 1, 2 and so on."
+        )
+
+
 def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
     first = opener(files[0])
+    assert first.reader
+    if len(files) > 1 and set(files) <= set(first.reader.places()):
+        return first  # the files of one OME-TIFF
+    _check_order(place, [str(file) for file in files])
     reader, facts = StackReader(place, files, first, opener), first.facts
     checked = range(0, len(files), -(-len(files) // _MOST_CHECKED))
     waiting.for_each(reader.plane, checked[:: 1 + 99 * place.is_remote], remote=False)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 from typing import Any
 
 from pipeline import dtypes
@@ -73,13 +74,22 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         mask: Reader | None = next(
             (tiff_reader.series_reader(file, tiff, n, [], 0) for n in own), None
         )
-    if mask is None and not file.is_remote and (beside := file.parent / f"{file.name}.msk").entry():
+    if mask is None and (beside := _beside(file, f"{file.name}.msk")):
         mask = open_tiff(beside).reader
     if mask:
+        if math.prod(mask.shape) != math.prod(plane):
+            raise ValueError("its mask is not one plane of its size, for all the bands")
         reader.companions += [place for place in mask.places() if place != file]
         lengths = zip(series.axes, series.shape, strict=True)
         mask = Rearranged(mask, tuple(n if a in "YX" else 1 for a, n in lengths))
     return Source(reader, facts=facts, valid=mask)
+
+
+def _beside(file: Folder, name: str) -> Folder | None:
+    """A store may refuse to say that a file is not there."""
+    with contextlib.suppress(*([OSError] if file.is_remote else [])):
+        return file.parent / name if (file.parent / name).entry() else None
+    return None
 
 
 def _record(page: Any) -> object:
@@ -116,9 +126,7 @@ def _facts(file: Folder, tiff: Any, number: int) -> Facts:
         PREMULTIPLIED: True if 1 in kinds else None,
         TAGS: _tags(tiff, page, _DESCRIPTIVE) or None,
         PROFILE: page.tags.valueof(PROFILE_TAG),
-        DESCRIPTION: page.description or None
-        if series.kind not in ("ome", "imagej", "shaped")
-        else None,
+        DESCRIPTION: _description(series) or None,
     }
     sizes, unit = imagej.pixel_sizes(page), page.tags.valueof(296)
     if unit == _INCH and len(sizes) == 2 and series.kind not in ("ome", "imagej"):
@@ -129,8 +137,8 @@ def _facts(file: Folder, tiff: Any, number: int) -> Facts:
     if series.kind == "shaped" and tiff.shaped_metadata[0].keys() - {"shape", "axes", "truncated"}:
         extras["tifffile's notes"] = None
     stem = file.name.rpartition(".")[0]
-    for name in () if file.is_remote else (n + s for n in (file.name, stem) for s in _SIDECARS):
-        if (file.parent / name).entry():
+    for name in (f"{file.name}.aux.xml", *(stem + suffix for suffix in _SIDECARS)):
+        if _beside(file, name):
             extras[f"what {name} says, which is not read"] = None
     facts = Facts(
         "BigTIFF" if tiff.is_bigtiff else "TIFF",
@@ -158,6 +166,13 @@ def _facts(file: Folder, tiff: Any, number: int) -> Facts:
     placing = _tags(tiff, page, geotiff.PLACING_TAGS)
     facts = dataclasses.replace(facts, format="GeoTIFF") if placing else facts
     return geotiff.described(facts, page, placing, samples)
+
+
+def _description(series: Any) -> str:
+    """The one that a person has written. tifffile's own may stand before or after it."""
+    page = series.keyframe
+    texts = (page.description, page.description1) if series.kind not in ("ome", "imagej") else ()
+    return next((text for text in texts if text != page.shaped_description), "")
 
 
 def _with_ome(facts: Facts, tiff: Any, number: int) -> Facts:

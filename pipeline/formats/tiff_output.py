@@ -136,6 +136,9 @@ class Tiff(FileProduct):
         if (
             facts.format == "ImageJ TIFF"
             and is_usual
+            and (
+                not result.spacing or result.spacing.keys() >= {"y", "x"}
+            )  # it has one unit for all
             and result.dtype.name in imagej.DTYPES[: 1 if self._is_rgb else None]
             and math.prod(result.shape) * result.dtype.itemsize <= imagej.MOST_BYTES
         ):

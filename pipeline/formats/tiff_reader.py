@@ -28,6 +28,7 @@ from pipeline.storage.reader import FileReader, Rearranged
 # tifffile goes on after these, with pages left out or taken for zeros.
 _GRAVE = "corrupted", "invalid page offset", "invalid offset to", "missing", "OME series failed"
 _MOST_EXPANSION = 2  # LZW and PackBits can make data longer
+_JPEG, _LERC = 7, 34887
 _thread = threading.local()
 _parsing = threading.Lock()
 
@@ -111,6 +112,7 @@ class _Segments(FileReader):
         )
         super().__init__(file, counting + shaped, dtype, chunks)
         self._number, self._segment, self.fill = number, segment, fill
+        self._has_masks = page.compression == _LERC and dtype.kind == "f"
         self.makes_copies = file.is_remote or self._raw is not None
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
@@ -141,12 +143,24 @@ class _Segments(FileReader):
                 read_raw(file, offset, segment[2:], self._raw, own[2:], target[0, 0])
             else:
                 data = streams.exactly(file, offset, within_limit(count, most))
-                pixels = page.decode(data, number)[0][slices(own[1:])]
+                pixels = _lerc(data) if self._has_masks else page.decode(data, number)[0]
+                pixels = pixels[slices(own[1:])]
                 if pixels.shape != target.shape[1:]:
                     raise ValueError(f"tile or strip {number} is too small")
                 target[0] = pixels
 
         waiting.for_each(read, cells(box, segment), remote=page.file.is_remote)
+
+
+def _lerc(data: bytes) -> Array:
+    """It keeps NaN as masks, which tifffile drops. With one for each sample, those come first."""
+    import imagecodecs
+
+    values, valid = imagecodecs.lerc_decode(data, masks=True)
+    if valid is not None:
+        values[~valid] = np.nan
+    values = np.moveaxis(values, 0, -1) if np.ndim(valid) == 3 else values
+    return values.reshape(1, *values.shape[:2], -1)
 
 
 class TiffReader(Rearranged):
@@ -166,12 +180,15 @@ def series_reader(
 ) -> TiffReader:
     series = tiff.series[number]
     page, shape = series.keyframe, tuple(series.shape)
-    if not series.is_multifile and page.dtype != bool and series.dataoffset is not None:
+    is_sparse = not (all(page.dataoffsets) and all(page.databytecounts))
+    if not (series.is_multifile or is_sparse or page.dtype == bool or series.dataoffset is None):
         dtype = page.dtype.newbyteorder(tiff.byteorder)
         return TiffReader(RawReader(file, series.dataoffset, shape, dtype), shape, companions)
     try:
         page.decode(None, 0)
-    except (ValueError, NotImplementedError) as error:
+        if page.compression == _JPEG and page.shaped[0] > 1:  # some such bands fail, some do not
+            next(page.segments(maxworkers=1, buffersize=1))
+    except (ValueError, RuntimeError) as error:
         raise ValueError(f"no library here decodes it: {error}") from error
     pages = [_page(each, file, tiff) for each in series]
     cut = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) == len(pages)), None)

@@ -24,6 +24,7 @@ from pipeline.units import Length
 
 DATASET = "xarray's coordinates"
 _REFERENCES = "coordinates", "grid_mapping", "bounds"
+_MARKS = "_FillValue", "missing_value"
 _MOST_COORDINATES = 2**24
 
 
@@ -37,11 +38,13 @@ class Dataset:
 
 def of_data_array(array: Any, inner: Source) -> Source:
     """One that xarray has decoded has NaN for its holes."""
-    nodata = array.attrs.get("_FillValue")
-    if nodata is None and array.encoding.get("_FillValue") is not None and array.dtype.kind == "f":
+    stated = [array.attrs[key] for key in _MARKS if array.attrs.get(key) is not None]
+    nodata = next((n for n in stated if np.ndim(n) == 0 and n == n), np.nan if stated else None)
+    was_decoded = any(array.encoding.get(key) is not None for key in _MARKS)
+    if nodata is None and was_decoded and array.dtype.kind == "f":
         nodata = np.nan
     coordinates = map(dict(array.coords).get, array.dims)
-    present = {"coordinates": array.coords, "attributes": array.attrs.keys() - {"_FillValue"}}
+    present = {"coordinates": array.coords, "attributes": array.attrs.keys() - set(_MARKS)}
     facts = Facts(
         names=tuple(map(str, array.dims)),
         spacing=tuple(None if c is None else _step(c.values, c.attrs) for c in coordinates),
@@ -73,7 +76,7 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
     """None unless every array of the group names its dimensions, as xarray's do."""
     try:
         with metadata.quietly():
-            arrays = dict(group.arrays())
+            arrays, groups = dict(group.arrays()), sorted(group.group_keys())
         layouts = {name: _stated(array) for name, array in arrays.items()}
     except Exception:
         return None
@@ -99,6 +102,8 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
     extras = {**source.facts.extras, DATASET: Dataset(folder, variable, kept, dict(group.attrs))}
     if others := [name for name in images if name != variable]:
         extras[f"the other variables ({', '.join(others)})"] = None
+    if groups:
+        extras[f"the groups within it ({', '.join(groups)})"] = None
     along = [kept.get(name) for name in layouts[variable]]
     along = [None if a is None or a.size > _MOST_COORDINATES else a for a in along]
     record = None

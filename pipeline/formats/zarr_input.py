@@ -32,19 +32,24 @@ def open_node(folder: Folder) -> Any:
         raise InvalidValueError(f"Cannot open {folder} as Zarr: {brief(error)}") from error
 
 
-def plain_source(array: Any, folder: Folder | None) -> Source:
-    """With what the array itself says."""
+def plain_source(array: Any, folder: Folder | None, *, is_level: bool = False) -> Source:
+    """With what the array itself says. A pyramid's level may look like xarray's, but is not."""
     if not hasattr(array, "shape"):
         raise InvalidValueError(f"{folder} is a Zarr group, where an array should be.")
     dtypes.supported(array.dtype, "The image's dtype")
     check_codecs(array)
     layout = layout_of(array)
     check_limits(layout.chunks, layout.shards, array.dtype, "Save the input with smaller {}.")
+    nodata = layout.nodata(by_fill=not is_level)
+    notes = [f"{n:g} marks missing values too, but is taken as data." for n in nodata[1:] if n == n]
+    if layout.attributes.keys() & {"scale_factor", "add_offset"}:
+        notes.append("Steps work on the stored values, before their scale and offset.")
     facts = Facts(
         f"Zarr v{layout.zarr_format}",
         layout.codec,
         names=dimension_names(layout),
-        nodata=layout.nodata,
+        nodata=next(iter(nodata), None),
+        notes=tuple(notes),
         record=layout.attributes.get(RECORD_ATTRIBUTE),
         extras={ATTRIBUTES: None} if layout.attributes.keys() - _UNDERSTOOD else {},
     )
@@ -59,6 +64,7 @@ def array_source(array: Any, folder: Folder | None) -> Source:
     pyramid = folder and ome_zarr.Pyramid.holding(folder.resolved())
     if not pyramid:
         return source
+    source = plain_source(array, folder, is_level=True)
     facts = pyramid.facts(source.facts, source.shape)
     facts = dataclasses.replace(facts, names=source.facts.names or facts.names)
     return dataclasses.replace(source, facts=facts)
@@ -67,10 +73,12 @@ def array_source(array: Any, folder: Folder | None) -> Source:
 def image_source(pyramid: ome_zarr.Pyramid) -> Source:
     """The largest level of an OME-Zarr image."""
     folder = pyramid.level(0)
-    source = plain_source(open_node(folder), folder)
+    source = plain_source(open_node(folder), folder, is_level=True)
     facts = pyramid.facts(source.facts, source.shape)
     record = pyramid.group.others.get(RECORD_ATTRIBUTE)
     facts = dataclasses.replace(facts, record=record, group=pyramid.group.folder)
+    if ome_zarr.mapping(ome_zarr.mapping(record).get("image")).get("categorical") is True:
+        facts = dataclasses.replace(facts, categorical=True)
     return dataclasses.replace(source, facts=facts)
 
 

@@ -54,7 +54,8 @@ class Collecting:
             return skipped(self.output, record)
         started, plan, output = time.perf_counter(), self.plan(), self.output
         workspace, first = output.workspace, self._jobs[0].product
-        dtype = first.result.dtype if first.result.dtype != first.result.source.dtype else None
+        results = [job.product.result for job in self._jobs]
+        dtype = next((each.dtype for each in results if each.dtype != each.source.dtype), None)
         members = ome_zarr_members.of_collection(self.collection, first.layout.zarr_format, dtype)
         with contextlib.ExitStack() as stack:
             with output.naming():

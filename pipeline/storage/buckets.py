@@ -45,7 +45,9 @@ class Bucket(Folder):
             parts = map(urllib.parse.unquote, pair.split(":", 1))
             options = {**options, **dict(zip(("key", "secret"), parts, strict=False))}
         names = path.rstrip("/").split("/")
-        if {"", ".", ".."} & set(names) or set("*?[") & set(path) or set(":@") & set(names[0]):
+        if set("*[") & set(path):
+            raise InvalidValueError(f"{redacted(url)} is a pattern, and those are for disks only.")
+        if {"", ".", ".."} & set(names) or "?" in path or set(":@") & set(names[0]):
             raise InvalidValueError(
                 f"{redacted(url)} is not an address like {scheme}://bucket/a.zarr."
             )

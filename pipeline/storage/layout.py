@@ -50,21 +50,13 @@ class Layout:
         """What one file holds, and therefore what one task must write whole."""
         return self.shards or self.chunks
 
-    @property
-    def nodata(self) -> float | None:
-        """The value that marks holes, where xarray keeps it."""
-        if self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in self.attributes:
-            fill: float | None = self.fill_value
-            if fill is not None:
-                return fill
-        value = self.attributes.get("_FillValue", self.attributes.get("missing_value"))
-        try:  # xarray writes a float as base64
-            value = (
-                struct.unpack("<d", base64.b64decode(value))[0] if isinstance(value, str) else value
-            )
-        except (ValueError, struct.error):
-            return None
-        return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+    def nodata(self, *, by_fill: bool = True) -> list[float]:
+        """The values that mark holes, where xarray keeps them. NaN, which always does, is last."""
+        is_xarrays = by_fill and self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in self.attributes
+        stated = [self.fill_value] * is_xarrays
+        stated += map(self.attributes.get, ("_FillValue", "missing_value"))
+        found = {repr(float(n)): n for n in map(_number, stated) if n is not None}
+        return sorted(found.values(), key=math.isnan)
 
     def named(self, shape: Shape, axes: str, names: tuple[str | None, ...] | None) -> "Layout":
         """With dimension names from which `axes` is read back: the input's, if those still do."""
@@ -100,6 +92,14 @@ class Layout:
             name = codec.get("name") or codec["id"]
             names.append(f"{name}-{settings['cname']}" if "cname" in settings else name)
         return "+".join(names) or "none"
+
+
+def _number(value: object) -> float | None:
+    try:  # xarray writes a float as base64
+        value = struct.unpack("<d", base64.b64decode(value))[0] if isinstance(value, str) else value
+    except (ValueError, struct.error):
+        return None
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def output_layout(

@@ -21,6 +21,7 @@ _OWN = re.compile(
 )
 _ANY_CHUNK = re.compile(r"(c/)?\d+([./]\d+)*")
 _GROUP_METADATA = re.compile(r"\.zgroup|\.zmetadata|METADATA\.ome\.xml")
+_SIDECARS = ".msk", ".ovr", ".aux.xml"
 _LONGEST_NAME = 255
 
 Kind = Literal["zarr", "ome-zarr", "tiff", "ome-tiff", "png"]
@@ -59,6 +60,7 @@ class Output:
         with self.naming():
             for source in inputs:
                 self.check_apart_from(source)
+        self._is_inner = kind is not None
         self.kind = kind or kind_of(self.shown)
         self.is_file = "zarr" not in self.kind
         self.workspace = Workspace.of(self.folder, for_file=self.is_file)
@@ -86,6 +88,7 @@ class Output:
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
             self.workspace.check()
+            self._check_sidecars()
             taken = self.folder.exists()
             if taken and not self._is_unfinished():
                 if not self.overwrite:
@@ -98,6 +101,13 @@ class Output:
                 self._refuse(_stranger(self.folder, _ANY_CHUNK))
             if taken or self.workspace.folder.exists():
                 self._check_links()
+
+    def _check_sidecars(self) -> None:
+        for suffix in _SIDECARS if self.is_file else ():
+            if (sidecar := self.folder.parent / (self.folder.name + suffix)).entry():
+                raise OutputExistsError(
+                    f"GDAL would take {sidecar} for a part of the new {self.shown}. Remove it."
+                )
 
     def _is_unfinished(self) -> bool:
         """Whether what is in the place is a job's work so far."""
@@ -139,7 +149,11 @@ class Output:
         ome = {"ome", "multiscales", "plate", "well", "bioformats2raw.layout"}
         marks = ome if self.kind == "ome-zarr" else {RECORD_ATTRIBUTE}
         if chunk_key is None and marks & stated.keys():
-            return _stranger_in_group(folder)
+            # Whatever else an output of ours holds, it has from its input.
+            models = [each for source in self._inputs for each in (source, source.parent)]
+            return _stranger_in_group(folder) or (
+                None if self._is_inner else _added(folder, models)
+            )
         return _stranger(folder, chunk_key)
 
     def _refuse(self, objection: str | None) -> None:
@@ -191,6 +205,29 @@ def _stranger_in_group(folder: Folder) -> str | None:
         if not (chunk_key and chunk_key.fullmatch(key[len(path) + 1 :])):
             return f"it also holds {key}"
     return None
+
+
+def _added(group: Folder, models: Sequence[Folder], path: str = "") -> str | None:
+    """A member that is neither a level of an image nor in any of `models`."""
+    stated, levels = metadata.attributes(group / path if path else group) or {}, set[str]()
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        pyramids = stated.get("ome", stated)["multiscales"]
+        levels = {level["path"].split("/")[0] for each in pyramids for level in each["datasets"]}
+    for name in sorted(set((group / path if path else group).children()) - levels):
+        if _OWN.fullmatch(name) or _GROUP_METADATA.fullmatch(name):
+            continue
+        member = f"{path}/{name}".lstrip("/")
+        if not (having := [model for model in models if _has(model / member)]):
+            return f"it also holds {member}, which the input has not"
+        if not _chunk_key(group / member) and (found := _added(group, having, member)):
+            return found
+    return None
+
+
+def _has(member: Folder) -> bool:
+    with contextlib.suppress(OSError):
+        return metadata.attributes(member) is not None or member.exists()
+    return False
 
 
 def _contents(folder: Folder) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A preview with sliders. Imported late, since it needs ipywidgets."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -54,10 +55,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def _slider(self, label: str, value: float, low: float, high: float, tick: float) -> Any:
         kind = widgets.IntSlider if isinstance(value, int) else widgets.FloatSlider
         slider = kind(value, min=low, max=high, step=tick, description=label)
-        slider.continuous_update, slider.readout_format = (
-            False,
-            "d" if kind is widgets.IntSlider else ".4~g",
-        )
+        slider.continuous_update = False
+        slider.readout_format = f".{max(-math.floor(math.log10(tick)), 0)}f"
         slider.style.description_width = "2em" if len(label) == 1 else "17em"
         slider.layout.width = "22em" if len(label) == 1 else "37em"
         slider.observe(self._update, "value")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ def add_page(client: Any) -> None:
     from pipeline.runtime.dashboard import page
 
     with contextlib.suppress(Exception):
-        client.run_on_scheduler(page.post, None)
+        client.run_on_scheduler(page.add)
 
 
 @contextlib.contextmanager
@@ -47,6 +48,7 @@ class _Poster:
         self._client, self._turn = client, asyncio.Lock()
         self._newest: dict[str, Any] | None = None
         self._sending: Any = None
+        self._has_page = False
 
     def post(self, figures: dict[str, Any]) -> None:
         self._newest = figures
@@ -60,9 +62,11 @@ class _Poster:
         async with self._turn:
             with contextlib.suppress(Exception):
                 if figures is self._newest:
-                    await self._client.run_on_scheduler(
-                        page.post, figures | {"client": self._client.id}
-                    )
+                    if not self._has_page:
+                        await self._client.run_on_scheduler(page.add)
+                        self._has_page = True
+                    text = json.dumps(figures | {"client": self._client.id})
+                    await getattr(self._client.scheduler, page.POST)(text=text)
 
     def wait(self) -> None:
         with contextlib.suppress(Exception):

@@ -7,18 +7,16 @@ from typing import Any
 
 from tornado import web
 
-_EXTENSION = "halo-pipeline"
+POST = "halo_pipeline_post"  # the scheduler's operation that takes a job's figures
 _MOST_JOBS = 50
 _FILES = {"": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
 
 
-def post(figures: dict[str, Any] | None, dask_scheduler: Any = None) -> None:
-    """The first call adds the page."""
-    if _EXTENSION not in dask_scheduler.extensions:
-        dask_scheduler.extensions[_EXTENSION] = board = _Board(dask_scheduler)
+def add(dask_scheduler: Any) -> None:
+    if POST not in dask_scheduler.handlers:
+        board = _Board(dask_scheduler)
         _add_routes(dask_scheduler, board)
-    if figures:
-        dask_scheduler.extensions[_EXTENSION].put(figures)
+        dask_scheduler.handlers[POST] = board.put
 
 
 class _Board:
@@ -26,7 +24,8 @@ class _Board:
         self._scheduler = scheduler
         self._jobs: dict[str, dict[str, Any]] = {}
 
-    def put(self, figures: dict[str, Any]) -> None:
+    def put(self, text: str) -> None:
+        figures = json.loads(text)
         self._jobs[figures["id"]] = figures
         if len(self._jobs) > _MOST_JOBS:
             del self._jobs[next(iter(self._jobs))]

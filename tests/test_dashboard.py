@@ -1,0 +1,186 @@
+"""The dashboard during real jobs, with the page at /pipeline in a real browser."""
+
+import json
+import re
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import generate
+import pytest
+import requests
+from dask.utils import key_split
+from distributed import Client, get_task_stream
+from generate import store
+from processes import dask, until
+
+import pipeline as pl
+from pipeline.runtime.bottleneck import bottleneck
+from pipeline.runtime.meter import STAGES
+
+IMAGE = generate.image((160, 240), "uint16")
+QUIET = "quic background-networking component-update sync".split()
+
+
+@pytest.fixture
+def source(tmp_path):
+    return pl.open(store(tmp_path / "in.zarr", IMAGE, chunks=(20, 20)))
+
+
+@pytest.fixture
+def page():
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if browser is None:
+        pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        flags = [f"--disable-{name}" for name in QUIET]
+        page, errors = (
+            playwright.chromium.launch(executable_path=browser, args=flags).new_page(),
+            [],
+        )
+        page.on("pageerror", errors.append)
+        yield page
+        assert not errors
+
+
+def address(client, name="pipeline"):
+    return client.dashboard_link.removesuffix("status") + name
+
+
+def jobs(client):
+    return requests.get(address(client, "pipeline/figures.json"), timeout=10).json()["jobs"]
+
+
+COLOURS = """() => {
+    const map = document.getElementById("map"), counts = {};
+    const data = map.getContext("2d").getImageData(0, 0, map.width, map.height).data;
+    for (let at = 0; at < data.length; at += 4) counts[data[at]] = (counts[data[at]] ?? 0) + 1;
+    return {done: counts[0x2b] ?? 0, running: counts[0xf0] ?? 0};
+}"""
+
+
+def test_the_page_follows_a_job(client, page, source, tmp_path):
+    gate = tmp_path / "go on"
+
+    def slowly(block):
+        time.sleep(0.4 * (not gate.exists()))
+        return block
+
+    def share_above(least):
+        text = "document.getElementById('share').textContent"
+        page.wait_for_function(f"() => parseInt({text}) > {least}")
+        return int(page.inner_text("#share")[:-1]), page.evaluate(COLOURS)
+
+    page.goto(address(client))
+    page.wait_for_selector("#empty")
+    output = tmp_path / "<img src=x onerror=alert(1)>.zarr"
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(source.gaussian(1).map(slowly).save, output, tile=20)
+        try:
+            early, first = share_above(0)
+            later, second = share_above(early)
+            assert 0 < first["done"] < second["done"] and first["running"] and later < 100
+            assert page.inner_text("#state") == "running" and page.inner_text("#left").endswith("s")
+            assert page.inner_text("#rate").endswith("B/s")
+        finally:
+            gate.touch()
+    report = job.result()
+    page.wait_for_selector("#state[data-state=done]")
+    assert page.inner_text("#title") == str(output) and not page.query_selector("img")
+    assert (
+        page.inner_text("#bottleneck") == report.bottleneck and page.inner_text("#share") == "100%"
+    )
+    for name, seconds in report.worker_seconds.items():
+        assert f"{seconds['kernel']:.1f} s" in page.inner_text(f'tr[title="{name}"]')
+    assert len(report.worker_seconds) == 2 and not page.evaluate(COLOURS)["running"]
+
+
+def test_the_report_holds_the_figures_of_the_page(client, source, out):
+    generate.stopped(source.median(3), out, 0.5, tile=20)
+    assert jobs(client)[0]["state"] == "stopped"
+    report = source.median(3).save(out, tile=40, resume=True)
+    shown = jobs(client)[0]
+    assert (shown["state"], shown["share"], shown["tiles"]) == ("done", 1, report.tiles)
+    assert shown["map"] == [[1] * 6] * 4
+    for name in ("seconds", "bytes_per_second", "bottleneck"):
+        assert shown[name] == getattr(report, name)
+    assert {each["name"]: each["seconds"] for each in shown["workers"]} == report.worker_seconds
+    assert set(report.worker_seconds) == set(client.nthreads())
+    if report.device == "gpu":
+        assert "NVIDIA" in shown["device"] and all(report.gpu_memory.values())
+        assert all(0 < used < room for used, room in (w["gpu_memory"] for w in shown["workers"]))
+        for worker in client.scheduler_info()["workers"].values():  # what Dask's GPU panes draw
+            assert worker["gpu"]["memory-total"] > worker["metrics"]["gpu_memory_used"] > 0
+        assert 'href="gpu"' in requests.get(client.dashboard_link, timeout=30).text
+    with pytest.raises(pl.PipelineError):
+        source.map(lambda block: 1 / 0).compute()
+    assert jobs(client)[0]["state"] == "failed"
+
+
+def test_dask_knows_the_tasks_the_job_and_its_stages(client, source, out):
+    with get_task_stream() as stream:
+        report = source.white_tophat(3).gaussian(1).save(out, tile=40, route="overlap")
+    names = {key_split(task["key"]) for task in stream.data}
+    assert names >= {"read", "overlap-white-tophat-gaussian-and-write"}
+    span = client.cluster.scheduler.extensions["spans"].root_spans[-1]
+    assert span.name == (f"white-tophat-gaussian: {out}",)
+
+    def seconds(stage):
+        metrics = span.cumulative_worker_metrics.items()
+        return sum(amount for key, amount in metrics if key[2:] == (stage, "seconds"))
+
+    until(lambda: all(seconds(s) == pytest.approx(report.stage_seconds[s]) for s in STAGES), 20)
+    assert 'href="pipeline"' in requests.get(client.dashboard_link, timeout=30).text
+
+
+def test_a_performance_report_replaces_only_its_like(client, source, out, tmp_path):
+    file = tmp_path / "report.html"
+    for _ in range(2):
+        source.median(3).save(out, overwrite=True, performance_report=file)
+    assert "median-and-write" in file.read_text()
+    file.write_text("mine")
+    with pytest.raises(FileExistsError, match="not a performance report"):
+        source.save(out, overwrite=True, performance_report=file)
+
+
+def test_on_a_scheduler_that_the_user_started(cli, source, tmp_path):
+    file = tmp_path / "scheduler.json"
+    where = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file
+    with (
+        dask("scheduler", "--port", "0", "--dashboard-prefix", "lab", *where),
+        dask("worker", "--no-nanny", *where),
+        Client(scheduler_file=str(file), set_as_default=False) as client,
+    ):
+        port = client.scheduler_info()["services"]["dashboard"]
+        with client.as_current():
+            source.median(3).compute()
+        words = "run in.zarr out.zarr laplace --performance-report p.html --report r.json".split()
+        assert cli(*words, "--cluster", "none")[0] == 2
+        assert cli(*words, "--cluster", file)[0] == 0
+        url = f"http://127.0.0.1:{port}/lab/pipeline"
+        assert "<canvas" in requests.get(f"{url}/", timeout=10).text
+        assert requests.get(f"{url}/page.py", timeout=10).status_code == 404
+        last, first = requests.get(f"{url}/figures.json", timeout=10).json()["jobs"]
+    assert (first["steps"], last["steps"]) == (["median:size=3"], ["laplace"])
+    assert json.loads(Path("r.json").read_text())["bottleneck"] == last["bottleneck"]
+    assert "laplace-and-write" in Path("p.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("stages", "says"),
+    [
+        ({}, "No tile"),
+        ({"read": 6, "kernel": 3, "write": 1}, "Reading and decoding takes 60%.*chunks of some"),
+        ({"kernel": 9, "write": 1}, "Filtering takes 90%.*use a GPU"),
+        ({"encode": 10}, "Encoding.*lighter codec"),
+        ({"write": 10}, "Writing.*larger chunks"),
+        ({"kernel": 1}, "wait 90% of the time"),
+    ],
+)
+def test_the_sentence_names_the_stage_and_a_change(source, stages, says):
+    plan = source.median(3).plan(device="cpu")
+    threads = plan._problem.resources.workers * plan._setting.threads
+    assert re.search(says, bottleneck(plan, {s: n * threads for s, n in stages.items()}, 10))

@@ -1,0 +1,86 @@
+"""The notebooks run in a real kernel, where a job shows its progress and can be interrupted."""
+
+import shutil
+import time
+
+import nbformat
+import pytest
+from conftest import ROOT
+from jupyter_client.manager import start_new_kernel
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_without_a_complaint(path, tmp_path):
+    shutil.copytree(path.parent, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("out"))
+    notebook = nbformat.read(path, 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    assert any({"image/png", "text/html"} & output.get("data", {}).keys() for output in outputs)
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    manager, client = start_new_kernel(cwd=tmp_path)
+
+    def run(code, on_display=lambda text: None):
+        """The cell's error if it has one, and the texts of its displays."""
+        shown = []
+
+        def hear(message):
+            if "display_data" in message["msg_type"]:
+                shown.append(message["content"]["data"]["text/html"])
+                on_display(shown[-1])
+
+        reply = client.execute_interactive(code, output_hook=hear, timeout=200, stop_on_error=False)
+        return reply["content"].get("ename"), shown
+
+    yield manager, run
+    run("client.close()")
+    client.stop_channels()
+    manager.shutdown_kernel()
+
+
+START = """
+import os, time, numpy as np, pipeline as pl
+values = np.arange(200 * 200, dtype="float32").reshape(200, 200)
+pl.open(values).save("in.zarr", chunks=10, progress=False)
+client = pl.cluster(workers=1, threads_per_worker=2)
+workers = set(client.nthreads())
+
+def slowly(block):
+    time.sleep(0.2 * (not os.path.exists("hurry")))
+    return block + 1
+
+image = pl.open("in.zarr").map(slowly, halo=1)
+"""
+AFTERWARDS = """
+deadline = time.monotonic() + 5
+while any(client.processing().values()) or client.who_has():
+    assert time.monotonic() < deadline
+assert set(client.nthreads()) == workers and not os.path.exists("out.zarr")
+open("hurry", "w").close()
+assert 0 < image.save("out.zarr", tile=50, resume=True).resumed < 1
+assert (pl.open("out.zarr").compute(progress=False) == values + 1).all()
+"""
+
+
+def test_interrupting_a_cell_stops_its_job_and_no_more(kernel):
+    manager, run = kernel
+    assert run(START) == (None, [])
+    asked = []
+
+    def interrupt(text):
+        if " 2%" in text and not asked:
+            asked.append(time.monotonic())
+            manager.interrupt_kernel()
+
+    error, shown = run('image.save("out.zarr", tile=10)', interrupt)
+    assert error == "KeyboardInterrupt" and "stopped at" in shown[-1] and "<progress" in shown[0]
+    error, shown = run(AFTERWARDS)
+    assert error is None and "100%, done in" in shown[-1]
