@@ -17,7 +17,7 @@ from pipeline.formats.scaling import true_attributes
 from pipeline.image import Image
 from pipeline.options import MOST_WORKERS
 from pipeline.reading import Reading, Said
-from pipeline.runtime import execute
+from pipeline.runtime import computing
 from pipeline.runtime.workers import DeviceChoice, current_client, local_device, read_device
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) ->
             if source.on_gpu:
                 raise
     plan = image.plan(None, dtype, How(backend), source=source, every_gpu=False)
-    return execute.compute(source, plan, None)
+    return computing.compute(source, plan, None)
 
 
 def cluster(

@@ -79,6 +79,10 @@ class ReadError(StoreError):
     """The input could not be read."""
 
 
+class DivergedError(RunError):
+    """An iteration has given values that are not finite."""
+
+
 class ClusterError(RunError):
     """The workers or the scheduler are gone."""
 

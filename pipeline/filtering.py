@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,10 +20,11 @@ from pipeline.geometry import Shape
 from pipeline.holes import held
 from pipeline.ops import Op, Threshold, nested
 from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
+from pipeline.plan.iteration import iterated_plan
 from pipeline.progress import OnProgress
 from pipeline.provenance import Recipe, stated_step
 from pipeline.reading import Reading
-from pipeline.runtime import earlier, execute, graph, workers
+from pipeline.runtime import computing, earlier, graph, workers
 from pipeline.runtime.collecting import Collecting
 from pipeline.runtime.saving import Saving
 from pipeline.runtime.workers import DeviceChoice
@@ -245,16 +247,17 @@ class Filtering:
             encoder_bytes=layout.encoder_bytes(chain.dtype) if layout else 0,
             makes_copies=bool(source.reader and source.reader.makes_copies),
         )
-        return make_plan(
-            problem,
+        tile = None if how.tile is None else values.lengths(how.tile, "tile", len(self.shape))
+        planner = functools.partial(
+            make_plan,
             axes=self.axes,
             steps=self.texts(),
             route=cast(RouteChoice, route),
-            tile=None if how.tile is None else values.lengths(how.tile, "tile", len(self.shape)),
-            blocks=None if layout else source.blocks,
-            one_graph=lazy,
             notes=[*self.reading.notes, *self._remarks(chain, product)],
         )
+        if any(stage.sweeps for stage in chain.stages) and all(chain.shape) and not lazy:
+            return iterated_plan(problem, planner, tile)
+        return planner(problem, tile=tile, blocks=None if layout else source.blocks, one_graph=lazy)
 
     def _remarks(self, chain: Chain, product: Product | None) -> Iterator[str]:
         nodata, holes = self.reading.nodata, chain.stages[-1].holes
@@ -295,7 +298,7 @@ class Filtering:
     ) -> NDArray[Any]:
         source = self.input(dtype, client, how)
         plan = self.plan(client, dtype, how, source=source)
-        return self.masked(execute.compute(source, plan, client, out, on_progress), client)
+        return self.masked(computing.compute(source, plan, client, out, on_progress), client)
 
     def masked(self, result: NDArray[Any], client: Any = None) -> NDArray[Any]:
         if not self.is_masked:
@@ -350,4 +353,4 @@ class Filtering:
             steps += [link.handover.stated(files)] if link.handover else []
             steps += [stated_step(step, link.axes, files) for step in link.steps]
         recipe = Recipe.of(product, steps, files, self.reading.nodata)
-        return Saving(recipe, product, output, resume, prepare)
+        return Saving(recipe, product, self.chain(dtype), output, resume, prepare)

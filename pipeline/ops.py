@@ -7,8 +7,8 @@ pixel. The one exception is a correlation that goes `by_fft`.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Literal, get_args
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.dtypes import FLOAT64, Array, DType, holds
+from pipeline.errors import DivergedError
 
 Mode = Literal["reflect", "mirror", "nearest", "constant", "wrap"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -46,6 +47,9 @@ class Op:
     @property
     def wraps(self) -> bool:
         return False
+
+    def wraps_along(self, axis: int) -> bool:
+        return self.wraps and axis in self.reach
 
     @property
     def scratch(self) -> int:
@@ -310,6 +314,73 @@ class Function(Op):
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
         return work if self.dtype is None else np.promote_types(work, self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Sweeps(Op):
+    """`ops` on an image of `shape`, `n` times or until no pixel changes by more than `tol`."""
+
+    ops: tuple[Op, ...]
+    shape: tuple[int, ...]
+    n: int
+    tol: float | None
+    is_fixed: bool  # whether the pixels within a sweep's reach of the edge keep their values
+    depth: int | None = None  # the user's wishes
+    checkpoint: int | None = None
+    # Unless it is one round of a longer run, whose halo is `depth` sweeps deep.
+    decides: bool = True
+
+    @cached_property
+    def sweep_reach(self) -> Mapping[int, int]:
+        return Combine((self.ops,)).reach
+
+    @cached_property
+    def reach(self) -> Mapping[int, int]:
+        """An axis's length stands for all of it."""
+        if self.tol is not None:
+            return dict(enumerate(self.shape))
+        sweeps, reach = self.n if self.decides else self.depth or 1, {}
+        for axis, length in enumerate(self.shape):
+            if own := sweeps * self.sweep_reach.get(axis, 0):
+                modes = self._wrapping(axis)  # a periodic halo hides the edge from any other mode
+                reach[axis] = length if len(modes) > 1 or own * (1 + any(modes)) > length else own
+        return reach
+
+    def _wrapping(self, axis: int) -> set[bool]:
+        return {op.wraps and not self.is_fixed for op in self.ops if axis in op.reach}
+
+    def wraps_along(self, axis: int) -> bool:
+        return self._wrapping(axis) == {True} and 0 < self.reach.get(axis, 0) < self.shape[axis]
+
+    @property
+    def inner(self) -> tuple[Op, ...]:
+        return self.ops
+
+    @property
+    def scratch(self) -> int:
+        return 1 + max((op.scratch for op in self.ops), default=0)
+
+    def one_round(self, depth: int) -> "Sweeps":
+        return replace(self, n=depth, tol=None, depth=depth, decides=False)
+
+    def is_over(self, changes: Sequence[float]) -> bool:
+        is_settled = self.tol is not None and len(changes) > 0 and changes[-1] <= self.tol
+        return is_settled or len(changes) >= self.n
+
+    def needed(self, changes: Sequence[float], before: int) -> int:
+        """How many of the sweeps with these changes belong to the run, after so many `before`."""
+        for count, change in enumerate(changes, 1):
+            if not math.isfinite(change):
+                fix = "The steps amplify the image: use smaller weights, or a shorter time step."
+                if before + count == 1:
+                    fix = "If the input has such values for holes, give nodata."
+                kind = "NaN" if math.isnan(change) else "infinite, on their way to NaN,"
+                raise DivergedError(
+                    f"iterate has diverged: pixels are {kind} after sweep {before + count:,}. {fix}"
+                )
+            if self.tol is not None and change <= self.tol:
+                return count
+        return len(changes)
 
 
 def nested(ops: Iterable[Op]) -> Iterator[Op]:

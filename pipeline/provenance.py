@@ -21,7 +21,7 @@ import numpy as np
 
 from pipeline._version import __version__
 from pipeline.errors import InvalidValueError
-from pipeline.filters import AxesStep, Map, Step, parse_steps
+from pipeline.filters import AxesStep, Iterate, Map, Step, parse_steps
 from pipeline.formats import Product, Source
 from pipeline.function_digest import digest
 from pipeline.holes import Nodata, read_nodata
@@ -160,6 +160,13 @@ def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
     if any(Map.name in step for step in record["steps"]):
         return None
 
+    def parsed(steps: list[Any]) -> tuple[Step, ...]:
+        return parse_steps(
+            {name: {k: parsed(v) if k == "steps" else restored(v) for k, v in given.items()}}
+            for step in steps
+            for name, given in step.items()
+        )
+
     def restored(value: Any) -> Any:
         if not (isinstance(value, dict) and WEIGHTS_FILE.fullmatch(str(value.get("file")))):
             return value
@@ -168,11 +175,7 @@ def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
             raise InvalidValueError(f"{folder / value['file']} is missing or damaged.")
         return np.load(io.BytesIO(data), allow_pickle=False)
 
-    return parse_steps(
-        {name: {key: restored(value) for key, value in given.items()}}
-        for step in record["steps"]
-        for name, given in step.items()
-    )
+    return parsed(record["steps"])
 
 
 def nodata_of(record: Record) -> Nodata | None:
@@ -227,6 +230,14 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
             if given[name] is not None:
                 spread: dict[int, Any] = step.spread(name, axes, None)
                 given[name] = {axes[a]: item for a, item in spread.items() if item is not None}
+    if isinstance(step, Iterate):  # how often it exchanges or keeps its tiles changes no pixel
+        inner = [stated_step(each, axes, files) for each in step.inner]
+        given |= {
+            "steps": inner,
+            "border": step.border or "mode",
+            "depth": None,
+            "checkpoint": None,
+        }
     if isinstance(step, Map):
         given["function"] = str(getattr(step.function, "__qualname__", "a callable"))
     stated = {name: _plain(value, files) for name, value in given.items() if value is not None}

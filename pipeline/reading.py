@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 from pipeline import holes, values
 from pipeline.axes import CHANNEL, resolve
 from pipeline.errors import InvalidValueError
-from pipeline.filters import Spacing, Step, calibration, check_keeps_labels, in_pixels, on_channels
+from pipeline.filters import (
+    Iterate,
+    Spacing,
+    Step,
+    calibration,
+    check_keeps_labels,
+    in_pixels,
+    on_channels,
+)
 from pipeline.formats import Source
 from pipeline.holes import Nodata
 
@@ -58,6 +66,11 @@ class Reading:
     def fitted(self, step: Step) -> Step:
         """In pixels, and with its channels by index."""
         shape, facts = self.source.shape, self.source.facts
+        if isinstance(step, Iterate):  # its channels are the default of its steps'
+            inner = (
+                dataclasses.replace(s, channels=s.channels or step.channels) for s in step.inner
+            )
+            return dataclasses.replace(step, channels=None).with_inner([*map(self.fitted, inner)])
         step = in_pixels(step, self.axes, shape, self.spacing)
         count = self.channels
         if self.is_categorical:

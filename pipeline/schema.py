@@ -8,6 +8,7 @@ import inspect
 from typing import Any
 
 from pipeline.filters import Step, catalogue
+from pipeline.filters.iteration import BORDERS
 from pipeline.filters.syntax import MOST_STEPS
 from pipeline.formats.ome_zarr_output import VERSIONS
 from pipeline.job_files import REQUIRED
@@ -53,6 +54,8 @@ _PARAMETERS: dict[str, Schema] = {
     "along": _ref("axes"),
     "axis": {"type": ["string", "integer"]},
     "channels": _one_or_list({"type": ["integer", "string"], "minimum": 0}),
+    "border": {"enum": list(BORDERS)},
+    "steps": _one_or_list(_ref("step")),
     "footprint": _ref("weights"),
     "mode": {"enum": list(MODES)},
     "weights": _ref("weights"),

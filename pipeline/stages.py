@@ -1,6 +1,8 @@
 """A chain of primitives, cut into the runs that can be applied to a block in one go."""
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import numpy as np
 from pipeline.dtypes import FLOAT64, DType, working_float
 from pipeline.geometry import Box, Shape, shape_of
 from pipeline.holes import Holes
-from pipeline.ops import Op, nested
+from pipeline.ops import Op, Sweeps, nested
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,12 @@ class Stage:
 
     def periodic(self, axis: int) -> bool:
         """Whether the halo along `axis` comes from the far side of the image at its edges."""
-        return any(op.wraps and axis in op.reach for op in self.ops)
+        return any(op.wraps_along(axis) for op in self.ops)
+
+    @property
+    def sweeps(self) -> Sweeps | None:
+        """They have a stage to themselves, from the working float to that, and never the last."""
+        return next((op for op in self.ops if isinstance(op, Sweeps)), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +80,8 @@ class Chain:
 
         def renumbered(op: Op) -> Op:
             own = (number for number, c in enumerate(channels) if c in (op.channels or ()))
+            if isinstance(op, Sweeps):
+                return dataclasses.replace(op, ops=tuple(map(renumbered, op.ops)))
             return op if op.channels is None else dataclasses.replace(op, channels=frozenset(own))
 
         def part(stage: Stage) -> Stage:
@@ -82,6 +91,28 @@ class Chain:
             return dataclasses.replace(stage, ops=ops, holes=holes)
 
         return Chain(tuple(map(part, self.stages)), shape_of(box), self.source)
+
+    def cut_at_sweeps(self) -> list["Chain"]:
+        """In turn, ordinary stages and one that iterates. It starts and ends with the former."""
+        chains: list[Chain] = []
+        for _, run in itertools.groupby(self.stages, lambda stage: stage.sweeps):
+            chains.append(
+                Chain(tuple(run), self.shape, chains[-1].dtype if chains else self.source)
+            )
+        return chains
+
+    @functools.lru_cache(maxsize=8)  # noqa: B019
+    def of_sweeps(self, count: int) -> "Chain":
+        """A round with fewer sweeps, and the same halo."""
+        (stage,) = self.stages
+        assert stage.sweeps
+        ops = (dataclasses.replace(stage.sweeps, n=count),)
+        return dataclasses.replace(self, stages=(dataclasses.replace(stage, ops=ops),))
+
+    def unchanged(self) -> "Chain":
+        """One that gives the input as it is."""
+        stage = Stage((), self.stages[0].work, self.source, None)
+        return dataclasses.replace(self, stages=(stage,))
 
     def around(self, box: Box) -> Box:
         """`box` with its halo. Along a periodic axis that can reach past the image's ends."""
@@ -110,12 +141,16 @@ def stages(
     work = FLOAT64 if any(op.precise for op in nested(ops)) else working_float(source)
     runs: list[list[Op]] = [[]]
     for op in ops:
+        if isinstance(op, Sweeps):
+            runs += [[op], []]
+            continue
         if any(_clash(op, other, channel_axis) for other in runs[-1]):
             runs.append([])
         runs[-1].append(op)
     cut: list[Stage] = []
-    for run in runs:
-        source = _passed_on(run, source, work)
+    for run, following in itertools.zip_longest(runs, runs[1:], fillvalue=()):
+        is_swept = any(isinstance(op, Sweeps) for op in following)
+        source = work if is_swept else _passed_on(run, source, work)
         own, is_last = holes, run is runs[-1]
         if holes:  # between stages, a hole is a NaN
             source = np.promote_types(source, work)

@@ -162,6 +162,8 @@ def _recomputation(
         cause = "its weights were too many to be kept in the file"
     elif any(provenance.CROP in step for step in record["steps"]):
         cause = "it is of a slice"
+    elif "sweeps" in record:
+        cause = "each depends on too many others after the sweeps of iterate"
     elif (steps := provenance.steps_of(record, output)) is None:
         cause = "a step was a Python function"
     elif not (given or stated.get("files")):

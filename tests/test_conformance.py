@@ -53,7 +53,7 @@ def windowed(kind, ndim, **more):
 def test_every_step_has_a_reference_and_a_case():
     from pipeline.filters import catalogue
 
-    assert set(catalogue()) == set(STEPS)
+    assert set(catalogue()) == {*STEPS, "iterate"}
     assert {name for make in WINDOWS.values() for name in make(2)} == {*STEPS} - {*POINTWISE}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from kernel_cases import CASES
 
-from pipeline.backends.cuda import general, pixelwise, ranks
+from pipeline.backends.cuda import general, pixelwise, ranks, stencil
 from pipeline.backends.cuda.kernel import OPTIONS, Types
 from pipeline.backends.cuda.schedule import schedule
 from pipeline.backends.evaluate import Evaluator
@@ -73,10 +73,34 @@ def test_each_case_takes_its_kernels_and_they_compile_without_spills(name):
 def test_every_kernel_file_compiles_for_old_and_new_cards(architecture):
     chosen = {k.template: k for *case, _ in CASES.values() for k in kernels(*case, count=False)}
     chosen["holes"] = hole_kernels("uint16", "uint8")[-1]
+    chosen["stencil"] = stencil_kernel("uniform:size=3", "float32")
+    chosen["change"] = stencil.change((9,), whole((9,)), whole((9,)), np.dtype("f8"), True).kernel
     files = (resources.files("pipeline.backends.cuda") / "kernels").iterdir()
     assert set(chosen) == {file.name[:-3] for file in files if file.name.endswith(".cu")}
     for kernel in chosen.values():
         assert kernel.name in compile_for(kernel, architecture)
+
+
+def stencil_kernel(step, dtype, border=None):
+    steps = parse_steps({"iterate": {"steps": step, "n": 9, "border": border}})
+    stage = lower(steps, "yx", (99, 100), np.dtype(dtype))[1]
+    mask = stencil.Stencil.of(stage.sweeps, stage.work)
+    return mask.launch(
+        mask.most_sweeps(stage.work), (99, 100), whole((9, 9)), stage.work, True
+    ).kernel
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype", "border"),
+    [
+        ("correlate:weights=[[0,1,0],[1,0,1],[0,1,0]]", "float64", "fixed"),
+        ("uniform:size=3", "float64", None),
+        ("uniform:size=5,mode=constant", "float32", None),
+        ("gaussian:sigma=1,along=y,mode=wrap", "float64", None),
+    ],
+)
+def test_the_kernels_of_many_sweeps_do_not_spill(step, dtype, border):
+    assert " 0 bytes spill stores" in compile_for(stencil_kernel(step, dtype, border), "sm_90")
 
 
 def hole_kernels(source, result):

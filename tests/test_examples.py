@@ -9,8 +9,9 @@ import yaml
 from conftest import ROOT
 from generate import load
 from reference import assert_right
+from scipy import ndimage
 
-from pipeline.jobs import OPTIONS
+from pipeline.options import OPTIONS
 
 CONFIGS = ROOT / "configs"
 SCHEMA = json.loads((CONFIGS / "job.schema.json").read_text(encoding="utf-8"))
@@ -59,6 +60,19 @@ def test_volumes(batch, cli):
     result = load("configs/out/demo-noisy-clean.zarr")
     assert_right(result, load("demo/demo-noisy.zarr"), steps, "zyx")
     assert cli("verify", "configs/out/demo-smooth-clean.zarr", "--samples", 3)[0] == 0
+
+
+def test_diffusion(batch):
+    batch("diffusion")
+    image = expected = load("configs/test-card.zarr").astype(float)
+    weights = np.array([[0, 0.2, 0], [0.2, 0.2, 0.2], [0, 0.2, 0]])[..., None]
+    while abs((after := ndimage.correlate(expected, weights)) - expected).max() > 0.5:
+        expected = after
+    assert (
+        abs(load("configs/out/test-card-diffused.zarr") - after).max()
+        <= 0.51
+        < abs(image - after).max()
+    )
 
 
 def test_the_schema_is_fresh(cli):

@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from pipeline.backends import sweeps
 from pipeline.backends.evaluate import Backend, Evaluator
 from pipeline.backends.holes import HoleBackend, HoleEvaluator
+from pipeline.backends.sweeps import SweepBackend
 from pipeline.dtypes import Array, is_cupy, namespace
 from pipeline.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
 from pipeline.heap import reuse_freed_memory
@@ -21,14 +23,18 @@ _HALOS_IN_A_PIECE = 16  # at least, or working the halo twice costs more than th
 
 
 class Counts(NamedTuple):
-    """Results that an integer dtype could not hold."""
+    """Results that an integer dtype could not hold, and the largest change in each sweep."""
 
     clipped: int = 0
     nans: int = 0
+    changes: tuple[float, ...] = ()
 
     @classmethod
     def total(cls, counts: Iterable["Counts"]) -> "Counts":
-        return cls(*map(sum, zip(*counts, strict=True)))
+        every = list(counts)
+        swept = [each.changes for each in every if each.changes]
+        changes = tuple(np.max(swept, axis=0).tolist()) if swept else ()
+        return cls(sum(each.clipped for each in every), sum(each.nans for each in every), changes)
 
 
 def filter_block(
@@ -51,15 +57,31 @@ def filter_block(
         from pipeline.backends import cpu
 
         reuse_freed_memory()
+        if stage.sweeps:
+            return _swept(stage, block, want, first_channel, cpu.sweeps, device)
         evaluator = _evaluator(stage, cpu, cpu.holes)
         return _filter(evaluator, stage, block, want, first_channel, count, in_pieces=True)
 
     from pipeline.backends.cuda import holes, launch
+    from pipeline.backends.cuda import sweeps as on_gpu
 
     with launch.on_device(block) as resident:
-        evaluator = _evaluator(stage, launch, holes)
-        result, counts = _filter(evaluator, stage, resident, want, first_channel, count)
+        if stage.sweeps:
+            result, counts = _swept(stage, resident, want, first_channel, on_gpu, device)
+        else:
+            evaluator = _evaluator(stage, launch, holes)
+            result, counts = _filter(evaluator, stage, resident, want, first_channel, count)
         return (result if is_cupy(block) else result.get()), counts
+
+
+def _swept(
+    stage: Stage, block: Array, want: Box, first_channel: int, backend: SweepBackend, device: Device
+) -> tuple[Array, Counts]:
+    def once(each: Stage, values: Array) -> Array:
+        return filter_block(each, values, device, first_channel=first_channel)[0]
+
+    result, changes = sweeps.run(stage, block, want, backend, once)
+    return result, Counts(changes=changes)
 
 
 def _evaluator(stage: Stage, backend: Backend, holes: HoleBackend) -> Evaluator | HoleEvaluator:

@@ -124,7 +124,8 @@ class HoleEvaluator:
         result = self.backend.renormalised(sums, weights, full)
         by_fft = any(each.by_fft for each in lines)
         if by_fft or not all(map(_holds_centre, op.ops)):
-            own = values[slices(box)].astype(result.dtype) * result.dtype.type(full)
+            with np.errstate(invalid="ignore"):
+                own = values[slices(box)].astype(result.dtype) * result.dtype.type(full)
             result = namespace(values).where(weights > by_fft * _FFT_NOISE * full, result, own)
         return result
 

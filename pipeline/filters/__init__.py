@@ -6,6 +6,7 @@ from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
 from pipeline.filters.derivatives import DerivativeMethods
+from pipeline.filters.iteration import Iterate, IterationMethods
 from pipeline.filters.lowering import Carried, lower
 from pipeline.filters.pointwise import PointwiseMethods
 from pipeline.filters.rank import RankMethods
@@ -14,7 +15,12 @@ from pipeline.filters.syntax import StepLike, check_count, parse_steps
 
 
 class StepMethods(
-    ConvolutionMethods, RankMethods, DerivativeMethods, ContrastMethods, PointwiseMethods
+    ConvolutionMethods,
+    RankMethods,
+    DerivativeMethods,
+    ContrastMethods,
+    PointwiseMethods,
+    IterationMethods,
 ):
     """One method for each step."""
 
@@ -22,6 +28,7 @@ class StepMethods(
 __all__ = [
     "AxesStep",
     "Carried",
+    "Iterate",
     "Map",
     "Spacing",
     "Step",

@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.axes import CHANNEL
 from pipeline.dtypes import DType, working_float
 from pipeline.errors import InvalidValueError, PipelineError
+from pipeline.filters.iteration import Iterate
 from pipeline.filters.step import Step
 from pipeline.geometry import Shape
 from pipeline.holes import Nodata
@@ -67,13 +68,15 @@ class _Keyed:
 def _key(step: Step) -> Hashable:
     """Equal for equal steps. None for one that holds a function or a large array."""
     parts: list[Hashable] = [type(step)]
+    if isinstance(step, Iterate):
+        parts += map(_key, step.inner)
     for value in vars(step).values():
         if callable(value) or (isinstance(value, np.ndarray) and value.size > _MOST_KEPT_WEIGHTS):
             return None
         parts.append(
             (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
         )
-    return tuple(parts)
+    return None if None in parts else tuple(parts)
 
 
 @functools.lru_cache(maxsize=16)
@@ -93,19 +96,25 @@ def _lower(
     dtype = carried.dtype if carried else source
     work = working_float(carried.origin if carried else source)
     channel_axis = axes.index(CHANNEL) if CHANNEL in axes else None
-    ops: list[Op] = []
-    for step in steps:
+
+    def ops_of(step: Step) -> list[Op]:
         try:
+            if isinstance(step, Iterate):
+                return [step.sweeps([op for each in step.inner for op in ops_of(each)], shape)]
             recipe = step.recipe(axes)
             recipe = _around_holes(recipe) if nodata else recipe
-            ops += _on_channels(step, recipe, shape, channel_axis)
+            return _on_channels(step, recipe, shape, channel_axis)
         except PipelineError as error:
             raise type(error)(f"{step.name}: {error}") from None
+
+    ops: list[Op] = []
+    for step in steps:
+        ops += ops_of(step)
         dtype = step.result_dtype(dtype, work)
     result, holes = dtype if override is None else override, None
     is_changed = steps or carried or result != source
     if nodata and (is_changed or (nodata.masked and nodata.value is not None)):
-        is_binary = any(isinstance(op, Threshold) for op in ops)
+        is_binary = any(isinstance(op, Threshold) for op in nested(ops))
         holes = nodata.holes(result, binary=is_binary or bool(carried and carried.is_binary))
         holes = holes._replace(given=math.nan) if carried else holes
         source = work if nodata.masked and not carried else source

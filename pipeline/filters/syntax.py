@@ -14,10 +14,10 @@ from pipeline.filters.step import Step, catalogue
 StepLike = str | Mapping[str, Any]
 MOST_STEPS = 256
 
-# A value ends at a comma that is followed by the next `key=` and is not inside quotes.
-_PAIR = re.compile(
-    r"""\s*(\w+)\s*=\s*("[^"]*"|'[^']*'|.*?)\s*(?:,(?=\s*\w+\s*=)|,?\s*$)""", re.DOTALL
-)
+_KEY = re.compile(r"\s*(\w+)\s*=\s*")
+# A value ends at a comma that is followed by the next `key=` and is not in quotes or brackets.
+_END = re.compile(r"\s*(?:,(?=\s*\w+\s*=)|,?\s*$)")
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 
 
 def parse_steps(steps: StepLike | Iterable[StepLike], base: Path | None = None) -> tuple[Step, ...]:
@@ -67,7 +67,20 @@ def _parse(written: object, base: Path | None) -> Step:
     for key in ("weights", "footprint"):
         if base is not None and isinstance(keywords.get(key), str):
             keywords[key] = base / values.expanded(keywords[key])
+    if base is not None and "steps" in keywords:
+        keywords["steps"] = parse_steps(rejoined(keywords["steps"]), base)
     return step.from_keywords(keywords)
+
+
+def rejoined(written: Any) -> Any:
+    """Steps in a list. To YAML, [uniform:size=3,mode=wrap] is two items."""
+    if not isinstance(written, list):
+        return written
+    steps: list[Any] = []
+    for item in written:
+        follows_text = isinstance(item, str) and steps and isinstance(steps[-1], str)
+        steps.append(f"{steps.pop()},{item}" if follows_text and _KEY.match(item) else item)
+    return steps
 
 
 @functools.lru_cache(maxsize=64)
@@ -75,15 +88,28 @@ def _keywords(text: str, example: str) -> Mapping[str, Any]:
     keywords: dict[str, Any] = {}
     rest = text.strip()
     while rest:
-        pair = _PAIR.match(rest)
+        pair = _KEY.match(rest)
         if pair is None:
             raise InvalidValueError(
                 f"Cannot read {values.shown(rest)}. Parameters need their names, as in {example}"
             )
-        key, value = pair[1].lower(), pair[2]
+        key, (value, rest) = pair[1].lower(), _first_value(rest[pair.end() :])
         if key in keywords:
             raise InvalidValueError(f"{key} is given twice in {values.shown(text)}.")
         is_plain = not value.startswith(("[", "{", '"', "'"))
         keywords[key] = value if is_plain else yaml_text.load(value, f"{key}={values.shown(value)}")
-        rest = rest[pair.end() :]
     return keywords
+
+
+def _first_value(text: str) -> tuple[str, str]:
+    """And what follows it."""
+    start = depth = 0
+    if (quoted := _QUOTED.match(text)) and _END.match(text, quoted.end()):
+        start = quoted.end()
+    for bracket in re.finditer(r"[][{}]", text) if text.startswith(("[", "{")) else ():
+        if not (depth := depth + (1 if bracket[0] in "[{" else -1)):
+            start = bracket.end()
+            break
+    end = _END.search(text, start)
+    assert end
+    return text[: end.start()], text[end.end() :]

@@ -24,7 +24,7 @@ class Outdated(enum.IntEnum):
 def outdated(chain: Iterable[ops.Op]) -> Outdated:
     """`linear` and `map` are left to the user, who knows what they mean."""
     every = list(chain)
-    if any(isinstance(op, ops.Threshold) for op in every):
+    if any(isinstance(op, ops.Threshold) for op in ops.nested(every)):
         return Outdated.SCALE
     return Outdated.OFFSET if abs(_gain(every)) < 1e-3 else Outdated.NOTHING
 
@@ -35,6 +35,8 @@ def _gain(chain: Iterable[ops.Op]) -> float:
     def own(op: ops.Op) -> float:
         if isinstance(op, ops.Correlation):
             return float(op.weights.sum())
+        if isinstance(op, ops.Sweeps):
+            return _gain(op.ops)
         if not isinstance(op, ops.Combine):
             return 1
         factors = op.factors or (1,) * len(op.branches)

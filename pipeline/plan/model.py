@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 from pipeline import markup
 from pipeline.dtypes import DType
 from pipeline.geometry import Grid, Shape
+from pipeline.ops import Sweeps
 from pipeline.plan.drawing import tile_grid
 from pipeline.stages import Chain
 from pipeline.text import plural, printable, shape_text, size_text
@@ -88,6 +89,37 @@ def sweep_order(window: Shape) -> Shape:
     return tuple(sorted(range(len(window)), key=lambda axis: -window[axis]))
 
 
+class Leg(NamedTuple):
+    """One `iterate` of a chain. Its rounds go by the first of the two plans that there is."""
+
+    sweeps: Sweeps
+    before: "Plan"  # of the steps that lead up to it
+    resident: "Plan | None"
+    streaming: "Plan | None"
+
+    @property
+    def usual(self) -> "Plan":
+        plan = self.resident or self.streaming
+        assert plan
+        return plan
+
+    @staticmethod
+    def depth_of(plan: "Plan") -> int:
+        one_round = plan._problem.chain.stages[0].sweeps
+        assert one_round
+        return one_round.n
+
+    def __str__(self) -> str:
+        plan, most = self.usual, "" if self.sweeps.tol is None else "up to "
+        memory = "GPU memory" if plan.device == "gpu" else "the workers' memory"
+        how = f"kept in {memory}" if self.resident else "streamed, since the image does not fit"
+        return (
+            f"{most}{self.sweeps.n:,}, {self.depth_of(plan):,} at a time with a halo of "
+            f"{shape_text(plan.halo)}; {plural(plan.tiles, 'tile')} of {shape_text(plan.tile)}, "
+            f"{how}"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """How a job will run. Print it, or read `shape`, `dtype`, `axes`, `halo`, `tile`, `tiles`,
@@ -107,6 +139,7 @@ class Plan:
     _grid: Grid
     _problem: Problem
     _setting: Setting
+    _legs: tuple[Leg, ...] = ()  # with any, the rest is of the pass that follows them
 
     @property
     def device(self) -> Literal["cpu", "gpu"]:
@@ -138,6 +171,7 @@ class Plan:
         width = min(FOR_A_WORKER * resources.workers, MOST_AT_ONCE)
         is_small = (
             math.prod(self.shape) * self.dtype.itemsize <= _SMALL
+            and not self._legs
             and self.memory * width <= resources.memory
             and self.device_memory * width <= resources.device_memory
         )
@@ -147,7 +181,8 @@ class Plan:
         return "\n".join(f"{name:<10} {printable(text)}" for name, text in self._rows())
 
     def _repr_html_(self) -> str:
-        return markup.card("Plan", self._rows(), tile_grid(self._grid, self.halo, self.axes))
+        drawn = self._legs[0].usual if self._legs else self
+        return markup.card("Plan", self._rows(), tile_grid(drawn._grid, drawn.halo, self.axes))
 
     def _rows(self) -> list[tuple[str, str]]:
         setting = self._setting
@@ -161,6 +196,7 @@ class Plan:
             ("result", f"{shape_text(self.shape)} {self.dtype}, axes {self.axes}"),
             ("steps", " ".join(self._steps) or "none"),
             ("device", f"{self.device}: {self._problem.resources.description}"),
+            *(("sweeps", str(leg)) for leg in self._legs),
             ("tiles", f"{self.tiles:,} of {shape_text(self.tile)}"),
             ("halo", f"{shape_text(self.halo)}, an overhead of {self.halo_overhead:.0%}"),
             ("route", route),

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.backends import Device, filter_part
 from pipeline.dtypes import Array
 from pipeline.geometry import Box, whole
-from pipeline.ops import Function
+from pipeline.ops import Function, Sweeps
 from pipeline.stages import Chain
 
 
@@ -58,4 +58,4 @@ class Blank:
 
 
 def is_predictable(chain: Chain) -> bool:
-    return not any(isinstance(op, Function) for op in chain.ops)
+    return not any(isinstance(op, Function | Sweeps) for op in chain.ops)

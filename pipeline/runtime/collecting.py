@@ -150,8 +150,9 @@ class Collecting:
         told = 0
 
         def run(number: int) -> Report:
-            def progress(pixels: int, _: int) -> None:
+            def progress(part: int, whole: int) -> None:
                 nonlocal told
+                pixels = part * sizes[number] // max(whole, 1)
                 with telling:
                     if stopped.is_set():
                         raise KeyboardInterrupt
@@ -186,7 +187,7 @@ class Collecting:
         kinds = [kind for job in self._jobs for kind in job.product.dropped] + dropped
         stages = {stage: sum(each.stage_seconds[stage] for each in reports) for stage in STAGES}
         workers: defaultdict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(STAGES, 0))
-        on_gpus = Counter[str]()
+        on_gpus, longest = Counter[str](), max(reports, key=lambda each: each.sweeps)
         for each in reports:
             on_gpus |= Counter(each.gpu_memory)
             for name, own in each.worker_seconds.items():
@@ -210,5 +211,8 @@ class Collecting:
             resumed=sum(r.resumed * n for r, n in zip(reports, sizes, strict=True))
             / max(sum(sizes), 1),
             images=len(reports),
+            sweeps=longest.sweeps,
+            changes=longest.changes,
+            converged=longest.converged and all(each.converged is not False for each in reports),
             dropped=tuple(dict.fromkeys(kinds)),
         )

@@ -31,6 +31,11 @@ class Vigil:
         elif time.monotonic() - self._last > WAIT_FOR_A_WORKER:
             raise ClusterError(f"The cluster had no usable worker for {WAIT_FOR_A_WORKER} s.")
 
+    def wait(self) -> None:
+        """For a moment, while there is none."""
+        self.check(0)
+        time.sleep(_BETWEEN_ROLL_CALLS / 2)
+
 
 class Crew(Protocol):
     def workers(self) -> Sequence[str]:

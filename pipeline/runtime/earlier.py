@@ -12,6 +12,7 @@ from pipeline.storage import Output, metadata
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.workspaces import RECORD
 
+_WORK = {"boxes", "state"}  # a line of the journal with one of these tells of some
 _START_AGAIN = "--overwrite (overwrite=True in Python)"
 
 
@@ -49,14 +50,14 @@ def unfinished(
     journal = list(ledger.lines(workspace))
     # Between the swap of the two and the end of its job, the array here is the old output.
     held = stored_attributes(workspace.array)
-    if not any("boxes" in line for line in journal) or (
+    if not any(line.keys() & _WORK for line in journal) or (
         held is not None and job_of(held) != record["job"]
     ):
         return None
     check_may_resume(output, recipe, record, resume, backend)
     inputs = ledger.input_listing(recipe.source)
     # After a fault in the input, a change is its repair. The ledger drops what that outdates.
-    latest = next((line for line in journal if "boxes" not in line), {})
+    latest = next((line for line in journal if not line.keys() & _WORK), {})
     if "input" in latest and latest["input"] != provenance.stamp(recipe.source, inputs):
         raise _refusal(output, provenance.changed_input(record, inputs, recipe.source))
     return Unfinished(record, inputs)

@@ -11,40 +11,22 @@ import numpy as np
 from pipeline.dtypes import Array
 from pipeline.errors import PipelineError, RunError, TooLargeError, brief
 from pipeline.formats import Source, is_dask
-from pipeline.geometry import slices
 from pipeline.plan import Plan
 from pipeline.progress import OnProgress
 from pipeline.regions import Region
-from pipeline.runtime import admission, crews, dashboard, dask_input
+from pipeline.runtime import admission, crews, dask_input
 from pipeline.runtime.sweep import Sweep
 from pipeline.runtime.watch import Watch
 from pipeline.runtime.work import Receipt, Work
 from pipeline.text import size_text
 
 
-def compute(
-    source: Source,
-    plan: Plan,
-    client: Any,
-    out: Array | None = None,
-    on_progress: OnProgress | None = None,
-) -> Array:
+def empty_result(plan: Plan) -> Array:
     try:
-        result = np.empty(plan.shape, plan.dtype) if out is None else out
+        return np.empty(plan.shape, plan.dtype)
     except (MemoryError, ValueError):
         size = size_text(math.prod(plan.shape) * plan.dtype.itemsize)
         raise TooLargeError(f"The result, of {size}, does not fit in memory. Use save.") from None
-
-    def keep(receipt: Receipt) -> None:
-        if receipt.pixels is not None:
-            result[slices(receipt.box)] = receipt.pixels
-
-    work = Work.of(plan, source.reader)
-    admit(plan, work, client)
-    with dashboard.watching(plan, "an array in memory", client) as watch:
-        direct = result if client is None else None
-        run(source, plan, work, client, keep, watch, on_progress, out=direct)
-    return result
 
 
 def admit(plan: Plan, work: Work, client: Any) -> None:
@@ -73,7 +55,7 @@ def run(
         keep(receipt)
         watch.add(receipt)
         if on_progress:
-            on_progress(watch.done, watch.total)
+            on_progress(*watch.progress)
 
     def on_dask_tile(receipt: Receipt) -> None:
         on_tile(receipt)
@@ -82,22 +64,23 @@ def run(
     for box in done.boxes() if done else ():
         watch.keep(box)
     if on_progress:
-        on_progress(watch.done, watch.total)
-    names = plan._problem.resources.names
-    crew: crews.Crew
+        on_progress(*watch.progress)
     with as_run_error():
         if is_dask(source.pixels):
             watch.see(())
             dask_input.run(source, plan, work, client, on_dask_tile)
             return False
-        if client is None:
-            crew = crews.Threads(names, work.job, plan.device == "gpu", work.setting.lanes)
-        else:
-            examine = functools.partial(admission.admit, client, work)
-            crew = crews.Cluster(client, names, work.job, examine)
+        crew = crew_for(plan, work, client)
         sweep = Sweep(source, plan, work, crew, on_tile, out, done, watch.see)
         sweep.run()
         return sweep.gave_up_overlap
+
+
+def crew_for(plan: Plan, work: Work, client: Any) -> crews.Crew:
+    names = plan._problem.resources.names
+    if client is None:
+        return crews.Threads(names, work.job, plan.device == "gpu", work.setting.lanes)
+    return crews.Cluster(client, names, work.job, functools.partial(admission.admit, client, work))
 
 
 @contextlib.contextmanager

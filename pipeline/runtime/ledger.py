@@ -97,14 +97,41 @@ class Ledger:
         self._end()
         if self._failure:
             raise self._failure
-        if self._source:
-            self._check_gaps(self._pending)
-            now = input_listing(self._source)
-            self._check_input(now, f"its newest file is {now.newest and now.newest.key}")
+        self._check_read(self._pending)
         outputs = self._output_listing()
         if outputs.digest != self._written:
             raise StoreError(f"Files in {self._files.folder} were changed while the job ran.")
         return len(outputs)
+
+    def check_read(self, receipts: list[Receipt]) -> None:
+        """For a job that has now read all that it will of the input, in these tiles."""
+        if self._is_stamped():
+            self._check_read(receipts)
+
+    def note_state(self, line: Line) -> None:
+        """Of a checkpoint that is durable."""
+        if self._is_stamped():
+            self._note(line | {"read": self.stamp})
+            self.has_work = True
+
+    def states(self) -> list[Line]:
+        """The checkpoints that were made from the input as it is, the newest first."""
+        noted = lines(self._workspace) if self.has_work and self._is_stamped() else ()
+        return [line for line in noted if "state" in line and line["read"] == self.stamp]
+
+    def _is_stamped(self) -> bool:
+        """Waits for that, if the job can be resumed."""
+        while self.stamp is None and self._clerk.is_alive():
+            time.sleep(0.01)
+        if self._failure:
+            raise self._failure
+        return self.stamp is not None
+
+    def _check_read(self, receipts: list[Receipt]) -> None:
+        if self._source:
+            self._check_gaps(receipts)
+            now = input_listing(self._source)
+            self._check_input(now, f"its newest file is {now.newest and now.newest.key}")
 
     def note_all(self) -> None:
         """After `finish`, for a job that has more to do."""
@@ -160,7 +187,7 @@ class Ledger:
                 "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
                 "wrote": f"{listing.total(receipt.written for receipt in receipts):x}",
                 "read": self._read_for(boxes, self._input),
-                "counts": Counts.total(receipt.counts for receipt in receipts),
+                "counts": Counts.total(receipt.counts for receipt in receipts)[:2],
             }
             self._note(line)
             del self._pending[: len(receipts)]

@@ -31,10 +31,13 @@ class Report:
     images: int = 1  # of a plate or a series; `shape` is that of the first
     nodata: float | str | None = None  # what marks the output's holes; "nan" for NaN
     dropped: tuple[str, ...] = ()  # the input's metadata that the output has no place for
-    bytes_per_second: float = 0.0  # of the result
+    bytes_per_second: float = 0.0  # of the result; each sweep counts it again
     worker_seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # by stage
     gpu_memory: dict[str, int] = field(default_factory=dict)  # the most seen in use, by worker
     bottleneck: str = ""  # what set the pace, and what to change
+    sweeps: int = 0  # that `iterate` did, in this run and earlier ones
+    changes: tuple[float, ...] = field(default=(), repr=False)  # the largest in each of those
+    converged: bool | None = None  # whether they came down to `tol`; None if there is none
 
     def __str__(self) -> str:
         if not self.workers:
@@ -47,6 +50,10 @@ class Report:
             for count, fate in ((self.clipped, "clipped"), (self.nans, f"NaN, stored as {stored}"))
             if count
         ]
+        if self.changes:
+            missed = ", which is still above tol" if self.converged is False else ""
+            last = f"the last changed a pixel by {self.changes[-1]:.3g}{missed}"
+            remarks.insert(0, f"; {plural(self.sweeps, 'sweep')}, of which {last}")
         if self.out_of_gpu_memory:
             remarks.append("; GPU memory ran out, so smaller tiles were used")
         if self.resumed:

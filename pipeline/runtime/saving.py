@@ -1,6 +1,7 @@
 """A job that writes an output, from its claim to the finished image."""
 
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Callable
@@ -8,17 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline import provenance
-from pipeline.errors import StoreError
+from pipeline.errors import DivergedError, StoreError
 from pipeline.formats import Product, Source
 from pipeline.formats.product import FileProduct, ZarrArray
 from pipeline.plan import Plan
 from pipeline.progress import OnProgress
 from pipeline.provenance import Recipe, Record
-from pipeline.runtime import dashboard, earlier, execute, finishing
+from pipeline.runtime import dashboard, earlier, execute, finishing, iteration
+from pipeline.runtime.iteration.states import Checkpoints
 from pipeline.runtime.ledger import Ledger
 from pipeline.runtime.meter import STAGES
 from pipeline.runtime.report import Report
 from pipeline.runtime.work import Work
+from pipeline.stages import Chain
 from pipeline.storage import Output, Writer, metadata
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.workspaces import RECORD
@@ -46,6 +49,7 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
         out_of_gpu_memory=False,
         stage_seconds=dict.fromkeys(STAGES, 0.0),
         resumed=1.0,
+        sweeps=sum(record.get("sweeps", ())),
     )
 
 
@@ -53,6 +57,7 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
 class Saving:
     recipe: Recipe
     product: Product
+    chain: Chain
     output: Output
     resume: bool
     prepare: Callable[[], tuple[Source, Plan]]  # for the current cluster
@@ -80,9 +85,7 @@ def _save(
     recipe, product, output = job.recipe, job.product, job.output
     workspace, resume = output.workspace, job.resume
     files, nodata = product.files(workspace.array), product.result.nodata
-    ledger = Ledger(
-        workspace, files, plan._problem.chain, None if recipe.why_not_resumable else source
-    )
+    ledger = Ledger(workspace, files, job.chain, None if recipe.why_not_resumable else source)
     with contextlib.ExitStack() as stack:
         watch = stack.enter_context(dashboard.watching(plan, str(output.shown), client))
         with output.naming():
@@ -103,10 +106,20 @@ def _save(
         with naming(StoreError, "write", output.shown):
             files.folder.make(workspace.array)
         ledger.start()
+        histories: list[list[float]] = []
+        if plan._legs:
+            states = Checkpoints(plan, workspace, ledger)
+            source, histories = iteration.run(source, plan, client, states, watch, on_progress)
+            work = dataclasses.replace(work, reader=source.reader)
+            record |= {"sweeps": list(map(len, histories))}
         gave_up_overlap = execute.run(
             source, plan, work, client, ledger.add, watch, on_progress, done=ledger.done
         )
-        record |= {"files": ledger.finish(), "tile": list(plan.tile), **ledger.counts._asdict()}
+        record |= {
+            "files": ledger.finish(),
+            "tile": list(plan.tile),
+        }
+        record |= {"clipped": ledger.counts.clipped, "nans": ledger.counts.nans}
         record |= {"finished": provenance.now(), "input": record["input"] | {"files": ledger.stamp}}
         if product.format:
             ledger.note_all()
@@ -133,14 +146,23 @@ def _save(
         decodes=watch.decodes,
         out_of_gpu_memory=gave_up_overlap or watch.splits > 0,
         stage_seconds={name: watch.sums[name] for name in STAGES},
-        resumed=watch.kept / max(watch.total, 1),
+        resumed=watch.resumed,
         nodata=nodata if nodata is None or math.isfinite(nodata) else str(nodata),
         dropped=product.dropped,
         bytes_per_second=watch.bytes_per_second,
         worker_seconds=watch.worker_seconds,
         gpu_memory=watch.gpu_memory,
         bottleneck=watch.bottleneck,
+        sweeps=sum(map(len, histories)),
+        changes=tuple(change for history in histories for change in history),
+        converged=_has_converged(plan, histories),
     )
+
+
+def _has_converged(plan: Plan, histories: list[list[float]]) -> bool | None:
+    tols = zip((leg.sweeps.tol for leg in plan._legs), histories, strict=True)
+    met = [bool(history) and history[-1] <= tol for tol, history in tols if tol is not None]
+    return all(met) if met else None
 
 
 def _begin(
@@ -164,7 +186,7 @@ def _abandon(output: Output, ledger: Ledger, error: BaseException) -> None:
         workspace.check_claim()
         workspace.end()
     ledger.abandon(error)
-    if ledger.has_work:
+    if ledger.has_work and not isinstance(error, DivergedError):
         error.add_note(RESUMABLE)
     elif not workspace.is_complete:
         with contextlib.suppress(Exception):

@@ -3,7 +3,6 @@
 import functools
 import math
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent import futures
@@ -223,8 +222,7 @@ class Sweep:
     def _look_at_workers(self) -> None:
         vigil = Vigil()
         while not (present := list(self._crew.workers())):
-            vigil.check(0)
-            time.sleep(_PATIENCE)
+            vigil.wait()
         if gone := set(self._workers) - set(present):
             stranded = [
                 fetching for fetching, each in self._running.items() if gone & each.involved

@@ -40,6 +40,11 @@ class Watch:
         self._edges = [self._cuts(axis) for axis in self._axes]
         self._map = np.zeros([len(edges) - 1 for edges in self._edges])
         self._ended: float | None = None
+        # How often a tile's pixels count in a pass that leads up to the last; None in that one.
+        self.weight: int | None = None
+        self._sweeps = sum(leg.sweeps.n for leg in plan._legs)  # at most
+        self._swept = self._swept_before = 0  # pixels times sweeps
+        self._last_sweep = ""
 
     def _cuts(self, axis: int | None) -> Any:
         """Where the map's cells meet, which is where tiles do."""
@@ -64,8 +69,11 @@ class Watch:
         self.kept = self.done
 
     def add(self, receipt: Receipt) -> None:
-        self._fill(receipt.box)
-        self.tiles, self.splits = self.tiles + 1, self.splits + receipt.split
+        if self.weight is None:
+            self._fill(receipt.box)
+            self.tiles += 1
+        self._swept += (self.weight or 0) * math.prod(shape_of(receipt.box))
+        self.splits += receipt.split
         own = self._workers.setdefault(receipt.worker, Counter())
         own.update(receipt.figures, tiles=1)
         for name, amount in receipt.figures.items():
@@ -74,6 +82,25 @@ class Watch:
             self._on_gpu[receipt.worker] = receipt.gpu_memory
             most = max(self.gpu_memory.get(receipt.worker, 0), receipt.gpu_memory[0])
             self.gpu_memory[receipt.worker] = most
+
+    def has_swept(self, histories: list[list[float]], *, before_this_run: bool = False) -> None:
+        """With the largest change in each sweep, for each leg that has begun."""
+        legs, done = self._plan._legs, sum(map(len, histories))
+        ended = zip(legs, histories, strict=False)
+        spared = sum(leg.sweeps.n - len(h) for leg, h in ended if leg.sweeps.is_over(h))
+        self._sweeps, self._swept = sum(leg.sweeps.n for leg in legs) - spared, done * self.total
+        self._swept_before = self._swept if before_this_run else self._swept_before
+        if histories and histories[-1]:
+            self._last_sweep = f"sweep {done:,} changed a pixel by {histories[-1][-1]:.3g}"
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The pixels done and in all. Each sweep counts them again."""
+        return self.done + self._swept, self.total * (1 + self._sweeps)
+
+    @property
+    def resumed(self) -> float:
+        return (self.kept + self._swept_before) / max(self.progress[1], 1)
 
     def see(self, running: Sequence[Box]) -> None:
         self._running = running
@@ -92,7 +119,8 @@ class Watch:
 
     @property
     def bytes_per_second(self) -> float:
-        return (self.done - self.kept) * self._plan.dtype.itemsize / self.seconds
+        pixels = self.progress[0] - self.kept - self._swept_before
+        return pixels * self._plan.dtype.itemsize / self.seconds
 
     @property
     def worker_seconds(self) -> dict[str, dict[str, float]]:
@@ -116,20 +144,21 @@ class Watch:
             [end for span in self._spans(box) for end in (span.start, span.stop)]
             for box in self._running
         ]
-        left = (self.total - self.done) * plan.dtype.itemsize
+        done, total = self.progress
         return {
             "id": self._id,
             "title": self._title,
             "state": state,
             "image": f"{shape_text(plan.shape)} {plan.dtype}, axes {plan.axes}",
             "steps": plan._steps,
+            "last_sweep": self._last_sweep,
             "device": plan._problem.resources.description if plan.device == "gpu" else "CPU",
             "plan": f"{plural(plan.tiles, 'tile')} of {shape_text(plan.tile)}, by {plan.route}",
-            "share": self.done / self.total if self.total else 1,
+            "share": done / total if total else 1,
             "tiles": self.tiles,
             "seconds": self.seconds,
             "bytes_per_second": rate,
-            "seconds_left": left / rate if rate else None,
+            "seconds_left": (total - done) * plan.dtype.itemsize / rate if rate else None,
             "bottleneck": self.bottleneck,
             "axes": ["" if axis is None else plan.axes[axis] for axis in self._axes],
             "is_deep": self._map.size < plan.tiles,

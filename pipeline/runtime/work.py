@@ -123,6 +123,25 @@ class Work:
         with self._shared(self._gpu(block)).lanes:
             return filter_part(self.chain, block, held, box, "gpu", count=False)[0]
 
+    def filter_and_keep(self, box: Box, block: Array) -> tuple[Array, Receipt]:
+        """The result of a block that is on the device already, and stays there."""
+        held, gpu, counts = self._held(box, block), self._gpu(block), list[Counts]()
+        site, parts = self._site(gpu, self._shared(gpu)), list(pieces(box, self.setting.part))
+        result = site.allocate(shape_of(box), self.chain.dtype) if len(parts) > 1 else None
+        with self._jobs(gpu) as jobs:
+            for part in parts:
+                values, own = site.filter(block, held, part, jobs)
+                counts.append(own)
+                if result is not None:
+                    result[slices(within(part, box))] = values
+        return values if result is None else result, self._receipt(gpu, box, Counts.total(counts))
+
+    def _receipt(self, gpu: int | None, box: Box, counts: Counts) -> Receipt:
+        meter = self._shared(gpu).meter
+        tell_dask(figures := meter.take())
+        where = worker_name(gpu), gpus.memory(gpu)
+        return Receipt(box, counts, figures, False, None, 0, meter.take_gaps(), *where)
+
     def filter(
         self,
         box: Box,
@@ -152,10 +171,10 @@ class Work:
                         continue
                     try:
                         counts, written = self._attempt(gpu, box, portion, block, held, out)
-                        figures, gaps = shared.meter.take(), shared.meter.take_gaps()
-                        tell_dask(figures)
-                        made = box, counts, figures, halvings > 0, returned, written, gaps
-                        return Receipt(*made, worker_name(gpu), gpus.memory(gpu))
+                        receipt = self._receipt(gpu, box, counts)
+                        return receipt._replace(
+                            split=halvings > 0, pixels=returned, written=written
+                        )
                     except MemoryError as error:
                         if gpu is None or not gpus.is_out_of_memory(error):
                             raise

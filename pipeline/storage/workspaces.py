@@ -21,8 +21,10 @@ from pipeline.storage.faults import patiently
 from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.writer import PERMIT
 
-RECORD = "record.json"
-_OWN = re.compile(r"lock|lease|record\.json|array|old|(done|scratch|trash|tmp)-[\w-]+|\.nfs\w+")
+RECORD, STATE = "record.json", "state-"  # the start of a checkpoint's name
+_OWN = re.compile(
+    r"lock|lease|record\.json|array|old|(done|scratch|state|trash|tmp)-[\w-]+|\.nfs\w+"
+)
 _LONGEST_NAME = 200  # bytes
 _MOST_JOURNAL_BYTES = 2**30
 
@@ -97,6 +99,9 @@ class Workspace(abc.ABC):
     @abc.abstractmethod
     def clear(self) -> None:
         """Forget all work."""
+
+    @abc.abstractmethod
+    def drop_states(self, but: str | None = None) -> None: ...
 
     def make_room(self) -> None:  # noqa: B027
         """For a new array, which has a record by now."""
@@ -207,7 +212,10 @@ class _OnDisk(Workspace):
         self._put_back()
         self.folder.remove([RECORD, *self._names("done-")])
         self.end()
-        self._discard("array", "old")
+        self._discard("array", "old", *self._names(STATE))
+
+    def drop_states(self, but: str | None = None) -> None:
+        self._discard(*set(self._names(STATE)) - {but or ""})
 
     def publish(self) -> None:
         self.end()
@@ -272,12 +280,16 @@ class _InBucket(Workspace):
         """The record goes last: it alone shows that chunks with no metadata are a job's."""
         self.folder.remove(self._names("done-"))
         self.end()
+        self.drop_states()
         if (
             self.folder.read(RECORD, metadata.MOST_BYTES)
             and metadata.attributes(self.array) is None
         ):
             self.make_room()
         self.folder.remove([RECORD])
+
+    def drop_states(self, but: str | None = None) -> None:
+        self.folder.remove(key for key in self._names(STATE) if key.split("/")[0] != but)
 
     def make_room(self) -> None:
         keys = [entry.key for entry in self.array.entries()]

@@ -12,7 +12,17 @@ from pipeline.units import Length
 
 _OF_VALUES = "value", "min", "max"  # those that are compared with pixels
 _OF_DIFFERENCES = "offset", "sigma_range"
-_LEFT_ALONE = "channels", "cval", "truncate", "order", "origin", "axis", "halo"
+_LEFT_ALONE = (
+    "channels",
+    "cval",
+    "truncate",
+    "order",
+    "origin",
+    "axis",
+    "halo",
+    "depth",
+    "checkpoint",
+)
 _TICKS = 100
 
 
@@ -61,6 +71,8 @@ def _items(given: Any) -> list[tuple[Any, Any]]:
 def _bounds(
     name: str, value: float, darkest: float, brightest: float
 ) -> tuple[float, float, float]:
+    if name == "n":
+        return 0, max(4 * value, 15), 1
     if isinstance(value, int):
         return 2 - value % 2, max(4 * value, 15), 2  # a size stays odd, or even
     low, high = min(0, 4 * value), max(4 * value, 0) if value else 4

@@ -56,7 +56,7 @@ class Preview:
         view, reading = self._view, self._image.reading
         before, after = map(view.plane, (self.before, self.after), self._nodata)
         sizes = [reading.spacing.get(letter) for letter in view.shown.rjust(2)]
-        caption = f"{view}     {' '.join(self._image.texts()) or 'no steps'}"
+        caption = f"{view}     {' '.join(self._image.texts(as_written=True)) or 'no steps'}"
         (text := PngInfo()).add_text("Software", _MARK)
         return painting.png(sheet.draw(before, after, view.inks, sizes, caption), pnginfo=text)
 

@@ -15,8 +15,9 @@ from pipeline.views.painting import Inks
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
-_LEAST_SIDE, _MOST_SIDE, _LEAST_COLUMN = 512, 1024, 300
-_GAP, _LINE, _TITLE = 10, 26, 34
+_LEAST_SIDE, _MOST_SIDE, _LEAST_COLUMN = 512, 1024, 360
+_GAP, _LINE, _TITLE = 10, 32, 42
+_LARGE, _SMALL = 26, 22  # letters; a notebook shows the picture at about half its size
 _BLACK, _GREY = (20, 20, 20), (90, 96, 104)
 _LEAST_SHARE = 0.03  # of a shared contrast; values that span less would look flat in it
 
@@ -50,14 +51,14 @@ def draw(
         left = _GAP + number * column
         sheet.paste(panel, (left, _TITLE))
         pen.rectangle((left - 1, _TITLE - 1, left + width, _TITLE + height), outline=(200,) * 3)
-        _write(pen, (left, _TITLE - 28), title, _BLACK, 20, column)
+        _write(pen, (left, _TITLE - 36), title, _BLACK, _LARGE, column)
         for row, (colour, text) in enumerate(legend):
-            x, y = left + 22 * bool(colour), below + row * _LINE
+            x, y = left + 28 * bool(colour), below + row * _LINE
             if colour:
-                pen.rectangle((left, y + 3, left + 14, y + 17), colour, _GREY)
-            _write(pen, (x, y), text, _GREY, 17, left + column - _GAP - x)
+                pen.rectangle((left, y + 4, left + 18, y + 22), colour, _GREY)
+            _write(pen, (x, y), text, _GREY, _SMALL, left + column - _GAP - x)
     _scale_bar(pen, (_GAP, _TITLE + height), width, before.shape[-1], sizes[1])
-    _write(pen, (_GAP, bottom + 2), caption, _BLACK, 17, sheet.width - 2 * _GAP)
+    _write(pen, (_GAP, bottom + 2), caption, _BLACK, _SMALL, sheet.width - 2 * _GAP)
     return sheet
 
 
@@ -79,15 +80,14 @@ def _scale_bar(
     pen: Any, corner: tuple[int, int], width: int, pixels: int, size: Length | None
 ) -> None:
     share, text = painting.scale_bar(pixels, size)
-    x, y, font = corner[0] + 14, corner[1] - 14, _font(18)
-    pen.rectangle((x - 1, y - 6, x + round(share * width), y + 1), "white", "black")
+    x, y, font, length = corner[0] + 16, corner[1] - 16, _font(_SMALL), round(share * width)
+    pen.rectangle((x - 8, y - 42, x + max(length, font.getlength(text)) + 8, y + 8), "black")
+    pen.rectangle((x, y - 5, x + length - 1, y), "white")
     # The font has no micro sign, which is a u with a tail.
-    style = {"font": font, "anchor": "ls", "stroke_width": 2, "stroke_fill": "black"}
-    pen.text((x, y - 13), text.replace("µ", "u"), "white", **style)
+    pen.text((x, y - 16), text.replace("µ", "u"), "white", font, "ls")
     if "µ" in text:
         stem = x + round(font.getlength(text.partition("µ")[0])) + 1
-        pen.rectangle((stem - 2, y - 13, stem + 3, y - 8), "black")
-        pen.rectangle((stem, y - 18, stem + 1, y - 10), "white")
+        pen.rectangle((stem, y - 24, stem + 1, y - 12), "white")
 
 
 def _write(pen: Any, at: tuple[int, int], text: str, colour: Any, size: int, room: int) -> None:

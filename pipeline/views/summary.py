@@ -52,7 +52,7 @@ def _rows(image: Filtering) -> Iterator[tuple[str, object]]:
         yield "channels", ", ".join(names)
     yield "size", size_text(math.prod(image.shape) * image.dtype.itemsize)
     if origin.reader:
-        yield "chunks", f"{shape_text(origin.reader.chunks)}, {origin.facts.codec}"
+        yield "chunks", f"{shape_text(origin.reader.chunks)}, codec {origin.facts.codec}"
     if reading.nodata:
         yield "holes", "masked" if reading.nodata.value is None else f"{reading.nodata.value:g}"
     yield "steps", image.texts(as_written=True) or "none"

@@ -46,7 +46,7 @@ def arithmetic(
     passes: Sequence[Pass], block: Array, work: DType, dtype: DType, tally: Array | None
 ) -> Array:
     values = cupy.ascontiguousarray(block)
-    aligned, count = _is_aligned(values), tally is not None
+    aligned, count = is_aligned(values), tally is not None
     # A blend holds a device array, which the cache must not keep alive.
     blends = any(isinstance(each.op, Blend) for each in passes)
     launches = (schedule if blends else _remembered_schedule)(
@@ -60,7 +60,7 @@ def arithmetic(
 def rank(each: Pass, op: Rank, block: Array) -> Array:
     values = cupy.ascontiguousarray(block)
     shared_bytes = _attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"]
-    launch = _remembered_rank(each, op, values.dtype, _is_aligned(values), shared_bytes)
+    launch = _remembered_rank(each, op, values.dtype, is_aligned(values), shared_bytes)
     return start(launch, values, shape_of(each.box))
 
 
@@ -73,7 +73,7 @@ def _remembered_rank(each: Pass, op: Rank, dtype: DType, aligned: bool, shared: 
     return ranks.plan(op, dims_of(each), dtype, aligned, shared)
 
 
-def _is_aligned(values: Array) -> bool:
+def is_aligned(values: Array) -> bool:
     return bool(values.data.ptr % WIDEST_ACCESS == 0)
 
 
@@ -85,14 +85,14 @@ def start(
     tally: Array | None = None,
 ) -> Array:
     kernel = launch.kernel
-    function, resident = _compiled(kernel, values.device.id)
+    function, resident = compiled(kernel, values.device.id)
     blocks, arguments = launch.configure(resident)
     result = cupy.empty(shape, kernel.types.result)
     other = NULL
     for op in finish:
         if isinstance(op, Blend):
             other = cupy.ascontiguousarray(op.other)
-            other = other if _is_aligned(other) else other.copy()
+            other = other if is_aligned(other) else other.copy()
     work = kernel.types.work
     numbers = by_value([*(value for op in finish for value in constants(op, work)), 0], work)
     own = [cupy.asarray(a.values) if isinstance(a, Table) else a for a in arguments]
@@ -107,7 +107,7 @@ def _attributes(device: int) -> Any:
 
 
 @functools.cache
-def _compiled(kernel: Kernel, device: int) -> tuple[Any, int]:
+def compiled(kernel: Kernel, device: int) -> tuple[Any, int]:
     """The kernel, and how many of its blocks the current GPU runs at once."""
     function = cupy.RawKernel(kernel.source, kernel.name, options=OPTIONS)
     card = _attributes(device)

@@ -107,6 +107,7 @@ function draw(figures) {
     image: job.image,
     device: job.device,
     steps: job.steps.join("  "),
+    sweep: job.last_sweep,
     share: `${Math.floor(100 * job.share)}%`,
     rate: `${size(job.bytes_per_second)}/s`,
     seconds: duration(job.seconds),

@@ -1,0 +1,25 @@
+"""The CPU's part of `pipeline.backends.sweeps`."""
+
+import numpy as np
+
+from pipeline.dtypes import Array
+from pipeline.geometry import Box, slices
+from pipeline.ops import Sweeps
+
+
+def settle(old: Array, new: Array, free: Box, counted: Box, has_holes: bool, change: Array) -> None:
+    for axis, span in enumerate(free):
+        for rim in (slice(span.start), slice(span.stop, None)):
+            place = (*(slice(None),) * axis, rim)
+            new[place] = old[place]
+    was = old[slices(counted)]
+    with np.errstate(all="ignore"):
+        differences = new[slices(counted)] - was
+    if has_holes:
+        differences[was != was] = 0
+    change[0] = np.maximum(differences.max(), -differences.min()) + 0  # never -0
+
+
+def fused(op: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
+    """There is none: a piece that fits the cache already goes through a whole round."""
+    return None

@@ -1,0 +1,120 @@
+"""Launches of the kernels that iterate, and the sweeps that can share one."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.backends.cuda.kernel import MOST_INDEX, Kernel, Launch, Types, by_value
+from pipeline.dtypes import DType
+from pipeline.geometry import Box, Shape, ceil_div, round_up
+from pipeline.ops import Affine, Correlation, Op, Sweeps
+
+_COLUMNS, _THREADS, _CHANGE_THREADS, _RUN = 4, 64, 256, 2048
+_MOST_TAPS, _MOST_REACH = 27, 4
+# On an H100, more sweeps than these gain nothing, and more registers than these for them spill.
+_MOST_SWEEPS, _REGISTERS = 8, 150
+_LEAST_BAND = 4  # rows
+
+
+@dataclass(frozen=True, eq=False)
+class Stencil:
+    """A sweep as one mask on the last two axes, plus a constant. It adds its taps row by row."""
+
+    weights: NDArray[np.float64]  # with its centre in the middle
+    window: NDArray[np.bool_]
+    offset: float
+    edge: str
+    cval: float
+
+    @classmethod
+    @functools.lru_cache(maxsize=16)
+    def of(cls, op: Sweeps, work: DType) -> Self | None:
+        """That depends on the image and the steps alone, so no tile can change a pixel."""
+        masks = [each for each in op.ops if isinstance(each, Correlation)]
+        rest, ndim = op.ops[len(masks) :], len(op.shape)
+        if ndim < 2 or not masks or not all(isinstance(each, Affine) for each in rest):
+            return None
+        axes = [axis for each in masks for axis in each.reach]
+        reach = [op.sweep_reach.get(axis, 0) for axis in (ndim - 2, ndim - 1)]
+        if (
+            not all(_is_plain(each, work) for each in op.ops)
+            or len({(each.mode, each.cval) for each in masks}) > 1
+            or len(set(axes)) < len(axes)
+            or min(axes, default=0) < ndim - 2
+            or (len(masks) > 1 and masks[0].mode == "constant" and masks[0].cval != 0)
+            or max(reach) > _MOST_REACH
+            or math.prod(2 * r + 1 for r in reach) > _MOST_TAPS
+            or not all(r < n < MOST_INDEX for r, n in zip(reach, op.shape[-2:], strict=True))
+        ):
+            return None
+        weights = functools.reduce(np.multiply, (_centred(m, m.weights) for m in masks))
+        window = functools.reduce(np.multiply, (_centred(m, m.window) for m in masks))
+        offset = 0.0
+        for each in rest:
+            assert isinstance(each, Affine)
+            weights, offset = weights * each.a, offset * each.a + each.b
+        edge = "fixed" if op.is_fixed else masks[0].mode
+        return cls(weights, window, offset, edge, masks[0].cval)
+
+    def most_sweeps(self, work: DType) -> int:
+        """Of one launch."""
+        high, wide = self.weights.shape
+        is_folded = self.edge in ("reflect", "mirror", "nearest")
+        kept = (high - 1 + is_folded / 2) * (_COLUMNS + wide - 1) + 1
+        fitting = _REGISTERS // (kept * work.itemsize // 4)
+        return int(max(min(fitting, _MOST_SWEEPS, 16 // max(wide // 2, 1)), 1))
+
+    def launch(self, sweeps: int, shape: Shape, want: Box, work: DType, aligned: bool) -> Launch:
+        (ry, rx), (rows, columns) = (n // 2 for n in self.weights.shape), shape[-2:]
+        mask = sum(1 << tap for tap in np.flatnonzero(self.window).tolist())
+        defines = {"RY": ry, "RX": rx, "MASK": f"{mask}u", "FIXED": int(self.edge == "fixed")}
+        defines["EDGE"] = self.edge.replace("fixed", "nearest").upper()
+        defines |= {"SWEEPS": sweeps, "COLUMNS": _COLUMNS}
+        defines["ALIGNED"] = int(aligned and columns * work.itemsize % 16 == 0)
+        label = f"{2 * ry + 1}x{2 * rx + 1}_{sweeps}_sweeps"
+        kernel = Kernel("stencil", label, Types(*[work] * 5), _THREADS, tuple(defines.items()))  # type: ignore[arg-type]
+        planes = math.prod(shape[:-2])
+        strips = planes * ceil_div(columns, 32 * _COLUMNS - 2 * round_up(sweeps * rx, _COLUMNS))
+        numbers = by_value([*self.weights.ravel(), self.offset, self.cval], work)
+
+        def configure(resident: int) -> tuple[int, Sequence[Any]]:
+            """As many bands as fill the GPU once."""
+            bands = max(resident * _THREADS // 32 // strips, 1)
+            band = max(ceil_div(rows, bands), _LEAST_BAND)
+            sizes = [
+                planes,
+                rows,
+                columns,
+                band,
+                *(e for s in want[-2:] for e in (s.start, s.stop)),
+            ]
+            return ceil_div(32 * strips * ceil_div(rows, band), _THREADS), (
+                numbers,
+                by_value(sizes),
+            )
+
+        return Launch(kernel, configure)
+
+
+def _is_plain(op: Op, work: DType) -> bool:
+    return op.channels is None and op.sum_dtype(work) == work
+
+
+def _centred(op: Correlation, array: NDArray[Any]) -> NDArray[Any]:
+    last = range(array.ndim - 2, array.ndim)
+    reaches = ((op.reach.get(axis, 0), op.before[axis], array.shape[axis]) for axis in last)
+    widths = [(reach - before, reach - (taps - 1 - before)) for reach, before, taps in reaches]
+    return np.pad(array.reshape(array.shape[-2:]), widths)
+
+
+def change(shape: Shape, free: Box, counted: Box, work: DType, has_holes: bool) -> Launch:
+    defines = ("AXES", len(shape)), ("HOLES", int(has_holes)), ("RUN", _RUN)
+    kernel = Kernel("change", "", Types(*[work] * 5), _CHANGE_THREADS, defines)  # type: ignore[arg-type]
+    boxes = [*shape, *(end for span in (*free, *counted) for end in (span.start, span.stop))]
+    warps = math.prod(shape[:-1]) * ceil_div(shape[-1], _RUN)
+    return Launch.of(kernel, ceil_div(32 * warps, _CHANGE_THREADS), by_value(boxes))

@@ -1,0 +1,36 @@
+"""The GPU's part of `pipeline.backends.sweeps`."""
+
+import cupy
+
+from pipeline.backends.cuda import stencil
+from pipeline.backends.cuda.kernel import Launch
+from pipeline.backends.cuda.launch import compiled, is_aligned
+from pipeline.dtypes import Array
+from pipeline.geometry import Box
+from pipeline.ops import Sweeps
+
+
+def settle(old: Array, new: Array, free: Box, counted: Box, has_holes: bool, change: Array) -> None:
+    _start(stencil.change(old.shape, free, counted, old.dtype, has_holes), old, new, change)
+
+
+def fused(op: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
+    mask = stencil.Stencil.of(op, block.dtype)
+    if mask is None:
+        return None
+    done, most, launches = 0, mask.most_sweeps(block.dtype), dict[int, Launch]()
+    aligned = is_aligned(block)
+    while left := len(changes) - done:
+        count = most if left >= most else 1 << (left.bit_length() - 1)  # so that few are compiled
+        if count not in launches:
+            launches[count] = mask.launch(count, block.shape, want, block.dtype, aligned)
+        result = cupy.empty_like(block)
+        _start(launches[count], block, result, changes[done:])
+        block, done = result, done + count
+    return block
+
+
+def _start(launch: Launch, *arrays: Array) -> None:
+    function, resident = compiled(launch.kernel, arrays[0].device.id)
+    blocks, arguments = launch.configure(resident)
+    function((blocks,), (launch.kernel.threads,), (*arrays, *arguments))

@@ -1,0 +1,75 @@
+"""Many sweeps over one block, and the largest change in each.
+
+The block is taken for a whole image. Where its border is not the image's, what is wrong there
+creeps inwards by one reach a sweep, and so never gets through the halo.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+from pipeline.dtypes import Array, namespace
+from pipeline.geometry import Box, slices, whole
+from pipeline.holes import Holes
+from pipeline.ops import Sweeps
+from pipeline.stages import Stage, stages
+
+_BETWEEN_LOOKS = 64  # sweeps
+
+
+class SweepBackend(Protocol):
+    def settle(
+        self, old: Array, new: Array, free: Box, counted: Box, has_holes: bool, change: Array
+    ) -> None:
+        """Give `new` the old values outside `free`. change[0] gets the largest in `counted`."""
+
+    def fused(self, op: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
+        """The block after a sweep for each of `changes`, if there is a faster way for them."""
+
+
+def run(
+    stage: Stage,
+    block: Array,
+    want: Box,
+    backend: SweepBackend,
+    once: Callable[[Stage, Array], Array],
+) -> tuple[Array, tuple[float, ...]]:
+    """The part `want` as a new array, and the changes there. `once` filters a whole block."""
+    op, xp = stage.sweeps, namespace(block)
+    assert op
+    counted = whole(block.shape) if op.tol is not None else want
+    rims = [op.sweep_reach.get(axis, 0) * op.is_fixed for axis in range(block.ndim)]
+    free = tuple(range(min(r, n), max(n - r, 0)) for r, n in zip(rims, block.shape, strict=True))
+
+    def advance(values: Array, count: int) -> tuple[Array, list[float]]:
+        changes = xp.zeros(count, stage.work)
+        result = None if stage.holes else backend.fused(op, values, counted, changes)
+        if result is not None:
+            return result, changes.tolist()
+        for sweep in range(count):
+            old = values
+            for each in _of_one_sweep(stage):
+                values = once(each, values)
+            backend.settle(old, values, free, counted, bool(stage.holes), changes[sweep:])
+        return values, changes.tolist()
+
+    values, history = xp.ascontiguousarray(block), list[float]()
+    while (
+        block.size and (count := op.n - len(history)) and not (op.decides and op.is_over(history))
+    ):
+        after, changes = advance(values, min(count, _BETWEEN_LOOKS) if op.decides else count)
+        if op.decides and (needed := op.needed(changes, len(history))) < len(changes):
+            after, changes = advance(values, needed)
+        values = after
+        history += changes
+    is_own = history and want == whole(block.shape)
+    return values if is_own else values[slices(want)].copy(), tuple(history)
+
+
+@functools.lru_cache(maxsize=16)
+def _of_one_sweep(stage: Stage) -> tuple[Stage, ...]:
+    assert stage.sweeps
+    holes = stage.holes and Holes(math.nan, math.nan, stage.holes.alpha)
+    dtypes = {"source": stage.work, "result": stage.work}
+    return stages(stage.sweeps.ops, **dtypes, channel_axis=stage.channel_axis, holes=holes)

@@ -1,0 +1,121 @@
+"""What carries out a round. Here: an ordinary job with a deep halo, from one state to the next."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.backends import Counts
+from pipeline.formats import Source
+from pipeline.plan import Plan
+from pipeline.plan.model import Leg
+from pipeline.progress import OnProgress
+from pipeline.runtime import execute
+from pipeline.runtime.iteration.states import Made, States
+from pipeline.runtime.watch import Watch
+from pipeline.runtime.work import Receipt, Work
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What all the passes of a job share."""
+
+    client: Any
+    states: States
+    watch: Watch
+    on_progress: OnProgress | None
+
+    def make(
+        self,
+        source: Source,
+        plan: Plan,
+        weight: int,
+        sweeps: int | None = None,
+        on_tile: Callable[[Receipt], None] = lambda receipt: None,
+    ) -> Made:
+        """A new state. Each of its pixels counts `weight` times in the job's progress."""
+
+        def keep(receipt: Receipt) -> None:
+            made.add(receipt)
+            on_tile(receipt)
+
+        made, self.watch.weight = self.states.new(), weight
+        work = Work.of(plan, source.reader, made.writer)
+        work = (
+            work
+            if sweeps is None
+            else dataclasses.replace(work, chain=work.chain.of_sweeps(sweeps))
+        )
+        out = made.array if self.client is None else None
+        execute.run(
+            source,
+            self.staffed(plan),
+            work,
+            self.client,
+            keep,
+            self.watch,
+            self.on_progress,
+            out=out,
+        )
+        return made
+
+    def staffed(self, plan: Plan) -> Plan:
+        """Without the workers that have left since it was made."""
+        if self.client is None:
+            return plan
+        resources = plan._problem.resources
+        names = tuple(name for name in resources.names if name in self.client.nthreads())
+        problem = dataclasses.replace(
+            plan._problem, resources=dataclasses.replace(resources, names=names)
+        )
+        return dataclasses.replace(plan, _problem=problem)
+
+    def is_staffed(self, leg: Leg) -> bool:
+        """Whether there are as many workers as it was planned for."""
+        return len(self.client.nthreads()) >= leg.before._problem.resources.workers
+
+
+class Engine(abc.ABC):
+    streams: bool  # whether each round makes a state anyway
+    depth: int
+
+    @abc.abstractmethod
+    def sweep(self, count: int, weight: int) -> list[float]:
+        """Try so many sweeps, and give the largest change in each."""
+
+    @abc.abstractmethod
+    def accept(self) -> None:
+        """The next round starts from the last that was tried."""
+
+    @abc.abstractmethod
+    def state(self) -> Made:
+        """As the last accepted round has left it."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Streaming(Engine):
+    streams = True
+
+    def __init__(self, leg: Leg, passes: Passes, state: Source) -> None:
+        assert leg.streaming
+        self._plan, self._passes, self._state = leg.streaming, passes, state
+        self.depth = leg.depth_of(leg.streaming)
+
+    def sweep(self, count: int, weight: int) -> list[float]:
+        counts = Counts()
+
+        def add(receipt: Receipt) -> None:
+            nonlocal counts
+            counts = Counts.total((counts, receipt.counts))
+
+        self._made = self._passes.make(self._state, self._plan, weight, count, add)
+        return list(counts.changes or [0.0] * count)
+
+    def accept(self) -> None:
+        self._state = self._made.source()
+
+    def state(self) -> Made:
+        return self._made

@@ -1,0 +1,129 @@
+"""Iterations on a real cluster, and ones that are broken off."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import generate
+import numpy as np
+import pytest
+from dask.utils import key_split
+from distributed import get_task_stream
+from generate import load, stopped, store
+from processes import until
+from reference import assert_same_bits
+from test_iterate import JACOBI, stream
+
+import pipeline as pl
+
+VALUES = generate.image((96, 40), "float64")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return store(tmp_path / "in.zarr", VALUES, chunks=(16, 20))
+
+
+@pytest.fixture
+def work(tmp_path):
+    return tmp_path / ".out.zarr.partial"
+
+
+def relaxed(source, **given):
+    return (
+        pl.open(source).linear(2).iterate(JACOBI, **{"n": 60, "checkpoint": 10} | given).linear(3)
+    )
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("share", [0.5, 0.99])
+def test_a_resumed_run_equals_an_unbroken_one(device, streams, share, source, out, monkeypatch):
+    whole = relaxed(source).save(source.with_name("whole.zarr"), device=device)
+    if streams:
+        stream(monkeypatch)
+    stopped(relaxed(source, depth=4), out, share, device=device, tile=32)
+    with pytest.raises(ValueError, match="iterate with n 60, not 61"):
+        relaxed(source, n=61).save(out, resume=True)
+    report = relaxed(source, depth=3, checkpoint=7).save(out, resume=True, device=device)
+    assert share - 0.2 < report.resumed < 1 and report.changes == whole.changes
+    assert_same_bits(load(out), load(whole.output))
+    assert sorted(path.name for path in out.parent.iterdir()) == [
+        "in.zarr",
+        "out.zarr",
+        "whole.zarr",
+    ]
+
+
+def test_a_checkpoint_counts_only_while_it_and_the_input_are_whole(source, out, work):
+    stopped(relaxed(source), out, 0.5)
+    (state,) = work.glob("state-*")
+    next(state.glob("c/*/*")).unlink()
+    assert relaxed(source).save(out, resume=True).resumed == 0
+    assert_same_bits(load(out), relaxed(VALUES).compute())
+    stopped(relaxed(source), out, 0.5, overwrite=True)
+    (source / "c/0/0").unlink()
+    with pytest.raises(ValueError, match="input has changed"):
+        relaxed(source).save(out, resume=True, overwrite=True)
+
+
+def test_a_killed_command_goes_on(cli, source, out, work):
+    step = "iterate:steps=uniform:size=3,n=3000,checkpoint=50"
+    words = ["run", source, out, step, "--cluster=none", "--resume"]
+    process = subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, words)])
+    until(lambda: sum(path.read_text().count('"state"') for path in work.glob("done-*")) > 2)
+    process.kill()
+    process.wait()
+    assert not out.exists() and "resumed at" in cli(*words)[1]
+    assert_same_bits(load(out), pl.apply(VALUES, step))
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_runs_out_of_memory_streams(source, out, monkeypatch):
+    def fail(*_):
+        raise pl.errors.DeviceMemoryError
+
+    monkeypatch.setattr("pipeline.runtime.iteration.shelves.sweep", fail)
+    assert relaxed(source).save(out).out_of_gpu_memory
+    assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps))
+
+
+def test_advection_on_two_workers_comes_round(client, out):
+    shift = {"correlate": {"weights": [1, 0, 0], "along": "y", "mode": "wrap"}}
+    values = VALUES[:, :2]
+    for tile in (None, (48, 2)):
+        image = pl.open(values).iterate(shift, n=len(values))
+        with get_task_stream() as tasks:
+            report = image.save(out, tile=tile, chunks=6, overwrite=True)
+        assert_same_bits(load(out), values)
+        assert all(seconds["kernel"] for seconds in report.worker_seconds.values())
+    assert len({t["worker"] for t in tasks.data if key_split(t["key"]) == "halo"}) == 2
+    found = pl.open(values).iterate(shift, n=29).compute(tile=(24, 1))
+    assert_same_bits(found, np.roll(values, 29, axis=0))
+
+
+def test_the_graph_does_not_grow_and_only_halos_travel(client, source, out):
+    scheduler, counts = client.cluster.scheduler, []
+    with get_task_stream() as tasks:
+        report = relaxed(source, n=200, depth=2, checkpoint=None, tol=0).save(
+            out, tile=(48, 40), progress=lambda *_: counts.append(len(scheduler.tasks))
+        )
+    assert report.sweeps == 200 and len(counts) > 100 and max(counts) < 30
+    sizes = [task["nbytes"] for task in tasks.data if key_split(task["key"]) == "halo"]
+    assert sizes == [2 * 40 * 8] * 200
+    assert_same_bits(
+        load(out), pl.apply(VALUES, relaxed(source, n=200).steps, device=report.device)
+    )
+    until(lambda: not scheduler.tasks, 10)
+
+
+def test_a_worker_that_dies_costs_only_the_sweeps_since_the_checkpoint(client, source, out):
+    victims = list(client.run(os.getpid).values())[:1]
+
+    def progress(done, total):
+        while victims and done > total / 2:
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    report = relaxed(source, depth=2).save(out, tile=(48, 40), progress=progress)
+    assert not victims and report.sweeps == 60
+    assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps, device=report.device))
