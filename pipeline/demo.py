@@ -1,6 +1,5 @@
-"""A seeded volume that looks like a noisy confocal stack of nuclei, and a picture of two slices."""
+"""A seeded volume that looks like a noisy confocal stack of nuclei."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,22 +39,3 @@ def nuclei(shape: Shape = SHAPE, seed: int = 0) -> NDArray[np.uint16]:
         light[box] += rng.uniform(0.7, 1.1) * cell
     counts = _GAIN * rng.poisson(_PHOTONS * light) + rng.normal(200, 25, shape)
     return counts.clip(0, 65535).astype(np.uint16)
-
-
-def before_and_after(before: Path, after: Path, caption: str, picture: Path) -> None:
-    """The middle slices of two volumes side by side, at one contrast."""
-    import zarr
-    from PIL import Image, ImageDraw, ImageFont
-
-    volumes = [zarr.open_array(path, mode="r") for path in (before, after)]
-    planes = [np.asarray(volume[volume.shape[0] // 2], np.float32) for volume in volumes]
-    low, high = np.percentile(planes[1], (0.5, 99.9))
-    height, width = planes[0].shape
-    gap, bar = 8, 32
-    sheet = Image.new("L", (2 * width + gap, height + bar), 255)
-    for column, (plane, title) in enumerate(zip(planes, ("before", caption), strict=True)):
-        grey = (255 * (plane - low) / (high - low)).clip(0, 255).astype(np.uint8)
-        left = column * (width + gap)
-        sheet.paste(Image.fromarray(grey), (left, bar))
-        ImageDraw.Draw(sheet).text((left + 6, 6), title, 0, ImageFont.load_default(18))
-    sheet.save(picture)

@@ -173,6 +173,7 @@ def test_filters_lists_parameters_with_their_defaults(cli):
 
 def test_the_demo_leaves_a_picture_with_less_noise_on_the_right(cli):
     assert cli("demo", "--cluster", "none")[0] == 0
-    before, after = np.hsplit(np.asarray(Image.open("demo/before-after.png"), float)[40:], 2)
+    picture = np.asarray(Image.open("demo/before-after.png"), float)[50:480, :, 0]
+    before, after = picture[:, 20:510], picture[:, 542:1032]
     assert np.abs(np.diff(after)).mean() < np.abs(np.diff(before)).mean() / 4
     assert after.std() > 30

@@ -113,7 +113,7 @@ def test_the_report_holds_the_figures_of_the_page(client, source, out):
         assert "NVIDIA" in shown["device"] and all(report.gpu_memory.values())
         assert all(0 < used < room for used, room in (w["gpu_memory"] for w in shown["workers"]))
         for worker in client.scheduler_info()["workers"].values():  # what Dask's GPU panes draw
-            assert worker["gpu"]["memory-total"] > worker["metrics"]["gpu_memory_used"] > 0
+            assert worker["metrics"]["gpu-memory-total"] > worker["metrics"]["gpu_memory_used"] > 0
         assert 'href="gpu"' in requests.get(client.dashboard_link, timeout=30).text
     with pytest.raises(pl.PipelineError):
         source.map(lambda block: 1 / 0).compute()

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 
+import pytest
 from conftest import ROOT
 
 
@@ -19,9 +20,13 @@ def test_the_filter_reference_is_fresh():
     assert all((ROOT / "docs" / path).exists() for path in re.findall(r"images/\S+?\.png", page))
 
 
-def test_the_python_page_runs(tmp_path):
-    subprocess.run([sys.executable, "-c", python_in("python.md")], cwd=tmp_path, check=True)
-    assert (tmp_path / "edges.zarr").is_dir()
+@pytest.mark.parametrize(
+    ("page", "made"),
+    [("python.md", "edges.zarr"), ("notebooks.md", "job.yaml"), ("iterate.md", "plate.zarr")],
+)
+def test_the_examples_of_a_page_run(page, made, tmp_path):
+    subprocess.run([sys.executable, "-c", python_in(page)], cwd=tmp_path, check=True)
+    assert (tmp_path / made).exists()
 
 
 def test_the_guide_adds_a_filter_that_works():

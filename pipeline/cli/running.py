@@ -16,6 +16,7 @@ from pipeline.plan import Plan
 from pipeline.progress import following
 from pipeline.runtime.report import Report
 from pipeline.storage import Disk, locate
+from pipeline.storage.side_files import write_side_file
 
 _DEMO_STEP = "gaussian:sigma=1.5"
 
@@ -52,9 +53,10 @@ def demo(arguments: Namespace) -> int:
     say("input", f"{noisy}, generated")
     api.open(sample.nuclei()).save(noisy, chunks=(32, 128, 128), device="cpu", overwrite=True)
     with cluster(options, arguments):
-        print(carry_out(job, job.plan()), flush=True)
+        print(carry_out(job, plan := job.plan()), flush=True)
+        shown = job.image().preview(device=plan.device)
     picture = arguments.folder / "before-after.png"
-    sample.before_and_after(noisy, smooth, f"after {_DEMO_STEP}", picture)
+    write_side_file(picture, "preview", shown._repr_png_())
     print(f"Open {picture} to see the result.")
     return DONE
 

@@ -192,15 +192,18 @@ class Plan:
             route += " on each worker" if setting.private else ""
         on_gpu = f", {size_text(self.device_memory)} on its GPU" if self.device == "gpu" else ""
         at_once = f"{plural(setting.lanes, 'tile')} at once on {plural(setting.threads, 'thread')}"
+        tiles = [
+            ("tiles", f"{self.tiles:,} of {shape_text(self.tile)}"),
+            ("halo", f"{shape_text(self.halo)}, an overhead of {self.halo_overhead:.0%}"),
+            ("route", route),
+            *([("decodes", f"{self.decodes:.2f} per chunk")] if self.decodes else []),
+        ]
         return [
             ("result", f"{shape_text(self.shape)} {self.dtype}, axes {self.axes}"),
             ("steps", " ".join(self._steps) or "none"),
             ("device", f"{self.device}: {self._problem.resources.description}"),
             *(("sweeps", str(leg)) for leg in self._legs),
-            ("tiles", f"{self.tiles:,} of {shape_text(self.tile)}"),
-            ("halo", f"{shape_text(self.halo)}, an overhead of {self.halo_overhead:.0%}"),
-            ("route", route),
-            *([("decodes", f"{self.decodes:.2f} per chunk")] if self.decodes else []),
+            *(tiles if self._problem.chain.ops or not self._legs else ()),
             *([("encoder", "zstd on the GPU, by nvCOMP")] if setting.nvcomp else []),
             ("memory", f"{size_text(self.memory)} a worker{on_gpu}; {at_once}"),
             *(("note", note) for note in self.notes),
