@@ -56,7 +56,7 @@ function drawMap(job) {
   }));
   for (const tile of job.running) paint(...tile, running);
   const [down, across] = job.axes;
-  byId("plan").textContent = `${job.plan}. ${down ? `Down is ${down}, and across` : "Across"} is ${across}.`
+  byId("plan").textContent = `${job.plan}. ${down ? `↓ ${down}, ` : ""}→ ${across}.`
     + (job.is_deep ? " A cell holds several tiles, and darkens as they are done." : "");
 }
 
@@ -67,8 +67,10 @@ function drawWorkers(job, names) {
   const heads = [element("th", "worker"), element("th", "tiles")];
   heads.push(...stages.map((stage) => element("th", stage, `stage ${stage}`)));
   byId("columns").replaceChildren(...heads, ...(onGpu ? [element("th", "GPU memory")] : []));
-  byId("workers").replaceChildren(...job.workers.flatMap((worker) => {
-    const texts = [names[worker.name] ?? worker.name, worker.tiles];
+  const nameOf = (worker) => names[worker.name] ?? worker.name;
+  const sorted = [...job.workers].sort((a, b) => nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }));
+  byId("workers").replaceChildren(...sorted.flatMap((worker) => {
+    const texts = [nameOf(worker), worker.tiles];
     texts.push(...stages.map((stage) => `${worker.seconds[stage].toFixed(1)} s`));
     if (onGpu) texts.push(worker.gpu_memory?.map(size).join(" of ") ?? "");
     const figures = element("tr"), below = element("tr"), stack = element("div", "", "stack");
