@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator
 # taken for a path has lost one of its slashes.
 _USER = re.compile(r"(\w\w://?)([^\s/]*|[^\s/:]*:[^\s@]*)@")
 _QUERY = re.compile(r"(\w\w:/[^\s?]*)\?[^\s'\"]*")
+# The name of a store's option whose value may be one.
+SECRET = re.compile(r"(?i:key|secret|token|pass|header|string|cred|auth)")
 
 
 class PipelineError(Exception):

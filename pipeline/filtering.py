@@ -13,10 +13,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from pipeline import dtypes, values
 from pipeline.errors import InvalidValueError
-from pipeline.filters import Carried, Step, check_count, lower
+from pipeline.filters import Carried, Iterate, Step, check_count, lower
 from pipeline.formats import Product, Result, Source, Wishes, is_dask, product_for
 from pipeline.formats.scaling import Outdated, outdated, rescaled
-from pipeline.geometry import Shape
+from pipeline.geometry import Box, Shape, whole
 from pipeline.holes import held
 from pipeline.ops import Op, Threshold, nested
 from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
@@ -46,7 +46,6 @@ class Handover(abc.ABC):
     """A point of a chain at which the result so far becomes the input of the steps that follow."""
 
     earlier: "Filtering"
-    step: Step | None = None  # that makes it, as written
 
     @property
     @abc.abstractmethod
@@ -54,8 +53,12 @@ class Handover(abc.ABC):
         """None if the values are those of an input."""
 
     @abc.abstractmethod
-    def source(self, reading: Reading, client: Any, how: How) -> Source:
-        """The pixels that `reading` stands for. Nothing runs."""
+    def pixels(self, box: Box, client: Any, how: How) -> Any:
+        """Those that it hands on in `box`, as a Dask array."""
+
+    @abc.abstractmethod
+    def on_whole(self, step: Step) -> Step:
+        """A later step, as it is written for the earlier image."""
 
     @abc.abstractmethod
     def stated(self, files: dict[str, bytes]) -> dict[str, Any]:
@@ -106,14 +109,13 @@ class Filtering:
         parts = ((k.handover, *(k.written if as_written else k.steps)) for k in self.links())
         return [str(each) for part in parts for each in part if each]
 
-    def as_steps(self) -> tuple[Step, ...]:
-        """Those of this link as they were written. A crop is none."""
-        step = self.handover and self.handover.step
-        return (step, *self.written) if step else self.written
-
-    @property
-    def is_cropped(self) -> bool:
-        return any(link.handover and not link.handover.step for link in self.links())
+    def on_input(self) -> tuple[Step, ...]:
+        """All the steps, as they are written for the input with no crop."""
+        steps: tuple[Step, ...] = ()
+        for link in reversed(self.links()):
+            steps = (*link.written, *steps)
+            steps = tuple(map(link.handover.on_whole, steps)) if link.handover else steps
+        return steps
 
     def first_image(self) -> "Filtering":
         """Of a plate or a series. Any other image is its own."""
@@ -162,9 +164,9 @@ class Filtering:
 
     def input(self, dtype: DTypeLike | None, client: Any, how: How) -> Source:
         """As the stages take it."""
-        if self.handover and self.handover.earlier.has_steps:
-            source = self.handover.source(self.reading, client, how)
-            return dataclasses.replace(self.reading.source, pixels=source.pixels)
+        if self.handover and self.handover.earlier.has_steps and all(self.shape):
+            pixels = self.handover.pixels(whole(self.shape), client, how)
+            return dataclasses.replace(self.reading.source, pixels=pixels)
         return self._outline(dtype)
 
     @property
@@ -263,6 +265,8 @@ class Filtering:
         nodata, holes = self.reading.nodata, chain.stages[-1].holes
         if self.carried:
             yield f"The tiles, halo and memory are those of what follows {self.handover}."
+            if any(isinstance(step, Iterate) for link in self.links()[:-1] for step in link.steps):
+                yield "Sweeps that come before a slice have no checkpoints and no history."
         if nodata and holes:
             stated = [] if nodata.value is None else [f"{nodata.value:g}"]
             is_new = holes.mark is not None and repr(holes.mark) != repr(nodata.value)
@@ -295,10 +299,12 @@ class Filtering:
         how: How,
         out: NDArray[Any] | None = None,
         on_progress: OnProgress | None = None,
+        title: str | None = None,
     ) -> NDArray[Any]:
+        """With a `title`, the dashboard shows it as a job."""
         source = self.input(dtype, client, how)
         plan = self.plan(client, dtype, how, source=source)
-        return self.masked(computing.compute(source, plan, client, out, on_progress), client)
+        return self.masked(computing.compute(source, plan, client, out, on_progress, title), client)
 
     def masked(self, result: NDArray[Any], client: Any = None) -> NDArray[Any]:
         if not self.is_masked:

@@ -137,6 +137,26 @@ def within(box: Box, outer: Box) -> Box:
     )
 
 
+def with_edges_outside(box: Box, held: Box, shape: Shape, axes: Sequence[bool]) -> tuple[Box, Box]:
+    """`held` is `box` with a periodic halo. Along `axes`, move the image's edge to its ends.
+
+    It is then an image with the true edges, which lacks only what is beyond the halo. Returns that
+    as a box within repeats of `held`, and where `box` is in it.
+    """
+    turned, inner = list(whole(shape_of(held))), list(within(box, held))
+    for axis in itertools.compress(range(len(box)), axes):
+        span, outer, length = box[axis], held[axis], shape[axis]
+        start = span.start // length * length - outer.start
+        if start >= 0 and start + length <= len(outer):
+            turned[axis] = range(start, start + length)
+        elif start > 0 or start + length < len(outer):
+            start += length * (start <= 0)
+            turned[axis] = range(start, start + len(outer))
+        first = (inner[axis].start - turned[axis].start) % len(outer)
+        inner[axis] = range(first, first + len(span))
+    return tuple(turned), tuple(inner)
+
+
 def piece_shape(shape: Shape, least: Sequence[int], size: int) -> Shape:
     """`shape` with its first axes shortened, none below `least`, to about `size` elements."""
     piece = list(shape)

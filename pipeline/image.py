@@ -72,7 +72,10 @@ class Image(StepMethods):
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        """As they were given, in the form that `apply` and job files take. A slice is no step."""
+        """As they were given, in the form that `apply` and job files take.
+
+        Those of a sliced image are for the whole one: if it is a plane, they keep to planes.
+        """
         return job_writing.written_steps(self._filtering)
 
     def __repr__(self) -> str:
@@ -247,7 +250,10 @@ class Image(StepMethods):
         if out is not None:
             self._check_out(out, result)
         with following(result.itemsize, progress, quiet_for=_QUICK) as update:
-            return image.compute(current_client(), dtype, how, out, update)
+            title = (
+                f"{image.origin.reader.name if image.origin.reader else 'an array'}, into memory"
+            )
+            return image.compute(current_client(), dtype, how, out, update, title)
 
     def save(
         self,

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,24 +12,24 @@ import numpy as np
 import yaml
 
 from pipeline import provenance, values
-from pipeline.errors import InvalidValueError, ParameterNameError, suggest
+from pipeline.errors import SECRET, InvalidValueError, ParameterNameError, suggest
 from pipeline.filtering import Filtering
 from pipeline.filters import Map, Step
-from pipeline.formats import xarrays
+from pipeline.formats import Source, xarrays
+from pipeline.formats.stacks import StackReader
 from pipeline.options import OPTIONS, read_options
 from pipeline.storage import Disk, Folder, locate
-from pipeline.storage.output import kind_of
+from pipeline.storage.output import Output
 from pipeline.storage.side_files import check_side_file, write_side_file
 from pipeline.units import Length
 
-_FIRST_LINE = "# Run this with: pipeline batch"
+_MOST_BYTES = 2**20
 _MOST_INLINE_WEIGHTS = 1024
 
 
 def written_steps(image: Filtering, files: dict[str, bytes] | None = None) -> list[dict[str, Any]]:
     """With `files`, large weights go there and are named."""
-    parts = (each for link in image.links() for each in link.as_steps())
-    return [_mapping(step, files) for step in parts]
+    return [_mapping(step, files) for step in image.on_input()]
 
 
 def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
@@ -57,7 +59,7 @@ def _scalar(value: Any) -> Any:
 def write_job(
     image: Filtering, path: Path, given: Any, output: Any, options: Mapping[str, Any]
 ) -> None:
-    if image.is_cropped:
+    if image.handover:
         raise InvalidValueError(
             "A job filters whole images, and this one is sliced. Put its steps on the whole one "
             "first: pl.open(...).apply(sliced.steps).write_job(...)."
@@ -65,20 +67,23 @@ def write_job(
     for name in options.keys() - OPTIONS.keys():
         raise ParameterNameError(f"A job has no option {name!r}. {suggest(name, OPTIONS)}")
     origin, base, files = image.origin, path.resolve().parent, dict[str, bytes]()
-    if given is None:
-        given = origin.collection.folder if origin.collection else origin.facts.group
-        given = given or (origin.reader and origin.reader.folder)
-    if given is None:
-        raise InvalidValueError("The image is an array in memory. Name the job's input: input=...")
-    kind_of(locate(output))
+    given = _own_input(image.origin) if given is None else given
+    place = locate(output)
+    if {"{", "}"} & set(str(place).replace("{name}", "")):
+        raise InvalidValueError(f"output can hold {{name}} and no other braces: {place}")
+    Output(place, origin.folders(), overwrite=False)  # refuses a wrong suffix, and the input
     inputs = [_from(base, each) for each in (given if values.is_sequence(given) else [given])]
     stated = {name: value for name, value in options.items() if value is not None}
     stated = _of_input(image) | {name: _option(name, value) for name, value in stated.items()}
     read_options(stated)
+    if re.search(
+        rf"{SECRET.pattern}\w*':", str([stated.get(f"{s}put_options") for s in ("in", "out")])
+    ):
+        raise InvalidValueError("A job file is no place for credentials. Give them to the batch.")
     job = {"version": 1, "input": inputs if len(inputs) != 1 else inputs[0]}
     job |= {"output": _from(base, output), **stated}
     style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 10**6}
-    lines = [f"{_FIRST_LINE} FILE\n", yaml.safe_dump(job, **style), "steps:"]
+    lines = [yaml.safe_dump(job, **style), "steps:"]
     steps = written_steps(image, files)
     for step in steps:
         lines.append(
@@ -87,7 +92,20 @@ def write_job(
     check_side_file(path, "job file", (".yaml", ".yml"), origin.folders(), _is_ours)
     for name, data in files.items():
         write_side_file(base / name, "weights", data)
-    write_side_file(path, "job file", f"{''.join(lines)}{'' if steps else ' []'}\n".encode())
+    body = f"{''.join(lines)}{'' if steps else ' []'}\n".encode()
+    write_side_file(path, "job file", _first_line(body) + body)
+
+
+def _own_input(origin: Source) -> Folder:
+    place = origin.collection.folder if origin.collection else origin.facts.group
+    if not (place := place or (origin.reader.folder if origin.reader else None)):
+        raise InvalidValueError("The image is an array in memory. Name the job's input: input=...")
+    if isinstance(origin.reader, StackReader) and not place.exists():
+        raise InvalidValueError(
+            f"To a job, {place} is many images and not one stack. Put the planes in a folder of "
+            "their own, and open that."
+        )
+    return place
 
 
 def _option(name: str, value: Any) -> Any:
@@ -113,16 +131,23 @@ def _of_input(image: Filtering) -> dict[str, Any]:
 def _from(base: Path, place: str | os.PathLike[str] | Folder) -> str:
     """A job file's paths start at the file. A URL loses its credentials."""
     folder = locate(place)
-    if not isinstance(folder, Disk):
+    if folder.is_remote:
         return str(folder)
-    path = folder.path.absolute()
-    is_near = path.is_relative_to(base) or not folder.path.is_absolute()
-    return Path(
-        os.path.relpath(path.parent.resolve() / path.name, base) if is_near else path
-    ).as_posix()
+    given = Path(str(folder))  # it may lead into a zip
+    path = given.absolute()
+    if path.is_relative_to(base) or not given.is_absolute():
+        path = Path(os.path.relpath(path.parent.resolve() / path.name, base))
+    return path.as_posix()
+
+
+def _first_line(body: bytes) -> bytes:
+    return (
+        b"# For `pipeline batch`. Written by Image.write_job, with the checksum %08x.\n"
+        % zlib.crc32(body)
+    )
 
 
 def _is_ours(file: Disk) -> bool:
-    """One that a person has written may hold what no image knows."""
+    """One that a person has written or edited may hold what no image knows."""
     with file.path.open("rb") as opened:
-        return opened.read(len(_FIRST_LINE)) == _FIRST_LINE.encode()
+        return opened.readline(_MOST_BYTES) == _first_line(opened.read(_MOST_BYTES))

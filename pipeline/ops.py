@@ -329,6 +329,9 @@ class Sweeps(Op):
     checkpoint: int | None = None
     # Unless it is one round of a longer run, whose halo is `depth` sweeps deep.
     decides: bool = True
+    channel_axis: int | None = (
+        None  # along which it takes all or none, so that they keep their numbers
+    )
 
     @cached_property
     def sweep_reach(self) -> Mapping[int, int]:
@@ -342,15 +345,23 @@ class Sweeps(Op):
         sweeps, reach = self.n if self.decides else self.depth or 1, {}
         for axis, length in enumerate(self.shape):
             if own := sweeps * self.sweep_reach.get(axis, 0):
-                modes = self._wrapping(axis)  # a periodic halo hides the edge from any other mode
-                reach[axis] = length if len(modes) > 1 or own * (1 + any(modes)) > length else own
+                is_far = own * (1 + any(self._wrapping(axis))) > length
+                reach[axis] = length if is_far or axis == self.channel_axis else own
         return reach
 
     def _wrapping(self, axis: int) -> set[bool]:
         return {op.wraps and not self.is_fixed for op in self.ops if axis in op.reach}
 
+    def mixes_modes(self, axis: int) -> bool:
+        """Whether some of its primitives wrap along this axis, and others have to see the edge."""
+        return len(self._wrapping(axis)) > 1
+
+    def rim(self, axis: int) -> int:
+        """The pixels at each end that keep their values. An axis of length one has no ends."""
+        return self.sweep_reach.get(axis, 0) if self.is_fixed and self.shape[axis] > 1 else 0
+
     def wraps_along(self, axis: int) -> bool:
-        return self._wrapping(axis) == {True} and 0 < self.reach.get(axis, 0) < self.shape[axis]
+        return any(self._wrapping(axis)) and 0 < self.reach.get(axis, 0) < self.shape[axis]
 
     @property
     def inner(self) -> tuple[Op, ...]:

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from pipeline import ops
+from pipeline.axes import CHANNEL, space_of
 from pipeline.errors import InvalidIndexError, InvalidTypeError
 from pipeline.filtering import Filtering, Handover, How
-from pipeline.filters import Carried
+from pipeline.filters import AxesStep, Carried, Iterate, Step
 from pipeline.formats import Source, cropping
 from pipeline.formats.cropping import Crop
-from pipeline.geometry import Box, Shape, within
+from pipeline.geometry import Box, Shape, slices, with_edges_outside, within
 from pipeline.provenance import CROP
-from pipeline.reading import Reading
 from pipeline.runtime import graph
 from pipeline.stages import Chain
 from pipeline.values import shown
@@ -81,6 +81,29 @@ class Cropping(Handover):
         items = ([i.start, i.stop] if isinstance(i, slice) else i for i in self.crop.index)
         return {CROP: dict(zip(self.earlier.axes, items, strict=True))}
 
+    def on_whole(self, step: Step) -> Step:
+        """A step that follows the crop, as it is written for the image that was cropped."""
+        earlier, changes = self.earlier.axes, dict[str, Any]()
+        axes = "".join(self.crop.of_axes(earlier))
+        if isinstance(step, Iterate):
+            step = step.with_inner([*map(self.on_whole, step.inner)])
+        if isinstance(step, AxesStep) and axes != earlier:
+            if step.along is None and space_of(axes) != space_of(earlier):
+                changes["along"] = step.filtered(axes)
+            for name in step.per_axis_readers():
+                if isinstance(getattr(step, name), tuple):
+                    spread: dict[int, Any] = step.spread(name, axes, None)
+                    changes[name] = {axes[axis]: item for axis, item in spread.items()}
+            if isinstance(index := getattr(step, "axis", None), int):
+                changes["axis"] = axes[index]
+        if CHANNEL in earlier and isinstance(step.channels, tuple):
+            own = self.crop.box[earlier.index(CHANNEL)]
+            is_index = [isinstance(c, int) and c < len(own) for c in step.channels]
+            changes["channels"] = [
+                own[c] if i else c for c, i in zip(step.channels, is_index, strict=True)
+            ]
+        return dataclasses.replace(step, **changes)
+
     def after(self, earlier: Filtering) -> Filtering:
         return cropped(earlier, self.crop)
 
@@ -101,26 +124,33 @@ class Cropping(Handover):
     def carried(self) -> Carried | None:
         return self._passing[1]
 
-    def source(self, reading: Reading, client: Any, how: How) -> Source:
+    def pixels(self, box: Box, client: Any, how: How) -> Any:
         """The region with its halo is taken for a whole image, whose rim is then cut off."""
-        earlier, how = self.earlier, How(how.device, memory=how.memory)
-        if not all(self.crop.box):
-            return reading.source
-        around = surroundings(self.chain, self.crop.box)
-        source = Source(cropping.view(earlier.input(None, client, how).pixels, around))
+        earlier, how, region = self.earlier, How(how.device, memory=how.memory), list(self.crop.box)
+        for axis, part in zip(self.crop.kept, slices(box), strict=True):
+            region[axis] = region[axis][part]
+        around, shape = _surroundings(self.chain, tuple(region)), earlier.shape
+        turned, inner = with_edges_outside(tuple(region), around, shape, [True] * len(shape))
+        source = Source(cropping.view(_input(earlier, around, client, how), turned))
         chain = self.chain.on_part(around)
         plan = earlier.plan(client, None, how, source=source, chain=chain, lazy=True)
-        inner = Crop(within(self.crop.box, around), self.crop.kept)
-        return Source(graph.lazy_result(source, plan)[inner.index])
+        return graph.lazy_result(source, plan)[Crop(inner, self.crop.kept).index]
 
 
-def surroundings(chain: Chain, box: Box) -> Box:
-    """`box` with its halo. Where that meets the edge by two modes, the whole axis instead."""
+def _surroundings(chain: Chain, box: Box) -> Box:
+    """`box` with its halo. That sticks out of the image only where it is less than a whole axis."""
     spans = []
     for axis, (span, length) in enumerate(zip(chain.around(box), chain.shape, strict=True)):
-        modes = {stage.periodic(axis) for stage in chain.stages if stage.halo(axis)}
         is_beyond = span.start < 0 or span.stop > length
-        spans.append(
-            range(length) if is_beyond and (len(modes) > 1 or len(span) > length) else span
-        )
+        is_all = len(span) >= length or (is_beyond and axis == chain.stages[0].channel_axis)
+        spans.append(range(length) if is_all else span)
     return tuple(spans)
+
+
+def _input(image: Filtering, box: Box, client: Any, how: How) -> Any:
+    """Of its steps, in `box`. After an earlier crop, that is made for no more than it has to be."""
+    pairs = zip(box, image.shape, strict=True)
+    inside = tuple(range(n) if span.start < 0 or span.stop > n else span for span, n in pairs)
+    if image.handover and image.handover.earlier.has_steps:
+        return cropping.view(image.handover.pixels(inside, client, how), within(box, inside))
+    return cropping.view(image.input(None, client, how).pixels, box)

@@ -117,6 +117,7 @@ def test_the_report_holds_the_figures_of_the_page(client, source, out):
         assert 'href="gpu"' in requests.get(client.dashboard_link, timeout=30).text
     with pytest.raises(pl.PipelineError):
         source.map(lambda block: 1 / 0).compute()
+    source.preview()
     assert jobs(client)[0]["state"] == "failed"
 
 

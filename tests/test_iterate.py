@@ -75,6 +75,10 @@ def test_masks_at_every_edge(device, shape, taps, dtype, origin, edge, out):
         11,
         rim if edge == "fixed" else None,
     )
+    if edge == "fixed" and any(n <= 2 * r for n, r in zip(shape, rim, strict=True)):
+        with pytest.raises(ValueError, match="would hold all 5 pixels"):
+            pl.open(values).iterate(steps, n=11, border="fixed")
+        return
     image = pl.open(values).iterate(steps, n=11, border="fixed" if edge == "fixed" else None)
     report = image.save(out, device=device)
     np.testing.assert_allclose(load(out), expected, atol=1e-5 * abs(values).max())
@@ -152,6 +156,29 @@ def test_an_image_larger_than_the_memory_streams(out, tmp_path):
     assert_same_bits(load(out), image.compute(device="cpu"))
 
 
+def test_an_axis_of_length_one_has_no_border(device):
+    step = {"iterate": {"steps": "uniform:size=3", "n": 5, "border": "fixed"}}
+    found = pl.apply(plate(9)[None], step, device=device)[0]
+    assert found == pytest.approx(
+        by_hand(plate(9), lambda x: ndimage.uniform_filter(x, 3), 5, (1, 1))[0]
+    )
+
+
+@pytest.mark.parametrize(("depth", "tile"), [(1, 7), (3, (20, 9)), (5, (45, 100))])
+def test_a_sweep_that_wraps_and_reflects_is_still_cut_into_tiles(device, depth, tile, monkeypatch):
+    values = generate.image((50, 61), "float64")
+    steps = [{"uniform": {"size": 3, "mode": "wrap"}}, {"maximum": {"size": [2, 3]}}]
+    image = pl.open(values).iterate(steps, n=6, depth=depth).uniform(5, mode="wrap")
+    expected = pl.apply(values, image.steps, device=device)
+    assert_right(expected, values, steps * 6 + image.steps[1:], "yx")
+    assert image.plan(tile=tile)._legs[0].usual.halo == (2 * depth,) * 2
+    assert_same_bits(image.compute(device=device, tile=tile), expected)
+    assert_same_bits(image.to_dask(device=device, tile=tile).compute(), expected)
+    assert_same_bits(image[:3, 58:].compute(device=device), expected[:3, 58:])
+    stream(monkeypatch)
+    assert_same_bits(image.compute(device=device, tile=tile), expected)
+
+
 def test_integers_are_rounded_once_and_holes_stay(device):
     values = np.array([0, 0, 9, 0, 255, 0, 1], "uint8")
     step = {"iterate": {"steps": "linear:scale=1.2", "n": 10}}
@@ -190,6 +217,7 @@ def test_divergence_stops_with_its_sweep_and_leaves_nothing(device, tmp_path, ou
         "iterate:steps=uniform:size=3,n=4",
         "iterate:n=4,steps='uniform:size=3,mode=reflect'",
         "iterate:steps=[uniform:size=3,mode=reflect,linear],n=4",
+        "iterate:steps=[uniform:size=[3,3],mode=reflect,'linear:scale=1,offset=0'],n=4",
         "iterate:steps=[{uniform: {size: [3,3]}}],n=4,border=mode",
     ],
 )

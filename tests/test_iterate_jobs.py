@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import generate
 import numpy as np
@@ -126,4 +127,18 @@ def test_a_worker_that_dies_costs_only_the_sweeps_since_the_checkpoint(client, s
 
     report = relaxed(source, depth=2).save(out, tile=(48, 40), progress=progress)
     assert not victims and report.sweeps == 60
+    assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps, device=report.device))
+
+
+def test_a_worker_may_retire(client, source, out):
+    client.wait_for_workers(2, timeout=100)
+    leaving = list(client.nthreads())[:1]
+
+    def progress(done, total):
+        while leaving and done > total / 3:
+            pool.submit(client.retire_workers, [leaving.pop()])
+
+    with ThreadPoolExecutor() as pool:
+        report = relaxed(source, depth=1).save(out, tile=(48, 40), progress=progress)
+    assert len(client.nthreads()) == 1
     assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps, device=report.device))

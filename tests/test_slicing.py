@@ -61,6 +61,12 @@ def test_later_steps_take_the_crop_for_the_whole_and_round_once(device, out):
     assert report.clipped == (load(out) == 65535).sum() > 0
 
 
+def test_steps_that_were_tuned_on_a_slice_do_the_same_to_the_whole():
+    whole = pl.open(VOLUME, axes="czyx")
+    plane = whole[1:, 3].gaussian([1, 2], channels=0).sobel(axis=1).iterate("median:size=3", n=2)
+    assert_same_bits(whole.apply(plane.steps).compute()[1:, 3], plane.compute())
+
+
 @pytest.mark.parametrize("mode", ["reflect", "wrap"])
 def test_only_the_region_and_its_halo_are_read(mode, tmp_path):
     values = generate.image((80, 80), "uint8")
@@ -69,9 +75,10 @@ def test_only_the_region_and_its_halo_are_read(mode, tmp_path):
     for file in (source / "c").glob("*/*"):
         if f"{file.parent.name}/{file.name}" not in needed:
             file.write_bytes(b"damaged")
-    step = {"median": {"size": 5, "mode": mode}}
-    image, expected = pl.open(source).apply(step), pl.apply(values, step)[:18, 2:18]
-    assert_same_bits(image[:18, 2:18].compute(), expected)
+    steps = [{"median": {"size": 3, "mode": mode}}, "uniform:size=3"]
+    image, expected = pl.open(source).apply(steps), pl.apply(values, steps)[:18, 2:18]
+    for part in (image[:18, 2:18], image[:70, 1:][:18, 1:17]):
+        assert_same_bits(part.compute(), expected)
     assert_same_bits(image.preview(y=slice(18), x=(2, 18)).after, expected)
 
 

@@ -4,6 +4,7 @@ import base64
 import io
 import logging
 import re
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -204,20 +205,29 @@ def test_what_was_tuned_is_what_the_batch_runs(cli):
 
 
 def test_what_no_job_file_can_hold_is_refused(cells):
-    Path("mine.yaml").write_text("version: 1\n")
+    np.save("z0.npy", VOLUME[0, 0])
+    cells.write_job("mine.yaml", output="out.zarr")
+    Path("mine.yaml").write_text(Path("mine.yaml").read_text() + "dtype: uint8\n")
     for image, path, options, says in [
         (cells.map(abs), "j.yaml", {}, "Python function"),
         (cells[0], "j.yaml", {}, "sliced"),
         (pl.open(VOLUME[0]), "j.yaml", {}, "Name the job's input"),
         (cells, "j.yaml", {"codek": "zstd"}, "Did you mean 'codec'"),
         (cells, "j.yaml", {"codec": "lzw"}, "codec"),
+        (cells, "j.yaml", {"output_options": {"secret": "a"}}, "credentials"),
+        (cells, "j.yaml", {"output": "{stem}.zarr"}, "braces"),
+        (cells, "j.yaml", {"output": "cells.zarr"}, "holds the input"),
+        (pl.open("z*.npy"), "j.yaml", {}, "not one stack"),
         (cells, "mine.yaml", {}, "exists"),
     ]:
         with pytest.raises(pl.PipelineError, match=says):
-            image.write_job(path, output="out.zarr", **options)
+            image.write_job(path, **{"output": "out.zarr"} | options)
     assert not Path("j.yaml").exists()
-    cells.write_job("j.yaml", output="out.zarr")
-    assert pl.read_job("j.yaml").shape == cells.shape
+    Path("sub").mkdir()
+    zipped = Path(shutil.make_archive("all", "zip", "cells.zarr")).name
+    for image in (cells, pl.open(zipped)):
+        image.write_job("sub/j.yaml", output="out.zarr")
+        assert pl.read_job("sub/j.yaml").shape == cells.shape
 
 
 def test_progress_goes_to_a_log_and_on_request_to_the_terminal(caplog, capsys):

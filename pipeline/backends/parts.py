@@ -16,6 +16,8 @@ from pipeline.geometry import (
     folded,
     shape_of,
     slices,
+    whole,
+    with_edges_outside,
     within,
 )
 from pipeline.stages import Chain, with_halo
@@ -43,19 +45,28 @@ class _Run:
         stage, shape = self.chain.stages[last], self.chain.shape
         periodic = [stage.periodic(axis) for axis in range(len(box))]
         halo = [stage.halo(axis) for axis in range(len(box))]
-        # A stage that does not wrap must meet the image's edge, so it takes each repeat by itself.
+        mixed = [bool(stage.sweeps and stage.sweeps.mixes_modes(a)) for a in range(len(box))]
+        mixed = [mixes and wraps for mixes, wraps in zip(mixed, periodic, strict=True)]
+        # A stage that has to meet the image's edge takes each repeat by itself.
         spans = (
-            [span] if wraps else cut_at_multiples(span, length)
-            for span, length, wraps in zip(box, shape, periodic, strict=True)
+            [span] if wraps and not mixes else cut_at_multiples(span, length)
+            for span, length, wraps, mixes in zip(box, shape, periodic, mixed, strict=True)
         )
         result, counts, c = None, [], stage.channel_axis
         for segment in itertools.product(*spans):
             need = tuple(map(with_halo, segment, halo, shape, periodic))
+            block = (
+                self.through(last - 1, need)[0] if last else gather(self.pixels, self.held, need)
+            )
+            want = within(segment, need)
+            if any(mixed):
+                turned, want = with_edges_outside(segment, need, shape, mixed)
+                block = gather(block, whole(block.shape), turned)
             values, own = filter_block(
                 stage,
-                self.through(last - 1, need)[0] if last else gather(self.pixels, self.held, need),
+                block,
                 self.device,
-                want=within(segment, need),
+                want=want,
                 first_channel=0 if c is None else need[c].start % shape[c],
                 count=self.count and stage is self.chain.stages[-1],
             )

@@ -39,7 +39,7 @@ def run(
     op, xp = stage.sweeps, namespace(block)
     assert op
     counted = whole(block.shape) if op.tol is not None else want
-    rims = [op.sweep_reach.get(axis, 0) * op.is_fixed for axis in range(block.ndim)]
+    rims = map(op.rim, range(block.ndim))
     free = tuple(range(min(r, n), max(n - r, 0)) for r, n in zip(rims, block.shape, strict=True))
 
     def advance(values: Array, count: int) -> tuple[Array, list[float]]:

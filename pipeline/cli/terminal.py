@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from pipeline.errors import PipelineError, RunError, brief, redacted
+from pipeline.errors import SECRET, PipelineError, RunError, brief, redacted
 from pipeline.text import printable
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -38,7 +38,5 @@ def say_how_to_resume(words: Sequence[str]) -> None:
     for number, word in enumerate(command):  # the value of a store's option may be a secret
         before = command[number - 1] if not word.startswith("--") else word.partition("=")[0]
         if before in ("--input-option", "--output-option"):
-            command[number] = re.sub(
-                r"(?i)((?:key|secret|token|pass|header|string|cred|auth)\w*=).*", r"\1...", word
-            )
+            command[number] = re.sub(rf"({SECRET.pattern}\w*=).*", r"\1...", word)
     print(f"To go on: {shlex.join(map(redacted, command))}", file=sys.stderr, flush=True)

@@ -100,7 +100,14 @@ def _lower(
     def ops_of(step: Step) -> list[Op]:
         try:
             if isinstance(step, Iterate):
-                return [step.sweeps([op for each in step.inner for op in ops_of(each)], shape)]
+                sweeps = step.sweeps([op for each in step.inner for op in ops_of(each)], shape)
+                for axis, length in enumerate(shape):
+                    if 0 < length <= 2 * sweeps.rim(axis):
+                        raise InvalidValueError(
+                            f"a fixed border would hold all {length} pixels along {axes[axis]}. "
+                            "Leave that axis out, with its steps' along."
+                        )
+                return [dataclasses.replace(sweeps, channel_axis=channel_axis)]
             recipe = step.recipe(axes)
             recipe = _around_holes(recipe) if nodata else recipe
             return _on_channels(step, recipe, shape, channel_axis)

@@ -97,7 +97,7 @@ def _keywords(text: str, example: str) -> Mapping[str, Any]:
         if key in keywords:
             raise InvalidValueError(f"{key} is given twice in {values.shown(text)}.")
         is_plain = not value.startswith(("[", "{", '"', "'"))
-        keywords[key] = value if is_plain else yaml_text.load(value, f"{key}={values.shown(value)}")
+        keywords[key] = value if is_plain else _loaded(value, key)
     return keywords
 
 
@@ -113,3 +113,16 @@ def _first_value(text: str) -> tuple[str, str]:
     end = _END.search(text, start)
     assert end
     return text[: end.start()], text[end.end() :]
+
+
+def _loaded(text: str, key: str) -> Any:
+    """As YAML, but in a list of steps a text may hold brackets and commas with no quotes."""
+    if key != "steps" or not (text.startswith("[") and text.endswith("]")):
+        return yaml_text.load(text, f"{key}={values.shown(text)}")
+    depth, cuts = 0, [0]
+    for found in re.finditer(r""""[^"]*"|'[^']*'|[][{},]""", text):
+        depth += (found[0] in "[{") - (found[0] in "]}")
+        if found[0] == "," and depth == 1:
+            cuts.append(found.start())
+    items = (text[a + 1 : b].strip() for a, b in itertools.pairwise([*cuts, len(text) - 1]))
+    return [_loaded(item, "a step") if item[0] in "{\"'" else item for item in items if item]

@@ -122,6 +122,8 @@ def _extras(
             yield kind, list(_of_bands(value, channels))
         elif kind == ome_zarr.PYRAMID:
             yield kind, _pyramid(value, crop, channels)
+            if any(start for letter, start in starts.items() if letter != CHANNEL):
+                yield ome_zarr.POSITION, None
         elif (
             kind in (*_NOT_CROPPED, geotiff.GEO)
             or (kind == imagej.SETTINGS and not has_every_page)

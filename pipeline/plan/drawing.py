@@ -57,6 +57,8 @@ def tile_grid(grid: Grid, halo: Shape, axes: str) -> str:
     caption = "The tiles. One is dark, and what it needs of its neighbours, its halo, is orange."
     if grid.size == 1:
         caption = "The image is one tile, so it needs no halo."
+    elif around == tile:
+        caption = "The tiles. They need no halo along these axes."
     elif max(map(len, lengths)) >= _MOST_LINES:
         caption += " Not every line is drawn."
     return markup.captioned(drawing, caption)

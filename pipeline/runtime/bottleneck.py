@@ -38,10 +38,12 @@ def bottleneck(plan: Plan, stages: Mapping[str, float], seconds: float) -> str:
 
 
 def _for_waiting(plan: Plan, seconds: float) -> str:
+    if plan._problem.by_dask:
+        return (
+            "the tasks that make the input are not timed here, so see Dask's status page for those"
+        )
     if seconds < _SHORT_JOB:
         return "in so short a run, that is mostly its start, and there is nothing to change"
-    if plan._problem.by_dask:
-        return "the tasks that make the input come first, so look at those on Dask's status page"
     if plan.tiles < plan._problem.resources.workers:
         return "there are fewer tiles than workers, so use smaller output chunks or fewer workers"
     return "tasks are too small or halos slow to arrive, so try larger tiles or the route own-halo"

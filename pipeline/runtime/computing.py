@@ -17,10 +17,11 @@ def compute(
     client: Any,
     out: Array | None = None,
     on_progress: OnProgress | None = None,
+    title: str | None = None,
 ) -> Array:
     made = Made(execute.empty_result(plan) if out is None else out)
     execute.admit(plan, Work.of(plan, source.reader), client)
-    with dashboard.watching(plan, "an array in memory", client) as watch:
+    with dashboard.watching(plan, title, client) as watch:
         if plan._legs:
             source, _ = iteration.run(source, plan, client, States(plan), watch, on_progress)
         work, direct = Work.of(plan, source.reader), made.array if client is None else None

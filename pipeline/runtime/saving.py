@@ -50,6 +50,7 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
         stage_seconds=dict.fromkeys(STAGES, 0.0),
         resumed=1.0,
         sweeps=sum(record.get("sweeps", ())),
+        converged=record.get("converged"),
     )
 
 
@@ -112,6 +113,7 @@ def _save(
             source, histories = iteration.run(source, plan, client, states, watch, on_progress)
             work = dataclasses.replace(work, reader=source.reader)
             record |= {"sweeps": list(map(len, histories))}
+            record |= {"converged": _has_converged(plan, histories)}
         gave_up_overlap = execute.run(
             source, plan, work, client, ledger.add, watch, on_progress, done=ledger.done
         )
@@ -155,7 +157,7 @@ def _save(
         bottleneck=watch.bottleneck,
         sweeps=sum(map(len, histories)),
         changes=tuple(change for history in histories for change in history),
-        converged=_has_converged(plan, histories),
+        converged=record.get("converged"),
     )
 
 

@@ -29,7 +29,9 @@ def check_side_file(
     with contextlib.suppress(OSError):
         may_go = may_go or is_one(real)
     if not may_go:
-        raise OutputExistsError(f"{path} exists and is not a {what}. Choose another path.")
+        raise OutputExistsError(
+            f"{path} exists and is not a {what} as we write it. Choose another path."
+        )
     if not os.access(real.path.parent, os.W_OK):
         raise AccessError(f"Cannot write the {what} {path}. Its folder must exist and be writable.")
 

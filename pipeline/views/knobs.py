@@ -1,6 +1,7 @@
 """The parameters of an image's steps that a slider can turn, and over what range."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class Knob:
     tick: float
 
     def turned(self, step: Step, value: float) -> Step:
-        given = getattr(step, self.name)
+        given, value = getattr(step, self.name), round(value, 3 - math.floor(math.log10(self.tick)))
         old = given if self.key is None else given[self.key]
         new: Any = Length(value, old.exponent) if isinstance(old, Length) else value
         if isinstance(given, dict):
@@ -49,14 +50,17 @@ class Knob:
 
 
 def knobs(image: Filtering, darkest: float, brightest: float) -> Iterator[Knob]:
+    names = [step.name for link in image.links() for step in link.written]
+    numbers = itertools.count(1)
     for link in image.links():
-        for step in link.written:
+        for step, number in zip(link.written, numbers, strict=False):
+            title = f"{number}. {step.name}" if names.count(step.name) > 1 else step.name
             for field in step.parameters():
                 given = getattr(step, field.name)
                 for key, item in _items(given) if field.name not in _LEFT_ALONE else ():
                     value = item.value if isinstance(item, Length) else item
                     if isinstance(value, int | float) and math.isfinite(value):
-                        label = f"{step.name} {field.name}{'' if key is None else f'[{key}]'}"
+                        label = f"{title} {field.name}{'' if key is None else f'[{key}]'}"
                         label += f", {item.symbol}" if isinstance(item, Length) else ""
                         bounds = _bounds(field.name, value, darkest, brightest)
                         yield Knob(step, field.name, key, label, value, *bounds)

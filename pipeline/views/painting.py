@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.axes import CHANNEL
 from pipeline.dtypes import Array
-from pipeline.formats.facts import PALETTE, RGB_COLOURS
+from pipeline.formats.facts import PALETTE, RGB_COLOURS, RGBA
 from pipeline.reading import Reading
 from pipeline.units import Length
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MOST_CHANNELS = 6
 _USUAL = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
+_NAMED = dict(zip(RGBA, RGB_COLOURS, strict=False))
 _BELOW, _ABOVE = np.array([33, 102, 172]), np.array([178, 24, 43])
 _CUT = 0.2  # per cent of the pixels, at each end of a contrast
 _MOST_SAMPLED = 2**16
@@ -43,6 +44,7 @@ class Inks:
         usual = [c for c in range(3 if is_rgb else count) if not c or c != facts.alpha]
         channels = channels or tuple(usual[: 1 if reading.is_categorical else MOST_CHANNELS])
         names, stated = facts.channel_names(count), facts.colours or RGB_COLOURS * is_rgb
+        stated = stated or tuple(_NAMED.get(name.lower()) for name in names)
         given = [stated[c] if c < len(stated) else None for c in channels]
         if len(set(given)) < len(given) or None in given:
             given = [*(_USUAL * len(channels) if len(channels) > 1 else ("FFFFFF",))]

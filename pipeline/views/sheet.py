@@ -19,6 +19,7 @@ _LEAST_SIDE, _MOST_SIDE, _LEAST_COLUMN = 512, 1024, 360
 _GAP, _LINE, _TITLE = 10, 32, 42
 _LARGE, _SMALL = 26, 22  # letters; a notebook shows the picture at about half its size
 _BLACK, _GREY = (20, 20, 20), (90, 96, 104)
+_ROUNDING = 1e-6  # of a value; a smaller change is shown as none
 _LEAST_SHARE = 0.03  # of a shared contrast; values that span less would look flat in it
 
 
@@ -32,7 +33,9 @@ def draw(
     is_shared = not any(((span > 0) & (span < _LEAST_SHARE * spans[2])).any() for span in spans[:2])
     contrasts = [shared, shared] if is_shared else own
     with np.errstate(all="ignore"):
-        changes, limit = painting.paint_difference(after - before)
+        difference = after - before
+        difference[np.abs(difference) < _ROUNDING * np.abs(before)] = 0
+        changes, limit = painting.paint_difference(difference)
     panels = [
         painting.scaled(rgb, sizes, _LEAST_SIDE, _MOST_SIDE)
         for rgb in (*map(inks.paint, (before, after), contrasts), changes)
@@ -93,10 +96,15 @@ def _scale_bar(
 def _write(pen: Any, at: tuple[int, int], text: str, colour: Any, size: int, room: int) -> None:
     """In the font's own letters, and cut short where there is no room."""
     letters = unicodedata.normalize("NFKD", printable(text[:400]).replace("µ", "u"))
-    text = "".join(c if c.isascii() else "?" for c in letters if not unicodedata.combining(c))
+    text = "".join(_spelled(c) for c in letters if not unicodedata.combining(c))
     while len(text) > 4 and _font(size).getlength(text) > room:
         text = f"{text[:-5]}..."
     pen.text(at, text, colour, _font(size))
+
+
+def _spelled(letter: str) -> str:
+    name = unicodedata.name(letter, "")
+    return letter if letter.isascii() else name.split()[-1].lower() if "GREEK" in name else "?"
 
 
 @functools.cache

@@ -22,14 +22,15 @@ def add_page(client: Any) -> None:
 
 
 @contextlib.contextmanager
-def watching(plan: Plan, title: str, client: Any) -> Iterator[Watch]:
-    poster = None if client is None else _Poster(client)
-    watch, state = Watch(plan, redacted(title), poster.post if poster else None), "stopped"
+def watching(plan: Plan, title: str | None, client: Any) -> Iterator[Watch]:
+    """A job with no title, such as a preview's, is not shown."""
+    poster, title = _Poster(client) if client is not None and title else None, redacted(title or "")
+    watch, state = Watch(plan, title, poster.post if poster else None), "stopped"
     with contextlib.ExitStack() as stack:
         if poster:
             from distributed import span
 
-            stack.enter_context(span(f"{plan._name}: {redacted(title)}"))
+            stack.enter_context(span(f"{plan._name}: {title}"))
             stack.callback(poster.wait)
         try:
             yield watch

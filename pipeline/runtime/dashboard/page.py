@@ -28,13 +28,15 @@ class _Board:
         figures = json.loads(text)
         self._jobs[figures["id"]] = figures
         if len(self._jobs) > _MOST_JOBS:
-            del self._jobs[next(iter(self._jobs))]
+            del self._jobs[min(self._jobs, key=lambda job: self._is_running(self._jobs[job]))]
+
+    def _is_running(self, job: dict[str, Any]) -> bool:
+        """One whose client has gone could not say that it has stopped."""
+        return job["state"] == "running" and job["client"] in self._scheduler.clients
 
     def figures(self) -> dict[str, Any]:
-        """A job whose client has gone can say no more."""
-        present = self._scheduler.clients
         jobs = [
-            job if job["state"] != "running" or job["client"] in present else job | _LEFT
+            job if job["state"] != "running" or self._is_running(job) else job | _LEFT
             for job in reversed(self._jobs.values())
         ]
         names = {address: str(worker.name) for address, worker in self._scheduler.workers.items()}

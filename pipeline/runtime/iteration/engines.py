@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,20 +60,25 @@ class Passes:
         )
         return made
 
+    def present(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those of these workers that have not left, and are not about to."""
+        return tuple(names if self.client is None else filter(self._staying().__contains__, names))
+
+    def _staying(self) -> set[str]:
+        workers = self.client.scheduler_info(n_workers=-1)["workers"]
+        return {name for name, each in workers.items() if not each["status"].startswith("clos")}
+
     def staffed(self, plan: Plan) -> Plan:
-        """Without the workers that have left since it was made."""
-        if self.client is None:
-            return plan
+        """For the workers that are `present`."""
         resources = plan._problem.resources
-        names = tuple(name for name in resources.names if name in self.client.nthreads())
-        problem = dataclasses.replace(
-            plan._problem, resources=dataclasses.replace(resources, names=names)
+        resources = dataclasses.replace(resources, names=self.present(resources.names))
+        return dataclasses.replace(
+            plan, _problem=dataclasses.replace(plan._problem, resources=resources)
         )
-        return dataclasses.replace(plan, _problem=problem)
 
     def is_staffed(self, leg: Leg) -> bool:
         """Whether there are as many workers as it was planned for."""
-        return len(self.client.nthreads()) >= leg.before._problem.resources.workers
+        return len(self._staying()) >= leg.before._problem.resources.workers
 
 
 class Engine(abc.ABC):

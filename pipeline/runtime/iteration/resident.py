@@ -43,7 +43,7 @@ class Resident(Engine):
 
     def _open(self) -> None:
         grid, crew, vigil = self._plan._grid, self._crew, Vigil()
-        while not (workers := list(crew.workers())):
+        while not (workers := self._passes.present(crew.workers())):
             vigil.wait()
         boxes = list(map(grid.box, grid.indices()))
         self._owners = {box: workers[n * len(workers) // len(boxes)] for n, box in enumerate(boxes)}
@@ -110,10 +110,14 @@ class Resident(Engine):
         try:
             while running:
                 self._passes.watch.see(list(self._owners))
-                for ended in futures.wait(running, _PATIENCE, futures.FIRST_COMPLETED).done:
+                done, _ = futures.wait(running, _PATIENCE, futures.FIRST_COMPLETED)
+                for ended in done:
                     del running[ended]
                     use(self._result(ended))
-                self._check_workers()
+                # A worker that is retiring is still there, but starts no task.
+                self._check_workers(
+                    crew.workers() if done else self._passes.present(crew.workers())
+                )
         finally:
             if running:
                 crew.cancel(running.values())
@@ -134,8 +138,8 @@ class Resident(Engine):
                 raise WorkerLostError(f"A worker was lost with its tiles: {error}") from error
             raise
 
-    def _check_workers(self) -> None:
-        if gone := self._shelves.keys() - set(self._crew.workers()):
+    def _check_workers(self, present: Iterable[str]) -> None:
+        if gone := self._shelves.keys() - set(present):
             raise WorkerLostError(f"Worker {min(gone)} was lost with its tiles.")
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def moves(chain: Chain, grid: Grid, owners: Mapping[Box, str]) -> Moves:
 
 
 class EmptyError(RunError):
-    """Dask has made a shelf again, for a worker that came back at its old address."""
+    """Dask has made a shelf again: its worker came back at its old address, or spilled it."""
 
 
 class Shelf:
@@ -66,11 +66,14 @@ class Shelf:
 
     def tiles(self, at: int) -> dict[Box, Array]:
         if not (tiles := self.rounds.get(at)):
-            raise EmptyError(f"Worker {self.name} has started again.")
+            raise EmptyError(
+                f"Worker {self.name} no longer has its tiles. If it ran short, lower --memory."
+            )
         return tiles
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("Resident tiles cannot be spilled or moved.")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Dask copies it when its worker retires, or spills it. The tiles do not go along."""
+        return Shelf, (self.name, {})
 
 
 @contextlib.contextmanager
