@@ -147,6 +147,17 @@ def test_a_performance_report_replaces_only_its_like(client, source, out, tmp_pa
         source.save(out, overwrite=True, performance_report=file)
 
 
+def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypatch):
+    def interrupt(front):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pipeline.runtime.joining.Front.advance", interrupt)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        source.median(3).compute(tile=40, route="overlap")
+    until(lambda: not client.cluster.scheduler.tasks, 10)
+    assert kept.traceback
+
+
 def test_on_a_scheduler_that_the_user_started(cli, source, tmp_path):
     file = tmp_path / "scheduler.json"
     where = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file

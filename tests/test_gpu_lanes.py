@@ -8,7 +8,7 @@ from generate import load, store
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline import image as image_module
+from pipeline import filtering
 from pipeline.plan import sizing
 from pipeline.runtime import gpus
 
@@ -84,7 +84,7 @@ def test_one_process_gives_each_gpu_its_threads(route, private, tmp_path, monkey
     generate.choose_windows(monkeypatch, private)
     if len(gpus.local_names()) == 1:
         monkeypatch.setattr(gpus, "local_names", lambda: ["gpu 0", "gpu 0 again"])
-    monkeypatch.setattr(image_module, "_WORTH_EVERY_GPU", 0)
+    monkeypatch.setattr(filtering, "_WORTH_EVERY_GPU", 0)
     values = generate.image((40, 50, 60), "uint16")
     image = pl.open(store(tmp_path / "in.zarr", values, chunks=(10, 10, 10))).uniform(5)
     report = image.save(tmp_path / "out.zarr", tile=20, route=route)

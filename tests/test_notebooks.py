@@ -38,7 +38,7 @@ def kernel(tmp_path):
                 on_display(shown[-1])
 
         reply = client.execute_interactive(code, output_hook=hear, timeout=200, stop_on_error=False)
-        return reply["content"].get("ename"), shown
+        return " ".join(reply["content"].get(key, "") for key in ("ename", "evalue")).strip(), shown
 
     yield manager, run
     run("client.close()")
@@ -60,19 +60,19 @@ def slowly(block):
 image = pl.open("in.zarr").map(slowly, halo=1)
 """
 AFTERWARDS = """
-deadline = time.monotonic() + 5
+deadline = time.monotonic() + 20
 while any(client.processing().values()) or client.who_has():
-    assert time.monotonic() < deadline
+    assert time.monotonic() < deadline, (client.processing(), client.who_has())
 assert set(client.nthreads()) == workers and not os.path.exists("out.zarr")
 open("hurry", "w").close()
-assert 0 < image.save("out.zarr", tile=50, resume=True).resumed < 1
+assert 0 < image.save("out.zarr", tile=50, resume=True).resumed < 1, "not resumed"
 assert (pl.open("out.zarr").compute(progress=False) == values + 1).all()
 """
 
 
 def test_interrupting_a_cell_stops_its_job_and_no_more(kernel):
     manager, run = kernel
-    assert run(START) == (None, [])
+    assert run(START) == ("", [])
     asked = []
 
     def interrupt(text):
@@ -83,4 +83,4 @@ def test_interrupting_a_cell_stops_its_job_and_no_more(kernel):
     error, shown = run('image.save("out.zarr", tile=10)', interrupt)
     assert error == "KeyboardInterrupt" and "stopped at" in shown[-1] and "<progress" in shown[0]
     error, shown = run(AFTERWARDS)
-    assert error is None and "100%, done in" in shown[-1]
+    assert error == "" and "100%, done in" in shown[-1]

@@ -185,6 +185,11 @@ class Cluster:
     def close(self, stop: bool) -> None:
         self._examiner.shutdown(wait=False, cancel_futures=True)
         if stop:
+            from distributed import Future
+
+            # A notebook keeps the traceback, and that would keep blocks in the workers' memory.
+            keys = [key for key in list(self._client.futures) if self._job in str(key)]
+            self.cancel(Future(key, self._client) for key in keys)
             stop_on_workers(self._client, self._job)
 
 
