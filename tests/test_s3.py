@@ -80,6 +80,14 @@ def test_an_unfinished_output_does_not_open_and_is_resumed(cli, s3, bucket, shar
     assert image.save(out, resume=True, shards=shards).workers == 0
 
 
+def test_an_iteration_goes_on_from_its_checkpoint(s3, bucket):
+    image = pl.open(f"{bucket}/in.zarr").iterate("uniform:size=3", n=9, checkpoint=5)
+    stopped(image, out := f"{bucket}/out.zarr", 0.8)
+    assert image.save(out, resume=True).resumed == 0.5
+    assert_same_bits(load(out), pl.apply(IMAGE, image.steps))
+    assert names(s3, bucket) == {"in.zarr", "out.zarr"}
+
+
 def test_a_killed_job_on_a_cluster_is_resumed(s3, bucket, tmp_path):
     source, out = store(tmp_path / "in.zarr", IMAGE, chunks=(2, 3)), f"{bucket}/out.zarr"
     command = [sys.executable, "-m", "pipeline", "run", source, out, "--tile=1", "--device=cpu"]
