@@ -158,6 +158,7 @@ def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypat
     assert kept.traceback
 
 
+@pytest.mark.slow
 def test_on_a_scheduler_that_the_user_started(cli, source, tmp_path):
     file = tmp_path / "scheduler.json"
     where = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file

@@ -68,6 +68,7 @@ def test_a_checkpoint_counts_only_while_it_and_the_input_are_whole(source, out, 
         relaxed(source).save(out, resume=True, overwrite=True)
 
 
+@pytest.mark.slow
 def test_a_killed_command_goes_on(cli, source, out, work):
     step = "iterate:steps=uniform:size=3,n=3000,checkpoint=50"
     words = ["run", source, out, step, "--cluster=none", "--resume"]

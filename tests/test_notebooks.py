@@ -70,6 +70,7 @@ assert (pl.open("out.zarr").compute(progress=False) == values + 1).all()
 """
 
 
+@pytest.mark.slow
 def test_interrupting_a_cell_stops_its_job_and_no_more(kernel):
     manager, run = kernel
     assert run(START) == ("", [])

@@ -1,15 +1,17 @@
 """Rules about the code itself."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 from conftest import ROOT
 
 
-def test_imports_go_one_way(monkeypatch):
-    linter = pytest.importorskip("importlinter.cli")
-    monkeypatch.chdir(ROOT)
-    assert linter.lint_imports(no_cache=True) == 0
+def test_imports_go_one_way():
+    pytest.importorskip("importlinter")
+    script = "from importlinter import cli; raise SystemExit(cli.lint_imports(no_cache=True))"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)  # it turns all loggers off
 
 
 def test_every_error_survives_the_trip_from_a_worker():

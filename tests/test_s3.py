@@ -229,8 +229,10 @@ def test_a_plate_with_pyramids_does_not_open_until_it_is_resumed(
     assert_same_bits(load(f"{out}/A/1/0/0"), pl.apply(IMAGE, "uniform:size=3"))
     assert validated(out, "HCS") and cli("verify", out)[0] == 0
     assert not [key for key in s3.find(bucket) if ".partial" in key]
-    pl.open(IMAGE).save(out, overwrite=True)
-    assert len(s3.find(out)) == 3
+    with pytest.raises(FileExistsError, match="also holds A"):
+        pl.open(IMAGE).save(out, overwrite=True)
+    image.linear(0, 7).save(out, overwrite=True)
+    assert (load(f"{out}/A/2/0/0") == 7).all() and cli("verify", out)[0] == 0
 
 
 def test_a_tiff_from_and_to_a_bucket(cli, s3, bucket):

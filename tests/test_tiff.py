@@ -1,6 +1,7 @@
 """TIFF in all its flavours, in and out."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from xml.etree import ElementTree
@@ -80,7 +81,8 @@ def test_only_the_tiles_that_are_needed_are_read(tmp_path):
 
 @pytest.mark.parametrize("flavour", [{}, {"imagej": True}, {"ome": True}, {"compression": "zlib"}])
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.9])
-def test_a_file_that_is_cut_short_is_refused(flavour, share, tmp_path):
+def test_a_file_that_is_cut_short_is_refused(flavour, share, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tifffile"), "disabled", True)  # as a program may
     tifffile.imwrite(path := tmp_path / "in.tif", STACK, metadata={"axes": "ZCYX"}, **flavour)
     os.truncate(path, int(path.stat().st_size * share))
     with pytest.raises(ValueError, match=r"Cannot open .*in\.tif"):

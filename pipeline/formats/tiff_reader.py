@@ -33,10 +33,23 @@ _thread = threading.local()
 _parsing = threading.Lock()
 
 
-def _take_down(record: logging.LogRecord) -> bool:
-    if (complaints := getattr(_thread, "complaints", None)) is not None:
-        complaints.append(record.getMessage().rpartition("> ")[2])
-    return complaints is None
+class _Complaints(logging.Logger):
+    """Hears everything, however the program has set its logging up."""
+
+    def __init__(self) -> None:
+        super().__init__("tifffile")
+        self.texts: list[str] = []
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= logging.WARNING
+
+    def handle(self, record: logging.LogRecord) -> None:
+        self.texts.append(record.getMessage().rpartition("> ")[2])
+
+
+def _logger() -> logging.Logger:
+    """In place of tifffile's function of this name."""
+    return getattr(_thread, "complaints", None) or logging.getLogger("tifffile")
 
 
 @contextlib.contextmanager
@@ -44,8 +57,8 @@ def parsed(file: Folder) -> Iterator[tuple[Any, list[Folder]]]:
     """The `TiffFile`, and the other files that hold its planes. A damaged one is an error."""
     import tifffile
 
-    logging.getLogger("tifffile").addFilter(_take_down)
-    _thread.complaints = complaints = list[str]()
+    vars(tifffile.tifffile)["logger"] = _logger
+    _thread.complaints = complaints = _Complaints()
     try:
         with contextlib.ExitStack() as stack:
             given = (
@@ -55,7 +68,7 @@ def parsed(file: Folder) -> Iterator[tuple[Any, list[Folder]]]:
             yield tiff, _companions(tiff, file)
     finally:
         _thread.complaints = None
-    for complaint in complaints:
+    for complaint in complaints.texts:
         if any(word in complaint for word in _GRAVE) and "ByteCounts" not in complaint:
             raise ValueError(f"it is damaged or not whole: {complaint.partition('. Missing')[0]}")
 
