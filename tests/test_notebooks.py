@@ -50,7 +50,8 @@ START = """
 import os, time, numpy as np, pipeline as pl
 values = np.arange(200 * 200, dtype="float32").reshape(200, 200)
 pl.open(values).save("in.zarr", chunks=10, progress=False)
-client = pl.cluster(workers=1, threads_per_worker=2)
+from distributed import Client
+client = {}
 workers = set(client.nthreads())
 
 def slowly(block):
@@ -71,9 +72,17 @@ assert (pl.open("out.zarr").compute(progress=False) == values + 1).all()
 
 
 @pytest.mark.slow
-def test_interrupting_a_cell_stops_its_job_and_no_more(kernel):
+@pytest.mark.parametrize(
+    "cluster",
+    [
+        "pl.cluster(workers=1, threads_per_worker=2)",
+        "Client(n_workers=1, threads_per_worker=2, dashboard_address='127.0.0.1:0')",
+    ],
+    ids=["ours", "the user's"],
+)
+def test_interrupting_a_cell_stops_its_job_and_no_more(kernel, cluster):
     manager, run = kernel
-    assert run(START) == ("", [])
+    assert run(START.format(cluster)) == ("", [])
     asked = []
 
     def interrupt(text):

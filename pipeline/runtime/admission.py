@@ -1,6 +1,9 @@
 """Whether a worker may have a job's tiles. One that may not is named, with the cause."""
 
 import functools
+import multiprocessing
+import os
+import signal
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +19,17 @@ def admit(client: Any, work: Work, name: str) -> None:
     if work.device == "gpu" and (reason := workers.why_no_gpu(answers)):
         raise DeviceError(f"Worker {name} cannot use a GPU: {reason}.")
     check_access(client, [name], work)
+
+
+def shield(client: Any) -> None:
+    """Jupyter interrupts a kernel's children too, which would end the workers that it started."""
+    client.run(_ignore_interrupts, os.getpid(), on_error="ignore")
+
+
+def _ignore_interrupts(kernel: int) -> None:
+    parent = multiprocessing.parent_process()
+    if parent and parent.pid == kernel:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def check_access(client: Any, names: Sequence[str], work: Work) -> None:

@@ -12,7 +12,7 @@ from pipeline.dtypes import Array
 from pipeline.errors import PipelineError, RunError, TooLargeError, brief
 from pipeline.formats import Source, is_dask
 from pipeline.plan import Plan
-from pipeline.progress import OnProgress
+from pipeline.progress import OnProgress, in_notebook
 from pipeline.regions import Region
 from pipeline.runtime import admission, crews, dask_input
 from pipeline.runtime.sweep import Sweep
@@ -31,6 +31,8 @@ def empty_result(plan: Plan) -> Array:
 
 def admit(plan: Plan, work: Work, client: Any) -> None:
     if client is not None:
+        if in_notebook() and client.cluster is not None:
+            admission.shield(client)
         admission.check_access(client, plan._problem.resources.names, work)
 
 
