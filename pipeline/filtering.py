@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, cast
 
@@ -15,6 +15,7 @@ from pipeline import dtypes, values
 from pipeline.errors import InvalidValueError
 from pipeline.filters import Carried, Iterate, Step, check_count, lower
 from pipeline.formats import Product, Result, Source, Wishes, is_dask, product_for
+from pipeline.formats.cropping import Crop
 from pipeline.formats.scaling import Outdated, outdated, rescaled
 from pipeline.geometry import Box, Shape, whole
 from pipeline.holes import held
@@ -46,6 +47,7 @@ class Handover(abc.ABC):
     """A point of a chain at which the result so far becomes the input of the steps that follow."""
 
     earlier: "Filtering"
+    crop: Crop
 
     @property
     @abc.abstractmethod
@@ -61,7 +63,7 @@ class Handover(abc.ABC):
         """A later step, as it is written for the earlier image."""
 
     @abc.abstractmethod
-    def stated(self, files: dict[str, bytes]) -> dict[str, Any]:
+    def stated(self) -> dict[str, Any]:
         """As a step of the record."""
 
     @abc.abstractmethod
@@ -125,15 +127,19 @@ class Filtering:
         source = dataclasses.replace(reading.source, collection=None)
         return self.on(dataclasses.replace(reading, source=source))
 
-    def on(self, reading: Reading) -> "Filtering":
-        """The same steps on another input."""
+    def on(
+        self, reading: Reading, rewrite: Callable[[Sequence[Step]], Sequence[Step]] = tuple
+    ) -> "Filtering":
+        """The same crops on another input, and between them the steps as `rewrite` has them."""
         result = Filtering(reading)
         for link in self.links():
-            result = (link.handover.after(result) if link.handover else result).then(link.written)
+            result = link.handover.after(result) if link.handover else result
+            result = result.then(rewrite(link.written))
         return result
 
     def then(self, steps: Sequence[Step]) -> Self:
-        check_count(len(self.texts()) + len(steps))
+        so_far = sum(len(link.steps) + bool(link.handover) for link in self.links())
+        check_count(so_far + len(steps))
         fitted = (*self.steps, *map(self.reading.fitted, steps))
         return dataclasses.replace(self, written=(*self.written, *steps), steps=fitted)
 
@@ -356,7 +362,7 @@ class Filtering:
         files: dict[str, bytes] = {}
         steps = []
         for link in self.links():
-            steps += [link.handover.stated(files)] if link.handover else []
+            steps += [link.handover.stated()] if link.handover else []
             steps += [stated_step(step, link.axes, files) for step in link.steps]
         recipe = Recipe.of(product, steps, files, self.reading.nodata)
         return Saving(recipe, product, self.chain(dtype), output, resume, prepare)

@@ -17,7 +17,7 @@ from pipeline.formats.opening import holding_file
 from pipeline.formats.stacks import SUFFIXES
 from pipeline.image import Image
 from pipeline.jobs import Job
-from pipeline.options import OPTIONS, read_options
+from pipeline.options import OPTIONS, check_braces, read_options
 from pipeline.runtime.workers import is_scheduler_file
 from pipeline.storage import Disk, Folder, locate
 from pipeline.yaml_text import blaming
@@ -62,8 +62,7 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any], has_inputs: bo
     inputs = _inputs(given["input"], base, options.get("input_options"))
     with blaming(given["output"]):
         template = values.text(given["output"], "output")
-        if {"{", "}"} & set(template.replace("{name}", "")):
-            raise InvalidValueError(f"output can hold {{name}} and no other braces: {template}")
+        check_braces(template)
         output = functools.partial(locate, base=base, options=options.get("output_options"))
         jobs = [
             Job(each, output(template.replace("{name}", _name(each))), steps, options)

@@ -17,7 +17,7 @@ from pipeline.filtering import Filtering
 from pipeline.filters import Map, Step
 from pipeline.formats import Source, xarrays
 from pipeline.formats.stacks import StackReader
-from pipeline.options import OPTIONS, read_options
+from pipeline.options import OPTIONS, check_braces, read_options
 from pipeline.storage import Disk, Folder, locate
 from pipeline.storage.output import Output
 from pipeline.storage.side_files import check_side_file, write_side_file
@@ -69,8 +69,7 @@ def write_job(
     origin, base, files = image.origin, path.resolve().parent, dict[str, bytes]()
     given = _own_input(image.origin) if given is None else given
     place = locate(output)
-    if {"{", "}"} & set(str(place).replace("{name}", "")):
-        raise InvalidValueError(f"output can hold {{name}} and no other braces: {place}")
+    check_braces(str(place))
     Output(place, origin.folders(), overwrite=False)  # refuses a wrong suffix, and the input
     inputs = [_from(base, each) for each in (given if values.is_sequence(given) else [given])]
     stated = {name: value for name, value in options.items() if value is not None}

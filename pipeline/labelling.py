@@ -9,7 +9,6 @@ from pipeline.axes import CHANNEL, means
 from pipeline.errors import MissingPackageError
 from pipeline.filtering import Filtering
 from pipeline.formats import Facts, geotiff, ome_zarr, scaling, xarrays
-from pipeline.slicing import Cropping
 from pipeline.storage import metadata
 
 
@@ -23,7 +22,7 @@ def labelled(image: Filtering, pixels: Any, nodata: float | None) -> Any:
     first, *others = image.links()
     frame = _frame(first, xarray)
     for link in others:
-        frame = frame[link.handover.crop.index] if isinstance(link.handover, Cropping) else frame
+        frame = frame[link.handover.crop.index] if link.handover else frame
     attributes = scaling.true_attributes(frame.attrs, image.outdates)
     attributes.pop("_FillValue", None)
     attributes.pop("missing_value", None)

@@ -91,3 +91,8 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if "workers_per_gpu" in options and where != "local":
         raise InvalidValueError(f"workers_per_gpu is for a local cluster, not for {where}.")
     return options
+
+
+def check_braces(output: str) -> None:
+    if {"{", "}"} & set(output.replace("{name}", "")):
+        raise InvalidValueError(f"output can hold {{name}} and no other braces: {output}")

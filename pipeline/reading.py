@@ -75,7 +75,7 @@ class Reading:
         count = self.channels
         if self.is_categorical:
             check_keeps_labels(step, self.axes)
-        if CHANNEL not in self.axes and count == 1 and _is_only_channel(step, facts.channels):
+        if CHANNEL not in self.axes and _is_only_channel(step, facts.channels):
             return dataclasses.replace(step, channels=None)
         return on_channels(step, count, facts.channel_names(count), self.alpha)
 

@@ -77,7 +77,7 @@ class Cropping(Handover):
         items = (f"{i.start}:{i.stop}" if isinstance(i, slice) else str(i) for i in self.crop.index)
         return f"[{','.join(items)}]"
 
-    def stated(self, files: dict[str, bytes]) -> dict[str, Any]:
+    def stated(self) -> dict[str, Any]:
         items = ([i.start, i.stop] if isinstance(i, slice) else i for i in self.crop.index)
         return {CROP: dict(zip(self.earlier.axes, items, strict=True))}
 

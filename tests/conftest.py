@@ -51,6 +51,11 @@ def out(tmp_path):
 
 
 @pytest.fixture
+def work(tmp_path):
+    return tmp_path / ".out.zarr.partial"
+
+
+@pytest.fixture
 def samples():
     """A folder of public sample images, which are not part of the repository."""
     folder = Path(os.environ.get("PIPELINE_SAMPLES", ROOT.parent / "shared" / "samples"))

@@ -26,11 +26,6 @@ def source(tmp_path):
     return store(tmp_path / "in.zarr", VALUES, chunks=(16, 20))
 
 
-@pytest.fixture
-def work(tmp_path):
-    return tmp_path / ".out.zarr.partial"
-
-
 def relaxed(source, **given):
     return (
         pl.open(source).linear(2).iterate(JACOBI, **{"n": 60, "checkpoint": 10} | given).linear(3)

@@ -32,11 +32,6 @@ def source(tmp_path):
     return store(tmp_path / "in.zarr", IMAGE, chunks=(8, 10))
 
 
-@pytest.fixture
-def work(tmp_path):
-    return tmp_path / ".out.zarr.partial"
-
-
 def blur(source, sigma=1):
     return pl.open(source).gaussian(sigma)
 

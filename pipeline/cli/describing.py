@@ -7,7 +7,6 @@ from argparse import Namespace
 from typing import Any
 
 from pipeline import provenance
-from pipeline.axes import CHANNEL
 from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, say
 from pipeline.errors import InvalidValueError, redacted
@@ -52,7 +51,7 @@ def _figures(source: Source, axes: str | None) -> dict[str, Any]:
             raise
         reading = Reading(source, "", notes=facts.notes)
     spacing = facts.spacing or (None,) * len(shape)
-    channels = shape[reading.axes.index(CHANNEL)] if CHANNEL in reading.axes else 1
+    channels = reading.channels
     pyramid, record = facts.extras.get(PYRAMID), None
     with contextlib.suppress(InvalidValueError):  # the pixels are no worse for that
         record = provenance.read(facts.record, reader.name)

@@ -92,8 +92,8 @@ def written(
     stated["Interleaved"] = str(samples > 1).lower()
     for letter in "xyz":
         if length := spacing.get(letter):
-            key, unit = f"PhysicalSize{letter.upper()}", str(Length(1, length.exponent))[1:]
-            stated |= {key: repr(length.value), f"{key}Unit": unit.replace("um", _MICROMETRE)}
+            key = f"PhysicalSize{letter.upper()}"
+            stated |= {key: repr(length.value), f"{key}Unit": length.symbol}
     if interval:
         stated |= {"TimeIncrement": repr(interval), "TimeIncrementUnit": "s"}
     pixels = SubElement(image, "Pixels", stated)

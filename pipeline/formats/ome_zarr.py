@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import units
-from pipeline.axes import letter_of
+from pipeline.axes import CHANNEL, SPACE, letter_of
 from pipeline.errors import InvalidValueError, PipelineError
 from pipeline.formats.facts import ATTRIBUTES, Facts
 from pipeline.geometry import Shape
@@ -27,7 +27,8 @@ LABELS, OTHERS = "labels", "the other members of the group, such as tables"
 Document = dict[str, Any]
 _KEYS = "multiscales omero plate well labels image-label bioformats2raw.layout series".split()
 _VERSIONED = "plate", "well", "image-label", "omero"
-_TYPES = {"time": "t", "channel": "c"}
+AXIS_TYPES = {"t": "time", CHANNEL: "channel", **dict.fromkeys(SPACE, "space")}
+_LETTERS = {kind: letter for letter, kind in AXIS_TYPES.items() if letter not in SPACE}
 
 
 @dataclass(frozen=True)
@@ -232,7 +233,7 @@ def _names(axes: list[Document]) -> tuple[str | None, ...]:
     spare = [letter for letter in "zyx"[-len(space) :] if letter not in known]
     names = []
     for index, (axis, letter) in enumerate(zip(axes, known, strict=True)):
-        by_type = _TYPES.get(str(axis.get("type")))
+        by_type = _LETTERS.get(str(axis.get("type")))
         if not letter and index in space and spare:
             by_type = spare.pop(0)
         names.append(axis.get("name") if letter or by_type in (None, *known) else by_type)

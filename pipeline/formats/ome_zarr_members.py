@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pipeline.axes import SPACE, letter_of
+from pipeline.axes import letter_of
 from pipeline.dtypes import DType
 from pipeline.formats import ome_xml, ome_zarr, zarr_input
 from pipeline.formats.ome_zarr import Document, Group, Pyramid
@@ -21,7 +21,6 @@ from pipeline.storage.layout import fitted
 from pipeline.storage.zarr_reader import ChunkReader
 
 _XML = "METADATA.ome.xml"
-_TYPES = {"t": "time", "c": "channel", **dict.fromkeys(SPACE, "space")}
 
 
 class _Array(NamedTuple):
@@ -113,7 +112,7 @@ class Members:
 
 def _with_type(axis: Document, number: int) -> Document:
     name = str(axis.get("name", f"dim_{number}"))
-    kind = axis.get("type") or _TYPES.get(letter_of(name) or "")
+    kind = axis.get("type") or ome_zarr.AXIS_TYPES.get(letter_of(name) or "")
     return axis | {"name": name} | ({"type": kind} if kind else {})
 
 

@@ -25,7 +25,6 @@ from pipeline.storage.zarr_reader import ChunkReader
 from pipeline.units import Length
 
 VERSIONS: Mapping[str, Literal[2, 3]] = {"0.4": 2, "0.5": 3}
-_TYPES = {"t": "time", CHANNEL: "channel", **dict.fromkeys(SPACE, "space")}
 _SAMPLE_SIDE = 256
 
 
@@ -40,7 +39,7 @@ class OmeZarr(ZarrArray):
 
     def __init__(self, result: Result, wishes: Wishes) -> None:
         self.result, facts = result, result.source.facts
-        others = "".join(letter for letter in result.axes if letter not in _TYPES)
+        others = "".join(letter for letter in result.axes if letter not in ome_zarr.AXIS_TYPES)
         if sum(letter in SPACE for letter in result.axes) < 2 or len(others) > (
             CHANNEL not in result.axes
         ):
@@ -147,7 +146,7 @@ class OmeZarr(ZarrArray):
         is_same = bool(facts.names) and letter_of((facts.names or ())[axis]) in (letter, None)
         stated = stated if is_same and letter_of(stated.get("name")) in (letter, None) else {}
         own = {"name": str(stated.get("name", letter))}
-        if kind := _TYPES.get(letter, stated.get("type")):
+        if kind := ome_zarr.AXIS_TYPES.get(letter, stated.get("type")):
             own["type"] = kind
         if unit := self._new_size(axis)[1] or stated.get("unit"):
             own["unit"] = _spelled(unit)

@@ -13,7 +13,7 @@ from pipeline.errors import InvalidValueError, PipelineError, ReadError
 from pipeline.formats.facts import PALETTE
 from pipeline.formats.pictures import PictureReader
 from pipeline.formats.source import Source
-from pipeline.geometry import Box
+from pipeline.geometry import Box, ceil_div
 from pipeline.storage import Disk, Folder, Reader, waiting
 from pipeline.storage.reader import head
 from pipeline.text import natural_key, plural, shape_text
@@ -104,7 +104,7 @@ def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
         return first  # the files of one OME-TIFF
     _check_order(place, [str(file) for file in files])
     reader, facts = StackReader(place, files, first, opener), first.facts
-    checked = range(0, len(files), -(-len(files) // _MOST_CHECKED))
+    checked = range(0, len(files), ceil_div(len(files), _MOST_CHECKED))
     waiting.for_each(reader.plane, checked[:: 1 + 99 * place.is_remote], remote=False)
     letter = next((each for each in "ztc" if each not in (facts.names or ())), "i")
     names = facts.names and (letter, *facts.names)

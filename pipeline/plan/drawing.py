@@ -4,7 +4,7 @@ import itertools
 
 from pipeline import markup
 from pipeline.axes import SPACE
-from pipeline.geometry import Grid, Shape
+from pipeline.geometry import Grid, Shape, ceil_div
 
 _SIDE, _MARGIN, _MOST_STRETCH = 240, 18, 5
 _MOST_LINES, _THINNEST_HALO = 60, 2
@@ -26,7 +26,7 @@ def tile_grid(grid: Grid, halo: Shape, axes: str) -> str:
     lines, tile, around = [], [], []
     for axis, each, total, side in zip(shown, lengths, totals, sides, strict=True):
         edges = [side * edge / total for edge in (0, *itertools.accumulate(each))]
-        lines.append(edges[1 : -1 : -(-len(edges) // _MOST_LINES)])
+        lines.append(edges[1 : -1 : ceil_div(len(edges), _MOST_LINES)])
         start, stop = edges[(len(each) - 1) // 2 :][:2]
         reach = 0 if axis is None else side * halo[axis] / total
         reach = reach and max(reach, _THINNEST_HALO)

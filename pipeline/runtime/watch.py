@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.geometry import Box, shape_of
+from pipeline.geometry import Box, ceil_div, shape_of
 from pipeline.plan import Plan
 from pipeline.plan.drawing import shown_axes
 from pipeline.runtime.bottleneck import bottleneck
@@ -129,7 +129,7 @@ class Watch:
     @property
     def decodes(self) -> float:
         chunk, shape = self._plan._problem.read_chunk or (), self._plan.shape
-        chunks = math.prod(-(-length // step) for length, step in zip(shape, chunk, strict=False))
+        chunks = math.prod(map(ceil_div, shape, chunk))
         return self.sums[DECODED] / max(chunks, 1)
 
     @property

@@ -209,11 +209,11 @@ def _stranger_in_group(folder: Folder) -> str | None:
 
 def _added(group: Folder, models: Sequence[Folder], path: str = "") -> str | None:
     """A member that is neither a level of an image nor in any of `models`."""
-    stated, levels = metadata.attributes(group / path if path else group) or {}, set[str]()
+    stated, levels = metadata.attributes(group / path) or {}, set[str]()
     with contextlib.suppress(LookupError, TypeError, AttributeError):
         pyramids = stated.get("ome", stated)["multiscales"]
         levels = {level["path"].split("/")[0] for each in pyramids for level in each["datasets"]}
-    for name in sorted(set((group / path if path else group).children()) - levels):
+    for name in sorted(set((group / path).children()) - levels):
         if _OWN.fullmatch(name) or _GROUP_METADATA.fullmatch(name):
             continue
         member = f"{path}/{name}".lstrip("/")

@@ -93,16 +93,11 @@ def _bounds(
 
 
 def tuned(image: Filtering, settings: Mapping[Knob, float]) -> Filtering:
-    result = Filtering(image.links()[0].reading)
-    for link in image.links():
-        result = link.handover.after(result) if link.handover else result
-        for written in link.written:
-            step = written
-            for knob, value in settings.items():
-                step = (
-                    knob.turned(step, value)
-                    if knob.step is written and value != knob.value
-                    else step
-                )
-            result = result.then([step])
-    return result
+    def turned(written: Step) -> Step:
+        step = written
+        for knob, value in settings.items():
+            if knob.step is written and value != knob.value:
+                step = knob.turned(step, value)
+        return step
+
+    return image.on(image.links()[0].reading, lambda steps: [*map(turned, steps)])

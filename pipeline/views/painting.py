@@ -37,8 +37,7 @@ class Inks:
 
     @classmethod
     def of(cls, reading: Reading, channels: tuple[int, ...] | None = None) -> Self:
-        facts, axes, shape = reading.source.facts, reading.axes, reading.source.shape
-        count = shape[axes.index(CHANNEL)] if CHANNEL in axes else 1
+        facts, axes, count = reading.source.facts, reading.axes, reading.channels
         is_bare = axes[-1] == CHANNEL and count in (3, 4) and not (facts.channels or facts.colours)
         is_rgb = count >= 3 and (facts.is_rgb or is_bare)
         usual = [c for c in range(3 if is_rgb else count) if not c or c != facts.alpha]

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from pipeline.filtering import Filtering, How
 from pipeline.holes import as_floats
-from pipeline.slicing import Cropping, cropped
+from pipeline.slicing import cropped
 from pipeline.storage import Disk, Folder
 from pipeline.storage.side_files import check_side_file, write_side_file
 from pipeline.values import expanded
@@ -87,8 +87,4 @@ def preview(
 
 def unfiltered(image: Filtering) -> Filtering:
     """With its crops and no other step."""
-    first, *others = image.links()
-    bare = Filtering(first.reading)
-    for link in others:
-        bare = link.handover.after(bare) if isinstance(link.handover, Cropping) else bare
-    return bare
+    return image.on(image.links()[0].reading, lambda steps: ())

@@ -100,7 +100,7 @@ def _shown(image: Filtering, given: Mapping[str, Any]) -> str:
 def _channels(image: Filtering, given: Mapping[str, Any]) -> tuple[int, ...] | None:
     if (chosen := given.get(CHANNEL)) is None:
         return None
-    count = image.shape[image.axes.index(CHANNEL)]
+    count = image.reading.channels
     if isinstance(chosen, slice):
         chosen = list(read_span(chosen, count, CHANNEL))
     try:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pipeline import markup
-from pipeline.axes import CHANNEL
 from pipeline.dtypes import Array, is_cupy
 from pipeline.errors import PipelineError
 from pipeline.filtering import Filtering
@@ -48,7 +47,7 @@ def _rows(image: Filtering) -> Iterator[tuple[str, object]]:
         yield "pixel", ", ".join(sizes)
     if reading.source.facts.interval:
         yield "interval", f"{reading.source.facts.interval:g} s"
-    if names := reading.source.facts.channel_names(lengths.get(CHANNEL, 1)):
+    if names := reading.source.facts.channel_names(reading.channels):
         yield "channels", ", ".join(names)
     yield "size", size_text(math.prod(image.shape) * image.dtype.itemsize)
     if origin.reader:
