@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.errors import InvalidTypeError
+from pipeline.interrupts import keeping_interrupts
 from pipeline.text import duration_text, size_text
 
 # Told the pixels done and the pixels in all, at the start and after each tile.
@@ -36,6 +37,7 @@ def following(
         raise InvalidTypeError(f"progress is True, False or a function, not {wish!r}.")
     started, first = time.monotonic(), list[int]()
     with contextlib.ExitStack() as stack:
+        check_interrupts = stack.enter_context(keeping_interrupts())
         shows = [_lines(_log.info)]
         if in_notebook() and wish in (True, None):
             shows.append(stack.enter_context(_in_cell(0 if wish else quiet_for)))
@@ -45,6 +47,7 @@ def following(
             shows.append(_lines(lambda line: print(line, file=sys.stderr, flush=True)))
 
         def update(done: int, total: int) -> None:
+            check_interrupts()
             first[:] = first or [done]  # a resumed job starts with some
             text = _STARTING
             if done > first[0]:
