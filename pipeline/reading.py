@@ -18,6 +18,7 @@ from pipeline.filters import (
     on_channels,
 )
 from pipeline.formats import Source
+from pipeline.formats.facts import NODATA_BY_BAND
 from pipeline.holes import Nodata
 
 
@@ -89,6 +90,11 @@ def _is_only_channel(step: Step, names: tuple[str, ...]) -> bool:
 
 
 def _nodata(source: Source, given: Any) -> tuple[Nodata | None, tuple[str, ...]]:
+    if given is None and (by_band := source.facts.extras.get(NODATA_BY_BAND)):
+        raise InvalidValueError(
+            f"{by_band} Only one value for each band alike can mark holes: give it as --nodata, "
+            "or --nodata none."
+        )
     stated = source.facts.nodata if given is None else holes.read_nodata(given, "nodata")
     if isinstance(stated, str):
         return None, ()

@@ -73,11 +73,15 @@ def client(request):
 
 
 @pytest.fixture
-def cli(capfd, tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, in_an_empty_folder):
     """Run a command in an empty folder: (exit status, standard output, standard error)."""
     from pipeline.cli import main
 
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(*arguments):

@@ -1,7 +1,9 @@
 """Images in the field's formats, written and read by other people's libraries."""
 
 import json
+import struct
 import warnings
+from xml.etree import ElementTree
 
 import numpy as np
 import zarr
@@ -95,6 +97,18 @@ def geotiff(path, bands, mask=None, crs="EPSG:32610", pixel=(20.0, 10.0), descri
         if mask is not None:
             file.write_mask(mask)
     return path
+
+
+def nodata_beside(path, value):
+    """Adds to its .aux.xml, where GDAL puts the value of a file that it may not change."""
+    tree = ElementTree.parse(aux := f"{path}.aux.xml")
+    listed = {each.get("band"): each for each in tree.iterfind("PAMRasterBand")}
+    for number in map(str, range(1, len(by_gdal(path)[0]) + 1)):
+        if (band := listed.get(number)) is None:
+            band = ElementTree.SubElement(tree.getroot(), "PAMRasterBand", band=number)
+        exact = struct.pack("<d", value).hex().upper()
+        ElementTree.SubElement(band, "NoDataValue", le_hex_equiv=exact).text = f"{value:.14E}"
+    tree.write(aux, "utf-8")
 
 
 def by_gdal(path):

@@ -21,10 +21,7 @@ import pipeline as pl
 BLUR = [{"gaussian": {"sigma": 1}}]
 PLANE = generate.image((40, 50), "uint8")
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 @pytest.mark.parametrize("name", ["in.zarr", "in.zarr/s0"])

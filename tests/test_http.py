@@ -11,10 +11,11 @@ from collections import Counter
 from pathlib import Path
 
 import generate
+import numpy as np
 import pytest
 import tifffile
 from generate import load, store
-from images import ome_zarr, plate, validated
+from images import by_gdal, geotiff, nodata_beside, ome_zarr, plate, validated
 from reference import assert_same_bits
 
 import pipeline as pl
@@ -53,7 +54,7 @@ class Server(http.server.ThreadingHTTPServer):
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(tmp_path, monkeypatch, in_an_empty_folder):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(faults, "PAUSES", (0.01,) * 5)
     with Server(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
@@ -114,3 +115,31 @@ def test_a_refused_chunk_is_an_error_and_credentials_open_it(cli, server):
     assert status == 1 and "in.zarr/c/1/0: the server answers 403" in error
     assert cli(*words, "--input-option", f"headers={{Authorization: {word}}}")[0] == 0
     assert_same_bits(pl.open(words[1].replace("://", "://me:hunter2@")).compute(), IMAGE)
+
+
+@pytest.mark.parametrize("sidecar", ["msk", "aux.xml"])
+def test_a_passing_fault_does_not_hide_the_holes(server, sidecar):
+    import rasterio
+
+    pixels = np.where(IMAGE % 5, IMAGE, 0)[None]
+    if sidecar == "msk":
+        with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):
+            geotiff("in.tif", pixels, mask=pixels[0] != 0)
+    else:
+        nodata_beside(geotiff("in.tif", pixels, profile="BASELINE"), 0)
+    url, name = f"{server.url}/in.tif", f"/in.tif.{sidecar}"
+    server.objection = lambda r: 503 * (r.path == name and server.seen[name] < 3)
+    pl.open(url).gaussian(1).save("out.tif", device="cpu")
+    pl.open("in.tif").gaussian(1).save("local.tif", device="cpu")
+    assert_same_bits(by_gdal("out.tif")[0], by_gdal("local.tif")[0])
+    assert_same_bits(by_gdal("out.tif")[1], pixels != 0)
+
+    server.objection = lambda r: 503 * (r.path == name)
+    with pytest.raises(OSError, match=f"in.tif.{sidecar}: the server answers 503"):
+        pl.open(url)
+
+
+def test_a_server_may_refuse_to_say_what_it_has_not(server):
+    tifffile.imwrite("in.tif", IMAGE)
+    server.objection = lambda request: 403 * (request.path != "/in.tif")
+    assert_same_bits(pl.open(f"{server.url}/in.tif").compute(), IMAGE)

@@ -270,7 +270,9 @@ def test_a_palette_is_not_averaged_and_is_kept(cli):
     ("stated", "halo"),
     [
         ({"crs": "EPSG:2227"}, (13, 26)),  # in feet
-        ({"geotiff_version": "1.1"}, (4, 8)),
+        ({"geotiff_version": "1.1"}, (4, 8)),  # which leaves the unit to the CRS's code
+        ({"geotiff_version": "1.1", "crs": "EPSG:2227"}, (13, 26)),
+        ({"crs": "EPSG:3140"}, (20, 40)),  # in links
         ({"transform": (6, -16, 0, 8, 12, 0)}, (4, 8)),  # turned
         ({"crs": "EPSG:4326"}, None),
         ({"crs": None}, None),

@@ -27,10 +27,7 @@ from pipeline.views.painting import scale_bar
 VOLUME = generate.image((2, 12, 40, 50), "uint16")
 NASTY = "<script>alert($1$)</script>"
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 @pytest.fixture

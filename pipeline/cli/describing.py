@@ -11,8 +11,10 @@ from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, say
 from pipeline.errors import InvalidValueError, redacted
 from pipeline.formats import Source, open_source
+from pipeline.formats.facts import NODATA_BY_BAND
 from pipeline.formats.ome_zarr import PYRAMID
 from pipeline.formats.zarr_input import SeveralImagesError
+from pipeline.holes import NONE
 from pipeline.options import read_options
 from pipeline.reading import Reading, Said
 from pipeline.text import shape_text, size_text
@@ -44,8 +46,9 @@ def info(arguments: Namespace) -> int:
 def _figures(source: Source, axes: str | None) -> dict[str, Any]:
     facts, layout, reader, shape = source.facts, source.layout, source.reader, source.shape
     assert reader
+    nodata = NONE if NODATA_BY_BAND in facts.extras else None  # a note tells of those
     try:
-        reading = Reading.of(source, Said(axes))
+        reading = Reading.of(source, Said(axes, nodata=nodata))
     except InvalidValueError:
         if axes is not None:
             raise

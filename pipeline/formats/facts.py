@@ -12,6 +12,7 @@ from pipeline.units import Length
 SPACING, INTERVAL = "the size of a pixel", "the time between frames"
 CHANNELS, COLOURS = "channel names", "channel colours"
 NODATA, MASK = "the nodata value", "the mask (--nodata would mark its holes)"
+NODATA_BY_BAND = "the bands' own nodata values"  # as an extra, a sentence that says what they are
 ALPHA, LEVELS = "which channel is alpha", "the smaller levels"
 CATEGORICAL = "that the values are labels"
 ATTRIBUTES, PALETTE = "Zarr attributes", "the palette"

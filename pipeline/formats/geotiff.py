@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape, unescape
@@ -11,92 +12,175 @@ from xml.sax.saxutils import escape, unescape
 import numpy as np
 
 from pipeline.errors import InvalidValueError
-from pipeline.formats import ome_xml
-from pipeline.formats.facts import Facts
+from pipeline.formats import geokeys, ome_xml
+from pipeline.formats.facts import NODATA_BY_BAND, Facts
+from pipeline.formats.geokeys import DOUBLE, Keys, Tag
 from pipeline.holes import read_nodata
 from pipeline.units import Length
 
 GEO, GDAL, SCALING = "the CRS and transform", "GDAL's metadata", "the bands' scale and offset"
 _SCALE, _TIE_POINTS, _MATRIX, _RPC = 33550, 33922, 34264, 50844
-PLACING_TAGS = _SCALE, _TIE_POINTS, _MATRIX, 34735, 34736, 34737, _RPC
+_POSITION_TAGS = _SCALE, _TIE_POINTS, _MATRIX
+PLACING_TAGS = *_POSITION_TAGS, *geokeys.TAGS, _RPC
 METADATA_TAG, NODATA_TAG = 42112, 42113
 
 _QUOTE = {"&quot;": '"'}  # GDAL escapes its texts twice
-_GEOGRAPHIC = 2
-_METRES = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937, 9036: 1000.0}  # by EPSG code
-# EPSG codes of the commonest projections, for files that leave the unit to the code. All are UTM
-# or Web Mercator, in metres.
-_IN_METRES = {3857, *range(32601, 32661), *range(32701, 32761), *range(25828, 25839)}
-_IN_METRES |= set(range(26901, 26924))
-
-Tag = tuple[int, int, int, Any]  # code, type, count, value
+_JOINT_NODATA = "NODATA_VALUES"  # a pixel is a hole where each band has its value of these
+_AREA_OR_POINT = "AREA_OR_POINT"
 
 
-def described(facts: Facts, page: Any, placing: list[Tag], bands: int) -> Facts:
-    extras, notes = dict(facts.extras), list(facts.notes)
-    if placing:
-        extras[GEO], sizes = placing, _pixel(page)
-        if sizes:
-            spacing = tuple(sizes.get(str(name)) for name in facts.names or ())
-            facts = dataclasses.replace(facts, spacing=spacing)
-        elif _keys(page).get("GTModelTypeGeoKey") == _GEOGRAPHIC:
-            notes.append("Its pixels are measured in degrees, so a size in metres needs --spacing.")
-        elif code := _keys(page).get("ProjectedCSTypeGeoKey"):
-            notes.append(f"It leaves its unit to EPSG:{int(code)}, so a size needs --spacing.")
-    if (root := ome_xml.parsed(page.tags.valueof(METADATA_TAG) or "")) is not None:
-        items = {(each.get("role"), each.get("sample")): each.text or "" for each in root}
-        names, colours = (
-            tuple(unescape(items.get((role, str(band)), ""), _QUOTE) for band in range(bands))
-            for role in ("description", "colorinterp")
-        )
-        if not any(names) and len(set(colours) - {"", "Undefined"}) == bands:
-            names = tuple(map(str.lower, colours))
+@dataclass(frozen=True)
+class Stated:
+    """About an image, in a GeoTIFF's terms."""
+
+    nodata: tuple[str | None, ...]  # for each band
+    placing: Sequence[Tag] = ()
+    items: Sequence[ElementTree.Element] = ()  # of GDAL's metadata
+
+    @classmethod
+    def of(cls, page: Any, placing: list[Tag]) -> "Stated":
+        root = ome_xml.parsed(page.tags.valueof(METADATA_TAG) or "")
+        nodata = page.tags.valueof(NODATA_TAG)
+        texts = (None if nodata is None else str(nodata).strip("\0"),) * page.samplesperpixel
+        return cls(texts, placing, [] if root is None else list(root))
+
+    @property
+    def keys(self) -> Keys:
+        return geokeys.read(self.placing)
+
+    @property
+    def is_placed(self) -> bool:
+        return any(tag[0] in (_TIE_POINTS, _MATRIX) for tag in self.placing)
+
+    def item(self, name: str) -> str | None:
+        """Of the whole image."""
+        return next((i.text for i in self.items if _identity(i) == (name, None, None)), None)
+
+    def with_items(self, items: Sequence[ElementTree.Element]) -> "Stated":
+        latest = {_identity(item): item for item in (*self.items, *items)}
+        return dataclasses.replace(self, items=list(latest.values()))
+
+    def placed(self, position: list[Tag]) -> "Stated":
+        """`position` counts from the first pixel's corner, even where pixels are points."""
+        said = self.item(_AREA_OR_POINT)
+        are_points = said.lower() == "point" if said else geokeys.is_point(self.keys)
+        position = [moved(tag, 0.5, 0.5) if are_points else tag for tag in position]
+        keys = geokeys.written(geokeys.for_pixels(self.keys, are_points=are_points))
+        return self._replacing((*_POSITION_TAGS, *geokeys.TAGS), position + keys)
+
+    def in_system(self, keys: Keys) -> "Stated":
+        keys = geokeys.for_pixels(keys, are_points=geokeys.is_point(self.keys))
+        return self._replacing(geokeys.TAGS, geokeys.written(keys))
+
+    def _replacing(self, codes: Sequence[int], tags: list[Tag]) -> "Stated":
+        kept = [tag for tag in self.placing if tag[0] not in codes]
+        return dataclasses.replace(self, placing=kept + tags)
+
+
+def _identity(item: ElementTree.Element) -> tuple[str | None, ...]:
+    return item.get("name"), item.get("sample"), item.get("domain") or None
+
+
+def affine(x: float, a: float, b: float, y: float, d: float, e: float) -> list[Tag]:
+    """The corner of the pixel in column i and row j lies at x + ai + bj, y + di + ej."""
+    if a * e == b * d:
+        raise ValueError("its pixels have no area")
+    if b == d == 0 and e < 0 < a:
+        return [(_SCALE, DOUBLE, 3, (a, -e, 0.0)), *control_points([0, 0, 0, x, y, 0])]
+    return [(_MATRIX, DOUBLE, 16, (a, b, 0, x, d, e, 0, y, *(0,) * 7, 1))]
+
+
+def control_points(numbers: Sequence[float]) -> list[Tag]:
+    """For each, its column, row and 0, and then x, y and z."""
+    return [(_TIE_POINTS, DOUBLE, len(numbers), tuple(numbers))]
+
+
+def described(facts: Facts, stated: Stated) -> Facts:
+    return _with_nodata(_with_items(_with_placing(facts, stated), stated), stated)
+
+
+def _with_placing(facts: Facts, stated: Stated) -> Facts:
+    if not stated.placing:
+        return facts
+    facts = dataclasses.replace(facts, extras={**facts.extras, GEO: list(stated.placing)})
+    if sizes := _pixel(stated):
+        spacing = tuple(sizes.get(str(name)) for name in facts.names or ())
+        return dataclasses.replace(facts, spacing=spacing)
+    if geokeys.is_in_degrees(stated.keys):
+        note = "Its pixels are measured in degrees, so a size in metres needs --spacing."
+        return dataclasses.replace(facts, notes=(*facts.notes, note))
+    return facts
+
+
+def _with_items(facts: Facts, stated: Stated) -> Facts:
+    extras, notes, bands = dict(facts.extras), list(facts.notes), len(stated.nodata)
+    items = {(each.get("role"), each.get("sample")): each.text or "" for each in stated.items}
+    names, colours = (
+        tuple(unescape(items.get((role, str(band)), ""), _QUOTE) for band in range(bands))
+        for role in ("description", "colorinterp")
+    )
+    if not any(names) and len(set(colours) - {"", "Undefined"}) == bands:
+        names = tuple(map(str.lower, colours))
+    if len(facts.channels) in (0, bands):  # or its channels are pages, and not GDAL's bands
         if any(names) and names != facts.channel_names(bands):
             facts = dataclasses.replace(facts, channels=names)
-        extras[GDAL] = [each for each in root if not _is_outdated(each)]
-        if not extras[GDAL]:
-            del extras[GDAL]
-        if any(role in ("scale", "offset") for role, _ in items):
-            extras[SCALING] = None
-            notes.append("Steps work on the stored values, before the bands' scale and offset.")
-    nodata = None
-    if (text := page.tags.valueof(NODATA_TAG)) is not None:
-        with contextlib.suppress(InvalidValueError):
-            nodata = read_nodata(str(text).strip("\0").replace(",", "."), "nodata")
-        if nodata is None:
-            notes.append(f"Its nodata tag, {str(text)[:30]!r}, is no number and is ignored.")
-    nodata = None if isinstance(nodata, str) else nodata
-    return dataclasses.replace(facts, nodata=nodata, notes=tuple(notes), extras=extras)
+        if "Alpha" in colours[1:]:
+            facts = dataclasses.replace(facts, alpha=colours.index("Alpha", 1))
+    if kept := [each for each in stated.items if not _is_outdated(each)]:
+        extras[GDAL] = kept
+    if any(role in ("scale", "offset") for role, _ in items):
+        extras[SCALING] = None
+        notes.append("Steps work on the stored values, before the bands' scale and offset.")
+    return dataclasses.replace(facts, notes=tuple(notes), extras=extras)
+
+
+def _with_nodata(facts: Facts, stated: Stated) -> Facts:
+    texts = [text for band, text in enumerate(stated.nodata) if not band or band != facts.alpha]
+    numbers, notes = {text: _number(text) for text in texts}, list(facts.notes)
+    for text in (text for text, number in numbers.items() if text and number is None):
+        notes.append(f"Its nodata value, {text[:30]!r}, is no number and is ignored.")
+    values, extras = [numbers[text] for text in texts], dict(facts.extras)
+    if joint := stated.item(_JOINT_NODATA):
+        extras[NODATA_BY_BAND] = f"Its holes are where all bands together are {joint[:60]!r}."
+    elif len({value if value == value else "nan" for value in values}) > 1:
+        listed = ", ".join(str(value).lower() for value in values[:8]) + ", ..." * (len(values) > 8)
+        extras[NODATA_BY_BAND] = f"Its bands have different nodata values: {listed}."
+    if NODATA_BY_BAND in extras:
+        return dataclasses.replace(facts, notes=(*notes, extras[NODATA_BY_BAND]), extras=extras)
+    return dataclasses.replace(facts, nodata=values[0], notes=tuple(notes))
+
+
+def _number(text: str | None) -> float | None:
+    with contextlib.suppress(InvalidValueError):
+        number = read_nodata((text or "").replace(",", "."), "nodata")
+        return None if isinstance(number, str) else number
+    return None
 
 
 def _is_outdated(item: ElementTree.Element) -> bool:
-    """Whether it tells of the old values, or of how the old file was laid out."""
+    """Whether it tells of the old values or the old file's layout, or is said in another way."""
     name = item.get("name", "")
     return item.get("domain") in ("IMAGE_STRUCTURE", "rio_creation_kwds") or name.startswith(
-        ("STATISTICS_", "OVR_", "OVERVIEW_")
+        ("STATISTICS_", "OVR_", "OVERVIEW_", _JOINT_NODATA, _AREA_OR_POINT)
     )
 
 
-def _keys(page: Any) -> dict[str, Any]:
-    with contextlib.suppress(Exception):
-        return page.geotiff_tags or {}
-    return {}
+def _numbers(placing: Sequence[Tag]) -> Iterator[Any]:
+    """The scale, the tie points and the matrix."""
+    stated = {code: value for code, _, _, value in placing}
+    return (np.ravel(stated.get(code, ())).tolist() for code in _POSITION_TAGS)
 
 
-def _pixel(page: Any) -> dict[str, Length | None]:
-    keys, matrix, scale = _keys(page), page.tags.valueof(_MATRIX), page.tags.valueof(_SCALE)
-    if keys.get("GTModelTypeGeoKey") == _GEOGRAPHIC:
-        return {}
-    usual = 9001 if keys.get("ProjectedCSTypeGeoKey") in _IN_METRES else 0
-    unit = keys.get("ProjLinearUnitsGeoKey", usual)
-    metres = _METRES.get(unit) or keys.get("ProjLinearUnitSizeGeoKey", 0)
-    with contextlib.suppress(TypeError, LookupError):
+def _pixel(stated: Stated) -> dict[str, Length | None]:
+    scale, _, matrix = _numbers(stated.placing)
+    with contextlib.suppress(TypeError, LookupError, ValueError):
         x, y = scale[:2] if scale else (math.hypot(matrix[i], matrix[i + 4]) for i in (0, 1))
-        return {"x": Length.stated(abs(x) * metres, "m"), "y": Length.stated(abs(y) * metres, "m")}
+        if metres := geokeys.metres(stated.keys):
+            return {a: Length.stated(abs(size) * metres, "m") for a, size in (("x", x), ("y", y))}
     return {}
 
 
-def moved(tag: Tag, x: int, y: int) -> Tag:
+def moved(tag: Tag, x: float, y: float) -> Tag:
     """For the part of the image that starts at this pixel."""
     if tag[0] not in (_TIE_POINTS, _MATRIX, _RPC):
         return tag
@@ -113,10 +197,8 @@ def moved(tag: Tag, x: int, y: int) -> Tag:
 
 def centres(placing: Sequence[Tag]) -> dict[str, tuple[float, float]]:
     """For y and x, the first pixel's centre on the map and the step. Empty unless north is up."""
-    stated = {code: np.array(value).ravel().tolist() for code, _, _, value in placing}
-    ties, scale, matrix = (stated.get(code, ()) for code in (_TIE_POINTS, _SCALE, _MATRIX))
-    keys = stated.get(34735, ())
-    is_point = any(keys[at : at + 4] == [1025, 0, 1, 2] for at in range(0, len(keys), 4))
+    scale, ties, matrix = _numbers(placing)
+    is_point = geokeys.is_point(geokeys.read(placing))
     if len(ties) == 6 and len(scale) >= 2:
         x, y = (ties[3] - ties[0] * scale[0], scale[0]), (ties[4] + ties[1] * scale[1], -scale[1])
     elif len(matrix) == 16 and matrix[1] == matrix[4] == 0:

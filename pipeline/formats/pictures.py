@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.dtypes import Array
+from pipeline.formats import geotiff, sidecars
 from pipeline.formats.facts import PALETTE, Facts
 from pipeline.formats.source import Source
 from pipeline.geometry import Box, slices
@@ -113,5 +114,6 @@ def open_picture(file: Folder) -> Source:
         record=record,
         extras=extras,
     )
+    facts = sidecars.described(file, facts, geotiff.Stated(nodata=(None,) * channels))
     dtype = np.dtype("uint16" if bits == 16 else "uint8")
     return Source(PictureReader(file, shape, dtype, shape), facts=facts)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pipeline.dtypes import Array
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
-from pipeline.formats.facts import PALETTE
+from pipeline.formats.facts import NODATA_BY_BAND, PALETTE
 from pipeline.formats.pictures import PictureReader
 from pipeline.formats.source import Source
 from pipeline.geometry import Box, ceil_div
@@ -70,7 +70,8 @@ class StackReader(Reader):
 
 def _meaning(source: Source) -> tuple[str, bytes]:
     palette = source.facts.extras.get(PALETTE) if source.facts.categorical else None
-    return repr(source.facts.nodata), b"" if palette is None else palette.tobytes()
+    nodata = source.facts.extras.get(NODATA_BY_BAND, repr(source.facts.nodata))
+    return nodata, b"" if palette is None else palette.tobytes()
 
 
 def planes_in(folder: Folder) -> list[Folder]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from pipeline import dtypes
 from pipeline.errors import InvalidValueError
-from pipeline.formats import geotiff, imagej, ome_xml, tiff_reader
+from pipeline.formats import geotiff, imagej, ome_xml, sidecars, tiff_reader
 from pipeline.formats.facts import PALETTE, Facts
-from pipeline.formats.geotiff import Tag
+from pipeline.formats.geokeys import Tag
 from pipeline.formats.pictures import PROFILE
 from pipeline.formats.source import Source
 from pipeline.formats.zarr_input import refuse_several
@@ -40,7 +40,6 @@ _OF_LAYOUT |= {330, *range(338, 342), 347, 530, 531, 532, 32997, 32998, 50838, 5
 _KNOWN = {*_OF_LAYOUT, *_DESCRIPTIVE, *geotiff.PLACING_TAGS, RECORD_TAG, PROFILE_TAG}
 _KNOWN |= {geotiff.METADATA_TAG, geotiff.NODATA_TAG}
 _ASIDES = "thumbnail", "label", "macro", "overview"  # of a slide
-_SIDECARS = ".aux.xml", ".tfw", ".wld", ".prj"
 _MINISBLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6
 _JPEG, _INCH, _CENTIMETRE = (6, 7, 34892), 2, 3
 
@@ -74,7 +73,7 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         mask: Reader | None = next(
             (tiff_reader.series_reader(file, tiff, n, [], 0) for n in own), None
         )
-    if mask is None and (beside := _beside(file, f"{file.name}.msk")):
+    if mask is None and (beside := sidecars.beside(file, f"{file.name}.msk")):
         mask = open_tiff(beside).reader
     if mask:
         if math.prod(mask.shape) != math.prod(plane):
@@ -83,13 +82,6 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         lengths = zip(series.axes, series.shape, strict=True)
         mask = Rearranged(mask, tuple(n if a in "YX" else 1 for a, n in lengths))
     return Source(reader, facts=facts, valid=mask)
-
-
-def _beside(file: Folder, name: str) -> Folder | None:
-    """A store may refuse to say that a file is not there."""
-    with contextlib.suppress(*([OSError] if file.is_remote else [])):
-        return file.parent / name if (file.parent / name).entry() else None
-    return None
 
 
 def _record(page: Any) -> object:
@@ -136,10 +128,6 @@ def _facts(file: Folder, tiff: Any, number: int) -> Facts:
         extras[f"the tags {', '.join(others[:6])}"] = None
     if series.kind == "shaped" and tiff.shaped_metadata[0].keys() - {"shape", "axes", "truncated"}:
         extras["tifffile's notes"] = None
-    stem = file.name.rpartition(".")[0]
-    for name in (f"{file.name}.aux.xml", *(stem + suffix for suffix in _SIDECARS)):
-        if _beside(file, name):
-            extras[f"what {name} says, which is not read"] = None
     facts = Facts(
         "BigTIFF" if tiff.is_bigtiff else "TIFF",
         getattr(page.compression, "name", "unknown").lower().removeprefix("adobe_"),
@@ -163,9 +151,12 @@ def _facts(file: Folder, tiff: Any, number: int) -> Facts:
     elif tiff.is_ome or tiff.is_imagej:
         note = "Its OME or ImageJ metadata does not fit its pages, and is ignored."
         facts = dataclasses.replace(facts, notes=(*notes, note))
-    placing = _tags(tiff, page, geotiff.PLACING_TAGS)
-    facts = dataclasses.replace(facts, format="GeoTIFF") if placing else facts
-    return geotiff.described(facts, page, placing, samples)
+    stated = geotiff.Stated.of(page, _tags(tiff, page, geotiff.PLACING_TAGS))
+    if number == 0:  # GDAL's sidecars are the first image's
+        facts = sidecars.described(file, facts, stated)
+    else:
+        facts = geotiff.described(facts, stated)
+    return dataclasses.replace(facts, format="GeoTIFF") if geotiff.GEO in facts.extras else facts
 
 
 def _description(series: Any) -> str:

@@ -1,0 +1,192 @@
+"""What GDAL and ArcGIS keep beside an image: its .aux.xml, a world file and a .prj.
+
+As in GDAL, the .aux.xml counts before the image's own tags, and those before a world file.
+"""
+
+import contextlib
+import dataclasses
+import math
+import struct
+from collections.abc import Iterable, Iterator
+from xml.etree.ElementTree import Element
+from xml.sax.saxutils import escape
+
+import numpy as np
+
+from pipeline.errors import AccessError
+from pipeline.formats import geokeys, geotiff, ome_xml
+from pipeline.formats.facts import PALETTE, Facts
+from pipeline.formats.geokeys import Tag
+from pipeline.formats.geotiff import Stated
+from pipeline.storage import Folder
+from pipeline.storage.faults import may_pass, naming, patiently
+
+_MOST_BYTES = 2**27  # an attribute table can be long
+_OF_BAND = "Description", "UnitType", "Offset", "Scale", "ColorInterp"  # as items of those roles
+_READ = {"SRS", "GeoTransform", "GCPList", "Metadata", "PAMRasterBand", "NoDataValue", *_OF_BAND}
+_READ |= {"ColorTable", "Histograms"}  # the second tell of the old values
+_UNREAD_DOMAINS = "RPC", "GEOLOCATION"  # they would have to move with a crop
+_DAMAGE = ValueError, KeyError, struct.error
+
+
+def beside(file: Folder, *names: str) -> Folder | None:
+    """The first that there is. A store may refuse to say that a file is not there."""
+    for place in (file.parent / name for name in names):
+        with naming(AccessError, "look for", place):
+            try:
+                if patiently(place.entry):
+                    return place
+            except OSError as error:
+                if may_pass(error) or not file.is_remote:
+                    raise
+    return None
+
+
+def described(file: Folder, facts: Facts, stated: Stated) -> Facts:
+    """`facts`, with what the image's own tags have `stated` and what lies beside it."""
+    if aux := beside(file, *_named(file, file.name, "aux.xml")):
+        facts, stated = _with_aux(aux, facts, stated)
+    if not stated.is_placed:
+        facts, stated = _with_world_file(file, facts, stated)
+    return geotiff.described(facts, stated)
+
+
+def _named(file: Folder, stem: str, *suffixes: str) -> list[str]:
+    """On a store each name costs a request, so its suffix is taken in the case of the image's."""
+    cases = [str.upper if file.name.rpartition(".")[2].isupper() else str.lower]
+    cases += [str.lower] if file.is_remote else [str.lower, str.upper]
+    return list(dict.fromkeys(f"{stem}.{case(suffix)}" for suffix in suffixes for case in cases))
+
+
+def _content(sidecar: Folder) -> bytes:
+    with naming(AccessError, "read", sidecar):
+        return patiently(sidecar.parent.read, sidecar.name, _MOST_BYTES) or b""
+
+
+def _text(sidecar: Folder) -> str:
+    return _content(sidecar).decode("utf-8-sig", "replace")
+
+
+def _finite(texts: Iterable[str]) -> list[float]:
+    numbers = list(map(float, texts))
+    if not all(map(math.isfinite, numbers)):
+        raise ValueError
+    return numbers
+
+
+def _ignoring(facts: Facts, sidecar: Folder, part: str = "") -> Facts:
+    what = f"{part} in {sidecar.name}" if part else sidecar.name
+    return dataclasses.replace(
+        facts,
+        notes=(*facts.notes, f"{what} cannot be understood, and is ignored."),
+        extras={**facts.extras, what: None},
+    )
+
+
+def _in_system(sidecar: Folder, text: str, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
+    if (keys := geokeys.describing(text)) is None:
+        return _ignoring(facts, sidecar, "The CRS"), stated
+    return facts, stated.in_system(keys)
+
+
+def _with_world_file(file: Folder, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
+    """A .prj without one may be that of a shapefile."""
+    stem, _, suffix = file.name.rpartition(".")
+    suffixes = (f"{suffix[0]}{suffix[-1]}w", f"{suffix}w", "wld") if stem and suffix else ()
+    if not (world := beside(file, *_named(file, stem, *suffixes))):
+        return facts, stated
+    try:
+        a, d, b, e, x, y = _finite(_text(world).replace(",", ".").split()[:6])
+        stated = stated.placed(geotiff.affine(x - (a + b) / 2, a, b, y - (d + e) / 2, d, e))
+    except _DAMAGE:
+        return _ignoring(facts, world), stated
+    if geokeys.has_system(stated.keys) or not (prj := beside(file, *_named(file, stem, "prj"))):
+        return facts, stated
+    return _in_system(prj, _text(prj), facts, stated)
+
+
+def _with_aux(aux: Folder, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
+    root = ome_xml.parsed(_content(aux))
+    if root is None or root.tag != "PAMDataset":
+        return _ignoring(facts, aux), stated
+    numbers = {str(band + 1): band for band in range(len(stated.nodata))}
+    listed = ((each.get("band", ""), each) for each in root.iterfind("PAMRasterBand"))
+    bands = {numbers[number]: each for number, each in listed if number in numbers}
+    items = [item for band, owner in ((None, root), *bands.items()) for item in _items(owner, band)]
+    nodata = tuple(_nodata(bands.get(n)) or own for n, own in enumerate(stated.nodata))
+    stated = dataclasses.replace(stated.with_items(items), nodata=nodata)
+
+    system = root.findtext("SRS")
+    try:
+        if points := root.findall("GCPList/GCP"):
+            stated = stated.placed(_control_points(points))
+            system = root.findall("GCPList")[0].get("Projection")
+        elif text := root.findtext("GeoTransform"):
+            x, a, b, y, d, e = _finite(text.split(","))
+            stated = stated.placed(geotiff.affine(x, a, b, y, d, e))
+    except _DAMAGE:
+        facts = _ignoring(facts, aux, "The position")
+    if system and system.strip():
+        facts, stated = _in_system(aux, system, facts, stated)
+    if len(stated.nodata) == 1 and bands:
+        facts = _with_classes(aux, bands[0], facts)
+
+    parts = [part for owner in (root, *bands.values()) for part in owner]
+    unread = [part.tag for part in parts if part.tag not in _READ]
+    unread += [p.get("domain", "") for p in parts if p.tag == "Metadata" and not _is_read(p)]
+    if unread:
+        kind = f"parts of {aux.name} ({', '.join([*dict.fromkeys(unread)][:6])})"
+        facts = dataclasses.replace(facts, extras={**facts.extras, kind: None})
+    return facts, stated
+
+
+def _is_read(metadata: Element) -> bool:
+    return not metadata.get("format") and metadata.get("domain") not in _UNREAD_DOMAINS
+
+
+def _items(owner: Element, band: int | None) -> Iterator[Element]:
+    """As a TIFF's tag would hold them."""
+
+    def item(text: str | None, **names: str | None) -> Element:
+        names["sample"] = None if band is None else str(band)
+        made = Element("Item", {name: value for name, value in names.items() if value})
+        made.text = escape(text or "")
+        return made
+
+    for metadata in filter(_is_read, owner.iterfind("Metadata")):
+        for each in metadata.iterfind("MDI[@key]"):
+            yield item(each.text, name=each.get("key"), domain=metadata.get("domain"))
+    for name in _OF_BAND if band is not None else ():
+        if text := owner.findtext(name):
+            yield item(text, name=name.upper(), role=name.lower())
+
+
+def _nodata(band: Element | None) -> str | None:
+    """Its text has 15 digits, so GDAL adds the bytes where those are too few."""
+    if band is None or (stated := band.find("NoDataValue")) is None:
+        return None
+    with contextlib.suppress(*_DAMAGE):
+        return repr(struct.unpack("<d", bytes.fromhex(stated.attrib["le_hex_equiv"]))[0])
+    return stated.text
+
+
+def _control_points(points: list[Element]) -> list[Tag]:
+    rows = (
+        (p.attrib["Pixel"], p.attrib["Line"], "0", p.attrib["X"], p.attrib["Y"], p.get("Z", "0"))
+        for p in points
+    )
+    return geotiff.control_points(_finite(text for row in rows for text in row))
+
+
+def _with_classes(aux: Folder, band: Element, facts: Facts) -> Facts:
+    entries, extras = band.findall("ColorTable/Entry"), dict(facts.extras)
+    if not entries and band.find("CategoryNames/Category") is None:
+        return facts
+    facts = dataclasses.replace(facts, categorical=True)
+    try:
+        colours = [[int(each.attrib[f"c{n}"]) for each in entries] for n in (1, 2, 3)]
+    except _DAMAGE:
+        return _ignoring(facts, aux, "The palette")
+    if entries:
+        extras[PALETTE] = np.clip(colours, 0, 255).astype(np.uint16) * 257
+    return dataclasses.replace(facts, extras=extras)

@@ -1,0 +1,243 @@
+"""Images whose position and holes are stated in files beside them. GDAL is the reference."""
+
+import json
+from pathlib import Path
+
+import generate
+import numpy as np
+import pytest
+import tifffile
+from generate import stopped
+from images import by_gdal, geotiff, nodata_beside
+from reference import assert_same_bits
+
+import pipeline as pl
+
+rasterio = pytest.importorskip("rasterio")
+pytestmark = [
+    pytest.mark.usefixtures("in_an_empty_folder"),
+    pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning"),
+]
+
+BANDS = generate.image((3, 40, 50), "uint8")
+NORTH_UP = rasterio.Affine(10, 0, 5e5, 0, -20, 4e6)
+TURNED = rasterio.Affine(6, -16, 100, 8, 12, 200)
+UNNAMED = "+proj=aea +lat_1=20 +lat_2=61 +lat_0=40 +lon_0=-97 +datum=WGS84 +units=ft"
+SHIFTED = "+proj=tmerc +lon_0=10.5 +ellps=bessel +towgs84=598,73,418,0.2,0.04,-2.4,6.7 +units=m"
+
+
+def aux(name, text):
+    Path(f"{name}.aux.xml").write_text(f"<PAMDataset>{text}</PAMDataset>")
+
+
+def band(number, text):
+    return f'<PAMRasterBand band="{number}">{text}</PAMRasterBand>'
+
+
+def converted(name):
+    """What GDAL makes of it, and of our TIFF of it."""
+    pl.open(name).save("out.tif", overwrite=True)
+    return by_gdal(name)[2], by_gdal("out.tif")[2]
+
+
+def test_all_is_as_if_it_were_in_the_file(device):
+    def describe(file):
+        file.scales, file.offsets, file.units = (0.5, 2, 1), (1, 0, -3), ("K", "m", "")
+        file.descriptions = "near <infrared>", 'the "red" & more', "grün"
+        file.update_tags(SENSOR="a & b")
+
+    pixels = np.where(BANDS % 7, BANDS, -9999.25).astype("float32")
+    geotiff("inside.tif", pixels, describe=describe, nodata=-9999.25)
+    geotiff("beside.tif", pixels, describe=describe, profile="BASELINE")
+    nodata_beside("beside.tif", -9999.25)
+    for name in ("inside", "beside"):
+        image = pl.open(f"{name}.tif").gaussian("20m", channels="grün")
+        assert image.save(f"{name}-out.tif", device=device).dropped == ()
+    with tifffile.TiffFile("beside.tif") as file:
+        assert not file.pages[0].is_geotiff and "GDAL_NODATA" not in file.pages[0].tags
+    ours, expected = by_gdal("beside-out.tif"), by_gdal("inside-out.tif")
+    assert_same_bits(ours[0], expected[0])
+    assert_same_bits(ours[1], pixels != -9999.25)
+    assert ours[2] == expected[2] == by_gdal("inside.tif")[2]
+    with rasterio.open("beside-out.tif") as file:
+        assert file.tags()["SENSOR"] == "a & b"
+
+
+@pytest.mark.parametrize("transform", [NORTH_UP, TURNED])
+@pytest.mark.parametrize(
+    ("crs", "halo"),
+    [
+        ("EPSG:27700", (4, 8)),
+        ("EPSG:2227", (13, 26)),  # in feet
+        ("EPSG:32610+5703", (4, 8)),
+        ("EPSG:4326", None),
+        ("+proj=longlat +R=3390000", None),
+        (UNNAMED, (13, 26)),
+        (SHIFTED, (4, 8)),
+        (None, None),
+    ],
+)
+def test_coordinate_systems(crs, halo, transform):
+    geotiff("in.tif", BANDS[:1], crs=crs, transform=transform, profile="BASELINE")
+    before, after = converted("in.tif")
+    assert after["transform"] == transform
+    assert (crs and after["crs"].to_dict()) == (crs and before["crs"].to_dict())
+    for name in ("in.tif", "out.tif"):
+        if halo:
+            assert pl.open(name).gaussian("20m").plan().halo == halo
+        else:
+            with pytest.raises(ValueError, match="--spacing"):
+                pl.open(name).gaussian("20m")
+
+
+@pytest.mark.parametrize("transform", [NORTH_UP, TURNED])
+@pytest.mark.parametrize("names", ["a.tif a.tfw", "a.tiff a.tiffw", "A.TIF A.TFW", "a.png a.pgw"])
+def test_world_files(names, transform):
+    from PIL import Image
+
+    name, world = names.split()
+    Image.fromarray(BANDS[0]).save(name)
+    a, b, _, d, e, _ = transform[:6]
+    Path(world).write_text("".join(f"{n}\r\n" for n in (a, d, b, e, *transform @ (0.5, 0.5))))
+    before, after = converted(name)
+    assert before["transform"] == after["transform"] == transform and after["crs"] is None
+    crs = rasterio.CRS.from_epsg(25832)
+    Path(world).with_suffix(".prj").write_text(crs.to_wkt(version="WKT1_ESRI"))
+    assert converted(name)[1]["crs"] == crs
+    pl.open(name)[5:, 7:].save("crop.tif")
+    assert by_gdal("crop.tif")[2]["transform"] == transform @ rasterio.Affine.translation(7, 5)
+
+
+@pytest.mark.parametrize("name", ["in.png", "in.jpg"])
+def test_pictures_as_gdal_writes_them(name):
+    import rasterio.shutil
+
+    rasterio.shutil.copy(geotiff("first.tif", BANDS), name)
+    nodata_beside(name, 7)
+    before, after = converted(name)
+    for each in ("crs", "transform", "nodata"):
+        assert before[each] == after[each]
+    assert after["nodata"] == "7.0"
+    assert "the CRS and transform" in pl.open(name).save("out.png").dropped
+
+
+@pytest.mark.parametrize("pixel", ["Area", "Point"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "<SRS>EPSG:25832</SRS>",
+        "<GeoTransform>1e3, 2, 0, 5e3, 0, -3</GeoTransform>",
+        "<GeoTransform>1e3, 2, 1, 5e3, 1, -3</GeoTransform><SRS>EPSG:25832</SRS>",
+        band(1, "<NoDataValue>9.0E+00</NoDataValue><Scale>3</Scale>"),
+    ],
+)
+def test_which_of_them_counts(text, pixel):
+    def describe(file):
+        file.scales = [0.5]
+        file.update_tags(AREA_OR_POINT=pixel)
+
+    geotiff("in.tif", BANDS[:1], nodata=3, describe=describe)
+    Path("in.tfw").write_text("1\n0\n0\n-1\n0\n0\n")
+    aux("in.tif", text)
+    before, after = converted("in.tif")
+    assert before == after
+    with rasterio.open("out.tif") as file:
+        assert file.tags()["AREA_OR_POINT"] == pixel
+
+
+def test_control_points():
+    from rasterio.control import GroundControlPoint
+
+    places = [(0, 0, 10, 50, 0), (40, 0.5, 10.1, 49, 0), (20, 50, 11, 49.5, 7)]
+    points = [GroundControlPoint(*each) for each in places]
+    geotiff("in.tif", BANDS, crs="EPSG:4326", transform=None, gcps=points, profile="BASELINE")
+    converted("in.tif")
+    with rasterio.open("out.tif") as file:
+        assert [(p.row, p.col, p.x, p.y, p.z) for p in file.gcps[0]] == places
+        assert file.gcps[1] == "EPSG:4326"
+
+
+@pytest.mark.parametrize("value", [0.1 + 0.2, float(np.finfo("float64").min), np.nan])
+def test_nodata_keeps_every_digit(value):
+    pixels = np.where(BANDS % 7, BANDS, value)
+    nodata_beside(geotiff("in.tif", pixels, profile="BASELINE"), value)
+    pl.open("in.tif").gaussian(1).save("out.tif")
+    assert_same_bits(by_gdal("out.tif")[1], BANDS % 7 != 0)
+    assert by_gdal("out.tif")[2] == by_gdal("in.tif")[2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        band(1, "<NoDataValue>0</NoDataValue>") + band(2, "<NoDataValue>255</NoDataValue>"),
+        '<Metadata><MDI key="NODATA_VALUES">0 0 0</MDI></Metadata>',
+    ],
+)
+def test_holes_that_one_value_cannot_mark(cli, text):
+    aux(geotiff("in.tif", BANDS), text)
+    words = ["run", "in.tif", "out.tif", "gaussian:sigma=1", "--cluster=none"]
+    status, _, error = cli(*words)
+    assert status == 2 and "--nodata none" in error and not Path("out.tif").exists()
+    assert json.loads(cli("info", "in.tif", "--json")[1])["axes"] == "yxc"
+    assert "the bands' own nodata values" in cli(*words, "--nodata=0")[1]
+    assert pl.open("out.tif").compute().shape == (40, 50, 3)
+
+
+def test_classes_are_not_averaged():
+    colours = "".join(f'<Entry c1="{n}" c2="{2 * n}" c3="9" c4="255"/>' for n in range(4))
+    geotiff("in.tif", BANDS[:1] % 4)
+    names = "<CategoryNames><Category>water</Category></CategoryNames>"
+    for text in (names, f"<ColorTable>{colours}</ColorTable>"):
+        aux("in.tif", band(1, text))
+        with pytest.raises(ValueError, match="--categorical"):
+            pl.open("in.tif").gaussian(1)
+    pl.open("in.tif").median(3).save("out.tif")
+    with rasterio.open("out.tif") as file:
+        assert file.colormap(1)[3] == (3, 6, 9, 255)
+
+
+def test_alpha_passes_through():
+    geotiff("in.tif", BANDS[:2])
+    aux("in.tif", band(2, "<ColorInterp>Alpha</ColorInterp>"))
+    pl.open("in.tif").gaussian(1).save("out.tif")
+    bands, _, stated = by_gdal("out.tif")
+    assert_same_bits(bands[1], BANDS[1])
+    assert stated["colorinterp"][1].name == "alpha" and (bands[0] != BANDS[0]).any()
+
+
+def test_statistics_change_nothing():
+    tifffile.imwrite("in.ome.tif", BANDS, metadata={"axes": "CYX", "Channel": {"Name": [*"abc"]}})
+    with rasterio.open("in.ome.tif") as file:
+        file.stats()
+    assert Path("in.ome.tif.aux.xml").exists()
+    assert pl.open("in.ome.tif").gaussian(1, channels="b").save("out.ome.tif").dropped == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("in.tif.aux.xml", "<PAMDataset><SRS>", "in.tif.aux.xml"),
+        ("in.tif.aux.xml", "<PAMDataset><SRS>+init=other</SRS></PAMDataset>", "The CRS in"),
+        ("in.tif.aux.xml", "<PAMDataset><GeoTransform>1,2</GeoTransform></PAMDataset>", "position"),
+        ("in.tif.aux.xml", "<PAMDataset><GCPList><GCP/></GCPList></PAMDataset>", "position"),
+        ("in.tif.aux.xml", '<PAMDataset><Metadata domain="RPC"/></PAMDataset>', "(RPC)"),
+        ("in.tfw", "1\n0\n0\n", "in.tfw"),
+        ("in.tfw", "0\n0\n0\n0\n5\n5", "in.tfw"),
+        ("in.wld", "nan\n0\n0\n1\n5\n5", "in.wld"),
+    ],
+)
+def test_what_is_not_understood_is_named(name, text, named):
+    tifffile.imwrite("in.tif", BANDS[0])
+    Path(name).write_text(text)
+    (dropped,) = pl.open("in.tif").save("out.tif").dropped
+    assert named in dropped
+    assert_same_bits(tifffile.imread("out.tif"), BANDS[0])
+
+
+def test_no_job_goes_on_with_other_holes():
+    geotiff("in.tif", BANDS)
+    stopped(pl.open("in.tif").gaussian(1), Path("out.zarr"), 0.5, chunks=16, tile=16)
+    aux("in.tif", "".join(band(n, "<NoDataValue>0</NoDataValue>") for n in (1, 2, 3)))
+    with pytest.raises(pl.PipelineError, match="its holes"):
+        pl.open("in.tif").gaussian(1).save("out.zarr", resume=True, chunks=16, tile=16)
