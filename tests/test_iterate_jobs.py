@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import generate
+import images
 import numpy as np
 import pytest
 from dask.utils import key_split
@@ -138,3 +139,13 @@ def test_a_worker_may_retire(client, source, out):
         report = relaxed(source, depth=1).save(out, tile=(48, 40), progress=progress)
     assert len(client.nthreads()) == 1
     assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps, device=report.device))
+
+
+def test_a_plate_that_has_diverged_is_not_said_to_be_resumable(tmp_path):
+    ones = np.ones((20, 20), "float32")
+    images.plate(tmp_path / "in.zarr", {"A/1/0": ones * 0, "A/2/0": ones})
+    with pytest.raises(RuntimeError, match="diverged") as raised:
+        pl.open(tmp_path / "in.zarr").iterate("linear:scale=1e30", n=3).save(
+            tmp_path / "a.ome.zarr"
+        )
+    assert "resume" not in str(raised.value.__notes__)

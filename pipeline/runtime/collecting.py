@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from pipeline import provenance
-from pipeline.errors import PipelineError, StoreError
+from pipeline.errors import DivergedError, PipelineError, StoreError
 from pipeline.formats import ome_zarr_members
 from pipeline.formats.plates import Collection
 from pipeline.plan import Plan
@@ -73,7 +73,7 @@ class Collecting:
                 root = self.collection.groups[""].documents(first.layout.zarr_format, record)
                 finishing.publish(output, {**self._recipe.files, **members.documents, **root})
             except BaseException as error:
-                error.__notes__ = [RESUMABLE]
+                error.__notes__ = [] if isinstance(error, DivergedError) else [RESUMABLE]
                 raise
         return report
 
