@@ -178,6 +178,16 @@ def test_sliders_move_the_region_and_tune_the_steps(cells):
     assert "is above max" in explorer.children[1].value and explorer.image.steps == tuned.steps
 
 
+def test_sliders_reach_the_steps_of_a_sweep(cells):
+    explorer = cells.gaussian(1).iterate("gaussian:sigma=0.5", n=3).explore(size=32)
+    each = sliders(explorer)
+    assert list(each)[3:] == ["1. gaussian sigma", "iterate n", "3. gaussian sigma"]
+    each["iterate n"].value, each["3. gaussian sigma"].value = 2, 0.8
+    tuned = cells.gaussian(1).iterate("gaussian:sigma=0.8", n=2)
+    assert explorer.image.steps == tuned.steps
+    assert_same_bits(explorer.preview.after, tuned.preview(size=32).after)
+
+
 def test_what_was_tuned_is_what_the_batch_runs(cli):
     store("raw/a b.zarr", VOLUME)
     Path("jobs").mkdir()

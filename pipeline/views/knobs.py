@@ -1,14 +1,13 @@
 """The parameters of an image's steps that a slider can turn, and over what range."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.filtering import Filtering
-from pipeline.filters import Step
+from pipeline.filters import Iterate, Step
 from pipeline.units import Length
 
 _OF_VALUES = "value", "min", "max"  # those that are compared with pixels
@@ -50,20 +49,25 @@ class Knob:
 
 
 def knobs(image: Filtering, darkest: float, brightest: float) -> Iterator[Knob]:
-    names = [step.name for link in image.links() for step in link.written]
-    numbers = itertools.count(1)
-    for link in image.links():
-        for step, number in zip(link.written, numbers, strict=False):
-            title = f"{number}. {step.name}" if names.count(step.name) > 1 else step.name
-            for field in step.parameters():
-                given = getattr(step, field.name)
-                for key, item in _items(given) if field.name not in _LEFT_ALONE else ():
-                    value = item.value if isinstance(item, Length) else item
-                    if isinstance(value, int | float) and math.isfinite(value):
-                        label = f"{title} {field.name}{'' if key is None else f'[{key}]'}"
-                        label += f", {item.symbol}" if isinstance(item, Length) else ""
-                        bounds = _bounds(field.name, value, darkest, brightest)
-                        yield Knob(step, field.name, key, label, value, *bounds)
+    steps = [step for link in image.links() for step in _with_inner(link.written)]
+    names = [step.name for step in steps]
+    for number, step in enumerate(steps, 1):
+        title = f"{number}. {step.name}" if names.count(step.name) > 1 else step.name
+        for field in step.parameters():
+            given = getattr(step, field.name)
+            for key, item in _items(given) if field.name not in _LEFT_ALONE else ():
+                value = item.value if isinstance(item, Length) else item
+                if isinstance(value, int | float) and math.isfinite(value):
+                    label = f"{title} {field.name}{'' if key is None else f'[{key}]'}"
+                    label += f", {item.symbol}" if isinstance(item, Length) else ""
+                    bounds = _bounds(field.name, value, darkest, brightest)
+                    yield Knob(step, field.name, key, label, value, *bounds)
+
+
+def _with_inner(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from step.inner if isinstance(step, Iterate) else ()
 
 
 def _items(given: Any) -> list[tuple[Any, Any]]:
@@ -95,6 +99,8 @@ def _bounds(
 def tuned(image: Filtering, settings: Mapping[Knob, float]) -> Filtering:
     def turned(written: Step) -> Step:
         step = written
+        if isinstance(step, Iterate):
+            step = step.with_inner([*map(turned, step.inner)])
         for knob, value in settings.items():
             if knob.step is written and value != knob.value:
                 step = knob.turned(step, value)
