@@ -121,6 +121,33 @@ def test_the_report_holds_the_figures_of_the_page(client, source, out):
     assert jobs(client)[0]["state"] == "failed"
 
 
+def test_the_running_tiles_of_a_dask_array(client, tmp_path):
+    import dask.array as da
+
+    gate = tmp_path / "go on"
+
+    def held(block):
+        while block.any() and not gate.exists():
+            time.sleep(0.02)
+        return block
+
+    pixels = IMAGE * 0
+    pixels[90, 170] = 1
+    image = pl.open(da.from_array(pixels, chunks=80)).map(held, halo=1)
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(image.compute, tile=80)
+        try:
+            until(lambda: any([80, 160, 160, 240] in each["running"] for each in jobs(client)), 30)
+        finally:
+            gate.touch()
+    assert (job.result() == pixels).all() and jobs(client)[0]["running"] == []
+
+
+def test_the_page_tells_of_the_sweeps(client, source):
+    source.iterate("uniform:size=3", n=6, depth=2).compute()
+    assert jobs(client)[0]["plan"].startswith("Sweeps: 6, 2 at a time with a halo of 2")
+
+
 def test_dask_knows_the_tasks_the_job_and_its_stages(client, source, out):
     with get_task_stream() as stream:
         report = source.white_tophat(3).gaussian(1).save(out, tile=40, route="overlap")

@@ -1,22 +1,28 @@
 """Jobs on a Dask array. Only Dask knows what its blocks share, so it runs each window whole."""
 
 import contextlib
+import functools
 import queue
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.formats import Source
+from pipeline.geometry import Box
 from pipeline.plan import Plan
 from pipeline.runtime import crews, helpers
 from pipeline.runtime.graph import Window
 from pipeline.runtime.work import Receipt, Work
 
 OnTile = Callable[[Receipt], None]
+See = Callable[[Sequence[Box]], None]  # is given the tiles that are running
+
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
-def run(source: Source, plan: Plan, work: Work, client: Any, on_tile: OnTile) -> None:
+def run(source: Source, plan: Plan, work: Work, client: Any, on_tile: OnTile, see: See) -> None:
     meta = np.empty((0,) * len(plan.shape))  # of no account: a block is a receipt
     for number, window in enumerate(Window.all_of(plan)):
         name = f"{work.label}-{work.job}{number:x}"
@@ -25,7 +31,8 @@ def run(source: Source, plan: Plan, work: Work, client: Any, on_tile: OnTile) ->
             if client is None:
                 _on_threads(lazy, plan._problem.resources.threads, on_tile)
             else:
-                _on_cluster(lazy, client, on_tile)
+                look = functools.partial(_look, client, window, name, see)
+                _on_cluster(lazy, client, on_tile, look)
         except BaseException:
             helpers.stop(work.job)
             if client is not None:
@@ -47,18 +54,27 @@ def _on_threads(lazy: Any, threads: int, on_tile: OnTile) -> None:
     dask.threaded.get(tasks, keys, num_workers=threads, callbacks=callbacks)
 
 
-def _on_cluster(lazy: Any, client: Any, on_tile: OnTile) -> None:
+def _look(client: Any, window: Window, name: str, see: See) -> None:
+    """Dask fuses a tile's task with those before it, and puts their names before its own."""
+    keys = (key for given in client.processing().values() for key in given)
+    see([window.tile(k[1:]) for k in keys if isinstance(k, tuple) and str(k[0]).endswith(name)])
+
+
+def _on_cluster(lazy: Any, client: Any, on_tile: OnTile, look: Callable[[], None]) -> None:
     from distributed import futures_of
 
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
     pending = {future.key: future for future in futures_of(client.persist(lazy))}
-    vigil = crews.Vigil()
+    vigil, due = crews.Vigil(), 0.0
     for key, future in pending.items():
         future.add_done_callback(lambda _, key=key: ended.put(key))
     try:
         while pending:
+            if time.monotonic() >= due:
+                look()
+                due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
             try:
-                key = ended.get(timeout=1)
+                key = ended.get(timeout=_SECONDS_BETWEEN_LOOKS)
                 on_tile(pending[key].result(timeout=crews.WAIT_FOR_A_WORKER * 10))
                 pending.pop(key).release()
             except queue.Empty:

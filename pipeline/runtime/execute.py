@@ -59,18 +59,13 @@ def run(
         if on_progress:
             on_progress(*watch.progress)
 
-    def on_dask_tile(receipt: Receipt) -> None:
-        on_tile(receipt)
-        watch.see(())  # only Dask knows which are running
-
     for box in done.boxes() if done else ():
         watch.keep(box)
     if on_progress:
         on_progress(*watch.progress)
     with as_run_error():
         if is_dask(source.pixels):
-            watch.see(())
-            dask_input.run(source, plan, work, client, on_dask_tile)
+            dask_input.run(source, plan, work, client, on_tile, watch.see)
             return False
         crew = crew_for(plan, work, client)
         sweep = Sweep(source, plan, work, crew, on_tile, out, done, watch.see)

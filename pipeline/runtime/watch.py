@@ -153,7 +153,7 @@ class Watch:
             "steps": plan._steps,
             "last_sweep": self._last_sweep,
             "device": plan._problem.resources.description if plan.device == "gpu" else "CPU",
-            "plan": f"{plural(plan.tiles, 'tile')} of {shape_text(plan.tile)}, by {plan.route}",
+            "plan": _summary(plan),
             "share": done / total if total else 1,
             "tiles": self.tiles,
             "seconds": self.seconds,
@@ -175,3 +175,10 @@ class Watch:
                 for name, seconds in zip(names, self.worker_seconds.values(), strict=True)
             ],
         }
+
+
+def _summary(plan: Plan) -> str:
+    if plan._legs:
+        sweeps = ". Then ".join(map(str, plan._legs))
+        return f"Sweeps: {sweeps}. The map fills after the last"
+    return f"{plural(plan.tiles, 'tile')} of {shape_text(plan.tile)}, by {plan.route}"
