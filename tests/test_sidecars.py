@@ -74,6 +74,10 @@ def test_all_is_as_if_it_were_in_the_file(device):
         ("+proj=longlat +R=3390000", None),
         (UNNAMED, (13, 26)),
         (SHIFTED, (4, 8)),
+        ("+proj=eqc +lat_ts=20 +lat_0=10 +datum=WGS84", (4, 8)),  # ArcGIS has no lat_0 here
+        ("+proj=geos +h=35786023 +lon_0=-75 +sweep=x +ellps=GRS80", (4, 8)),
+        ("+proj=tmerc +lon_0=20 +axis=neu +datum=WGS84", (4, 8)),
+        ("+proj=longlat +datum=WGS84 +lon_wrap=180", None),
         (None, None),
     ],
 )
@@ -91,7 +95,9 @@ def test_coordinate_systems(crs, halo, transform):
 
 
 @pytest.mark.parametrize("transform", [NORTH_UP, TURNED])
-@pytest.mark.parametrize("names", ["a.tif a.tfw", "a.tiff a.tiffw", "A.TIF A.TFW", "a.png a.pgw"])
+@pytest.mark.parametrize(
+    "names", ["a.tif a.tfw", "a.tiff a.tiffw", "A.TIF A.TFW", "A.TIF a.tfw", "a.png a.pgw"]
+)
 def test_world_files(names, transform):
     from PIL import Image
 
@@ -130,6 +136,7 @@ def test_pictures_as_gdal_writes_them(name):
         "<GeoTransform>1e3, 2, 0, 5e3, 0, -3</GeoTransform>",
         "<GeoTransform>1e3, 2, 1, 5e3, 1, -3</GeoTransform><SRS>EPSG:25832</SRS>",
         band(1, "<NoDataValue>9.0E+00</NoDataValue><Scale>3</Scale>"),
+        band(1, "<Offset>7</Offset>"),
     ],
 )
 def test_which_of_them_counts(text, pixel):
@@ -158,6 +165,45 @@ def test_control_points():
         assert file.gcps[1] == "EPSG:4326"
 
 
+POINT = '<GCPList Projection="{}"><GCP Pixel="0" Line="0" X="10" Y="50"/></GCPList>'
+TRANSFORM = "<GeoTransform>1e3, 2, 0, 5e3, 0, -3</GeoTransform>"
+
+
+@pytest.mark.parametrize(
+    ("has_points", "text"),
+    [
+        (False, POINT.format("EPSG:4326")),
+        (False, POINT.format("EPSG:4326") + TRANSFORM),
+        (True, TRANSFORM),
+        (True, ""),
+    ],
+)
+def test_a_transform_is_kept_before_control_points(has_points, text):
+    points = [rasterio.control.GroundControlPoint(n, n, n, 2 * n) for n in (0, 5)]
+    aux(geotiff("in.tif", BANDS, **{"transform": None, "gcps": points} if has_points else {}), text)
+    Path("in.tfw").write_text("7\n0\n0\n-7\n0\n0\n")
+    assert pl.open("in.tif").save("out.tif").dropped == ("the control points",)
+    before, after = by_gdal("in.tif")[2], by_gdal("out.tif")[2]
+    assert before["transform"] == after["transform"] and after["crs"] == "EPSG:32610"
+
+
+def test_control_points_borrow_no_system():
+    aux(geotiff("in.tif", BANDS, transform=None), POINT.format(""))
+    converted("in.tif")
+    with rasterio.open("out.tif") as file:
+        assert len(file.gcps[0]) == 1 and not file.gcps[1]
+
+
+def test_a_world_file_is_passed_over_but_its_prj_is_not():
+    crs = rasterio.CRS.from_epsg(25832)
+    Path("in.prj").write_text(crs.to_wkt(version="WKT1_ESRI"))
+    Path("in.tfw").touch()
+    Path("in.wld").write_text("7\n0\n0\n-7\n0\n0\n")
+    for transform in (NORTH_UP, None):
+        before, after = converted(geotiff("in.tif", BANDS, crs=None, transform=transform))
+        assert before["transform"] == after["transform"] and after["crs"] == crs
+
+
 @pytest.mark.parametrize("value", [0.1 + 0.2, float(np.finfo("float64").min), np.nan])
 def test_nodata_keeps_every_digit(value):
     pixels = np.where(BANDS % 7, BANDS, value)
@@ -168,13 +214,76 @@ def test_nodata_keeps_every_digit(value):
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("dtype", "hole", "text"),
     [
-        band(1, "<NoDataValue>0</NoDataValue>") + band(2, "<NoDataValue>255</NoDataValue>"),
-        '<Metadata><MDI key="NODATA_VALUES">0 0 0</MDI></Metadata>',
+        ("float32", -3.4028234663852886e38, "-3.40282e+38"),
+        ("float32", -3.4028234663852886e38, "-3.40282306073709653e+38"),
+        ("float32", 3.402823e38, "3.4028234663852886e+38"),
+        ("float64", -3.4028234663852886e38, "-3.40282346638529E+38"),
+        ("float64", -1.7976931348623157e308, "-1.79769313486232e+308"),
     ],
 )
-def test_holes_that_one_value_cannot_mark(cli, text):
+def test_a_limit_with_too_few_digits(cli, dtype, hole, text):
+    pixels = np.where(BANDS[0] % 7, BANDS[0].astype(dtype), np.array(hole, dtype))
+    tifffile.imwrite("in.tif", pixels, extratags=[(42113, "s", 0, text)])
+    pl.open("in.tif").gaussian(1).save("out.tif")
+    bands, valid, _ = by_gdal("out.tif")
+    assert_same_bits(valid[0], pixels != hole)
+    expected = pl.open(pixels, nodata=hole).gaussian(1).compute()
+    assert_same_bits(bands[valid], expected[valid[0]])
+    assert cli("verify", "out.tif")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["in.png", "pixel.tif", "band.tif"])
+@pytest.mark.parametrize("colour", [(0, 0, 0), (0, 2, 1)])
+def test_one_colour_marks_holes(name, colour, device):
+    import rasterio.shutil
+
+    pixels = BANDS % 3 * 100 % 199
+    pixels[:, 5:9, 7:30] = np.reshape(colour, (3, 1, 1))
+    text = " ".join(map(str, colour))
+    geotiff("first.tif", pixels, describe=lambda file: file.update_tags(NODATA_VALUES=text))
+    rasterio.shutil.copy("first.tif", name, **({"interleave": name[:-4]} if "tif" in name else {}))
+    valid = by_gdal(name)[1]
+    assert 4 * 23 * 3 <= (~valid).sum() < valid.size / 2
+    pl.open(name).median(3).save("out.tif", device=device, tile=16)
+    pl.open(geotiff("masked.tif", pixels, mask=valid[0])).median(3).save("expected.tif")
+    assert_same_bits(by_gdal("out.tif")[0], by_gdal("expected.tif")[0])
+    assert_same_bits(by_gdal("out.tif")[1], valid)
+
+
+@pytest.mark.parametrize("name", ["in.png", "in.jpg"])
+def test_the_mask_of_a_picture(name):
+    import rasterio.shutil
+
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):
+        geotiff("first.tif", BANDS, mask=BANDS[0] % 7 != 0)
+    rasterio.shutil.copy(geotiff("plain.tif", BANDS), name)
+    Path("first.tif.msk").rename(f"{name}.msk")
+    pl.open(name).gaussian(1).save("out.tif")
+    assert_same_bits(by_gdal("out.tif")[1], by_gdal(name)[1])
+    assert_same_bits(by_gdal("out.tif")[1][0], BANDS[0] % 7 != 0)
+
+
+@pytest.mark.parametrize(
+    "start", [b"", b"\n<?xml version='1.0'?>", b"<?xml version='1.0' encoding='ANSI'?>"]
+)
+def test_untidy_xml(start):
+    text = band(1, "<Description>Höhe</Description><NoDataValue>9</NoDataValue>")
+    Path("in.tif.aux.xml").write_bytes(start + f"<PAMDataset>{text}</PAMDataset>".encode("latin-1"))
+    tifffile.imwrite("in.tif", BANDS[0])
+    assert pl.open("in.tif").save("out.tif").dropped == ()
+    stated = by_gdal("out.tif")[2]
+    assert (stated["nodata"], stated["descriptions"]) == ("9.0", ("Höhe",))
+
+
+def test_a_name_that_leaves_no_room_for_a_sidecar():
+    tifffile.imwrite(name := "a" * 251 + ".tif", BANDS[0])
+    assert_same_bits(pl.open(name).compute(), BANDS[0])
+
+
+def test_holes_that_one_value_cannot_mark(cli):
+    text = band(1, "<NoDataValue>0</NoDataValue>") + band(2, "<NoDataValue>255</NoDataValue>")
     aux(geotiff("in.tif", BANDS), text)
     words = ["run", "in.tif", "out.tif", "gaussian:sigma=1", "--cluster=none"]
     status, _, error = cli(*words)
@@ -185,14 +294,14 @@ def test_holes_that_one_value_cannot_mark(cli, text):
 
 
 def test_classes_are_not_averaged():
-    colours = "".join(f'<Entry c1="{n}" c2="{2 * n}" c3="9" c4="255"/>' for n in range(4))
+    colours = "".join(f'<Entry c1="{n}" c2="{2 * n}" c3="9" c4="{n and 255}"/>' for n in range(4))
     geotiff("in.tif", BANDS[:1] % 4)
     names = "<CategoryNames><Category>water</Category></CategoryNames>"
     for text in (names, f"<ColorTable>{colours}</ColorTable>"):
         aux("in.tif", band(1, text))
         with pytest.raises(ValueError, match="--categorical"):
             pl.open("in.tif").gaussian(1)
-    pl.open("in.tif").median(3).save("out.tif")
+    assert pl.open("in.tif").median(3).save("out.tif").dropped == ("the transparent colours",)
     with rasterio.open("out.tif") as file:
         assert file.colormap(1)[3] == (3, 6, 9, 255)
 

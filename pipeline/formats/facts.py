@@ -16,6 +16,7 @@ NODATA_BY_BAND = "the bands' own nodata values"  # as an extra, a sentence that 
 ALPHA, LEVELS = "which channel is alpha", "the smaller levels"
 CATEGORICAL = "that the values are labels"
 ATTRIBUTES, PALETTE = "Zarr attributes", "the palette"
+TRANSPARENCY = "the transparent colours"
 
 RGBA = "red", "green", "blue", "alpha"
 RGB_COLOURS = "FF0000", "00FF00", "0000FF"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -107,13 +108,28 @@ def describing(text: str) -> Keys | None:
         model = _PROJECTED if flat.is_projected else _GEOGRAPHIC
         names = _PROJECTED_CODE if flat.is_projected else _GEOGRAPHIC_CODE, _VERTICAL_CODE
         return {_MODEL: model, **dict(zip(names, codes, strict=False))}
-    # Only GDAL's dialect has a place for the shift of a datum.
-    for dialect in ("WKT1_ESRI", "WKT1_GDAL")[flat.is_bound :]:
+    # ArcGIS's dialect is the usual one here, but leaves out what it has no word for.
+    for dialect in ("WKT1_ESRI", "WKT1_GDAL"):
         with contextlib.suppress(CRSError):
-            citation = _WKT + system.to_wkt(dialect).replace("|", " ").encode()
-            if len(citation) <= _LONGEST_CITATION:
+            wkt = system.to_wkt(dialect).replace("|", " ")
+            citation, understood = _WKT + wkt.encode(), _system(wkt)
+            if len(citation) <= _LONGEST_CITATION and _are_alike(system, understood):
                 return {_MODEL: _BY_USER, _CITATION: citation}
     return None
+
+
+def _are_alike(system: Any, other: Any) -> bool:
+    """A GeoTIFF has its own order of axes."""
+    from pyproj import CRS
+
+    def ordered(part: dict[str, Any]) -> dict[str, Any]:
+        axes = sorted(part.get("axis", ()), key=lambda axis: axis["direction"])
+        return part | {"axis": axes} if axes else part
+
+    def plain(each: Any) -> Any:
+        return CRS.from_json_dict(json.loads(each.to_json(), object_hook=ordered))
+
+    return other is not None and bool(plain(system).equals(plain(other)))
 
 
 def _system_of(keys: Keys) -> Any:

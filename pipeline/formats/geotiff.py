@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,7 @@ PLACING_TAGS = *_POSITION_TAGS, *geokeys.TAGS, _RPC
 METADATA_TAG, NODATA_TAG = 42112, 42113
 
 _QUOTE = {"&quot;": '"'}  # GDAL escapes its texts twice
-_JOINT_NODATA = "NODATA_VALUES"  # a pixel is a hole where each band has its value of these
+JOINT_NODATA = "NODATA_VALUES"  # a pixel is a hole where each band has its value of these
 _AREA_OR_POINT = "AREA_OR_POINT"
 
 
@@ -49,8 +50,13 @@ class Stated:
         return geokeys.read(self.placing)
 
     @property
-    def is_placed(self) -> bool:
-        return any(tag[0] in (_TIE_POINTS, _MATRIX) for tag in self.placing)
+    def has_transform(self) -> bool:
+        scale, ties, matrix = _numbers(self.placing)
+        return bool(matrix or (scale and ties))
+
+    @property
+    def has_control_points(self) -> bool:
+        return any(tag[0] == _TIE_POINTS for tag in self.placing) and not self.has_transform
 
     def item(self, name: str) -> str | None:
         """Of the whole image."""
@@ -135,17 +141,19 @@ def _with_items(facts: Facts, stated: Stated) -> Facts:
 
 
 def _with_nodata(facts: Facts, stated: Stated) -> Facts:
+    joint = list(map(_number, (stated.item(JOINT_NODATA) or "").split()))
+    if len(joint) == len(stated.nodata) and None not in joint:
+        if len(joint) == 1:
+            return dataclasses.replace(facts, nodata=joint[0])
+        return dataclasses.replace(facts, extras={**facts.extras, JOINT_NODATA: joint})
     texts = [text for band, text in enumerate(stated.nodata) if not band or band != facts.alpha]
     numbers, notes = {text: _number(text) for text in texts}, list(facts.notes)
     for text in (text for text, number in numbers.items() if text and number is None):
         notes.append(f"Its nodata value, {text[:30]!r}, is no number and is ignored.")
     values, extras = [numbers[text] for text in texts], dict(facts.extras)
-    if joint := stated.item(_JOINT_NODATA):
-        extras[NODATA_BY_BAND] = f"Its holes are where all bands together are {joint[:60]!r}."
-    elif len({value if value == value else "nan" for value in values}) > 1:
+    if len({value if value == value else "nan" for value in values}) > 1:
         listed = ", ".join(str(value).lower() for value in values[:8]) + ", ..." * (len(values) > 8)
         extras[NODATA_BY_BAND] = f"Its bands have different nodata values: {listed}."
-    if NODATA_BY_BAND in extras:
         return dataclasses.replace(facts, notes=(*notes, extras[NODATA_BY_BAND]), extras=extras)
     return dataclasses.replace(facts, nodata=values[0], notes=tuple(notes))
 
@@ -153,7 +161,10 @@ def _with_nodata(facts: Facts, stated: Stated) -> Facts:
 def _number(text: str | None) -> float | None:
     with contextlib.suppress(InvalidValueError):
         number = read_nodata((text or "").replace(",", "."), "nodata")
-        return None if isinstance(number, str) else number
+        if isinstance(number, str):
+            return None
+        is_rounded_up = number in (-math.inf, math.inf) and "e+308" in str(text).lower()
+        return math.copysign(sys.float_info.max, number) if is_rounded_up else number
     return None
 
 
@@ -161,7 +172,7 @@ def _is_outdated(item: ElementTree.Element) -> bool:
     """Whether it tells of the old values or the old file's layout, or is said in another way."""
     name = item.get("name", "")
     return item.get("domain") in ("IMAGE_STRUCTURE", "rio_creation_kwds") or name.startswith(
-        ("STATISTICS_", "OVR_", "OVERVIEW_", _JOINT_NODATA, _AREA_OR_POINT)
+        ("STATISTICS_", "OVR_", "OVERVIEW_", JOINT_NODATA, _AREA_OR_POINT)
     )
 
 

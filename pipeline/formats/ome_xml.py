@@ -24,7 +24,7 @@ _MICROMETRE = "\N{MICRO SIGN}m"
 
 
 def parsed(text: str | bytes) -> Element | None:
-    with contextlib.suppress(ElementTree.ParseError, ValueError):
+    with contextlib.suppress(ElementTree.ParseError, ValueError, LookupError):
         return ElementTree.fromstring(text)
     return None
 

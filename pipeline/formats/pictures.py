@@ -5,13 +5,14 @@ import functools
 import json
 import math
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.dtypes import Array
-from pipeline.formats import geotiff, sidecars
-from pipeline.formats.facts import PALETTE, Facts
+from pipeline.formats import geotiff, masks, sidecars
+from pipeline.formats.facts import PALETTE, TRANSPARENCY, Facts
 from pipeline.formats.source import Source
 from pipeline.geometry import Box, slices
 from pipeline.storage import Folder, streams
@@ -29,6 +30,10 @@ _decoding = threading.Lock()
 
 class PictureReader(FileReader):
     is_shared = True  # by the tiles; not so the many planes of a stack
+    companions: Sequence[Folder] = ()
+
+    def places(self) -> list[Folder]:
+        return [self.file, *self.companions]
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         with self.naming():
@@ -98,7 +103,7 @@ def open_picture(file: Folder) -> Source:
     if "dpi" in info:
         extras["the picture's dots per inch"] = None
     if "transparency" in info:
-        extras["the transparent colours"] = None
+        extras[TRANSPARENCY] = None
     if getattr(picture, "n_frames", 1) > 1:
         extras["the frames after the first"] = None
     shape = (*picture.size[::-1], *([channels] if channels > 1 else []))
@@ -116,4 +121,6 @@ def open_picture(file: Folder) -> Source:
     )
     facts = sidecars.described(file, facts, geotiff.Stated(nodata=(None,) * channels))
     dtype = np.dtype("uint16" if bits == 16 else "uint8")
-    return Source(PictureReader(file, shape, dtype, shape), facts=facts)
+    reader, mask = PictureReader(file, shape, dtype, shape), masks.beside(file)
+    reader.companions = mask.places() if mask else []
+    return masks.source(reader, "YXS"[: len(shape)], facts, mask)

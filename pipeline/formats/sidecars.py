@@ -1,10 +1,12 @@
 """What GDAL and ArcGIS keep beside an image: its .aux.xml, a world file and a .prj.
 
 As in GDAL, the .aux.xml counts before the image's own tags, and those before a world file.
+A GeoTIFF holds a transform or control points, and of both the transform is kept.
 """
 
 import contextlib
 import dataclasses
+import errno
 import math
 import struct
 from collections.abc import Iterable, Iterator
@@ -15,8 +17,7 @@ import numpy as np
 
 from pipeline.errors import AccessError
 from pipeline.formats import geokeys, geotiff, ome_xml
-from pipeline.formats.facts import PALETTE, Facts
-from pipeline.formats.geokeys import Tag
+from pipeline.formats.facts import PALETTE, TRANSPARENCY, Facts
 from pipeline.formats.geotiff import Stated
 from pipeline.storage import Folder
 from pipeline.storage.faults import may_pass, naming, patiently
@@ -26,28 +27,43 @@ _OF_BAND = "Description", "UnitType", "Offset", "Scale", "ColorInterp"  # as ite
 _READ = {"SRS", "GeoTransform", "GCPList", "Metadata", "PAMRasterBand", "NoDataValue", *_OF_BAND}
 _READ |= {"ColorTable", "Histograms"}  # the second tell of the old values
 _UNREAD_DOMAINS = "RPC", "GEOLOCATION"  # they would have to move with a crop
+_CONTROL_POINTS = "the control points"
 _DAMAGE = ValueError, KeyError, struct.error
 
 
 def beside(file: Folder, *names: str) -> Folder | None:
-    """The first that there is. A store may refuse to say that a file is not there."""
-    for place in (file.parent / name for name in names):
-        with naming(AccessError, "look for", place):
-            try:
-                if patiently(place.entry):
-                    return place
-            except OSError as error:
-                if may_pass(error) or not file.is_remote:
-                    raise
-    return None
+    """The first that there is."""
+    return next(_existing(file, names), None)
+
+
+def _existing(file: Folder, names: Iterable[str]) -> Iterator[Folder]:
+    return filter(_exists, (file.parent / name for name in names))
+
+
+def _exists(place: Folder) -> bool:
+    """A store may refuse to say that a file is not there."""
+    with naming(AccessError, "look for", place):
+        try:
+            return bool(patiently(place.entry))
+        except OSError as error:
+            if may_pass(error) or not (place.is_remote or error.errno == errno.ENAMETOOLONG):
+                raise
+            return False
 
 
 def described(file: Folder, facts: Facts, stated: Stated) -> Facts:
     """`facts`, with what the image's own tags have `stated` and what lies beside it."""
+    points = None
     if aux := beside(file, *_named(file, file.name, "aux.xml")):
-        facts, stated = _with_aux(aux, facts, stated)
-    if not stated.is_placed:
+        if (root := _parsed(aux)) is None:
+            facts = _ignoring(facts, aux)
+        else:
+            facts, stated = _with_aux(aux, root, facts, stated)
+            points = root.find("GCPList[GCP]")
+    if not (stated.has_transform and geokeys.has_system(stated.keys)):
         facts, stated = _with_world_file(file, facts, stated)
+    if aux and points is not None:
+        facts, stated = _with_control_points(aux, points, facts, stated)
     return geotiff.described(facts, stated)
 
 
@@ -55,7 +71,9 @@ def _named(file: Folder, stem: str, *suffixes: str) -> list[str]:
     """On a store each name costs a request, so its suffix is taken in the case of the image's."""
     cases = [str.upper if file.name.rpartition(".")[2].isupper() else str.lower]
     cases += [str.lower] if file.is_remote else [str.lower, str.upper]
-    return list(dict.fromkeys(f"{stem}.{case(suffix)}" for suffix in suffixes for case in cases))
+    names = [f"{stem}.{case(suffix)}" for suffix in suffixes for case in cases]
+    names += [] if file.is_remote else [case(name) for name in names for case in cases]
+    return list(dict.fromkeys(names))
 
 
 def _content(sidecar: Folder) -> bytes:
@@ -64,7 +82,18 @@ def _content(sidecar: Folder) -> bytes:
 
 
 def _text(sidecar: Folder) -> str:
-    return _content(sidecar).decode("utf-8-sig", "replace")
+    content = _content(sidecar)
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("latin-1")
+
+
+def _parsed(aux: Folder) -> Element | None:
+    """GDAL minds neither what stands before the root, nor the encoding that is declared there."""
+    if (root := ome_xml.parsed(_content(aux))) is None:
+        root = ome_xml.parsed("".join(_text(aux).partition("<PAMDataset")[1:]))
+    return root if root is not None and root.tag == "PAMDataset" else None
 
 
 def _finite(texts: Iterable[str]) -> list[float]:
@@ -74,13 +103,19 @@ def _finite(texts: Iterable[str]) -> list[float]:
     return numbers
 
 
+def _dropping(facts: Facts, kind: str) -> Facts:
+    return dataclasses.replace(facts, extras={**facts.extras, kind: None})
+
+
 def _ignoring(facts: Facts, sidecar: Folder, part: str = "") -> Facts:
     what = f"{part} in {sidecar.name}" if part else sidecar.name
-    return dataclasses.replace(
-        facts,
-        notes=(*facts.notes, f"{what} cannot be understood, and is ignored."),
-        extras={**facts.extras, what: None},
-    )
+    notes = (*facts.notes, f"{what} cannot be understood, and is ignored.")
+    return dataclasses.replace(_dropping(facts, what), notes=notes)
+
+
+def _transformed(facts: Facts, stated: Stated, *numbers: float) -> tuple[Facts, Stated]:
+    placed = stated.placed(geotiff.affine(*numbers))
+    return _dropping(facts, _CONTROL_POINTS) if stated.has_control_points else facts, placed
 
 
 def _in_system(sidecar: Folder, text: str, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
@@ -93,22 +128,23 @@ def _with_world_file(file: Folder, facts: Facts, stated: Stated) -> tuple[Facts,
     """A .prj without one may be that of a shapefile."""
     stem, _, suffix = file.name.rpartition(".")
     suffixes = (f"{suffix[0]}{suffix[-1]}w", f"{suffix}w", "wld") if stem and suffix else ()
-    if not (world := beside(file, *_named(file, stem, *suffixes))):
+    for world in _existing(file, _named(file, stem, *suffixes)):
+        try:
+            if not stated.has_transform:
+                a, d, b, e, x, y = _finite(_text(world).replace(",", ".").split()[:6])
+                x, y = x - (a + b) / 2, y - (d + e) / 2
+                facts, stated = _transformed(facts, stated, x, a, b, y, d, e)
+            break
+        except _DAMAGE:
+            facts = _ignoring(facts, world)
+    else:
         return facts, stated
-    try:
-        a, d, b, e, x, y = _finite(_text(world).replace(",", ".").split()[:6])
-        stated = stated.placed(geotiff.affine(x - (a + b) / 2, a, b, y - (d + e) / 2, d, e))
-    except _DAMAGE:
-        return _ignoring(facts, world), stated
     if geokeys.has_system(stated.keys) or not (prj := beside(file, *_named(file, stem, "prj"))):
         return facts, stated
     return _in_system(prj, _text(prj), facts, stated)
 
 
-def _with_aux(aux: Folder, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
-    root = ome_xml.parsed(_content(aux))
-    if root is None or root.tag != "PAMDataset":
-        return _ignoring(facts, aux), stated
+def _with_aux(aux: Folder, root: Element, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
     numbers = {str(band + 1): band for band in range(len(stated.nodata))}
     listed = ((each.get("band", ""), each) for each in root.iterfind("PAMRasterBand"))
     bands = {numbers[number]: each for number, each in listed if number in numbers}
@@ -116,17 +152,13 @@ def _with_aux(aux: Folder, facts: Facts, stated: Stated) -> tuple[Facts, Stated]
     nodata = tuple(_nodata(bands.get(n)) or own for n, own in enumerate(stated.nodata))
     stated = dataclasses.replace(stated.with_items(items), nodata=nodata)
 
-    system = root.findtext("SRS")
     try:
-        if points := root.findall("GCPList/GCP"):
-            stated = stated.placed(_control_points(points))
-            system = root.findall("GCPList")[0].get("Projection")
-        elif text := root.findtext("GeoTransform"):
+        if text := root.findtext("GeoTransform"):
             x, a, b, y, d, e = _finite(text.split(","))
-            stated = stated.placed(geotiff.affine(x, a, b, y, d, e))
+            facts, stated = _transformed(facts, stated, x, a, b, y, d, e)
     except _DAMAGE:
         facts = _ignoring(facts, aux, "The position")
-    if system and system.strip():
+    if system := root.findtext("SRS", "").strip():
         facts, stated = _in_system(aux, system, facts, stated)
     if len(stated.nodata) == 1 and bands:
         facts = _with_classes(aux, bands[0], facts)
@@ -135,8 +167,7 @@ def _with_aux(aux: Folder, facts: Facts, stated: Stated) -> tuple[Facts, Stated]
     unread = [part.tag for part in parts if part.tag not in _READ]
     unread += [p.get("domain", "") for p in parts if p.tag == "Metadata" and not _is_read(p)]
     if unread:
-        kind = f"parts of {aux.name} ({', '.join([*dict.fromkeys(unread)][:6])})"
-        facts = dataclasses.replace(facts, extras={**facts.extras, kind: None})
+        facts = _dropping(facts, f"parts of {aux.name} ({', '.join([*dict.fromkeys(unread)][:6])})")
     return facts, stated
 
 
@@ -156,8 +187,10 @@ def _items(owner: Element, band: int | None) -> Iterator[Element]:
     for metadata in filter(_is_read, owner.iterfind("Metadata")):
         for each in metadata.iterfind("MDI[@key]"):
             yield item(each.text, name=each.get("key"), domain=metadata.get("domain"))
+    is_scaled = owner.findtext("Offset") or owner.findtext("Scale")
+    usual = {"Offset": "0", "Scale": "1"} if is_scaled else {}  # the two count as one
     for name in _OF_BAND if band is not None else ():
-        if text := owner.findtext(name):
+        if text := owner.findtext(name) or usual.get(name):
             yield item(text, name=name.upper(), role=name.lower())
 
 
@@ -170,12 +203,22 @@ def _nodata(band: Element | None) -> str | None:
     return stated.text
 
 
-def _control_points(points: list[Element]) -> list[Tag]:
+def _with_control_points(
+    aux: Folder, points: Element, facts: Facts, stated: Stated
+) -> tuple[Facts, Stated]:
+    """They have a system of their own, or none."""
+    if stated.has_transform:
+        return _dropping(facts, _CONTROL_POINTS), stated
     rows = (
         (p.attrib["Pixel"], p.attrib["Line"], "0", p.attrib["X"], p.attrib["Y"], p.get("Z", "0"))
-        for p in points
+        for p in points.iterfind("GCP")
     )
-    return geotiff.control_points(_finite(text for row in rows for text in row))
+    try:
+        tags = geotiff.control_points(_finite(text for row in rows for text in row))
+    except _DAMAGE:
+        return _ignoring(facts, aux, "The position"), stated
+    stated, system = stated.placed(tags).in_system({}), points.get("Projection", "").strip()
+    return _in_system(aux, system, facts, stated) if system else (facts, stated)
 
 
 def _with_classes(aux: Folder, band: Element, facts: Facts) -> Facts:
@@ -189,4 +232,6 @@ def _with_classes(aux: Folder, band: Element, facts: Facts) -> Facts:
         return _ignoring(facts, aux, "The palette")
     if entries:
         extras[PALETTE] = np.clip(colours, 0, 255).astype(np.uint16) * 257
+    if any(each.get("c4", "255") != "255" for each in entries):
+        extras[TRANSPARENCY] = None
     return dataclasses.replace(facts, extras=extras)

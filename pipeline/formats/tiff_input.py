@@ -3,12 +3,11 @@
 import contextlib
 import dataclasses
 import json
-import math
 from typing import Any
 
 from pipeline import dtypes
 from pipeline.errors import InvalidValueError
-from pipeline.formats import geotiff, imagej, ome_xml, sidecars, tiff_reader
+from pipeline.formats import geotiff, imagej, masks, ome_xml, sidecars, tiff_reader
 from pipeline.formats.facts import PALETTE, Facts
 from pipeline.formats.geokeys import Tag
 from pipeline.formats.pictures import PROFILE
@@ -16,7 +15,6 @@ from pipeline.formats.source import Source
 from pipeline.formats.zarr_input import refuse_several
 from pipeline.holes import held
 from pipeline.storage import Folder, Reader
-from pipeline.storage.reader import Rearranged
 from pipeline.units import Length
 
 RECORD_TAG, PROFILE_TAG = 65112, 34675  # the first is in the range for private use
@@ -47,8 +45,8 @@ _JPEG, _INCH, _CENTIMETRE = (6, 7, 34892), 2, 3
 def open_tiff(file: Folder, member: str = "") -> Source:
     with tiff_reader.parsed(file) as (tiff, companions):
         every = list(enumerate(tiff.series))
-        masks = [number for number, series in every if series.keyframe.is_mask]
-        images = [number for number, _ in every if number not in masks]
+        of_masks = [number for number, series in every if series.keyframe.is_mask]
+        images = [number for number, _ in every if number not in of_masks]
         main = [n for n in images if not _is_aside(tiff.series[n])] or images
         if not images:
             raise ValueError("it holds no image")
@@ -69,19 +67,13 @@ def open_tiff(file: Folder, member: str = "") -> Source:
             (file / member, f"{file}/{member}") if member else (file, str(file))
         )
         plane = series.keyframe.shaped[2:4]
-        own = (n for n in masks if tiff.series[n].keyframe.shaped[2:4] == plane)
+        own = (n for n in of_masks if tiff.series[n].keyframe.shaped[2:4] == plane)
         mask: Reader | None = next(
             (tiff_reader.series_reader(file, tiff, n, [], 0) for n in own), None
         )
-    if mask is None and (beside := sidecars.beside(file, f"{file.name}.msk")):
-        mask = open_tiff(beside).reader
-    if mask:
-        if math.prod(mask.shape) != math.prod(plane):
-            raise ValueError("its mask is not one plane of its size, for all the bands")
+    if mask := mask or masks.beside(file):
         reader.companions += [place for place in mask.places() if place != file]
-        lengths = zip(series.axes, series.shape, strict=True)
-        mask = Rearranged(mask, tuple(n if a in "YX" else 1 for a, n in lengths))
-    return Source(reader, facts=facts, valid=mask)
+    return masks.source(reader, series.axes, facts, mask)
 
 
 def _record(page: Any) -> object:

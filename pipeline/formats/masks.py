@@ -1,0 +1,86 @@
+"""The holes that GDAL sees in a file, beyond the pixels that equal its nodata value."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.dtypes import Array
+from pipeline.formats import sidecars, tiff_reader
+from pipeline.formats.facts import Facts
+from pipeline.formats.geotiff import JOINT_NODATA
+from pipeline.formats.source import Source
+from pipeline.geometry import Box, shape_of
+from pipeline.holes import held
+from pipeline.storage import Folder, Reader
+from pipeline.storage.reader import Rearranged, Wrapped
+
+_SIX_DIGITS = 3e-6  # how far printing with %g can move a float's limit
+
+
+def beside(file: Folder) -> Reader | None:
+    if not (place := sidecars.beside(file, f"{file.name}.msk")):
+        return None
+    with tiff_reader.parsed(place) as (tiff, companions):
+        if not tiff.series:
+            raise ValueError(f"{place.name} holds no mask")
+        return tiff_reader.series_reader(place, tiff, 0, companions, 0)
+
+
+def source(reader: Reader, axes: str, facts: Facts, mask: Reader | None) -> Source:
+    """In `axes`, Y and X are a page's and S are its bands."""
+    extras = dict(facts.extras)
+    joint = extras.pop(JOINT_NODATA, None)
+    if mask:
+        plane = tuple(n if a in "YX" else 1 for a, n in zip(axes, reader.shape, strict=True))
+        if math.prod(mask.shape) != math.prod(plane):
+            raise ValueError("its mask is not one plane of its size, for all the bands")
+        mask = Rearranged(mask, plane)
+    elif joint:
+        mask = _Unlike(reader, axes.index("S"), joint)
+    if reader.dtype.kind == "f" and facts.nodata and facts.record is None:
+        limits = (float(np.finfo(dtype).max) for dtype in (np.float32, np.float64))
+        is_at_limit = any(abs(abs(facts.nodata) / each - 1) < _SIX_DIGITS for each in limits)
+        if is_at_limit and (nodata := held(facts.nodata, reader.dtype)):
+            reader = _Snapped(reader, nodata)
+    return Source(reader, facts=dataclasses.replace(facts, extras=extras), valid=mask)
+
+
+class _Unlike(Wrapped):
+    """0 where every band has its own one of `values`."""
+
+    def __init__(self, inner: Reader, axis: int, values: Sequence[float]) -> None:
+        super().__init__(inner)
+        self._axis, self._values = axis, [held(value, inner.dtype) for value in values]
+        self.shape, self.chunks = (
+            (*each[:axis], 1, *each[axis + 1 :]) for each in (inner.shape, inner.chunks)
+        )
+        self.dtype, self.makes_copies = np.dtype("uint8"), True
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        axis = self._axis
+        box = (*box[:axis], range(len(self._values)), *box[axis + 1 :])
+        pixels = np.empty(shape_of(box), self.inner.dtype)
+        decoded = self.inner.read(box, pixels)
+        out[...] = 0
+        for band, value in zip(np.split(pixels, len(box[axis]), axis), self._values, strict=True):
+            out |= band != value
+        return decoded
+
+
+class _Snapped(Wrapped):
+    """A float's limit is often printed with too few digits, in the file's tag or on the way to its
+    pixels. So all that it may have become is read as `nodata`.
+    """
+
+    def __init__(self, inner: Reader, nodata: float) -> None:
+        super().__init__(inner)
+        self._nodata, largest = nodata, float(np.finfo(inner.dtype).max)
+        ends = (min(abs(nodata) * (1 + side * _SIX_DIGITS), largest) for side in (-1, 1))
+        self._low, self._high = sorted(math.copysign(end, nodata) for end in ends)
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        decoded = self.inner.read(box, out, gaps)
+        np.copyto(out, self._nodata, where=(out >= self._low) & (out <= self._high))
+        return decoded
