@@ -1,5 +1,6 @@
 """The dashboard during real jobs, with the page at /pipeline in a real browser."""
 
+import gc
 import json
 import re
 import shutil
@@ -172,6 +173,18 @@ def test_a_performance_report_replaces_only_its_like(client, source, out, tmp_pa
     file.write_text("mine")
     with pytest.raises(FileExistsError, match="not a performance report"):
         source.save(out, overwrite=True, performance_report=file)
+
+
+@pytest.mark.parametrize("tile", [20, 40])
+def test_a_finished_job_keeps_nothing_on_the_workers(client, source, out, tile):
+    gc.disable()  # an idle notebook may not collect for hours
+    try:
+        source.white_tophat(3).gaussian(1).save(out, tile=tile, route="overlap")
+        source.median(3).compute(tile=tile, route="overlap")
+        source.iterate("uniform:size=3", n=6, depth=2).compute()
+        until(lambda: not client.cluster.scheduler.tasks, 10)
+    finally:
+        gc.enable()
 
 
 def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypatch):

@@ -68,8 +68,19 @@ class Front:
 
         `busy` has the number of tiles in work for each worker that can be used.
         """
-        index = self.todo[0]
-        output, tasks, slicers = self._graphs.of(index)
+        # Dask leaves a traceback in a cycle while it builds a graph. That keeps this frame until
+        # the garbage is collected, so no block may be among its variables.
+        return self._submit(self._graphs.of(self.todo[0]), crew, busy, label, read)
+
+    def _submit(
+        self,
+        graph: tuple[Any, Any, Any],
+        crew: Crew,
+        busy: dict[str, int],
+        label: str,
+        read: Callable[[Box], Callable[[], Array]],
+    ) -> tuple[str, Any, set[str]]:
+        index, (output, tasks, slicers) = self.todo[0], graph
         for needed in sorted(slicers, key=lambda other: (other != index, other)):
             if needed not in self._blocks:
                 name = self.owner or self._place(needed, busy)

@@ -88,7 +88,7 @@ class Sweep:
                 self._look_at_workers()
         finally:
             self._cancel(list(self._running))
-            self._fronts.clear()
+            self._keep_fronts([])
             self._crew.close(stop=not finished)
 
     def _start_some(self) -> bool:
@@ -100,10 +100,17 @@ class Sweep:
         if self._again:
             self._start_alone(self._again.popleft(), free[0])
             return True
-        self._fronts = [front for front in self._fronts if front.todo]
+        self._keep_fronts([front for front in self._fronts if front.todo])
         self._open_windows()
         started = [self._start_next(front) for front in self._fronts]
         return any(started) or self._take_over()
+
+    def _keep_fronts(self, kept: list[Front]) -> None:
+        """The others' blocks are freed now, whatever may still refer to those fronts."""
+        for front in self._fronts:
+            if front not in kept:
+                front.drop_blocks()
+        self._fronts = kept
 
     def _free(self) -> list[str]:
         """The workers that have room for a tile, the least busy first."""
