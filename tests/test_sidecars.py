@@ -94,6 +94,22 @@ def test_coordinate_systems(crs, halo, transform):
                 pl.open(name).gaussian("20m")
 
 
+@pytest.mark.parametrize("dialect", ["WKT1_GDAL", "WKT1_ESRI"])
+@pytest.mark.parametrize(
+    ("flat", "heights"), [(4326, 3855), (25832, 5941), (28992, 5709), (UNNAMED, 5703)]
+)
+def test_heights_are_kept_or_named_as_dropped(flat, heights, dialect):
+    from pyproj.crs import CRS, CompoundCRS
+
+    system = CompoundCRS("with heights", [CRS(flat), CRS(heights)])
+    tifffile.imwrite("in.tif", BANDS[0])
+    Path("in.tfw").write_text("10 0 0 -10 5 5")
+    Path("in.prj").write_text(system.to_wkt(dialect))
+    dropped = pl.open("in.tif").save("out.tif").dropped
+    is_kept = CRS(by_gdal("out.tif")[2]["crs"].to_wkt()).is_compound
+    assert dropped == (() if is_kept else ("the vertical part of the CRS",))
+
+
 @pytest.mark.parametrize("transform", [NORTH_UP, TURNED])
 @pytest.mark.parametrize(
     "names", ["a.tif a.tfw", "a.tiff a.tiffw", "A.TIF A.TFW", "A.TIF a.tfw", "a.png a.pgw"]

@@ -118,6 +118,11 @@ def describing(text: str) -> Keys | None:
     return None
 
 
+def hides_heights(keys: Keys) -> bool:
+    """GDAL reads only the flat part of a system that is cited, not given by codes."""
+    return _CITATION in keys and bool(getattr(_system_of(keys), "is_compound", False))
+
+
 def _are_alike(system: Any, other: Any) -> bool:
     """A GeoTIFF has its own order of axes."""
     from pyproj import CRS

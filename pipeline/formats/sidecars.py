@@ -121,6 +121,8 @@ def _transformed(facts: Facts, stated: Stated, *numbers: float) -> tuple[Facts, 
 def _in_system(sidecar: Folder, text: str, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
     if (keys := geokeys.describing(text)) is None:
         return _ignoring(facts, sidecar, "The CRS"), stated
+    if geokeys.hides_heights(keys):
+        facts = _dropping(facts, "the vertical part of the CRS")
     return facts, stated.in_system(keys)
 
 
