@@ -49,6 +49,7 @@ def test_edges(batch):
     assert_right(result, load("configs/test-card.zarr"), [{"correlate": given}], "yxc")
 
 
+@pytest.mark.slow
 def test_volumes(batch, cli):
     cli("demo", "--cluster", "none")
     batch("volumes")

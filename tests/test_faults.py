@@ -211,6 +211,7 @@ def are_gone(processes):
     ],
     ids=["Ctrl-C", "kill", "a scheduler ends the whole job"],
 )
+@pytest.mark.slow
 def test_a_signal_stops_everything_and_says_how_to_go_on(cli, tmp_path, send, number, words):
     text = "{version: 1, input: in.zarr, output: my out.zarr, steps: ['linear:offset=1']}"
     (tmp_path / "job.yaml").write_text(text)

@@ -54,6 +54,7 @@ def measured(source, suffix=".out.zarr", **options):
     [((32, 128, 128), "overlap"), ((32, 128, 128), "own-halo"), ((1, 768, 768), "auto")],
     ids=["overlap", "own-halo", "one chunk per plane"],
 )
+@pytest.mark.slow
 def test_the_peak_is_within_the_plan_and_not_far_below(device, chunks, route, tmp_path):
     source = volume(tmp_path / "in.zarr", (236, 768, 768), chunks)
     plan, peak, gpu_plan, gpu_peak = measured(source, device=device, route=route, memory="200MB")

@@ -88,6 +88,7 @@ def test_an_iteration_goes_on_from_its_checkpoint(s3, bucket):
     assert names(s3, bucket) == {"in.zarr", "out.zarr"}
 
 
+@pytest.mark.slow
 def test_a_killed_job_on_a_cluster_is_resumed(s3, bucket, tmp_path):
     source, out = store(tmp_path / "in.zarr", IMAGE, chunks=(2, 3)), f"{bucket}/out.zarr"
     command = [sys.executable, "-m", "pipeline", "run", source, out, "--tile=1", "--device=cpu"]
@@ -211,6 +212,7 @@ def test_so_are_those_of_a_url_that_was_taken_for_a_path(cli):
 
 
 @pytest.mark.parametrize("kind", [buckets.S3Bucket, buckets.Bucket])
+@pytest.mark.slow
 def test_a_plate_with_pyramids_does_not_open_until_it_is_resumed(
     cli, s3, bucket, kind, monkeypatch, tmp_path
 ):

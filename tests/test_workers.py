@@ -121,6 +121,7 @@ def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_pa
 
 
 @pytest.mark.parametrize("private", [False, True], ids=["a shared window", "windows of their own"])
+@pytest.mark.slow
 def test_a_worker_that_holds_blocks_leaves(client, source, private, tmp_path, monkeypatch):
     generate.choose_windows(monkeypatch, private)
     with worker(client) as process:
