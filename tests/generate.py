@@ -127,3 +127,8 @@ def stopped(image, output, share, **options):
 
     with pytest.raises(KeyboardInterrupt):
         image.save(output, progress=progress, **options)
+
+
+def seeds(count, quick):
+    """The later ones are marked slow: on a fresh clone each new chain has kernels to compile."""
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, count))]

@@ -76,7 +76,7 @@ def random_job(rng, folder):
     return values, source, axes, steps, {"shards": "none"} | layout()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", generate.seeds(60, quick=25))
 def test_every_way_gives_the_bits_of_the_whole_image(device, seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     values, source, axes, steps, layout = random_job(rng, tmp_path)
