@@ -146,6 +146,7 @@ def _system_of(keys: Keys) -> Any:
     return None
 
 
+@functools.lru_cache(maxsize=16)  # parsing is slow, and each plane of a stack asks again
 def _system(text: str) -> Any:
     """pyproj takes more notations, but some of them name files."""
     from pyproj import CRS
