@@ -23,6 +23,13 @@ class PipelineError(Exception):
         return redacted(super().__str__())
 
 
+class PipelineWarning(UserWarning):
+    """The work goes on, but the user should know something about it or its result."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
+
+
 class InvalidValueError(PipelineError, ValueError):
     """A parameter, option or file says something that cannot be done."""
 

@@ -4,6 +4,7 @@ import pty
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import generate
@@ -13,6 +14,8 @@ import zarr
 from generate import load, snapshot, store
 from PIL import Image
 from reference import assert_right, reference
+
+from pipeline.errors import PipelineWarning
 
 IMAGE = generate.image((20, 30), "uint8")
 COMMAND = [sys.executable, "-m", "pipeline"]
@@ -177,3 +180,15 @@ def test_the_demo_leaves_a_picture_with_less_noise_on_the_right(cli):
     before, after = picture[:, 20:510], picture[:, 542:1032]
     assert np.abs(np.diff(after)).mean() < np.abs(np.diff(before)).mean() / 4
     assert after.std() > 30
+
+
+def test_a_warning_is_one_line_without_credentials(cli, monkeypatch):
+    def warn():
+        warnings.warn(
+            "3 pixels of s3://me:hunter2@b/a\nwere clipped.", PipelineWarning, stacklevel=1
+        )
+        return {}
+
+    monkeypatch.setattr("pipeline.cli.reports.job_schema", warn)
+    status, _, errors = cli("schema")
+    assert (status, errors) == (0, "warning: 3 pixels of s3://b/a\\nwere clipped.\n")

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 from pipeline.cli.arguments import parse
 from pipeline.cli.signals import stopping_once
-from pipeline.cli.terminal import FAILED, describe, say_how_to_resume, show_traceback, status_of
+from pipeline.cli.terminal import (
+    FAILED,
+    describe,
+    one_line_warnings,
+    say_how_to_resume,
+    show_traceback,
+    status_of,
+)
 from pipeline.runtime.saving import RESUMABLE
 
 
@@ -14,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 if it is done, 1 if it failed while running, 2 if it was refused."""
     argv = sys.argv[1:] if argv is None else argv
     try:
-        with stopping_once():
+        with stopping_once(), one_line_warnings():
             arguments = parse(argv)
             status: int = arguments.command(arguments)
         return status

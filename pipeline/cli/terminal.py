@@ -1,12 +1,15 @@
 """Messages and exit statuses."""
 
+import contextlib
 import re
 import shlex
 import sys
 import traceback
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from pipeline.errors import SECRET, PipelineError, RunError, brief, redacted
+from pipeline.errors import SECRET, PipelineError, PipelineWarning, RunError, brief, redacted
 from pipeline.text import printable
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -27,6 +30,24 @@ def describe(error: BaseException) -> str:
 
 def say(name: str, text: object) -> None:
     print(f"{name:<10} {printable(redacted(str(text)))}", flush=True)
+
+
+@contextlib.contextmanager
+def one_line_warnings() -> Iterator[None]:
+    """Print each `PipelineWarning` as one line, without Python's file name and source line."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, PipelineWarning):
+            print(f"warning: {printable(str(message))}", file=sys.stderr, flush=True)
+        else:
+            show_others(message, category, *where, **more)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = show_others
 
 
 def show_traceback(error: BaseException) -> None:
