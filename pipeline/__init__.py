@@ -2,7 +2,7 @@
 
 from pipeline._version import __version__
 from pipeline.api import apply, cluster, open
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, PipelineWarning
 from pipeline.image import Image
 from pipeline.job_files import read_job
 from pipeline.plan import Plan
@@ -12,6 +12,7 @@ from pipeline.views.preview import Preview
 __all__ = [
     "Image",
     "PipelineError",
+    "PipelineWarning",
     "Plan",
     "Preview",
     "Report",

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipeline import values
-from pipeline.backends import filter_block
+from pipeline.backends import Counts, filter_block
 from pipeline.dtypes import is_cupy
 from pipeline.errors import DeviceMemoryError, InvalidTypeError
 from pipeline.filtering import Filtering, How
@@ -72,7 +72,7 @@ def apply(
 
     NumPy and CuPy arrays are filtered at once. A CuPy array stays on its GPU and uses the current
     stream. A Dask array stays lazy. An xarray DataArray keeps its coordinates, and a masked
-    array its mask.
+    array its mask. It gives a `PipelineWarning` if any value is clipped or moved off `nodata`.
 
     >>> import numpy as np, pipeline as pl
     >>> pl.apply(np.array([0, 1, 1, 0, 0], "uint8"), ["uniform:size=3"])
@@ -87,7 +87,9 @@ def apply(
     if is_dask(image.origin.pixels):
         result: Any = image.lazy(current_client(), dtype, How(device))
     else:
-        result = image.masked(_at_once(image, device, dtype))
+        result, counts = _at_once(image, device, dtype)
+        counts.warn(image.stages(dtype)[-1], stacklevel=2)
+        result = image.masked(result)
     if is_xarray(array):
         result = cast(Any, array).copy(data=result)
         result.attrs = true_attributes(result.attrs, image.outdates)
@@ -100,7 +102,7 @@ def apply(
     return cast(A, result)
 
 
-def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) -> Any:
+def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) -> tuple[Any, Counts]:
     source = image.input(dtype, None, How(device))
     stages = image.stages(dtype)
     choice = image.device(device)
@@ -110,8 +112,8 @@ def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) ->
         pixels = source.pixels
         try:
             for stage in stages:
-                pixels, _ = filter_block(stage, pixels, backend)
-            return pixels
+                pixels, counts = filter_block(stage, pixels, backend, count=stage is stages[-1])
+            return pixels, counts
         except DeviceMemoryError:
             if source.on_gpu:
                 raise

@@ -33,6 +33,16 @@ def working_float(dtype: DType) -> DType:
     return np.promote_types(dtype, FLOAT32)
 
 
+def is_wide(dtype: DType) -> bool:
+    """Whether it is a 64-bit integer, whose values beyond 2**53 no float holds exactly."""
+    return dtype.kind != "f" and dtype.itemsize == 8
+
+
+def can_overflow(source: DType, result: DType) -> bool:
+    """Whether a value of the float `source` can lie beyond the range of `result`."""
+    return result.kind != "f" or result.itemsize < source.itemsize
+
+
 def is_cupy(array: object) -> bool:
     """Whether `array` lives on a GPU. Does not import CuPy."""
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))

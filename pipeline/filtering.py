@@ -12,14 +12,24 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pipeline import dtypes, values
+from pipeline.backends import Counts
 from pipeline.errors import InvalidValueError
-from pipeline.filters import Carried, Iterate, Step, check_count, lower
+from pipeline.filters import (
+    Content,
+    GaussianStep,
+    Iterate,
+    Lowered,
+    Step,
+    check_count,
+    derivative_unit,
+    lowered,
+)
 from pipeline.formats import Product, Result, Source, Wishes, is_dask, product_for
 from pipeline.formats.cropping import Crop
 from pipeline.formats.scaling import Outdated, outdated, rescaled
 from pipeline.geometry import Box, Shape, whole
-from pipeline.holes import held
-from pipeline.ops import Op, Threshold, nested
+from pipeline.holes import Nodata, held
+from pipeline.ops import Op
 from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
 from pipeline.plan.iteration import iterated_plan
 from pipeline.progress import OnProgress
@@ -51,8 +61,8 @@ class Handover(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def carried(self) -> Carried | None:
-        """None if the values are those of an input."""
+    def carried(self) -> Content | None:
+        """What the values that it hands on are. None if they can be read as an input's."""
 
     @abc.abstractmethod
     def pixels(self, box: Box, client: Any, how: How) -> Any:
@@ -91,7 +101,7 @@ class Filtering:
         return self.stages()[-1].dtype
 
     @property
-    def carried(self) -> Carried | None:
+    def carried(self) -> Content | None:
         return self.handover.carried if self.handover else None
 
     @property
@@ -151,22 +161,33 @@ class Filtering:
             )
 
     def stages(self, dtype: DTypeLike | None = None) -> tuple[Stage, ...]:
+        return self._lowered(dtype).stages
+
+    def _lowered(self, dtype: DTypeLike | None = None) -> Lowered:
         override = None if dtype is None else dtypes.supported(dtype)
-        source, nodata = self.reading.source, self.reading.nodata
-        nodata = nodata and nodata._replace(alpha=self.reading.alpha)
-        return lower(
-            self.steps, self.axes, self.shape, source.dtype, override, nodata, self.carried
+        source, content = self.reading.source, self.carried or self.reading.content
+        return lowered(
+            self.steps, self.axes, self.shape, source.dtype, override, self.holes, content
         )
+
+    @property
+    def content(self) -> Content:
+        """What the result's values are."""
+        return self._lowered().content
+
+    @property
+    def holes(self) -> Nodata | None:
+        """Holes that earlier steps carry over stay holes, even if a slice has dropped alpha."""
+        has_earlier = self.handover and self.carried and self.handover.earlier.holes
+        return self.reading.holes or (Nodata(None) if has_earlier else None)
 
     def chain(self, dtype: DTypeLike | None = None) -> Chain:
         return Chain(self.stages(dtype), self.shape, self._outline(dtype).dtype)
 
-    def unrounded(self) -> tuple[Chain, Carried]:
+    def unrounded(self) -> tuple[Chain, Content]:
         """The chain that gives its values as they would pass to a further step."""
         chain = self.chain()
-        was_binary = bool(self.carried and self.carried.is_binary)
-        is_binary = was_binary or any(isinstance(op, Threshold) for op in nested(chain.ops))
-        return chain.unrounded(), Carried(self.origin.dtype, chain.dtype, is_binary)
+        return chain.unrounded(), self.content.carried(chain.dtype)
 
     def input(self, dtype: DTypeLike | None, client: Any, how: How) -> Source:
         """As the stages take it."""
@@ -181,7 +202,7 @@ class Filtering:
 
     def _outline(self, dtype: DTypeLike | None) -> Source:
         """The input, or after a handover what stands for it."""
-        needs_nan = self.is_masked and not self.carried and self.stages(dtype)[0].holes
+        needs_nan = self.is_masked and not self.carried and self.stages(dtype)[-1].holes
         return self.reading.with_nan if needs_nan else self.reading.source
 
     def device(self, device: object) -> DeviceChoice:
@@ -210,15 +231,29 @@ class Filtering:
 
     def product(self, kind: Kind, dtype: DTypeLike | None, wishes: Wishes) -> Product:
         reading, last, nodata = self.reading, self.stages(dtype)[-1], self.nodata(dtype)
-        if reading.nodata is None and reading.said.nodata is None:  # declared, but not in use
+        if (
+            nodata is None and not reading.nodata and reading.said.nodata is None
+        ):  # declared, but not in use
             stated = reading.source.facts.nodata
             nodata = None if stated is None else held(stated, last.dtype)
         source = rescaled(reading.source, self.outdates)
         if self.carried:  # a format keeps some things only for as long as the dtype stays
             stand_in = np.broadcast_to(np.zeros((), self.origin.dtype), self.shape)
             source = dataclasses.replace(source, pixels=stand_in)
-        facts = last.dtype, nodata, self.is_masked, reading.is_categorical
-        return product_for(kind, Result(source, self.axes, reading.spacing, *facts), wishes)
+        content = self.content
+        result = Result(
+            source,
+            self.axes,
+            reading.spacing,
+            last.dtype,
+            nodata,
+            # The input's mask would miss the holes that a derivative adds. `nodata` marks them all.
+            is_masked=self.is_masked and not content.has_new_holes,
+            is_categorical=reading.is_categorical,
+            masks=content.of_kind("mask"),
+            transparent_by=reading.holes.alpha if reading.holes else None,
+        )
+        return product_for(kind, result, wishes)
 
     def plan(
         self,
@@ -268,7 +303,7 @@ class Filtering:
         return planner(problem, tile=tile, blocks=None if layout else source.blocks, one_graph=lazy)
 
     def _remarks(self, chain: Chain, product: Product | None) -> Iterator[str]:
-        nodata, holes = self.reading.nodata, chain.stages[-1].holes
+        nodata, holes = self.holes, chain.stages[-1].holes
         if self.carried:
             yield f"The tiles, halo and memory are those of what follows {self.handover}."
             if any(isinstance(step, Iterate) for link in self.links()[:-1] for step in link.steps):
@@ -277,8 +312,15 @@ class Filtering:
             stated = [] if nodata.value is None else [f"{nodata.value:g}"]
             is_new = holes.mark is not None and repr(holes.mark) != repr(nodata.value)
             marked = f" In the result they are {holes.mark:g}." if is_new else ""
-            kinds = " or ".join(["masked"] * nodata.masked + stated)
-            yield f"Pixels that are {kinds} are holes.{marked}"
+            kinds = ["masked"] * nodata.masked + ["transparent"] * bool(nodata.alpha) + stated
+            yield f"Pixels that are {' or '.join(kinds or ['transparent'])} are holes.{marked}"
+            if self.content.has_new_holes:
+                yield "A derivative is a hole wherever its window holds one."
+        for link in self.links():
+            steps = (s for step in link.steps for s in getattr(step, "inner", [step]))
+            if any(isinstance(step, GaussianStep) and step.pixel_size for step in steps):
+                yield f"Derivatives are per {derivative_unit(link.reading.spacing).symbol}."
+                break
         if self.reading.alpha and chain.dtype != self.origin.dtype:
             yield f"Alpha keeps the values that it has as {self.origin.dtype}; none is rescaled."
         if product and product.dropped:
@@ -295,8 +337,8 @@ class Filtering:
         valid = self.reading.source.valid
         if self.origin.reader:
             valid = self._valid.lazy(client, None, How("cpu"))
-        holes = da.broadcast_to(da.asarray(valid) == 0, result.shape)
-        return da.ma.masked_array(result, holes.rechunk(result.chunks))
+        holes = da.broadcast_to(da.asarray(valid) == 0, result.shape).rechunk(result.chunks)
+        return da.ma.masked_array(result, self._with_new_holes(holes, result))
 
     def compute(
         self,
@@ -306,20 +348,26 @@ class Filtering:
         out: NDArray[Any] | None = None,
         on_progress: OnProgress | None = None,
         title: str | None = None,
-    ) -> NDArray[Any]:
+    ) -> tuple[NDArray[Any], Counts]:
         """With a `title`, the dashboard shows it as a job."""
         source = self.input(dtype, client, how)
         plan = self.plan(client, dtype, how, source=source)
-        return self.masked(computing.compute(source, plan, client, out, on_progress, title), client)
+        result, counts = computing.compute(source, plan, client, out, on_progress, title)
+        return self.masked(result, client), counts
 
     def masked(self, result: NDArray[Any], client: Any = None) -> NDArray[Any]:
         if not self.is_masked:
             return result
         valid = self.reading.source.valid
-        valid = self._valid.compute(client, None, How("cpu")) if self.origin.reader else valid
-        return np.ma.MaskedArray(
-            result, np.broadcast_to(np.asarray(valid) == 0, result.shape).copy()
-        )
+        valid = self._valid.compute(client, None, How("cpu"))[0] if self.origin.reader else valid
+        holes = np.broadcast_to(np.asarray(valid) == 0, result.shape).copy()
+        return np.ma.MaskedArray(result, self._with_new_holes(holes, result))
+
+    def _with_new_holes(self, holes: Any, result: Any) -> Any:
+        """The input's mask, and the pixels that a derivative has marked as holes."""
+        if not self.content.has_new_holes:
+            return holes
+        return holes | (result != result) | (result == self.nodata(result.dtype))
 
     @property
     def _valid(self) -> "Filtering":

@@ -15,19 +15,19 @@ NONE = "none"  # as a nodata option: whatever the file says, there are no holes
 
 
 class Holes(NamedTuple):
-    """Of one stage. A NaN is a hole too."""
+    """How one stage recognises holes and marks them. A NaN is always a hole too."""
 
-    given: float
-    mark: float | None  # with none, a hole becomes 0, and so may a valid pixel
-    alpha: int | None = None  # a channel that has none, unless a step names it
+    given: float  # the value of a hole in the stage's input
+    mark: float | None  # and in its result; with None a hole becomes 0, as a valid pixel may be
+    alpha: int | None = None  # a channel that has no holes, unless a step names it
 
 
 class Nodata(NamedTuple):
-    """Of an image. If it is `masked`, its pixels come in the working float, with NaN for those."""
+    """Which pixels of an image are holes."""
 
     value: float | None
-    masked: bool = False
-    alpha: int | None = None
+    masked: bool = False  # if so, pixels are read as the working float, with NaN under the mask
+    alpha: int | None = None  # the channel that is 0 where the others have holes
 
     def holes(self, result: DType, *, binary: bool) -> Holes:
         """`binary` says that results are 0 and 1, neither of which can make way for a mark."""
@@ -36,10 +36,15 @@ class Nodata(NamedTuple):
             if result.kind == "f":
                 mark = math.nan
             elif self.value is not None:
-                limits = np.iinfo(result)
-                mark = limits.min or limits.max
+                mark = spare_value(result)
         given = math.nan if self.value is None else self.value
         return Holes(given, mark, None if self.masked else self.alpha)
+
+
+def spare_value(dtype: DType) -> int:
+    """The value of an integer dtype that data is least likely to need."""
+    limits = np.iinfo(dtype)
+    return int(limits.min or limits.max)
 
 
 def read_nodata(value: Any, name: str) -> float | str:

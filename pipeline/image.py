@@ -114,7 +114,7 @@ class Image(StepMethods):
         edge. If the function looks no further than that, it is as if it got the whole image.
         If the image has holes, they are NaN in the block, and stay holes whatever it returns.
 
-        dtype: the chain's dtype from here on.
+        dtype: the chain's dtype from here on; by default the working float.
         channels: those that take the function's result. It sees the others too.
         check: try it now on a sample, whole and in tiles, and refuse a halo that leaves seams.
             True does so on the device "auto"; you can name another.
@@ -241,6 +241,8 @@ class Image(StepMethods):
     ) -> NDArray[Any]:
         """The result as a NumPy array; a masked one if the input has a mask.
 
+        It gives a `PipelineWarning` if any value is clipped or moved off the nodata value.
+
         out: an array of the result's shape and dtype to put it in. A GPU copies straight from a
             pinned input and into a pinned `out`.
         """
@@ -253,7 +255,9 @@ class Image(StepMethods):
             title = (
                 f"{image.origin.reader.name if image.origin.reader else 'an array'}, into memory"
             )
-            return image.compute(current_client(), dtype, how, out, update, title)
+            pixels, counts = image.compute(current_client(), dtype, how, out, update, title)
+        counts.warn(image.stages(dtype)[-1], stacklevel=2)
+        return pixels
 
     def save(
         self,

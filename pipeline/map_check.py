@@ -26,7 +26,7 @@ def check_halo(image: Filtering, step: Map, client: Any, device: object) -> None
     image, axes = image.first_image(), image.axes
     box = _sample_box(image.shape, axes, step.spread("halo", axes, 0))
     part, work = cropped(image, Crop(box, tuple(range(len(box))))), image.stages()[-1].work
-    sample = part.compute(client, work, How(device))
+    sample = part.compute(client, work, How(device))[0]
     sample = as_floats(sample, part.nodata(work)).astype(work)
     for pixels in _trials(sample):
         trial = Filtering(Reading(Source(pixels), axes)).then([image.reading.fitted(step)])
@@ -53,7 +53,7 @@ def _trials(sample: Array) -> tuple[Array, Array]:
 
 def _compare(trial: Filtering, client: Any, device: object) -> None:
     def compute(tile: Shape) -> Array:
-        return trial.compute(client, "float64", How(device, tile))
+        return trial.compute(client, "float64", How(device, tile))[0]
 
     shape, axes = trial.shape, trial.axes
     whole = compute(tile=shape)

@@ -9,11 +9,11 @@ from pipeline import holes, values
 from pipeline.axes import CHANNEL, resolve
 from pipeline.errors import InvalidValueError
 from pipeline.filters import (
+    Content,
     Iterate,
     Spacing,
     Step,
     calibration,
-    check_keeps_labels,
     in_pixels,
     on_channels,
 )
@@ -23,7 +23,7 @@ from pipeline.holes import Nodata
 
 
 class Said(NamedTuple):
-    """By the user."""
+    """Overrides passed to `pl.open`."""
 
     axes: Any = None
     spacing: Any = None
@@ -40,6 +40,7 @@ class Reading:
     is_categorical: bool = False
     notes: tuple[str, ...] = ()
     said: Said = dataclasses.field(default_factory=Said)
+    masks: tuple[int, ...] = ()  # the channels that an earlier job's `threshold` made
 
     @classmethod
     def of(cls, source: Source, said: Said) -> "Reading":
@@ -53,7 +54,8 @@ class Reading:
         if said.categorical is not None:
             is_categorical = values.flag(said.categorical, "categorical")
         assumed = tuple(n for n in facts.notes if said.axes is None or "set axes" not in n)
-        return cls(source, axes, sizes, nodata, is_categorical, notes + assumed + more, said)
+        reading = cls(source, axes, sizes, nodata, is_categorical, notes + assumed + more, said)
+        return dataclasses.replace(reading, masks=_masks(facts.record, reading.channels))
 
     @property
     def channels(self) -> int:
@@ -64,8 +66,20 @@ class Reading:
         alpha = self.source.facts.alpha
         return alpha if alpha and alpha < self.channels else None
 
+    @property
+    def holes(self) -> Nodata | None:
+        """`nodata`, together with the holes that an alpha of 0 makes."""
+        if self.alpha is None or (self.nodata is None and self.said.nodata is not None):
+            return self.nodata
+        return (self.nodata or Nodata(None))._replace(alpha=self.alpha)
+
+    @cached_property
+    def content(self) -> Content:
+        dtype, labels = self.source.dtype, self.is_categorical
+        return Content.of(dtype, self.channels, labels=labels, masks=self.masks)
+
     def fitted(self, step: Step) -> Step:
-        """In pixels, and with its channels by index."""
+        """The step with its lengths in pixels and its channels as indices."""
         shape, facts = self.source.shape, self.source.facts
         if isinstance(step, Iterate):  # its channels are the default of its steps'
             inner = (
@@ -74,8 +88,6 @@ class Reading:
             return dataclasses.replace(step, channels=None).with_inner([*map(self.fitted, inner)])
         step = in_pixels(step, self.axes, shape, self.spacing)
         count = self.channels
-        if self.is_categorical:
-            check_keeps_labels(step, self.axes)
         if CHANNEL not in self.axes and _is_only_channel(step, facts.channels):
             return dataclasses.replace(step, channels=None)
         return on_channels(step, count, facts.channel_names(count), self.alpha)
@@ -87,6 +99,16 @@ class Reading:
 
 def _is_only_channel(step: Step, names: tuple[str, ...]) -> bool:
     return len(names) == 1 and step.channels == names
+
+
+def _masks(record: Any, count: int) -> tuple[int, ...]:
+    """The mask channels of one of our outputs. A record of format 1 only lists its steps."""
+    match record:
+        case {"image": {"masks": [*flags]}} if len(flags) == count:
+            return tuple(index for index, is_mask in enumerate(flags) if is_mask)
+        case {"version": 1, "steps": [*_, {"threshold": {**given}}]} if "channels" not in given:
+            return tuple(range(count))
+    return ()
 
 
 def _nodata(source: Source, given: Any) -> tuple[Nodata | None, tuple[str, ...]]:

@@ -10,9 +10,10 @@ import numpy as np
 
 from pipeline import ops
 from pipeline.axes import CHANNEL, space_of
+from pipeline.dtypes import is_wide
 from pipeline.errors import InvalidIndexError, InvalidTypeError
 from pipeline.filtering import Filtering, Handover, How
-from pipeline.filters import AxesStep, Carried, Iterate, Step
+from pipeline.filters import AxesStep, Content, Iterate, Step
 from pipeline.formats import Source, cropping
 from pipeline.formats.cropping import Crop
 from pipeline.geometry import Box, Shape, slices, with_edges_outside, within
@@ -64,8 +65,14 @@ def cropped(filtering: Filtering, crop: Crop) -> Filtering:
         source = dataclasses.replace(source, pixels=stand_in)
     axes = "".join(crop.of_axes(reading.axes))
     spacing = {letter: size for letter, size in reading.spacing.items() if letter in axes}
-    reading = dataclasses.replace(reading, source=source, axes=axes, spacing=spacing)
+    channels = _channels(reading.axes, crop)
+    masks = tuple(channels.index(c) for c in reading.masks if c in channels)
+    reading = dataclasses.replace(reading, source=source, axes=axes, spacing=spacing, masks=masks)
     return Filtering(reading, handover=handover)
+
+
+def _channels(axes: str, crop: Crop) -> range:
+    return crop.box[axes.index(CHANNEL)] if CHANNEL in axes else range(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,20 +115,20 @@ class Cropping(Handover):
         return cropped(earlier, self.crop)
 
     @cached_property
-    def _passing(self) -> tuple[Chain, Carried | None]:
+    def _passing(self) -> tuple[Chain, Content | None]:
         earlier, chain = self.earlier, self.earlier.chain()
-        is_exact = all(isinstance(op, ops.Rank | ops.Combine | ops.AroundHoles) for op in chain.ops)
-        is_wide = chain.source.kind != "f" and chain.source.itemsize == 8  # no float holds those
-        if not earlier.has_steps or (is_exact and is_wide and not earlier.carried):
+        stays_wide = is_wide(chain.source) and ops.keeps_integers(chain.ops, chain.source)
+        if not earlier.has_steps or (stays_wide and not earlier.carried):
             return chain, None
-        return earlier.unrounded()
+        chain, content = earlier.unrounded()
+        return chain, content.part(_channels(earlier.axes, self.crop))
 
     @property
     def chain(self) -> Chain:
         return self._passing[0]
 
     @property
-    def carried(self) -> Carried | None:
+    def carried(self) -> Content | None:
         return self._passing[1]
 
     def pixels(self, box: Box, client: Any, how: How) -> Any:

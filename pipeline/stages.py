@@ -25,6 +25,9 @@ class Stage:
     dtype: DType
     channel_axis: int | None
     holes: Holes | None = None
+    # With either of these, the stage fails if values would change; see backends/losses.py.
+    has_labels: bool = False
+    keeps_wide: bool = False  # its input has 64-bit integers that must come through exactly
 
     def halo(self, axis: int) -> int:
         return sum(op.reach.get(axis, 0) for op in self.ops)

@@ -1,5 +1,7 @@
 """The right answers: SciPy in float64 on the whole image. Shares no code with the package."""
 
+import math
+
 import numpy as np
 from scipy import ndimage
 
@@ -26,8 +28,40 @@ def _each(value, along):
     return list(value) if isinstance(value, list | tuple) else [value] * len(along)
 
 
-def gaussian(image, along, sigma, order=0, truncate=4.0, **edge):
-    return ndimage.gaussian_filter(image, sigma, order, truncate=truncate, axes=along, **edge)
+def _corrected(sigma, order, truncate):
+    """A Gaussian times the polynomial that gives it the moments of an exact derivative."""
+    radius = max(int(truncate * sigma + 0.5), math.ceil(order / 2))
+    k, powers = np.arange(-radius, radius + 1.0), np.arange(order % 2, order + 1, 2)
+    terms = k ** powers[:, None]
+    bell = np.exp(-0.5 * (k / sigma) ** 2) if 2 * radius > order + 1 else np.ones(len(k))
+    moments = math.factorial(order) * (powers == order)
+    return np.linalg.solve((terms * bell) @ terms.T, moments) @ terms * bell
+
+
+def gaussian(image, along, sigma, order=0, truncate=4.0, corrected=False, **edge):
+    for axis, s, n in zip(along, _each(sigma, along), _each(order, along), strict=True):
+        if s and n and (corrected or s < 0.8):
+            image = ndimage.correlate1d(image, _corrected(s, n, truncate), axis, **edge)
+        elif s:
+            image = ndimage.gaussian_filter1d(image, s, axis, n, truncate=truncate, **edge)
+    return image
+
+
+def _each_derivative(image, along, order, **given):
+    orders = (order * np.eye(len(along), dtype=int)).tolist()
+    return [gaussian(image, along, order=each, **given) for each in orders]
+
+
+def gaussian_laplace(image, along, sigma, **given):
+    if np.min(sigma) >= 0.8:
+        return _by_space(ndimage.gaussian_laplace)(image, along, sigma=sigma, **given)
+    return sum(_each_derivative(image, along, 2, sigma=sigma, corrected=True, **given))
+
+
+def gaussian_gradient_magnitude(image, along, sigma, **given):
+    if np.min(sigma) >= 0.8:
+        return _by_space(ndimage.gaussian_gradient_magnitude)(image, along, sigma=sigma, **given)
+    return np.sqrt(sum(d**2 for d in _each_derivative(image, along, 1, sigma=sigma, **given)))
 
 
 def uniform(image, along, size, **edge):
@@ -152,8 +186,8 @@ STEPS = {
     "convolve": _mask(ndimage.convolve),
     "sobel": sobel,
     "laplace": _by_space(ndimage.laplace),
-    "gaussian_laplace": _by_space(ndimage.gaussian_laplace),
-    "gaussian_gradient_magnitude": _by_space(ndimage.gaussian_gradient_magnitude),
+    "gaussian_laplace": gaussian_laplace,
+    "gaussian_gradient_magnitude": gaussian_gradient_magnitude,
     "difference_of_gaussians": lambda image, along, low_sigma, high_sigma, **edge: (
         gaussian(image, along, low_sigma, **edge) - gaussian(image, along, high_sigma, **edge)
     ),
@@ -169,8 +203,18 @@ STEPS = {
 }
 
 
+def _is_derivative(name, given):
+    if name == "gaussian":
+        return np.any(np.multiply(given.get("order", 0), given["sigma"]))
+    if "weights" in given:
+        return abs(np.sum(given["weights"])) < 0.01 * np.abs(given["weights"]).sum()
+    return name in ("sobel", "laplace", "gaussian_laplace", "gaussian_gradient_magnitude")
+
+
 def _with_holes(name, x, valid, along, **given):
-    """One step, written out from the rules for holes."""
+    """One step, written out from the rules for holes. A derivative's new holes are NaN."""
+    if _is_derivative(name, given):
+        return STEPS[name](np.where(valid, x, np.nan), along, **given)
     edge = {key: given.pop(key) for key in ("mode", "cval") if key in given}
 
     def step(name, x=x, **given):
@@ -193,7 +237,9 @@ def _with_holes(name, x, valid, along, **given):
         ordered = np.sort(gathered(_footprint(x, along, **given), name == "dilation"))
         count = (~np.isnan(ordered)).sum(axis=-1, keepdims=True)
         rank = np.minimum((count * (q + 100 * (q < 0)) / 100).astype(int), count - 1)
-        return np.where(count[..., 0], np.take_along_axis(ordered, rank, -1)[..., 0], x)
+        is_even = (count % 2 == 0) & (count < ordered.shape[-1]) & (q in (50, -50))
+        pair = np.take_along_axis(ordered, np.concatenate([rank - is_even, rank], -1), -1)
+        return np.where(count[..., 0], pair.mean(axis=-1), x)
     if name in ("opening", "closing"):
         first, second = ("minimum", "dilation")[:: 1 if name == "opening" else -1]
         return step(second, step(first, **given), **given)
@@ -208,21 +254,13 @@ def _with_holes(name, x, valid, along, **given):
         return step("gaussian", sigma=given["low_sigma"]) - step(
             "gaussian", sigma=given["high_sigma"]
         )
-    if name == "sobel" and "axis" not in given:
-        return np.sqrt(sum(step(name, axis=axis) ** 2 for axis in along))
-    if name == "gaussian_gradient_magnitude":
-        orders = np.eye(len(along), dtype=int).tolist()
-        return np.sqrt(sum(weighted("gaussian", True, order=o, **given) ** 2 for o in orders))
     if name == "std":
         return np.sqrt(np.ma.masked_invalid(gathered(_footprint(x, along, **given))).var(-1).data)
     if name == "bilateral":
         return bilateral(np.where(valid, x, np.nan), along, **given, **edge, add=np.nansum)
     if name in ("linear", "clip", "threshold"):
         return STEPS[name](x, along, **given)
-    signed = name in ("sobel", "laplace", "gaussian_laplace") or np.min(given.get("weights", 0)) < 0
-    if name == "gaussian":
-        signed = np.any(np.multiply(given.get("order", 0), given["sigma"]))
-    return weighted(name, signed, **given)
+    return weighted(name, np.min(given.get("weights", 0)) < 0, **given)
 
 
 def _largest(values):
@@ -242,10 +280,12 @@ def _gain(name, given):
 
 
 def reference(image, steps, axes, valid=None):
-    """The float64 result of `{name: {parameter: value}}` steps, and the error that is allowed.
+    """The float64 result of `{name: {parameter: value}}` steps, and the error that is allowed."""
+    return _reference(image, steps, axes, valid)[:2]
 
-    Where it is not `valid`, the result is 0.
-    """
+
+def _reference(image, steps, axes, valid):
+    """Also gives which pixels of the result are valid. The others are 0."""
     values, allowed = image.astype(np.float64), 0.0
     values = values if valid is None else np.where(valid, values, 0)
     for step in steps:
@@ -265,8 +305,11 @@ def reference(image, steps, axes, valid=None):
         allowed *= max(_gain(name, given), channels is not None)
         if name not in RANK_STEPS or "tophat" in name:
             allowed += TOLERANCE * max(_largest(values), _largest(result))
+        if valid is not None and _is_derivative(name, given):
+            valid = valid & ~np.isnan(result)
+            result = np.where(valid, result, 0)
         values = result
-    return values, allowed
+    return values, allowed, valid
 
 
 def assert_right(result, image, steps, axes, valid=None, mark=None):
@@ -274,7 +317,7 @@ def assert_right(result, image, steps, axes, valid=None, mark=None):
 
     Where the image is not `valid` it holds `mark`, if there is one, and nowhere else.
     """
-    exact, allowed = reference(image, steps, axes, valid)
+    exact, allowed, valid = _reference(image, steps, axes, valid)
     assert result.shape == exact.shape
     if mark is not None:
         np.testing.assert_array_equal(np.isnan(result) if mark != mark else result == mark, ~valid)

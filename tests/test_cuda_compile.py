@@ -118,9 +118,10 @@ def test_the_kernels_for_holes_compile(types):
     (stage,) = lower(steps, "yx", (9, 9), dtype, None, Nodata(0))
     median, bilateral = (Pass(op.ops[0], (9, 9), whole((9, 9))) for op in stage.ops)
     skipping, real = dataclasses.replace(bilateral.op, skips_nan=True), Types(*[dtype] * 5)
-    windows = [
-        general.rank_among_valid(median.op, dims_of(median), real).kernel,
-        general.bilateral(skipping, dims_of(bilateral), real).kernel,
-    ]
-    for kernel in hole_kernels(*types) + windows * (types[0] == "float32"):
+    source, result = {"float16": ("u2", "f4"), "int64": ("i8", "i8")}.get(types[0], ("f4", "f4"))
+    own = real._replace(source=np.dtype(source), result=np.dtype(result))
+    windows = [general.rank_among_valid(median.op, dims_of(median), own).kernel]
+    if types[0] == "float32":
+        windows.append(general.bilateral(skipping, dims_of(bilateral), real).kernel)
+    for kernel in hole_kernels(*types) + windows:
         assert kernel.name in compile_for(kernel, "sm_90")

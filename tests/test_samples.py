@@ -131,3 +131,14 @@ def test_every_zarr_array_is_filtered_or_refused_in_one_line(samples, tmp_path):
             assert_right(result, values, [{"uniform": {"size": 2}}], image.axes)
             done += 1
     assert done > 170
+
+
+def test_a_confocal_volume_loses_no_channel_object_or_label(samples, device):
+    source = samples / "idr-6001240/6001240_labels_v0.5.zarr"
+    image, pixels = pl.open(source), pl.open(source).compute(device="cpu")
+    mask = image.threshold(300, channels="Dapi").compute(device=device)
+    np.testing.assert_array_equal(mask, [pixels[0], pixels[1] > 300])
+    with pytest.raises(ValueError, match=r"single pixel.*um along x"):
+        image.white_tophat(size="2um", along="yx")
+    with pytest.raises(ValueError, match="labels"):
+        pl.open(source / "labels/0").linear(0.5)

@@ -52,3 +52,17 @@ def test_a_level_of_a_pyramid_and_its_output_know_their_spacing(tmp_path):
 def test_what_cannot_be_turned_into_pixels_is_refused(spacing, sigma, says):
     with pytest.raises(ValueError, match=says):
         pl.open(IMAGE, spacing=spacing).gaussian(sigma)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "white_tophat:size=2um,along=yx",
+        "median:size={z: 1, y: 2um, x: 2um}",
+        "uniform:size=0um",
+        "subtract_background:sigma=2nm",
+    ],
+)
+def test_a_window_of_a_single_pixel_is_refused_with_the_pixels_size(step):
+    with pytest.raises(ValueError, match=r"single pixel.* 1\.3um along x"):
+        pl.open(IMAGE, spacing="0.5,1.3,1.3um").apply(step)

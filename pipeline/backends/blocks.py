@@ -1,14 +1,14 @@
 """What the back ends have in common: cropping, channels, and the trip to the device and back."""
 
 import itertools
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from pipeline.backends import sweeps
+from pipeline.backends import losses, sweeps
 from pipeline.backends.evaluate import Backend, Evaluator
 from pipeline.backends.holes import HoleBackend, HoleEvaluator
+from pipeline.backends.losses import Counts
 from pipeline.backends.sweeps import SweepBackend
 from pipeline.dtypes import Array, is_cupy, namespace
 from pipeline.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
@@ -20,21 +20,6 @@ Device = Literal["cpu", "gpu"]
 
 _CACHED_PIECE = 2**19  # values; a few float arrays of this size stay in a CPU's caches
 _HALOS_IN_A_PIECE = 16  # at least, or working the halo twice costs more than the caches save
-
-
-class Counts(NamedTuple):
-    """Results that an integer dtype could not hold, and the largest change in each sweep."""
-
-    clipped: int = 0
-    nans: int = 0
-    changes: tuple[float, ...] = ()
-
-    @classmethod
-    def total(cls, counts: Iterable["Counts"]) -> "Counts":
-        every = list(counts)
-        swept = [each.changes for each in every if each.changes]
-        changes = tuple(np.max(swept, axis=0).tolist()) if swept else ()
-        return cls(sum(each.clipped for each in every), sum(each.nans for each in every), changes)
 
 
 def filter_block(
@@ -101,20 +86,26 @@ def _filter(
     xp = namespace(block)
     if block.size == 0:
         return xp.empty(shape_of(want), stage.dtype), Counts()
-    tally = xp.zeros(2, np.uint64) if count else None
+    count = (count or stage.has_labels) and losses.can_lose_values(stage, block.dtype)
+    tally = xp.zeros(losses.TALLY, np.uint64) if count else None
     plain = evaluator.plain if isinstance(evaluator, HoleEvaluator) else evaluator
     parts = [
         (evaluator if ops is not None else plain, ops or (), piece)
         for ops, box in _by_channel(stage, want, first_channel)
         for piece in (pieces(box, cached_piece(stage, shape_of(box))) if in_pieces else [box])
     ]
+    for _, ops, box in parts if stage.keeps_wide else ():
+        losses.check_input(stage, ops, block[slices(box)])
     if len(parts) == 1:
         result = parts[0][0].result(parts[0][1], block, want, stage.dtype, tally)
     else:
         result = xp.empty(shape_of(want), stage.dtype)
         for own, ops, box in parts:
             result[slices(within(box, want))] = own.result(ops, block, box, stage.dtype, tally)
-    return result, Counts() if tally is None else Counts(*tally.tolist())
+    counts = Counts() if tally is None else Counts(*tally.tolist())
+    if stage.has_labels:
+        losses.check_labels(stage, result, counts)
+    return result, counts
 
 
 def cached_piece(stage: Stage, shape: Shape) -> Shape:

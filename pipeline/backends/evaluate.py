@@ -8,10 +8,10 @@ import numpy as np
 
 from pipeline.backends import integers, spectral
 from pipeline.backends.passes import Blend, Pass, trace
-from pipeline.dtypes import Array, DType, is_cupy
+from pipeline.dtypes import Array, DType, is_cupy, is_wide
 from pipeline.errors import RunError, brief
 from pipeline.geometry import Box, shape_of, slices, whole
-from pipeline.ops import Combine, Correlation, Function, Op, Rank
+from pipeline.ops import Clip, Combine, Correlation, Function, Op, Rank, Threshold
 
 
 class Backend(Protocol):
@@ -22,7 +22,7 @@ class Backend(Protocol):
     ) -> Array:
         """Correlations, bilaterals and pointwise passes, or none, and then the rounding to `dtype`.
 
-        To `tally`, two uint64 beside the block, it adds the clipped and the NaN results.
+        It adds the clipped and the NaN results to `tally`, which is on the block's device.
         """
 
     def rank(self, each: Pass, op: Rank, block: Array) -> Array: ...
@@ -71,6 +71,12 @@ class Evaluator:
                     spectral.correlate(op, values, each.box, self.work, self._convert),
                     [],
                 )
+            elif pending or not is_wide(values.dtype):
+                pending.append(each)
+            elif isinstance(op, Clip) and is_wide(op.dtype_after(values.dtype, self.work)):
+                values = integers.clip(values, op.a, op.b)
+            elif isinstance(op, Threshold):
+                values = integers.above(values, op.a).astype(self.work)
             else:
                 pending.append(each)
         return values, pending

@@ -17,7 +17,7 @@ import numpy as np
 from pipeline.backends import integers
 from pipeline.backends.evaluate import Evaluator
 from pipeline.backends.passes import Blend, Pass, trace
-from pipeline.dtypes import Array, DType, namespace
+from pipeline.dtypes import Array, DType, is_wide, namespace
 from pipeline.geometry import Box, shape_of, slices, whole
 from pipeline.holes import Holes
 from pipeline.ops import (
@@ -30,6 +30,7 @@ from pipeline.ops import (
     Rank,
     Window,
     nested,
+    spreads_holes,
 )
 
 _FFT_NOISE = 1e-11  # of the weights' sum, in float64
@@ -50,14 +51,26 @@ class HoleBackend(Protocol):
         """sums + weights * centre, or just the sum where the weight is 0."""
 
     def rank_among_valid(
-        self, each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array
+        self,
+        each: Pass,
+        values: Array,
+        valid: Array,
+        todo: Array,
+        usual: Array,
+        ranks: Array,
+        dtype: DType,
     ) -> Array:
-        """`usual`, but where `todo`, the value at ranks[n] among a window's n valid ones."""
+        """`usual` as `dtype`. Where `todo`, the mean of the two values at ranks[n] among a window's
+        n valid ones instead.
+        """
 
     def marked(
         self, values: Array, valid: Array, dtype: DType, mark: float | None, tally: Array | None
     ) -> Array:
-        """Rounded to `dtype`, with `mark` in the holes and nowhere else, unless it is for a NaN."""
+        """Round to `dtype`, with `mark` in the holes and, in an integer dtype, for a NaN.
+
+        A valid result that would equal `mark` is moved to the next value, and counted in `tally`.
+        """
 
 
 @dataclass(frozen=True)
@@ -82,31 +95,48 @@ class HoleEvaluator:
 
     def _walk(self, passes: Sequence[Pass], values: Array, valid: Array) -> tuple[Array, Array]:
         for each in passes:
-            op = each.op
+            op, box = each.op, each.box
             if valid is None:
-                values = self.plain.values(_unwrapped([op]), values, each.box)
-                continue
-            if isinstance(op, AroundHoles):
-                values = self._window(op, values, valid, each.box)
+                values = self._without_holes(op, values, box)
             elif isinstance(op, Combine):
-                values = self._combine(op, values, valid, each.box)
+                values, valid = self._combine(op, values, valid, box)
+            elif isinstance(op, AroundHoles) and op.spreads:
+                values, valid = self._derivative(op, values, valid, box)
+            elif isinstance(op, AroundHoles):
+                values, valid = self._window(op, values, valid, box), valid[slices(box)]
             else:
                 values = self._as_nan(values, valid) if isinstance(op, Function) else values
-                values = self.plain.values([op], values, each.box)
-            valid = valid[slices(each.box)]
+                values, valid = self.plain.values([op], values, box), valid[slices(box)]
         return values, valid
 
-    def _combine(self, op: Combine, block: Array, valid: Array, box: Box) -> Array:
-        def through(branch: Sequence[Op]) -> Array:
+    def _without_holes(self, op: Op, block: Array, box: Box) -> Array:
+        values = self.plain.values(_unwrapped([op]), block, box)
+        if isinstance(op, AroundHoles) and op.midpoint and is_wide(values.dtype):
+            # Round as a block with holes does, or tiles could change a pixel.
+            return self._convert(values, op.dtype_after(values.dtype, self.plain.work))
+        return values
+
+    def _combine(self, op: Combine, block: Array, valid: Array, box: Box) -> tuple[Array, Array]:
+        def through(branch: Sequence[Op]) -> tuple[Array, Array]:
             read, passes = trace(branch, block.shape, box)
-            return self._walk(passes, block[slices(read)], valid[slices(read)])[0]
+            return self._walk(passes, block[slices(read)], valid[slices(read)])
 
         factor, *others = op.factors or (1.0,) * len(op.branches)
-        total = through(op.branches[0])
+        total, all_valid = through(op.branches[0])
         for branch, own in zip(op.branches[1:], others, strict=True):
+            values, own_valid = through(branch)
             blend, factor = Blend(own, factor, op.how, total), 1.0
-            total = self.plain.values([blend], through(branch), whole(total.shape))
-        return total
+            total = self.plain.values([blend], values, whole(total.shape))
+            all_valid = all_valid & own_valid if spreads_holes(op.inner) else all_valid
+        return total, all_valid
+
+    def _derivative(
+        self, op: AroundHoles, values: Array, valid: Array, box: Box
+    ) -> tuple[Array, Array]:
+        """The usual sums, and as valid only those whose window holds no hole."""
+        sums = self.plain.values(op.ops, self.backend.filled(values, valid, 0), box)
+        holes = self.plain.values(_summing(op.ops), 1 - valid, box)
+        return sums, valid[slices(box)] & (holes < 0.5)
 
     def _window(self, op: AroundHoles, values: Array, valid: Array, box: Box) -> Array:
         first = op.ops[0]
@@ -134,10 +164,10 @@ class HoleEvaluator:
         values = self.backend.filled(block, valid, math.inf * (-1 if first.extreme == "max" else 1))
         result = self.plain.values(op.ops, values, box)
         if not first.extreme:
-            clean, ranks = self.plain.values(_whole_box(first), valid, box), _ranks(first)
-            todo = valid[slices(box)] > clean
-            each = Pass(first, values.shape, box)
-            result = self.backend.rank_among_valid(each, values, valid, todo, result, ranks)
+            todo = valid[slices(box)] > self.plain.values(_whole_box(first), valid, box)
+            each, ranks = Pass(first, values.shape, box), _ranks(first, bool(op.midpoint))
+            dtype = op.dtype_after(values.dtype, self.plain.work)
+            result = self.backend.rank_among_valid(each, values, valid, todo, result, ranks, dtype)
         if not all(map(_holds_centre, op.ops)):  # with no valid pixel in its window, one stays
             some = self.plain.values([_any_of(each) for each in op.ops], valid, box)
             result = namespace(block).where(some, result, block[slices(box)])
@@ -181,6 +211,19 @@ def _with_cval(ops: tuple[Op, ...], cval: float) -> tuple[Op, ...]:
 
 
 @functools.lru_cache(maxsize=64)
+def _summing(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    """The same windows with weights of 1, and with 0 beyond a constant edge."""
+
+    def changed(op: Op) -> Op:
+        if isinstance(op, Combine):
+            return Combine(tuple(map(_summing, op.branches)))
+        assert isinstance(op, Correlation)
+        return dataclasses.replace(op, weights=op.window.astype(np.float64), cval=0.0)
+
+    return tuple(map(changed, ops))
+
+
+@functools.lru_cache(maxsize=64)
 def _counting(op: AroundHoles, plain: Evaluator, xp: Any) -> tuple[tuple[Op, ...], float]:
     """Primitives that sum the weights of the valid pixels, and the very bits that they give where
     all are valid. So each line takes, as its constant, what the one before makes of ones.
@@ -216,5 +259,10 @@ def _any_of(op: Rank) -> Rank:
 
 
 @functools.lru_cache(maxsize=64)
-def _ranks(op: Rank) -> Array:
-    return np.array([0, *map(op.rank_among, range(1, op.taps + 1))], np.int32)
+def _ranks(op: Rank, averages: bool) -> Array:
+    """For each count of valid pixels, the two ranks whose values are averaged."""
+    ranks = np.array([0, *map(op.rank_among, range(1, op.taps + 1))], np.int32)
+    pairs = np.stack([ranks, ranks], axis=1)
+    if averages:  # but an even window with no hole keeps SciPy's higher value
+        pairs[2 : op.taps : 2, 0] -= 1
+    return pairs

@@ -1,5 +1,7 @@
 """Integer results with no float on the way, which would round large 64-bit values."""
 
+import math
+
 import numpy as np
 
 from pipeline.backends.passes import Blend, Pass
@@ -13,6 +15,25 @@ def convert(values: Array, dtype: DType, tally: Array | None) -> Array:
     if tally is not None:
         tally[0] += (clipped != values).sum(dtype=np.uint64)
     return clipped.astype(dtype, order="C", copy=False)
+
+
+def clip(values: Array, low: float, high: float) -> Array:
+    """Each bound is a value of the dtype, or lies beyond its range on its own side."""
+    limits, own = np.iinfo(values.dtype), values.dtype.type
+    return values.clip(own(int(max(low, limits.min))), own(int(min(high, limits.max))))
+
+
+def above(values: Array, bound: float) -> Array:
+    limits, whole = np.iinfo(values.dtype), math.floor(bound)
+    if whole < limits.min:
+        return namespace(values).ones(values.shape, bool)
+    return values > values.dtype.type(min(whole, limits.max))
+
+
+def midpoint(low: Array, high: Array) -> Array:
+    """The mean of two arrays of integers, rounded half to even. It cannot overflow."""
+    floor = (low >> 1) + (high >> 1) + (low & high & 1)
+    return floor + ((low ^ high) & floor & 1)
 
 
 def is_difference(each: Pass, values: Array) -> bool:

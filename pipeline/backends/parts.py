@@ -7,7 +7,8 @@ the image repeats.
 import itertools
 from dataclasses import dataclass
 
-from pipeline.backends.blocks import Counts, Device, filter_block
+from pipeline.backends.blocks import Device, filter_block
+from pipeline.backends.losses import Counts
 from pipeline.dtypes import Array, namespace
 from pipeline.geometry import (
     Box,

@@ -4,6 +4,7 @@ The block is taken for a whole image. Where its border is not the image's, what 
 creeps inwards by one reach a sweep, and so never gets through the halo.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Callable
@@ -12,15 +13,23 @@ from typing import Protocol
 from pipeline.dtypes import Array, namespace
 from pipeline.geometry import Box, slices, whole
 from pipeline.holes import Holes
-from pipeline.ops import Sweeps
+from pipeline.ops import Sweeps, spreads_holes
 from pipeline.stages import Stage, stages
 
 _BETWEEN_LOOKS = 64  # sweeps
 
 
+class NaNs(enum.IntEnum):
+    """What a NaN means when a sweep's change is measured. A hole has no change."""
+
+    DIVERGED = 0
+    OLD_ARE_HOLES = 1
+    ALL_ARE_HOLES = 2  # the sweep has a derivative, which widens holes
+
+
 class SweepBackend(Protocol):
     def settle(
-        self, old: Array, new: Array, free: Box, counted: Box, has_holes: bool, change: Array
+        self, old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: Array
     ) -> None:
         """Give `new` the old values outside `free`. change[0] gets the largest in `counted`."""
 
@@ -41,6 +50,7 @@ def run(
     counted = whole(block.shape) if op.tol is not None else want
     rims = map(op.rim, range(block.ndim))
     free = tuple(range(min(r, n), max(n - r, 0)) for r, n in zip(rims, block.shape, strict=True))
+    nans = NaNs(bool(stage.holes) + spreads_holes(op.ops))
 
     def advance(values: Array, count: int) -> tuple[Array, list[float]]:
         changes = xp.zeros(count, stage.work)
@@ -51,7 +61,7 @@ def run(
             old = values
             for each in _of_one_sweep(stage):
                 values = once(each, values)
-            backend.settle(old, values, free, counted, bool(stage.holes), changes[sweep:])
+            backend.settle(old, values, free, counted, nans, changes[sweep:])
         return values, changes.tolist()
 
     values, history = xp.ascontiguousarray(block), list[float]()

@@ -1,16 +1,17 @@
 """What to compute: each step is a recipe over the primitives in `pipeline.ops`."""
 
-from pipeline.filters.calibration import Spacing, in_pixels
-from pipeline.filters.channels import check_keeps_labels, on_channels
+from pipeline.filters.calibration import Spacing, derivative_unit, in_pixels
+from pipeline.filters.channels import on_channels
+from pipeline.filters.content import Content
 from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
 from pipeline.filters.derivatives import DerivativeMethods
 from pipeline.filters.iteration import Iterate, IterationMethods
-from pipeline.filters.lowering import Carried, lower
+from pipeline.filters.lowering import Lowered, lower, lowered
 from pipeline.filters.pointwise import PointwiseMethods
 from pipeline.filters.rank import RankMethods
-from pipeline.filters.step import AxesStep, Step, catalogue
+from pipeline.filters.step import AxesStep, GaussianStep, Step, catalogue
 from pipeline.filters.syntax import StepLike, check_count, parse_steps
 
 
@@ -27,8 +28,10 @@ class StepMethods(
 
 __all__ = [
     "AxesStep",
-    "Carried",
+    "Content",
+    "GaussianStep",
     "Iterate",
+    "Lowered",
     "Map",
     "Spacing",
     "Step",
@@ -36,9 +39,10 @@ __all__ = [
     "StepMethods",
     "catalogue",
     "check_count",
-    "check_keeps_labels",
+    "derivative_unit",
     "in_pixels",
     "lower",
+    "lowered",
     "on_channels",
     "parse_steps",
 ]

@@ -8,8 +8,8 @@ from typing import Any
 
 from pipeline import values
 from pipeline.axes import space_of
-from pipeline.errors import InvalidValueError, PipelineError
-from pipeline.filters.step import AxesStep, Step, per_axis
+from pipeline.errors import InvalidValueError
+from pipeline.filters.step import AxesStep, GaussianStep, Step, per_axis
 from pipeline.units import Length
 
 Spacing = Mapping[str, Length]  # by axis letter
@@ -56,30 +56,67 @@ def by_axis(given: Any, axes: str) -> dict[str, Length]:
 
 
 def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
+    """The step with each physical length converted to pixels."""
     changes: dict[str, Any] = {}
+    lengths: list[tuple[str, Length]] = []
     for name, reader in step.per_axis_readers().items():
         value = getattr(step, name)
         items = value.values() if isinstance(value, dict) else value
         if not any(isinstance(item, Length) for item in _each(items)):
             continue
         assert isinstance(step, AxesStep) and reader.from_pixels
-        try:
+        with step.naming_errors():
             spread: dict[int, Any] = step.spread(name, axes, None)
-        except PipelineError as error:
-            raise type(error)(f"{step.name}: {error}") from None
         changes[name] = {}
         for axis, item in spread.items():
             letter = axes[axis]
             if isinstance(item, Length) and letter in spacing:
+                lengths += [(name, item)] if item.value or name == "size" else []
                 item = reader.from_pixels(min(item / spacing[letter], math.ldexp(1, 60)))
             elif isinstance(item, Length) and shape[axis] > 1:
-                raise InvalidValueError(
-                    f"{step.name}: {name} is {item}, but the image does not say how large a pixel "
-                    f"is along {letter}. Give that with --spacing (spacing= in Python)."
-                )
+                raise _no_spacing(step, f"{name} is {item}", letter)
             if isinstance(item, int | float):
                 changes[name][letter] = item
-    return dataclasses.replace(step, **changes) if changes else step
+    if not changes:
+        return step
+    assert isinstance(step, AxesStep)
+    step = dataclasses.replace(step, **changes)
+    with step.naming_errors():
+        if lengths and not any(op.reach for op in step.recipe(axes)):
+            sizes = ", ".join(
+                f"{spacing[a]} along {a}" for a in step.filtered(axes) if a in spacing
+            )
+            raise InvalidValueError(
+                f"{lengths[0][0]} {lengths[0][1]} makes a window of a single pixel, since a pixel "
+                f"is {sizes}. Give a larger one, or correct the pixel's size with --spacing "
+                "(spacing= in Python)."
+            )
+    if lengths and isinstance(step, GaussianStep) and step.is_derivative(axes):
+        return _per_unit(step, axes, shape, spacing)
+    return step
+
+
+def derivative_unit(spacing: Spacing) -> Length:
+    """The unit of the x axis, or else of the innermost axis that has one."""
+    innermost = next((letter for letter in "xyz" if letter in spacing), min(spacing))
+    return Length(1.0, spacing[innermost].exponent)
+
+
+def _per_unit(step: GaussianStep, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
+    unit, sizes = derivative_unit(spacing), {}
+    for letter in step.differentiated(axes):
+        if letter in spacing:
+            sizes[letter] = spacing[letter] / unit
+        elif letter in space_of(axes) and shape[axes.index(letter)] > 1:
+            raise _no_spacing(step, f"its derivatives are per {unit.symbol}", letter)
+    return dataclasses.replace(step, pixel_size=sizes or None)
+
+
+def _no_spacing(step: Step, need: str, letter: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{step.name}: {need}, but the image does not say how large a pixel is along {letter}. "
+        "Give that with --spacing (spacing= in Python)."
+    )
 
 
 def _each(items: Any) -> Any:

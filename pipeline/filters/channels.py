@@ -1,4 +1,4 @@
-"""Fitting a step to what an image's values and channels mean."""
+"""Resolving the channel names that a step was given."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pipeline.axes import CHANNEL
 from pipeline.errors import InvalidValueError, suggest
 from pipeline.filters.step import AxesStep, Step
-from pipeline.ops import Bilateral, Combine, Correlation, nested
 
 
 def on_channels(step: Step, count: int, names: Sequence[str], alpha: int | None) -> Step:
-    """With its channels as indices. If it names none, that is all but `alpha`."""
+    """The step with its channels as indices. If it names none, it takes all but `alpha`."""
     if isinstance(step.channels, tuple):
         indices = tuple(_index(step, each, count, names) for each in step.channels)
         return step if indices == step.channels else dataclasses.replace(step, channels=indices)
@@ -34,13 +33,3 @@ def _index(step: Step, given: int | str, count: int, names: Sequence[str]) -> in
     else:
         problem = f"channels is {given!r}, but the image's channels have no names. Give indices."
     raise InvalidValueError(f"{step.name}: {problem}")
-
-
-def check_keeps_labels(step: Step, axes: str) -> None:
-    """Refuses a step that mixes the values of several pixels."""
-    if any(isinstance(op, Correlation | Bilateral | Combine) for op in nested(step.recipe(axes))):
-        raise InvalidValueError(
-            f"{step.name} would mix the image's values, which are labels or a palette's indices. "
-            "Use median, minimum, maximum, opening or closing. If they are measurements, give "
-            "--categorical no (categorical=False in Python)."
-        )

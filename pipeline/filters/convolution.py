@@ -10,15 +10,27 @@ from numpy.typing import ArrayLike
 
 from pipeline.dtypes import DType
 from pipeline.errors import InvalidValueError
-from pipeline.filters.kernels import SIGMA, TRUNCATE, Weights, gaussian, mask, separable
-from pipeline.filters.step import MOST_TAPS, SIZE, Chain, PerAxis, WindowStep, method, per_axis
+from pipeline.filters.kernels import SIGMA, TRUNCATE, Weights, gaussian_derivative, mask, separable
+from pipeline.filters.step import (
+    MOST_TAPS,
+    SIZE,
+    Chain,
+    GaussianStep,
+    PerAxis,
+    WindowStep,
+    method,
+    per_axis,
+)
 from pipeline.filters.weights import read_weights
 from pipeline.ops import Op
 from pipeline.values import integer
 
+# Of the sum of the weights' magnitudes. Printed derivative kernels are rounded, so they miss 0.
+_CANCELS_WITHIN = 0.01
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Gaussian(WindowStep):
+class Gaussian(GaussianStep):
     """Gaussian blur, or a derivative of it.
 
     sigma: the standard deviation in pixels; 0 leaves an axis alone.
@@ -32,8 +44,12 @@ class Gaussian(WindowStep):
     truncate: Annotated[float, TRUNCATE] = 4.0
 
     def recipe(self, axes: str) -> list[Op]:
-        orders = self.spread("order", axes, 0)
-        return gaussian(self, axes, self.spread("sigma", axes, 0.0), orders, self.truncate)
+        sigmas, orders = self.spread("sigma", axes, 0.0), self.spread("order", axes, 0)
+        return gaussian_derivative(self, axes, sigmas, orders, self.truncate)
+
+    def differentiated(self, axes: str) -> str:
+        sigmas, orders = self.spread("sigma", axes, 0.0), self.spread("order", axes, 0)
+        return "".join(axes[axis] for axis in sigmas if sigmas[axis] > 1e-15 and orders[axis])
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
         orders = list(self.order.values()) if isinstance(self.order, Mapping) else self.order
@@ -59,6 +75,13 @@ class _Mask(WindowStep):
     weights: Annotated[ArrayLike | PathLike[str], read_weights]
     _: KW_ONLY
     origin: Annotated[PerAxis[int], per_axis(integer(-MOST_TAPS, MOST_TAPS))] = 0
+
+    def gain_after(self, gain: float) -> float:
+        return gain * float(np.asarray(self.weights).sum())
+
+    def is_derivative(self, axes: str) -> bool:
+        weights = np.asarray(self.weights)
+        return bool(abs(weights.sum()) < _CANCELS_WITHIN * np.abs(weights).sum())
 
     def placed(self, axes: str) -> tuple[Weights, tuple[int, ...]]:
         """The weights with one dimension for each of `axes`, and the index of their centre."""

@@ -34,4 +34,7 @@ class Map(AxesStep):
         ]
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
-        return dtype if self.dtype is None else supported(self.dtype)
+        return work if self.dtype is None else supported(self.dtype)
+
+    def gain_after(self, gain: float) -> float:
+        return 1.0

@@ -9,8 +9,17 @@ import numpy as np
 from pipeline import values
 from pipeline.axes import letters
 from pipeline.errors import InvalidValueError
-from pipeline.filters.kernels import SIGMA, TRUNCATE, gaussian, mask, middle, separable
-from pipeline.filters.step import Chain, PerAxis, Signed, WindowStep, method
+from pipeline.filters.kernels import (
+    CORRECTED_BELOW,
+    SIGMA,
+    TRUNCATE,
+    gaussian,
+    gaussian_derivative,
+    mask,
+    middle,
+    separable,
+)
+from pipeline.filters.step import Chain, GaussianStep, PerAxis, Signed, WindowStep, method
 from pipeline.ops import Affine, Combine, Op
 
 
@@ -27,8 +36,13 @@ def _axis(value: Any, name: str) -> str | int:
     return letter
 
 
+class _Difference(Signed, WindowStep):
+    def is_derivative(self, axes: str) -> bool:
+        return True
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Sobel(Signed, WindowStep):
+class Sobel(_Difference):
     """The Sobel derivative along one axis, or with none the length of the gradient.
 
     axis: a letter, or an index among the image's axes.
@@ -54,7 +68,7 @@ class Sobel(Signed, WindowStep):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Laplace(Signed, WindowStep):
+class Laplace(_Difference):
     """The sum of the second differences along each axis."""
 
     def recipe(self, axes: str) -> list[Op]:
@@ -68,19 +82,31 @@ class Laplace(Signed, WindowStep):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _GaussianDerivatives(Signed, WindowStep):
+class _GaussianDerivatives(Signed, GaussianStep):
     sigma: Annotated[PerAxis[float | str], SIGMA]
     _: KW_ONLY
     truncate: Annotated[float, TRUNCATE] = 4.0
 
-    def each_axis(self, axes: str, order: int) -> list[list[Op]]:
+    def differentiated(self, axes: str) -> str:
+        return "".join(axes[axis] for axis in self.sigmas(axes))
+
+    def sigmas(self, axes: str) -> dict[int, float]:
         sigmas = self.spread("sigma", axes, 0.0)
         if isinstance(self.sigma, Mapping):
             sigmas = {axis: sigma for axis, sigma in sigmas.items() if axes[axis] in self.sigma}
         if min(sigmas.values(), default=0) <= 1e-15:
             # SciPy would add the image itself in place of that axis's derivative.
             raise InvalidValueError("sigma must be above 0. To leave an axis out, use along.")
-        return [gaussian(self, axes, sigmas, {axis: order}, self.truncate) for axis in sigmas]
+        return sigmas
+
+    def each_axis(self, axes: str, order: int, *, corrected: bool = False) -> list[list[Op]]:
+        sigmas = self.sigmas(axes)
+        return [
+            gaussian_derivative(
+                self, axes, sigmas, {axis: order}, self.truncate, always_corrected=corrected
+            )
+            for axis in sigmas
+        ]
 
 
 class GaussianLaplace(_GaussianDerivatives):
@@ -91,7 +117,9 @@ class GaussianLaplace(_GaussianDerivatives):
     """
 
     def recipe(self, axes: str) -> list[Op]:
-        terms = self.each_axis(axes, 2)
+        # The sum is 0 on a constant only if every term is, so all are corrected or none.
+        is_narrow = min(self.sigmas(axes).values()) < CORRECTED_BELOW
+        terms = self.each_axis(axes, 2, corrected=is_narrow)
         return terms[0] if len(terms) == 1 else [Combine(tuple(map(tuple, terms)))]
 
 

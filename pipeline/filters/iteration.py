@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pipeline import values
-from pipeline.dtypes import DType
 from pipeline.errors import InvalidValueError, ParameterNameError
 from pipeline.filters.step import Chain, Step, method
 from pipeline.filters.syntax import StepLike, parse_steps, rejoined
@@ -62,17 +61,16 @@ class Iterate(Step):
         changes: Mapping[str, Any] = {"steps": tuple(steps)}
         return dataclasses.replace(self, **changes)
 
+    @property
+    def most_sweeps(self) -> int:
+        return _SWEEPS_FOR_A_TOL if self.n is None else self.n
+
     def sweeps(self, ops: Sequence[Op], shape: tuple[int, ...]) -> Sweeps:
-        n, is_fixed = _SWEEPS_FOR_A_TOL if self.n is None else self.n, self.border == "fixed"
+        n, is_fixed = self.most_sweeps, self.border == "fixed"
         return Sweeps(tuple(ops), shape, n, self.tol, is_fixed, self.depth, self.checkpoint)
 
     def recipe(self, axes: str) -> list[Op]:
         return [self.sweeps([op for step in self.inner for op in step.recipe(axes)], ())]
-
-    def result_dtype(self, dtype: DType, work: DType) -> DType:
-        for step in self.inner:
-            dtype = step.result_dtype(dtype, work)
-        return dtype
 
 
 class IterationMethods(Chain):

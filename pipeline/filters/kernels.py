@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 
 import numpy as np
 from numpy.polynomial import hermite_e
 from numpy.typing import NDArray
 
 from pipeline.errors import InvalidValueError
-from pipeline.filters.step import MOST_TAPS, WindowStep, per_axis
-from pipeline.ops import MOST_MASK_TAPS, Combine, Correlation, Op
+from pipeline.filters.step import MOST_TAPS, GaussianStep, WindowStep, per_axis
+from pipeline.ops import MOST_MASK_TAPS, Affine, Combine, Correlation, Op
 from pipeline.values import number
 
 Weights = NDArray[np.float64]
@@ -19,6 +20,8 @@ Weights = NDArray[np.float64]
 SIGMA = per_axis(number(0, MOST_TAPS), float)
 TRUNCATE = number(0, 1000)
 MOST_GAIN = 40  # by which a recipe may amplify float32 rounding and still be within 1e-5
+CORRECTED_BELOW = 0.8  # pixels of sigma; so narrow a Gaussian has too few samples for a derivative
+_NARROWEST = 0.2  # sigma; its corrected weights are finite differences already
 _MOST_WHOLE_TAPS = 25  # up to here, a mask costs no more than its lines would
 _SEPARABLE_WITHIN = 1e-6  # so that a mask that was multiplied out in float32 counts
 
@@ -51,36 +54,68 @@ def separable(step: WindowStep, ndim: int, lines: Mapping[int, Weights]) -> list
 
 
 @functools.lru_cache(maxsize=64)
-def gaussian_line(sigma: float, order: int, truncate: float) -> Weights:
+def gaussian_line(sigma: float, order: int, truncate: float, corrected: bool = False) -> Weights:
+    """The weights of a Gaussian or of its derivative: SciPy's, unless they are `corrected`."""
     radius = int(truncate * sigma + 0.5)
     if 2 * radius + 1 > MOST_TAPS:
         raise InvalidValueError(
             f"sigma {sigma:g} with truncate {truncate:g} makes a window of {2 * radius + 1:,} "
             f"pixels; the limit is {MOST_TAPS:,}."
         )
-    u = np.arange(-radius, radius + 1) / sigma
-    line: Weights = np.exp(-0.5 * u * u)
-    line /= line.sum()
-    if order:
-        # The mirrored n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
-        line *= hermite_e.hermeval(u, [0] * order + [1]) / sigma**order
+    if corrected:
+        line = _corrected_derivative(max(sigma, _NARROWEST), order, max(radius, (order + 1) // 2))
+    else:
+        u = np.arange(-radius, radius + 1) / sigma
+        line = np.exp(-0.5 * u * u)
+        line /= line.sum()
+        if order:
+            # The mirrored n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
+            line *= hermite_e.hermeval(u, [0] * order + [1]) / sigma**order
     line.flags.writeable = False
     return line
 
 
-def gaussian(
-    step: WindowStep,
+def _corrected_derivative(sigma: float, order: int, radius: int) -> Weights:
+    """Weights that give the exact derivative of every polynomial up to degree `order` + 1.
+
+    Hermite polynomials are orthogonal under the continuous Gaussian. This uses the polynomial that
+    is orthogonal under its samples instead, from the three-term recurrence. The terms cancel too
+    nearly for floats, so they are fractions.
+    """
+    offsets = np.array(range(-radius, radius + 1), object)
+    samples = np.array([Fraction(math.exp(-0.5 * (k / sigma) ** 2)) for k in offsets])
+    lower, polynomial = 0 * offsets, offsets**0
+    lower_norm = norm = samples.sum()
+    for _ in range(order):
+        lower, polynomial = polynomial, offsets * polynomial - lower * (norm / lower_norm)
+        lower_norm, norm = norm, (samples * polynomial**2).sum()
+    return np.array(samples * polynomial * (math.factorial(order) / norm), np.float64)
+
+
+def gaussian(step: WindowStep, axes: str, sigmas: Mapping[int, float]) -> list[Op]:
+    """A Gaussian blur with SciPy's default radius."""
+    lines = {axis: gaussian_line(sigma, 0, 4.0) for axis, sigma in sigmas.items() if sigma > 1e-15}
+    return separable(step, len(axes), lines)
+
+
+def gaussian_derivative(
+    step: GaussianStep,
     axes: str,
     sigmas: Mapping[int, float],
-    orders: Mapping[int, int] | None = None,
-    truncate: float = 4.0,
+    orders: Mapping[int, int],
+    truncate: float,
+    *,
+    always_corrected: bool = False,
 ) -> list[Op]:
-    lines = {
-        axis: gaussian_line(sigma, (orders or {}).get(axis, 0), truncate)
-        for axis, sigma in sigmas.items()
-        if sigma > 1e-15
-    }
-    return separable(step, len(axes), lines)
+    """Per pixel, or per unit of length if the step has a `pixel_size`. Order 0 only blurs."""
+    lines, divisor = {}, 1.0
+    for axis, sigma in sigmas.items():
+        if sigma > 1e-15:
+            order = orders.get(axis, 0)
+            corrected = order > 0 and (always_corrected or sigma < CORRECTED_BELOW)
+            lines[axis] = gaussian_line(sigma, order, truncate, corrected)
+            divisor *= (step.pixel_size or {}).get(axes[axis], 1.0) ** order
+    return separable(step, len(axes), lines) + ([Affine(1 / divisor)] if divisor != 1 else [])
 
 
 def mask(step: WindowStep, weights: Weights, before: tuple[int, ...]) -> list[Op]:

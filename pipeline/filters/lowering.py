@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -10,34 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.axes import CHANNEL
-from pipeline.dtypes import DType, working_float
-from pipeline.errors import InvalidValueError, PipelineError
+from pipeline.dtypes import DType, is_wide, working_float
+from pipeline.errors import InvalidValueError
+from pipeline.filters.alpha import Alpha
+from pipeline.filters.around_holes import around_holes, is_median
+from pipeline.filters.content import Content
 from pipeline.filters.iteration import Iterate
 from pipeline.filters.step import Step
 from pipeline.geometry import Shape
-from pipeline.holes import Nodata
-from pipeline.ops import (
-    AroundHoles,
-    Combine,
-    Correlation,
-    Function,
-    Op,
-    Rank,
-    Threshold,
-    Window,
-    nested,
-)
+from pipeline.holes import Holes, Nodata, spare_value
+from pipeline.ops import Affine, AroundHoles, Function, Midpoint, Op, is_exact
 from pipeline.stages import Stage, stages
 
 _MOST_KEPT_WEIGHTS = 2**16
 
 
-class Carried(NamedTuple):
-    """Of values that earlier steps have left unrounded, with NaN for their holes."""
-
-    origin: DType  # the input's
-    dtype: DType  # the chain's so far
-    is_binary: bool
+class Lowered(NamedTuple):
+    stages: tuple[Stage, ...]
+    content: Content  # of the result
 
 
 def lower(
@@ -47,15 +36,26 @@ def lower(
     dtype: DType,
     override: DType | None = None,
     nodata: Nodata | None = None,
-    carried: Carried | None = None,
+    content: Content | None = None,
 ) -> tuple[Stage, ...]:
-    """The stages that carry out `steps` on such an image.
+    """The stages that carry out `steps` on such an image. By default its values are intensities."""
+    content = content or Content.of(dtype, shape[axes.index(CHANNEL)] if CHANNEL in axes else 1)
+    return lowered(steps, axes, shape, dtype, override, nodata, content).stages
 
-    They are remembered: on a GPU, making them can take as long as running them.
-    """
-    keys, others = tuple(map(_key, steps)), (axes, shape, dtype, override, nodata, carried)
+
+def lowered(
+    steps: Sequence[Step],
+    axes: str,
+    shape: Shape,
+    dtype: DType,
+    override: DType | None,
+    nodata: Nodata | None,
+    content: Content,
+) -> Lowered:
+    """The stages are cached, since on a GPU making them can take as long as running them."""
+    keys, others = tuple(map(_key, steps)), (axes, shape, dtype, override, nodata, content)
     if None in keys:
-        return _lower(steps, *others)
+        return _Lowering(*others).run(steps)
     return _remembered(_Keyed(keys, tuple(steps)), *others)
 
 
@@ -80,78 +80,143 @@ def _key(step: Step) -> Hashable:
 
 
 @functools.lru_cache(maxsize=16)
-def _remembered(keyed: _Keyed, *others: Any) -> tuple[Stage, ...]:
-    return _lower(keyed.steps, *others)
+def _remembered(keyed: _Keyed, *others: Any) -> Lowered:
+    return _Lowering(*others).run(keyed.steps)
 
 
-def _lower(
-    steps: Sequence[Step],
-    axes: str,
-    shape: Shape,
-    source: DType,
-    override: DType | None,
-    nodata: Nodata | None,
-    carried: Carried | None,
-) -> tuple[Stage, ...]:
-    dtype = carried.dtype if carried else source
-    work = working_float(carried.origin if carried else source)
-    channel_axis = axes.index(CHANNEL) if CHANNEL in axes else None
+@dataclasses.dataclass
+class _Lowering:
+    axes: str
+    shape: Shape
+    source: DType
+    override: DType | None
+    nodata: Nodata | None
+    given: Content
 
-    def ops_of(step: Step) -> list[Op]:
-        try:
+    def __post_init__(self) -> None:
+        self.channel_axis = self.axes.index(CHANNEL) if CHANNEL in self.axes else None
+        self.recipe = functools.cache(self._recipe)
+        self.midpoint: Midpoint = "float"
+
+    def run(self, steps: Sequence[Step]) -> Lowered:
+        keeps_integers = (
+            is_wide(self.source)
+            and (self.source if self.override is None else self.override).kind != "f"
+        )
+        if keeps_integers and all(is_exact(self.recipe(step)) for step in steps):
+            self.midpoint = "integer"
+        ops, content = self._chain(steps, self.given)
+        result = content.dtype if self.override is None else self.override
+        nodata = self.nodata
+        is_changed = steps or content.is_carried or result != self.source
+        if nodata and (is_changed or (nodata.masked and nodata.value is not None)):
+            cut = self._stages_with_holes(ops, content, result, nodata)
+        else:
+            cut = stages(ops, source=self.source, result=result, channel_axis=self.channel_axis)
+        return Lowered(self._guarded(cut, content), content)
+
+    def _recipe(self, step: Step) -> list[Op]:
+        with step.naming_errors():
+            return step.recipe(self.axes)
+
+    def _chain(self, steps: Sequence[Step], content: Content) -> tuple[list[Op], Content]:
+        ops: list[Op] = []
+        for step in steps:
             if isinstance(step, Iterate):
-                sweeps = step.sweeps([op for each in step.inner for op in ops_of(each)], shape)
-                for axis, length in enumerate(shape):
-                    if 0 < length <= 2 * sweeps.rim(axis):
-                        raise InvalidValueError(
-                            f"a fixed border would hold all {length} pixels along {axes[axis]}. "
-                            "Leave that axis out, with its steps' along."
-                        )
-                return [dataclasses.replace(sweeps, channel_axis=channel_axis)]
-            recipe = step.recipe(axes)
-            recipe = _around_holes(recipe) if nodata else recipe
-            return _on_channels(step, recipe, shape, channel_axis)
-        except PipelineError as error:
-            raise type(error)(f"{step.name}: {error}") from None
+                own, content = self._iterate(step, content)
+            else:
+                own, content = self._step(step, content)
+            ops += own
+        return ops, content
 
-    ops: list[Op] = []
-    for step in steps:
-        ops += ops_of(step)
-        dtype = step.result_dtype(dtype, work)
-    result, holes = dtype if override is None else override, None
-    is_changed = steps or carried or result != source
-    if nodata and (is_changed or (nodata.masked and nodata.value is not None)):
-        is_binary = any(isinstance(op, Threshold) for op in nested(ops))
-        holes = nodata.holes(result, binary=is_binary or bool(carried and carried.is_binary))
-        holes = holes._replace(given=math.nan) if carried else holes
-        source = work if nodata.masked and not carried else source
-    return stages(ops, source=source, result=result, channel_axis=channel_axis, holes=holes)
+    def _iterate(self, step: Iterate, content: Content) -> tuple[list[Op], Content]:
+        with step.naming_errors():
+            sweeps = step.sweeps(self._chain(step.inner, content)[0], self.shape)
+            for axis, length in enumerate(self.shape):
+                if 0 < length <= 2 * sweeps.rim(axis):
+                    raise InvalidValueError(
+                        f"a fixed border would hold all {length} pixels along {self.axes[axis]}. "
+                        "Leave that axis out, with its steps' along."
+                    )
+        after = content.repeated(lambda each: self._chain(step.inner, each)[1], step.most_sweeps)
+        return [dataclasses.replace(sweeps, channel_axis=self.channel_axis)], after
+
+    def _step(self, step: Step, content: Content) -> tuple[list[Op], Content]:
+        ops = self.recipe(step)
+        after = content.after(step, ops)
+        if after.of_kind("labels"):  # float32 holds only 24 bits of a renumbered label
+            ops = [
+                dataclasses.replace(op, precise=op.precise or isinstance(op, Affine)) for op in ops
+            ]
+        spreads = bool(self.nodata) and step.is_derivative(self.axes)
+        if self.nodata:
+            ops = around_holes(ops, spreads=spreads)
+        with step.naming_errors():
+            ops = _on_channels(step, ops, self.shape, self.channel_axis)
+        if self.nodata and is_median(self.recipe(step)):
+            ops = self._with_midpoint(ops[0], content)
+        return ops, after._replace(has_new_holes=after.has_new_holes or spreads)
+
+    def _with_midpoint(self, median: Op, content: Content) -> list[Op]:
+        """Only intensities are averaged: the mean of two labels would be a third."""
+        assert isinstance(median, AroundHoles)
+        chosen = median.channels or frozenset(range(len(content.channels)))
+        averaged = chosen.intersection(content.of_kind("intensity"))
+        if averaged == chosen:
+            return [dataclasses.replace(median, midpoint=self.midpoint)]
+        if not averaged or self.channel_axis in median.reach:
+            return [median]
+        return [
+            dataclasses.replace(median, channels=averaged, midpoint=self.midpoint),
+            dataclasses.replace(median, channels=chosen - averaged),
+        ]
+
+    def _stages_with_holes(
+        self, ops: Sequence[Op], content: Content, result: DType, nodata: Nodata
+    ) -> tuple[Stage, ...]:
+        axis, work = self.channel_axis, working_float(self.source)
+        alpha = self._alpha(content, nodata)
+        if self.override is None and nodata.value in (0, 1) and content.is_thresholded:
+            result = _with_a_spare_value(result, content, nodata.alpha)
+        holes = nodata.holes(result, binary=content.is_thresholded)
+        if content.is_carried:
+            holes = holes._replace(given=math.nan)
+        first = (alpha.to_holes(work),) if alpha else ()
+        is_float = alpha or (nodata.masked and not content.is_carried)
+        cut = functools.partial(stages, source=work if is_float else self.source, channel_axis=axis)
+        if holes.mark is None and content.has_new_holes:
+            if alpha and not nodata.masked:
+                filtered = cut(ops, result=work, holes=holes._replace(mark=math.nan))
+                rounding = Stage((), work, result, axis, Holes(math.nan, None, holes.alpha))
+                return *first, *filtered, alpha.from_holes(work), rounding
+            holes = holes._replace(mark=spare_value(result))
+        return *first, *cut(ops, result=result, holes=holes)
+
+    def _alpha(self, content: Content, nodata: Nodata) -> Alpha | None:
+        channels = enumerate(content.channels)
+        colours = tuple(c for c, channel in channels if channel.is_filtered and c != nodata.alpha)
+        if nodata.alpha is None or self.channel_axis is None or not colours:
+            return None
+        return Alpha(self.channel_axis, len(content.channels), nodata.alpha, colours)
+
+    def _guarded(self, cut: tuple[Stage, ...], content: Content) -> tuple[Stage, ...]:
+        """Mark the stages that must fail rather than merge labels or round 64-bit integers."""
+        has_labels = bool(content.of_kind("labels"))
+        wants_floats = self.override is not None and self.override.kind == "f"
+        stays_exact = any(channel.is_exact for channel in content.channels) and not wants_floats
+        keeps_wide = is_wide(self.source) and (has_labels or stays_exact)
+        return tuple(
+            dataclasses.replace(stage, has_labels=has_labels, keeps_wide=keeps_wide and not number)
+            for number, stage in enumerate(cut)
+        )
 
 
-def _around_holes(recipe: Sequence[Op]) -> list[Op]:
-    """A step's lines of one kind, when they follow each other, are a single window."""
-    ops: list[Op] = []
-    for kind, group in itertools.groupby(recipe, _window_kind):
-        if kind:
-            run = tuple(group)
-            # An FFT's error is not in proportion to the few weights that holes may leave.
-            by_fft = any(isinstance(op, Correlation) and op.by_fft for op in nested(run))
-            ops.append(AroundHoles(run, precise=by_fft))
-            continue
-        for op in group:
-            if isinstance(op, Combine):
-                branches = tuple(tuple(_around_holes(branch)) for branch in op.branches)
-                op = dataclasses.replace(op, branches=branches)
-            ops.append(op)
-    return ops
-
-
-def _window_kind(op: Op) -> str | None:
-    if isinstance(op, Combine) and op.how == "sum" and not op.factors:  # the terms of one kernel
-        return "sum" if all(isinstance(each, Correlation) for each in op.inner) else None
-    if isinstance(op, Rank):
-        return op.extreme or "rank"
-    return type(op).__name__ if isinstance(op, Window) else None
+def _with_a_spare_value(dtype: DType, content: Content, alpha: int | None) -> DType:
+    """Holes need a new mark beside a mask's 0 and 1, and other channels may use every value."""
+    only_masks = all(c.is_thresholded or index == alpha for index, c in enumerate(content.channels))
+    if only_masks or dtype.kind == "f" or is_wide(dtype):
+        return dtype
+    return np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
 
 
 def _on_channels(step: Step, ops: list[Op], shape: Shape, axis: int | None) -> list[Op]:

@@ -1,6 +1,7 @@
 """Steps that look at one pixel at a time."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,6 +13,13 @@ from pipeline.errors import InvalidValueError, ParameterNameError
 from pipeline.filters.step import Chain, Step, method
 from pipeline.ops import Affine, Op
 from pipeline.values import number
+
+
+def _pixel_value(value: object, name: str) -> float:
+    """A finite number. A whole one stays an int if a float would round it."""
+    rounded = number()(value, name)
+    is_whole = re.fullmatch(r"\s*[+-]?\d+\s*", str(value))
+    return int(str(value)) if is_whole and int(str(value)) != rounded else rounded
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +36,9 @@ class Linear(Step):
     def recipe(self, axes: str) -> list[Op]:
         return [Affine(self.scale, self.offset)]
 
+    def gain_after(self, gain: float) -> float:
+        return gain * self.scale
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clip(Step):
@@ -36,8 +47,8 @@ class Clip(Step):
     min, max: the bounds. Give either or both.
     """
 
-    min: Annotated[float | None, number()] = None
-    max: Annotated[float | None, number()] = None
+    min: Annotated[float | None, _pixel_value] = None
+    max: Annotated[float | None, _pixel_value] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,18 +64,21 @@ class Clip(Step):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Threshold(Step):
-    """1 where a pixel is above a value, else 0, as uint8.
+    """A mask: 1 where a pixel is above a value, else 0, as uint8.
 
     value: the largest value that gives 0.
     """
 
-    value: Annotated[float, number()]
+    value: Annotated[float, _pixel_value]
 
     def recipe(self, axes: str) -> list[Op]:
         return [ops.Threshold(self.value)]
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
         return np.dtype("uint8")
+
+    def gain_after(self, gain: float) -> float:
+        return 1.0
 
 
 class PointwiseMethods(Chain):

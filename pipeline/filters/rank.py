@@ -97,7 +97,7 @@ class _Sized(_Sorting):
 
 
 class Median(_Sized):
-    """The middle value of a window; of an even count, the higher of the two.
+    """The middle value of a window; of an even window, the higher of the two.
 
     size: the length of a box in pixels.
     footprint: in place of size, an array or a file whose non-zero values are the window.

@@ -5,11 +5,12 @@ docstring is its help, and `recipe` gives its primitives.
 """
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import (
     Annotated,
@@ -29,7 +30,7 @@ from numpy.typing import NDArray
 from pipeline import values
 from pipeline.axes import letters, space_of
 from pipeline.dtypes import DType
-from pipeline.errors import InvalidValueError, ParameterNameError, suggest
+from pipeline.errors import InvalidValueError, ParameterNameError, PipelineError, suggest
 from pipeline.ops import MODES, Mode, Op
 from pipeline.units import Length
 
@@ -110,16 +111,31 @@ class Step(abc.ABC):
         """The primitives for an image with these axes."""
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
-        """The chain's dtype after this step."""
+        """The dtype of a channel after this step, given its dtype before and the working float."""
         return dtype
+
+    def gain_after(self, gain: float) -> float:
+        """The product of the chain's sums of weights and scales, given that before this step."""
+        return gain
+
+    def is_derivative(self, axes: str) -> bool:
+        """Whether the result is a hole wherever its window holds one."""
+        return False
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Put the step's name before the message of an error that is raised in the block."""
+        try:
+            yield
+        except PipelineError as error:
+            raise type(error)(f"{self.name}: {error}") from None
 
     @classmethod
     @functools.cache
     def parameters(cls) -> list[dataclasses.Field[Any]]:
         """The step's own parameters, then those that it shares with others."""
-        return sorted(
-            dataclasses.fields(cls), key=lambda f: (f.name in _SHARED, f.name == "channels")
-        )
+        fields = (field for field in dataclasses.fields(cls) if field.name != "pixel_size")
+        return sorted(fields, key=lambda f: (f.name in _SHARED, f.name == "channels"))
 
     @classmethod
     @functools.cache
@@ -234,6 +250,21 @@ class WindowStep(AxesStep):
         raise InvalidValueError(
             f"{name} has shape {array.shape}, but the filtered axes are {filtered!r}.{fix}"
         )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class GaussianStep(WindowStep):
+    """A step whose derivatives are per unit of length if its sigma was given with a unit."""
+
+    # The size of a pixel in that unit, by axis. It is no parameter: `in_pixels` sets it.
+    pixel_size: Mapping[str, float] | None = None
+
+    @abc.abstractmethod
+    def differentiated(self, axes: str) -> str:
+        """The axes along which it takes a derivative."""
+
+    def is_derivative(self, axes: str) -> bool:
+        return bool(self.differentiated(axes))
 
 
 class Signed(Step):

@@ -17,7 +17,7 @@ from pipeline.formats import facts as kinds
 from pipeline.formats import ome_zarr, ome_zarr_members, pyramids
 from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
 from pipeline.formats.product import Copy, Result, Wishes, ZarrArray, new_files
-from pipeline.formats.pyramids import Derivation
+from pipeline.formats.pyramids import Derivation, SpecialChannels
 from pipeline.geometry import Shape, shape_of
 from pipeline.storage import Folder, Layout, metadata
 from pipeline.storage.layout import default_chunks, fitted
@@ -118,12 +118,19 @@ class OmeZarr(ZarrArray):
     def _level_layout(self, shape: Shape) -> Layout:
         return fitted(self.stored()[1], shape)
 
+    @property
+    def _special(self) -> SpecialChannels:
+        axis = self._letters.index(CHANNEL) if CHANNEL in self._letters else None
+        return SpecialChannels(axis, self.result.masks, self.result.transparent_by)
+
     def derivations(self, folder: Folder) -> Iterator[Derivation]:
         result, files = self.result, self.files(folder).as_stored()
         for number, (shape, factors) in enumerate(self._levels, 1):
             source = ChunkReader(files)
             files = new_files(folder / str(number), shape, result.dtype, self._level_layout(shape))
-            yield Derivation(source, files, factors, not result.is_categorical, result.nodata)
+            yield Derivation(
+                source, files, factors, not result.is_categorical, result.nodata, self._special
+            )
         yield from self._members.derivations(folder) if self._members else ()
 
     def copies(self) -> Iterator[Copy]:
@@ -181,9 +188,14 @@ class OmeZarr(ZarrArray):
             return [{"type": kind, kind: list(map(float, each))} for kind, each in both.items()]
 
         scales, shifts = np.take(scale, self._axes), np.take(shift, self._axes)
-        levels, averages = [steps(scales, shifts)], not self.result.is_categorical
-        for _, factors in self._levels:  # a mean lies in the middle of its box
-            shifts = shifts + scales * (np.array(factors) - 1) / 2 * averages
+        levels, method = (
+            [steps(scales, shifts)],
+            "nearest" if self.result.is_categorical else "mean",
+        )
+        if len(self.result.masks) == self.result.length(CHANNEL):
+            method = "max"
+        for _, factors in self._levels:  # a mean or a maximum lies in the middle of its box
+            shifts = shifts + scales * (np.array(factors) - 1) / 2 * (method != "nearest")
             scales = scales * factors
             levels.append(steps(scales, shifts))
         own: Document = {
@@ -193,8 +205,10 @@ class OmeZarr(ZarrArray):
                 {"path": str(number), "coordinateTransformations": each}
                 for number, each in enumerate(levels)
             ],
-            "type": "mean" if averages else "nearest",
+            "type": method,
         }
+        if special := self._special.stated():
+            own["metadata"] = special
         if set(outer_scale) != {1.0} or any(outer_shift):
             outer = np.take(outer_scale, self._axes), np.take(outer_shift, self._axes)
             own["coordinateTransformations"] = steps(*outer)

@@ -30,6 +30,8 @@ class Result:
     nodata: float | None
     is_masked: bool
     is_categorical: bool
+    masks: tuple[int, ...] = ()  # the channels that are masks, such as `threshold` gives
+    transparent_by: int | None = None  # the alpha channel, if a 0 there makes a hole
 
     @property
     def shape(self) -> Shape:

@@ -1,10 +1,11 @@
 """The smaller levels of an image: their geometry, and their pixels."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,11 +69,28 @@ def _step(length: int, wanted: int) -> tuple[int, int]:
     return length // near, near
 
 
+class SpecialChannels(NamedTuple):
+    """The channels of an image that a plain mean would get wrong."""
+
+    axis: int | None = None  # the channel axis; with None, the image is its channel 0
+    masks: tuple[int, ...] = ()  # they take each box's maximum, so that thin objects survive
+    alpha: int | None = None  # where it is 0, the other channels have holes
+
+    def stated(self) -> dict[str, Any]:
+        """For the `metadata` of an OME-Zarr's `multiscales`."""
+        both = {"max_channels": list(self.masks), "alpha_channel": self.alpha}
+        return {key: value for key, value in both.items() if value}
+
+    @classmethod
+    def read(cls, stated: Mapping[str, Any], axis: int | None) -> "SpecialChannels":
+        return cls(axis, tuple(stated.get("max_channels", ())), stated.get("alpha_channel"))
+
+
 @dataclass(frozen=True, eq=False)
 class Derivation:
-    """An array each of whose pixels is the mean of a box of another's, or the first of that box.
+    """A pyramid level, each of whose pixels comes from a box of the level before.
 
-    Holes do not count in a mean.
+    It is the mean of the box's valid pixels, or the first pixel if the level does not average.
     """
 
     source: Reader
@@ -80,6 +98,7 @@ class Derivation:
     factors: Shape
     averages: bool = False
     nodata: float | None = None
+    special: SpecialChannels = field(default_factory=SpecialChannels)
 
     @property
     def thread_bytes(self) -> int:
@@ -98,28 +117,68 @@ class Derivation:
 
     def pixels(self, box: Box) -> Array:
         result = np.empty(shape_of(box), self.files.dtype)
-        for piece in cells(box, self._piece):
-            spans = zip(piece, self.factors, self.source.shape, strict=True)
-            needed = tuple(range(s.start * f, min(s.stop * f, n)) for s, f, n in spans)
-            block = np.empty(shape_of(needed), self.source.dtype)
-            self.source.read(needed, block)
-            first = tuple(slice(None, None, factor) for factor in self.factors)
-            result[slices(within(piece, box))] = (
-                self._mean(block) if self.averages else block[first]
-            )
+        for cell in cells(box, self._piece):
+            for piece, is_mask in self._by_kind(cell):
+                result[slices(within(piece, box))] = (
+                    self._maximum(piece) if is_mask else self._reduced(piece)
+                )
         return result
 
-    def _mean(self, block: Array) -> Array:
+    def _by_kind(self, box: Box) -> Iterator[tuple[Box, bool]]:
+        """The box cut into runs of channels, each with whether those are masks."""
+        axis, masks, _ = self.special
+        if axis is None or not masks:
+            yield box, bool(masks)
+            return
+        for is_mask, group in itertools.groupby(box[axis], masks.__contains__):
+            run = list(group)
+            yield _on_channels(box, axis, range(run[0], run[-1] + 1)), is_mask
+
+    def _read(self, box: Box, *, with_rest: bool = False) -> Array:
+        """The source's pixels for `box`. The rest is what no whole box covers at an axis's end."""
+        needed = tuple(
+            range(s.start * f, n if with_rest and s.stop == own else min(s.stop * f, n))
+            for s, f, n, own in zip(
+                box, self.factors, self.source.shape, self.files.shape, strict=True
+            )
+        )
+        block = np.empty(shape_of(needed), self.source.dtype)
+        self.source.read(needed, block)
+        return block
+
+    def _maximum(self, box: Box) -> Array:
+        block, shape = self._read(box, with_rest=True), shape_of(box)
+        if self.nodata is None:
+            return _maxima(block, self.factors, shape)
+        nodata = block.dtype.type(self.nodata)
+        valid = (block == block) & (block != nodata)
+        lowest = block.dtype.type(-np.inf if block.dtype.kind == "f" else np.iinfo(block.dtype).min)
+        maxima = _maxima(np.where(valid, block, lowest), self.factors, shape)
+        return np.where(_maxima(valid, self.factors, shape), maxima, nodata)
+
+    def _reduced(self, box: Box) -> Array:
+        block, (axis, _, alpha) = self._read(box), self.special
+        if not self.averages:
+            return block[tuple(slice(None, None, factor) for factor in self.factors)]
+        if axis is None or alpha is None:
+            return self._mean(block, None)
+        is_alpha = np.array(box[axis]).reshape(-1, *[1] * (block.ndim - axis - 1)) == alpha
+        opacity = self._read(_on_channels(box, axis, range(alpha, alpha + 1)))
+        return self._mean(block, is_alpha | (opacity != 0))
+
+    def _mean(self, block: Array, valid: Array | None) -> Array:
         dtype, nodata = block.dtype, self.nodata
         is_exact = dtype.kind != "f" and math.prod(self.factors) * 256**dtype.itemsize <= 2**24
         work = FLOAT32 if is_exact else FLOAT64
-        if nodata is None:
+        if nodata is not None:
+            has_data = (block == block) & (block != dtype.type(nodata))
+            valid = has_data if valid is None else valid & has_data
+        if valid is None:
             lines = zip(block.shape, self.factors, strict=True)
             sizes = [_sums(np.ones(n), (factor,), work) for n, factor in lines]
             sizes = [each[:1] if each[0] == each[-1] else each for each in sizes]
             counts = functools.reduce(np.multiply, np.ix_(*sizes))
         else:
-            valid = (block == block) & (block != dtype.type(nodata))
             block, counts = np.where(valid, block, 0), _sums(valid, self.factors, work)
         with np.errstate(all="ignore"):
             mean = _sums(block, self.factors, work) / counts
@@ -133,8 +192,29 @@ class Derivation:
             result = np.where(
                 result == own, np.where(mean < own, *neighbours(nodata, dtype)), result
             )
-            result[counts == 0] = own
+        if valid is not None:
+            result[counts == 0] = nodata or 0
         return result
+
+
+def _on_channels(box: Box, axis: int, channels: range) -> Box:
+    return (*box[:axis], channels, *box[axis + 1 :])
+
+
+def _maxima(values: Array, factors: Shape, shape: Shape) -> Array:
+    """The last box along each axis takes all the pixels that remain."""
+    for axis, (factor, length) in enumerate(zip(factors, shape, strict=True)):
+        if factor > 1:
+            lines = np.moveaxis(values, axis, 0)
+            boxed, rest = lines[: length * factor], lines[length * factor :]
+            most = boxed[::factor].copy(order="K")
+            for start in range(1, factor):
+                more = boxed[start::factor]
+                np.maximum(most[: len(more)], more, out=most[: len(more)])
+            for line in rest:
+                most[-1] = np.maximum(most[-1], line)
+            values = np.moveaxis(most, 0, axis)
+    return values
 
 
 def _sums(values: Array, factors: Shape, work: np.dtype[np.floating]) -> Array:

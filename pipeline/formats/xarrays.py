@@ -37,11 +37,10 @@ class Dataset:
 
 
 def of_data_array(array: Any, inner: Source) -> Source:
-    """One that xarray has decoded has NaN for its holes."""
+    """To xarray a NaN is missing data, so it is a hole whatever the attributes say."""
     stated = [array.attrs[key] for key in _MARKS if array.attrs.get(key) is not None]
     nodata = next((n for n in stated if np.ndim(n) == 0 and n == n), np.nan if stated else None)
-    was_decoded = any(array.encoding.get(key) is not None for key in _MARKS)
-    if nodata is None and was_decoded and array.dtype.kind == "f":
+    if nodata is None and array.dtype.kind == "f":
         nodata = np.nan
     coordinates = map(dict(array.coords).get, array.dims)
     present = {"coordinates": array.coords, "attributes": array.attrs.keys() - set(_MARKS)}

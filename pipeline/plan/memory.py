@@ -88,8 +88,8 @@ def with_halo(chain: Chain, shape: Shape) -> int:
 def scratch_per_pixel(chain: Chain) -> int:
     """The pixels, a pass's input and its result, and what the hungriest primitive adds."""
     arrays = 3 + (len(chain.stages) > 1) + max((op.scratch for op in chain.ops), default=0)
-    arrays += chain.stages[0].holes is not None
-    return arrays * chain.stages[0].work.itemsize
+    arrays += chain.stages[-1].holes is not None
+    return arrays * max(stage.work.itemsize for stage in chain.stages)
 
 
 def scratch(problem: Problem, shape: Shape) -> int:

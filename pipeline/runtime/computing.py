@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeline.backends import Counts
 from pipeline.dtypes import Array
 from pipeline.formats import Source
 from pipeline.plan import Plan
@@ -18,7 +19,8 @@ def compute(
     out: Array | None = None,
     on_progress: OnProgress | None = None,
     title: str | None = None,
-) -> Array:
+) -> tuple[Array, Counts]:
+    """The result, and the counts of the values that its dtype could not hold."""
     made = Made(execute.empty_result(plan) if out is None else out)
     execute.admit(plan, Work.of(plan, source.reader), client)
     with dashboard.watching(plan, title, client) as watch:
@@ -26,4 +28,4 @@ def compute(
             source, _ = iteration.run(source, plan, client, States(plan), watch, on_progress)
         work, direct = Work.of(plan, source.reader), made.array if client is None else None
         execute.run(source, plan, work, client, made.add, watch, on_progress, out=direct)
-    return made.array
+    return made.array, made.counts

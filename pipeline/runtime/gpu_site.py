@@ -52,7 +52,7 @@ class Gpu(Host):
 
     def filter(self, block: Array, held: Box, part: Box, jobs: Jobs) -> tuple[Array, Counts]:
         with self.meter.stage("kernel"), transfer.kernels(self.gpu):
-            return filter_part(self.chain, block, held, part, "gpu", count=self.count)
+            return filter_part(self.chain, block, held, part, "gpu", count=True)
 
     def to_memory(self, result: Array, target: Array) -> Iterator[Job]:
         def download(region: tuple[slice, ...]) -> None:

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from pipeline.backends import gather
+from pipeline.backends.losses import advice
 from pipeline.dtypes import Array, is_cupy
+from pipeline.errors import PipelineWarning
 from pipeline.formats import Source, is_dask
 from pipeline.geometry import Box, Grid, Shape, cut_at_multiples, folded, pieces, slices, whole
 from pipeline.plan import Plan
 from pipeline.runtime.work import Work
+from pipeline.stages import Stage
 
 Key = Any  # of a Dask task
 OnTile = Callable[[Box, Array], Any]  # is given a tile's box, and the tile with its halo
@@ -146,12 +149,25 @@ def lazy_result(source: Source, plan: Plan) -> Any:
     blocks = window.blocks_of(source, work)
 
     def filter_tile(box: Box, block: Array) -> Array:
-        return (
-            work.filter_in_place(box, block) if is_cupy(block) else work.filter(box, block).pixels
-        )
+        if is_cupy(block):
+            pixels, counts = work.filter_in_place(box, block)
+        else:
+            receipt = work.filter(box, block)
+            pixels, counts = receipt.pixels, receipt.counts
+        if counts.clipped or counts.nans or counts.moved:
+            _warn_from_task(work.chain.stages[-1])
+        return pixels
 
     meta = np.empty_like(blocks._meta, plan.dtype)
     return window.overlap(blocks, filter_tile, f"{work.label}-{work.job}", meta)
+
+
+def _warn_from_task(last: Stage) -> None:
+    """No task knows the totals. The text is the same for every block, so Python shows it once."""
+    import distributed
+
+    message = f"Some pixels were clipped, NaN or moved off the nodata value. {advice(last)}"
+    distributed.warn(message, PipelineWarning)
 
 
 @dataclass(frozen=True, eq=False)

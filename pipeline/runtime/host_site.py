@@ -24,22 +24,20 @@ class Host:
     chain: Chain
     setting: Setting
     meter: Meter
-    count: bool  # whether anyone will read how many results were clipped
+    notes_gaps: bool  # whether the job records where the input has no file
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         return unpooled(shape, dtype)
 
     def read(self, reader: Reader, box: Box, target: Array) -> None:
         with self.meter.stage("read"):
-            gaps = self.meter.gaps if self.count else None
+            gaps = self.meter.gaps if self.notes_gaps else None
             self.meter.add(DECODED, reader.read(box, target, gaps))
 
     def filter(self, block: Array, held: Box, part: Box, jobs: Jobs) -> tuple[Array, Counts]:
         def one(grain: Box, result: Array | None = None) -> tuple[Array, Counts]:
             with self.meter.stage("kernel"):
-                values, counts = filter_part(
-                    self.chain, block, held, grain, "cpu", count=self.count
-                )
+                values, counts = filter_part(self.chain, block, held, grain, "cpu", count=True)
                 if result is None:
                     return values, counts
                 result[slices(within(grain, part))] = values

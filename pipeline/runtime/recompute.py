@@ -10,7 +10,7 @@ import numpy as np
 from pipeline import ops
 from pipeline.backends import filter_part
 from pipeline.dtypes import FLOAT64, Array, DType, working_float
-from pipeline.filters import Step, lower
+from pipeline.filters import Content, Step, lower
 from pipeline.filters.pointwise import Threshold
 from pipeline.formats import Source
 from pipeline.geometry import Box, cells, folded, shape_of, slices, within
@@ -28,13 +28,14 @@ class Recomputation:
     dtype: DType
     same_back_end: bool
     nodata: Nodata | None = None
+    content: Content | None = None  # of the input
 
     def wrong(self, box: Box, found: Array) -> Array:
         """Which of the pixels `found` in `box` the steps cannot have given."""
         chain = self._chain(self.steps, self.dtype)
         held, holes = chain.around(box), chain.stages[-1].holes
         block = self._read(held, is_marked=holes is not None)
-        given = chain.stages[0].holes.given if chain.stages[0].holes else math.nan
+        given = next((stage.holes.given for stage in chain.stages if stage.holes), math.nan)
 
         def result(steps: Sequence[Step], dtype: DType) -> Array:
             return filter_part(self._chain(steps, dtype), block, held, box, "cpu", count=False)[0]
@@ -74,8 +75,11 @@ class Recomputation:
 
     def _chain(self, steps: Sequence[Step], dtype: DType) -> Chain:
         shape, source = self.source.shape, self.source.dtype
-        stages = lower(steps, self.axes, shape, source, dtype, self.nodata)
-        is_masked = self.nodata and self.nodata.masked and stages[0].holes
+        stages = tuple(  # without the checks that the job has passed, or that it never had
+            dataclasses.replace(stage, has_labels=False, keeps_wide=False)
+            for stage in lower(steps, self.axes, shape, source, dtype, self.nodata, self.content)
+        )
+        is_masked = self.nodata and self.nodata.masked and stages[-1].holes
         return Chain(stages, shape, working_float(source) if is_masked else source)
 
     def _read(self, box: Box, *, is_marked: bool) -> Array:

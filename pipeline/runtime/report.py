@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pipeline import markup
+from pipeline.backends import Counts
 from pipeline.geometry import Shape
 from pipeline.text import duration_text, plural, printable, shape_text, size_text
 
@@ -21,7 +22,7 @@ class Report:
     workers: int  # none if the output was found finished
     tiles: int  # that this run filtered
     seconds: float
-    clipped: int  # results beyond the range of an integer dtype
+    clipped: int  # results beyond the range of the dtype
     nans: int  # NaN results that an integer dtype stores as nodata, or else as 0
     route: str
     decodes: float  # input chunks decoded, over the number that the input has room for
@@ -38,18 +39,15 @@ class Report:
     sweeps: int = 0  # that `iterate` did, in this run and earlier ones
     changes: tuple[float, ...] = field(default=(), repr=False)  # the largest in each of those
     converged: bool | None = None  # whether they came down to `tol`; None if there is none
+    moved: int = 0  # valid results that would have equalled the nodata value
 
     def __str__(self) -> str:
         if not self.workers:
             return f"Skipped {self.output}: it was made from this input by these steps."
         size = math.prod(self.shape) * np.dtype(self.dtype).itemsize
         rate = size * (1 - self.resumed) / self.seconds
-        stored = 0 if self.nodata is None else "nodata"
-        remarks = [
-            f"; {plural(count, 'pixel')} {fate}"
-            for count, fate in ((self.clipped, "clipped"), (self.nans, f"NaN, stored as {stored}"))
-            if count
-        ]
+        counts = Counts(self.clipped, self.nans, self.moved)
+        remarks = [f"; {each}" for each in counts.remarks(has_nodata=self.nodata is not None)]
         if self.changes:
             missed = ", which is still above tol" if self.converged is False else ""
             last = f"the last changed a pixel by {self.changes[-1]:.3g}{missed}"

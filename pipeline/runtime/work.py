@@ -117,11 +117,11 @@ class Work:
             filling.start(box)
         return block
 
-    def filter_in_place(self, box: Box, block: Array) -> Array:
+    def filter_in_place(self, box: Box, block: Array) -> tuple[Array, Counts]:
         """The result of a CuPy block, which stays on its GPU."""
         held = self._held(box, block)
         with self._shared(self._gpu(block)).lanes:
-            return filter_part(self.chain, block, held, box, "gpu", count=False)[0]
+            return filter_part(self.chain, block, held, box, "gpu", count=True)
 
     def filter_and_keep(self, box: Box, block: Array) -> tuple[Array, Receipt]:
         """The result of a block that is on the device already, and stays there."""

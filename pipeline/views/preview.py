@@ -80,7 +80,7 @@ def preview(
     image = image.first_image()
     view = View.of(image, size, position)
     before, after = cropped(unfiltered(image), view.crop), cropped(image, view.crop)
-    pixels = before.compute(client, None, how), after.compute(client, dtype, how)
+    pixels = before.compute(client, None, how)[0], after.compute(client, dtype, how)[0]
     nodata = before.nodata(), after.nodata(dtype)
     return Preview(*pixels, view.crop.index, view, image, nodata)
 

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.backends.cpu import loops
 from pipeline.backends.padding import padded, scalar
 from pipeline.backends.passes import Blend, Pass, as_rows, constants, dims_of
-from pipeline.dtypes import Array, DType
+from pipeline.dtypes import Array, DType, can_overflow
 from pipeline.geometry import Box, piece_shape, pieces, shape_of, slices, within
 from pipeline.ops import MODES, Affine, Bilateral, Clip, Correlation, Pointwise, Square, Threshold
 
@@ -29,13 +29,17 @@ def arithmetic(
                 assert isinstance(each.op, Pointwise)
                 values = _pointwise(each.op, values)
         if dtype.kind == "f":
-            return values.astype(dtype, copy=not passes)
+            result = values.astype(dtype, copy=not passes)
+            if tally is not None and can_overflow(values.dtype, dtype):
+                overflows = np.count_nonzero(np.isinf(result)) - np.count_nonzero(np.isinf(values))
+                tally[0] += np.uint64(overflows)
+            return result
     result = np.empty(values.shape, dtype)
     limits, real = np.iinfo(dtype), values.dtype.type
     bounds = dtype.type(limits.min), dtype.type(limits.max), real(limits.min), real(limits.max + 1)
     counts = loops.round_to_integers(values.ravel(), result.ravel(), *bounds)
     if tally is not None:
-        tally += np.array(counts, np.uint64)
+        tally[:2] += np.array(counts, np.uint64)
     return result
 
 

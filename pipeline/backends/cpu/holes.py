@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from pipeline.backends import integers
 from pipeline.backends.cpu import loops
 from pipeline.backends.cpu.arithmetic import arithmetic
 from pipeline.backends.padding import padded, scalar
@@ -36,9 +37,9 @@ def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
 
 
 def rank_among_valid(
-    each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array
+    each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
-    op, places = each.op, np.nonzero(todo)
+    op, places, result = each.op, np.nonzero(todo), usual.astype(dtype, copy=False)
     assert isinstance(op, Rank)
     if len(places[0]):
         around = loops.plain(padded(op, values, each.box, values.dtype), values.dtype)
@@ -46,10 +47,17 @@ def rank_among_valid(
         corners, offsets = (
             np.ravel_multi_index(indices, around.shape) for indices in (places, op.window.nonzero())
         )
-        found, present = usual[places], loops.plain(present, valid.dtype)
+        found, present = np.stack([usual[places]] * 2), loops.plain(present, valid.dtype)
         loops.select_among_valid(around.ravel(), present.ravel(), corners, offsets, ranks, found)
-        usual[places] = found + 0  # -0 becomes 0
-    return usual
+        result[places] = _midpoint(*found.astype(dtype)) + 0  # -0 becomes 0
+    return result
+
+
+def _midpoint(low: Array, high: Array) -> Array:
+    if low.dtype.kind != "f":
+        return integers.midpoint(low, high)
+    with np.errstate(all="ignore"):
+        return np.where(low == high, high, low / 2 + high / 2)
 
 
 def marked(
@@ -66,6 +74,8 @@ def marked(
         valid = valid.view(bool)
     if (hit := (result == own) if valid is None else (result == own) & valid).any():
         result[hit] = np.where(values[hit] < own, *neighbours(mark, dtype))
+        if tally is not None:
+            tally[2] += np.uint64(np.count_nonzero(hit))
     if dtype.kind != "f" and values.dtype.kind == "f":
         np.copyto(result, own, where=values != values)
     return result if valid is None else np.where(valid, result, own)

@@ -347,7 +347,10 @@ def slide_histogram(
 def select_among_valid(
     values: Array, valid: Array, corners: Array, offsets: Array, ranks: Array, found: Array
 ) -> None:
-    """found[i] = the value at ranks[n] among the n valid ones at corners[i] + offsets, if any."""
+    """found[:, i] = the values at ranks[n] among the n valid ones at corners[i] + offsets, if any.
+
+    The first of the two ranks is the second, or the one before it.
+    """
     some = np.empty(len(offsets), values.dtype)
     for i in range(len(corners)):
         count, spoiled = 0, False
@@ -355,10 +358,10 @@ def select_among_valid(
             some[count] = value = values[corners[i] + offset]
             count += valid[corners[i] + offset]
             if value != value:
-                found[i], spoiled = value, True
+                found[:, i], spoiled = value, True
         if spoiled or count == 0:
             continue
-        rank, low, high = ranks[count], 0, count - 1
+        rank, low, high = ranks[count, 1], 0, count - 1
         while low < high:  # Hoare's selection
             pivot, left, right = some[rank], low, high
             while left <= right:
@@ -373,4 +376,5 @@ def select_among_valid(
                 low = left
             if rank < left:
                 high = right
-        found[i] = some[rank]
+        found[0, i] = some[:rank].max() if ranks[count, 0] < rank else some[rank]
+        found[1, i] = some[rank]

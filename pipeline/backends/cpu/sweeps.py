@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from pipeline.backends.sweeps import NaNs
 from pipeline.dtypes import Array
 from pipeline.geometry import Box, slices
 from pipeline.ops import Sweeps
 
 
-def settle(old: Array, new: Array, free: Box, counted: Box, has_holes: bool, change: Array) -> None:
+def settle(old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: Array) -> None:
     for axis, span in enumerate(free):
         for rim in (slice(span.start), slice(span.stop, None)):
             place = (*(slice(None),) * axis, rim)
@@ -15,8 +16,8 @@ def settle(old: Array, new: Array, free: Box, counted: Box, has_holes: bool, cha
     was = old[slices(counted)]
     with np.errstate(all="ignore"):
         differences = new[slices(counted)] - was
-    if has_holes:
-        differences[was != was] = 0
+    if nans is not NaNs.DIVERGED:
+        differences[np.isnan(was if nans is NaNs.OLD_ARE_HOLES else new[slices(counted)])] = 0
     change[0] = np.maximum(differences.max(), -differences.min()) + 0  # never -0
 
 

@@ -36,10 +36,10 @@ def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
 
 
 def rank_among_valid(
-    each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array
+    each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
     assert isinstance(each.op, Rank)
-    types = Types(values.dtype, FLOAT32, FLOAT32, values.dtype, values.dtype)
+    types = Types(values.dtype, FLOAT32, FLOAT32, dtype, values.dtype)
     arrays = *map(cupy.ascontiguousarray, (valid, todo, usual)), cupy.asarray(ranks)
     launch = general.rank_among_valid(each.op, dims_of(each), types, *arrays)
     return start(launch, cupy.ascontiguousarray(values), usual.shape)
@@ -62,6 +62,6 @@ def _run(
     tally: Array | None = None,
 ) -> Array:
     own = tuple(cupy.ascontiguousarray(a) if isinstance(a, cupy.ndarray) else a for a in own)
-    counting = tally is not None and dtype.kind != "f"
+    counting = tally is not None
     launch = pixelwise.holes(task, values.size, values.dtype, dtype, other, counting, *own)
     return start(launch, cupy.ascontiguousarray(values), values.shape, tally=tally)

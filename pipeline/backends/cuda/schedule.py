@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pipeline.backends.cuda import general, line, march, pixelwise
 from pipeline.backends.cuda.kernel import Launch, Types
 from pipeline.backends.passes import Blend, Pass, dims_of
-from pipeline.dtypes import FLOAT64, DType
+from pipeline.dtypes import FLOAT64, DType, can_overflow
 from pipeline.geometry import Shape, shape_of, whole
 from pipeline.ops import Affine, Bilateral, Correlation, Pointwise
 
@@ -55,7 +55,7 @@ def schedule(
                 result,
                 next((op.other.dtype for op in finish if isinstance(op, Blend)), result),
                 "".join(op.how[0] if isinstance(op, Blend) else op.code for op in finish),
-                count and result.kind != "f",
+                count and can_overflow(work, result),
             )
             if launch := _launch(rest[:taken], types, aligned):
                 shape = shape_of(rest[taken - 1].box)

@@ -112,8 +112,8 @@ def _centred(op: Correlation, array: NDArray[Any]) -> NDArray[Any]:
     return np.pad(array.reshape(array.shape[-2:]), widths)
 
 
-def change(shape: Shape, free: Box, counted: Box, work: DType, has_holes: bool) -> Launch:
-    defines = ("AXES", len(shape)), ("HOLES", int(has_holes)), ("RUN", _RUN)
+def change(shape: Shape, free: Box, counted: Box, work: DType, nans: int) -> Launch:
+    defines = ("AXES", len(shape)), ("NANS", int(nans)), ("RUN", _RUN)
     kernel = Kernel("change", "", Types(*[work] * 5), _CHANGE_THREADS, defines)  # type: ignore[arg-type]
     boxes = [*shape, *(end for span in (*free, *counted) for end in (span.start, span.stop))]
     warps = math.prod(shape[:-1]) * ceil_div(shape[-1], _RUN)

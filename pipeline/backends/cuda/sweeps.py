@@ -5,13 +5,14 @@ import cupy
 from pipeline.backends.cuda import stencil
 from pipeline.backends.cuda.kernel import Launch
 from pipeline.backends.cuda.launch import compiled, is_aligned
+from pipeline.backends.sweeps import NaNs
 from pipeline.dtypes import Array
 from pipeline.geometry import Box
 from pipeline.ops import Sweeps
 
 
-def settle(old: Array, new: Array, free: Box, counted: Box, has_holes: bool, change: Array) -> None:
-    _start(stencil.change(old.shape, free, counted, old.dtype, has_holes), old, new, change)
+def settle(old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: Array) -> None:
+    _start(stencil.change(old.shape, free, counted, old.dtype, nans), old, new, change)
 
 
 def fused(op: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pipeline.backends import Counts
 from pipeline.dtypes import Array
 from pipeline.errors import StoreError
 from pipeline.formats import Source
@@ -36,9 +37,11 @@ class Made:
     writer: Writer | None = None
     receipts: list[Receipt] = field(default_factory=list)  # those that tell of gaps in the input
     digest: int = 0
+    counts: Counts = field(default_factory=Counts)
 
     def add(self, receipt: Receipt) -> None:
         self.digest = listing.total((self.digest, receipt.written))
+        self.counts = Counts.total((self.counts, receipt.counts._replace(changes=())))
         self.receipts += [receipt] * bool(receipt.gaps)
         if receipt.pixels is not None:
             assert self.array is not None

@@ -7,12 +7,24 @@
 #include "order.cuh"
 #include "window.cuh"
 
+// The mean of two values, of which `a` is the lower. An integer one is rounded half to even.
+template <class T> INLINE Out midpoint(T a, T b) {
+  if constexpr (is_float<Out>) {
+    const Out half = multiply_add(to_float<Out>(a), Out(0.5), Out(0));
+    return multiply_add(to_float<Out>(b), Out(0.5), half);
+  } else {
+    const T floor = (a >> 1) + (b >> 1) + (a & b & 1);
+    return floor + ((a ^ b) & floor & 1);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const In cval,
 #if HOLES
      const u8* __restrict__ valid,  // by the input's index
      const u8* __restrict__ todo,   // by the output's; where it is 0, the result is `usual`
-     const In* __restrict__ usual, const i32* __restrict__ ranks) {
+     const In* __restrict__ usual,
+     const int2* __restrict__ ranks) {  // by the count of valid pixels: the two ranks to average
 #else
      const int rank) {
 #endif
@@ -20,7 +32,7 @@ NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const In cval,
   if (at >= size) return;
 #if HOLES
   if (!todo[at]) {
-    out[at] = usual[at];
+    out[at] = to_float<Out>(usual[at]);
     return;
   }
 #endif
@@ -29,7 +41,7 @@ NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const In cval,
 #if HOLES
   int present = 0;
   window.each(valid, u8(1), [](u8 x) { return x; }, [&](int, u8 x) { present += x; });
-  const int rank = ranks[present];
+  const int rank = ranks[present].y;
 #endif
   const auto each = [&](auto visit) {
     window.each(in, key_of(cval), [](In x) { return key_of(x); }, visit);
@@ -52,5 +64,18 @@ NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const In cval,
     if (lower == rank + 1) low = below;
     if (lower == rank) high = above;
   }
-  out[at] = value_of(low);
+#if HOLES
+  if (ranks[present].x < rank) {
+    Key previous = 0;
+    int lower = 0;
+    each([&](int, Key key) {
+      if (key < low) ++lower, previous = max(previous, key);
+    });
+    if (lower == rank) {  // otherwise the value before it is the same
+      out[at] = midpoint(value_of(previous), value_of(low));
+      return;
+    }
+  }
+#endif
+  out[at] = to_float<Out>(value_of(low));
 }

@@ -2,7 +2,7 @@
 // change within the box `counted` is noted. A warp takes up to RUN pixels of one row.
 //
 //   AXES    of the two arrays
-//   HOLES   whether a pixel that was NaN is a hole, which has no change
+//   NANS    which NaNs are holes, and so have no change: 0 none, 1 old ones, 2 new ones too
 
 #include "magnitude.cuh"
 
@@ -33,7 +33,8 @@ NAME(const Real* __restrict__ old, Real* __restrict__ now, Bits* change, const B
       now[row * length + x] = is = was;
     }
     const bool is_counted = counts && x >= boxes.counted[LAST][0] && x < boxes.counted[LAST][1];
-    if (is_counted && !(HOLES && was != was)) most = max(most, change_between(was, is));
+    const bool is_hole = (NANS == 1 && was != was) || (NANS == 2 && is != is);
+    if (is_counted && !is_hole) most = max(most, change_between(was, is));
   }
   note_largest(most, change);
 }

@@ -185,7 +185,9 @@ struct Finisher {
     for (int i = 0; i < FINISHES; ++i)
       x = pointwise(FINISH[i], x, constants.of[2 * i], constants.of[2 * i + 1], other);
     if constexpr (is_float<T>) {
-      return to_float<T>(x);
+      const T y = to_float<T>(x);
+      if (COUNT && counts) clipped += isfinite(x) && !isfinite(to_float<Real>(y));
+      return y;
     } else {
       if (COUNT && counts) {
         nans += x != x;

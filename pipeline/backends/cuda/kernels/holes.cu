@@ -69,16 +69,20 @@ template <class T> INLINE Out rounded(T x, Finisher& finish, const Constants& co
   else return finish(to_float<Sum>(x), constants, Real(0), counts);
 }
 
-// With no `valid`, every pixel is. A result that would equal `mark` goes to `below` or `above`.
+// With no `valid`, every pixel is. A result that would equal `mark` goes to `below` or `above`,
+// which both equal it if there is no mark.
 KERNEL(const u8* __restrict__ valid, const Out mark, const Out below, const Out above) {
   Finisher finish;
+  u32 moved = 0;
   each_pixel(in, out, size, [&](i64 at, In x) {
     const bool is_valid = !valid || valid[at];
     const Out y = rounded(x, finish, constants, is_valid);
     if (!is_valid || (!is_float<Out> && comparable(x) != comparable(x))) return mark;
     if (comparable(y) != comparable(mark)) return y;
+    moved += comparable(above) != comparable(mark);
     return to_float<f64>(x) < to_float<f64>(mark) ? below : above;
   });
   finish.report(tally);
+  if (COUNT && moved) atomicAdd(tally + 2, u64(moved));
 }
 #endif

@@ -1,4 +1,4 @@
-// Comparing values of type In: what the rank kernels share. Their Out is In.
+// Comparing values of type In: what the rank kernels share.
 
 template <bool CONDITION, class A, class B> struct Choose { typedef A type; };
 template <class A, class B> struct Choose<false, A, B> { typedef B type; };

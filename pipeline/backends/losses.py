@@ -1,0 +1,125 @@
+"""Values that a result cannot hold. They are counted, or refused where they must be exact."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.dtypes import FLOAT64, Array, DType, can_overflow, holds, namespace
+from pipeline.errors import PipelineWarning, RunError
+from pipeline.ops import (
+    Affine,
+    Bilateral,
+    Correlation,
+    Function,
+    Op,
+    Rank,
+    is_exact,
+    keeps_integers,
+)
+from pipeline.stages import Stage
+from pipeline.text import plural
+
+TALLY = 3  # the counts that the kernels add to, in the order of the fields of `Counts`
+
+
+class Counts(NamedTuple):
+    clipped: int = 0  # results beyond the range of the dtype
+    nans: int = 0  # NaN results in an integer dtype
+    moved: int = 0  # valid results that would have equalled the nodata value
+    changes: tuple[float, ...] = ()  # the largest change in each sweep
+
+    @classmethod
+    def total(cls, counts: Iterable["Counts"]) -> "Counts":
+        every = list(counts)
+        swept = [each.changes for each in every if each.changes]
+        changes = tuple(np.max(swept, axis=0).tolist()) if swept else ()
+        clipped, nans = sum(each.clipped for each in every), sum(each.nans for each in every)
+        return cls(clipped, nans, sum(each.moved for each in every), changes)
+
+    def remarks(self, *, has_nodata: bool) -> list[str]:
+        """A phrase for each count above zero, such as "3 pixels clipped"."""
+        fates = (
+            (self.clipped, "clipped"),
+            (self.nans, f"NaN, stored as {'nodata' if has_nodata else 0}"),
+            (self.moved, "moved off the nodata value"),
+        )
+        return [f"{plural(count, 'pixel')} {fate}" for count, fate in fates if count]
+
+    def warn(self, last: Stage, stacklevel: int) -> None:
+        """Warn of any count above zero. `stacklevel` is as the caller would give it."""
+        if remarks := self.remarks(has_nodata=bool(last.holes and last.holes.mark is not None)):
+            message = f"{'; '.join(remarks)}. {advice(last)}"
+            warnings.warn(message, PipelineWarning, stacklevel=stacklevel + 1)
+
+
+def advice(last: Stage) -> str:
+    """What to do about values that the result could not hold."""
+    wider = "float32" if last.dtype.itemsize <= 2 else "float64"
+    fixes = [f"dtype={wider!r}"] * (
+        last.dtype.kind != "f" or last.dtype.itemsize < last.work.itemsize
+    )
+    fixes += ["another nodata value"] * bool(last.holes and last.holes.mark is not None)
+    return f"The result is {last.dtype}; to keep such values, use {' or '.join(fixes)}."
+
+
+def can_lose_values(stage: Stage, source: DType) -> bool:
+    """If not, counting is skipped, which saves a GPU from waiting for the tally."""
+    if stage.holes and stage.holes.mark is not None and not np.isnan(float(stage.holes.mark)):
+        return True
+    if stage.dtype.kind == "f":
+        return can_overflow(np.promote_types(source, stage.work), stage.dtype) and not (
+            source == stage.dtype and all(_stays_in_range(op, source) for op in stage.ops)
+        )
+    fits = source.kind != "f" and np.can_cast(source, stage.dtype)
+    return not (fits and all(_stays_in_range(op, source) for op in stage.ops))
+
+
+def _stays_in_range(op: Op, dtype: DType) -> bool:
+    """Whether each result lies between the least and the greatest value of its window."""
+    if not isinstance(op, Rank | Bilateral | Correlation):
+        return False
+    if op.mode == "constant" and (dtype.kind == "f" or not holds(dtype, op.cval)):
+        return False
+    if isinstance(op, Correlation):
+        return dtype.itemsize < 8 and op.is_average
+    return True
+
+
+def check_input(stage: Stage, ops: Sequence[Op], values: Array) -> None:
+    """Refuse 64-bit integers that have to stay exact, but that `ops` would get as floats."""
+    has_function = any(isinstance(op, Function) for op in ops)
+    if not (stage.has_labels or has_function or is_exact(ops)):
+        return
+    is_float = "f" in (values.dtype.kind, stage.dtype.kind) or not keeps_integers(ops, values.dtype)
+    if is_float and _is_beyond(values, FLOAT64, stage.holes and stage.holes.given):
+        raise RunError(
+            "The image has integers beyond 2**53 that must stay exact, and these steps would pass "
+            "them through float64. Use only ranks and clip on them, with a nodata value in place "
+            "of a mask, and filter other channels separately. To accept the rounding, convert "
+            "the image to float64 first."
+        )
+
+
+def check_labels(stage: Stage, result: Array, counts: Counts) -> None:
+    """Refuse a result in which two labels may have become one."""
+    fix = "Give a wider integer dtype, or categorical=False if they are measurements."
+    if counts.clipped:
+        raise RunError(f"Some labels do not fit in {stage.dtype}, and would be merged. {fix}")
+    if counts.moved:
+        raise RunError("A label would become the nodata value. Give another offset or nodata.")
+    floats = [stage.dtype] * (stage.dtype.kind == "f")
+    floats += [stage.work] * any(isinstance(op, Affine) for op in stage.ops)
+    for dtype in floats:
+        if _is_beyond(result, dtype, stage.holes and stage.holes.mark):
+            raise RunError(f"Some labels are too large for {dtype} to keep them apart. {fix}")
+
+
+def _is_beyond(values: Array, dtype: DType, nodata: float | None) -> bool:
+    """Whether any valid value lies where the float `dtype` no longer holds every integer."""
+    limit = 2.0 ** (np.finfo(dtype).nmant + 1)
+    large = namespace(values).abs(values.astype(FLOAT64)) >= limit
+    if nodata is not None and nodata == nodata:
+        large &= values != values.dtype.type(nodata)
+    return bool(large.any())
