@@ -34,7 +34,9 @@ def check_median(image: Array, result: Array, size: int) -> None:
         rows = padded[top : top + _CHECKED + size - 1]
         windows = cupy.lib.stride_tricks.sliding_window_view(rows, (size, size))
         ordered = cupy.sort(windows.reshape(_CHECKED, -1, size * size))
-        middle = cupy.take_along_axis(ordered, (ordered < 2**30).sum(-1, keepdims=True) // 2, -1)
+        count = (ordered < 2**30).sum(-1, keepdims=True)
+        low, high = (cupy.take_along_axis(ordered, n // 2, -1) for n in (count - 1, count))
+        middle = cupy.rint((low + high) / 2)
         own = slice(top, top + _CHECKED)
         if not (cupy.where(image[own] != NODATA, middle[..., 0], NODATA) == result[own]).all():
             raise SystemExit(f"The median of {size} is wrong from row {top} on")

@@ -97,7 +97,7 @@ def apply(
         holes = image.stages(dtype)[-1].holes
         if holes and "_FillValue" in result.attrs:
             result.attrs["_FillValue"] = result.dtype.type(holes.mark)
-        elif holes and holes.mark is not None:
+        elif holes and holes.mark is not None and holes.mark == holes.mark:  # NaN is the default
             result.encoding["_FillValue"] = result.dtype.type(holes.mark)
     return cast(A, result)
 

@@ -187,7 +187,7 @@ class Filtering:
     def unrounded(self) -> tuple[Chain, Content]:
         """The chain that gives its values as they would pass to a further step."""
         chain = self.chain()
-        return chain.unrounded(), self.content.carried(chain.dtype)
+        return chain.unrounded(), self.content._replace(is_carried=True)
 
     def input(self, dtype: DTypeLike | None, client: Any, how: How) -> Source:
         """As the stages take it."""

@@ -238,7 +238,7 @@ def _with_holes(name, x, valid, along, **given):
         count = (~np.isnan(ordered)).sum(axis=-1, keepdims=True)
         rank = np.minimum((count * (q + 100 * (q < 0)) / 100).astype(int), count - 1)
         is_even = (count % 2 == 0) & (count < ordered.shape[-1]) & (q in (50, -50))
-        pair = np.take_along_axis(ordered, np.concatenate([rank - is_even, rank], -1), -1)
+        pair = np.take_along_axis(ordered, np.concatenate([rank - is_even, rank], -1).clip(0), -1)
         return np.where(count[..., 0], pair.mean(axis=-1), x)
     if name in ("opening", "closing"):
         first, second = ("minimum", "dilation")[:: 1 if name == "opening" else -1]
@@ -305,6 +305,8 @@ def _reference(image, steps, axes, valid):
         allowed *= max(_gain(name, given), channels is not None)
         if name not in RANK_STEPS or "tophat" in name:
             allowed += TOLERANCE * max(_largest(values), _largest(result))
+        elif valid is not None and name in ("median", "percentile"):  # the mean of two
+            allowed += _largest(values) * (2.0**-51 if image.itemsize == 8 else 2.0**-23)
         if valid is not None and _is_derivative(name, given):
             valid = valid & ~np.isnan(result)
             result = np.where(valid, result, 0)

@@ -127,7 +127,7 @@ def test_clip_and_threshold_are_exact_for_64_bit_integers(device, dtype, nodata)
     def result(image):
         return image.compute(device=device).tolist()[:3]
 
-    assert result(image.clip(min=0)) == [big + 1, big + 2, big + 3]
+    assert result(image.clip(min=0)) == result(image.clip(min=0.5)) == [big + 1, big + 2, big + 3]
     assert result(image.apply(f"clip:max={big + 2}")[:3]) == [big + 1, big + 2, big + 2]
     assert result(image.clip(min=-5, max=2**70).maximum(1)) == [big + 1, big + 2, big + 3]
     assert result(image.threshold(big + 1)) == [0, 1, 1]

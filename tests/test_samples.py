@@ -54,14 +54,14 @@ def test_every_geotiff(samples, device, tmp_path):
         result, still_valid, after = by_gdal(out)
         assert after == stated, path
         np.testing.assert_array_equal(still_valid, valid & (bands == bands))
-        valid = still_valid | ("alpha" in kinds)
+        valid = still_valid
         colours = [number for number, kind in enumerate(kinds) if kind != "alpha"]
         if tifffile.TiffFile(path).pages[0].compression == 7:  # decoders of JPEG differ a little
             bands = np.moveaxis(tifffile.imread(path), -1, 0)
         mark = None if stated["nodata"] == "None" else bands.dtype.type(float(stated["nodata"]))
-        assert_right(
-            result, bands, [{"gaussian": {"sigma": 1, "channels": colours}}], "cyx", valid, mark
-        )
+        blur, others = [{"gaussian": {"sigma": 1}}], np.s_[len(colours) :]
+        assert_right(result[colours], bands[colours], blur, "cyx", valid[colours], mark)
+        assert_same_bits(result[others], bands[others])
     assert (~by_gdal(tmp_path / "float_raster_with_nodata.tif")[1]).sum() == 58
 
 

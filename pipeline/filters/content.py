@@ -67,6 +67,9 @@ class Content(NamedTuple):
         """The content once `step` has run. Refuses a step that would merge labels."""
         is_threshold = any(isinstance(op, Threshold) for op in recipe)
 
+        ranks = (op for op in nested(recipe) if isinstance(op, Rank))
+        has_float_edge = any(op.dtype_after(self.origin, self.work) != self.origin for op in ranks)
+
         @functools.cache
         def changed(channel: Channel) -> Channel:
             kind = "mask" if is_threshold else _kind_after(channel.kind, step, recipe)
@@ -76,7 +79,7 @@ class Content(NamedTuple):
                 step.gain_after(channel.gain),
                 is_filtered=True,
                 is_thresholded=channel.is_thresholded or is_threshold,
-                is_exact=channel.is_exact and is_exact(recipe),
+                is_exact=channel.is_exact and is_exact(recipe) and not has_float_edge,
             )
 
         chosen = set(step.channels) if isinstance(step.channels, tuple) else None
@@ -99,15 +102,12 @@ class Content(NamedTuple):
             channels.append(first._replace(gain=gain) if count else old._replace(dtype=first.dtype))
         return once._replace(channels=tuple(channels))
 
-    def carried(self, dtype: DType) -> "Content":
-        """The content that steps after a slice start from, where the chain so far has `dtype`."""
-        channels = tuple(channel._replace(dtype=dtype) for channel in self.channels)
-        return self._replace(channels=channels, is_carried=True)
-
     def part(self, channels: range) -> "Content":
-        return self._replace(
-            channels=self.channels[channels.start : channels.stop] or self.channels
-        )
+        """The content of a slice with these channels. It has the same dtype as the whole."""
+        kept = self.channels[channels.start : channels.stop] or self.channels
+        if self._replace(channels=kept).dtype != self.dtype:
+            kept = tuple(channel._replace(dtype=self.dtype) for channel in kept)
+        return self._replace(channels=kept)
 
 
 def _kind_after(kind: Kind, step: Step, recipe: Sequence[Op]) -> Kind:

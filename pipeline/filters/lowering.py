@@ -18,7 +18,7 @@ from pipeline.filters.iteration import Iterate
 from pipeline.filters.step import Step
 from pipeline.geometry import Shape
 from pipeline.holes import Holes, Nodata, spare_value
-from pipeline.ops import Affine, AroundHoles, Function, Midpoint, Op, is_exact
+from pipeline.ops import Affine, AroundHoles, Clip, Function, Midpoint, Op, Rank, is_exact
 from pipeline.stages import Stage, stages
 
 _MOST_KEPT_WEIGHTS = 2**16
@@ -144,6 +144,8 @@ class _Lowering:
     def _step(self, step: Step, content: Content) -> tuple[list[Op], Content]:
         ops = self.recipe(step)
         after = content.after(step, ops)
+        if self.midpoint == "integer":
+            ops = [*map(_with_whole_constants, ops)]
         if after.of_kind("labels"):  # float32 holds only 24 bits of a renumbered label
             ops = [
                 dataclasses.replace(op, precise=op.precise or isinstance(op, Affine)) for op in ops
@@ -209,6 +211,17 @@ class _Lowering:
             dataclasses.replace(stage, has_labels=has_labels, keeps_wide=keeps_wide and not number)
             for number, stage in enumerate(cut)
         )
+
+
+def _with_whole_constants(op: Op) -> Op:
+    """Ranks and `clip` give the same integers if their constants are rounded first."""
+
+    def rounded(value: float) -> float:
+        return round(value) if math.isfinite(value) else value
+
+    if isinstance(op, Clip):
+        return dataclasses.replace(op, a=rounded(op.a), b=rounded(op.b))
+    return dataclasses.replace(op, cval=rounded(op.cval)) if isinstance(op, Rank) else op
 
 
 def _with_a_spare_value(dtype: DType, content: Content, alpha: int | None) -> DType:
