@@ -1,6 +1,6 @@
 """Loose input to typed values. Each reader takes what Python code or a text would give."""
 
-import codecs
+import contextlib
 import math
 import numbers
 import os
@@ -18,12 +18,6 @@ from pipeline.errors import AccessError, InvalidValueError, NotFoundError, brief
 Reader = Callable[[Any, str], Any]
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\.?nan|\.?inf(inity)?)", re.IGNORECASE)
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class _Shortener(reprlib.Repr):
@@ -146,8 +140,8 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def read_text(path: Path, what: str, most_bytes: int) -> str:
-    """A text file as editors and spreadsheets save it, with "\\n" between lines."""
+def read_bytes(path: Path, what: str, most_bytes: int) -> bytes:
+    """The content of a small file. `what` is the kind of file, for messages."""
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -157,11 +151,16 @@ def read_text(path: Path, what: str, most_bytes: int) -> str:
         raise AccessError(f"Cannot read the {what} {path}: {brief(error)}.") from error
     if len(data) > most_bytes:
         raise InvalidValueError(f"The {what} {path} is over the limit of {most_bytes:,} bytes.")
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise InvalidValueError(f"The {what} {path} is not text. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+    return data
+
+
+def read_text(path: Path, what: str, most_bytes: int) -> str:
+    return decoded(read_bytes(path, what, most_bytes), f"The {what} {path}")
+
+
+def decoded(data: bytes, name: str) -> str:
+    """`data` as UTF-8 text, without a byte order mark. `name` starts the error message."""
+    with contextlib.suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return data.decode("utf-8-sig")
+    raise InvalidValueError(f"{name} is not UTF-8 text. Save it again with the encoding UTF-8.")

@@ -52,18 +52,27 @@ def blaming(value: object) -> Iterator[None]:
         raise
 
 
-def load(text: str, what: str) -> Any:
-    builder = _Builder(yaml.parse(text, _LOADER), lines="\n" in text)
+def load(source: str | bytes, what: str) -> Any:
+    """Parse a parameter's text, or a file's bytes, which YAML allows to be UTF-8 or UTF-16."""
+    has_lines = isinstance(source, bytes) or "\n" in source
     try:
-        return builder.document()
+        return _Builder(yaml.parse(source, _LOADER), has_lines).document()
     except yaml.MarkedYAMLError as error:
         mark = error.context_mark or error.problem_mark
-        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
-        hint = next((hint for sign, hint in _HINTS.items() if re.search(sign, text)), "")
+        line = f", line {mark.line + 1}" if mark and has_lines else ""
         problem = _TOO_DEEP if "nesting depth" in str(error.problem) else error.problem
-        raise InvalidValueError(f"Cannot read {what}{line}: {problem}.{hint}") from error
+        raise InvalidValueError(f"Cannot read {what}{line}: {problem}.{_hint(source)}") from error
     except (yaml.YAMLError, UnicodeError) as error:
-        raise InvalidValueError(f"Cannot read {what}: {brief(error)}.") from error
+        advice = " Save it again as plain text with the encoding UTF-8."
+        raise InvalidValueError(
+            f"Cannot read {what}: {brief(error)}.{advice if isinstance(source, bytes) else ''}"
+        ) from error
+
+
+def _hint(source: str | bytes) -> str:
+    """Advice on a common cause of syntax errors, if `source` shows one."""
+    text = source if isinstance(source, str) else source.decode("utf-8-sig", errors="replace")
+    return next((hint for sign, hint in _HINTS.items() if re.search(sign, text)), "")
 
 
 class _Builder:

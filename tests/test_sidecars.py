@@ -282,11 +282,18 @@ def test_the_mask_of_a_picture(name):
 
 
 @pytest.mark.parametrize(
-    "start", [b"", b"\n<?xml version='1.0'?>", b"<?xml version='1.0' encoding='ANSI'?>"]
+    ("start", "encoding"),
+    [
+        ("", "utf-8"),
+        ("", "utf-8-sig"),
+        ("", "utf-16"),
+        ("\n<?xml version='1.0'?>", "utf-8"),
+        ("<?xml version='1.0' encoding='windows-1252'?>", "cp1252"),
+    ],
 )
-def test_untidy_xml(start):
+def test_xml_is_read_in_the_encoding_that_it_states(start, encoding):
     text = band(1, "<Description>Höhe</Description><NoDataValue>9</NoDataValue>")
-    Path("in.tif.aux.xml").write_bytes(start + f"<PAMDataset>{text}</PAMDataset>".encode("latin-1"))
+    Path("in.tif.aux.xml").write_text(f"{start}<PAMDataset>{text}</PAMDataset>", encoding)
     tifffile.imwrite("in.tif", BANDS[0])
     assert pl.open("in.tif").save("out.tif").dropped == ()
     stated = by_gdal("out.tif")[2]
@@ -342,7 +349,8 @@ def test_statistics_change_nothing():
 @pytest.mark.parametrize(
     ("name", "text", "named"),
     [
-        ("in.tif.aux.xml", "<PAMDataset><SRS>", "in.tif.aux.xml"),
+        ("in.tif.aux.xml", "<html><p>Not found", "in.tif.aux.xml"),
+        ("in.tif.aux.xml", "", "in.tif.aux.xml"),
         ("in.tif.aux.xml", "<PAMDataset><SRS>+init=other</SRS></PAMDataset>", "The CRS in"),
         ("in.tif.aux.xml", "<PAMDataset><GeoTransform>1,2</GeoTransform></PAMDataset>", "position"),
         ("in.tif.aux.xml", "<PAMDataset><GCPList><GCP/></GCPList></PAMDataset>", "position"),

@@ -10,13 +10,15 @@ import errno
 import math
 import struct
 from collections.abc import Iterable, Iterator
+from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 from xml.sax.saxutils import escape
 
 import numpy as np
 
-from pipeline.errors import AccessError
-from pipeline.formats import geokeys, geotiff, ome_xml
+from pipeline import values
+from pipeline.errors import AccessError, InvalidValueError, brief
+from pipeline.formats import geokeys, geotiff
 from pipeline.formats.facts import PALETTE, TRANSPARENCY, Facts
 from pipeline.formats.geotiff import Stated
 from pipeline.storage import Folder
@@ -56,7 +58,7 @@ def described(file: Folder, facts: Facts, stated: Stated) -> Facts:
     points = None
     if aux := beside(file, *_named(file, file.name, "aux.xml")):
         if (root := _parsed(aux)) is None:
-            facts = _ignoring(facts, aux)
+            facts = _ignoring(facts, aux, fault="holds no PAMDataset")
         else:
             facts, stated = _with_aux(aux, root, facts, stated)
             points = root.find("GCPList[GCP]")
@@ -82,18 +84,25 @@ def _content(sidecar: Folder) -> bytes:
 
 
 def _text(sidecar: Folder) -> str:
-    content = _content(sidecar)
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("latin-1")
+    return values.decoded(_content(sidecar), str(sidecar))
 
 
 def _parsed(aux: Folder) -> Element | None:
-    """GDAL minds neither what stands before the root, nor the encoding that is declared there."""
-    if (root := ome_xml.parsed(_content(aux))) is None:
-        root = ome_xml.parsed("".join(_text(aux).partition("<PAMDataset")[1:]))
-    return root if root is not None and root.tag == "PAMDataset" else None
+    """The root of an .aux.xml, or None if the file is something else, such as an error page.
+
+    A damaged one is refused, because it may state the nodata value, which changes the result.
+    """
+    content = _content(aux).lstrip()  # GDAL allows blank lines before the XML declaration
+    try:
+        root = ElementTree.fromstring(content)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        if "<PAMDataset" not in values.decoded(content, str(aux)):
+            return None
+        raise InvalidValueError(
+            f"Cannot read {aux}: {brief(error)}. Save it as well-formed XML with the encoding "
+            "UTF-8, or move it away to read the image without it."
+        ) from error
+    return root if root.tag == "PAMDataset" else None
 
 
 def _finite(texts: Iterable[str]) -> list[float]:
@@ -107,9 +116,11 @@ def _dropping(facts: Facts, kind: str) -> Facts:
     return dataclasses.replace(facts, extras={**facts.extras, kind: None})
 
 
-def _ignoring(facts: Facts, sidecar: Folder, part: str = "") -> Facts:
+def _ignoring(
+    facts: Facts, sidecar: Folder, part: str = "", fault: str = "cannot be understood"
+) -> Facts:
     what = f"{part} in {sidecar.name}" if part else sidecar.name
-    notes = (*facts.notes, f"{what} cannot be understood, and is ignored.")
+    notes = (*facts.notes, f"{what} {fault}, and is ignored.")
     return dataclasses.replace(_dropping(facts, what), notes=notes)
 
 
@@ -127,18 +138,22 @@ def _in_system(sidecar: Folder, text: str, facts: Facts, stated: Stated) -> tupl
 
 
 def _with_world_file(file: Folder, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
-    """A .prj without one may be that of a shapefile."""
+    """A .prj is read only with a world file. Alone, it may belong to a shapefile."""
     stem, _, suffix = file.name.rpartition(".")
     suffixes = (f"{suffix[0]}{suffix[-1]}w", f"{suffix}w", "wld") if stem and suffix else ()
     for world in _existing(file, _named(file, stem, *suffixes)):
+        if stated.has_transform:
+            break
+        words = _text(world).replace(",", ".").split()
         try:
-            if not stated.has_transform:
-                a, d, b, e, x, y = _finite(_text(world).replace(",", ".").split()[:6])
-                x, y = x - (a + b) / 2, y - (d + e) / 2
-                facts, stated = _transformed(facts, stated, x, a, b, y, d, e)
+            a, d, b, e, x, y = _finite(words[:6])
+            x, y = x - (a + b) / 2, y - (d + e) / 2
+            facts, stated = _transformed(facts, stated, x, a, b, y, d, e)
             break
         except _DAMAGE:
-            facts = _ignoring(facts, world)
+            facts = _ignoring(
+                facts, world, fault="does not start with the six numbers of a transform"
+            )
     else:
         return facts, stated
     if geokeys.has_system(stated.keys) or not (prj := beside(file, *_named(file, stem, "prj"))):
