@@ -41,7 +41,7 @@ def test_whole_cropped_shifted_and_general_all_agree(name, cupy, monkeypatch):
     assert_same_bits(part, whole[slices(want)])
     if whole.dtype.kind != "f" and whole.itemsize <= 2:
         floats = np.rint(pl.apply(image, steps, axes=axes, dtype="float32", device="gpu"))
-        assert counts == ((floats != whole)[slices(want)].sum(), 0)
+        assert (counts.clipped, counts.nans) == ((floats != whole)[slices(want)].sum(), 0)
 
     shifted = cupy.asarray(np.append(image.flat[:1], image))[1:].reshape(shape)
     assert_same_bits(pl.apply(shifted, steps, axes=axes).get(), whole)
