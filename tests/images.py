@@ -6,6 +6,7 @@ import warnings
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 import zarr
 
 SIZES = {"t": 2.0, "c": 1.0, "z": 2.0, "y": 0.5, "x": 0.5}
@@ -71,6 +72,7 @@ def ome_attributes(path):
 
 def validated(path, kind="Image"):
     """By ome-zarr-models, which raises at anything off the specification."""
+    pytest.importorskip("ome_zarr_models")
     from ome_zarr_models import v04, v05
 
     group = zarr.open_group(str(path), mode="r")
@@ -79,14 +81,12 @@ def validated(path, kind="Image"):
 
 def levels(path):
     """By ngff-zarr: each with data, dims, scale and translation."""
-    import ngff_zarr
-
+    ngff_zarr = pytest.importorskip("ngff_zarr")
     return ngff_zarr.from_ngff_zarr(str(path)).images
 
 
 def geotiff(path, bands, mask=None, crs="EPSG:32610", pixel=(20.0, 10.0), describe=None, **profile):
-    import rasterio
-
+    rasterio = pytest.importorskip("rasterio")
     profile.setdefault("transform", rasterio.Affine(pixel[1], 0, 5e5, 0, -pixel[0], 4e6))
     count, height, width = bands.shape
     sizes = {"count": count, "height": height, "width": width, "dtype": bands.dtype}
@@ -113,8 +113,7 @@ def nodata_beside(path, value):
 
 def by_gdal(path):
     """The bands, which pixels are valid, and all that an analyst would miss."""
-    import rasterio
-
+    rasterio = pytest.importorskip("rasterio")
     with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
         names = "crs transform scales offsets colorinterp descriptions units".split()
         stated = {name: getattr(file, name) for name in names} | {"nodata": repr(file.nodata)}

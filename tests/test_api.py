@@ -9,7 +9,6 @@ import dask.array as da
 import generate
 import numpy as np
 import pytest
-import xarray as xr
 import zarr
 from reference import assert_right, assert_same_bits
 
@@ -55,6 +54,7 @@ def test_dask_blocks_that_belie_their_chunks_are_an_error():
 
 
 def test_an_xarray_comes_back_as_one():
+    xr = pytest.importorskip("xarray")
     image = generate.image((2, 9, 11))
     array = xr.DataArray(image, {"time": [5, 6]}, ("time", "lat", "lon"), attrs={"units": "K"})
     array.encoding = {"dtype": "uint8"}
@@ -106,6 +106,7 @@ def test_axes_of_a_bare_array(shape, axes):
 
 
 def test_an_unknown_dimension_is_not_filtered_and_the_plan_says_so():
+    xr = pytest.importorskip("xarray")
     image = pl.open(xr.DataArray(np.zeros((5, 6, 7)), dims=("wavelength", "y", "x"))).uniform(3)
     assert image.plan().halo == (0, 1, 1)
     assert "'wavelength'" in str(image.plan())

@@ -4,13 +4,10 @@ import shutil
 from pathlib import Path
 
 import generate
-import ngff_zarr
 import numpy as np
 import PIL.Image
 import pytest
-import rasterio
 import tifffile
-import xarray as xr
 import zarr
 from generate import load, snapshot
 from images import by_gdal, geotiff, levels, ome_zarr, plate, validated
@@ -35,6 +32,7 @@ def test_the_fill_value_of_a_level_is_no_hole(name):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_missing_value_beside_a_fill_of_nan(version):
+    xr = pytest.importorskip("xarray")
     values = np.where(PLANE > 200, np.nan, PLANE + 280.0)
     options = {"zarr_format": version, "encoding": {"t": {"missing_value": -9999.0}}}
     xr.Dataset({"t": (("y", "x"), values)}).to_zarr("in.zarr", consolidated=False, **options)
@@ -57,6 +55,8 @@ def test_a_missing_value_beside_a_fill_of_nan(version):
     ],
 )
 def test_a_scale_and_an_offset_stay_only_while_they_are_true(step, scale, offset):
+    xr = pytest.importorskip("xarray")
+
     def describe(file):
         file.scales, file.offsets = [0.5], [290]
 
@@ -108,6 +108,7 @@ def test_alpha_has_no_holes(device, cli):
 
 
 def test_an_image_replaces_neither_a_plate_nor_added_variables(tmp_path):
+    xr = pytest.importorskip("xarray")
     plate("in.zarr", {"A/1/0": PLANE, "B/2/0": PLANE})
     for _ in range(2):
         pl.open("in.zarr").save("out.ome.zarr", overwrite=True)
@@ -145,6 +146,7 @@ def test_labels_follow_a_new_spacing_and_keep_what_is_in_them():
 
 
 def test_a_level_in_a_subgroup_is_calibrated():
+    ngff_zarr = pytest.importorskip("ngff_zarr")
     units = dict.fromkeys("yx", "micrometer")
     image = ngff_zarr.to_ngff_image(PLANE, ["y", "x"], {"y": 2, "x": 3}, axes_units=units)
     ngff_zarr.to_ngff_zarr("in.zarr", ngff_zarr.to_multiscales(image, []))
@@ -224,6 +226,7 @@ def test_texts_survive_two_trips():
 
 
 def test_a_band_that_no_library_decodes_is_refused_before_any_work(cli):
+    rasterio = pytest.importorskip("rasterio")
     geotiff("in.tif", np.stack([PLANE] * 3), compress="jpeg", interleave="band")
     status, _, error = cli("run", "in.tif", "out.tif", "--cluster", "none")
     with rasterio.open("in.tif") as file:

@@ -6,7 +6,6 @@ import dask.array as da
 import generate
 import numpy as np
 import pytest
-import xarray as xr
 import zarr
 from generate import load, store
 from reference import DTYPES, MODES, assert_right, assert_same_bits
@@ -159,6 +158,7 @@ def test_a_function_sees_holes_as_nan(device):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_fill_value_is_nodata_only_where_xarray_says_so(version, tmp_path):
+    xr = pytest.importorskip("xarray")
     values = np.array([3, 9, 5, 5], "int16")
     plain = store(tmp_path / "plain.zarr", values, fill_value=9, zarr_format=version)
     assert pl.open(plain).maximum(3).compute().tolist() == [9, 9, 9, 5]
@@ -191,6 +191,7 @@ def test_on_a_cluster_and_verified(client, cli):
 
 
 def test_a_job_whose_record_knows_no_holes_goes_on_without(tmp_path, out):
+    xr = pytest.importorskip("xarray")
     values = np.asarray(holed((40, 50))[0])
     source = tmp_path / "in.zarr"
     array = xr.DataArray(values, dims=("y", "x"), attrs={"_FillValue": -9999})

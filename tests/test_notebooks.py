@@ -3,11 +3,8 @@
 import shutil
 import time
 
-import nbformat
 import pytest
 from conftest import ROOT
-from jupyter_client.manager import start_new_kernel
-from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
@@ -15,10 +12,12 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_without_a_complaint(path, tmp_path):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
     shutil.copytree(path.parent, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("out"))
     notebook = nbformat.read(path, 4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
-    NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
+    resources = {"metadata": {"path": tmp_path}}
+    nbclient.NotebookClient(notebook, timeout=240, resources=resources).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert any({"image/png", "text/html"} & output.get("data", {}).keys() for output in outputs)
@@ -26,6 +25,9 @@ def test_it_runs_without_a_complaint(path, tmp_path):
 
 @pytest.fixture
 def kernel(tmp_path):
+    pytest.importorskip("ipykernel")
+    from jupyter_client.manager import start_new_kernel
+
     manager, client = start_new_kernel(cwd=tmp_path)
 
     def run(code, on_display=lambda text: None):

@@ -6,12 +6,10 @@ import zipfile
 from pathlib import Path
 
 import generate
-import imagecodecs
 import numpy as np
 import PIL.Image
 import pytest
 import tifffile
-import xarray as xr
 import zarr
 from generate import load, stopped, store
 from reference import assert_right, assert_same_bits
@@ -25,6 +23,7 @@ VOLUME = generate.image((12, 20, 30), "uint16")
 @pytest.mark.parametrize("dtype", ["uint8", "uint16"])
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_png_in_and_out_with_all_its_bits(cli, dtype, channels):
+    imagecodecs = pytest.importorskip("imagecodecs")
     image = generate.image((20, 30, channels), dtype).squeeze()
     Path("in.png").write_bytes(imagecodecs.png_encode(image))
     assert pl.open("in.png").gaussian(1).save("out.png").dropped == ()
@@ -149,6 +148,7 @@ def test_a_group_lists_its_arrays(cli):
 
 
 def dataset():
+    xr = pytest.importorskip("xarray")
     heights = generate.image((2, 20, 30))
     heights[:, 5:9, 5:9] = np.nan
     coordinates = {
@@ -165,6 +165,7 @@ def dataset():
 @pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:The data type")
 @pytest.mark.parametrize("version", [2, 3])
 def test_an_xarray_store_stays_one(cli, version):
+    xr = pytest.importorskip("xarray")
     given = dataset()
     given.assign(wind=given.heat).to_zarr("in.zarr", zarr_format=version)
     words = ["run", "in.zarr", "out.zarr", "gaussian:sigma=30m,channels=nir", "--cluster=none"]
@@ -182,6 +183,7 @@ def test_an_xarray_store_stays_one(cli, version):
 
 
 def test_a_data_array_comes_back_with_its_calibration_used():
+    xr = pytest.importorskip("xarray")
     given = dataset().heat.fillna(0)
     result = pl.apply(given, "gaussian:sigma=30m,channels=red")
     xr.testing.assert_identical(result.copy(data=given.values), given)

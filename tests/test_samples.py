@@ -7,7 +7,6 @@ import numpy as np
 import PIL.Image
 import pytest
 import tifffile
-import xarray as xr
 import zarr
 from generate import load
 from images import by_gdal, levels, ome_attributes, validated
@@ -77,6 +76,7 @@ def test_every_imagej_file_and_picture(samples, tmp_path):
 
 
 def test_a_plate_a_converted_image_and_an_xarray_store(samples, tmp_path):
+    xr = pytest.importorskip("xarray")
     source, out = samples / "fractal-plate/plate_ones.zarr", tmp_path / "plate.ome.zarr"
     assert pl.open(source).gaussian(1).save(out).dropped == () and validated(out, "HCS")
     assert_right(load(out / "B/03/0/0"), load(source / "B/03/0/0"), BLUR, "czyx")

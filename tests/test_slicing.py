@@ -6,8 +6,6 @@ import dask.array as da
 import generate
 import numpy as np
 import pytest
-import rasterio
-import xarray as xr
 from generate import load, stopped, store
 from images import by_gdal, geotiff, levels, ome_attributes, ome_zarr, plate, validated
 from reference import DTYPES, assert_right, assert_same_bits
@@ -108,6 +106,8 @@ def test_an_empty_slice_and_a_plate(tmp_path):
 
 @pytest.mark.parametrize("turn", [0, 20])
 def test_a_geotiff_stays_where_it_is_on_the_map(turn, tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+
     def describe(file):
         file.descriptions, file.scales = list("abc"), [1, 2, 3]
 
@@ -158,6 +158,7 @@ def test_a_slice_of_the_input_can_be_resumed_but_not_as_another(tmp_path, out):
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_xarray_gets_its_coordinates_back(stored, tmp_path):
+    xr = pytest.importorskip("xarray")
     coordinates = {"lat": np.linspace(9, 1, 40), "lon": np.arange(50), "time": np.arange(12) * 2}
     given = xr.DataArray(VOLUME[0], coordinates, ("time", "lat", "lon"), "t", {"units": "K"})
     given.to_zarr(tmp_path / "in.zarr", consolidated=False)

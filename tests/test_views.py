@@ -9,7 +9,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import generate
-import jsonschema
 import numpy as np
 import PIL.Image
 import pytest
@@ -189,6 +188,7 @@ def test_sliders_reach_the_steps_of_a_sweep(cells):
 
 
 def test_what_was_tuned_is_what_the_batch_runs(cli):
+    jsonschema = pytest.importorskip("jsonschema")
     store("raw/a b.zarr", VOLUME)
     Path("jobs").mkdir()
     said = {"axes": "czyx", "spacing": ("2um", "0.5um", "0.5um"), "nodata": np.uint16(7)}
