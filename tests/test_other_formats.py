@@ -35,6 +35,7 @@ def test_png_in_and_out_with_all_its_bits(cli, dtype, channels):
 
 
 def test_a_palette_and_text_in_a_png(tmp_path):
+    pytest.importorskip("imagecodecs")
     picture = PIL.Image.fromarray(generate.image((20, 30, 3), "uint8")).quantize(9)
     (text := PIL.PngImagePlugin.PngInfo()).add_text("Author", "Åsa")
     picture.save(tmp_path / "in.png", pnginfo=text)

@@ -65,6 +65,7 @@ def test_every_geotiff(samples, device, tmp_path):
 
 
 def test_every_imagej_file_and_picture(samples, tmp_path):
+    pytest.importorskip("imagecodecs")
     paths = [*samples.glob("imagej/*.tif"), *samples.glob("*/*.png"), *samples.glob("*/*.jpg")]
     assert len(paths) == 8
     for path in paths:

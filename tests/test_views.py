@@ -165,6 +165,7 @@ def sliders(explorer):
 
 
 def test_sliders_move_the_region_and_tune_the_steps(cells):
+    pytest.importorskip("ipywidgets")
     explorer = cells.median(3).gaussian({"x": "1um"}).clip(10, 5000)[:, 2:].explore(size=32)
     each, shown = sliders(explorer), explorer.children[-1].value
     assert list(each) == [*"zyx", "median size", "gaussian sigma[x], µm", "clip min", "clip max"]
@@ -178,6 +179,7 @@ def test_sliders_move_the_region_and_tune_the_steps(cells):
 
 
 def test_sliders_reach_the_steps_of_a_sweep(cells):
+    pytest.importorskip("ipywidgets")
     explorer = cells.gaussian(1).iterate("gaussian:sigma=0.5", n=3).explore(size=32)
     each = sliders(explorer)
     assert list(each)[3:] == ["1. gaussian sigma", "iterate n", "3. gaussian sigma"]
