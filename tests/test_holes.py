@@ -4,7 +4,6 @@ import dask.array as da
 import generate
 import numpy as np
 import pytest
-import xarray as xr
 import zarr
 from generate import load, store
 from reference import DTYPES, MODES, assert_right, assert_same_bits
@@ -157,6 +156,7 @@ def test_a_function_sees_holes_as_nan(device):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_fill_value_is_nodata_only_where_xarray_says_so(version, tmp_path):
+    xr = pytest.importorskip("xarray")
     values = np.array([3, 9, 5, 5], "int16")
     plain = store(tmp_path / "plain.zarr", values, fill_value=9, zarr_format=version)
     assert pl.open(plain).maximum(3).compute().tolist() == [9, 9, 9, 5]
