@@ -44,7 +44,7 @@ def read_job_file(
     """A job for each input, or else one with no places. `overrides` replace the file's options."""
     overrides = {key: value for key, value in overrides.items() if value is not None}
     read_options({key: value for key, value in overrides.items() if "workers" not in key})
-    content = yaml_text.load(values.read_text(path, "job file", MOST_BYTES), str(path))
+    content = yaml_text.load(values.read_bytes(path, "job file", MOST_BYTES), str(path))
     try:
         return _jobs(content, path.parent, overrides, has_inputs)
     except PipelineError as error:

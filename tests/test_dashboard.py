@@ -34,9 +34,7 @@ def page():
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if browser is None:
         pytest.skip("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         flags = [f"--disable-{name}" for name in QUIET]
         page, errors = (
             playwright.chromium.launch(executable_path=browser, args=flags).new_page(),
@@ -64,6 +62,7 @@ COLOURS = """() => {
 
 
 def test_the_page_follows_a_job(client, page, source, tmp_path):
+    pytest.importorskip("bokeh")
     gate = tmp_path / "go on"
 
     def slowly(block):
@@ -150,6 +149,7 @@ def test_the_page_tells_of_the_sweeps(client, source):
 
 
 def test_dask_knows_the_tasks_the_job_and_its_stages(client, source, out):
+    pytest.importorskip("bokeh")
     with get_task_stream() as stream:
         report = source.white_tophat(3).gaussian(1).save(out, tile=40, route="overlap")
     names = {key_split(task["key"]) for task in stream.data}
@@ -166,6 +166,7 @@ def test_dask_knows_the_tasks_the_job_and_its_stages(client, source, out):
 
 
 def test_a_performance_report_replaces_only_its_like(client, source, out, tmp_path):
+    pytest.importorskip("bokeh")
     file = tmp_path / "report.html"
     for _ in range(2):
         source.median(3).save(out, overwrite=True, performance_report=file)
@@ -200,6 +201,7 @@ def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypat
 
 @pytest.mark.slow
 def test_on_a_scheduler_that_the_user_started(cli, source, tmp_path):
+    pytest.importorskip("bokeh")
     file = tmp_path / "scheduler.json"
     where = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file
     with (

@@ -119,8 +119,7 @@ def test_a_refused_chunk_is_an_error_and_credentials_open_it(cli, server):
 
 @pytest.mark.parametrize("sidecar", ["msk", "aux.xml"])
 def test_a_passing_fault_does_not_hide_the_holes(server, sidecar):
-    import rasterio
-
+    rasterio = pytest.importorskip("rasterio")
     pixels = np.where(IMAGE % 5, IMAGE, 0)[None]
     if sidecar == "msk":
         with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):

@@ -95,6 +95,8 @@ def test_ten_times_the_image_takes_no_more(tmp_path):
 @pytest.mark.parametrize("suffix", [".out.tif", ".ome.zarr"])
 @pytest.mark.slow
 def test_a_tiled_tiff_of_four_times_the_memory(device, suffix, tmp_path):
+    if suffix == ".out.tif":
+        pytest.importorskip("imagecodecs")
     tile = np.random.default_rng(0).integers(0, 50, (256, 256), "uint16")
     stated = {"shape": (44 * 256, 44 * 256), "dtype": "uint16", "tile": tile.shape}
     stated |= {"compression": "zlib", "extratags": [(42113, 2, 0, "0", True)]}  # nodata

@@ -48,6 +48,8 @@ def out(tmp_path):
     ],
 )
 def test_any_region_of_any_layout(layout, shape, colour, tmp_path):
+    if layout.get("compression") in ("lzw", "zstd", "packbits"):
+        pytest.importorskip("imagecodecs")
     image, rng = generate.image(shape, "uint16"), np.random.default_rng(0)
     if "planarconfig" in colour and "volumetric" not in layout:
         image = np.moveaxis(image, 0, 1)
@@ -91,6 +93,7 @@ def test_a_file_that_is_cut_short_is_refused(flavour, share, tmp_path, monkeypat
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_is_written_tiled_and_lossless(dtype, out):
+    pytest.importorskip("imagecodecs")
     image = generate.image((2, 40, 70), dtype)
     image[:, :16] = 0
     for codec in ("deflate", "zstd", "none"):
@@ -279,8 +282,7 @@ def test_a_palette_is_not_averaged_and_is_kept(cli):
     ],
 )
 def test_metres_on_the_ground(stated, halo, tmp_path):
-    import rasterio
-
+    rasterio = pytest.importorskip("rasterio")
     stated = {k: rasterio.Affine(*v) if k == "transform" else v for k, v in stated.items()}
     image = pl.open(geotiff(tmp_path / "in.tif", BANDS[:1], **stated))
     if halo:
