@@ -4,6 +4,7 @@ docs/failures.md describes the format. Stored copies must stay readable: add to 
 `VERSION` for any other change.
 """
 
+import dataclasses
 import datetime
 import functools
 import hashlib
@@ -12,42 +13,46 @@ import math
 import os
 import platform
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 
+from pipeline import fingerprints, function_digest
 from pipeline._version import __version__
 from pipeline.errors import InvalidValueError
 from pipeline.filters import AxesStep, Iterate, Map, Step, parse_steps
 from pipeline.formats import Product, Source
-from pipeline.function_digest import digest
+from pipeline.formats.plates import Collection
 from pipeline.holes import Nodata, read_nodata
 from pipeline.storage import Disk, Folder
 from pipeline.storage.codecs import numcodecs_config
-from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
 
-ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 1
+ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 2
 CROP = "crop"  # the step that a slice is
+CHECKSUM = "crc32c"  # the codec
 Record = dict[str, Any]
 
 _MOST_INLINE_WEIGHTS = 4096  # more go to a file beside the chunks
 _MOST_WEIGHTS_BYTES = 2**28
 _PACKAGES = "numpy numba dask distributed zarr numcodecs dask-cuda cupy-cuda13x cupy-cuda12x cupy"
 _FIELDS = {"job": str, "steps": list, "axes": str, "input": dict, "output": dict, "device": dict}
+_HOLES_WERE_DATA = "Holes are now left out of every window, where they were filtered as data."
 
 
 @dataclass(frozen=True)
 class Recipe:
     """All that decides an output, but for the input's pixels and the back end."""
 
-    source: Source
+    product: Product
     stated: Record
     files: Mapping[str, bytes]  # that go with it
-    why_not_resumable: str | None
+    why_not_resumable: str | None  # if set, no earlier work counts, finished or not
+    revised: tuple[str, ...] = ()
+    collection: Collection | None = None  # the plate or series, if it is the recipe of one
 
     @classmethod
     def of(
@@ -56,8 +61,13 @@ class Recipe:
         written: list[Record],
         files: Mapping[str, bytes],
         nodata: Nodata | None,
+        revised: tuple[str, ...] = (),
     ) -> "Recipe":
-        """`written` are the steps as `stated_step` gives them."""
+        """`written` are the steps as `stated_step` gives them.
+
+        `revised` has a sentence for each way in which this job's result differs from what format 1
+        gave. With any, a format-1 output is not skipped and a format-1 job is not resumed.
+        """
         result, layout = product.result, product.layout
         source, axes, spacing, dtype = result.source, result.axes, result.spacing, result.dtype
         reader = source.reader
@@ -89,19 +99,31 @@ class Recipe:
                 "codecs": [_codec(codec) for codec in layout.compressors or ()],
             },
         }
-        obstacle = None
-        if reader is None and any(CROP in step for step in written[1:]):
-            obstacle = "it slices a result, where it would have to slice the input"
-        elif reader is None or reader.folder is None:
-            obstacle = "only an input that is a path can be told from another"
-        elif any(step.get(Map.name, {}).get("digest", "") is None for step in written):
-            obstacle = "a function that cannot be pickled cannot be told from another"
-        return cls(source, stated, files, obstacle)
+        return cls(product, stated, files, _why_not_resumable(source, written), revised)
+
+    def of_collection(self, collection: Collection) -> "Recipe":
+        """The recipe of the plate or series whose first image has this one."""
+        output = self.stated["output"] | {"images": len(collection.images)}
+        stated = self.stated | {"output": output}
+        return dataclasses.replace(self, stated=stated, collection=collection)
+
+    @property
+    def source(self) -> Source:
+        return self.product.result.source
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str] | None:
+        """Digests of what else shapes the output. None where nothing could be concluded."""
+        if self.why_not_resumable:
+            return None
+        if self.collection:
+            return fingerprints.of_collection(self.collection, self.product)
+        return fingerprints.of_product(self.product)
 
     def record(self, output: Folder, backend: str, device: str) -> Record:
         """For a job that starts now."""
         given, reader = dict(self.stated["input"]), self.source.reader
-        if reader and isinstance(reader.folder, Disk) and isinstance(output, Disk):
+        if reader and reader.folder and not reader.folder.is_remote and isinstance(output, Disk):
             given["relative"] = _relative(given["path"], output)
         return {
             "version": VERSION,
@@ -109,28 +131,41 @@ class Recipe:
             "started": now(),
             **self.stated,
             "input": given,
+            "fingerprint": self.fingerprint,
             "device": {"backend": backend, "name": device if backend == "gpu" else "CPU"},
             "software": software(),
         }
 
-    def difference(self, record: Record) -> str | None:
-        """The first way in which `record` is of another job."""
-        was, now = record, self.stated
-        if was["axes"] != now["axes"]:
-            return f"its axes are {was['axes']}, not {now['axes']}"
-        if was["steps"] != now["steps"]:
-            return _other_steps(was["steps"], now["steps"])
-        if was.get("spacing") != now["spacing"]:
-            return f"its spacing is {_text(was.get('spacing'))}, not {_text(now['spacing'])}"
-        if was.get("nodata", now["nodata"]) != now["nodata"]:
-            return f"its holes are {_text(was['nodata'])}, not {_text(now['nodata'])}"
-        for key in ("shape", "dtype", "metadata"):
-            if was["input"].get(key) != now["input"][key]:
-                return f"its input, {was['input'].get('path')}, had another {key}"
-        for key, value in now["output"].items():
-            if was["output"].get(key) != value:
-                return f"its layout has {key} {_text(was['output'].get(key))}, not {_text(value)}"
+
+def revision(record: Record, revised: tuple[str, ...], *, has_holes: bool) -> str | None:
+    """Why this release would not give the pixels behind `record`. None if it would.
+
+    `revised` are the sentences that apply if it has format 1, and `has_holes` is of its input.
+    """
+    if has_holes and "nodata" not in record:
+        revised = (*revised, _HOLES_WERE_DATA)
+    if record["version"] > 1 or not revised:
         return None
+    return f"an earlier release made it, with other results. {' '.join(revised)}"
+
+
+def _why_not_resumable(source: Source, steps: list[Record]) -> str | None:
+    reader = source.reader
+    if reader is None and any(CROP in step for step in steps[1:]):
+        return "it slices a result, where it would have to slice the input"
+    if reader is None or reader.folder is None:
+        return "only an input that is a path can be told from another"
+    for function in functions(steps):
+        if why := function.get("unknown"):
+            name = function["function"]
+            return f"the function {name} {why}, so a change to its result would go unnoticed"
+    return reader.why_changes_are_hidden()
+
+
+def functions(steps: list[Record]) -> Iterator[Record]:
+    """The parameters of each step that is a Python function."""
+    for name, given in (item for step in steps for item in step.items()):
+        yield from [given] if name == Map.name else functions(given.get("steps", []))
 
 
 def now() -> str:
@@ -145,7 +180,7 @@ def read(found: object, where: object) -> Record:
             f"The record of {where} has format version {version}, and this release knows "
             f"{VERSION}. Upgrade halo-pipeline."
         )
-    if version != VERSION or not isinstance(found, dict):
+    if version not in range(1, VERSION + 1) or not isinstance(found, dict):
         raise InvalidValueError(f"The record of {where} is damaged: it has no known version.")
     for key, kind in _FIELDS.items():
         if not isinstance(found.get(key), kind):
@@ -191,24 +226,6 @@ def _text_or_none(value: float | None) -> str | None:
     return None if value is None else repr(value)
 
 
-def stamp(source: Source, listing: Listing | Stamp) -> str:
-    """Differs if a file of the input has been written, added or removed."""
-    assert source.reader
-    return f"{listing.digest:016x}{source.reader.fingerprint()[:16]}"
-
-
-def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> str:
-    assert source.reader
-    was, newest = record["input"].get("path"), listing.newest
-    if source.reader.folder and was != str(source.reader.folder.resolved()):
-        return f"its input was {was}, whose files are not those of {source.reader.name}"
-    since = datetime.datetime.fromisoformat(record["started"]).timestamp()
-    if newest and newest.modified >= since:
-        name = f"{source.reader.name}/{newest.key}" if source.reader.files else newest.key
-        return f"its input has changed: {name} was written since"
-    return f"its input has changed: files of {source.reader.name} were removed or replaced"
-
-
 def _relative(path: str, output: Disk) -> str | None:
     try:
         return os.path.relpath(path, output.path.parent).replace(os.sep, "/")
@@ -241,7 +258,10 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
     if isinstance(step, Map):
         given["function"] = str(getattr(step.function, "__qualname__", "a callable"))
     stated = {name: _plain(value, files) for name, value in given.items() if value is not None}
-    return stated | {"digest": digest(step.function)} if isinstance(step, Map) else stated
+    if isinstance(step, Map):
+        digest, packages, why = function_digest.identify(step.function)
+        stated |= {"unknown": why} if why else {"packages": packages, "digest": digest}
+    return stated
 
 
 def _plain(value: Any, files: dict[str, bytes]) -> Any:
@@ -282,28 +302,16 @@ def software() -> dict[str, str]:
     return found
 
 
-def _other_steps(was: list[Any], now: list[Any]) -> str:
-    names = [[name for step in steps for name in step] for steps in (was, now)]
-    if names[0] == names[1]:
-        for name, old, new in zip(names[0], was, now, strict=True):
-            for key in {**old[name], **new[name]}:
-                before, after = old[name].get(key), new[name].get(key)
-                if before != after:
-                    return f"its steps have {name} with {key} {_text(before)}, not {_text(after)}"
-    return f"its steps are {_text(names[0])}, not {_text(names[1])}"
-
-
 def step_text(step: Mapping[str, Any]) -> str:
     ((name, given),) = step.items()
-    return " ".join([name, *(f"{key}: {_text(value)};" for key, value in given.items())]).rstrip(
-        ";"
-    )
+    parameters = "; ".join(f"{key}: {value_text(value)}" for key, value in given.items())
+    return f"{name} {parameters}".rstrip()
 
 
-def _text(value: Any) -> str:
+def value_text(value: Any) -> str:
     if isinstance(value, dict):
-        value = [f"{key}={_text(item)}" for key, item in value.items()]
+        value = [f"{key}={value_text(item)}" for key, item in value.items()]
     if isinstance(value, list):
-        text = ",".join(map(_text, value)) or "none"
+        text = ",".join(map(value_text, value)) or "none"
         return text if len(text) < 80 else f"{text[:77]}..."
     return f"{value:.15g}" if isinstance(value, float) else str(value).replace("None", "none")

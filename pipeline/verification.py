@@ -5,21 +5,23 @@ import json
 import math
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline import provenance
+from pipeline import fingerprints, provenance
 from pipeline.axes import letters
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
+from pipeline.filters import Step
 from pipeline.formats import Source, open_source
 from pipeline.formats.ome_zarr import PYRAMID, Pyramid
 from pipeline.formats.opening import holding_file
 from pipeline.formats.pyramids import Derivation
 from pipeline.formats.stacks import planes_like
 from pipeline.geometry import Box, Shape, box_text, ceil_div, cells, grown, shape_of, whole
+from pipeline.holes import held
 from pipeline.provenance import ATTRIBUTE, Record
 from pipeline.runtime import ledger
 from pipeline.runtime.recompute import Recomputation
@@ -124,7 +126,10 @@ def _as_the_input(stored: Reader, record: Record, output: Folder) -> Reader:
 
 
 def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
-    """Each is read, and its first and last chunks are made again from the level before."""
+    """Each is read, and its first and last chunks are made again from the level before.
+
+    They are made by the rule that the output states, which need not be the one we would choose now.
+    """
     above = source.reader
     for number in range(1, len(pyramid.datasets)):
         try:
@@ -177,13 +182,34 @@ def _recomputation(
         raise type(error)(
             f"{error} Say where it is with --input, or only read the chunks with --samples 0."
         ) from None
+    revised = revised_since_format_1(record, steps, source)
+    if revision := provenance.revision(record, revised, has_holes=_has_holes(source)):
+        findings.notes.append(f"No pixel was recomputed, since {revision}")
+        return None
     if (source.shape, source.dtype.name) != (reader.shape, stated.get("dtype")):
         raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
-    if stated.get("files") != provenance.stamp(source, ledger.input_listing(source)):
+    if stated.get("files") not in fingerprints.stamps(source, ledger.input_listing(source)):
         findings.notes.append("The input's files have been copied or changed since it was made.")
     on_cpu, nodata = record["device"].get("backend") == "cpu", provenance.nodata_of(record)
     return Recomputation(
         source, steps, letters(record["axes"], "axes"), reader.dtype, on_cpu, nodata
+    )
+
+
+def revised_since_format_1(
+    record: Record, steps: Sequence[Step], source: Source
+) -> tuple[str, ...]:
+    """A sentence for each way in which these steps' result on `source` differs from format 1's.
+
+    They are the ones that `Recipe.of` is given for the same job. Later formats ignore them.
+    """
+    return ()
+
+
+def _has_holes(source: Source) -> bool:
+    stated = source.facts.nodata
+    return source.valid is not None or (
+        stated is not None and held(stated, source.dtype) is not None
     )
 
 

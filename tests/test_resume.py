@@ -136,6 +136,7 @@ def another(source):
         (lambda s: blur(IMAGE), {}, "only an input that is a path"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:This job cannot be resumed")
 def test_another_job_is_refused_and_the_difference_named(source, out, work, image, options, says):
     stopped(blur(source), out, 0.5, tile=1)
     kept = snapshot(work / "array")
@@ -148,7 +149,7 @@ def test_another_job_is_refused_and_the_difference_named(source, out, work, imag
     ("change", "says"),
     [
         ({"device": {"backend": "gpu"}}, "back end is gpu, not cpu"),
-        ({"version": 2}, "format version 2.*Upgrade"),
+        ({"version": 3}, "format version 3.*Upgrade"),
         ({"steps": 5}, "damaged"),
     ],
 )

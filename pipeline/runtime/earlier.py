@@ -1,13 +1,16 @@
 """What an earlier job has left at an output, and whether this job may build on it."""
 
+import copy
+import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pipeline import provenance
-from pipeline.errors import InvalidValueError, OutputExistsError
-from pipeline.formats import stored_attributes
+from pipeline import fingerprints, provenance
+from pipeline.errors import InvalidValueError, OutputExistsError, PipelineWarning
+from pipeline.formats import Product, stored_attributes
 from pipeline.provenance import ATTRIBUTE, Recipe, Record
-from pipeline.runtime import ledger
+from pipeline.runtime import differences, ledger
 from pipeline.storage import Output, metadata
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.workspaces import RECORD
@@ -28,12 +31,14 @@ def examine(
 
     `is_current` tells that, in place of the record, for an output of several images.
     """
-    if resume and recipe.why_not_resumable:
-        raise InvalidValueError(f"This job cannot be resumed: {recipe.why_not_resumable}.")
     with output.naming():
         if resume and (record := _finished(output, recipe, is_current)):
             return record
         output.check()
+    if resume and (why := recipe.why_not_resumable):
+        warnings.warn(
+            f"This job cannot be resumed or skipped: {why}.", PipelineWarning, stacklevel=1
+        )
     return None
 
 
@@ -55,11 +60,13 @@ def unfinished(
     ):
         return None
     check_may_resume(output, recipe, record, resume, backend)
+    if record["output"].get("codecs") != recipe.stated["output"]["codecs"]:
+        raise _refusal(output, "its chunks have other codecs")  # see `as_begun`
     inputs = ledger.input_listing(recipe.source)
     # After a fault in the input, a change is its repair. The ledger drops what that outdates.
     latest = next((line for line in journal if not line.keys() & _WORK), {})
-    if "input" in latest and latest["input"] != provenance.stamp(recipe.source, inputs):
-        raise _refusal(output, provenance.changed_input(record, inputs, recipe.source))
+    if "input" in latest and latest["input"] not in fingerprints.stamps(recipe.source, inputs):
+        raise _refusal(output, differences.changed_input(record, inputs, recipe.source))
     return Unfinished(record, inputs)
 
 
@@ -71,7 +78,7 @@ def check_may_resume(
             f"An unfinished job has left work for {output.shown}. Go on with it by --resume "
             f"(resume=True in Python), or start again by {_START_AGAIN}."
         )
-    if difference := recipe.difference(record):
+    if difference := differences.difference(recipe, record):
         raise _refusal(output, difference)
     if backend not in (None, was := record["device"].get("backend")):
         raise _refusal(output, f"its back end is {was}, not {backend}, so it needs --device {was}")
@@ -84,11 +91,20 @@ def _refusal(output: Output, difference: str) -> InvalidValueError:
     )
 
 
-def ignores_holes(output: Output) -> bool:
-    """Whether unfinished work there is by a release that filtered holes like any other pixels."""
+def as_begun(product: Product, output: Output) -> Product:
+    """Without a checksum if the unfinished work there has none: all chunks must be alike."""
+    codecs = product.layout.compressors
+    if not codecs or codecs[-1].get("name") != provenance.CHECKSUM:
+        return product
     with output.naming():
-        record = metadata.document(output.workspace.folder, RECORD)
-    return record is not None and "nodata" not in record
+        begun = (metadata.document(output.workspace.folder, RECORD) or {}).get("output")
+        if not isinstance(begun, dict) or provenance.CHECKSUM in str(begun.get("codecs")):
+            return product
+        if not any(line.keys() & _WORK for line in ledger.lines(output.workspace)):
+            return product
+    product = copy.copy(product)
+    product.layout = dataclasses.replace(product.layout, compressors=codecs[:-1])
+    return product
 
 
 def check_unfinished(output: Output, recipe: Recipe, resume: bool) -> None:
@@ -126,15 +142,15 @@ def _finished(
             if output.overwrite:
                 return None
             raise
-        if (difference := recipe.difference(record)) is None and is_current:
+        if (difference := differences.difference(recipe, record)) is None and is_current:
             if is_current():
                 return record
             difference = "some of its images, or of the input's, have changed"
         elif difference is None:
             inputs = ledger.input_listing(recipe.source)
-            if record["input"].get("files") == provenance.stamp(recipe.source, inputs):
+            if record["input"].get("files") in fingerprints.stamps(recipe.source, inputs):
                 return record
-            difference = provenance.changed_input(record, inputs, recipe.source)
+            difference = differences.changed_input(record, inputs, recipe.source)
     if output.overwrite:
         return None
     raise OutputExistsError(

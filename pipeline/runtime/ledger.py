@@ -10,10 +10,10 @@ import json
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipeline import provenance
+from pipeline import fingerprints
 from pipeline.backends import Counts
 from pipeline.errors import ReadError, StoreError
 from pipeline.formats import Source
@@ -31,6 +31,19 @@ Line = dict[str, Any]
 
 # The gap between lines grows with the job's age: they stay few, and a kill costs a small share.
 _SHARE_AT_RISK, _LONGEST_GAP = 1e-3, 10.0
+_COUNTED = [name for name, zero in Counts._field_defaults.items() if zero == 0]
+
+
+def stated_counts(counts: Counts) -> dict[str, int]:
+    """By name, as the journal and the record hold them."""
+    return {name: getattr(counts, name) for name in _COUNTED}
+
+
+def read_counts(stated: Mapping[str, Any] | list[int]) -> Counts:
+    """From a record or a line of the journal. A count that it lacks is 0."""
+    if isinstance(stated, list):  # the journal of format 1
+        stated = dict(zip(("clipped", "nans"), stated, strict=True))
+    return Counts(**{name: stated.get(name, 0) for name in _COUNTED})
 
 
 def lines(workspace: Workspace) -> Iterator[Line]:
@@ -47,15 +60,26 @@ def input_listing(source: Source, stop: threading.Event | None = None) -> Listin
 
 
 class Ledger:
-    """`source` is None for a job that cannot be resumed. Its tiles are counted, but not noted."""
+    """Counts the tiles, checks that an input on a path stays the same, and keeps the journal.
+
+    A job that cannot be resumed has no journal.
+    """
 
     def __init__(
-        self, workspace: Workspace, files: ChunkFiles, chain: Chain, source: Source | None
+        self,
+        workspace: Workspace,
+        files: ChunkFiles,
+        chain: Chain,
+        source: Source,
+        why_not_resumable: str | None = None,
     ) -> None:
         self.done, self.counts = Region(), Counts()  # the region is that of earlier runs only
         self.stamp: str | None = None  # the input's
         self.has_work = False  # whether the journal holds any
-        self._workspace, self._files, self._chain, self._source = workspace, files, chain, source
+        self._workspace, self._files, self._chain = workspace, files, chain
+        self._source = source if source.reader and source.reader.folder else None
+        self._has_journal = not why_not_resumable
+        self._stamps: tuple[str, ...] = ()  # all that stand for the input as it is
         self._written = 0  # a digest
         self._input: Listing | Stamp | None = None
         self._pending: list[Receipt] = []
@@ -71,11 +95,11 @@ class Ledger:
             if (
                 all(self.done.missing(box) == [box] for box in boxes)
                 and line["wrote"] == f"{outputs.digest_of(boxes):x}"
-                and line["read"] == self._read_for(boxes, inputs)
+                and self._has_read(line, boxes, inputs)
             ):
                 for box in boxes:
                     self.done.add(box)
-                self._count(Counts(*line["counts"]), int(line["wrote"], 16))
+                self._count(read_counts(line["counts"]), int(line["wrote"], 16))
         files, others = self._files, outputs.without(self.done.boxes()).numbers.tolist()
         files.folder.remove(files.key(files.cell(number)) for number in others)
 
@@ -112,15 +136,15 @@ class Ledger:
         """Of a checkpoint that is durable."""
         if self._is_stamped():
             self._note(line | {"read": self.stamp})
-            self.has_work = True
+            self.has_work = self._has_journal
 
     def states(self) -> list[Line]:
         """The checkpoints that were made from the input as it is, the newest first."""
         noted = lines(self._workspace) if self.has_work and self._is_stamped() else ()
-        return [line for line in noted if "state" in line and line["read"] == self.stamp]
+        return [line for line in noted if "state" in line and line["read"] in self._stamps]
 
     def _is_stamped(self) -> bool:
-        """Waits for that, if the job can be resumed."""
+        """Waits for that, if the input is a path."""
         while self.stamp is None and self._clerk.is_alive():
             time.sleep(0.01)
         if self._failure:
@@ -166,9 +190,9 @@ class Ledger:
                 self._input = input_listing(self._source, self._hurry)
             if self._hurry.is_set():
                 return
-            stamp = provenance.stamp(self._source, self._input)
-            self._note({"input": stamp})
-            self.stamp = stamp
+            self._stamps = fingerprints.stamps(self._source, self._input)
+            self._note({"input": self._stamps[0]})
+            self.stamp = self._stamps[0]
             while self._stirred.wait() and not self._ending.is_set():
                 self._stirred.clear()
                 self._note_pending()
@@ -187,11 +211,11 @@ class Ledger:
                 "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
                 "wrote": f"{listing.total(receipt.written for receipt in receipts):x}",
                 "read": self._read_for(boxes, self._input),
-                "counts": Counts.total(receipt.counts for receipt in receipts)[:2],
+                "counts": stated_counts(Counts.total(receipt.counts for receipt in receipts)),
             }
             self._note(line)
             del self._pending[: len(receipts)]
-            self.has_work = True
+            self.has_work = self._has_journal
 
     def _check_gaps(self, receipts: list[Receipt]) -> None:
         """A file that is away for a moment reads as the fill value, and leaves no other trace."""
@@ -211,7 +235,7 @@ class Ledger:
             reached = (
                 line["boxes"]
                 for boxes, line in self._standing()
-                if line["read"] != self._read_for(boxes, seen)
+                if not self._has_read(line, boxes, seen)
             )
             self._note({"void": list(reached)})
             raise ReadError(f"The input has changed while the job ran: {cause}.")
@@ -225,9 +249,16 @@ class Ledger:
                 yield [tuple(itertools.starmap(range, box)) for box in line["boxes"]], line
 
     def _note(self, line: Line) -> None:
+        if not self._has_journal:
+            return
         text = json.dumps(line, separators=(",", ":")).encode()
         with naming(StoreError, "write in", self._workspace.folder):
             patiently(self._workspace.append, b"%08x %s" % (zlib.crc32(text), text))
+
+    def _has_read(self, line: Line, boxes: list[Box], inputs: Listing | Stamp) -> bool:
+        """Whether the line's tiles were made from these files. Either format may have noted it."""
+        forms = inputs, inputs.as_format_1()
+        return any(line["read"] == self._read_for(boxes, form) for form in forms)
 
     def _read_for(self, boxes: list[Box], inputs: Listing | Stamp) -> str:
         return f"{inputs.digest_of(map(self._chain.around, boxes)):x}"

@@ -4,7 +4,7 @@ import array
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,43 +36,67 @@ def _terms(*columns: Any) -> NDArray[np.uint64]:
     return state
 
 
+def _running_sums(terms: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return np.cumsum(np.append(np.uint64(0), terms))
+
+
+def _version(entry: Entry) -> int:
+    return (entry.stamp + entry.identity) % _WRAP
+
+
 class Stamp:
     """For an image whose regions have no files of their own: any change counts for all of it."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         every = list(entries)
         self.newest = max(every, key=lambda entry: entry.modified, default=None)
-        sizes, stamps = [e.size for e in every], [e.stamp % _WRAP for e in every]
-        self.digest = int(_terms(range(len(every)), sizes, stamps).sum())
+        places, sizes = range(len(every)), [entry.size for entry in every]
+        self.digest = int(_terms(places, sizes, list(map(_version, every))).sum())
+        self._format_1 = int(_terms(places, sizes, [e.stamp % _WRAP for e in every]).sum())
 
     @classmethod
     def of(cls, files: "Listing | Stamp") -> "Stamp":
         stamp = cls(())
         stamp.newest, stamp.digest = files.newest, files.digest
+        stamp._format_1 = files.as_format_1().digest
         return stamp
+
+    def as_format_1(self) -> Self:
+        """With the digest that format 1 stored, which left out each file's identity."""
+        other = copy.copy(self)
+        other.digest = self._format_1
+        return other
 
     def digest_of(self, boxes: Iterable[Box]) -> int:
         return self.digest
 
 
 class Listing:
-    """A file counts by its place and size, and if `stamped` also by when it was written."""
+    """A file counts by its place and size, and if `stamped` also by its stamp and identity."""
 
     def __init__(self, files: ChunkFiles, entries: Iterable[Entry], *, stamped: bool) -> None:
         self._files = files
         self.newest: Entry | None = None
-        numbers, sizes, stamps = (array.array("Q") for _ in range(3))
+        numbers, sizes, stamps, versions = (array.array("Q") for _ in range(4))
         for entry in entries:
             if (number := files.number_of(entry.key)) is not None:
                 numbers.append(number)
                 sizes.append(entry.size)
                 stamps.append(entry.stamp % _WRAP if stamped else 0)
+                versions.append(_version(entry) if stamped else 0)
                 if self.newest is None or entry.modified > self.newest.modified:
                     self.newest = entry
         order = np.argsort(numbers)
         self.numbers = np.asarray(numbers, np.int64)[order]
-        self._sums = np.zeros(len(order) + 1, np.uint64)
-        np.cumsum(_terms(numbers, sizes, stamps)[order], out=self._sums[1:])
+        self._sums = self._format_1 = _running_sums(_terms(numbers, sizes, versions)[order])
+        if versions != stamps:
+            self._format_1 = _running_sums(_terms(numbers, sizes, stamps)[order])
+
+    def as_format_1(self) -> Self:
+        """With the digests that format 1 stored, which left out each file's identity."""
+        other = copy.copy(self)
+        other._sums = self._format_1
+        return other
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -98,7 +122,8 @@ class Listing:
         """As if the files that these touch were not there."""
         kept, other = ~self.touched(boxes), copy.copy(self)
         other.numbers = self.numbers[kept]
-        other._sums = np.cumsum(np.append(np.uint64(0), np.diff(self._sums)[kept]))
+        other._sums = _running_sums(np.diff(self._sums)[kept])
+        other._format_1 = _running_sums(np.diff(self._format_1)[kept])
         return other
 
     def _runs(self, box: Box) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

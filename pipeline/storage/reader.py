@@ -4,6 +4,8 @@ import abc
 import contextlib
 import hashlib
 import math
+import os
+import platform
 import threading
 from collections.abc import Sequence
 
@@ -62,6 +64,12 @@ class Reader(abc.ABC):
         """Its files as they are now."""
         return Stamp(map(entry_of, self.places()))
 
+    def why_changes_are_hidden(self) -> str | None:
+        """Why `listing` can stay the same while the pixels change. None if it cannot."""
+        if all(place.can_list for place in self.places()):
+            return None
+        return "the input's server does not list its files, so a change to them would go unnoticed"
+
     def chunks_in(self, box: Box) -> int:
         spans = zip(box, self.chunks, strict=True)
         return math.prod(ceil_div(span.stop, n) - span.start // n for span, n in spans)
@@ -76,11 +84,22 @@ class FileReader(Reader):
     def __init__(self, file: Folder, shape: Shape, dtype: DType, chunks: Shape) -> None:
         self.file, self.folder, self.name, self.entry = file, file, str(file), entry_of(file)
         self.shape, self.dtype, self.chunks = shape, dtype.newbyteorder("="), chunks
+        self._opened_by = _process()
 
     def check(self) -> None:
-        now = entry_of(self.file)
-        if (now.size, now.stamp) != (self.entry.size, self.entry.stamp):
+        now, was = entry_of(self.file), self.entry
+        # A worker may have its own copy of the file, with another inode.
+        is_replaced = now.identity != was.identity and self._opened_by == _process()
+        if is_replaced or (now.size, now.stamp) != (was.size, was.stamp):
             raise ReadError(f"{self.name} has changed since it was opened.")
+
+    def why_changes_are_hidden(self) -> str | None:
+        if self.file.can_list or self.entry.stamp:
+            return None
+        return (
+            "the input's server sends neither ETag nor Last-Modified, so a change to the file "
+            "would go unnoticed"
+        )
 
     def fingerprint(self) -> str:
         with self.naming():
@@ -109,6 +128,9 @@ class Wrapped(Reader):
 
     def listing(self, stop: threading.Event | None = None) -> Listing | Stamp:
         return self.inner.listing(stop)
+
+    def why_changes_are_hidden(self) -> str | None:
+        return self.inner.why_changes_are_hidden()
 
 
 class Cut(Wrapped):
@@ -149,6 +171,10 @@ class Rearranged(Wrapped):
         view = out.transpose(*own.values(), *short)[..., *[0] * len(short)]
         view = np.expand_dims(view, [axis for axis in axes if axis not in own])
         return self.inner.read(tuple(box[own[a]] if a in own else range(1) for a in axes), view)
+
+
+def _process() -> tuple[str, int]:
+    return platform.node(), os.getpid()
 
 
 def entry_of(file: Folder) -> Entry:

@@ -1,0 +1,76 @@
+"""Makes the folders in tests/formats for the current format version of the record.
+
+    python tests/make_formats.py
+
+Each gets an input, a job file, its finished output, and the same job stopped half way. The inputs
+are zipped, since a file on a disk is known by its inode, which git does not keep, and a file in a
+zip by its checksum. Once a version is released, its folders must never be made again.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import generate
+import images
+import numpy as np
+import tifffile
+
+from pipeline import provenance
+from pipeline.job_files import read_job_file
+
+IMAGE = generate.image((32, 32), "uint8")
+JOB = "version: 1\ninput: {}\noutput: finished.{}\ndevice: cpu\ncluster: none\n{}\n"
+
+
+def with_labels(folder):
+    images.ome_zarr(folder / "a.ome.zarr", IMAGE, "yx", "0.5", labels=IMAGE // 64)
+    return "in.zip", "ome.zarr", "tile: 16\nsteps:\n  - median: {size: 3}\n  - linear: {scale: 3}"
+
+
+def with_side_files(folder):
+    tifffile.imwrite(folder / "a.tif", IMAGE)
+    (folder / "a.tfw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
+    band = "<NoDataValue>0</NoDataValue><Scale>0.5</Scale>"
+    aux = f'<PAMDataset><PAMRasterBand band="1">{band}</PAMRasterBand></PAMDataset>'
+    (folder / "a.tif.aux.xml").write_text(aux)
+    return "in.zip/a.tif", "tif", "tile: 16\nchunks: 16\nsteps:\n  - uniform: {size: 3}"
+
+
+def iterated(folder):
+    np.save(folder / "a.npy", IMAGE[:8, :12])
+    step = "iterate: {steps: [{gaussian: {sigma: 2um}}], n: 9, checkpoint: 5}"
+    return "in.zip/a.npy", "ome.tif", f"spacing: 2um\nnodata: 0\nsteps:\n  - {step}"
+
+
+def stop_at(share):
+    def progress(done, total):
+        if done >= share * total:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def make(write_input, target):
+    with tempfile.TemporaryDirectory() as name:
+        (content := Path(name, "content")).mkdir()
+        (folder := Path(name, target.name)).mkdir()
+        text, path = JOB.format(*write_input(content)), folder / "job.yaml"
+        shutil.make_archive(folder / "in", "zip", content)
+        path.write_text(text.replace("finished", "unfinished"))
+        try:  # an iteration has to get past its checkpoint
+            read_job_file(path, {})[0].run(stop_at(0.6 if "iterate" in text else 0.5))
+        except KeyboardInterrupt:
+            path.write_text(text)
+        read_job_file(path, {})[0].run()
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(folder, target)
+
+
+if __name__ == "__main__":
+    for suffix, maker in {
+        "": with_labels,
+        "-geotiff": with_side_files,
+        "-iterate": iterated,
+    }.items():
+        make(maker, Path(__file__).parent / "formats" / f"v{provenance.VERSION}{suffix}")
