@@ -52,7 +52,10 @@ def of_product(product: Product) -> dict[str, str]:
     facts = dataclasses.replace(source.facts, notes=(), record=None, extras={})
     # The keys of the extras are wording for users, and None marks what no output keeps.
     extras = sorted(_digest(value) for value in source.facts.extras.values() if value is not None)
-    mask = source.valid.description if isinstance(source.valid, Reader) else None
+    mask = None
+    if isinstance(source.valid, Reader):
+        source.valid.check()
+        mask = source.valid.description
     documents, members = {}, []
     if isinstance(product, ZarrArray):
         with tempfile.TemporaryDirectory() as name, naming(ReadError, "read", source.reader.name):

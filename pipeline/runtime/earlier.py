@@ -74,9 +74,10 @@ def check_may_resume(
     output: Output, recipe: Recipe, record: Record, resume: bool, backend: str | None
 ) -> None:
     if not resume:
+        advice = "Go on with it by --resume (resume=True in Python), or start again"
         raise OutputExistsError(
-            f"An unfinished job has left work for {output.shown}. Go on with it by --resume "
-            f"(resume=True in Python), or start again by {_START_AGAIN}."
+            f"An unfinished job has left work for {output.shown}. "
+            f"{'Start again' if recipe.why_not_resumable else advice} by {_START_AGAIN}."
         )
     if difference := differences.difference(recipe, record):
         raise _refusal(output, difference)
