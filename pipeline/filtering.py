@@ -381,24 +381,18 @@ class Filtering:
 
             def member(path: str, output: Output) -> Saving:
                 image = self.on(Reading.of(collection.source(path), reading.said))
-                return image._saving(output, True, dtype, wishes, how)
+                return image._saving(output, resume, dtype, wishes, how)
 
             if output.kind != "ome-zarr":
                 self.check_is_one("end the output in .ome.zarr")
             return Collecting(collection, member, output, resume)
-        declares_holes = reading.nodata and reading.said.nodata is None and not self.handover
-        if resume and declares_holes and earlier.ignores_holes(output):
-            note = "The job began with a release that filters holes as data, and goes on so."
-            old = dataclasses.replace(reading, nodata=None, notes=(*reading.notes, note))
-            return dataclasses.replace(self, reading=old)._saving(
-                output, resume, dtype, wishes, how
-            )
         return self._saving(output, resume, dtype, wishes, how)
 
     def _saving(
         self, output: Output, resume: bool, dtype: DTypeLike | None, wishes: Wishes, how: How
     ) -> Saving:
         product = self.product(output.kind, dtype, wishes)
+        product = earlier.as_begun(product, output) if resume else product
         if how.tile is not None:
             values.lengths(how.tile, "tile", len(self.shape))
 

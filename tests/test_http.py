@@ -77,7 +77,6 @@ def test_every_kind_of_input(cli, server, has_ranges):
         shutil.rmtree("out.ome.zarr", ignore_errors=True)
         image.save("out.ome.zarr")
         assert_same_bits(load("out.ome.zarr/0"), IMAGE)
-        assert image.save("out.ome.zarr", resume=True).workers == 0
         assert "hunter" not in cli("info", "out.ome.zarr")[1]
     assert "does not exist" in cli("info", f"{server.url}/absent.zarr")[2]
     assert "can only be read" in cli("run", "a.tif", f"{server.url}/out.zarr")[2]

@@ -57,7 +57,7 @@ client = {}
 workers = set(client.nthreads())
 
 def slowly(block):
-    time.sleep(0.2 * (not os.path.exists("hurry")))
+    time.sleep(0.2)
     return block + 1
 
 image = pl.open("in.zarr").map(slowly, halo=1)
@@ -67,7 +67,6 @@ deadline = time.monotonic() + 20
 while any(client.processing().values()) or client.who_has():
     assert time.monotonic() < deadline, (client.processing(), client.who_has())
 assert set(client.nthreads()) == workers and not os.path.exists("out.zarr")
-open("hurry", "w").close()
 assert 0 < image.save("out.zarr", tile=50, resume=True).resumed < 1, "not resumed"
 assert (pl.open("out.zarr").compute(progress=False) == values + 1).all()
 """

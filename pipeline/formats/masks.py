@@ -57,6 +57,7 @@ class _Unlike(Wrapped):
             (*each[:axis], 1, *each[axis + 1 :]) for each in (inner.shape, inner.chunks)
         )
         self.dtype, self.makes_copies = np.dtype("uint8"), True
+        self.description = repr(self._values)
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         axis = self._axis

@@ -73,7 +73,8 @@ class Collecting:
                 root = self.collection.groups[""].documents(first.layout.zarr_format, record)
                 finishing.publish(output, {**self._recipe.files, **members.documents, **root})
             except BaseException as error:
-                error.__notes__ = [] if isinstance(error, DivergedError) else [RESUMABLE]
+                is_lost = isinstance(error, DivergedError) or self._recipe.why_not_resumable
+                error.__notes__ = [] if is_lost else [RESUMABLE]
                 raise
         return report
 
@@ -89,9 +90,7 @@ class Collecting:
     @cached_property
     def _recipe(self) -> Recipe:
         """That of the first image, which stands for all."""
-        recipe = self._jobs[0].recipe
-        stated = {**recipe.stated["output"], "images": len(self._jobs)}
-        return dataclasses.replace(recipe, stated={**recipe.stated, "output": stated})
+        return self._jobs[0].recipe.of_collection(self.collection)
 
     def _examine(self) -> Record | None:
         def is_current() -> bool:
@@ -124,13 +123,13 @@ class Collecting:
         output, workspace = self.output, self.output.workspace
         if output.folder.exists():  # another job may have ended since the last look
             output.check()
-        if record := self._unfinished(plan.device):
-            workspace.begin()
-            workspace.array.remove(metadata.OPENING)
-            return record
         record = self._recipe.record(
             output.folder, plan.device, plan._problem.resources.description
         )
+        if begun := self._unfinished(plan.device):
+            workspace.begin()
+            workspace.array.remove(metadata.OPENING)
+            return record | {key: begun[key] for key in ("job", "started")}
         workspace.clear()
         workspace.begin()
         patiently(workspace.folder.write, RECORD, json.dumps(record).encode())

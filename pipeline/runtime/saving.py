@@ -17,7 +17,7 @@ from pipeline.progress import OnProgress
 from pipeline.provenance import Recipe, Record
 from pipeline.runtime import dashboard, earlier, execute, finishing, iteration
 from pipeline.runtime.iteration.states import Checkpoints
-from pipeline.runtime.ledger import Ledger
+from pipeline.runtime.ledger import Ledger, stated_counts
 from pipeline.runtime.meter import STAGES
 from pipeline.runtime.report import Report
 from pipeline.runtime.work import Work
@@ -86,7 +86,7 @@ def _save(
     recipe, product, output = job.recipe, job.product, job.output
     workspace, resume = output.workspace, job.resume
     files, nodata = product.files(workspace.array), product.result.nodata
-    ledger = Ledger(workspace, files, job.chain, None if recipe.why_not_resumable else source)
+    ledger = Ledger(workspace, files, job.chain, source, recipe.why_not_resumable)
     with contextlib.ExitStack() as stack:
         watch = stack.enter_context(dashboard.watching(plan, str(output.shown), client))
         with output.naming():
@@ -121,7 +121,7 @@ def _save(
             "files": ledger.finish(),
             "tile": list(plan.tile),
         }
-        record |= {"clipped": ledger.counts.clipped, "nans": ledger.counts.nans}
+        record |= stated_counts(ledger.counts)
         record |= {"finished": provenance.now(), "input": record["input"] | {"files": ledger.stamp}}
         if product.format:
             ledger.note_all()

@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     size: int
     stamp: int  # changes when the file is written again
     modified: float  # seconds since 1970
+    identity: int = 0  # on a disk, tells it from another file of the same size and time
 
 
 class Folder(abc.ABC):
@@ -167,7 +168,7 @@ class Disk(Folder):
     def entry(self) -> Entry | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if stat.S_ISREG((about := self.path.stat()).st_mode):
-                return Entry(self.name, about.st_size, about.st_mtime_ns, about.st_mtime)
+                return _entry(self.name, about)
         return None
 
     def children(self) -> list[str]:
@@ -182,8 +183,7 @@ class Disk(Folder):
         for key, found in self.walk():
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 if not found.is_dir():
-                    about = found.stat()
-                    yield Entry(key, about.st_size, about.st_mtime_ns, about.st_mtime)
+                    yield _entry(key, found.stat())
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Files, folders and links. It follows links, as a reader would."""
@@ -244,6 +244,12 @@ class Disk(Folder):
         for key in keys:
             (self.path / key).unlink(missing_ok=True)
         self.settle(keys)
+
+
+def _entry(key: str, about: os.stat_result) -> Entry:
+    """Programs can set a file's modification time, but neither its inode nor its change time."""
+    identity = about.st_ino * 0x9E3779B97F4A7C15 + about.st_ctime_ns * 0xBF58476D1CE4E5B9
+    return Entry(key, about.st_size, about.st_mtime_ns, about.st_mtime, identity % 2**64)
 
 
 def _leads_back(found: os.DirEntry[str]) -> bool:
