@@ -16,13 +16,13 @@ from pipeline.backends import Counts
 from pipeline.errors import InvalidValueError
 from pipeline.filters import (
     Content,
-    GaussianStep,
     Iterate,
     Lowered,
     Step,
     check_count,
     derivative_unit,
     lowered,
+    since_format_1,
 )
 from pipeline.formats import Product, Result, Source, Wishes, is_dask, product_for
 from pipeline.formats.cropping import Crop
@@ -165,10 +165,15 @@ class Filtering:
 
     def _lowered(self, dtype: DTypeLike | None = None) -> Lowered:
         override = None if dtype is None else dtypes.supported(dtype)
-        source, content = self.reading.source, self.carried or self.reading.content
-        return lowered(
-            self.steps, self.axes, self.shape, source.dtype, override, self.holes, content
-        )
+        if override not in self._lowerings:
+            source, content = self.reading.source, self.carried or self.reading.content
+            given = self.steps, self.axes, self.shape, source.dtype, override, self.holes, content
+            self._lowerings[override] = lowered(*given)
+        return self._lowerings[override]
+
+    @functools.cached_property
+    def _lowerings(self) -> dict[dtypes.DType | None, Lowered]:
+        return {}
 
     @property
     def content(self) -> Content:
@@ -296,31 +301,25 @@ class Filtering:
             axes=self.axes,
             steps=self.texts(),
             route=cast(RouteChoice, route),
-            notes=[*self.reading.notes, *self._remarks(chain, product)],
+            notes=[*self.reading.notes, *self._notes(chain, product)],
         )
         if any(stage.sweeps for stage in chain.stages) and all(chain.shape) and not lazy:
             return iterated_plan(problem, planner, tile)
         return planner(problem, tile=tile, blocks=None if layout else source.blocks, one_graph=lazy)
 
-    def _remarks(self, chain: Chain, product: Product | None) -> Iterator[str]:
-        nodata, holes = self.holes, chain.stages[-1].holes
+    def _notes(self, chain: Chain, product: Product | None) -> Iterator[str]:
+        """What the plan says beyond its figures."""
         if self.carried:
             yield f"The tiles, halo and memory are those of what follows {self.handover}."
             if any(isinstance(step, Iterate) for link in self.links()[:-1] for step in link.steps):
                 yield "Sweeps that come before a slice have no checkpoints and no history."
-        if nodata and holes:
-            stated = [] if nodata.value is None else [f"{nodata.value:g}"]
-            is_new = holes.mark is not None and repr(holes.mark) != repr(nodata.value)
-            marked = f" In the result they are {holes.mark:g}." if is_new else ""
-            kinds = ["masked"] * nodata.masked + ["transparent"] * bool(nodata.alpha) + stated
-            yield f"Pixels that are {' or '.join(kinds or ['transparent'])} are holes.{marked}"
+        if self.holes and (holes := chain.stages[-1].holes):
+            yield self.holes.described(holes.mark)
             if self.content.has_new_holes:
                 yield "A derivative is a hole wherever its window holds one."
-        for link in self.links():
-            steps = (s for step in link.steps for s in getattr(step, "inner", [step]))
-            if any(isinstance(step, GaussianStep) and step.pixel_size for step in steps):
-                yield f"Derivatives are per {derivative_unit(link.reading.spacing).symbol}."
-                break
+        units = (derivative_unit(link.steps, link.reading.spacing) for link in self.links())
+        if unit := next(filter(None, units), None):
+            yield f"Derivatives are per {unit.symbol}."
         if self.reading.alpha and chain.dtype != self.origin.dtype:
             yield f"Alpha keeps the values that it has as {self.origin.dtype}; none is rescaled."
         if product and product.dropped:
@@ -406,5 +405,11 @@ class Filtering:
         for link in self.links():
             steps += [link.handover.stated()] if link.handover else []
             steps += [stated_step(step, link.axes, files) for step in link.steps]
-        recipe = Recipe.of(product, steps, files, self.reading.nodata)
+        revised = (
+            sentence
+            for link in self.links()
+            for sentence in since_format_1(link.steps, link.axes, link.stages(), self.origin.dtype)
+        )
+        holes = self.holes if self.stages(dtype)[-1].holes else self.reading.nodata
+        recipe = Recipe.of(product, steps, files, holes, tuple(dict.fromkeys(revised)))
         return Saving(recipe, product, self.chain(dtype), output, resume, prepare)

@@ -29,6 +29,14 @@ class Nodata(NamedTuple):
     masked: bool = False  # if so, pixels are read as the working float, with NaN under the mask
     alpha: int | None = None  # the channel that is 0 where the others have holes
 
+    def described(self, mark: float | None) -> str:
+        """For the plan. `mark` is the value of the holes in the result."""
+        kinds = ["masked"] * self.masked + ["transparent"] * bool(self.alpha)
+        kinds += [] if self.value is None else [f"{self.value:g}"]
+        text = f"Pixels that are {' or '.join(kinds or ['transparent'])} are holes."
+        is_new = mark is not None and repr(mark) != repr(self.value)
+        return f"{text} In the result they are {mark:g}." if is_new else text
+
     def holes(self, result: DType, *, binary: bool) -> Holes:
         """`binary` says that results are 0 and 1, neither of which can make way for a mark."""
         mark = None if self.value is None else held(self.value, result)

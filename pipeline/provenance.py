@@ -22,8 +22,9 @@ import numpy as np
 
 from pipeline import fingerprints, function_digest
 from pipeline._version import __version__
+from pipeline.axes import CHANNEL
 from pipeline.errors import InvalidValueError
-from pipeline.filters import AxesStep, Iterate, Map, Step, parse_steps
+from pipeline.filters import AxesStep, GaussianStep, Iterate, Map, Step, parse_steps
 from pipeline.formats import Product, Source
 from pipeline.formats.plates import Collection
 from pipeline.holes import Nodata, read_nodata
@@ -70,7 +71,7 @@ class Recipe:
         """
         result, layout = product.result, product.layout
         source, axes, spacing, dtype = result.source, result.axes, result.spacing, result.dtype
-        reader = source.reader
+        reader, masks = source.reader, [c in result.masks for c in range(result.length(CHANNEL))]
         stated = {
             "steps": written,
             "axes": axes,
@@ -80,6 +81,7 @@ class Recipe:
                 "channels": list(result.channels),
                 "alpha": result.alpha,
                 "categorical": result.is_categorical,
+                "masks": masks if any(masks) else None,
             },
             "input": {
                 "path": str(reader.folder.resolved() if reader.folder else reader.name)
@@ -196,10 +198,14 @@ def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
         return None
 
     def parsed(steps: list[Any]) -> tuple[Step, ...]:
-        return parse_steps(
-            {name: {k: parsed(v) if k == "steps" else restored(v) for k, v in given.items()}}
-            for step in steps
-            for name, given in step.items()
+        return tuple(one(name, dict(given)) for step in steps for name, given in step.items())
+
+    def one(name: str, given: Record) -> Step:
+        size = given.pop("pixel_size", None)
+        given = {k: parsed(v) if k == "steps" else restored(v) for k, v in given.items()}
+        (step,) = parse_steps([{name: given}])
+        return (
+            dataclasses.replace(step, pixel_size=size) if isinstance(step, GaussianStep) else step
         )
 
     def restored(value: Any) -> Any:
@@ -247,6 +253,8 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
             if given[name] is not None:
                 spread: dict[int, Any] = step.spread(name, axes, None)
                 given[name] = {axes[a]: item for a, item in spread.items() if item is not None}
+    if isinstance(step, GaussianStep):
+        given["pixel_size"] = step.pixel_size
     if isinstance(step, Iterate):  # how often it exchanges or keeps its tiles changes no pixel
         inner = [stated_step(each, axes, files) for each in step.inner]
         given |= {

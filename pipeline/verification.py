@@ -5,24 +5,24 @@ import json
 import math
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pipeline import fingerprints, provenance
-from pipeline.axes import letters
+from pipeline.axes import CHANNEL, letter_of, letters
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
-from pipeline.filters import Step
 from pipeline.formats import Source, open_source
-from pipeline.formats.ome_zarr import PYRAMID, Pyramid
+from pipeline.formats.ome_zarr import PYRAMID, Pyramid, mapping
 from pipeline.formats.opening import holding_file
-from pipeline.formats.pyramids import Derivation
+from pipeline.formats.pyramids import Derivation, SpecialChannels
 from pipeline.formats.stacks import planes_like
 from pipeline.geometry import Box, Shape, box_text, ceil_div, cells, grown, shape_of, whole
-from pipeline.holes import held
+from pipeline.holes import NONE, held
 from pipeline.provenance import ATTRIBUTE, Record
+from pipeline.reading import Reading, Said
 from pipeline.runtime import ledger
 from pipeline.runtime.recompute import Recomputation
 from pipeline.storage import Disk, Folder, Reader, locate
@@ -144,7 +144,10 @@ def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
                 for a, b in zip(*(each or () for each in scales), strict=True)
             )
             averages = pyramid.stated.get("type") == "mean"
-            again = Derivation(above, level.files, factors, averages, source.facts.nodata)
+            names = source.facts.names or ()
+            axis = next((n for n, name in enumerate(names) if letter_of(name) == CHANNEL), None)
+            special = SpecialChannels.read(mapping(pyramid.stated.get("metadata")), axis)
+            again = Derivation(above, level.files, factors, averages, source.facts.nodata, special)
             for corner in ([0] * len(level.shape), [n - 1 for n in level.shape]):
                 spans = zip(corner, level.chunks, level.shape, strict=True)
                 box = tuple(range(n)[at // step * step :][:step] for at, step, n in spans)
@@ -182,28 +185,18 @@ def _recomputation(
         raise type(error)(
             f"{error} Say where it is with --input, or only read the chunks with --samples 0."
         ) from None
-    revised = revised_since_format_1(record, steps, source)
-    if revision := provenance.revision(record, revised, has_holes=_has_holes(source)):
-        findings.notes.append(f"No pixel was recomputed, since {revision}")
-        return None
     if (source.shape, source.dtype.name) != (reader.shape, stated.get("dtype")):
         raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
     if stated.get("files") not in fingerprints.stamps(source, ledger.input_listing(source)):
         findings.notes.append("The input's files have been copied or changed since it was made.")
     on_cpu, nodata = record["device"].get("backend") == "cpu", provenance.nodata_of(record)
-    return Recomputation(
-        source, steps, letters(record["axes"], "axes"), reader.dtype, on_cpu, nodata
-    )
-
-
-def revised_since_format_1(
-    record: Record, steps: Sequence[Step], source: Source
-) -> tuple[str, ...]:
-    """A sentence for each way in which these steps' result on `source` differs from format 1's.
-
-    They are the ones that `Recipe.of` is given for the same job. Later formats ignore them.
-    """
-    return ()
+    axes, labels = letters(record["axes"], "axes"), mapping(record.get("image")).get("categorical")
+    content = Reading.of(source, Said(axes, nodata=NONE, categorical=bool(labels))).content
+    again = Recomputation(source, steps, axes, reader.dtype, on_cpu, nodata, content)
+    if revision := provenance.revision(record, again.revisions(), has_holes=_has_holes(source)):
+        findings.notes.append(f"No pixel was recomputed, since {revision}")
+        return None
+    return again
 
 
 def _has_holes(source: Source) -> bool:

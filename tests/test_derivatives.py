@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from generate import store
 from scipy import ndimage
 
 import pipeline as pl
@@ -52,6 +53,16 @@ def test_derivatives_are_per_unit_of_the_x_axis(device, spacing, axis):
         slope = middle(ramp, {"gaussian": {"sigma": sigma, "order": orders}})
         assert (length, slope) == pytest.approx((1, 1), abs=2e-3)
     assert middle(parabola, "gaussian_laplace:sigma=1um") == pytest.approx(2, abs=1e-9)
+
+
+def test_a_derivative_per_unit_is_verified_and_is_not_its_equal_in_pixels(device, cli):
+    source = store("in.zarr", np.random.default_rng(0).integers(999, 1002, (40, 40), "uint16"))
+    image = pl.open(source, spacing="0.01um")
+    image.gaussian_laplace("0.02um").save("out.zarr", device=device)
+    status, said, _ = cli("verify", "out.zarr")
+    assert status == 0 and "No pixel" not in said
+    with pytest.raises(FileExistsError, match="pixel_size"):
+        image.gaussian_laplace(2).save("out.zarr", resume=True, device=device)
 
 
 def test_derivatives_stay_per_pixel_for_a_sigma_in_pixels(device):

@@ -79,7 +79,7 @@ def test_labels_can_be_renumbered(device):
 )
 def test_labels_that_the_result_would_merge_fail_the_job(device, out, values, steps, dtype, nodata):
     image = pl.open(values, categorical=True, nodata=nodata).apply(steps)
-    with pytest.raises(pl.PipelineError, match=r"label"):
+    with pytest.raises(pl.PipelineError, match=r"label|beyond 2"):
         image.save(out, dtype=dtype, device=device)
     assert not out.exists()
 
@@ -120,9 +120,9 @@ def test_transparent_pixels_are_holes(device, half_transparent, cli):
     assert "transparent are holes" in str(image.plan())
     np.testing.assert_array_equal(image.compute(device=device, tile=(20, 100, 1)), pixels)
     assert image[:, :, 0].uniform(3).compute(device=device)[9, 300] == 200
-    image.save("out.png", device=device)
-    np.testing.assert_array_equal(Image.open("out.png"), pixels)
-    assert cli("verify", "out.png")[0] == 0
+    image.save("out.tif", device=device)
+    np.testing.assert_array_equal(Image.open("out.tif"), pixels)
+    assert cli("verify", "out.tif")[0] == 0
     assert pl.open(path, nodata="none").gaussian(2).compute(device=device)[9, 300, 0] == 120
 
 

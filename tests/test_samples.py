@@ -36,6 +36,7 @@ def test_a_hyperstack_has_its_axes_and_calibration(cli, samples):
 
 
 def test_every_geotiff(samples, device, tmp_path):
+    pytest.importorskip("rasterio")
     paths = sorted(samples.glob("geotiff-*/*.tif"))
     assert len(paths) == 13
     for path in paths:

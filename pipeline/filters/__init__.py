@@ -7,10 +7,11 @@ from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
 from pipeline.filters.derivatives import DerivativeMethods
-from pipeline.filters.iteration import Iterate, IterationMethods
+from pipeline.filters.iteration import Iterate, IterationMethods, without_loops
 from pipeline.filters.lowering import Lowered, lower, lowered
 from pipeline.filters.pointwise import PointwiseMethods
 from pipeline.filters.rank import RankMethods
+from pipeline.filters.revisions import since_format_1
 from pipeline.filters.step import AxesStep, GaussianStep, Step, catalogue
 from pipeline.filters.syntax import StepLike, check_count, parse_steps
 
@@ -45,4 +46,6 @@ __all__ = [
     "lowered",
     "on_channels",
     "parse_steps",
+    "since_format_1",
+    "without_loops",
 ]

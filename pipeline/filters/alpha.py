@@ -5,11 +5,20 @@ colours wherever alpha is 0.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pipeline.dtypes import Array, DType, namespace
-from pipeline.ops import Function
+from pipeline.ops import Function, Op
 from pipeline.stages import Stage
+
+
+class _AlphaFunction(Function):
+    """One of ours, as opposed to a function that the user gave to `map`."""
+
+
+def has_alpha_holes(ops: Iterable[Op]) -> bool:
+    return any(isinstance(op, _AlphaFunction) for op in ops)
 
 
 @dataclass(frozen=True)
@@ -21,12 +30,12 @@ class Alpha:
 
     def to_holes(self, work: DType) -> Stage:
         """The stage that makes a hole of each transparent pixel."""
-        function = Function(self._hide_transparent, {self.axis: self.count}, None)
+        function = _AlphaFunction(self._hide_transparent, {self.axis: self.count}, None)
         return Stage((function,), work, work, self.axis)
 
     def from_holes(self, work: DType) -> Stage:
         """The stage that makes each hole transparent, for a result with no other mark for one."""
-        function = Function(self._make_transparent, {self.axis: self.count}, None)
+        function = _AlphaFunction(self._make_transparent, {self.axis: self.count}, None)
         return Stage((function,), work, work, self.axis)
 
     def _hide_transparent(self, block: Array) -> Array:

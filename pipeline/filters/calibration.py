@@ -3,12 +3,13 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pipeline import values
 from pipeline.axes import space_of
 from pipeline.errors import InvalidValueError
+from pipeline.filters.iteration import without_loops
 from pipeline.filters.step import AxesStep, GaussianStep, Step, per_axis
 from pipeline.units import Length
 
@@ -96,14 +97,20 @@ def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -
     return step
 
 
-def derivative_unit(spacing: Spacing) -> Length:
+def derivative_unit(steps: Iterable[Step], spacing: Spacing) -> Length | None:
+    """The length that the steps' derivatives are per. None if they are all per pixel."""
+    gaussians = (step for step in without_loops(steps) if isinstance(step, GaussianStep))
+    return _unit(spacing) if any(step.pixel_size for step in gaussians) else None
+
+
+def _unit(spacing: Spacing) -> Length:
     """The unit of the x axis, or else of the innermost axis that has one."""
     innermost = next((letter for letter in "xyz" if letter in spacing), min(spacing))
     return Length(1.0, spacing[innermost].exponent)
 
 
 def _per_unit(step: GaussianStep, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
-    unit, sizes = derivative_unit(spacing), {}
+    unit, sizes = _unit(spacing), {}
     for letter in step.differentiated(axes):
         if letter in spacing:
             sizes[letter] = spacing[letter] / unit

@@ -123,6 +123,10 @@ class OmeZarr(ZarrArray):
         axis = self._letters.index(CHANNEL) if CHANNEL in self._letters else None
         return SpecialChannels(axis, self.result.masks, self.result.transparent_by)
 
+    @property
+    def has_special_levels(self) -> bool:
+        return bool(self._levels and self._special.stated())
+
     def derivations(self, folder: Folder) -> Iterator[Derivation]:
         result, files = self.result, self.files(folder).as_stored()
         for number, (shape, factors) in enumerate(self._levels, 1):

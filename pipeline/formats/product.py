@@ -109,6 +109,11 @@ class Product(abc.ABC):
     def takes_nvcomp(self) -> bool:
         return False
 
+    @property
+    def has_special_levels(self) -> bool:
+        """Whether it has pyramid levels of a mask, or of an image with alpha."""
+        return False
+
     @abc.abstractmethod
     def files(self, folder: Folder) -> ChunkFiles:
         """Those of the array, for an output that grows in `folder`."""

@@ -69,6 +69,7 @@ class Collecting:
                     "finished": provenance.now(),
                     "clipped": report.clipped,
                     "nans": report.nans,
+                    "moved": report.moved,
                 }
                 root = self.collection.groups[""].documents(first.layout.zarr_format, record)
                 finishing.publish(output, {**self._recipe.files, **members.documents, **root})
@@ -200,6 +201,7 @@ class Collecting:
             seconds=seconds,
             clipped=sum(each.clipped for each in reports),
             nans=sum(each.nans for each in reports),
+            moved=sum(each.moved for each in reports),
             out_of_gpu_memory=any(each.out_of_gpu_memory for each in reports),
             stage_seconds=stages,
             bytes_per_second=sum(each.bytes_per_second * each.seconds for each in reports)

@@ -26,6 +26,8 @@ def difference(recipe: Recipe, record: Record) -> str | None:
         return recipe.why_not_resumable
     if revision := provenance.revision(record, recipe.revised, has_holes=bool(now["nodata"])):
         return revision.removesuffix(".")
+    if was["version"] == 1 and "finished" in was and recipe.product.has_special_levels:
+        return "an earlier release made its pyramid, which averaged masks and transparent pixels"
     if was["axes"] != now["axes"]:
         return f"its axes are {was['axes']}, not {now['axes']}"
     steps = _as_format_1(now["steps"]) if was["version"] == 1 else now["steps"]

@@ -10,7 +10,8 @@ import numpy as np
 from pipeline import ops
 from pipeline.backends import filter_part
 from pipeline.dtypes import FLOAT64, Array, DType, working_float
-from pipeline.filters import Content, Step, lower
+from pipeline.errors import InvalidValueError
+from pipeline.filters import Content, GaussianStep, Step, lower, since_format_1
 from pipeline.filters.pointwise import Threshold
 from pipeline.formats import Source
 from pipeline.geometry import Box, cells, folded, shape_of, slices, within
@@ -29,6 +30,14 @@ class Recomputation:
     same_back_end: bool
     nodata: Nodata | None = None
     content: Content | None = None  # of the input
+
+    def revisions(self) -> tuple[str, ...]:
+        """The ways in which the release that wrote format 1 gave other pixels for these steps."""
+        try:
+            stages = self._chain(self.steps, self.dtype).stages
+        except InvalidValueError as error:
+            return (f"Its steps are now refused: {error}",)
+        return since_format_1(self.steps, self.axes, stages, self.source.dtype)
 
     def wrong(self, box: Box, found: Array) -> Array:
         """Which of the pixels `found` in `box` the steps cannot have given."""
@@ -58,7 +67,7 @@ class Recomputation:
                 raised[number] = dataclasses.replace(step, value=step.value + error)
                 error *= step.channels is not None
             elif not all(isinstance(op, ops.Rank) for op in recipe):
-                error += _TOLERANCE * max(before, size)
+                error += _TOLERANCE * max(before * _per_unit(step, recipe), size)
         ends = [result(steps, FLOAT64) for steps in (lowered, raised)]
         if holes and holes.mark is not None:  # a value next to the mark may have been moved there
             near = np.isin(found, neighbours(holes.mark, self.dtype))
@@ -93,6 +102,12 @@ class Recomputation:
         for lap in cells(box, shape):
             reader.read(folded(lap, shape), block[slices(within(lap, box))])
         return block
+
+
+def _per_unit(step: Step, recipe: Sequence[ops.Op]) -> float:
+    """The factor that takes a derivative from pixels to its unit, and its rounding with it."""
+    scales = (abs(op.a) for op in ops.nested(recipe) if isinstance(op, ops.Affine))
+    return max([1.0, *scales]) if isinstance(step, GaussianStep) else 1.0
 
 
 def _largest(values: Array, nodata: float) -> float:

@@ -174,9 +174,19 @@ INLINE Real pointwise(char step, Real x, Real a, Real b, Real other) {
 
 INLINE Real other_at(const Other* other, i64 at) { return BLENDS ? to_float<Real>(other[at]) : 0; }
 
+// Adds a thread's count to a total. One atomic for each thread would take longer than the filter.
+INLINE void add_count(u64* total, u32 count) {
+#if __CUDA_ARCH__ >= 800
+  const u32 lanes = __activemask();
+  count = __reduce_add_sync(lanes, count);
+  if (threadIdx.x % 32 != __ffs(lanes) - 1) return;
+#endif
+  if (count) atomicAdd(total, u64(count));
+}
+
 // Turns sums into output pixels, and counts those that Out cannot hold.
 struct Finisher {
-  u32 clipped = 0, nans = 0;
+  u32 lost = 0, nans = 0;  // the lost values are the clipped ones and the NaNs
 
   template <class T = Out>
   INLINE T operator()(Sum sum, const Constants& constants, Real other, bool counts = true) {
@@ -186,19 +196,18 @@ struct Finisher {
       x = pointwise(FINISH[i], x, constants.of[2 * i], constants.of[2 * i + 1], other);
     if constexpr (is_float<T>) {
       const T y = to_float<T>(x);
-      if (COUNT && counts) clipped += isfinite(x) && !isfinite(to_float<Real>(y));
+      if (COUNT && counts) lost += isfinite(x) && !isfinite(to_float<Real>(y));
       return y;
     } else {
       if (COUNT && counts) {
         nans += x != x;
-        clipped += x == x && !in_range<T>(x);
+        lost += !in_range<T>(x);
       }
       return to_integer<T>(x);
     }
   }
 
   INLINE void report(u64* tally) const {
-    if (COUNT && clipped) atomicAdd(tally, u64(clipped));
-    if (COUNT && nans) atomicAdd(tally + 1, u64(nans));
+    if (COUNT) add_count(tally, lost - nans), add_count(tally + 1, nans);
   }
 };

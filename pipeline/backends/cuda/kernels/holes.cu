@@ -83,6 +83,6 @@ KERNEL(const u8* __restrict__ valid, const Out mark, const Out below, const Out 
     return to_float<f64>(x) < to_float<f64>(mark) ? below : above;
   });
   finish.report(tally);
-  if (COUNT && moved) atomicAdd(tally + 2, u64(moved));
+  if (COUNT) add_count(tally + 2, moved);
 }
 #endif
