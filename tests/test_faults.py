@@ -95,11 +95,14 @@ def test_a_chunk_without_permission_is_named_and_not_taken_for_absent(source, ou
     assert_same_bits(load(out), IMAGE)
 
 
-@pytest.mark.parametrize("has_locks", [True, False])
-def test_a_second_job_on_an_output_is_refused(source, out, has_locks, monkeypatch):
-    if not has_locks:
+@pytest.mark.parametrize("locks", ["shared", "none", "within each machine"])
+def test_a_second_job_on_an_output_is_refused(source, out, locks, monkeypatch):
+    monkeypatch.setattr(claims, "BEAT", 0.1)
+    if locks == "none":
         monkeypatch.setattr(claims, "lock", lambda path: path.touch())
-        monkeypatch.setattr(claims, "BEAT", 0.1)
+    if locks == "within each machine":  # as with Lustre's localflock and NFS's nolock
+        monkeypatch.setattr("fcntl.flock", lambda *_: None)
+        monkeypatch.setattr("platform.node", lambda: f"node{time.monotonic_ns()}")
     refusals = []
 
     def progress(done, total):

@@ -1,19 +1,15 @@
 """Jobs in an object store: moto's S3 server, on loopback."""
 
-import contextlib
-import http.client
-import http.server
 import os
-import socket
 import subprocess
 import sys
-import threading
 import uuid
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import generate
+import object_store
 import pytest
 import tifffile
 import zarr
@@ -24,35 +20,17 @@ from reference import assert_same_bits
 
 import pipeline as pl
 from pipeline.errors import redacted
-from pipeline.storage import buckets, claims, faults
+from pipeline.storage import buckets, faults
 
 s3fs = pytest.importorskip("s3fs")
-pytest.importorskip("moto")
 
 IMAGE = generate.image((20, 30), "uint16")
 
 
 @pytest.fixture(scope="module")
 def s3():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-
-    def is_up():
-        with socket.socket() as trial:
-            return trial.connect_ex(("127.0.0.1", port)) == 0
-
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, **quiet) as server, pytest.MonkeyPatch.context() as patch:
-        try:
-            patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-            patch.setattr(claims, "SETTLING", 0)
-            patch.setattr(claims, "BEAT", 0.3)
-            until(is_up)
-            yield s3fs.S3FileSystem(use_listings_cache=False)
-        finally:
-            server.kill()
+    with object_store.running() as server:
+        yield server
 
 
 @pytest.fixture
@@ -99,58 +77,28 @@ def test_a_killed_job_on_a_cluster_is_resumed(s3, bucket, tmp_path):
     assert_same_bits(load(out), IMAGE)
 
 
-class Moody(http.server.BaseHTTPRequestHandler):
-    """Passes requests on to the server, but the first for each chunk get `answers`."""
-
-    protocol_version = "HTTP/1.1"  # for Expect: 100-continue
-
-    def do_GET(self):
-        del self.headers["Expect"]
-        self.close_connection = True
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.seen[key := (self.command, self.path)] += 1
-        if "/c/" in self.path and self.server.seen[key] <= len(self.server.answers):
-            status, code = self.server.answers[self.server.seen[key] - 1]
-            headers, body = (
-                [("Connection", "close")],
-                f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode(),
-            )
-            if status is None:
-                return
-        else:
-            with contextlib.closing(http.client.HTTPConnection(self.server.behind)) as connection:
-                connection.request(self.command, self.path, body, dict(self.headers))
-                reply = connection.getresponse()
-                status, headers, body = reply.status, reply.getheaders(), reply.read()
-        self.send_response_only(status)
-        for header in headers:
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body)
-
-    do_HEAD = do_PUT = do_POST = do_GET
-
-
 def test_a_passing_error_is_tried_again_and_a_lasting_one_named(bucket, monkeypatch):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Moody) as proxy:
-        proxy.behind = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
-        proxy.seen, proxy.answers = (
-            Counter(),
-            [(503, "SlowDown"), (None, ""), (500, "InternalError")],
-        )
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
+    seen, answers = Counter(), [(503, "SlowDown"), (None, ""), (500, "InternalError")]
+
+    def moody(method, path):
+        """The first requests for each chunk get `answers`."""
+        seen[method, path] += 1
+        if "/c/" in path and seen[method, path] <= len(answers):
+            return answers[seen[method, path] - 1]
+        return None
+
+    with object_store.proxy(moody) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
         monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
         monkeypatch.setattr(faults, "PAUSES", (0.01,) * 5)
         url = bucket.replace("://", "://proxy:dummy@")  # other credentials make another session
         image = pl.open(f"{url}/in.zarr")
         image.save(f"{url}/a.zarr")
-        assert min(n for (_, path), n in proxy.seen.items() if "/a.zarr/c/" in path) == 4
-        proxy.seen, proxy.answers = Counter(), [(403, "AccessDenied")] * 9
+        assert min(n for (_, path), n in seen.items() if "/a.zarr/c/" in path) == 4
+        seen, answers = Counter(), [(403, "AccessDenied")] * 9
         with pytest.raises(OSError, match=r"b.zarr/c/0/0: AccessDenied"):
             pl.open(IMAGE).save(f"{url}/b.zarr")
-        proxy.shutdown()
     assert_same_bits(load(f"{bucket}/a.zarr"), IMAGE)
 
 

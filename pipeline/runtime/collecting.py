@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from pipeline import provenance
-from pipeline.errors import DivergedError, PipelineError, StoreError
+from pipeline.errors import DivergedError, PipelineError
 from pipeline.formats import ome_zarr_members
 from pipeline.formats.plates import Collection
 from pipeline.plan import Plan
@@ -26,7 +26,7 @@ from pipeline.runtime.meter import STAGES
 from pipeline.runtime.report import Report
 from pipeline.runtime.saving import RESUMABLE, Saving, skipped
 from pipeline.storage import Output, metadata
-from pipeline.storage.faults import naming, patiently
+from pipeline.storage.faults import patiently
 from pipeline.storage.workspaces import RECORD
 
 
@@ -43,13 +43,17 @@ class Collecting:
         return dataclasses.replace(plan, notes=(*plan.notes, note) if count > 1 else plan.notes)
 
     def check(self, *, dry_run: bool = False) -> Report | None:
+        if not dry_run:
+            self.output.finish_swap()
         if record := self._examine():
             return skipped(self.output, record, tidy=not dry_run)
         with self.output.naming():
+            self.output.workspace.find_array()
             self._unfinished(None)
         return None
 
     def run(self, client: Any, on_progress: OnProgress | None) -> Report:
+        self.output.finish_swap()
         if record := self._examine():
             return skipped(self.output, record)
         started, plan, output = time.perf_counter(), self.plan(), self.output
@@ -59,7 +63,7 @@ class Collecting:
         members = ome_zarr_members.of_collection(self.collection, first.layout.zarr_format, dtype)
         with contextlib.ExitStack() as stack:
             with output.naming():
-                stack.enter_context(workspace.claimed())
+                stack.enter_context(output.claimed())
                 record = self._begin(plan)
             try:
                 reports = self._run_each(plan, client, on_progress)
@@ -70,8 +74,16 @@ class Collecting:
                     "clipped": report.clipped,
                     "nans": report.nans,
                 }
-                root = self.collection.groups[""].documents(first.layout.zarr_format, record)
-                finishing.publish(output, {**self._recipe.files, **members.documents, **root})
+                root, others = (
+                    self.collection.groups[""],
+                    {**self._recipe.files, **members.documents},
+                )
+                finishing.publish(
+                    output,
+                    record,
+                    lambda record: others | root.documents(first.layout.zarr_format, record),
+                    None,
+                )
             except BaseException as error:
                 error.__notes__ = [] if isinstance(error, DivergedError) else [RESUMABLE]
                 raise
@@ -79,12 +91,11 @@ class Collecting:
 
     @cached_property
     def _jobs(self) -> list[Saving]:
-        """One whose input has changed since is done anew."""
-        folder = self.output.workspace.array
-        return [
-            self.saving(path, Output(folder / path, (), overwrite=True, kind="ome-zarr"))
-            for path in self.collection.images
-        ]
+        return [self.saving(path, self._place(path)) for path in self.collection.images]
+
+    def _place(self, path: str) -> Output:
+        """Where an image is written. One whose input has changed since is done anew."""
+        return Output(self.output.workspace.array / path, (), overwrite=True, kind="ome-zarr")
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -122,8 +133,6 @@ class Collecting:
 
     def _begin(self, plan: Plan) -> Record:
         output, workspace = self.output, self.output.workspace
-        if output.folder.exists():  # another job may have ended since the last look
-            output.check()
         if record := self._unfinished(plan.device):
             workspace.begin()
             workspace.array.remove(metadata.OPENING)
@@ -131,11 +140,9 @@ class Collecting:
         record = self._recipe.record(
             output.folder, plan.device, plan._problem.resources.description
         )
-        workspace.clear()
+        workspace.reset()
         workspace.begin()
         patiently(workspace.folder.write, RECORD, json.dumps(record).encode())
-        with naming(StoreError, "write", output.shown):
-            workspace.make_room()
         return record
 
     def _run_each(self, plan: Plan, client: Any, on_progress: OnProgress | None) -> list[Report]:
@@ -160,7 +167,8 @@ class Collecting:
                     if on_progress:
                         on_progress(told, total)
 
-            report = self._jobs[number].run(client, progress)
+            place = self._place(self.collection.images[number])  # as chosen under the claim
+            report = dataclasses.replace(self._jobs[number], output=place).run(client, progress)
             if done[number] < sizes[number]:
                 progress(sizes[number], sizes[number])
             return report

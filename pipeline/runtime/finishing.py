@@ -5,7 +5,7 @@ import itertools
 import math
 import uuid
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from pipeline.geometry import Box, cells, grown, whole
 from pipeline.plan import Plan, Resources
 from pipeline.provenance import Record
 from pipeline.runtime import crews, execute, helpers
-from pipeline.storage import Folder, Output, Writer, waiting
+from pipeline.storage import Folder, Output, Writer, contents, waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.workspaces import Workspace
@@ -98,9 +98,26 @@ def _make(
             jobs.start(write, cell)
 
 
-def publish(output: Output, documents: Mapping[str, bytes]) -> None:
+def publish(
+    output: Output,
+    record: Record,
+    documents: Callable[[Record], Mapping[str, bytes]],
+    own: str | None,
+) -> None:
+    """Write the metadata that `documents` gives for a record, and put the output in its place.
+
+    `own` is the key of the filtered array: empty for a plain array, and None for a plate or a
+    series. The record of a group gains the list of its members.
+    """
+    workspace = output.workspace
     with naming(StoreError, "write", output.shown):
-        output.workspace.complete(documents)
+        files = documents(record)
+        nested = {key: data for key, data in files.items() if "/" in key}
+        if own != "":
+            workspace.add(nested)
+            members = contents.inventory(workspace.array, files, own)
+            files = documents(record | {contents.MEMBERS: members})
+        workspace.complete({key: data for key, data in files.items() if key not in nested})
     try:
         if output.workspace.array != output.folder:
             output.check()  # again: the job may have run for hours

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pipeline import provenance
-from pipeline.errors import DivergedError, StoreError
+from pipeline.errors import DivergedError, OutputExistsError, StoreError
 from pipeline.formats import Product, Source
 from pipeline.formats.product import FileProduct, ZarrArray
 from pipeline.plan import Plan
@@ -68,6 +70,8 @@ class Saving:
 
     def check(self, *, dry_run: bool = False) -> Report | None:
         """Refuses what it can without a cluster. Gives a report if there is nothing left to do."""
+        if not dry_run:
+            self.output.finish_swap()
         if record := earlier.examine(self.output, self.recipe, self.resume):
             return skipped(self.output, record, tidy=not dry_run)
         if not dry_run:
@@ -75,6 +79,7 @@ class Saving:
         return None
 
     def run(self, client: Any, on_progress: OnProgress | None) -> Report:
+        self.output.finish_swap()
         if record := earlier.examine(self.output, self.recipe, self.resume):
             return skipped(self.output, record)
         return _save(self, *self.prepare(), client, on_progress)
@@ -85,15 +90,16 @@ def _save(
 ) -> Report:
     recipe, product, output = job.recipe, job.product, job.output
     workspace, resume = output.workspace, job.resume
-    files, nodata = product.files(workspace.array), product.result.nodata
-    ledger = Ledger(workspace, files, job.chain, None if recipe.why_not_resumable else source)
     with contextlib.ExitStack() as stack:
         watch = stack.enter_context(dashboard.watching(plan, str(output.shown), client))
         with output.naming():
-            stack.enter_context(workspace.claimed())
-            if output.folder.exists():  # another job may have ended since the last look
-                output.check()
+            stack.enter_context(output.claimed())
+            _check_not_filtered_twice(job, source)
             left = earlier.unfinished(output, recipe, resume, plan.device)
+            if left is None:
+                workspace.reset()
+        files, nodata = product.files(workspace.array), product.result.nodata
+        ledger = Ledger(workspace, files, job.chain, None if recipe.why_not_resumable else source)
         ledger.has_work = left is not None
         stack.push(lambda _, error, __: _abandon(output, ledger, error) if error else None)
         record = recipe.record(output.folder, plan.device, plan._problem.resources.description)
@@ -101,9 +107,6 @@ def _save(
             record = _begin(output, ledger, record, left)
         work = Work.of(plan, source.reader, Writer(files, workspace.scratch))
         execute.admit(plan, work, client)
-        if left is None:
-            with naming(StoreError, "write", output.shown):
-                workspace.make_room()
         with naming(StoreError, "write", output.shown):
             files.folder.make(workspace.array)
         ledger.start()
@@ -130,9 +133,12 @@ def _save(
         else:
             assert isinstance(product, ZarrArray)
             finishing.add_members(workspace, product, plan, client)
-            with naming(StoreError, "write", output.shown):
-                documents = product.documents(workspace.array, record)
-            finishing.publish(output, {**recipe.files, **documents})
+            finishing.publish(
+                output,
+                record,
+                lambda record: {**recipe.files, **product.documents(workspace.array, record)},
+                product.key,
+            )
 
     return Report(
         output=str(output.shown),
@@ -161,6 +167,17 @@ def _save(
     )
 
 
+def _check_not_filtered_twice(job: Saving, source: Source) -> None:
+    """A lazy array may read the output, which an interrupted run of this job has just replaced."""
+    is_opaque = job.recipe.why_not_resumable and not isinstance(source.pixels, np.ndarray)
+    if is_opaque and job.output.workspace.has_finished_swap:
+        raise OutputExistsError(
+            f"An earlier job was stopped while it replaced {job.output.shown}. Its result is now "
+            "complete and in place. This job was not started, because an input that reads from "
+            "there would be filtered twice. To replace that result, save again."
+        )
+
+
 def _has_converged(plan: Plan, histories: list[list[float]]) -> bool | None:
     tols = zip((leg.sweeps.tol for leg in plan._legs), histories, strict=True)
     met = [bool(history) and history[-1] <= tol for tol, history in tols if tol is not None]
@@ -171,12 +188,10 @@ def _begin(
     output: Output, ledger: Ledger, record: Record, left: earlier.Unfinished | None
 ) -> Record:
     workspace = output.workspace
+    workspace.begin()
     if left is None:
-        workspace.clear()
-        workspace.begin()
         patiently(workspace.folder.write, RECORD, json.dumps(record).encode())
         return record
-    workspace.begin()
     workspace.array.remove(metadata.OPENING)
     ledger.take_up(left.inputs)
     return record | {key: left.record[key] for key in ("job", "started")}

@@ -128,6 +128,13 @@ class Bucket(Folder):
     def put(self, key: str, data: Any, scratch: Folder) -> None:
         self._store.pipe_file(f"{self.path}/{key}", bytes(memoryview(data)))
 
+    def create(self, key: str, data: bytes) -> None:
+        self._store.pipe_file(f"{self.path}/{key}", data, mode="create")
+
+    def copy(self, key: str, target: Folder) -> None:
+        assert isinstance(target, Bucket)
+        self._store.cp_file(f"{self.path}/{key}", f"{target.path}/{key}")
+
     def put_file(self, key: str, temporary: str) -> None:
         self._store.put_file(temporary, f"{self.path}/{key}")
         Path(temporary).unlink()

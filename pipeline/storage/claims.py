@@ -1,23 +1,26 @@
-"""One job at a time on an output. A dead job's claim does not stand in the way."""
+"""Claims keep two jobs from writing one output. A dead job's claim can be taken over."""
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import platform
+import re
 import sys
 import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from pipeline.errors import StoreError
 from pipeline.storage.faults import patiently
 from pipeline.storage.folders import Folder
 
 LOCK, LEASE = "lock", "lease"
-BEAT, PATIENCE, SETTLING = 3.0, 20.0, 0.5  # seconds
+LEASE_FILE = re.compile(r"lease|(lease|beat)-[0-9a-f]{32}")
+BEAT, PATIENCE = 3.0, 20.0  # seconds between heartbeats, and without one until a lease expires
 _MOST_BYTES = 2**12
 
 
@@ -25,14 +28,7 @@ class Taken(Exception):
     """Another job has the claim. The text says which."""
 
 
-class Claim(Protocol):
-    def check(self) -> None:
-        """Fail if the claim has been lost."""
-
-    def release(self) -> None: ...
-
-
-def lock(path: Path) -> Claim | None:
+def lock(path: Path) -> "Lock | None":
     """A lock on a file, which the system lifts when the process ends. None if it has no locks."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
     with contextlib.ExitStack() as undo:
@@ -54,10 +50,10 @@ def lock(path: Path) -> Claim | None:
         with contextlib.suppress(OSError):  # a full disk is reported by what needs the room
             os.write(descriptor, json.dumps(_this_process()).ljust(512).encode())
         undo.pop_all()
-    return _Lock(path, descriptor)
+    return Lock(path, descriptor)
 
 
-class _Lock:
+class Lock:
     def __init__(self, path: Path, descriptor: int) -> None:
         self._path, self._descriptor = path, descriptor
 
@@ -71,52 +67,97 @@ class _Lock:
         os.close(self._descriptor)
 
 
-class Lease:
-    """Where there are no locks: a file that its holder writes anew every few seconds.
+class _Holder(NamedTuple):
+    """One lease file. Its content is unique, so the names made from it are never used twice."""
 
-    It is free once it has stood still for a while, which needs no two clocks to agree.
+    key: str
+    data: bytes
+
+    @property
+    def successor(self) -> str:
+        return f"lease-{self._id}"
+
+    @property
+    def heartbeat(self) -> str:
+        return f"beat-{self._id}"
+
+    @property
+    def _id(self) -> str:
+        return hashlib.sha256(self.key.encode() + self.data).hexdigest()[:32]
+
+
+class Lease:
+    """A claim that is made by a conditional write, and kept by a heartbeat.
+
+    The first job creates the file `lease`. No lease file is ever rewritten: a job takes over from
+    a dead one by creating a file that is named after the dead job's. The files thus form a chain,
+    whose last link is the holder, and of several jobs that try to add a link only one succeeds.
+    A holder is dead once its heartbeat has stood still, which needs no two clocks to agree.
     """
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder, self._token, self._lost = folder, uuid.uuid4().hex, False
-        self._released = threading.Event()
-        seen, deadline = self._read(), time.monotonic() + PATIENCE
-        while seen and not _has_died(seen) and time.monotonic() < deadline:
-            time.sleep(BEAT / 6)
-            before, seen = seen, self._read()
-            if seen and seen != before:
-                raise Taken(_who(seen))
-        self._write()
-        time.sleep(SETTLING)  # of two that found it free, the later has written by now
-        if self._token.encode() not in (seen := self._read()):
-            raise Taken(_who(seen))
+    def __init__(self, folder: Folder, *, has_lock: bool = False) -> None:
+        """`has_lock` tells that no other job on this machine can hold the lease."""
+        self._folder, self._released = folder, threading.Event()
+        while (chain := self._chain()) and not self._expires(chain[-1], has_lock):
+            pass
+        data = json.dumps(_this_process() | {"token": uuid.uuid4().hex}).encode()
+        self._own = _Holder(chain[-1].successor if chain else LEASE, data)
+        try:
+            patiently(folder.create, self._own.key, data)
+        except OSError:  # stores differ in how they say that it exists, and a retry finds our own
+            if self._read(self._own.key) is None:
+                raise
+        if self._own not in (chain := self._chain())[-1:]:
+            if self._read(self._own.key) == data:  # it arrived after its chain was released
+                folder.remove([self._own.key])
+            raise Taken(_who(chain[-1].data if chain else b""))
         self._thread = threading.Thread(target=self._beat, name="pipeline-lease", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
-        if self._lost or self._token.encode() not in self._read():
-            raise StoreError(f"Another job has taken over {self._folder}.")
+        """Fail if the lease has been lost."""
+        if self._own not in self._chain()[-1:]:
+            raise StoreError(f"{self._folder} was removed, or another job has taken it over.")
 
     def release(self) -> None:
         self._released.set()
         self._thread.join()
-        with contextlib.suppress(Exception):  # it will run out
-            self.check()
-            self._folder.remove([LEASE])
+        with contextlib.suppress(Exception):  # it will expire
+            names = set(filter(LEASE_FILE.fullmatch, self._folder.children()))
+            if self._own in self._chain()[-1:]:
+                self._folder.remove([LEASE])  # first, as that voids the whole chain in one step
+                self._folder.remove(names - {LEASE})
+            else:
+                self._folder.remove(names & {self._own.heartbeat})
+
+    def _chain(self) -> list[_Holder]:
+        chain, key = [], LEASE
+        while (data := self._read(key)) is not None:
+            chain.append(_Holder(key, data))
+            key = chain[-1].successor
+        return chain
+
+    def _expires(self, holder: _Holder, has_lock: bool) -> bool:
+        """Wait for the lease to expire. False if it is released; `Taken` if its holder lives."""
+        if has_lock and _stated(holder.data).get("host") == platform.node():
+            return True
+        heartbeat, deadline = self._read(holder.heartbeat), time.monotonic() + PATIENCE
+        while not _has_died(holder.data) and time.monotonic() < deadline:
+            time.sleep(BEAT / 6)
+            signs = self._read(holder.heartbeat), self._read(holder.key)
+            if signs[1] is None:
+                return False
+            if signs != (heartbeat, holder.data):
+                raise Taken(_who(holder.data))
+        return True
 
     def _beat(self) -> None:
-        while not (self._released.wait(BEAT) or self._lost):
+        while not self._released.wait(BEAT):
             with contextlib.suppress(Exception):  # the next beat tries again
-                self._lost = self._token.encode() not in self._read()
-                if not self._lost:
-                    self._write()
+                self._folder.write(self._own.heartbeat, uuid.uuid4().hex.encode())
 
-    def _read(self) -> bytes:
-        return patiently(self._folder.read, LEASE, _MOST_BYTES) or b""
-
-    def _write(self) -> None:
-        stated = _this_process() | {"token": self._token, "beat": time.time()}
-        patiently(self._folder.write, LEASE, json.dumps(stated).encode())
+    def _read(self, key: str) -> bytes | None:
+        return patiently(self._folder.read, key, _MOST_BYTES)
 
 
 def _this_process() -> dict[str, Any]:

@@ -105,6 +105,14 @@ class Folder(abc.ABC):
         self.put(key, data, self)
         self.settle([key])
 
+    def create(self, key: str, data: bytes) -> None:
+        """Write a file only if there is none of that name. Otherwise raise an `OSError`."""
+        raise PermissionError(f"{self} can only be read")
+
+    def copy(self, key: str, target: "Folder") -> None:
+        """Have an object store copy a file to the same key in `target`, another of its folders."""
+        raise NotImplementedError
+
     def make(self, within: "Folder") -> None:  # noqa: B027
         """Where folders have to be made. `within` is not made anew if it has gone."""
 
@@ -217,6 +225,15 @@ class Disk(Folder):
         except BaseException:
             with contextlib.suppress(OSError):
                 Path(temporary).unlink()
+            raise
+
+    def create(self, key: str, data: bytes) -> None:
+        path = self.path / key
+        path.touch(exist_ok=False)
+        try:
+            files.write(str(path), data)
+        except OSError:
+            path.unlink()
             raise
 
     def put_file(self, key: str, temporary: str) -> None:

@@ -2,26 +2,23 @@
 
 import contextlib
 import os
-import re
+import stat
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from pipeline.errors import AccessError, InvalidValueError, OutputExistsError
-from pipeline.storage import metadata, streams
-from pipeline.storage.faults import naming
+from pipeline.storage import contents, metadata, streams
+from pipeline.storage.buckets import Bucket
+from pipeline.storage.contents import RECORD_ATTRIBUTE as RECORD_ATTRIBUTE
+from pipeline.storage.contents import WEIGHTS_FILE as WEIGHTS_FILE
+from pipeline.storage.faults import naming, patiently
 from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.places import Place, locate
 from pipeline.storage.read_only import ReadOnly
+from pipeline.storage.side_files import stale_sidecar
 from pipeline.storage.workspaces import RECORD, Workspace
 
-# Beside its chunks, an array's folder holds its metadata and what file browsers leave behind.
-WEIGHTS_FILE = re.compile(r"weights-[0-9a-f]{16}\.npy")
-_OWN = re.compile(
-    rf"zarr\.json|\.zarray|\.zattrs|{WEIGHTS_FILE.pattern}|(.*/)?(\.DS_Store|Thumbs\.db)"
-)
-_ANY_CHUNK = re.compile(r"(c/)?\d+([./]\d+)*")
-_GROUP_METADATA = re.compile(r"\.zgroup|\.zmetadata|METADATA\.ome\.xml")
-_SIDECARS = ".msk", ".ovr", ".aux.xml"
 _LONGEST_NAME = 255
 
 Kind = Literal["zarr", "ome-zarr", "tiff", "ome-tiff", "png"]
@@ -33,7 +30,6 @@ SUFFIXES: Mapping[str, Kind] = {
     ".png": "png",
 }
 TIFF_STARTS, PNG_START = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), b"\x89PNG"
-RECORD_ATTRIBUTE = "halo_pipeline"
 
 
 def kind_of(place: Folder) -> Kind:
@@ -60,7 +56,7 @@ class Output:
         with self.naming():
             for source in inputs:
                 self.check_apart_from(source)
-        self._is_inner = kind is not None
+        self._contents = contents.Contents(self.folder, inputs if kind is None else None)
         self.kind = kind or kind_of(self.shown)
         self.is_file = "zarr" not in self.kind
         self.workspace = Workspace.of(self.folder, for_file=self.is_file)
@@ -83,40 +79,75 @@ class Output:
         )
 
     def check(self) -> None:
-        """Refuse unless the place is free, or may be made so."""
+        """Refuse unless the place is free, or holds nothing but what this job may replace."""
         with self.naming():
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
             self.workspace.check()
             self._check_sidecars()
             taken = self.folder.exists()
-            if taken and not self._is_unfinished():
+            if taken and self.workspace.has_work_in_place():
+                self._refuse(self._contents.added_to_unfinished(self._is_unfinished_group()))
+            elif taken and not self._is_half_swapped():
                 if not self.overwrite:
                     raise OutputExistsError(
                         f"The output {self.shown} exists. Choose another path, or use --overwrite "
                         "(overwrite=True in Python, overwrite: true in a job file)."
                     )
-                self._refuse(self._objection())
-            elif taken and not self._is_unfinished_group():
-                self._refuse(_stranger(self.folder, _ANY_CHUNK))
+                self._refuse(self._objection() or _protection(self.folder))
             if taken or self.workspace.folder.exists():
                 self._check_links()
 
+    def finish_swap(self) -> None:
+        """Put an earlier job's complete result in place, if that job was stopped while doing so."""
+        with self.naming():
+            if self.workspace.is_swapping():
+                with self.workspace.claimed():  # which finishes it
+                    pass
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the claim, after the last checks before any work."""
+        with self.workspace.claimed():
+            if self.folder.exists():
+                self.check()  # again, since another job may have ended in the meantime
+                self._probe()
+            yield
+
+    def _probe(self) -> None:
+        """Write a small file in the old output, look for it in the input, and remove it.
+
+        That finds an input which is the output under another name, such as its HTTP address or a
+        mounted bucket. It also shows whether an object store lets the old output be replaced.
+        """
+        # A bucket that a Zarr array names comes without its endpoint and credentials.
+        sources = [each.resolved() for each in self._inputs if not isinstance(each, Bucket)]
+        if self.is_file or not any(each.is_remote for each in (self.folder, *sources)):
+            return
+        token = uuid.uuid4().hex
+        key, data = f"{contents.PROBE}{token}", token.encode()
+        patiently(self.folder.write, key, data)
+        try:
+            around = {place: source for source in sources for place in source.lineage()}
+            for place, source in around.items():
+                if _holds(place, key, data):
+                    raise InvalidValueError(
+                        f"The output {self.shown} {'is' if place in sources else 'holds'} the "
+                        f"input {source}, under another name. Choose another path."
+                    )
+        finally:
+            patiently(self.folder.remove, [key])
+
     def _check_sidecars(self) -> None:
-        for suffix in _SIDECARS if self.is_file else ():
-            if (sidecar := self.folder.parent / (self.folder.name + suffix)).entry():
+        for file in dict.fromkeys((self.shown, self.folder)) if self.is_file else ():
+            if sidecar := stale_sidecar(file, self._inputs):
                 raise OutputExistsError(
-                    f"GDAL would take {sidecar} for a part of the new {self.shown}. Remove it."
+                    f"GDAL and other readers would apply {sidecar} to the new {self.shown}. "
+                    "Move it away, or give the output another name."
                 )
 
-    def _is_unfinished(self) -> bool:
-        """Whether what is in the place is a job's work so far."""
-        workspace = self.workspace
-        return (
-            workspace.array == self.folder
-            and metadata.attributes(self.folder) is None
-            and metadata.document(workspace.folder, RECORD) is not None
-        )
+    def _is_half_swapped(self) -> bool:
+        return self.workspace.is_swapping() and metadata.attributes(self.folder) is None
 
     def _is_unfinished_group(self) -> bool:
         stated = (metadata.document(self.workspace.folder, RECORD) or {}).get("output")
@@ -145,16 +176,8 @@ class Output:
             return None if is_one else f"it is not a {name} file"
         if folder.entry() or (isinstance(folder, Disk) and not folder.path.is_dir()):
             return "it is a file, not a Zarr array"
-        chunk_key, stated = _chunk_key(folder), metadata.attributes(folder) or {}
         ome = {"ome", "multiscales", "plate", "well", "bioformats2raw.layout"}
-        marks = ome if self.kind == "ome-zarr" else {RECORD_ATTRIBUTE}
-        if chunk_key is None and marks & stated.keys():
-            # Whatever else an output of ours holds, it has from its input.
-            models = [each for source in self._inputs for each in (source, source.parent)]
-            return _stranger_in_group(folder) or (
-                None if self._is_inner else _added(folder, models)
-            )
-        return _stranger(folder, chunk_key)
+        return self._contents.added(ome if self.kind == "ome-zarr" else {RECORD_ATTRIBUTE})
 
     def _refuse(self, objection: str | None) -> None:
         if objection:
@@ -182,73 +205,23 @@ def _within(inner: Folder, outer: Folder) -> bool:
     return any(place.exists() and place.samefile(outer.path) for place in places)
 
 
-def _stranger(folder: Folder, chunk_key: re.Pattern[str] | None) -> str | None:
-    for key in _contents(folder):
-        if chunk_key is None:
-            return "it is not a Zarr array"
-        if not (_OWN.fullmatch(key) or chunk_key.fullmatch(key)):
-            return f"it also holds {key}"
-    return None
-
-
-def _stranger_in_group(folder: Folder) -> str | None:
-    keys = list(_contents(folder))
-    paths = (key.rpartition("/") for key in keys)
-    nodes = {path: _chunk_key(folder / path) for path, _, name in paths if name in metadata.OPENING}
-    for key in keys:
-        path, _, rest = key.rpartition("/")
-        if _OWN.fullmatch(rest) or _GROUP_METADATA.fullmatch(rest):
-            continue
-        while path and path not in nodes:
-            path = path.rpartition("/")[0]
-        chunk_key = nodes.get(path)
-        if not (chunk_key and chunk_key.fullmatch(key[len(path) + 1 :])):
-            return f"it also holds {key}"
-    return None
-
-
-def _added(group: Folder, models: Sequence[Folder], path: str = "") -> str | None:
-    """A member that is neither a level of an image nor in any of `models`."""
-    stated, levels = metadata.attributes(group / path) or {}, set[str]()
-    with contextlib.suppress(LookupError, TypeError, AttributeError):
-        pyramids = stated.get("ome", stated)["multiscales"]
-        levels = {level["path"].split("/")[0] for each in pyramids for level in each["datasets"]}
-    for name in sorted(set((group / path).children()) - levels):
-        if _OWN.fullmatch(name) or _GROUP_METADATA.fullmatch(name):
-            continue
-        member = f"{path}/{name}".lstrip("/")
-        if not (having := [model for model in models if _has(model / member)]):
-            return f"it also holds {member}, which the input has not"
-        if not _chunk_key(group / member) and (found := _added(group, having, member)):
-            return found
-    return None
-
-
-def _has(member: Folder) -> bool:
-    with contextlib.suppress(OSError):
-        return metadata.attributes(member) is not None or member.exists()
+def _holds(place: Folder, key: str, data: bytes) -> bool:
+    with contextlib.suppress(Exception):  # a server may refuse, or answer with a page
+        return place.read(key, len(data)) == data
     return False
 
 
-def _contents(folder: Folder) -> Iterator[str]:
-    """The keys of the files and the links."""
-    if not isinstance(folder, Disk):
-        yield from (entry.key for entry in folder.entries())
-        return
-    for key, found in folder.walk():
-        if not (found.is_dir(follow_symlinks=False) and os.access(found, os.R_OK | os.X_OK)):
-            yield key
-
-
-def _chunk_key(folder: Folder) -> re.Pattern[str] | None:
-    """What the chunks of the array in `folder` are called; None if there is no array."""
-    for name in metadata.OPENING:
-        with contextlib.suppress(TypeError, LookupError, AttributeError):
-            stated = metadata.document(folder, name) or {}
-            keys = stated.get("chunk_key_encoding", {})
-            prefix = ["c"] if keys.get("name") == "default" else []
-            chosen = keys.get("configuration", {}).get("separator")
-            separator = chosen or stated.get("dimension_separator") or ("/" if prefix else ".")
-            parts = prefix + [r"\d+"] * len(stated["shape"])
-            return re.compile(re.escape(separator).join(parts) or "0")
+def _protection(old: Folder) -> str | None:
+    """Why an old output on a disk cannot be removed, or is marked not to be."""
+    if not isinstance(old, Disk):
+        return None
+    folders = (old.path / key for key, found in old.walk() if found.is_dir(follow_symlinks=False))
+    opening = (old.path / name for name in metadata.OPENING if (old / name).entry())
+    for path in (old.path, *opening, *folders):
+        if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+            return f"{'it' if path == old.path else path} is read-only"
+    parent = old.path.parent.stat()
+    owners = 0, parent.st_uid, old.path.stat().st_uid
+    if parent.st_mode & stat.S_ISVTX and os.geteuid() not in owners:
+        return "it belongs to another user"
     return None

@@ -1,13 +1,63 @@
-"""Small files that go with a job: reports, previews and job files. Each replaces only its like."""
+"""Small files that go with a job: reports, previews, job files, and the sidecars of an image."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pipeline.errors import AccessError, InvalidValueError, OutputExistsError, StoreError
-from pipeline.storage.faults import naming
+from pipeline.storage import streams, waiting
+from pipeline.storage.faults import naming, patiently
 from pipeline.storage.folders import Disk, Folder
+
+# What GDAL and ArcGIS look for beside a.tif, after "a.tif" and after "a".
+_AFTER_NAME = ".aux.xml", ".aux", ".msk", ".ovr", ".vat.dbf"
+_AFTER_STEM = ".wld", ".prj", ".aux", ".rrd", ".tab", ".rpb", ".rpc", "_rpc.txt", ".imd"
+# Other programs use these suffixes too, so such a file counts only if it starts like this.
+_STARTS = {"aux": b"ehfa_header_tag", "tab": b"!table"}
+
+
+def stale_sidecar(image: Folder, inputs: Sequence[Folder]) -> Folder | None:
+    """A file that readers would take the position, mask or overviews of a new `image` from."""
+    stem, _, suffix = image.name.rpartition(".")
+    world_files = f".{suffix[0]}{suffix[-1]}w", f".{suffix}w"
+    pairs = [(image.name, ending) for ending in _AFTER_NAME]
+    pairs += [(stem, ending) for ending in (*world_files, *_AFTER_STEM)]
+    cases = str.lower, str.upper
+    names = [start + case(ending) for start, ending in pairs for case in cases]
+    names += [] if image.is_remote else [case(name) for name in names for case in cases]
+    places = [image.parent / name for name in dict.fromkeys(names)]
+    found = waiting.for_each(_is_file, places, remote=image.is_remote)
+    for place in (place for place, is_there in zip(places, found, strict=True) if is_there):
+        kind = place.name.rpartition(".")[2].lower()
+        if kind == "prj" and _has_namesake(image, stem, inputs):
+            continue  # it is that file's, and says nothing of an image that has no world file
+        if kind not in _STARTS or _start(place).lower().startswith(_STARTS[kind]):
+            return place
+    return None
+
+
+def _has_namesake(image: Folder, stem: str, inputs: Sequence[Folder]) -> bool:
+    """Whether a shapefile or an input has the same name but for its suffix."""
+    folder = image.parent.resolved()
+    return _is_file(folder / f"{stem}.shp") or any(
+        each.name.rpartition(".")[0] == stem and each.parent.resolved() == folder for each in inputs
+    )
+
+
+def _is_file(place: Folder) -> bool:
+    try:
+        return patiently(place.entry) is not None
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return False
+
+
+def _start(place: Folder) -> bytes:
+    with streams.opened(place) as file:
+        return file.read(0, min(file.size, 16))
 
 
 def check_side_file(
@@ -17,6 +67,7 @@ def check_side_file(
     images: Sequence[Folder],
     is_one: Callable[[Disk], bool],
 ) -> None:
+    """Such a file may replace only one of its kind, which `is_one` recognises."""
     if path.suffix.lower() not in suffixes:
         raise InvalidValueError(f"The {what} {path} must end in {suffixes[0]}.")
     real = Disk(path).resolved()

@@ -1,8 +1,9 @@
 """Where an unfinished output is kept: the hidden folder .NAME.partial beside its place.
 
-The array gets its metadata last, so until then it opens in no reader. On a disk it grows in that
-folder and is moved into place. An object store cannot move it, so there it grows in place.
-The same goes for a group. A file is put together at the end, from an array in that folder.
+A Zarr output gets its metadata last, so until then it opens in no reader. On a disk it grows in
+that folder and is renamed. An object store cannot rename, so there it grows in place if the place
+is empty. Otherwise it grows in that folder too, and is swapped in by copying.
+A TIFF or a PNG is put together at the end, from an array in that folder.
 """
 
 import abc
@@ -11,26 +12,30 @@ import hashlib
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pipeline.errors import OutputExistsError
-from pipeline.storage import claims, files, metadata
+from pipeline.storage import claims, files, metadata, writer
 from pipeline.storage.faults import patiently
 from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.swaps import Swap, remove_all
 from pipeline.storage.writer import PERMIT
 
 RECORD, STATE = "record.json", "state-"  # the start of a checkpoint's name
+_STAGING = "staging"  # names the folder in which the array grows, in an object store
 _OWN = re.compile(
-    r"lock|lease|record\.json|array|old|(done|scratch|state|trash|tmp)-[\w-]+|\.nfs\w+"
+    r"lock|lease|record\.json|array|old|staging|swap|\.nfs\w+"
+    r"|(array|beat|done|lease|scratch|state|trash|tmp)-[\w-]+"
 )
 _LONGEST_NAME = 200  # bytes
 _MOST_JOURNAL_BYTES = 2**30
 
 
 class Workspace(abc.ABC):
-    """Everything but `check` and `claimed` is for the holder of the claim."""
+    """Only the holder of the claim may change it."""
 
     least_gap: float  # seconds between entries of the journal
 
@@ -40,16 +45,18 @@ class Workspace(abc.ABC):
             name = f"{name[:40]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
         self.place, self.folder = place, place.parent / f".{name}.partial"
         self.scratch = self.folder / f"scratch-{uuid.uuid4().hex}"
-        self.array = place
+        self.array = self.folder / "array"  # where the output grows
         self.is_complete = False
-        self._claim: claims.Claim
+        self.has_finished_swap = False  # that an earlier job was interrupted in
+        self._lock: claims.Lock | None = None
+        self._lease: claims.Lease | None = None
         self._journal = ""  # this run's
 
     @staticmethod
     def of(place: Folder, *, for_file: bool = False) -> "Workspace":
         if isinstance(place, Disk):
             return _OnDisk(place)
-        return _BesideObject(place) if for_file else _InBucket(place)
+        return _InBucket(place, for_file)
 
     def check(self) -> None:
         """Refuse a folder of this name that no job made."""
@@ -59,19 +66,35 @@ class Workspace(abc.ABC):
                 "Move it away, or choose another output."
             )
 
+    def has_work_in_place(self) -> bool:
+        """Whether the output's place holds an unfinished job's chunks, and no old output."""
+        return False
+
+    def is_swapping(self) -> bool:
+        """Whether a job has begun to swap its result in, and has not yet cleaned up."""
+        return False
+
+    def find_array(self) -> None:  # noqa: B027
+        """Set `array` to where the unfinished job keeps it."""
+
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Afterwards the folder stays only if it has a record."""
+        """Repairs what a killed job left half done. The folder stays only if it holds work."""
         try:
-            self._claim = self._take()
-        except claims.Taken as holder:
-            raise OutputExistsError(
-                f"Another job ({holder}) is writing {self.place}. Wait for it, or stop it."
-            ) from None
-        try:
+            try:
+                self._take()
+            except claims.Taken as holder:
+                raise OutputExistsError(
+                    f"Another job ({holder}) is writing {self.place}. Wait for it, or stop it."
+                ) from None
+            self._recover()
             yield
         finally:
             self._leave()
+
+    def reset(self) -> None:
+        """Forget all work, and choose `array` for a new job."""
+        self.clear()
 
     def begin(self) -> None:
         """Shut out the tasks of earlier runs, and let in those of this one."""
@@ -81,7 +104,9 @@ class Workspace(abc.ABC):
         self._permit()
 
     def check_claim(self) -> None:
-        self._claim.check()
+        for claim in (self._lock, self._lease):
+            if claim:
+                claim.check()
 
     def journal(self) -> Iterator[bytes]:
         """The lines of every run, the newest first."""
@@ -103,15 +128,16 @@ class Workspace(abc.ABC):
     @abc.abstractmethod
     def drop_states(self, but: str | None = None) -> None: ...
 
-    def make_room(self) -> None:  # noqa: B027
-        """For a new array, which has a record by now."""
-
-    def complete(self, documents: Mapping[str, bytes]) -> None:
-        """Give the array its metadata."""
+    def add(self, documents: Mapping[str, bytes]) -> None:
+        """Write these files in the array's folder, in their order."""
         self.check_claim()
         for key, data in documents.items():
             patiently(self.array.put, key, data, self.scratch)
             self.array.settle([key])
+
+    def complete(self, documents: Mapping[str, bytes]) -> None:
+        """Write the metadata that opens the output."""
+        self.add(documents)
         self.is_complete = True
 
     @abc.abstractmethod
@@ -135,7 +161,10 @@ class Workspace(abc.ABC):
     def _stranger(self) -> str | None: ...
 
     @abc.abstractmethod
-    def _take(self) -> claims.Claim: ...
+    def _take(self) -> None: ...
+
+    @abc.abstractmethod
+    def _recover(self) -> None: ...
 
     @abc.abstractmethod
     def _leave(self) -> None: ...
@@ -146,7 +175,6 @@ class _OnDisk(Workspace):
 
     def __init__(self, place: Disk) -> None:
         super().__init__(place)
-        self.array = self.folder / "array"
         self._path, self._target = Path(str(self.folder)), place.path
         self._length = 0  # of this run's journal
 
@@ -168,28 +196,34 @@ class _OnDisk(Workspace):
                 return f"it holds the link {key}"
         return None
 
-    def _take(self) -> claims.Claim:
+    def _take(self) -> None:
+        """A lease backs the lock, since some network file systems lock within one machine only."""
         for _ in range(9):
             with contextlib.suppress(FileNotFoundError):  # its last holder is just leaving
                 new = [each for each in (self._path, *self._path.parents) if not each.exists()]
                 self._path.mkdir(parents=True, exist_ok=True)
                 for each in new:
                     files.sync_folder(each.parent)
-                claim = claims.lock(self._path / claims.LOCK) or claims.Lease(self.folder)
-                self._put_back()
-                return claim
-        raise claims.Taken("just started")
+                self._lock = claims.lock(self._path / claims.LOCK)
+                break
+        else:
+            raise claims.Taken("just started")
+        self._lease = claims.Lease(Disk(self._path), has_lock=bool(self._lock))
 
-    def _put_back(self) -> None:
-        """The old output, if a job ended between moving it away and moving the new one in."""
+    def _recover(self) -> None:
+        """Put the old output back if it was moved away and the new one was not moved in."""
         if (self._path / "old").exists() and not self.place.exists():
             (self._path / "old").rename(self._target)
 
     def _leave(self) -> None:
+        if self._lease:
+            self._lease.release()
         with contextlib.suppress(OSError):
-            if set(self._names("")) <= {claims.LOCK, claims.LEASE}:
+            if (self._lock or self._lease) and self._names("") == [claims.LOCK]:
                 (self._path / claims.LOCK).unlink()
-        self._claim.release()
+        if self._lock:
+            self._lock.release()
+        self._lock = self._lease = None
         with contextlib.suppress(OSError):
             self._path.rmdir()
 
@@ -209,7 +243,7 @@ class _OnDisk(Workspace):
         self._length += len(line) + 1
 
     def clear(self) -> None:
-        self._put_back()
+        self._recover()
         self.folder.remove([RECORD, *self._names("done-")])
         self.end()
         self._discard("array", "old", *self._names(STATE))
@@ -218,6 +252,7 @@ class _OnDisk(Workspace):
         self._discard(*set(self._names(STATE)) - {but or ""})
 
     def publish(self) -> None:
+        self.check_claim()
         self.end()
         array = self._path / "array"
         if not (self.place.exists() and files.exchange(array, self._target)):
@@ -227,7 +262,7 @@ class _OnDisk(Workspace):
                     self._target.rename(self._path / "old")
                 array.rename(self._target)
             finally:
-                self._put_back()
+                self._recover()
         files.sync_folder(self._target.parent)
         self.clear()
 
@@ -249,58 +284,96 @@ class _OnDisk(Workspace):
 class _InBucket(Workspace):
     least_gap = 0.5
 
-    def __init__(self, place: Folder) -> None:
+    def __init__(self, place: Folder, for_file: bool) -> None:
         super().__init__(place)
+        self._is_for_file = for_file
+        self._usual = self.array = self.array if for_file else place  # if `staging` names no other
         self._entries = 0
 
+    def has_work_in_place(self) -> bool:
+        return (
+            not self._is_for_file
+            and self._read(RECORD) is not None
+            and self._read(_STAGING) is None
+            and metadata.attributes(self.place) is None
+        )
+
+    def is_swapping(self) -> bool:
+        return self._swap.has_begun()
+
+    def find_array(self) -> None:
+        staged = self._read(_STAGING)
+        self.array = self.folder / staged.decode() if staged else self._usual
+
+    @property
+    def _swap(self) -> Swap:
+        return Swap(self.folder, self.array, self.place, self.check_claim)
+
+    def _read(self, key: str) -> bytes | None:
+        return patiently(self.folder.read, key, metadata.MOST_BYTES)
+
     def _names(self, start: str) -> list[str]:
-        return [entry.key for entry in self.folder.entries() if entry.key.startswith(start)]
+        return [name for name in patiently(self.folder.children) if name.startswith(start)]
 
     def _stranger(self) -> str | None:
-        strangers = (key for key in self._names("") if not _OWN.fullmatch(key.split("/")[0]))
-        return next((f"it holds {key}" for key in strangers), None)
+        return next((f"it holds {n}" for n in self._names("") if not _OWN.fullmatch(n)), None)
 
-    def _take(self) -> claims.Claim:
-        return claims.Lease(self.folder)
+    def _take(self) -> None:
+        self._lease = claims.Lease(self.folder)
+
+    def _recover(self) -> None:
+        self.find_array()
+        if self._swap.has_begun() and self._swap.resume():
+            self.has_finished_swap = True
+            self.clear()
+        elif self.array == self.place and self._read(RECORD) and not self.has_work_in_place():
+            self.clear()  # the place holds a finished output, which no job may write in
 
     def _leave(self) -> None:
-        self._claim.release()
+        if self._lease:
+            self._lease.release()
+        self._lease = None
+
+    def reset(self) -> None:
+        """A job that follows another gets a folder of its own, which no late task knows of."""
+        is_first = not (self._is_for_file or self._names(RECORD) or self.place.exists())
+        self.clear()
+        self.array = self.place if is_first else self.folder / f"array-{uuid.uuid4().hex}"
 
     def _permit(self) -> None:
-        self.scratch.write(PERMIT, b"1")
+        if self.array != self._usual:
+            patiently(self.folder.write, _STAGING, self.array.name.encode())
+        patiently(self.scratch.write, PERMIT, b"1")
 
     def end(self) -> None:
-        self.folder.remove(self._names("scratch-"))
+        self._discard(*self._names("scratch-"))
 
     def append(self, line: bytes) -> None:
         self.folder.write(f"{self._journal}-{self._entries:09}", line + b"\n")
         self._entries += 1
 
     def clear(self) -> None:
-        """The record goes last: it alone shows that chunks with no metadata are a job's."""
+        """Chunks in place go before the record, which alone shows that they are a job's."""
         self.folder.remove(self._names("done-"))
         self.end()
-        self.drop_states()
-        if (
-            self.folder.read(RECORD, metadata.MOST_BYTES)
-            and metadata.attributes(self.array) is None
-        ):
-            self.make_room()
+        if self.has_work_in_place():
+            # Each image of a plate has a permit of its own.
+            self.place.remove(e.key for e in self.place.entries() if e.key.endswith(f"/{PERMIT}"))
+            time.sleep(writer.PERMIT_SECONDS)
+            remove_all(self.place)
         self.folder.remove([RECORD])
+        self._discard(*self._names("array"), *self._names(STATE))
+        self.folder.remove([_STAGING])
+        self._swap.forget()
 
     def drop_states(self, but: str | None = None) -> None:
-        self.folder.remove(key for key in self._names(STATE) if key.split("/")[0] != but)
-
-    def make_room(self) -> None:
-        keys = [entry.key for entry in self.array.entries()]
-        self.array.remove(key for key in keys if key in metadata.OPENING)
-        self.array.remove(key for key in keys if key not in metadata.OPENING)
+        self._discard(*set(self._names(STATE)) - {but or ""})
 
     def publish(self) -> None:
+        if self.array != self.place:
+            self._swap.run()
         self.clear()
 
-
-class _BesideObject(_InBucket):
-    def __init__(self, place: Folder) -> None:
-        super().__init__(place)
-        self.array = self.folder / "array"
+    def _discard(self, *names: str) -> None:
+        for name in names:
+            remove_all(self.folder / name)

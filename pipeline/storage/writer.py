@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -21,13 +22,17 @@ from pipeline.storage.files import write
 from pipeline.storage.folders import Folder
 
 PERMIT = "permit"  # a file in `scratch`, for as long as the job may write
+PERMIT_SECONDS = 1.0  # for which a task may write to an object store after it last saw the permit
 _SENDING_BYTES = 2**24  # of a tile
 
 
 @dataclass(frozen=True, eq=False)
 class Writer:
     """Travels to the workers. A file appears whole or not at all, so a task that dies or runs twice
-    tears nothing. On a disk it is made in `scratch`, so nothing appears once that has gone.
+    tears nothing.
+
+    A task can outlive its job. On a disk each file is made in `scratch`, so none appears once that
+    has gone. In an object store a task stops when it no longer finds the permit there.
     """
 
     files: ChunkFiles
@@ -55,8 +60,8 @@ class Writer:
     @contextlib.contextmanager
     def tile(self) -> Iterator["TileWriter"]:
         """For the chunks of some whole files, which are durable when the body has ended well."""
-        self.check()
         tile = TileWriter(self)
+        tile.check_permit()
         try:
             yield tile
             tile.finish()
@@ -84,6 +89,14 @@ class TileWriter:
     sending: deque[futures.Future[None]] = field(default_factory=deque)
     _sizes: dict[str, int] = field(default_factory=dict)  # of the files that have been put
     _lock: threading.Lock = field(default_factory=threading.Lock)
+    _permit_lock: threading.Lock = field(default_factory=threading.Lock)
+    _permit_expires: float = float("-inf")
+
+    def check_permit(self) -> None:
+        with self._permit_lock:
+            if (now := time.monotonic()) >= self._permit_expires:
+                self.writer.check()
+                self._permit_expires = now + PERMIT_SECONDS
 
     def chunks(self, box: Box, pixels: Array) -> Iterator[tuple[Box, Array]]:
         """The chunks that need writing, each contiguous and padded to its full shape."""
@@ -124,9 +137,14 @@ class TileWriter:
         """To a remote store, a few files are on their way at a time."""
         folder = self.writer.files.folder
 
+        def attempt() -> None:
+            if folder.is_remote:
+                self.check_permit()
+            put(key, *what)
+
         def send() -> None:
             with naming(StoreError, "write", folder, key):
-                patiently(put, key, *what)
+                patiently(attempt)
             self._sizes[key] = size
 
         if not folder.is_remote:

@@ -1,0 +1,248 @@
+"""What a Zarr output holds, and whether replacing it would delete something that a user added.
+
+A *member* is an array or a group within an output, other than the levels of its images: labels,
+tables, wells and coordinates. The output's record lists those that its job wrote.
+"""
+
+import contextlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.geometry import cells, grown, slices, whole
+from pipeline.storage import metadata
+from pipeline.storage.folders import Disk, Folder
+
+RECORD_ATTRIBUTE = "halo_pipeline"
+MEMBERS = "members"  # the record's key for the list
+WEIGHTS_FILE = re.compile(r"weights-[0-9a-f]{16}\.npy")
+PROBE = "tmp-"  # the start of the name of a file that a killed job may have left in an output
+
+# Beside its chunks, an array's folder holds its metadata and what file browsers leave behind.
+_OWN = re.compile(
+    rf"zarr\.json|\.zarray|\.zattrs|{WEIGHTS_FILE.pattern}|{PROBE}[0-9a-f]{{32}}"
+    r"|(.*/)?(\.DS_Store|Thumbs\.db)"
+)
+_OWN_IN_GROUP = re.compile(rf"{_OWN.pattern}|\.zgroup|\.zmetadata|METADATA\.ome\.xml")
+_ANY_CHUNK = re.compile(r"(c/)?\d+([./]\d+)*")
+# The end of a key that any unfinished group may have: levels, chunks, metadata or an image's work.
+_UNFINISHED = re.compile(rf"(/c|/[\d.]+)*(/({_OWN_IN_GROUP.pattern})|/\.[^/]+\.partial/.*)?$")
+_COMPARED_PIXELS = 2**22  # at a time
+
+
+class _Member(NamedTuple):
+    path: str
+    is_image: bool  # of a plate or a series, with a record and members of its own
+
+
+def inventory(
+    group: Folder, documents: Mapping[str, bytes], own: str | None
+) -> dict[str, str | None]:
+    """The members of a new output, each with a digest of its files if it has pixels.
+
+    `documents` holds the group's metadata, which is not yet written. `own` is the filtered array.
+    """
+    stated = json.loads(documents.get("zarr.json") or documents[".zattrs"])
+    stated = stated["attributes"] if "zarr.json" in documents else stated
+    return {
+        path: None if path == own else _digest(group / path)
+        for path, is_image in _members(group, stated)
+        if not is_image
+    }
+
+
+class Contents:
+    """Finds what must not be deleted with an old output, and says it as the end of a sentence."""
+
+    def __init__(self, folder: Folder, inputs: Sequence[Folder] | None) -> None:
+        """`inputs` is None for an image within an unfinished plate or series."""
+        self._folder, self._inputs = folder, inputs
+        self._copies: set[tuple[Folder, str | None]] = set()  # found equal to the input's
+
+    def added(self, marks: Collection[str]) -> str | None:
+        """For a finished output. A group counts as one if it has one of the attributes `marks`."""
+        folder = self._folder
+        chunk_key, stated = _chunk_key(folder), metadata.attributes(folder) or {}
+        if chunk_key is None and stated.keys() & marks:
+            return _stranger_in_group(folder) or self._added_member("")
+        return _stranger(folder, chunk_key)
+
+    def added_to_unfinished(self, is_group: bool) -> str | None:
+        """For an output that grows in place, and has no metadata to tell what belongs to it."""
+        if not is_group:
+            return _stranger(self._folder, _ANY_CHUNK)
+        paths = {_UNFINISHED.sub("", f"/{key}", count=1)[1:] for key in _keys(self._folder)}
+        for path in sorted(paths - {""}) if self._inputs is not None else ():
+            if not self._originals(path):
+                return f"it also holds {path}, which the input has not"
+        return None
+
+    def _added_member(self, image: str) -> str | None:
+        """A member may go if the input has it too, and it is as a job copied it from there."""
+        stated = metadata.attributes(self._folder / image) or {}
+        listed = _record(stated).get(MEMBERS)
+        for name, is_image in _members(self._folder / image, stated):
+            path = f"{image}/{name}".lstrip("/")
+            if self._inputs is not None and not self._originals(path):
+                return f"it also holds {path}, which the input has not"
+            if is_image:
+                if objection := self._added_member(path):
+                    return objection
+            elif not isinstance(listed, dict):
+                if self._inputs is not None and not self._is_from_input(path, stated):
+                    return f"it also holds {path}, which differs from the input's"
+            elif name not in listed:
+                return f"it also holds {path}, which was added to it"
+            elif listed[name] is not None and listed[name] != _digest(self._folder / path):
+                return f"its {path} has been changed since it was written"
+        return None
+
+    def _originals(self, path: str) -> list[Folder]:
+        return [each / path for each in self._inputs or () if _exists(each / path)]
+
+    def _is_from_input(self, path: str, stated: Mapping[str, Any]) -> bool:
+        """With no list of members, as in format 1 or another program's store, the pixels decide."""
+        member, originals = self._folder / path, self._originals(path)
+        is_dataset = isinstance(stated.get(RECORD_ATTRIBUTE), str)
+        is_filtered_variable = is_dataset and any(o in (self._inputs or ()) for o in originals)
+        if is_filtered_variable or not (array := _array_of(member)):
+            return True
+        seen = member, _digest(member)
+        if seen in self._copies or any(_are_equal(array, _array_of(each)) for each in originals):
+            self._copies.add(seen)
+        return seen in self._copies
+
+
+def _members(group: Folder, stated: Mapping[str, Any], path: str = "") -> Iterator[_Member]:
+    """Those below `path`, whose attributes are `stated`."""
+    ome, levels = _ome(stated), {level.split("/")[0] for level in _levels(stated)}
+    for name in sorted(set((group / path).children()) - levels):
+        if _OWN_IN_GROUP.fullmatch(name):
+            continue
+        member = f"{path}/{name}".lstrip("/")
+        own = metadata.attributes(group / member) or {}
+        is_image = bool(_levels(own)) and _names_image(ome, name)
+        yield _Member(member, is_image)
+        if not (is_image or _chunk_key(group / member)):
+            yield from _members(group, own, member)
+
+
+def _names_image(ome: Mapping[str, Any], name: str) -> bool:
+    """Whether the metadata of a well or a series makes its child `name` one of its images."""
+    with contextlib.suppress(LookupError, TypeError):
+        return any(str(image["path"]) == name for image in ome["well"]["images"])
+    return "bioformats2raw.layout" in ome and name.isdecimal()
+
+
+def _ome(stated: Mapping[str, Any]) -> Mapping[str, Any]:
+    return stated["ome"] if isinstance(stated.get("ome"), dict) else stated
+
+
+def _levels(stated: Mapping[str, Any]) -> list[str]:
+    with contextlib.suppress(LookupError, TypeError):
+        pyramids = _ome(stated)["multiscales"]
+        return [str(level["path"]) for each in pyramids for level in each["datasets"]]
+    return []
+
+
+def _record(stated: Mapping[str, Any]) -> Mapping[str, Any]:
+    record = stated.get(RECORD_ATTRIBUTE)
+    if isinstance(record, str):  # as in an xarray store
+        with contextlib.suppress(ValueError):
+            record = json.loads(record)
+    return record if isinstance(record, dict) else {}
+
+
+def _array_of(member: Folder) -> Folder | None:
+    """The member itself if it is an array, or its first level if it has levels."""
+    if _chunk_key(member):
+        return member
+    levels = _levels(metadata.attributes(member) or {})
+    return member / levels[0] if levels else None
+
+
+def _digest(member: Folder) -> str | None:
+    """Of the names and sizes of its chunk files, which stay the same when an output is copied."""
+    if not (array := _array_of(member)):
+        return None
+    chunks = (entry for entry in array.entries() if not _OWN.fullmatch(entry.key))
+    return f"{sum(zlib.crc32(f'{entry.key} {entry.size}'.encode()) for entry in chunks):x}"
+
+
+def _are_equal(one: Folder, other: Folder | None) -> bool:
+    import zarr
+
+    if other is None:
+        return False
+    with contextlib.suppress(Exception):  # what cannot be read is not known to be a copy
+        with metadata.quietly():
+            a, b = (zarr.open_array(each.zarr_store(), mode="r") for each in (one, other))
+        if a.shape != b.shape:
+            return False
+        boxes = cells(whole(a.shape), grown(a.chunks, a.shape, _COMPARED_PIXELS))
+        has_nan = a.dtype.kind in "fc"
+        return all(np.array_equal(a[at], b[at], has_nan) for at in map(slices, boxes))
+    return False
+
+
+def _exists(member: Folder) -> bool:
+    with contextlib.suppress(OSError):
+        return metadata.attributes(member) is not None or member.exists()
+    return False
+
+
+def _stranger(folder: Folder, chunk_key: re.Pattern[str] | None) -> str | None:
+    for key in _keys(folder):
+        if chunk_key is None:
+            return "it is not a Zarr array"
+        if not (_OWN.fullmatch(key) or chunk_key.fullmatch(key)):
+            return f"it also holds {key}"
+    return None
+
+
+def _stranger_in_group(folder: Folder) -> str | None:
+    """A file that is neither a group's metadata nor belongs to the outermost array around it."""
+    keys = list(_keys(folder))
+    paths = (key.rpartition("/") for key in keys)
+    nodes = {path: _chunk_key(folder / path) for path, _, name in paths if name in metadata.OPENING}
+    for key in keys:
+        names = key.split("/")
+        around = ("/".join(names[:count]) for count in range(1, len(names)))
+        array = next(filter(nodes.get, around), "")
+        if chunk_key := nodes.get(array):
+            rest = key[len(array) + 1 :]
+            is_own = _OWN.fullmatch(rest) or chunk_key.fullmatch(rest)
+        else:
+            is_own = _OWN_IN_GROUP.fullmatch(names[-1])
+        if not is_own:
+            return f"it also holds {key}"
+    return None
+
+
+def _keys(folder: Folder) -> Iterator[str]:
+    """Those of the files, the links, and the folders that cannot be looked into."""
+    if not isinstance(folder, Disk):
+        yield from (entry.key for entry in folder.entries())
+        return
+    for key, found in folder.walk():
+        if not (found.is_dir(follow_symlinks=False) and os.access(found, os.R_OK | os.X_OK)):
+            yield key
+
+
+def _chunk_key(folder: Folder) -> re.Pattern[str] | None:
+    """What the chunks of the array in `folder` are called; None if there is no array."""
+    for name in ("zarr.json", ".zarray"):
+        with contextlib.suppress(TypeError, LookupError, AttributeError):
+            stated = metadata.document(folder, name) or {}
+            keys = stated.get("chunk_key_encoding", {})
+            prefix = ["c"] if keys.get("name") == "default" else []
+            chosen = keys.get("configuration", {}).get("separator")
+            separator = chosen or stated.get("dimension_separator") or ("/" if prefix else ".")
+            parts = prefix + [r"\d+"] * len(stated["shape"])
+            return re.compile(re.escape(separator).join(parts) or "0")
+    return None
