@@ -1,7 +1,9 @@
 """What an overwrite may delete, and what is refused before any work."""
 
+import http.server
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import generate
@@ -136,3 +138,21 @@ def test_a_read_only_output_is_refused(protected):
     Path(protected).chmod(mode & ~0o222)
     assert_refused(IMAGE, output, "is read-only")
     Path(protected).chmod(mode)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.tif"])
+def test_an_output_that_a_web_server_gives_as_the_input_is_refused(name):
+    pl.open(IMAGE).save(name)
+    pl.open(IMAGE).save(f"other/{name}")
+    before, address = snapshot(Path()), ("127.0.0.1", 0)
+    with http.server.ThreadingHTTPServer(address, http.server.SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            image = pl.open(f"http://127.0.0.1:{server.server_port}/{name}").linear(2)
+            with pytest.raises(ValueError, match="under another name"):
+                image.save(name, overwrite=True)
+            assert snapshot(Path()) == before
+            image.save(f"other/{name}", overwrite=True)
+        finally:
+            server.shutdown()
+    assert_same_bits(pl.open(f"other/{name}").compute(), IMAGE * 2)

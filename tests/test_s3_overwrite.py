@@ -134,6 +134,7 @@ def public(s3, bucket):
     s3.call_s3("put_bucket_policy", Bucket=bucket[5:], Policy=policy)
 
 
+@pytest.mark.filterwarnings("ignore:fs .* was not created with")
 @pytest.mark.parametrize("name", [through_a_loader, through_a_cache])
 def test_an_input_that_reads_the_output_unseen_gives_the_right_result(device, bucket, name):
     out = store(f"{bucket}/out.zarr", OLD)

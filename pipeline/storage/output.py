@@ -115,28 +115,37 @@ class Output:
             yield
 
     def _probe(self) -> None:
-        """Write a small file in the old output, look for it in the input, and remove it.
+        """Write a small file with the old output, look for it by the input's name, and remove it.
 
         That finds an input which is the output under another name, such as its HTTP address or a
         mounted bucket. It also shows whether an object store lets the old output be replaced.
         """
         # A bucket that a Zarr array names comes without its endpoint and credentials.
-        sources = [each.resolved() for each in self._inputs if not isinstance(each, Bucket)]
-        if self.is_file or not any(each.is_remote for each in (self.folder, *sources)):
+        sources = [each for each in self._inputs if not isinstance(each, Bucket)]
+        if not any(each.is_remote for each in (self.folder, *sources)):
             return
+        around = {
+            place: source
+            for source in sources
+            for real in (source.resolved(), *source.link_targets())
+            for place in real.lineage()
+        }
+        home = self.folder
+        if self.is_file:
+            home, name = self.workspace.folder, self.folder.name
+            around = {at.parent / home.name: of for at, of in around.items() if at.name == name}
         token = uuid.uuid4().hex
         key, data = f"{contents.PROBE}{token}", token.encode()
-        patiently(self.folder.write, key, data)
+        patiently(home.write, key, data)
         try:
-            around = {place: source for source in sources for place in source.lineage()}
             for place, source in around.items():
                 if _holds(place, key, data):
                     raise InvalidValueError(
-                        f"The output {self.shown} {'is' if place in sources else 'holds'} the "
-                        f"input {source}, under another name. Choose another path."
+                        f"The output {self.shown} is or holds the input {source}, under another "
+                        "name. Choose another path."
                     )
         finally:
-            patiently(self.folder.remove, [key])
+            patiently(home.remove, [key])
 
     def _check_sidecars(self) -> None:
         for file in dict.fromkeys((self.shown, self.folder)) if self.is_file else ():
