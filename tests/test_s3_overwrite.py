@@ -258,6 +258,18 @@ def test_starting_again_keeps_what_was_added_to_an_unfinished_group(s3, bucket, 
     assert_same_bits(load(f"{out}/0"), OLD * 2)
 
 
+@pytest.mark.slow
+def test_a_plate_from_a_web_server_is_resumed_in_place(s3, bucket, public, tmp_path):
+    given = plate(tmp_path / "in.zarr", {"A/1/0": OLD, "A/2/0": OLD})
+    for path in given.glob("A/.z*"):
+        path.unlink()
+    s3.put(str(given), f"{bucket}/in.zarr", recursive=True)
+    image, out = pl.open(http_address(f"{bucket}/in.zarr")), f"{bucket}/out.ome.zarr"
+    stopped(image, out, 0.7, tile=16)
+    image.save(out, resume=True)
+    assert_same_bits(load(f"{out}/A/2/0/0"), OLD)
+
+
 def test_an_old_output_that_may_not_be_changed_is_refused_before_any_work(bucket, source):
     out, told = store(f"{bucket}/out.zarr", OLD), []
 

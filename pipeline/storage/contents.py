@@ -76,9 +76,11 @@ class Contents:
         """For an output that grows in place, and has no metadata to tell what belongs to it."""
         if not is_group:
             return _stranger(self._folder, _ANY_CHUNK)
-        paths = {_UNFINISHED.sub("", f"/{key}", count=1)[1:] for key in _keys(self._folder)}
-        for path in sorted(paths - {""}) if self._inputs is not None else ():
-            if not self._originals(path):
+        keys = {_UNFINISHED.sub("", f"/{key}", count=1)[1:]: key for key in _keys(self._folder)}
+        for path in sorted(keys.keys() - {""}) if self._inputs is not None else ():
+            # On a web server, a plate's row that has no metadata shows only by its wells.
+            child = "/".join(keys[path].split("/")[: path.count("/") + 2])
+            if not (self._originals(path) or self._originals(child)):
                 return f"it also holds {path}, which the input has not"
         return None
 
