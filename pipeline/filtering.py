@@ -22,7 +22,6 @@ from pipeline.filters import (
     check_count,
     derivative_unit,
     lowered,
-    since_format_1,
 )
 from pipeline.formats import Product, Result, Source, Wishes, is_dask, product_for
 from pipeline.formats.cropping import Crop
@@ -33,14 +32,10 @@ from pipeline.ops import Op
 from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
 from pipeline.plan.iteration import iterated_plan
 from pipeline.progress import OnProgress
-from pipeline.provenance import Recipe, stated_step
 from pipeline.reading import Reading
-from pipeline.runtime import computing, earlier, graph, workers
-from pipeline.runtime.collecting import Collecting
-from pipeline.runtime.saving import Saving
+from pipeline.runtime import computing, graph, workers
 from pipeline.runtime.workers import DeviceChoice
 from pipeline.stages import Chain, Stage
-from pipeline.storage import Output
 from pipeline.storage.output import Kind
 
 _WORTH_EVERY_GPU = 2**26  # pixels; starting up a GPU takes longer than filtering fewer
@@ -371,45 +366,3 @@ class Filtering:
     @property
     def _valid(self) -> "Filtering":
         return Filtering(Reading(Source(self.reading.source.valid), self.axes))
-
-    def saving(
-        self, output: Output, resume: bool, dtype: DTypeLike | None, wishes: Wishes, how: How
-    ) -> Saving | Collecting:
-        reading = self.reading
-        if collection := reading.source.collection:
-
-            def member(path: str, output: Output) -> Saving:
-                image = self.on(Reading.of(collection.source(path), reading.said))
-                return image._saving(output, resume, dtype, wishes, how)
-
-            if output.kind != "ome-zarr":
-                self.check_is_one("end the output in .ome.zarr")
-            return Collecting(collection, member, output, resume)
-        return self._saving(output, resume, dtype, wishes, how)
-
-    def _saving(
-        self, output: Output, resume: bool, dtype: DTypeLike | None, wishes: Wishes, how: How
-    ) -> Saving:
-        product = self.product(output.kind, dtype, wishes)
-        product = earlier.as_begun(product, output) if resume else product
-        if how.tile is not None:
-            values.lengths(how.tile, "tile", len(self.shape))
-
-        def prepare() -> tuple[Source, Plan]:
-            client = workers.current_client()
-            source = self.input(dtype, client, how)
-            return source, self.plan(client, dtype, how, product, source=source)
-
-        files: dict[str, bytes] = {}
-        steps = []
-        for link in self.links():
-            steps += [link.handover.stated()] if link.handover else []
-            steps += [stated_step(step, link.axes, files) for step in link.steps]
-        revised = (
-            sentence
-            for link in self.links()
-            for sentence in since_format_1(link.steps, link.axes, link.stages(), self.origin.dtype)
-        )
-        holes = self.holes if self.stages(dtype)[-1].holes else self.reading.nodata
-        recipe = Recipe.of(product, steps, files, holes, tuple(dict.fromkeys(revised)))
-        return Saving(recipe, product, self.chain(dtype), output, resume, prepare)

@@ -21,6 +21,7 @@ import numpy as np
 
 from pipeline.errors import ReadError
 from pipeline.formats import Product, Source, ome_zarr_members
+from pipeline.formats.ome_xml import Changes
 from pipeline.formats.plates import Collection
 from pipeline.formats.product import Copy, ZarrArray
 from pipeline.formats.source import is_instance
@@ -75,7 +76,7 @@ def of_product(product: Product) -> dict[str, str]:
 def of_collection(collection: Collection, first: Product) -> dict[str, str]:
     """The fingerprint of a plate or a series. Each of its images has its own as well."""
     version, own = first.layout.zarr_format, of_product(first)
-    members = ome_zarr_members.of_collection(collection, version, None)
+    members = ome_zarr_members.of_collection(collection, version, Changes())
     documents = _parsed(members.documents | collection.groups[""].documents(version))
     return own | {
         METADATA: _digest([own[METADATA], documents]),

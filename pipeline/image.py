@@ -20,6 +20,7 @@ from pipeline.progress import OnProgress, following
 from pipeline.runtime.dashboard import performance
 from pipeline.runtime.report import Report
 from pipeline.runtime.workers import DeviceChoice, current_client
+from pipeline.save_jobs import save_job
 from pipeline.storage import Output, Place, locate
 from pipeline.storage.output import Kind, kind_of
 from pipeline.text import shape_text
@@ -294,7 +295,8 @@ class Image(StepMethods):
         overwrite, resume = values.flag(overwrite, "overwrite"), values.flag(resume, "resume")
         image, client = self._filtering, current_client()
         place, inputs = locate(output, options=storage_options), image.origin.folders()
-        saving = image.saving(
+        saving = save_job(
+            image,
             Output(place, inputs, overwrite=overwrite),
             resume,
             dtype,

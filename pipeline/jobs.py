@@ -16,6 +16,7 @@ from pipeline.runtime.collecting import Collecting
 from pipeline.runtime.report import Report
 from pipeline.runtime.saving import Saving
 from pipeline.runtime.workers import current_client
+from pipeline.save_jobs import save_job
 from pipeline.storage import Folder, Output
 
 
@@ -49,7 +50,8 @@ class Job:
     def _saving(self) -> Saving | Collecting:
         image, get = self.image()._filtering, self.options.get
         inputs = [self.input, *image.origin.folders()]
-        return image.saving(
+        return save_job(
+            image,
             Output(self.output, list(dict.fromkeys(inputs)), overwrite=get("overwrite", False)),
             get("resume", False),
             get("dtype"),

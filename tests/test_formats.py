@@ -4,7 +4,6 @@ make_formats.py makes those of the current format version.
 """
 
 import dataclasses
-import functools
 import json
 import os
 import shutil
@@ -18,18 +17,17 @@ from generate import load, snapshot, stopped, store
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline import formats, provenance, verification
+from pipeline import formats
 from pipeline.backends import Counts
 from pipeline.runtime import ledger
 
 STORED = ROOT / "tests/formats"
 WRITTEN = 10**9  # when the inputs of format 1 were, which git does not keep
-REVISED = "The median is now another one."
 
 
 def restore(name):
     shutil.copytree(STORED / name, ".", dirs_exist_ok=True)
-    for path in Path("in.zarr").rglob("*"):
+    for path in [*Path("in.zarr").rglob("*"), *Path("line.zarr").rglob("*")]:
         os.utime(path, (WRITTEN, WRITTEN))
 
 
@@ -70,42 +68,68 @@ def test_each_count_is_stored_by_name_and_a_missing_one_is_zero():
     assert ledger.read_counts([17, 2]) == Counts(clipped=17, nans=2)
 
 
-@pytest.fixture
-def revised(monkeypatch):
-    """As if the meaning of every step had changed since format 1."""
-    usual = provenance.Recipe.of
-
-    @functools.wraps(usual)
-    def of(product, written, files, nodata, *_, **__):
-        return usual(product, written, files, nodata, (REVISED,))
-
-    monkeypatch.setattr(provenance.Recipe, "of", of)
-    monkeypatch.setattr(verification, "revised_since_format_1", lambda *_: (REVISED,))
+def wide():
+    return pl.open("wide.npy")
 
 
-def test_pixels_of_a_revised_step_are_neither_skipped_nor_mixed(cli, revised):
-    restore("v1")
-    image, kept = pl.read_job("job.yaml"), ("finished.zarr", ".unfinished.zarr.partial/array")
+def plain(**said):
+    return pl.open("in.zarr", **said)
+
+
+# The jobs in v1-revised, and a phrase of what has changed about each.
+REVISED = {
+    "narrow": (lambda: plain().gaussian_laplace(0.5), "Narrow Gaussian"),
+    "slope": (lambda: plain(nodata=0).sobel(), "derivative beside a hole"),
+    "median": (lambda: plain(nodata=0).median(3), "median beside a hole"),
+    "clip": (lambda: wide().clip(min=0), "64-bit"),
+    "alpha": (lambda: pl.open("rgba.png", nodata=7).gaussian(1), "Transparent"),
+}
+
+
+@pytest.mark.parametrize("name", REVISED)
+def test_pixels_of_a_revised_step_are_neither_skipped_nor_mixed(cli, name):
+    restore("v1-revised")
+    (make, change), finished, unfinished = REVISED[name], f"{name}.zarr", f"half-{name}.zarr"
+    image, kept = make(), (finished, f".{unfinished}.partial/array")
     before = [snapshot(Path(each)) for each in kept]
-    with pytest.raises(FileExistsError, match=f"left alone: an earlier release .*{REVISED} Choose"):
-        image.save("finished.zarr", resume=True)
+    with pytest.raises(FileExistsError, match=f"left alone: an earlier release .*{change}"):
+        image.save(finished, resume=True)
     for overwrite in (False, True):
-        with pytest.raises(ValueError, match=f"Cannot resume .*{REVISED} To start again"):
-            image.save("unfinished.zarr", resume=True, overwrite=overwrite, device="cpu")
+        with pytest.raises(ValueError, match=f"Cannot resume .*{change}.* To start again"):
+            image.save(unfinished, resume=True, overwrite=overwrite, device="cpu")
     assert [snapshot(Path(each)) for each in kept] == before
-    assert image.save("finished.zarr", resume=True, overwrite=True).resumed == 0
-    assert image.save("finished.zarr", resume=True).resumed == 1
-    assert "recomputed 1 sample" in cli("verify", "finished.zarr")[1]
+
+    status, out, _ = cli("verify", finished)
+    assert status == 0 and "No pixel was recomputed" in out and change in out
+    old = load(finished)
+    assert image.save(finished, resume=True, overwrite=True).resumed == 0
+    assert image.save(finished, resume=True).resumed == 1
+    assert not np.array_equal(load(finished), old)
+    assert "recomputed 1 sample" in cli("verify", finished)[1]
 
 
-def test_verify_checks_the_files_of_a_revised_step_but_not_its_pixels(cli, revised):
-    restore("v1")
-    zarr.open_array("finished.zarr")[0, 0] ^= 1
-    status, out, _ = cli("verify", "finished.zarr")
-    assert status == 0 and "No pixel was recomputed" in out and REVISED in out
-    for harm in (lambda path: os.truncate(path, 9), os.unlink):
-        harm("finished.zarr/c/1/1")
-        assert cli("verify", "finished.zarr")[0] == 1
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [("labels", "now refused"), ("unit", "recomputed 1"), ("gain", "recomputed 1")],
+)
+def test_other_outputs_whose_steps_have_changed_are_not_called_damaged(cli, name, says):
+    restore("v1-revised")
+    status, out, _ = cli("verify", f"{name}.zarr")
+    assert status == 0 and says in out
+    os.truncate(f"{name}.zarr/c/0/0", 9)
+    assert cli("verify", f"{name}.zarr")[0] == 1
+
+
+def test_a_result_in_another_unit_or_dtype_is_not_skipped(cli):
+    restore("v1-revised")
+    with pytest.raises(FileExistsError, match="per unit"):
+        plain(spacing="2um").gaussian_laplace("2um").save("unit.zarr", resume=True)
+    with pytest.raises(FileExistsError, match="dtype uint8, not float32"):
+        plain().linear(0.1).save("gain.zarr", resume=True)
+    assert plain().linear(0.1).save("gain.zarr", resume=True, dtype="uint8").resumed == 1
+    with pytest.raises(FileExistsError, match="pyramid"):
+        pl.open("line.zarr").threshold(0).save("mask.ome.zarr", resume=True)
+    assert pl.open("mask.ome.zarr")._filtering.content.of_kind("mask") == (0,)
 
 
 def test_holes_that_were_filtered_as_data_are_such_a_revision(cli):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import generate
 import numpy as np
@@ -216,6 +217,19 @@ def test_a_series_of_images_with_their_own_sizes(tmp_path, out):
     assert_right(load(out / "1/0"), CELLS[0, 0], [{"laplace": {}}], "yx")
     assert validated(out / "0") and ome_attributes(out)["bioformats2raw.layout"] == 3
     assert (out / "OME/METADATA.ome.xml").read_text() == '<OME><Pixels Type="float"/></OME>'
+
+
+def test_a_new_spacing_reaches_the_ome_xml_of_a_series(tmp_path, out):
+    source = tmp_path / "in.zarr"
+    ome_group(source, "0.4", **{"bioformats2raw.layout": 3})
+    ome_group(source / "OME", "0.4")
+    stated = {"PhysicalSizeX": "9", "PhysicalSizeXUnit": "mm", "PhysicalSizeZ": "7"}
+    pixels = ElementTree.tostring(ElementTree.Element("Pixels", stated))
+    (source / "OME/METADATA.ome.xml").write_bytes(b"<OME>%s</OME>" % pixels)
+    ome_zarr(source / "0", CELLS, "czyx")
+    pl.open(source, spacing="x=0.125um").save(out)
+    stated |= {"PhysicalSizeX": "0.125", "PhysicalSizeXUnit": "\N{MICRO SIGN}m"}
+    assert ElementTree.parse(out / "OME/METADATA.ome.xml").getroot()[0].attrib == stated
 
 
 def test_a_stopped_plate_does_not_open_and_is_resumed(tmp_path, out):

@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
@@ -109,17 +109,30 @@ def written(
     return b'<?xml version="1.0" encoding="UTF-8"?>%s' % ElementTree.tostring(root, "us-ascii")
 
 
-def with_dtype(xml: bytes, dtype: DType) -> bytes:
-    """Every other byte stays as it is."""
+class Changes(NamedTuple):
+    """What a job changes about the images that a copied OME-XML describes."""
 
-    def changed(tag: re.Match[bytes]) -> bytes:
-        stated = f' Type="{TYPES.get(dtype.name, "double")}"'.encode()
-        if stated in tag[0]:
-            return tag[0]
-        rest = re.sub(rb"""\s(Type|SignificantBits)=["'][^"']*["']""", b"", tag[2])
-        return tag[1] + stated + rest
+    dtype: DType | None = None
+    spacing: Mapping[str, Length] = {}
 
-    return re.sub(rb"(<(?:\w+:)?Pixels)(\s[^>]*>)", changed, xml)
+    def applied(self, xml: bytes) -> bytes:
+        """Only attributes of `Pixels` are edited. Every other byte stays as it is."""
+        stated = {"Type": TYPES.get(self.dtype.name, "double")} if self.dtype else {}
+        for letter in sorted(self.spacing.keys() & set("xyz")):
+            key, length = f"PhysicalSize{letter.upper()}", self.spacing[letter]
+            stated |= {key: repr(length.value), f"{key}Unit": length.symbol}
+
+        def changed(tag: re.Match[bytes]) -> bytes:
+            attributes = tag[2]
+            for key, value in stated.items():
+                if (new := f' {key}="{value}"'.encode("ascii", "xmlcharrefreplace")) not in tag[0]:
+                    old = "Type|SignificantBits" if key == "Type" else key
+                    attributes = new + re.sub(
+                        rf"""\s({old})=["'][^"']*["']""".encode(), b"", attributes
+                    )
+            return tag[1] + attributes
+
+        return re.sub(rb"(<(?:\w+:)?Pixels)(\s[^>]*>)", changed, xml)
 
 
 def legal(name: str) -> str:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pipeline.axes import letter_of
-from pipeline.dtypes import DType
 from pipeline.formats import ome_xml, ome_zarr, zarr_input
+from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid
 from pipeline.formats.plates import Collection
 from pipeline.formats.product import Copy, new_files
@@ -53,7 +53,7 @@ class Members:
             for entry in folder.entries():
                 yield Copy(folder, entry.key, f"{path}/{entry.key}")
 
-    def add_others(self, path: str, group: Group, names: list[str], dtype: DType | None) -> None:
+    def add_others(self, path: str, group: Group, names: list[str], changes: Changes) -> None:
         """What we do not understand cannot be put into another version of Zarr."""
         for name in (name for name in names if name != "OME"):
             if group.zarr_format == self.zarr_format:
@@ -63,7 +63,7 @@ class Members:
         if not path and ("OME" in names or not group.folder.can_list):
             folder = group.folder / "OME"
             if xml := folder.read(_XML, ome_xml.MOST_BYTES):
-                self.documents[f"OME/{_XML}"] = ome_xml.with_dtype(xml, dtype) if dtype else xml
+                self.documents[f"OME/{_XML}"] = changes.applied(xml)
             if stated := Group.at(folder):
                 self.documents |= metadata.below("OME", stated.documents(self.zarr_format))
 
@@ -121,30 +121,28 @@ def of_image(
     labels: Mapping[str, Pyramid],
     levels: int,
     zarr_format: Literal[2, 3],
-    dtype: DType,
+    changes: Changes,
 ) -> Members:
     members = Members(zarr_format)
-    members.add_others("", pyramid.group, pyramid.other_members(), dtype)
+    members.add_others("", pyramid.group, pyramid.other_members(), changes)
     for name, each in labels.items():
         members.add_labels(name, each, levels)
-        members.add_others(f"labels/{name}", each.group, each.other_members(), None)
+        members.add_others(f"labels/{name}", each.group, each.other_members(), Changes())
     if labels and (group := Group.at(pyramid.group.folder / "labels")):
         own = group.documents(zarr_format, labels=list(labels))
         members.documents |= metadata.below("labels", own)
         unlisted = ome_zarr.other_members(group.folder, list(labels))
-        members.add_others("labels", group, unlisted, None)
+        members.add_others("labels", group, unlisted, Changes())
     return members
 
 
-def of_collection(
-    collection: Collection, zarr_format: Literal[2, 3], dtype: DType | None
-) -> Members:
-    """All but the images, and the file that opens the whole. `dtype` is theirs, if it is new."""
+def of_collection(collection: Collection, zarr_format: Literal[2, 3], changes: Changes) -> Members:
+    """All but the images, and the file that opens the whole."""
     members, known = Members(zarr_format), [*collection.images, *collection.groups]
     for path, group in collection.groups.items():
         start = f"{path}/".lstrip("/")
         below = [each[len(start) :] for each in known if each.startswith(start)]
-        members.add_others(path, group, ome_zarr.other_members(group.folder, below), dtype)
+        members.add_others(path, group, ome_zarr.other_members(group.folder, below), changes)
         if path:
             members.documents |= metadata.below(path, group.documents(zarr_format))
     return members

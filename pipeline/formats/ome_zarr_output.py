@@ -15,6 +15,7 @@ from pipeline.axes import CHANNEL, SPACE, letter_of
 from pipeline.errors import InvalidValueError
 from pipeline.formats import facts as kinds
 from pipeline.formats import ome_zarr, ome_zarr_members, pyramids
+from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
 from pipeline.formats.product import Copy, Result, Wishes, ZarrArray, new_files
 from pipeline.formats.pyramids import Derivation, SpecialChannels
@@ -70,8 +71,9 @@ class OmeZarr(ZarrArray):
         self._members = None
         if self._given and not self._given.is_part:
             self._labels = {n: self._respaced(each) for n, each in self._given.labels().items()}
+            changes = Changes(result.dtype, result.new_spacing)
             self._members = ome_zarr_members.of_image(
-                self._given, self._labels, 1 + len(self._levels), layout.zarr_format, result.dtype
+                self._given, self._labels, 1 + len(self._levels), layout.zarr_format, changes
             )
         self.keeps = frozenset(
             {kinds.SPACING, kinds.INTERVAL, kinds.CHANNELS, kinds.COLOURS, kinds.NODATA}

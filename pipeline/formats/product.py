@@ -41,6 +41,12 @@ class Result:
         return self.shape[self.axes.index(letter)] if letter in self.axes else 1
 
     @property
+    def new_spacing(self) -> dict[str, Length]:
+        """The sizes of a pixel that the user has given in place of the input's."""
+        stated = dict(zip(self.axes, self.source.facts.spacing or (), strict=False))
+        return {letter: size for letter, size in self.spacing.items() if size != stated.get(letter)}
+
+    @property
     def channels(self) -> tuple[str, ...]:
         return self.source.facts.channel_names(self.length(CHANNEL))
 

@@ -16,6 +16,7 @@ from typing import Any
 from pipeline import provenance
 from pipeline.errors import DivergedError, PipelineError
 from pipeline.formats import ome_zarr_members
+from pipeline.formats.ome_xml import Changes
 from pipeline.formats.plates import Collection
 from pipeline.plan import Plan
 from pipeline.progress import OnProgress
@@ -60,7 +61,8 @@ class Collecting:
         workspace, first = output.workspace, self._jobs[0].product
         results = [job.product.result for job in self._jobs]
         dtype = next((each.dtype for each in results if each.dtype != each.source.dtype), None)
-        members = ome_zarr_members.of_collection(self.collection, first.layout.zarr_format, dtype)
+        changes = Changes(dtype, {k: v for each in results for k, v in each.new_spacing.items()})
+        members = ome_zarr_members.of_collection(self.collection, first.layout.zarr_format, changes)
         with contextlib.ExitStack() as stack:
             with output.naming():
                 stack.enter_context(output.claimed())
