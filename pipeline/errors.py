@@ -5,29 +5,33 @@ pickling.
 """
 
 import difflib
-import re
+import sys
 from collections.abc import Iterable, Iterator
 
-# A secret may hold a slash, and a token may stand alone or follow a question mark. A URL that was
-# taken for a path has lost one of its slashes.
-_USER = re.compile(r"(\w\w://?)([^\s/]*|[^\s/:]*:[^\s@]*)@")
-_QUERY = re.compile(r"(\w\w:/[^\s?]*)\?[^\s'\"]*")
-# The name of a store's option whose value may be one.
-SECRET = re.compile(r"(?i:key|secret|token|pass|header|string|cred|auth)")
+from pipeline.redaction import redact_error, redacted
 
 
 class PipelineError(Exception):
-    """Base of every error that this package raises on purpose."""
+    """Base of every error that this package raises on purpose.
 
-    def __str__(self) -> str:
-        return redacted(super().__str__())
+    It holds no secret, and neither does the exception that it is raised from.
+    """
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
+        redact_error(sys.exception())
+
+    def __init_subclass__(cls) -> None:
+        # A built-in that comes first among the bases would not call the method above.
+        if not issubclass(cls.__bases__[0], PipelineError) and "__init__" not in vars(cls):
+            cls.__init__ = PipelineError.__init__  # type: ignore[method-assign]
 
 
 class PipelineWarning(UserWarning):
     """The work goes on, but the user should know something about it or its result."""
 
-    def __str__(self) -> str:
-        return redacted(super().__str__())
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
 
 
 class InvalidValueError(PipelineError, ValueError):
@@ -60,8 +64,6 @@ class AccessError(PipelineError, OSError):
 
 class MissingPackageError(ImportError, PipelineError):
     """An optional package is needed."""
-
-    __str__ = PipelineError.__str__
 
 
 class DeviceError(PipelineError, RuntimeError):
@@ -96,11 +98,6 @@ class ClusterError(RunError):
     """The workers or the scheduler are gone."""
 
 
-def redacted(text: str) -> str:
-    """Without the credentials of any URL in it."""
-    return _QUERY.sub(r"\1", _USER.sub(r"\1", text))
-
-
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence that names the closest of `known`, or all of them if none is close."""
     choices = list(known)
@@ -123,5 +120,5 @@ def brief(error: BaseException) -> str:
     """Another library's error as one line."""
     if isinstance(error, OSError) and error.strerror:
         return redacted(error.strerror)
-    lines = str(error).strip().splitlines()
-    return redacted(lines[0])[:300] if lines else type(error).__name__
+    lines = redacted(str(error)).strip().splitlines()  # before a secret can be cut in two
+    return lines[0][:300] if lines else type(error).__name__

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline import provenance, values, yaml_text
+from pipeline import provenance, redaction, values, yaml_text
 from pipeline.errors import InvalidValueError, NotFoundError, PipelineError, suggest
 from pipeline.filters import parse_steps
 from pipeline.formats import stored_attributes
@@ -44,7 +44,9 @@ def read_job_file(
     """A job for each input, or else one with no places. `overrides` replace the file's options."""
     overrides = {key: value for key, value in overrides.items() if value is not None}
     read_options({key: value for key, value in overrides.items() if "workers" not in key})
-    content = yaml_text.load(values.read_text(path, "job file", MOST_BYTES), str(path))
+    text = values.read_text(path, "job file", MOST_BYTES)
+    redaction.register_text(text)
+    content = yaml_text.load(text, str(path))
     try:
         return _jobs(content, path.parent, overrides, has_inputs)
     except PipelineError as error:

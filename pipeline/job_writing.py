@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from pipeline import provenance, values
-from pipeline.errors import SECRET, InvalidValueError, ParameterNameError, suggest
+from pipeline import provenance, redaction, values
+from pipeline.errors import InvalidValueError, ParameterNameError, suggest
 from pipeline.filtering import Filtering
 from pipeline.filters import Map, Step
 from pipeline.formats import Source, xarrays
@@ -21,6 +20,7 @@ from pipeline.options import OPTIONS, check_braces, read_options
 from pipeline.storage import Disk, Folder, locate
 from pipeline.storage.output import Output
 from pipeline.storage.side_files import check_side_file, write_side_file
+from pipeline.storage.web import Web
 from pipeline.units import Length
 
 _MOST_BYTES = 2**20
@@ -74,10 +74,8 @@ def write_job(
     inputs = [_from(base, each) for each in (given if values.is_sequence(given) else [given])]
     stated = {name: value for name, value in options.items() if value is not None}
     stated = _of_input(image) | {name: _option(name, value) for name, value in stated.items()}
-    read_options(stated)
-    if re.search(
-        rf"{SECRET.pattern}\w*':", str([stated.get(f"{s}put_options") for s in ("in", "out")])
-    ):
+    read = read_options(stated)
+    if redaction.has_credentials([read.get("input_options"), read.get("output_options")]):
         raise InvalidValueError("A job file is no place for credentials. Give them to the batch.")
     job = {"version": 1, "input": inputs if len(inputs) != 1 else inputs[0]}
     job |= {"output": _from(base, output), **stated}
@@ -128,8 +126,13 @@ def _of_input(image: Filtering) -> dict[str, Any]:
 
 
 def _from(base: Path, place: str | os.PathLike[str] | Folder) -> str:
-    """A job file's paths start at the file. A URL loses its credentials."""
+    """The place as a job file in `base` names it. A URL loses its login."""
     folder = locate(place)
+    if isinstance(folder, Web) and folder.query:
+        raise InvalidValueError(
+            f"The URL {folder} has a query, which may hold credentials, and it may name another "
+            "image without it. Give another input=..., and put the URL in the job file yourself."
+        )
     if folder.is_remote:
         return str(folder)
     given = Path(str(folder))  # it may lead into a zip

@@ -26,7 +26,7 @@ class Job:
     input: Folder
     output: Folder
     steps: tuple[Step, ...]
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials
 
     def place(self) -> Output:
         return Output(self.output, [self.input], overwrite=self.options.get("overwrite", False))

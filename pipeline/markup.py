@@ -4,7 +4,7 @@ import base64
 import html
 from collections.abc import Iterable
 
-from pipeline.errors import redacted
+from pipeline.redaction import redacted
 from pipeline.text import printable
 
 _CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0;border:0;background:none"

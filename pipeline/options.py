@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline import dtypes, values, yaml_text
+from pipeline import dtypes, redaction, values, yaml_text
 from pipeline.axes import letters
 from pipeline.errors import InvalidValueError
 from pipeline.filters.calibration import read_spacing
@@ -21,9 +21,11 @@ def _shape(value: Any, name: str) -> Any:
     return value if name == "shards" and str(value).lower() == "none" else values.shape(value, name)
 
 
-def _store_options(value: Any, name: str) -> dict[str, Any]:
+def read_store_options(value: Any, name: str) -> dict[str, Any]:
     """A mapping, or NAME=VALUE texts. Text that spells a truth value or a count becomes one."""
     if isinstance(value, list):
+        for pair in value:
+            redaction.register_text(str(pair))
         if not all("=" in str(pair) for pair in value):
             raise InvalidValueError(f"{name} are written NAME=VALUE.")
         pairs = (str(pair).split("=", 1) for pair in value)
@@ -32,14 +34,18 @@ def _store_options(value: Any, name: str) -> dict[str, Any]:
         raise InvalidValueError(f"{name} must be a mapping, such as {{anon: true}}.")
 
     def typed(key: str, item: Any) -> Any:
+        if key == "headers" and isinstance(item, Mapping):
+            return dict(item)
         if isinstance(item, Mapping):
-            return dict(item) if key == "headers" else _store_options(item, name)
+            return {str(inner): typed(inner, each) for inner, each in item.items()}
         text = str(item)
         if text.isdecimal() and len(text) < 6:
             return int(text)
         return {"true": True, "false": False}.get(text.lower(), text)
 
-    return {str(key): typed(key, item) for key, item in value.items()}
+    options = {str(key): typed(key, item) for key, item in value.items()}
+    redaction.register_options(options)
+    return options
 
 
 def _cluster(value: Any, name: str) -> str:
@@ -64,8 +70,8 @@ OPTIONS: Mapping[str, values.Reader] = {
     "nodata": read_nodata,
     "categorical": values.flag,
     "variable": values.text,
-    "input_options": _store_options,
-    "output_options": _store_options,
+    "input_options": read_store_options,
+    "output_options": read_store_options,
     "dtype": lambda value, name: dtypes.supported(values.text(value, name).lower()),
     "chunks": _shape,
     "shards": _shape,

@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.errors import InvalidTypeError
 from pipeline.interrupts import keeping_interrupts
+from pipeline.redaction import redacting_errors
 from pipeline.text import duration_text, size_text
 
 # Told the pixels done and the pixels in all, at the start and after each tile.
@@ -30,13 +31,16 @@ def in_notebook() -> bool:
 def following(
     pixel_bytes: int, wish: OnProgress | bool | None = True, *, quiet_for: float = 0
 ) -> Iterator[OnProgress]:
-    """`wish` is whether to show it, or the user's function. With None, a notebook shows it, once
-    the job has taken `quiet_for` seconds.
+    """Show the progress of the job in this block, and redact any exception that ends it.
+
+    `wish` is whether to show progress, or the user's function to call. With None, only a notebook
+    shows it, once the job has taken `quiet_for` seconds.
     """
     if not (wish is None or isinstance(wish, bool) or callable(wish)):
         raise InvalidTypeError(f"progress is True, False or a function, not {wish!r}.")
     started, first = time.monotonic(), list[int]()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(redacting_errors())
         check_interrupts = stack.enter_context(keeping_interrupts())
         shows = [_lines(_log.info)]
         if in_notebook() and wish in (True, None):

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from pipeline import redaction
 from pipeline.cli.arguments import parse
 from pipeline.cli.signals import stopping_once
 from pipeline.cli.terminal import (
@@ -11,6 +12,7 @@ from pipeline.cli.terminal import (
     describe,
     one_line_warnings,
     say_how_to_resume,
+    show_error,
     show_traceback,
     status_of,
 )
@@ -20,13 +22,16 @@ from pipeline.runtime.saving import RESUMABLE
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 if it is done, 1 if it failed while running, 2 if it was refused."""
     argv = sys.argv[1:] if argv is None else argv
+    redaction.protect_logs()
+    for word in argv:
+        redaction.register_text(word)
     try:
         with stopping_once(), one_line_warnings():
             arguments = parse(argv)
             status: int = arguments.command(arguments)
         return status
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        show_error("Interrupted.")
         if {"run", "batch"} & set(argv[:2]) and "--dry-run" not in argv:
             say_how_to_resume(argv)
         return FAILED
@@ -36,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if "--debug" in argv:
             show_traceback(error)
-        print(f"error: {describe(error)}", file=sys.stderr)
+        show_error(f"error: {describe(error)}")
         if RESUMABLE in getattr(error, "__notes__", ()):
             say_how_to_resume(argv)
         return status_of(error)

@@ -27,7 +27,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if hasattr(arguments, "steps") and not any(word.startswith("-") for word in rest):
         arguments.steps += rest
     elif rest:
-        parser.error(f"unknown arguments: {' '.join(rest)}")
+        # The value of a misspelt option may be a secret.
+        flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
+        parser.error(f"unknown arguments: {' '.join(flags or rest)}")
     arguments.words = argv
     return arguments
 

@@ -1,6 +1,5 @@
 """The command that runs a job file."""
 
-import sys
 import threading
 from argparse import Namespace
 from collections import Counter
@@ -18,6 +17,8 @@ from pipeline.cli.terminal import (
     describe,
     say,
     say_how_to_resume,
+    show,
+    show_error,
     show_traceback,
     status_of,
 )
@@ -43,10 +44,9 @@ def batch(arguments: Namespace) -> int:
             if outcome.error:
                 if arguments.debug:
                     show_traceback(outcome.error)
-                text = f"error: {outcome.job.input}: {describe(outcome.error)}"
-                print(text, file=sys.stderr, flush=True)
+                show_error(f"error: {outcome.job.input}: {describe(outcome.error)}")
             elif outcome.report:
-                print(outcome.report, flush=True)
+                show(outcome.report)
 
     def run_large(job: Job, plan: Plan) -> Report:
         say("input", job.input)
@@ -78,7 +78,7 @@ def batch(arguments: Namespace) -> int:
 def _planned(job: Job) -> Outcome:
     say("input", job.input)
     try:
-        print(job.plan(), flush=True)
+        show(job.plan())
     except Exception as error:
         return Outcome.failure(job, error)
     return Outcome(job, "planned")
@@ -88,11 +88,11 @@ def _sum_up(outcomes: Sequence[Outcome], arguments: Namespace) -> None:
     counts = Counter(outcome.status for outcome in outcomes)
     rows = [("input", "status", "output", "shape", "time"), *map(_row, outcomes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print()
+    show()
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        show("  ".join(map(str.ljust, row, widths)).rstrip())
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.items())
-    print(f"{plural(len(outcomes), 'image')}: {tally}.", flush=True)
+    show(f"{plural(len(outcomes), 'image')}: {tally}.")
     if not arguments.dry_run:
         images = [outcome.figures(describe) for outcome in outcomes]
         report_file.write(arguments.report, {"counts": counts, "images": images})

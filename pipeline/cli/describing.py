@@ -1,15 +1,14 @@
 """The command that says what an image is."""
 
 import contextlib
-import json
 import math
 from argparse import Namespace
 from typing import Any
 
 from pipeline import provenance
 from pipeline.cli.running import given
-from pipeline.cli.terminal import DONE, say
-from pipeline.errors import InvalidValueError, redacted
+from pipeline.cli.terminal import DONE, say, show_json
+from pipeline.errors import InvalidValueError
 from pipeline.formats import Source, open_source
 from pipeline.formats.facts import NODATA_BY_BAND
 from pipeline.formats.ome_zarr import PYRAMID
@@ -30,14 +29,14 @@ def info(arguments: Namespace) -> int:
         source = open_source(arguments.input, arguments.variable, options.get("input_options"))
     except SeveralImagesError as error:
         if arguments.json:
-            print(json.dumps({"members": error.members, "error": str(error)}, indent=2))
+            show_json({"members": error.members, "error": str(error)})
         else:
             for member in error.members:
                 say("member", member)
         raise
     figures = _figures(source, arguments.axes)
     if arguments.json:
-        print(redacted(json.dumps(figures, indent=2)))
+        show_json(figures)
     else:
         _say_all(figures)
     return DONE

@@ -7,7 +7,7 @@ from typing import Any
 from pipeline import api
 from pipeline.axes import CHANNEL
 from pipeline.cli.running import given
-from pipeline.cli.terminal import DONE
+from pipeline.cli.terminal import DONE, show
 from pipeline.errors import InvalidValueError
 from pipeline.options import OF_INPUT, read_options
 from pipeline.text import printable
@@ -26,7 +26,7 @@ def preview(arguments: Namespace) -> int:
     how = {name: options[name] for name in ("device", "dtype") if name in options}
     shown = image.preview(size=arguments.size, **how, **position)
     shown.save(arguments.output)
-    print(printable(f"Wrote {arguments.output}: {shown._view}"))
+    show(printable(f"Wrote {arguments.output}: {shown._view}"))
     return DONE
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.jobs import Job
+from pipeline.redaction import redacted_data
 from pipeline.runtime.dashboard import performance
 from pipeline.storage import Disk, metadata
 from pipeline.storage.side_files import check_side_file, write_side_file
@@ -22,7 +23,8 @@ def check(arguments: Namespace, jobs: Sequence[Job]) -> None:
 
 def write(path: Path | None, figures: Mapping[str, Any]) -> None:
     if path is not None:
-        write_side_file(path, "report", (json.dumps(figures, indent=2) + "\n").encode())
+        text = json.dumps(redacted_data(figures), indent=2)
+        write_side_file(path, "report", f"{text}\n".encode())
 
 
 def _is_report(file: Disk) -> bool:

@@ -1,9 +1,7 @@
 """The commands that only look."""
 
 import inspect
-import json
 import platform
-import sys
 import textwrap
 from argparse import Namespace
 
@@ -11,7 +9,7 @@ from pipeline import provenance, values, verification
 from pipeline._version import __version__
 from pipeline.cli.describing import say_record
 from pipeline.cli.running import given
-from pipeline.cli.terminal import DONE, FAILED, say
+from pipeline.cli.terminal import DONE, FAILED, say, show, show_error, show_json
 from pipeline.errors import DeviceError
 from pipeline.filters import catalogue
 from pipeline.formats import open_source
@@ -44,29 +42,27 @@ def verify(arguments: Namespace) -> int:
     for note in findings.notes:
         say("note", note)
     for fault in findings.faults:
-        print(f"error: {fault}", file=sys.stderr)
+        show_error(f"error: {fault}")
     found = plural(len(findings.faults), "fault") if findings.faults else "no fault"
-    print(f"Found {found} in {output}.")
+    show(f"Found {found} in {output}.")
     return FAILED if findings.faults else DONE
 
 
 def schema(arguments: Namespace) -> int:
     """print the JSON Schema of job files"""
-    print(json.dumps(job_schema(), indent=1))
+    show_json(job_schema(), indent=1)
     return DONE
 
 
 def filters(arguments: Namespace) -> int:
     """list the steps and their parameters"""
     for step in catalogue().values():
-        print(step.usage())
-        print(
-            textwrap.indent((inspect.getdoc(step) or "").replace("\n\n", "\n"), "    "), end="\n\n"
-        )
-    print(
+        show(step.usage())
+        show(textwrap.indent((inspect.getdoc(step) or "").replace("\n\n", "\n"), "    ") + "\n")
+    show(
         "channels: those to filter, by index or name. along: the axes to filter; by default, space."
     )
-    print("mode: reflect, mirror, nearest, wrap, or constant (cval) outside the image.")
+    show("mode: reflect, mirror, nearest, wrap, or constant (cval) outside the image.")
     return DONE
 
 

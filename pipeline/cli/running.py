@@ -8,7 +8,7 @@ from pipeline import api
 from pipeline import demo as sample
 from pipeline.cli import report_file
 from pipeline.cli.deployment import cluster, deployed
-from pipeline.cli.terminal import DONE, say
+from pipeline.cli.terminal import DONE, say, show
 from pipeline.filters import parse_steps
 from pipeline.jobs import Job
 from pipeline.options import OPTIONS, read_options
@@ -24,7 +24,9 @@ _DEMO_STEP = "gaussian:sigma=1.5"
 @deployed
 def run(arguments: Namespace) -> int:
     """filter one image"""
-    steps, options = parse_steps(arguments.steps), read_options(given(arguments))
+    # Options come first: the rest of one that lacks its quotes would be shown as a faulty step.
+    options = read_options(given(arguments))
+    steps = parse_steps(arguments.steps)
     source = locate(arguments.input, options=options.get("input_options"))
     job = Job(
         source, locate(arguments.output, options=options.get("output_options")), steps, options
@@ -34,10 +36,10 @@ def run(arguments: Namespace) -> int:
     if report is None:
         with cluster(options, arguments):
             if arguments.dry_run:
-                print(job.plan(), flush=True)
+                show(job.plan())
                 return DONE
             report = carry_out(job, job.plan())
-    print(report, flush=True)
+    show(report)
     if not arguments.dry_run:
         report_file.write(arguments.report, dataclasses.asdict(report))
     return DONE
@@ -53,11 +55,11 @@ def demo(arguments: Namespace) -> int:
     say("input", f"{noisy}, generated")
     api.open(sample.nuclei()).save(noisy, chunks=(32, 128, 128), device="cpu", overwrite=True)
     with cluster(options, arguments):
-        print(carry_out(job, plan := job.plan()), flush=True)
+        show(carry_out(job, plan := job.plan()))
         shown = job.image().preview(device=plan.device)
     picture = arguments.folder / "before-after.png"
     write_side_file(picture, "preview", shown._repr_png_())
-    print(f"Open {picture} to see the result.")
+    show(f"Open {picture} to see the result.")
     return DONE
 
 
@@ -66,6 +68,6 @@ def given(arguments: Namespace) -> dict[str, Any]:
 
 
 def carry_out(job: Job, plan: Plan) -> Report:
-    print(plan, flush=True)
+    show(plan)
     with following(plan.dtype.itemsize) as update:
         return job.run(update)

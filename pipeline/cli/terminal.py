@@ -1,7 +1,7 @@
-"""Messages and exit statuses."""
+"""Messages and exit statuses. All that a command prints is redacted here."""
 
 import contextlib
-import re
+import json
 import shlex
 import sys
 import traceback
@@ -9,7 +9,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipeline.errors import SECRET, PipelineError, PipelineWarning, RunError, brief, redacted
+from pipeline.errors import PipelineError, PipelineWarning, RunError, brief
+from pipeline.options import read_store_options
+from pipeline.redaction import MASK, redacted, redacted_data, secrets_in
 from pipeline.text import printable
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -23,13 +25,25 @@ def status_of(error: BaseException) -> int:
 
 def describe(error: BaseException) -> str:
     if isinstance(error, PipelineError):
-        return printable(redacted(str(error)))
+        return printable(str(error))
     path = f": {error.filename}" if isinstance(error, OSError) and error.filename else ""
     return f"{type(error).__name__}: {brief(error)}{path} (--debug shows where)"
 
 
+def show(text: object = "") -> None:
+    print(redacted(str(text)), flush=True)
+
+
+def show_error(text: str) -> None:
+    print(redacted(text), file=sys.stderr, flush=True)
+
+
+def show_json(data: object, indent: int = 2) -> None:
+    print(json.dumps(redacted_data(data), indent=indent), flush=True)
+
+
 def say(name: str, text: object) -> None:
-    print(f"{name:<10} {printable(redacted(str(text)))}", flush=True)
+    show(f"{name:<10} {printable(str(text))}")
 
 
 @contextlib.contextmanager
@@ -37,13 +51,13 @@ def one_line_warnings() -> Iterator[None]:
     """Print each `PipelineWarning` as one line, without Python's file name and source line."""
     show_others = warnings.showwarning
 
-    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+    def warn(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, PipelineWarning):
-            print(f"warning: {printable(str(message))}", file=sys.stderr, flush=True)
+            show_error(f"warning: {printable(str(message))}")
         else:
             show_others(message, category, *where, **more)
 
-    warnings.showwarning = show
+    warnings.showwarning = warn
     try:
         yield
     finally:
@@ -51,13 +65,26 @@ def one_line_warnings() -> Iterator[None]:
 
 
 def show_traceback(error: BaseException) -> None:
-    print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+    show_error("".join(traceback.format_exception(error)).rstrip())
 
 
 def say_how_to_resume(words: Sequence[str]) -> None:
+    """Print the command again with --resume, and with a mask in place of each secret."""
     command = ["pipeline", *words, *(["--resume"] if "--resume" not in words else [])]
-    for number, word in enumerate(command):  # the value of a store's option may be a secret
-        before = command[number - 1] if not word.startswith("--") else word.partition("=")[0]
-        if before in ("--input-option", "--output-option"):
-            command[number] = re.sub(rf"({SECRET.pattern}\w*=).*", r"\1...", word)
-    print(f"To go on: {shlex.join(map(redacted, command))}", file=sys.stderr, flush=True)
+    shown = [
+        redacted(_masked(before, word), mark_urls=True)
+        for before, word in zip(["", *command], command, strict=False)
+    ]
+    lead = "To go on" if shown == command else f"To go on, fill in each {MASK}"
+    print(f"{lead}: {shlex.join(shown)}", file=sys.stderr, flush=True)
+
+
+def _masked(before: str, word: str) -> str:
+    """`word`, without its value if it is a store's option that holds a secret, however short."""
+    flag, _, pair = word.partition("=") if word.startswith("--") else (before, "", word)
+    if flag not in ("--input-option", "--output-option") or "=" not in pair:
+        return word
+    with contextlib.suppress(PipelineError):
+        if not secrets_in(read_store_options([pair], flag)):
+            return word
+    return word.removesuffix(pair.partition("=")[2]) + MASK

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, Protocol
 
-from pipeline.errors import ClusterError, PipelineError, brief
+from pipeline.errors import ClusterError, PipelineError, PipelineWarning, brief
+from pipeline.redaction import redact_error
 from pipeline.runtime import gpus, helpers
 
 _BETWEEN_ROLL_CALLS = 0.5  # seconds
@@ -120,7 +121,7 @@ class Cluster:
                     trial.result()
                     self._fit.append(name)
                 except PipelineError as error:
-                    warnings.warn(f"{error} It gets no tiles.", RuntimeWarning, stacklevel=1)
+                    warnings.warn(f"{error} It gets no tiles.", PipelineWarning, stacklevel=1)
         if time.monotonic() - self._called > _BETWEEN_ROLL_CALLS:
             self._call_roll()
         return self._fit
@@ -153,6 +154,7 @@ class Cluster:
             try:
                 result.set_result(await task)
             except (Exception, asyncio.CancelledError) as error:
+                redact_error(error)  # a worker knows only the secrets that were sent to it
                 connected = self._client.status == "running"
                 result.set_exception(error if connected else ClusterError(_NO_SCHEDULER))
 
@@ -180,7 +182,7 @@ class Cluster:
             self._seen.discard(name)  # it may come back at the same address
         except Exception as error:
             text = f"Worker {name} has a broken CUDA context and was not restarted: {brief(error)}"
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
+            warnings.warn(text, PipelineWarning, stacklevel=1)
 
     def close(self, stop: bool) -> None:
         self._examiner.shutdown(wait=False, cancel_futures=True)

@@ -14,6 +14,7 @@ from pipeline import values
 from pipeline._version import __version__
 from pipeline.errors import DeviceError, brief
 from pipeline.plan import Resources
+from pipeline.redaction import protect_logs
 from pipeline.runtime import gpus, helpers
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
@@ -66,6 +67,7 @@ def answer(want_gpu: bool, dask_worker: Any = None) -> Answer:
 
     threads, memory = CPU_COUNT, MEMORY_LIMIT
     if dask_worker is not None:
+        protect_logs()
         threads = dask_worker.state.nthreads
         memory = dask_worker.memory_manager.memory_limit or memory
     if not want_gpu:

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.errors import redacted
 from pipeline.plan import Plan
+from pipeline.redaction import redacted, redacted_data
 from pipeline.runtime.watch import Watch
 
 _PATIENCE = 2  # seconds
@@ -24,13 +24,13 @@ def add_page(client: Any) -> None:
 @contextlib.contextmanager
 def watching(plan: Plan, title: str | None, client: Any) -> Iterator[Watch]:
     """A job with no title, such as a preview's, is not shown."""
-    poster, title = _Poster(client) if client is not None and title else None, redacted(title or "")
-    watch, state = Watch(plan, title, poster.post if poster else None), "stopped"
+    poster = _Poster(client) if client is not None and title else None
+    watch, state = Watch(plan, title or "", poster.post if poster else None), "stopped"
     with contextlib.ExitStack() as stack:
         if poster:
             from distributed import span
 
-            stack.enter_context(span(f"{plan._name}: {title}"))
+            stack.enter_context(span(redacted(f"{plan._name}: {title}")))
             stack.callback(poster.wait)
         try:
             yield watch
@@ -66,7 +66,7 @@ class _Poster:
                     if not self._has_page:
                         await self._client.run_on_scheduler(page.add)
                         self._has_page = True
-                    text = json.dumps(figures | {"client": self._client.id})
+                    text = json.dumps(redacted_data(figures) | {"client": self._client.id})
                     await getattr(self._client.scheduler, page.POST)(text=text)
 
     def wait(self) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 from tornado import web
 
+from pipeline.redaction import protect_logs, redacted
+
 POST = "halo_pipeline_post"  # the scheduler's operation that takes a job's figures
 _MOST_JOBS = 50
 _FILES = {"": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
@@ -17,6 +19,20 @@ def add(dask_scheduler: Any) -> None:
         board = _Board(dask_scheduler)
         _add_routes(dask_scheduler, board)
         dask_scheduler.handlers[POST] = board.put
+        _redact_failures(dask_scheduler)
+
+
+def _redact_failures(scheduler: Any) -> None:
+    """Dask's own pages show the scheduler's log, and the text of any task's exception."""
+    protect_logs()
+    note_failure = scheduler.stream_handlers["task-erred"]
+
+    def note_redacted(**message: Any) -> Any:
+        for name in message.keys() & {"exception_text", "traceback_text"}:
+            message[name] = redacted(message[name])
+        return note_failure(**message)
+
+    scheduler.stream_handlers["task-erred"] = note_redacted
 
 
 class _Board:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pipeline.errors import InvalidValueError, brief
+from pipeline.errors import InvalidValueError, PipelineWarning, brief
 from pipeline.storage import Disk, Folder
 from pipeline.storage.side_files import check_side_file, write_side_file
 from pipeline.values import expanded
@@ -47,4 +47,4 @@ def recorded(path: str | os.PathLike[str] | None) -> Iterator[None]:
                 write_side_file(expanded(path), "performance report", draft.read_bytes())
             except Exception as error:
                 text = f"The performance report {path} was not saved: {brief(error)}"
-                warnings.warn(text, RuntimeWarning, stacklevel=1)
+                warnings.warn(text, PipelineWarning, stacklevel=1)

@@ -1,0 +1,104 @@
+"""Redacts the text that other code prints: that of exceptions, log records and warnings."""
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.redaction.text import redacted
+
+
+def redact_error(error: BaseException | None) -> None:
+    """Redact an exception in place, with all that its traceback would show of other exceptions.
+
+    Each keeps its type, so that it is caught and retried as before.
+    """
+    waiting, seen = [error], set[int]()
+    while waiting:
+        if (each := waiting.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            held = [*each.args, *vars(each).values(), *getattr(each, "exceptions", ())]
+            waiting += [each.__cause__, each.__context__]
+            waiting += [other for other in held if isinstance(other, BaseException)]
+            _redact_one(each)
+
+
+def _redact_one(error: BaseException) -> None:
+    error.args = tuple(map(_redacted_value, error.args))
+    # The built-in types keep these outside of `vars`.
+    for name in (*vars(error), "strerror", "filename", "filename2", "msg"):
+        with contextlib.suppress(Exception):
+            if isinstance(text := getattr(error, name), str) and (clean := redacted(text)) != text:
+                setattr(error, name, clean)
+    if hasattr(error, "__notes__"):
+        error.__notes__ = list(map(_redacted_value, error.__notes__))
+    with contextlib.suppress(Exception):  # a library's `__str__` may fail
+        if redacted(text := f"{error} {error!r}") != text:
+            error.__class__ = _with_redacted_text(type(error))
+
+
+def _redacted_value(value: Any) -> Any:
+    """The value itself unless it shows a secret, and otherwise its redacted text."""
+    if isinstance(value, BaseException):
+        return value
+    with contextlib.suppress(Exception):
+        text = value if isinstance(value, str) else repr(value)
+        if (clean := redacted(text)) != text:
+            return clean
+    return value
+
+
+def _with_redacted_text(kind: Any) -> Any:
+    """A subclass for an exception that builds its text from other objects, such as a request."""
+    members = {
+        "__slots__": (),
+        "__module__": kind.__module__,
+        "__str__": lambda error: redacted(kind.__str__(error)),
+        "__repr__": lambda error: redacted(kind.__repr__(error)),
+    }
+    return type(kind.__name__, (kind,), members)
+
+
+@contextlib.contextmanager
+def redacting_errors() -> Iterator[None]:
+    """Redact any exception that leaves the block."""
+    try:
+        yield
+    except BaseException as error:
+        redact_error(error)
+        raise
+
+
+@functools.cache
+def protect_logs() -> None:
+    """Redact this process's log records and warnings from now on, whichever library makes them."""
+    make_record, format_warning = logging.getLogRecordFactory(), warnings.formatwarning
+
+    def make_redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        with contextlib.suppress(Exception):  # logging reports a faulty format itself
+            _redact_record(record)
+        return record
+
+    def format_redacted_warning(*arguments: Any, **options: Any) -> str:
+        return redacted(format_warning(*arguments, **options))
+
+    logging.setLogRecordFactory(make_redacted_record)
+    warnings.formatwarning = format_redacted_warning
+
+
+def _redact_record(record: logging.LogRecord) -> None:
+    if record.exc_info:
+        redact_error(record.exc_info[1])
+    message = record.getMessage()
+    if (clean := redacted(message)) == message:
+        return
+    # Some formatters read the arguments, so the record keeps them if that can be done safely.
+    if isinstance(record.args, tuple):
+        record.args = tuple(map(_redacted_value, record.args))
+    with contextlib.suppress(TypeError):
+        if redacted(message := record.getMessage()) == message:
+            return
+    record.msg, record.args = clean, ()

@@ -1,0 +1,152 @@
+"""The secrets that this process has been given: in URLs, storage options and its environment."""
+
+import base64
+import contextlib
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from urllib.parse import unquote
+
+# A password may hold a slash, and a token may stand alone. A URL that was taken for a path has lost
+# one of its slashes.
+URL_USER = re.compile(r"(\w\w://?)([^\s/]*|[^\s/:]*:[^\s@]*)@")
+# The name in `name=value`, where it can hardly be anything but a credential's.
+SECRET_NAME = (
+    r"(?:secret|token|passw(?:or)?d|signature|credential|authorization|cookie|connection_string"
+    r"|(?:access|account|api|customer|private)[_-]?key)[\w-]{0,40}"
+)
+
+_CREDENTIAL_OPTION = re.compile(r"(?i)key|secret|token|pass|header|string|cred|auth|sig")
+# Any other option's text counts as secret, since the name of a credential may be misspelt.
+_PUBLIC_OPTION = re.compile(
+    r"(?i)url|endpoint|region|location|profile|project|account_name|bucket|requester|access$"
+    r"|verify|timeout|size|style|mode|type|class|acl|consistency|encryption$|signature_version"
+)
+_CREDENTIAL_VARIABLE = re.compile(
+    r"(?i)(secret|token|password|passwd|[_-]key|key_id|connection_string|credential)$"
+)
+_ASSIGNMENT = re.compile(rf"(?i)(?:{SECRET_NAME}|\bkey)['\"]?[ \t]*[:=][ \t]*([^\n,}}]+)")
+_FILE_OR_HOST = re.compile(r".*\.[a-z]{2,4}")
+
+# Replacing a shorter secret wherever it occurs would garble ordinary words and numbers. Such a one
+# is still removed from a URL, and from beside its name.
+_SHORTEST = 6
+_SHORTEST_UNNAMED = 12  # for a part of a query, cookie or connection string with an ordinary name
+
+_secrets: dict[str, None] = {}
+
+
+def known() -> list[str]:
+    """All secrets, the longest first, so that none is broken up by replacing a part of it."""
+    for name, value in list(os.environ.items()):
+        _register_variable(name, value)
+    return sorted(_secrets.copy(), key=len, reverse=True)
+
+
+def register_url(url: str) -> None:
+    """Register a URL's password and query. Other text is ignored."""
+    if found := URL_USER.search(url):
+        user, colon, password = found[2].partition(":")
+        _register(password if colon else user)
+        _register_login(unquote(user), unquote(password))
+    if ":/" in url:
+        register_query(url.partition("?")[2])
+
+
+def register_query(query: str) -> None:
+    """Register a URL's query, which is all that follows its question mark."""
+    _register(query)
+
+
+def register_options(options: object) -> None:
+    """Register the secrets in storage options, at any depth."""
+    for secret in secrets_in(options):
+        _register(secret)
+    for name, value in _leaves(options):
+        register_url(str(value))
+        if name.lower().endswith("authorization") and str(value).startswith("Basic "):
+            with contextlib.suppress(ValueError):
+                _register(base64.b64decode(str(value)[6:]).decode().partition(":")[2])
+
+
+def register_text(text: str) -> None:
+    """Register what looks secret in text that is yet to be parsed. A syntax error may quote it."""
+    for word in text.split():
+        register_url(word.strip("'\",[]{}"))
+    for value in _ASSIGNMENT.findall(text):
+        _register(value.strip(" '\"*!&"))  # without quotes, or the signs that YAML would take off
+
+
+def secrets_in(options: object) -> list[str]:
+    """The values in storage options that must not be shown."""
+    return [
+        str(value)
+        for name, value in _leaves(options)
+        if _is_credential(name) or (isinstance(value, str) and not _is_public(name))
+    ]
+
+
+def has_credentials(options: object) -> bool:
+    """Whether storage options hold what is a credential for certain, by its name or in a URL."""
+    return any(
+        _is_credential(name) or re.match(r"\w+://.*[@?]", str(value))
+        for name, value in _leaves(options)
+    )
+
+
+def _is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL_OPTION.search(name.replace("signature_version", "")))
+
+
+def _is_public(name: str) -> bool:
+    return bool(_PUBLIC_OPTION.search(name.rpartition(".")[2]))
+
+
+def _leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
+    """Each text or number in nested options, with a dotted name such as headers.Cookie."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, f"{name}.{key}")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item, name)
+    elif isinstance(value, bytes):
+        yield name, value.decode("latin-1")
+    elif isinstance(value, str | int) and not isinstance(value, bool):
+        yield name, value
+
+
+def _register(secret: str) -> None:
+    """Register a secret and its parts, such as the token in "Bearer TOKEN" or in "a=1&sig=SIG"."""
+    found = [secret.strip()]
+    if re.match(r"(?i)(bearer|basic|token) ", secret):
+        found += secret.split()[1:]
+    for part in re.split(r"[\s&;,]+", secret):
+        name, _, value = part.partition("=")
+        if value.strip("=") and _is_credential(name):
+            found.append(value)
+        else:
+            value = value if value.strip("=") else part
+            if len(value) >= _SHORTEST_UNNAMED and not _FILE_OR_HOST.fullmatch(value):
+                found.append(value)
+    for each in (*found, *map(unquote, found)):
+        if len(each) >= _SHORTEST:
+            _secrets[each] = None
+
+
+def _register_login(user: str, password: str) -> None:
+    """Register the form in which HTTP's basic authentication sends a login."""
+    _register(base64.b64encode(f"{user}:{password}".encode("latin-1", "replace")).decode())
+
+
+@functools.cache
+def _register_variable(name: str, value: str) -> None:
+    if name.startswith("FSSPEC_") and value.startswith("{"):  # a store's options, as JSON
+        with contextlib.suppress(ValueError):
+            register_options(json.loads(value))
+    elif _CREDENTIAL_VARIABLE.search(name) and not os.path.exists(value):  # noqa: PTH110
+        _register(value)
+    elif re.match(r"\w+://", value):  # such as a proxy's
+        register_url(value.partition("?")[0])

@@ -1,0 +1,381 @@
+"""A token is planted in each way that one can be given, and all that a job leaves is searched."""
+
+import base64
+import functools
+import html
+import http.server
+import json
+import logging
+import os
+import pickle
+import shlex
+import threading
+import traceback
+import uuid
+import warnings
+from pathlib import Path
+from urllib.parse import quote, quote_plus
+
+import generate
+import pytest
+import requests
+from generate import load, store
+from processes import python
+from reference import assert_same_bits
+
+import pipeline as pl
+from pipeline import errors, redaction
+from pipeline.storage import faults
+
+IMAGE = generate.image((32, 32), "uint16")
+
+
+class Token(str):
+    """New in each test, so that no earlier test can have registered it."""
+
+    def is_in(self, *things):
+        """Whether either end of it is, whatever has become of the signs in the middle."""
+        text = " ".join(map(str, things)).lower()
+        return self[:8] in text or self[-8:] in text
+
+
+@pytest.fixture
+def token():
+    return Token(f"{uuid.uuid4().hex[:10]}/+{uuid.uuid4().hex[:10]}")
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    """When it refuses, it quotes the credentials with nothing to tell them by, as servers may."""
+
+    def do_GET(self):
+        login = self.headers.get("Authorization", "").rpartition(" ")[2]
+        if self.headers.get("Authorization", "").startswith("Basic"):
+            login += " " + base64.b64decode(login).decode().partition(":")[2]
+        signature = self.path.partition("?")[2].rpartition("=")[2]
+        others = (self.headers.get(name, "") for name in ("X-Lab", "X-Amz-Security-Token"))
+        self.server.got = " ".join([signature, login, *others])
+        if self.server.refuses and self.server.refuses in self.path:
+            self.send_error(400, f"no good: {self.server.got}")
+        else:
+            super().do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def handle_error(self, *_):  # a client may hang up on a whole file
+        pass
+
+
+@pytest.fixture
+def server(tmp_path_factory, monkeypatch, in_an_empty_folder):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(faults, "PAUSES", (0.01,))
+    store((root := tmp_path_factory.mktemp("served")) / "in.zarr", IMAGE, chunks=(8, 8))
+    with Server(("127.0.0.1", 0), functools.partial(Handler, directory=root)) as server:
+        server.refuses, server.url = None, f"http://127.0.0.1:{server.server_port}/in.zarr"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def written():
+    """The names and contents of all files here, but for the job file that the test wrote."""
+    files = (path for path in Path().rglob("*") if path.is_file() and path.name != "job.yaml")
+    return {str(path): path.read_bytes() for path in files}
+
+
+def shown(error):
+    """All that Python, a notebook or a debugger would show of an exception."""
+    chain = [error]
+    while earlier := chain[-1].__cause__ or chain[-1].__context__:
+        chain.append(earlier)
+    return "".join(traceback.format_exception(error)) + repr([(e, e.args) for e in chain])
+
+
+# Each gives the input's URL and its headers.
+WAYS = {
+    "signed URL": lambda url, token: (f"{url}?expires=1&sig={quote(token, safe='')}", {}),
+    "plain query": lambda url, token: (f"{url}?t={token}", {}),
+    "login": lambda url, token: (url.replace("//", f"//me:{quote(token, safe='')}@"), {}),
+    "bearer": lambda url, token: (url, {"Authorization": f"Bearer {token}"}),
+    "other header": lambda url, token: (url, {"X-Lab": str(token)}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("command", ["run", "batch"])
+def test_a_command_that_fails_and_then_succeeds(cli, server, token, way, command, caplog):
+    caplog.set_level(logging.DEBUG)
+    url, headers = WAYS[way](server.url, token)
+    words = ["run", url, "out.zarr", "--input-option", f"headers={json.dumps(headers)}"]
+    if command == "batch":
+        job = {"version": 1, "input": url, "output": "out.zarr", "steps": ["linear"]}
+        Path("job.yaml").write_text(json.dumps(job | {"input_options": {"headers": headers}}))
+        words = ["batch", "job.yaml"]
+    words += ["--cluster=none", "--tile=8", "--debug", "--report=report.json", "--resume"]
+
+    server.refuses = "/c/3/1"
+    failed = cli(*words)
+    assert failed[0] == 1 and "no good" in failed[2] and "To go on" in failed[2]
+    assert token.is_in(server.got) and b"no good" in b"".join(written().values())
+    assert not token.is_in(failed, written(), caplog.text)
+
+    server.refuses = None
+    results = [cli(*words), cli("info", "out.zarr"), cli("info", "out.zarr", "--json")]
+    assert [status for status, *_ in results] == [0, 0, 0]
+    assert_same_bits(load("out.zarr"), IMAGE)
+    assert not token.is_in(results, written(), caplog.text)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_python_errors_and_reprs(server, token, way):
+    url, headers = WAYS[way](server.url, token)
+    image = pl.open(url, storage_options={"headers": headers})
+    views = image, image.plan(), image.save("out.zarr")
+    assert not token.is_in(*views, repr(views), *(view._repr_html_() for view in views))
+    server.refuses = "/c/3/1"
+    with pytest.raises(OSError, match="no good") as refused:
+        image.compute()
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(OSError, match="Cannot read") as down:
+        pl.open(url, storage_options={"headers": headers})
+    assert not token.is_in(shown(refused.value), shown(down.value))
+    assert isinstance(down.value.__cause__, requests.ConnectionError)
+
+
+@pytest.mark.parametrize("way", ["option", "nested option", "environment"])
+def test_an_object_store_that_refuses(cli, server, token, way, monkeypatch, caplog):
+    pytest.importorskip("s3fs")
+    caplog.set_level(logging.DEBUG)
+    options = [f"endpoint_url={server.url.removesuffix('/in.zarr')}"]
+    if way == "option":
+        options += ["key=me", "secret=dummy", f"token={token}"]
+    elif way == "nested option":
+        login = "aws_access_key_id: me, aws_secret_access_key: dummy"
+        options += [f"client_kwargs={{{login}, aws_session_token: {token}}}"]
+    else:
+        monkeypatch.setenv("AWS_SESSION_TOKEN", token)
+    server.refuses = "/"
+    words = ["run", store("in.zarr", IMAGE), "s3://bucket/out.zarr", "--cluster=none", "--debug"]
+    result = cli(*words, *(f"--output-option={option}" for option in options))
+    assert result[0] and token.is_in(server.got) and "no good" in caplog.text
+    assert not token.is_in(result, caplog.text, written())
+
+
+@pytest.mark.slow
+def test_the_logs_of_a_commands_workers(server, token):
+    pytest.importorskip("bokeh")
+    server.refuses = "/c/3/1"
+    words = ["run", f"{server.url}?t={token}", "out.zarr", "--tile=8", "--workers=1", "--debug"]
+    failed = python("-m", "pipeline", *words, "--device=cpu", "--performance-report=p.html")
+    assert failed.returncode == 1 and "Compute Failed" in failed.stderr
+    assert "p.html" in written() and not token.is_in(failed.stdout, failed.stderr, written())
+    assert "PRIVATE KEY" not in f"{failed} {written()}"
+
+
+def test_a_clusters_logs_and_dashboard(server, token, monkeypatch):
+    import dask.array as da
+
+    def careless(block):
+        raise ValueError(f"denied: {os.environ['LAB_API_TOKEN']}")
+
+    monkeypatch.setenv("LAB_API_TOKEN", other := Token(uuid.uuid4().hex))
+    images = [
+        pl.open(f"{server.url}?t={token}"),
+        pl.open(da.ones(4).map_blocks(careless, dtype="f4")),
+    ]
+    server.refuses, seen = "/c/3/1", []
+    with pl.cluster(device="cpu", workers=1) as client:
+        for image in images:
+            with pytest.raises(pl.PipelineError) as raised:
+                image.save("out.zarr", overwrite=True)
+            seen.append(shown(raised.value))
+        (worker,) = client.nthreads()
+        site = client.dashboard_link.removesuffix("status")
+        pages = ["pipeline/figures.json", "info/main/logs.html", "info/main/exceptions.html"]
+        pages.append(f"info/logs/{quote_plus(worker)}.html")
+        *others, exceptions, logs = (requests.get(site + page, timeout=30).text for page in pages)
+    assert all("no good" in page and "denied" in page for page in (exceptions, logs))
+    for secret in (token, other):
+        assert not secret.is_in(seen, others, exceptions, logs, written())
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "secret=TOKEN",
+        "client_kwargs={aws_secret_access_key: TOKEN}",
+        "config_kwargs={proxies: {ftp: 'http://me:TOKEN@127.0.0.1:1'}}",
+        "s3_additional_kwargs={SSECustomerKey: TOKEN}",
+        "connection_string=AccountName=me;AccountKey=TOKEN",
+        "secert=TOKEN",
+        "password=pw1",
+    ],
+)
+@pytest.mark.parametrize("joined", [False, True])
+def test_the_command_to_go_on_with(cli, token, option, joined, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pipeline.runtime.execute.run", interrupt)
+    store("in.zarr", IMAGE)
+    words = ["run", "in.zarr", "out.zarr", "--cluster=none", "--input-option", "anon=true"]
+    given = ["--output-option", option.replace("TOKEN", token)]
+    masked = ["--output-option", option.partition("=")[0] + "=***"]
+    if joined:
+        given, masked = ["=".join(given)], ["=".join(masked)]
+    lead, _, line = cli(*words, *given)[2].splitlines()[-1].partition(": ")
+    assert lead == "To go on, fill in each ***"
+    assert shlex.split(line) == ["pipeline", *words, *masked, "--resume"]
+
+
+def test_the_command_to_go_on_with_shows_where_a_query_was(cli, server, token):
+    server.refuses = "/c/3/1"
+    said = cli("run", f"{server.url}?id=1", "out.zarr", "--cluster=none", "--tile=8")[2]
+    assert f"'{server.url}?***'" in said.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run in.zarr out.zarr --input-options key=TOKEN",
+        "--input-option key=TOKEN run in.zarr out.zarr",
+        "run in.zarr out.zarr --input-option key TOKEN",
+        "run in.zarr out.zarr --input-option headers={Authorization: Bearer TOKEN}",
+        "run in.zarr out.zarr --input-option 'client_kwargs={secret: !TOKEN x}'",
+        "run ftp://me:TOKEN@127.0.0.1:1/in.zarr out.zarr",
+        "run http://me:TOKEN@127.0.0.1:1/in.zarr out.zarr",
+        "run in.zarr out.zarr --dtype http://127.0.0.1:1/in.zarr?sig=TOKEN",
+        "run in.zarr out.zarr --workers http://127.0.0.1:1/in.zarr?sig=TOKEN",
+        "batch job.yaml",
+    ],
+)
+def test_a_slip_is_refused_without_the_secret(cli, token, words):
+    Path("job.yaml").write_text(f"version: 1\noutput_options:\n  secret: !{token}\n")
+    result = cli(*shlex.split(words.replace("TOKEN", token)), "--debug")
+    assert result[0] == 2 and not token.is_in(result)
+
+
+@pytest.mark.parametrize(
+    ("header", "says"),
+    [
+        (("Authorization", "Bearer TOKEN\n"), "header Authorization holds a line break"),
+        (("X-Lab", "TOKEN\r\nX-Other: 1"), "header X-Lab holds a line break"),
+        (("X-Lab", " TOKEN"), "starts with a space"),
+        (("X-Lab", "TOKEN\N{HORIZONTAL ELLIPSIS}"), "HTTP cannot send"),
+        (("Authorization: Bearer TOKEN", ""), "must be one word"),
+    ],
+)
+def test_a_header_that_cannot_be_sent(server, token, header, says):
+    name, value = (part.replace("TOKEN", token) for part in header)
+    with pytest.raises(ValueError, match=says) as raised:
+        pl.open(server.url, storage_options={"headers": {name: value}})
+    assert not token.is_in(shown(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AWS_SECRET_ACCESS_KEY", "TOKEN"),
+        ("AWS_SESSION_TOKEN", "TOKEN"),
+        ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=me;AccountKey=TOKEN"),
+        ("FSSPEC_GCS", '{"token": {"refresh_token": "TOKEN"}}'),
+        ("FTP_PROXY", "http://me:TOKEN@127.0.0.1:1"),
+    ],
+)
+def test_a_credential_in_the_environment(token, name, value, monkeypatch):
+    def careless(*_):
+        raise KeyError(token)
+
+    monkeypatch.setenv(name, value.replace("TOKEN", token))
+    with pytest.raises(pl.PipelineError) as wrapped:
+        pl.open(IMAGE).map(careless).compute()
+    assert not token.is_in(shown(wrapped.value))
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        str,
+        repr,
+        ascii,
+        json.dumps,
+        html.escape,
+        shlex.quote,
+        quote,
+        quote_plus,
+        lambda text: quote(quote(text, safe="").lower()),
+        lambda text: repr(repr(text.encode())),
+        lambda text: json.dumps(text).replace("/", "\\/"),
+    ],
+)
+def test_a_secret_is_found_however_it_is_escaped(spelt):
+    secret = "ab/+ 'é\"\n&\\<cd"
+    redaction.register_options({"client_kwargs": [{"any_name": secret}]})
+    assert redaction.redacted(f"got {spelt(secret)}!").strip("got b'\"\\!") == "***"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Max retries exceeded with url: /a.tif?s=TOKEN (Caused by",
+        "<FsspecStore(HTTPFileSystem, https://host/a.zarr?s=TOKEN)>",
+        "headers={'X-Amz-Security-Token': b'TOKEN'}",
+        "Authorization: Basic TOKEN",
+        "S3FileSystem(secret='TOKEN')",
+        "refused Bearer TOKEN",
+    ],
+)
+def test_a_secret_that_was_never_given_to_us_is_known_by_its_shape(token, text):
+    assert not token.is_in(redaction.redacted(text.replace("TOKEN", token)))
+
+
+def test_ordinary_text_is_left_alone():
+    redaction.register_url("https://host/get?file=experiment-12.tif&format=zarr&id=1")
+    redaction.register_options({"key": "k", "anon": True, "region_name": "eu-west-1"})
+    text = "Cannot read /data/token=1/secret: experiment-12.tif, key 1, zarr in eu-west-1. Is it?"
+    assert redaction.redacted(text) == text
+
+
+def test_a_record_keeps_a_path_that_is_spelt_like_a_password(cli, token, monkeypatch):
+    monkeypatch.setenv("LAB_PASSWORD", token[:10])
+    store(f"{token[:10]}.zarr", IMAGE)
+    assert cli("run", f"{token[:10]}.zarr", "out.zarr", "linear", "--cluster=none")[0] == 0
+    status, out, _ = cli("verify", "out.zarr")
+    assert status == 0 and "recomputed 0" not in out
+
+
+def test_every_error_and_warning_of_ours_and_those_of_others(token):
+    class Stubborn(Exception):
+        def __str__(self):
+            return f"with {token}"
+
+    redaction.register_options({"secret": token})
+    redaction.protect_logs()
+    kinds = [k for k in vars(errors).values() if isinstance(k, type) and issubclass(k, Exception)]
+    for kind in kinds:
+        assert str(pickle.loads(pickle.dumps(kind(f"bad {token}")))) == "bad ***"
+    for cause in (Stubborn(), OSError(2, token, token), ExceptionGroup("", [KeyError(token)])):
+        with pytest.raises(errors.ReadError) as raised, faults.naming(errors.ReadError, "read", ""):
+            raise cause
+        assert raised.value.__cause__ is cause and not token.is_in(shown(raised.value))
+    assert "bad ***" in warnings.formatwarning(f"bad {token}", UserWarning, "library.py", 1)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"input": "http://127.0.0.1:1/in.zarr?id=1"},
+        {"output_options": ["secret=TOKEN"]},
+        {"output_options": {"endpoint_url": "http://me:TOKEN@127.0.0.1:1"}},
+    ],
+)
+def test_write_job_refuses_credentials(in_an_empty_folder, given):
+    with pytest.raises(ValueError, match="credentials"):
+        pl.open(store("in.zarr", IMAGE)).write_job("job.yaml", output="out.zarr", **given)
+    assert not Path("job.yaml").exists()
