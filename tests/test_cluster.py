@@ -9,6 +9,7 @@ import psutil
 import pytest
 import zarr
 from generate import load, store
+from keys import tls_flags
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
@@ -29,6 +30,7 @@ def test_every_port_is_on_loopback(client):
     listening = [c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"]
     assert len(listening) >= 6
     assert {address.ip for address in listening} == {"127.0.0.1"}
+    pytest.importorskip("bokeh")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     assert b"bokeh" in direct.open(client.dashboard_link).read().lower()
 
@@ -114,7 +116,9 @@ def test_the_cluster_goes_on_after_a_stopped_job_and_can_resume_it(client, tmp_p
 def test_the_command_joins_a_running_scheduler(client, cli):
     image = generate.image((8, 8))
     store("in.zarr", image)
-    status, out, _ = cli("run", "in.zarr", "out.zarr", "--cluster", client.scheduler.address)
+    words = "run", "in.zarr", "out.zarr", "--cluster", client.scheduler.address
+    assert "needs --tls-ca-file" in cli(*words)[2]
+    status, out, _ = cli(*words, *tls_flags(client.security))
     assert status == 0 and "2 workers" in out
     assert_same_bits(load("out.zarr"), image)
     assert len(client.nthreads()) == 2

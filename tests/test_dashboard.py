@@ -34,7 +34,7 @@ def page():
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if browser is None:
         pytest.skip("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
+    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 
     with sync_playwright() as playwright:
         flags = [f"--disable-{name}" for name in QUIET]
@@ -115,7 +115,6 @@ def test_the_report_holds_the_figures_of_the_page(client, source, out):
         assert all(0 < used < room for used, room in (w["gpu_memory"] for w in shown["workers"]))
         for worker in client.scheduler_info()["workers"].values():  # what Dask's GPU panes draw
             assert worker["metrics"]["gpu-memory-total"] > worker["metrics"]["gpu_memory_used"] > 0
-        assert 'href="gpu"' in requests.get(client.dashboard_link, timeout=30).text
     with pytest.raises(pl.PipelineError):
         source.map(lambda block: 1 / 0).compute()
     source.preview()
@@ -162,10 +161,17 @@ def test_dask_knows_the_tasks_the_job_and_its_stages(client, source, out):
         return sum(amount for key, amount in metrics if key[2:] == (stage, "seconds"))
 
     until(lambda: all(seconds(s) == pytest.approx(report.stage_seconds[s]) for s in STAGES), 20)
-    assert 'href="pipeline"' in requests.get(client.dashboard_link, timeout=30).text
+
+
+def test_dasks_pages_link_to_ours(client, source):
+    pytest.importorskip("bokeh")
+    status = requests.get(client.dashboard_link, timeout=30).text
+    assert 'href="pipeline"' in status
+    assert 'href="gpu"' in status or source.plan().device == "cpu"
 
 
 def test_a_performance_report_replaces_only_its_like(client, source, out, tmp_path):
+    pytest.importorskip("bokeh")
     file = tmp_path / "report.html"
     for _ in range(2):
         source.median(3).save(out, overwrite=True, performance_report=file)
@@ -200,6 +206,7 @@ def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypat
 
 @pytest.mark.slow
 def test_on_a_scheduler_that_the_user_started(cli, source, tmp_path):
+    pytest.importorskip("bokeh")
     file = tmp_path / "scheduler.json"
     where = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file
     with (

@@ -157,9 +157,10 @@ def mpirun():
     )
 
 
+@pytest.mark.parametrize("own_keys", [False, True])
 @pytest.mark.slow
-def test_a_job_under_mpirun(mpirun, tls):
-    done = mpirun(4, *RUN, *tls)
+def test_a_job_under_mpirun(mpirun, own_keys, request):
+    done = mpirun(4, *RUN, *(request.getfixturevalue("tls") if own_keys else ()))
     assert done.returncode == 0, done.stderr
     assert "tls://127.0.0.1" in done.stdout and "on 2 " in done.stdout
     assert done.stdout.count("Wrote") == 1
@@ -172,12 +173,13 @@ def test_a_refusal_under_mpirun_is_said_once_and_ends_every_rank(mpirun):
     assert "-n 3 or more" in mpirun(2, *RUN).stderr
 
 
-@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("own_keys", [False, True])
 @pytest.mark.slow
-def test_the_slurm_script_with_a_stand_in_for_srun(secure, request, tmp_path):
+def test_the_slurm_script_with_a_stand_in_for_srun(own_keys, request, tmp_path):
     """`srun` here starts its command once, on this machine. With no GPU, workers use the CPU."""
     pytest.importorskip("dask_cuda", reason="needs the cu12 or cu13 extra")
-    Path("srun").write_text('#!/bin/bash\nshift\nexec "$@" $MORE\n')
+    note_modes = "find .keys-* -printf '%m\\n' > modes"
+    Path("srun").write_text(f'#!/bin/bash\n{note_modes}\nshift\nexec "$@" $MORE\n')
     Path("srun").chmod(0o755)
     environment = {
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
@@ -190,7 +192,7 @@ def test_the_slurm_script_with_a_stand_in_for_srun(secure, request, tmp_path):
     if why_no_gpu():
         environment["DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"] = "1"
         environment["MORE"] = "--device-memory-limit 0"
-    if secure:
+    if own_keys:
         request.getfixturevalue("tls")
         environment |= {"TLS_CA_FILE": "ca.pem", "TLS_CERT": "cert.pem", "TLS_KEY": "key.pem"}
     before = set(psutil.Process().children(recursive=True))
@@ -202,9 +204,10 @@ def test_the_slurm_script_with_a_stand_in_for_srun(secure, request, tmp_path):
         timeout=120,
     )
     assert done.returncode == 0, done.stderr
-    assert ("tls://" in done.stderr) == secure
+    assert "tls://" in done.stderr and "tcp://" not in done.stderr
+    assert Path("modes").read_text().split() == ["700"] + ["600"] * (0 if own_keys else 2)
     assert_as_by_one_worker()
-    assert not list(tmp_path.glob("scheduler-*"))
+    assert not [*tmp_path.glob("scheduler-*"), *tmp_path.glob(".keys-*")]
     assert set(psutil.Process().children(recursive=True)) <= before
 
 

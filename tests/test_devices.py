@@ -8,6 +8,7 @@ import psutil
 import pytest
 from conftest import why_no_gpu
 from distributed import Client
+from keys import assert_needs_its_keys
 from processes import python
 from reference import assert_right
 
@@ -34,7 +35,7 @@ def test_a_local_cuda_cluster_has_a_worker_for_each_gpu(two_absent_gpus):
         assert type(cluster).__name__ == "LocalCUDACluster"
         seen = client.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
         assert sorted(seen.values()) == ["0,1", "1,0"]
-        assert all(address.startswith("tcp://127.0.0.1:") for address in seen)
+        assert_needs_its_keys(client)
         blurred = pl.open(image).gaussian(1)
         assert_right(blurred.compute(tile=10), image, [{"gaussian": {"sigma": 1}}], "yx")
         with pytest.raises(RuntimeError, match="Cannot use a GPU"):

@@ -11,10 +11,12 @@ from pathlib import Path
 import generate
 import pytest
 from generate import load, store
+from keys import tls_flags
 from processes import dask, until
 from reference import assert_same_bits
 
 import pipeline as pl
+from pipeline.errors import PipelineWarning
 
 IMAGE = generate.image((64, 96))
 
@@ -33,7 +35,8 @@ def source(client, tmp_path):
 
 def worker(client, **options):
     own = ("--host", "127.0.0.1", "--nthreads", 1, "--no-nanny", "--no-dashboard")
-    return dask("worker", client.scheduler.address, *own, "--name", "guest", **options)
+    keys = tls_flags(client.security)
+    return dask("worker", client.scheduler.address, *own, *keys, "--name", "guest", **options)
 
 
 def guest(client):
@@ -148,7 +151,7 @@ def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tm
             time.sleep(0 if recwarn.list else 0.05)
 
         pl.open(source).save(tmp_path / "out.zarr", tile=8, progress=progress)
-        assert f"Worker {guest(client)} cannot run" in str(recwarn.pop(RuntimeWarning).message)
+        assert f"Worker {guest(client)} cannot run" in str(recwarn.pop(PipelineWarning).message)
     assert_same_bits(load(tmp_path / "out.zarr"), IMAGE)
 
 

@@ -21,12 +21,11 @@ from distributed.deploy.cluster import Cluster
 from distributed.system import MEMORY_LIMIT
 
 from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief, root_cause
-from pipeline.runtime import dashboard, gpus, tls
+from pipeline.runtime import dashboard, gpus, privacy, tls
 from pipeline.runtime.workers import DeviceChoice, ask, is_scheduler_file, why_no_gpu
 from pipeline.values import expanded, read_text
 
-# Whoever reaches a scheduler or a worker can run code on it.
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 _DASHBOARD_PORT = 8787
 _CORES_PER_CPU_WORKER = 8  # more threads than this fight over one interpreter
 _MOST_THREADS_PER_GPU_WORKER = 16
@@ -78,8 +77,7 @@ def start(
             "Each worker imports your script, so pl.cluster() must be called under "
             "`if __name__ == '__main__':`."
         )
-    if tls.is_set_up(tls.ROLES, options.get("security")):
-        options = {"protocol": "tls", **options}
+    tls.check_protocol(options)
     reason = "the cluster was started for the CPU"
     if device != "cpu":
         try:
@@ -88,7 +86,7 @@ def start(
             if device == "gpu":
                 raise DeviceError(f"Cannot use a GPU: {error}.") from error
             reason = str(error)
-        options = {name: value for name, value in options.items() if not _is_for_gpus(name, value)}
+        options = {name: value for name, value in options.items() if not _is_for_gpus(name)}
     try:
         return _OwningClient(_cpu_cluster(workers, reason, options))
     except (OSError, RuntimeError) as error:
@@ -100,7 +98,10 @@ def join(where: str, workers: int | None = None) -> Client:
     address = _address_in(expanded(where)) if is_scheduler_file(where) else where
     secure, scheme = tls.is_set_up(["client"]), address.partition("://")[0]
     if scheme == "tls" and not secure:
-        raise InvalidValueError(f"{address} needs --tls-ca-file, --tls-cert and --tls-key.")
+        raise InvalidValueError(
+            f"{address} needs --tls-ca-file, --tls-cert and --tls-key. To join a pl.cluster(), "
+            "start it with keys of your own."
+        )
     if secure and Security().require_encryption and scheme not in ("tls", "wss"):
         raise InvalidValueError(f"TLS is asked for, but the address {address} is not tls://.")
     try:
@@ -131,10 +132,8 @@ def _address_in(path: Path) -> str:
         raise InvalidValueError(f"{path} is not a scheduler file: it gives no address.") from None
 
 
-def _is_for_gpus(option: str, value: object) -> bool:
+def _is_for_gpus(option: str) -> bool:
     """Whether only dask-cuda knows this option. `auto` drops those when it falls back."""
-    if option == "protocol":
-        return str(value).startswith("ucx")
     return option.startswith(
         ("CUDA_", "rmm_", "enable_", "cudf_", "device_memory_limit", "log_spilling", "pre_import")
     )
@@ -152,7 +151,7 @@ def gpu_cluster(
     entries: list[str], workers: int | None, workers_per_gpu: int, options: dict[str, Any]
 ) -> Any:
     """A `LocalCUDACluster` on the GPUs with these entries in CUDA_VISIBLE_DEVICES."""
-    options = dict(options)
+    options = _private(options)
     entries = options.pop("CUDA_VISIBLE_DEVICES", entries)
     entries = entries.split(",") if isinstance(entries, str) else list(entries)
     workers = workers or len(entries) * workers_per_gpu
@@ -170,7 +169,7 @@ def gpu_cluster(
     try:
         from dask_cuda import LocalCUDACluster
 
-        cluster = LocalCUDACluster(entries, **{**_private(options), **defaults, **options})
+        cluster = LocalCUDACluster(entries, **{**defaults, **options})
     except (TypeError, ValueError) as error:
         raise InvalidValueError(f"dask-cuda refuses these options: {brief(error)}") from error
     except Exception as error:
@@ -204,7 +203,7 @@ def _probed(cluster: Any) -> Client:
 def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> LocalCluster:
     workers = workers or -(-CPU_COUNT // _CORES_PER_CPU_WORKER)
     sizes = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}
-    settings: dict[str, Any] = {**_private(options), **sizes, **options}
+    settings: dict[str, Any] = {**sizes, **_private(options)}
     if settings.get("processes", True):
         settings["env"] = {gpus.CPU_ONLY: reason, **options.get("env", {})}
         settings.setdefault("memory_limit", MEMORY_LIMIT // workers)
@@ -220,15 +219,20 @@ def dashboard_address() -> str:
     with socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            trial.bind((_LOOPBACK, _DASHBOARD_PORT))
+            trial.bind((LOOPBACK, _DASHBOARD_PORT))
         except OSError:
-            return f"{_LOOPBACK}:0"
-    return f"{_LOOPBACK}:{_DASHBOARD_PORT}"
+            return f"{LOOPBACK}:0"
+    return f"{LOOPBACK}:{_DASHBOARD_PORT}"
 
 
 def _private(options: dict[str, Any]) -> dict[str, Any]:
-    """Settings that keep every port on loopback, unless the user chose an interface."""
+    """The user's options, with those that keep other accounts and other machines out."""
     settings = {"dashboard_address": dashboard_address(), "silence_logs": logging.ERROR}
-    if "interface" not in options:
-        settings["host"] = _LOOPBACK
-    return settings
+    if "interface" in options or "host" in options:
+        settings["worker_dashboard_address"] = f"{LOOPBACK}:0"  # or it would follow the worker
+    else:
+        settings["host"] = LOOPBACK
+    scheduler = dict(options.get("scheduler_kwargs") or {})
+    scheduler["preload"] = privacy.preloads("scheduler", scheduler.get("preload"))
+    preload = privacy.preloads("worker", options.get("preload"))
+    return {**settings, **tls.secured(options), "scheduler_kwargs": scheduler, "preload": preload}

@@ -15,7 +15,7 @@ from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from pipeline.errors import DeviceError, InvalidValueError, brief
-from pipeline.runtime import clusters, gpus, tls
+from pipeline.runtime import clusters, gpus, privacy, tls
 
 _FIRST_WORKER = 2
 
@@ -38,6 +38,7 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
         raise InvalidValueError(
             "--cluster mpi needs a scheduler, a client and the workers. Use mpirun -n 3 or more."
         )
+    tls.check_protocol(options)
     hosts = world.allgather(platform.node())
     beside = [r for r in range(_FIRST_WORKER, world.size) if hosts[r] == hosts[world.rank]]
     if world.rank in beside:
@@ -47,24 +48,39 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
         "nthreads": max(CPU_COUNT // share, 1),
         "memory_limit": MEMORY_LIMIT // share,
         "dashboard_address": clusters.dashboard_address(),
-        "protocol": "tls" if tls.is_set_up(tls.ROLES) else "tcp",
         "interface": "lo" if len(set(hosts)) == 1 and platform.system() == "Linux" else None,
         **options,
+        "protocol": "tls",
+        "worker_options": {
+            "dashboard_address": f"{clusters.LOOPBACK}:0",
+            **options.get("worker_options", {}),
+        },
     }
-    try:
-        is_client = dask_mpi.initialize(**settings, exit=False)
-    except TypeError as error:
-        raise InvalidValueError(f"dask-mpi refuses these options: {brief(error)}") from error
-    if not is_client:
-        yield None
-        return
-    address = dask.config.get("scheduler-address")
-    try:
-        yield address, world.size - _FIRST_WORKER
-    finally:
-        with Client(address) as client:
-            client.wait_for_workers(world.size - _FIRST_WORKER, timeout=60)  # or one would be left
-            client.shutdown()
+    with _private(world):
+        try:
+            is_client = dask_mpi.initialize(**settings, exit=False)
+        except TypeError as error:
+            raise InvalidValueError(f"dask-mpi refuses these options: {brief(error)}") from error
+        if not is_client:
+            yield None
+            return
+        address, workers = dask.config.get("scheduler-address"), world.size - _FIRST_WORKER
+        try:
+            yield address, workers
+        finally:
+            with Client(address) as client:
+                client.wait_for_workers(workers, timeout=60)  # or one would be left
+                client.shutdown()
+
+
+@contextlib.contextmanager
+def _private(world: Any) -> Iterator[None]:
+    """Configure Dask to admit only these ranks. Throw-away keys go through MPI, not by a file."""
+    needs_keys = not tls.is_set_up(tls.ROLES)
+    keys = world.bcast(tls.throw_away_keys() if needs_keys and world.rank == 0 else None)
+    preloads = {f"distributed.{r}.preload": privacy.preloads(r) for r in ("scheduler", "worker")}
+    with dask.config.set(preloads), tls.using(*keys) if keys else contextlib.nullcontext():
+        yield
 
 
 def _take_gpu(place: int) -> None:

@@ -1,8 +1,13 @@
-"""TLS is set up whole or refused. Dask would take a part of it for none, and say nothing."""
+"""TLS, which lets only the holders of a cluster's keys connect to it.
+
+Whoever connects to a scheduler, a worker or a nanny can run code as its owner. So each cluster that
+we start has TLS, with the user's keys or with throw-away ones. A partial set-up is refused, since
+Dask would silently take it for none.
+"""
 
 import contextlib
 import ssl
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +29,54 @@ def configured(ca_file: Path | None, cert: Path | None, key: Path | None) -> Ite
     for flag, path in files.items():
         if path and not path.is_file():
             raise NotFoundError(f"{flag} {path} does not exist.")
+    with using(*(str(path.absolute()) for path in files.values() if path)):
+        yield
+
+
+@contextlib.contextmanager
+def using(ca: str, cert: str, key: str) -> Iterator[None]:
+    """Configure Dask for TLS within this block. Each argument is a PEM file's path or its text."""
     import dask.config
 
-    ca, *own = (str(path.absolute()) for path in files.values() if path)
     settings: dict[str, Any] = {"require-encryption": True, "tls.ca-file": ca}
     for role in ROLES:
-        settings |= dict(zip((f"tls.{role}.cert", f"tls.{role}.key"), own, strict=True))
+        settings |= {f"tls.{role}.cert": cert, f"tls.{role}.key": key}
     with dask.config.set({f"distributed.comm.{name}": value for name, value in settings.items()}):
         yield
+
+
+def throw_away_keys() -> tuple[str, str, str]:
+    """A new CA certificate, certificate and key, as PEM text for `using`."""
+    from distributed import Security
+
+    made = Security.temporary()
+    return made.tls_ca_file, made.tls_client_cert, made.tls_client_key
+
+
+def secured(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A local cluster's options with TLS: the user's set-up, or else throw-away keys."""
+    security = options.get("security")
+    return {
+        **options,
+        "protocol": "tls",
+        "security": security if is_set_up(ROLES, security) else True,
+    }
+
+
+def check_protocol(options: Mapping[str, Any]) -> None:
+    """Refuse the options that would start a cluster without TLS."""
+    ucx = ("enable_tcp_over_ucx", "enable_infiniband", "enable_nvlink", "enable_rdmacm")
+    unsafe = [f"{name}=true" for name in ucx if options.get(name)]
+    if options.get("security") is False:
+        unsafe.insert(0, "security=false")
+    if (protocol := options.get("protocol")) not in (None, "tls", "tls://"):
+        unsafe.insert(0, f"protocol={protocol}")
+    if unsafe:
+        raise InvalidValueError(
+            f"With {unsafe[0]} the cluster would have no TLS, and any account that reaches it "
+            "could run code as you. Leave the option out, or start such a cluster yourself and "
+            "join it."
+        )
 
 
 def is_set_up(roles: Sequence[str], security: Any = None) -> bool:
