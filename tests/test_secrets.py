@@ -36,7 +36,8 @@ class Token(str):
     def is_in(self, *things):
         """Whether either end of it is, whatever has become of the signs in the middle."""
         text = " ".join(map(str, things)).lower()
-        return self[:8] in text or self[-8:] in text
+        in_login = base64.b64encode(f"me:{self}".encode()).decode().lower()[4:16]
+        return self[:8] in text or self[-8:] in text or in_login in text
 
 
 @pytest.fixture
@@ -178,17 +179,17 @@ def test_the_logs_of_a_commands_workers(server, token):
     assert "PRIVATE KEY" not in f"{failed} {written()}"
 
 
-def test_a_clusters_logs_and_dashboard(server, token, monkeypatch):
+def test_a_clusters_logs_and_dashboard(server, monkeypatch):
     import dask.array as da
 
     def careless(block):
         raise ValueError(f"denied: {os.environ['LAB_API_TOKEN']}")
 
     monkeypatch.setenv("LAB_API_TOKEN", other := Token(uuid.uuid4().hex))
-    images = [
-        pl.open(f"{server.url}?t={token}"),
-        pl.open(da.ones(4).map_blocks(careless, dtype="f4")),
-    ]
+    tokens = [Token(f"{uuid.uuid4().hex[:10]}/+{uuid.uuid4().hex[:10]}") for _ in WAYS]
+    given = [way(server.url, token) for way, token in zip(WAYS.values(), tokens, strict=True)]
+    images = [pl.open(url, storage_options={"headers": headers}) for url, headers in given]
+    images.append(pl.open(da.ones(4).map_blocks(careless, dtype="f4")))
     server.refuses, seen = "/c/3/1", []
     with pl.cluster(device="cpu", workers=1) as client:
         for image in images:
@@ -201,7 +202,7 @@ def test_a_clusters_logs_and_dashboard(server, token, monkeypatch):
         pages.append(f"info/logs/{quote_plus(worker)}.html")
         *others, exceptions, logs = (requests.get(site + page, timeout=30).text for page in pages)
     assert all("no good" in page and "denied" in page for page in (exceptions, logs))
-    for secret in (token, other):
+    for secret in (*tokens, other):
         assert not secret.is_in(seen, others, exceptions, logs, written())
 
 

@@ -35,14 +35,17 @@ _FILE_OR_HOST = re.compile(r".*\.[a-z]{2,4}")
 _SHORTEST = 6
 _SHORTEST_UNNAMED = 12  # for a part of a query, cookie or connection string with an ordinary name
 
-_secrets: dict[str, None] = {}
+# Each secret, with its longest run of letters and digits, which no escaping changes.
+_secrets: dict[str, str] = {}
 
 
-def known() -> list[str]:
-    """All secrets, the longest first, so that none is broken up by replacing a part of it."""
+def candidates(text: str) -> list[str]:
+    """The secrets that `text` may hold. The longest come first, since one may contain another."""
     for name, value in list(os.environ.items()):
         _register_variable(name, value)
-    return sorted(_secrets.copy(), key=len, reverse=True)
+    text = text.lower()
+    found = (secret for secret, word in _secrets.copy().items() if word in text)
+    return sorted(found, key=len, reverse=True)
 
 
 def register_url(url: str) -> None:
@@ -64,6 +67,9 @@ def register_options(options: object) -> None:
     """Register the secrets in storage options, at any depth."""
     for secret in secrets_in(options):
         _register(secret)
+    match options:
+        case {"auth": [str(user), str(password)]}:
+            _register_login(user, password)
     for name, value in _leaves(options):
         register_url(str(value))
         if name.lower().endswith("authorization") and str(value).startswith("Basic "):
@@ -73,8 +79,8 @@ def register_options(options: object) -> None:
 
 def register_text(text: str) -> None:
     """Register what looks secret in text that is yet to be parsed. A syntax error may quote it."""
-    for word in text.split():
-        register_url(word.strip("'\",[]{}"))
+    for word in re.split(r'[\s"]+', text):
+        register_url(word.strip("',[]{}"))
     for value in _ASSIGNMENT.findall(text):
         _register(value.strip(" '\"*!&"))  # without quotes, or the signs that YAML would take off
 
@@ -133,7 +139,7 @@ def _register(secret: str) -> None:
                 found.append(value)
     for each in (*found, *map(unquote, found)):
         if len(each) >= _SHORTEST:
-            _secrets[each] = None
+            _secrets[each] = max(re.split(r"[^A-Za-z0-9]", each), key=len).lower()
 
 
 def _register_login(user: str, password: str) -> None:

@@ -32,10 +32,8 @@ def redacted(text: str, *, mark_urls: bool = False) -> str:
 
     A URL loses its login and its query. With `mark_urls`, `MASK` shows where they were.
     """
-    lower = text.lower()
-    for secret in registry.known():
-        if _longest_word(secret) in lower:  # much faster than the pattern
-            text = _spellings(secret).sub(MASK, text)
+    for secret in registry.candidates(text):
+        text = _spellings(secret).sub(MASK, text)
     text = without_url_credentials(text, mark=mark_urls)
     for shape in _SHAPES:
         text = shape.sub(rf"\1{MASK}", text)
@@ -59,12 +57,6 @@ def redacted_data(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [redacted_data(item) for item in value]
     return redacted(value) if isinstance(value, str) else value
-
-
-@functools.cache
-def _longest_word(secret: str) -> str:
-    """The longest run of letters and digits, which no escaping changes."""
-    return max(re.split(r"[^A-Za-z0-9]", secret), key=len).lower()
 
 
 @functools.cache
