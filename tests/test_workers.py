@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -174,3 +175,18 @@ def test_the_scheduler_holds_a_few_tiles_and_not_the_image(client, source, tmp_p
     pl.open(tall).uniform(3).save(tmp_path / "out.zarr", tile=8, route="overlap", progress=progress)
     assert len(held) == 301 and max(held) < 60
     until(lambda: not client.cluster.scheduler.tasks, 5)
+
+
+def test_a_result_is_not_awaited_from_a_worker_that_has_died(client):
+    """The client fetches it from the worker itself, and is connecting when that dies."""
+    client.wait_for_workers(1, timeout=60)
+    (pid,) = client.run(os.getpid).values()
+    with worker(client):
+        task = client.submit(os.getpid, workers=[guest(client)], allow_other_workers=True)
+        until(task.done)
+        (victim,) = client.run(os.getpid, workers=[guest(client)]).values()
+        os.kill(victim, signal.SIGSTOP)
+        threading.Timer(1, os.kill, (victim, signal.SIGKILL)).start()
+        started = time.monotonic()
+        assert task.result() == pid
+        assert time.monotonic() - started < 15

@@ -37,10 +37,9 @@ class _OwningClient(Client):
     """A client that takes its cluster down with it."""
 
     def __init__(self, cluster: Any) -> None:
-        # A local cluster gives a worker up for good if it is away 15 s after any of its deaths,
-        # even if its nanny is just restarting it. Its base class does not.
-        cluster._update_worker_status = functools.partial(Cluster._update_worker_status, cluster)
-        super().__init__(cluster)
+        # Results that went through the scheduler would be encrypted and decrypted twice.
+        super().__init__(cluster, direct_to_workers=True)
+        cluster._update_worker_status = functools.partial(_note_worker, cluster, self.rpc)
         dashboard.add_page(self)
 
     def close(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +49,15 @@ class _OwningClient(Client):
         finally:
             if cluster is not None and not sys.is_finalizing():  # its loop would never answer
                 cluster.close()
+
+
+def _note_worker(cluster: Any, connections: Any, event: str, detail: Any) -> None:
+    """Handle the scheduler's news that a worker has joined or left."""
+    # A local cluster gives a worker up for good if it is away 15 s after any of its deaths, even if
+    # its nanny is just restarting it. Its base class does not.
+    Cluster._update_worker_status(cluster, event, detail)
+    if event == "remove":  # or a request for its results would try to connect for 30 s
+        connections.remove(detail)
 
 
 @contextlib.contextmanager
