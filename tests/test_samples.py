@@ -7,7 +7,6 @@ import numpy as np
 import PIL.Image
 import pytest
 import tifffile
-import xarray as xr
 import zarr
 from generate import load
 from images import by_gdal, levels, ome_attributes, validated
@@ -54,18 +53,19 @@ def test_every_geotiff(samples, device, tmp_path):
         result, still_valid, after = by_gdal(out)
         assert after == stated, path
         np.testing.assert_array_equal(still_valid, valid & (bands == bands))
-        valid = still_valid | ("alpha" in kinds)
+        valid = still_valid
         colours = [number for number, kind in enumerate(kinds) if kind != "alpha"]
         if tifffile.TiffFile(path).pages[0].compression == 7:  # decoders of JPEG differ a little
             bands = np.moveaxis(tifffile.imread(path), -1, 0)
         mark = None if stated["nodata"] == "None" else bands.dtype.type(float(stated["nodata"]))
-        assert_right(
-            result, bands, [{"gaussian": {"sigma": 1, "channels": colours}}], "cyx", valid, mark
-        )
+        blur, others = [{"gaussian": {"sigma": 1}}], np.s_[len(colours) :]
+        assert_right(result[colours], bands[colours], blur, "cyx", valid[colours], mark)
+        assert_same_bits(result[others], bands[others])
     assert (~by_gdal(tmp_path / "float_raster_with_nodata.tif")[1]).sum() == 58
 
 
 def test_every_imagej_file_and_picture(samples, tmp_path):
+    pytest.importorskip("imagecodecs")
     paths = [*samples.glob("imagej/*.tif"), *samples.glob("*/*.png"), *samples.glob("*/*.jpg")]
     assert len(paths) == 8
     for path in paths:
@@ -77,6 +77,7 @@ def test_every_imagej_file_and_picture(samples, tmp_path):
 
 
 def test_a_plate_a_converted_image_and_an_xarray_store(samples, tmp_path):
+    xr = pytest.importorskip("xarray")
     source, out = samples / "fractal-plate/plate_ones.zarr", tmp_path / "plate.ome.zarr"
     assert pl.open(source).gaussian(1).save(out).dropped == () and validated(out, "HCS")
     assert_right(load(out / "B/03/0/0"), load(source / "B/03/0/0"), BLUR, "czyx")
@@ -131,3 +132,14 @@ def test_every_zarr_array_is_filtered_or_refused_in_one_line(samples, tmp_path):
             assert_right(result, values, [{"uniform": {"size": 2}}], image.axes)
             done += 1
     assert done > 170
+
+
+def test_a_confocal_volume_loses_no_channel_object_or_label(samples, device):
+    source = samples / "idr-6001240/6001240_labels_v0.5.zarr"
+    image, pixels = pl.open(source), pl.open(source).compute(device="cpu")
+    mask = image.threshold(300, channels="Dapi").compute(device=device)
+    np.testing.assert_array_equal(mask, [pixels[0], pixels[1] > 300])
+    with pytest.raises(ValueError, match=r"single pixel.*um along x"):
+        image.white_tophat(size="2um", along="yx")
+    with pytest.raises(ValueError, match="labels"):
+        pl.open(source / "labels/0").linear(0.5)

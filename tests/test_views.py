@@ -9,7 +9,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import generate
-import jsonschema
 import numpy as np
 import PIL.Image
 import pytest
@@ -166,6 +165,7 @@ def sliders(explorer):
 
 
 def test_sliders_move_the_region_and_tune_the_steps(cells):
+    pytest.importorskip("ipywidgets")
     explorer = cells.median(3).gaussian({"x": "1um"}).clip(10, 5000)[:, 2:].explore(size=32)
     each, shown = sliders(explorer), explorer.children[-1].value
     assert list(each) == [*"zyx", "median size", "gaussian sigma[x], µm", "clip min", "clip max"]
@@ -179,6 +179,7 @@ def test_sliders_move_the_region_and_tune_the_steps(cells):
 
 
 def test_sliders_reach_the_steps_of_a_sweep(cells):
+    pytest.importorskip("ipywidgets")
     explorer = cells.gaussian(1).iterate("gaussian:sigma=0.5", n=3).explore(size=32)
     each = sliders(explorer)
     assert list(each)[3:] == ["1. gaussian sigma", "iterate n", "3. gaussian sigma"]
@@ -189,6 +190,7 @@ def test_sliders_reach_the_steps_of_a_sweep(cells):
 
 
 def test_what_was_tuned_is_what_the_batch_runs(cli):
+    jsonschema = pytest.importorskip("jsonschema")
     store("raw/a b.zarr", VOLUME)
     Path("jobs").mkdir()
     said = {"axes": "czyx", "spacing": ("2um", "0.5um", "0.5um"), "nodata": np.uint16(7)}
