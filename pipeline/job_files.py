@@ -44,9 +44,10 @@ def read_job_file(
     """A job for each input, or else one with no places. `overrides` replace the file's options."""
     overrides = {key: value for key, value in overrides.items() if value is not None}
     read_options({key: value for key, value in overrides.items() if "workers" not in key})
-    text = values.read_text(path, "job file", MOST_BYTES)
-    redaction.register_text(text)
-    content = yaml_text.load(text, str(path))
+    data = values.read_bytes(path, "job file", MOST_BYTES)
+    # Without its zero bytes, UTF-16 reads as UTF-8 does, well enough to find the secrets.
+    redaction.register_text(data.replace(b"\0", b"").decode(errors="replace"))
+    content = yaml_text.load(data, str(path))
     try:
         return _jobs(content, path.parent, overrides, has_inputs)
     except PipelineError as error:

@@ -64,6 +64,7 @@ COLOURS = """() => {
 
 
 def test_the_page_follows_a_job(client, page, source, tmp_path):
+    pytest.importorskip("bokeh")
     gate = tmp_path / "go on"
 
     def slowly(block):

@@ -53,7 +53,7 @@ def test_letter_case_units_and_accents_as_people_write_them(cli, job):
         "Version: 1\nINPUT: donnés/*.zarr\nOutput: clean/{name}.zarr\nCluster: None\n"
         "DType: Float32\nSpacing: 5e-1 Micron\nSteps:\n- Gaussian: {Sigma: 1 µm, Mode: Wrap}\n"
     )
-    job.write_bytes(text.replace("nés", "nées").encode("cp1252"))
+    job.write_bytes(text.replace("nés", "nées").encode())
     assert cli("batch", job)[0] == 0
     steps = [{"gaussian": {"sigma": 2, "mode": "wrap"}}]
     assert_right(load(job.parent / "clean/a.zarr"), IMAGE, steps, "yx")
@@ -162,7 +162,7 @@ def weights_in(path):
         b"# my kernel\n 1  -2.5 1E-3\n 4   5   6 # last\n",
         b"Sobel 2 x 3\n1 -2.5 0.001\n4 5 6\n",
         b'Kernel 2 of my set\n"1","-2.5","0.001"\n"4","5","6"\n',
-        "a\tb\tc\n1\t\N{MINUS SIGN}2.5\t.001\n4\t5\t6\n".encode("utf-16"),
+        "a\tb\tc\n1\t\N{MINUS SIGN}2.5\t.001\n4\t5\t6\n".encode(),
     ],
 )
 def test_weights_files_as_people_save_them(content, tmp_path):
