@@ -24,7 +24,7 @@ from harness import Array, Workload, check, noise, print_table
 import pipeline as pl
 from pipeline.runtime import tls
 
-ROUNDS, REPEATS = 2, 2  # clusters of each kind, and timed runs of each job on one
+REPEATS = 3
 
 
 def start(device: str, secure: bool) -> Any:
@@ -82,7 +82,9 @@ def main(device: str, planes: int, where: str | None) -> None:
         pl.cluster(device="cpu", workers=1, processes=False).close()
         if device == "gpu":
             import dask_cuda  # noqa: F401
-        for secure in (False, True, True, False)[: 2 * ROUNDS]:
+        for secure in (False, True):
+            timed("start-up", secure, start, device, secure).close()
+        for secure in (True, False):
             with timed("start-up", secure, start, device, secure):
                 stored.compute()  # the workers load their kernels
                 for name, job in list(jobs.items()) * REPEATS:
