@@ -5,16 +5,19 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
 import generate
 import pytest
 from generate import load, store
+from keys import tls_flags
 from processes import dask, until
 from reference import assert_same_bits
 
 import pipeline as pl
+from pipeline.errors import PipelineWarning
 
 IMAGE = generate.image((64, 96))
 
@@ -33,7 +36,8 @@ def source(client, tmp_path):
 
 def worker(client, **options):
     own = ("--host", "127.0.0.1", "--nthreads", 1, "--no-nanny", "--no-dashboard")
-    return dask("worker", client.scheduler.address, *own, "--name", "guest", **options)
+    keys = tls_flags(client.security)
+    return dask("worker", client.scheduler.address, *own, *keys, "--name", "guest", **options)
 
 
 def guest(client):
@@ -148,7 +152,7 @@ def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tm
             time.sleep(0 if recwarn.list else 0.05)
 
         pl.open(source).save(tmp_path / "out.zarr", tile=8, progress=progress)
-        assert f"Worker {guest(client)} cannot run" in str(recwarn.pop(RuntimeWarning).message)
+        assert f"Worker {guest(client)} cannot run" in str(recwarn.pop(PipelineWarning).message)
     assert_same_bits(load(tmp_path / "out.zarr"), IMAGE)
 
 
@@ -171,3 +175,18 @@ def test_the_scheduler_holds_a_few_tiles_and_not_the_image(client, source, tmp_p
     pl.open(tall).uniform(3).save(tmp_path / "out.zarr", tile=8, route="overlap", progress=progress)
     assert len(held) == 301 and max(held) < 60
     until(lambda: not client.cluster.scheduler.tasks, 5)
+
+
+def test_a_result_is_not_awaited_from_a_worker_that_has_died(client):
+    """The client fetches it from the worker itself, and is connecting when that dies."""
+    client.wait_for_workers(1, timeout=60)
+    (pid,) = client.run(os.getpid).values()
+    with worker(client):
+        task = client.submit(os.getpid, workers=[guest(client)], allow_other_workers=True)
+        until(task.done)
+        (victim,) = client.run(os.getpid, workers=[guest(client)]).values()
+        os.kill(victim, signal.SIGSTOP)
+        threading.Timer(1, os.kill, (victim, signal.SIGKILL)).start()
+        started = time.monotonic()
+        assert task.result() == pid
+        assert time.monotonic() - started < 15
