@@ -132,8 +132,8 @@ def cluster(
 
     With GPUs it is a dask-cuda `LocalCUDACluster` with a worker for each, and every worker has run
     a test kernel. Otherwise, or with device="cpu", it is a `LocalCluster`. Other options go to
-    that class. Every port listens on loopback only. In a script, call this under
-    `if __name__ == "__main__":`.
+    that class. Every port listens on loopback, and throw-away TLS keys shut out other accounts.
+    In a script, call this under `if __name__ == "__main__":`.
     """
     count = values.integer(1, MOST_WORKERS)
     choice = read_device(device)

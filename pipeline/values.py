@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import AccessError, InvalidValueError, NotFoundError, brief, redacted, suggest
+from pipeline.errors import AccessError, InvalidValueError, NotFoundError, brief, suggest
+from pipeline.redaction import redacted
 
 # (value, the name to blame) -> the value in its own type
 Reader = Callable[[Any, str], Any]
@@ -22,6 +23,7 @@ _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\.?nan|\.?inf(inity)?
 
 class _Shortener(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:
+        x = redacted(x) if isinstance(x, str) else x  # before a secret can be cut in two
         plain = next((kind for kind in (str, list, dict) if isinstance(x, kind)), None)
         return super().repr1(plain(x) if plain else x, level)
 
@@ -30,7 +32,7 @@ def shown(value: object) -> str:
     """`value` for a message, cut short if it is long."""
     if isinstance(value, str) and _NUMBER.fullmatch(value):
         return value[:30]
-    return redacted(_Shortener().repr(value))
+    return _Shortener().repr(value)
 
 
 def is_sequence(value: object) -> bool:

@@ -23,6 +23,7 @@ from pathlib import Path
 import generate
 import zarr
 from generate import load, snapshot, store
+from keys import tls_flags
 from processes import until
 from reference import assert_same_bits
 
@@ -83,6 +84,7 @@ class Round:
         words += ["--shards", SHARDS] * self.sharded + ["--overwrite"] * self.replaces
         words += ["--tile", rng.choice(["16,64,64", "16,32,96", "32,64,32"])]
         words += ["--route", rng.choice(["overlap", "own-halo"])]
+        words += tls_flags(self.client.security)
         return Job([*map(str, words), "--cluster", self.client.scheduler.address])
 
     def wait_a_while(self):

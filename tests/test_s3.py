@@ -19,7 +19,7 @@ from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.errors import redacted
+from pipeline.redaction import redacted
 from pipeline.storage import buckets, faults
 
 s3fs = pytest.importorskip("s3fs")

@@ -6,7 +6,7 @@ import itertools
 from typing import Any, NoReturn
 
 from pipeline import dtypes
-from pipeline.errors import InvalidValueError, brief, redacted
+from pipeline.errors import InvalidValueError, brief
 from pipeline.formats import ome_zarr
 from pipeline.formats.facts import ATTRIBUTES, Facts
 from pipeline.formats.source import Source
@@ -126,7 +126,7 @@ def refuse_several(name: object, what: str, members: list[str], how: str = "") -
     hint = " Name an array in it."
     if members:
         hint = f" It holds {listed}. Name one, as in {how or f'{name}/{members[0]}'}"
-    error = SeveralImagesError(redacted(f"{name} is {what}.{hint}"))
+    error = SeveralImagesError(f"{name} is {what}.{hint}")
     error.members = tuple(members)
     raise error
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.errors import InvalidValueError, redacted
+from pipeline import redaction
+from pipeline.errors import InvalidValueError
 from pipeline.storage import waiting
 from pipeline.storage.folders import Entry, File, Folder, within_limit
 
@@ -46,13 +47,16 @@ class Bucket(Folder):
             options = {**options, **dict(zip(("key", "secret"), parts, strict=False))}
         names = path.rstrip("/").split("/")
         if set("*[") & set(path):
-            raise InvalidValueError(f"{redacted(url)} is a pattern, and those are for disks only.")
+            raise InvalidValueError(f"{url} is a pattern, and those are for disks only.")
         if {"", ".", ".."} & set(names) or "?" in path or set(":@") & set(names[0]):
-            raise InvalidValueError(
-                f"{redacted(url)} is not an address like {scheme}://bucket/a.zarr."
-            )
+            raise InvalidValueError(f"{url} is not an address like {scheme}://bucket/a.zarr.")
         usual = next(name for name, (other, _) in SCHEMES.items() if other == package)
         return (S3Bucket if scheme == "s3" else Bucket)("/".join(names), options, usual)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker learns the secrets to redact as it receives them."""
+        vars(self).update(state)
+        redaction.register_options(self.options)
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.path}"

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline import redaction
 from pipeline.errors import InvalidTypeError, InvalidValueError
 from pipeline.storage.buckets import SCHEMES, Bucket
 from pipeline.storage.folders import Disk, Folder
@@ -28,6 +29,10 @@ def locate(
         raise InvalidTypeError(f"A path is needed, not a {type(place).__name__}.")
     text = os.fspath(place).removeprefix("file://")
     scheme, is_url, _ = text.partition("://")
+    redaction.register_url(text)
+    redaction.register_options(options)
+    if is_url:
+        redaction.protect_logs()
     if is_url and scheme.lower() in SCHEMES:
         return Bucket.at(text, options or {})
     if is_url and scheme.lower() in ("http", "https"):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import email.utils
 import functools
+import re
 import threading
 import urllib.parse
 import zlib
@@ -11,7 +12,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.errors import InvalidValueError, redacted
+from pipeline import redaction
+from pipeline.errors import InvalidValueError
 from pipeline.storage.folders import Entry, File, Folder, within_limit
 from pipeline.storage.read_only import ReadOnly
 
@@ -36,18 +38,25 @@ class Web(ReadOnly):
         ):
             given = f", not {min(strange)}" if isinstance(strange, set) else ""
             raise InvalidValueError(f"HTTP has one option, the mapping headers{given}.")
+        _check_headers(options.get("headers", {}))
         try:
             parts = urllib.parse.urlsplit(url)
             if not parts.hostname or parts.port == 0:
                 raise ValueError
         except ValueError:
-            raise InvalidValueError(f"{redacted(url)} is not an address.") from None
+            raise InvalidValueError(f"{url} is not an address.") from None
         if parts.username:
             pair = map(urllib.parse.unquote, (parts.username, parts.password or ""))
             options = {**options, "auth": tuple(pair)}
         names = tuple(urllib.parse.unquote(name) for name in parts.path.split("/") if name)
         site = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         return cls(site, names, parts.query, options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker learns the secrets to redact as it receives them."""
+        vars(self).update(state)
+        redaction.register_query(self.query)
+        redaction.register_options(self.options)
 
     def __str__(self) -> str:
         return "/".join([self.site, *map(urllib.parse.quote, self.names)])
@@ -116,6 +125,26 @@ class Web(ReadOnly):
             yield None if status == 404 else reply
             if status != 200:
                 reply.raw.drain_conn()  # so that the connection can be used again
+
+
+def _check_headers(headers: Mapping[Any, Any]) -> None:
+    """Refuse a header that cannot be sent. The message never shows its value."""
+    for name, value in headers.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
+            raise InvalidValueError("A header's name must be one word, such as Authorization.")
+        text = value.decode("latin-1") if isinstance(value, bytes) else value
+        if not isinstance(text, str | None):
+            raise InvalidValueError(f"The value of the header {name} must be text.")
+        if text and re.search(r"[\r\n]", text):
+            raise InvalidValueError(
+                f"The value of the header {name} holds a line break. If it was read from a file, "
+                "strip the newline at its end."
+            )
+        if text and re.search(r"^\s|[^\t\x20-\x7e\x80-\xff]", text):
+            raise InvalidValueError(
+                f"The value of the header {name} starts with a space, or holds a character that "
+                "HTTP cannot send. Remove that."
+            )
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline import redaction
 from pipeline.dtypes import Array
-from pipeline.errors import ReadError, redacted
+from pipeline.errors import ReadError
 from pipeline.geometry import Box, box_text, cells, folded, slices, within
 from pipeline.regions import Region
 from pipeline.storage import metadata, waiting
@@ -73,7 +74,11 @@ class ZarrReader(ChunkReader):
     def __init__(self, array: Any, folder: Folder | None = None) -> None:
         self.folder = folder = folder or folder_of(array)
         self._home = folder or bucket_of(array)
-        self.name = str(folder or redacted(str(array.store_path)))
+        self.name = str(folder or redaction.without_url_credentials(str(array.store_path)))
+        if filesystem := getattr(array.store, "fs", None):  # the user opened it through fsspec
+            redaction.register_url(array.store.path)
+            redaction.register_options(filesystem.storage_options)
+            redaction.protect_logs()
         self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
         self._format, self._given = array.metadata.zarr_format, array
         if folder and array.ndim:
