@@ -54,10 +54,12 @@ def test_http_stays_on_loopback_and_preloads_are_kept_when_workers_listen_elsewh
     assert elsewhere == [address] and len(listening) == 2
 
 
-@pytest.mark.parametrize(
-    "option", ["security=false", "protocol=tcp", "protocol=ucx", "enable_nvlink=true"]
-)
-def test_an_option_that_rules_tls_out_is_refused(cli, option):
-    generate.store("in.zarr", generate.image((8, 8)))
-    status, _, errors = cli("run", "in.zarr", "out.zarr", "--cluster-option", option)
-    assert status == 2 and f"With {option} the cluster would have no TLS" in errors
+@pytest.mark.parametrize("option", [{"security": False}, {"protocol": "tcp"}])
+def test_an_option_that_rules_tls_out_is_obeyed_with_a_warning(option):
+    with (
+        pytest.warns(pl.PipelineWarning, match="has no TLS"),
+        pl.cluster(device="cpu", workers=1, **option) as client,
+    ):
+        assert client.scheduler.address.startswith("tcp://127.0.0.1")
+    with pytest.raises(ValueError, match="rules it out"):
+        pl.cluster(device="cpu", workers=1, security=True, protocol="tcp")

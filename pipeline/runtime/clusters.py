@@ -85,7 +85,6 @@ def start(
             "Each worker imports your script, so pl.cluster() must be called under "
             "`if __name__ == '__main__':`."
         )
-    tls.check_protocol(options)
     reason = "the cluster was started for the CPU"
     if device != "cpu":
         try:
@@ -94,7 +93,7 @@ def start(
             if device == "gpu":
                 raise DeviceError(f"Cannot use a GPU: {error}.") from error
             reason = str(error)
-        options = {name: value for name, value in options.items() if not _is_for_gpus(name)}
+        options = {name: value for name, value in options.items() if not _is_for_gpus(name, value)}
     try:
         return _OwningClient(_cpu_cluster(workers, reason, options))
     except (OSError, RuntimeError) as error:
@@ -140,8 +139,10 @@ def _address_in(path: Path) -> str:
         raise InvalidValueError(f"{path} is not a scheduler file: it gives no address.") from None
 
 
-def _is_for_gpus(option: str) -> bool:
+def _is_for_gpus(option: str, value: object) -> bool:
     """Whether only dask-cuda knows this option. `auto` drops those when it falls back."""
+    if option == "protocol":
+        return str(value).startswith("ucx")
     return option.startswith(
         ("CUDA_", "rmm_", "enable_", "cudf_", "device_memory_limit", "log_spilling", "pre_import")
     )

@@ -38,7 +38,7 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
         raise InvalidValueError(
             "--cluster mpi needs a scheduler, a client and the workers. Use mpirun -n 3 or more."
         )
-    tls.check_protocol(options)
+    has_tls = not tls.is_declined(options)
     hosts = world.allgather(platform.node())
     beside = [r for r in range(_FIRST_WORKER, world.size) if hosts[r] == hosts[world.rank]]
     if world.rank in beside:
@@ -50,13 +50,13 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
         "dashboard_address": clusters.dashboard_address(),
         "interface": "lo" if len(set(hosts)) == 1 and platform.system() == "Linux" else None,
         **options,
-        "protocol": "tls",
+        **({"protocol": "tls"} if has_tls else {}),
         "worker_options": {
             "dashboard_address": f"{clusters.LOOPBACK}:0",
             **options.get("worker_options", {}),
         },
     }
-    with _private(world):
+    with _private(world, has_tls):
         try:
             is_client = dask_mpi.initialize(**settings, exit=False)
         except TypeError as error:
@@ -74,9 +74,9 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
 
 
 @contextlib.contextmanager
-def _private(world: Any) -> Iterator[None]:
+def _private(world: Any, has_tls: bool) -> Iterator[None]:
     """Configure Dask to admit only these ranks. Throw-away keys go through MPI, not by a file."""
-    needs_keys = not tls.is_set_up(tls.ROLES)
+    needs_keys = has_tls and not tls.is_set_up(tls.ROLES)
     keys = world.bcast(tls.throw_away_keys() if needs_keys and world.rank == 0 else None)
     preloads = {f"distributed.{r}.preload": privacy.preloads(r) for r in ("scheduler", "worker")}
     with dask.config.set(preloads), tls.using(*keys) if keys else contextlib.nullcontext():

@@ -1,17 +1,18 @@
 """TLS, which lets only the holders of a cluster's keys connect to it.
 
 Whoever connects to a scheduler, a worker or a nanny can run code as its owner. So each cluster that
-we start has TLS, with the user's keys or with throw-away ones. A partial set-up is refused, since
-Dask would silently take it for none.
+we start has TLS, with the user's keys or with throw-away ones, unless the user names another
+transport. A partial set-up is refused, since Dask would silently take it for none.
 """
 
 import contextlib
 import ssl
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import InvalidValueError, NotFoundError, brief
+from pipeline.errors import InvalidValueError, NotFoundError, PipelineWarning, brief
 
 ROLES = ("client", "scheduler", "worker")
 _FLAGS = ("--tls-ca-file", "--tls-cert", "--tls-key")
@@ -55,6 +56,8 @@ def throw_away_keys() -> tuple[str, str, str]:
 
 def secured(options: Mapping[str, Any]) -> dict[str, Any]:
     """A local cluster's options with TLS: the user's set-up, or else throw-away keys."""
+    if is_declined(options):
+        return {**options, "security": None}
     security = options.get("security")
     return {
         **options,
@@ -63,20 +66,24 @@ def secured(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_protocol(options: Mapping[str, Any]) -> None:
-    """Refuse the options that would start a cluster without TLS."""
+def is_declined(options: Mapping[str, Any]) -> bool:
+    """Whether the user has chosen a transport that has no TLS, such as UCX. If so, it warns."""
     ucx = ("enable_tcp_over_ucx", "enable_infiniband", "enable_nvlink", "enable_rdmacm")
     unsafe = [f"{name}=true" for name in ucx if options.get(name)]
     if options.get("security") is False:
         unsafe.insert(0, "security=false")
     if (protocol := options.get("protocol")) not in (None, "tls", "tls://"):
         unsafe.insert(0, f"protocol={protocol}")
+    if unsafe and is_set_up(ROLES, options.get("security")):
+        raise InvalidValueError(f"TLS is set up, but {unsafe[0]} rules it out. Give only one.")
     if unsafe:
-        raise InvalidValueError(
-            f"With {unsafe[0]} the cluster would have no TLS, and any account that reaches it "
-            "could run code as you. Leave the option out, or start such a cluster yourself and "
-            "join it."
+        warnings.warn(
+            f"With {unsafe[0]} the cluster has no TLS, so any account that reaches it can run code "
+            "as you. On a shared machine, leave the option out.",
+            PipelineWarning,
+            stacklevel=2,
         )
+    return bool(unsafe)
 
 
 def is_set_up(roles: Sequence[str], security: Any = None) -> bool:
