@@ -15,7 +15,7 @@ import numpy as np
 
 from pipeline.dtypes import Array, DType
 from pipeline.errors import InvalidValueError
-from pipeline.formats import ome_xml
+from pipeline.formats import ome_xml, tiff_codecs
 from pipeline.formats.raw import RawReader, read_raw, row_chunks
 from pipeline.geometry import Box, Shape, ceil_div, cell_index, cells, folded, slices, within
 from pipeline.storage import Disk, Folder, Reader, streams, waiting
@@ -28,7 +28,8 @@ from pipeline.storage.reader import FileReader, Rearranged
 # tifffile goes on after these, with pages left out or taken for zeros.
 _GRAVE = "corrupted", "invalid page offset", "invalid offset to", "missing", "OME series failed"
 _MOST_EXPANSION = 2  # LZW and PackBits can make data longer
-_JPEG, _LERC = 7, 34887
+_JPEG = 7
+_MOST_PADDING_BYTES = 2**26  # by which a tile may be larger than its whole image
 _thread = threading.local()
 _parsing = threading.Lock()
 
@@ -87,7 +88,7 @@ class _Page:
     file: Folder
     offsets: Array
     counts: Array
-    decode: Any
+    decode: tiff_codecs.Decoder
 
 
 def _page(page: Any, file: Folder, tiff: Any) -> _Page:
@@ -95,9 +96,8 @@ def _page(page: Any, file: Folder, tiff: Any) -> _Page:
         raise ValueError("some of its planes are missing")
     if page.parent is not tiff:
         file = Disk(Path(page.parent.filehandle.path))
-    tables = {"jpegtables": page.jpegtables, "jpegheader": page.keyframe.jpegheader}
     offsets, counts = (np.array(each, np.int64) for each in (page.dataoffsets, page.databytecounts))
-    return _Page(file, offsets, counts, functools.partial(page.keyframe.decode, **tables))
+    return _Page(file, offsets, counts, tiff_codecs.decoder(page))
 
 
 @functools.lru_cache(maxsize=64)
@@ -110,22 +110,20 @@ class _Segments(FileReader):
     """Its axes count pages, and then a page's planes, depth, rows, columns and samples."""
 
     def __init__(self, file: Folder, number: int, counting: Shape, page: Any, fill: float) -> None:
-        *_, rows, columns, samples = shaped = page.shaped
-        segment = 1, 1, max(min(page.rowsperstrip, rows), 1), columns, samples
+        shaped, segment = page.shaped, (1, *tiff_codecs.segment_shape(page))
         self._raw: DType | None = None
-        if page.is_tiled:
-            segment = 1, page.tiledepth, page.tilelength, page.tilewidth, samples
-        elif page.is_final and page.dtype != bool:  # a strip may be the whole image
+        if not page.is_tiled and page.is_final and page.dtype != bool:  # one strip may be all of it
             self._raw = page.dtype.newbyteorder(page.parent.byteorder)
         dtype = np.dtype("uint8") if page.dtype == bool else page.dtype
         if self._raw is None:
             check_limits(segment, None, dtype, "Save the input in tiles.")
+        if (math.prod(segment) - math.prod(shaped)) * dtype.itemsize > _MOST_PADDING_BYTES:
+            raise ValueError(f"its tiles of {segment[2:4]} are far larger than the image")
         chunks = (1,) * len(counting) + (
             segment if self._raw is None else row_chunks(shaped, dtype)
         )
         super().__init__(file, counting + shaped, dtype, chunks)
         self._number, self._segment, self.fill = number, segment, fill
-        self._has_masks = page.compression == _LERC and dtype.kind == "f"
         self.makes_copies = file.is_remote or self._raw is not None
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
@@ -156,24 +154,12 @@ class _Segments(FileReader):
                 read_raw(file, offset, segment[2:], self._raw, own[2:], target[0, 0])
             else:
                 data = streams.exactly(file, offset, within_limit(count, most))
-                pixels = _lerc(data) if self._has_masks else page.decode(data, number)[0]
-                pixels = pixels[slices(own[1:])]
+                pixels = page.decode(data, number)[slices(own[1:])]
                 if pixels.shape != target.shape[1:]:
                     raise ValueError(f"tile or strip {number} is too small")
                 target[0] = pixels
 
         waiting.for_each(read, cells(box, segment), remote=page.file.is_remote)
-
-
-def _lerc(data: bytes) -> Array:
-    """It keeps NaN as masks, which tifffile drops. With one for each sample, those come first."""
-    import imagecodecs
-
-    values, valid = imagecodecs.lerc_decode(data, masks=True)
-    if valid is not None:
-        values[~valid] = np.nan
-    values = np.moveaxis(values, 0, -1) if np.ndim(valid) == 3 else values
-    return values.reshape(1, *values.shape[:2], -1)
 
 
 class TiffReader(Rearranged):
@@ -200,7 +186,9 @@ def series_reader(
     try:
         page.decode(None, 0)
         if page.compression == _JPEG and page.shaped[0] > 1:  # some such bands fail, some do not
-            next(page.segments(maxworkers=1, buffersize=1))
+            first = page.dataoffsets[:1], page.databytecounts[:1]
+            if data := next(page.parent.filehandle.read_segments(*first))[0]:
+                tiff_codecs.decoder(page)(data, 0)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"no library here decodes it: {error}") from error
     pages = [_page(each, file, tiff) for each in series]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from typing import Any, NoReturn
 
 from pipeline import dtypes
@@ -11,6 +12,7 @@ from pipeline.formats import ome_zarr
 from pipeline.formats.facts import ATTRIBUTES, Facts
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, metadata
+from pipeline.storage.faults import naming
 from pipeline.storage.layout import AXES_ATTRIBUTE, Layout, check_limits
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import folder_of
@@ -19,6 +21,7 @@ from pipeline.units import Length
 
 _UNDERSTOOD = {"_ARRAY_DIMENSIONS", "_FillValue", AXES_ATTRIBUTE, RECORD_ATTRIBUTE}
 _MOST_LISTED = 200
+_MOST_COORDINATE_BYTES = 2**27
 
 
 def open_node(folder: Folder) -> Any:
@@ -37,9 +40,9 @@ def plain_source(array: Any, folder: Folder | None, *, is_level: bool = False) -
     if not hasattr(array, "shape"):
         raise InvalidValueError(f"{folder} is a Zarr group, where an array should be.")
     dtypes.supported(array.dtype, "The image's dtype")
-    check_codecs(array)
     layout = layout_of(array)
     check_limits(layout.chunks, layout.shards, array.dtype, "Save the input with smaller {}.")
+    check_codecs(array)
     nodata = layout.nodata(by_fill=not is_level)
     notes = [f"{n:g} marks missing values too, but is taken as data." for n in nodata[1:] if n == n]
     if layout.attributes.keys() & {"scale_factor", "add_offset"}:
@@ -132,20 +135,21 @@ def refuse_several(name: object, what: str, members: list[str], how: str = "") -
 
 
 def check_codecs(array: Any) -> None:
-    """Some versions of zarr-python look a numcodecs codec up only when a chunk is read."""
-    import numcodecs
+    """Refuse now what would fail at the first chunk: a codec that is missing or has no limit."""
+    from pipeline.storage.zarr_limits import bounded
 
-    if array.metadata.zarr_format == 2:
-        return
-    for codec in (*array.filters, array.serializer, *array.compressors):
-        library, _, name = codec.to_dict()["name"].partition(".")
-        if library == "numcodecs":
-            try:
-                numcodecs.get_codec({"id": name, **codec.codec_config})
-            except Exception as error:
-                raise InvalidValueError(
-                    f"The input needs the codec {name}, which cannot be loaded: {brief(error)}"
-                ) from error
+    bounded(array)
+
+
+def coordinate_values(array: Any, folder: Folder) -> Any:
+    """All of a small array in `folder` that goes with an image. No plan counts its memory."""
+    from pipeline.storage.zarr_limits import bounded
+
+    with naming(InvalidValueError, "read the coordinates", folder):
+        for lengths in (array.shape, array.chunks):
+            if math.prod(lengths) * array.dtype.itemsize > _MOST_COORDINATE_BYTES:
+                raise ValueError(f"they or their chunks are over {_MOST_COORDINATE_BYTES:,} bytes")
+        return bounded(array, folder)[...]
 
 
 def layout_of(array: Any) -> Layout:

@@ -1,5 +1,7 @@
-"""The codecs that turn bytes into bytes, called through numcodecs with no copy in between."""
+"""Codecs, called through numcodecs with no copy in between and a limit on what they unpack."""
 
+import contextlib
+import math
 import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -55,14 +57,10 @@ class Codecs:
         """
         target = chunk.reshape(-1).view(np.uint8)
         for number, codec in reversed(list(enumerate(self._codecs))):
-            most, kind = most_encoded(len(target)) if number else len(target), codec.codec_id
-            stated = _STATED_SIZES[kind](data) if kind in _STATED_SIZES else None
-            if stated is not None and stated > most:
-                raise ValueError(f"it holds {stated:,} bytes, where a chunk has {len(target):,}")
-            if number == 0 and (stated == most or (kind == "zstd" and stated is None)):
-                codec.decode(data, target)  # told of less, it would fill a part and not say so
+            if number == 0 and _may_decode_in_place(codec, data, len(target)):
+                codec.decode(data, target)
                 return
-            data = _unpacked(codec, data, most) if kind in _STREAMS else codec.decode(data)
+            data = decode_within(codec, data, most_encoded(len(target)) if number else len(target))
         data = np.frombuffer(data, np.uint8)
         if len(data) != len(target):
             raise ValueError(f"it holds {len(data):,} bytes, where a chunk has {len(target):,}")
@@ -70,8 +68,66 @@ class Codecs:
 
 
 def most_encoded(size: int) -> int:
-    """No codec makes so many bytes any longer than this."""
+    """The most that a compressor or a checksum can make of `size` bytes."""
     return size + size // 4 + 2**16
+
+
+def most_encoded_by(codec: Any, size: int) -> int:
+    """The same for any numcodecs codec, which may be a filter that widens the values."""
+    if codec.codec_id in _CONVERSIONS:
+        encoded, decoded = _itemsizes(codec)
+        size = size * encoded // decoded
+    return most_encoded(2 * size if codec.codec_id == "base64" else size)
+
+
+def _itemsizes(codec: Any) -> list[int]:
+    return [max(getattr(codec, name).itemsize, 1) for name in _CONVERSIONS[codec.codec_id]]
+
+
+def _may_decode_in_place(codec: Any, data: Any, size: int) -> bool:
+    """Data that states a smaller size would fill a part of the chunk, with no error."""
+    stated_size = _STATED_SIZES.get(codec.codec_id)
+    return stated_size is not None and stated_size(data) in (size, None)
+
+
+def can_bound(codec_id: str) -> bool:
+    """Whether we know how to keep this codec's output to a limit."""
+    known = {*BYTE_CODECS, *_STATED_SIZES, *_CONVERSIONS, *_NEVER_LONGER, "packbits", "pcodec"}
+    return codec_id in known or codec_id.startswith("imagecodecs_")
+
+
+def decode_within(codec: Any, data: Any, most: int) -> Any:
+    """Decode with a numcodecs codec. Over `most` bytes are an error, found before they are made."""
+    kind = codec.codec_id
+    stated = _STATED_SIZES[kind](data) if kind in _STATED_SIZES else None
+    if kind in _CONVERSIONS:
+        encoded, decoded = _itemsizes(codec)
+        stated = _length(data) // encoded * decoded
+    elif kind == "packbits":
+        stated = 8 * (_length(data) - 2)
+    if stated is not None and stated > most:
+        raise ValueError(f"it holds {stated:,} bytes, where a chunk has {most:,}")
+    if kind in _STREAMS:
+        return _unpacked(codec, data, most)
+    if kind == "zstd":
+        return _unpacked_zstd(codec, data, stated, most)
+    if kind.startswith("imagecodecs_"):
+        return codec.decode(data, out=bytearray(most))
+    return codec.decode(data)
+
+
+def _length(data: Any) -> int:
+    return int(getattr(data, "nbytes", None) or len(data))
+
+
+def _unpacked_zstd(codec: Any, data: Any, stated: int | None, most: int) -> Any:
+    """numcodecs keeps to a limit only if that is the exact size, which one frame usually states."""
+    if stated:
+        with contextlib.suppress(ValueError):  # there are more frames
+            return codec.decode(data, np.empty(stated, np.uint8))
+    import imagecodecs
+
+    return imagecodecs.zstd_decode(data, out=most)
 
 
 def _unpacked(codec: Any, data: Any, most: int) -> bytes:
@@ -121,11 +177,33 @@ def _blosc_size(data: Any) -> int:
     return int(decoded)
 
 
+def _zfp_size(data: Any) -> int:
+    import zfpy  # type: ignore[import-not-found]
+
+    header = zfpy.header(bytes(data))
+    count = math.prod(max(header[axis], 1) for axis in ("nx", "ny", "nz", "nw"))
+    return int(count * np.dtype(header["type"]).itemsize)
+
+
+def _pointers_size(data: Any) -> int:
+    """Strings of any length begin with their number, and get an array of as many pointers."""
+    return 8 * int.from_bytes(bytes(data[:4]), "little")
+
+
 _STATED_SIZES: Mapping[str, Callable[[Any], int | None]] = {
     "blosc": _blosc_size,
     "zstd": _zstd_size,
     "lz4": lambda data: int.from_bytes(bytes(data[:4]), "little"),
+    "zfpy": _zfp_size,
+    "vlen-utf8": _pointers_size,
+    "vlen-bytes": _pointers_size,
 }
+# Filters that change the dtype, with their attributes for the encoded and the decoded one.
+_CONVERSIONS = {
+    "astype": ("encode_dtype", "decode_dtype"),
+    **dict.fromkeys(("delta", "fixedscaleoffset", "quantize", "categorize"), ("astype", "dtype")),
+}
+_NEVER_LONGER = "shuffle", "bitround", "base64", "jenkins_lookup3"
 _STREAMS: Mapping[str, Callable[[Any], Any]] = {
     "gzip": lambda codec: zlib.decompressobj(31),
     "zlib": lambda codec: zlib.decompressobj(),

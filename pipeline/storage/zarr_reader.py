@@ -89,7 +89,7 @@ class ZarrReader(ChunkReader):
         self.makes_copies = not (self.files and self.files.codecs) or self.files.folder.is_remote
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_array"}
+        return {name: value for name, value in vars(self).items() if name != "array"}
 
     def places(self) -> list[Folder]:
         return [self._home] if self._home else []
@@ -153,17 +153,20 @@ class ZarrReader(ChunkReader):
     def _read_by_zarr(self, box: Box, out: Array) -> None:
         with naming(ReadError, f"read {box_text(box)} of", self.name):
             try:
-                out[...] = patiently(lambda: self._array[slices(box)])
+                out[...] = patiently(lambda: self.array[slices(box)])
             except Exception as error:  # zarr-python does not say which file it was
                 if self.files and not may_pass(error):
                     for cell in cells(box, self.files.unit):
                         with self.naming(self.files.key(cell)):
-                            self._array[slices(cell)]
+                            self.array[slices(cell)]
                 raise
 
     @cached_property
-    def _array(self) -> Any:
-        return self._open() if self._given is None else self._given
+    def array(self) -> Any:
+        """For zarr-python to read from."""
+        from pipeline.storage.zarr_limits import bounded
+
+        return bounded(self._open(), self.folder) if self._given is None else bounded(self._given)
 
     def _open(self) -> Any:
         import zarr

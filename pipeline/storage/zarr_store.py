@@ -6,18 +6,21 @@ from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
+from pipeline.storage import metadata, streams
 from pipeline.storage.faults import patiently
-from pipeline.storage.folders import Folder
+from pipeline.storage.folders import Folder, within_limit
 
-_MOST_BYTES = 2**36
+_MOST_BYTES = 2**28  # for a reader that states no limit: enough for metadata and coordinates
 
 
 class FolderStore(Store):
+    """It refuses to read over `most` bytes at once, which a zip or a server may have to unpack."""
+
     supports_writes = supports_deletes = False
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, most: int = _MOST_BYTES) -> None:
         super().__init__(read_only=True)
-        self._folder = folder
+        self._folder, self._most = folder, most
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FolderStore) and other._folder == self._folder
@@ -34,16 +37,23 @@ class FolderStore(Store):
         return None if data is None else prototype.buffer.from_bytes(data)
 
     def _read(self, key: str, wanted: Any) -> bytes | None:
+        """zarr-python would take an empty answer for a shard or a chunk that is absent."""
         if wanted is None:
-            return self._folder.read(key, _MOST_BYTES)
+            is_metadata = key.rpartition("/")[2] in (*metadata.OPENING, ".zattrs")
+            data = self._folder.read(key, metadata.MOST_BYTES if is_metadata else self._most)
+            if data == b"" and not is_metadata:
+                raise ValueError("it is empty")
+            return data
         with self._folder.opened(key) as file:
             if file is None:
                 return None
             if isinstance(wanted, RangeByteRequest):
-                return file.read(wanted.start, wanted.end - wanted.start)
-            is_offset = isinstance(wanted, OffsetByteRequest)
-            start = wanted.offset if is_offset else max(file.size - wanted.suffix, 0)
-            return file.read(start, file.size - start)
+                start, length = wanted.start, wanted.end - wanted.start
+            elif isinstance(wanted, OffsetByteRequest):
+                start, length = wanted.offset, max(file.size - wanted.offset, 0)
+            else:
+                start, length = max(file.size - wanted.suffix, 0), wanted.suffix
+            return streams.exactly(file, start, within_limit(length, self._most))
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> list[Any]:
         return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from pipeline.storage import streams
 from pipeline.storage.folders import Entry, File, Folder, within_limit
@@ -16,7 +17,10 @@ from pipeline.storage.read_only import ReadOnly
 from pipeline.storage.reader import entry_of
 
 _HEADER = struct.Struct("<26xHH")  # the lengths of what lies between it and the data
-_MOST_PACKED_BYTES = 2**31  # of a compressed member, which has to be unpacked whole
+_MOST_PACKED_BYTES = 2**31  # of a compressed member, which is unpacked from its start
+_MOST_HELD_BYTES = 2**23  # of one that is kept unpacked while parts of it are read
+_STEP = 2**20  # bytes that a larger one is unpacked by
+_MOST_MARKS = 128  # each holds a copy of the decompressor, of about 40 kB
 
 
 @dataclass(frozen=True)
@@ -106,9 +110,44 @@ class _Member:
 
     def read(self, offset: int, length: int) -> bytes:
         length = max(min(length, self.size - offset), 0)
-        if self._about.compress_type or length == self.size:
+        is_packed = self._about.compress_type
+        if length == self.size or (is_packed and self.size <= _MOST_HELD_BYTES):
             return self._whole[offset : offset + length]
-        return streams.exactly(self._file, self._start + offset, length)
+        if not is_packed:
+            return streams.exactly(self._file, self._start + offset, length)
+        mark = self._marks[bisect.bisect_right(self._marks, offset, key=lambda m: m.unpacked) - 1]
+        pieces, start = [], mark.unpacked
+        for piece, _, _ in self._inflated(mark):
+            pieces.append(piece[max(offset - start, 0) : offset + length - start])
+            if (start := start + len(piece)) >= offset + length:
+                break
+        return b"".join(pieces)
+
+    @functools.cached_property
+    def _marks(self) -> list["_Mark"]:
+        """Places to unpack from, found in one pass that also checks the whole member."""
+        within_limit(self.size, _MOST_PACKED_BYTES)
+        marks, size, crc = [_Mark(0, 0, zlib.decompressobj(-zlib.MAX_WBITS))], 0, 0
+        for piece, packed, stream in self._inflated(marks[0]):
+            size, crc = size + len(piece), zlib.crc32(piece, crc)
+            if size > self.size:
+                break
+            if size - marks[-1].unpacked > self.size // _MOST_MARKS:
+                marks.append(_Mark(size, packed, stream.copy()))
+        self._check(size, crc)
+        return marks
+
+    def _inflated(self, mark: "_Mark") -> Iterator[tuple[bytes, int, Any]]:
+        """Pieces from `mark` on, each with the packed bytes used so far and the decompressor."""
+        packed, stream, rest = mark.packed, mark.stream.copy(), b""
+        while not stream.eof:
+            if not rest and (length := min(_STEP, self._about.compress_size - packed)):
+                rest = streams.exactly(self._file, self._start + packed, length)
+            piece = stream.decompress(rest, _STEP)
+            if not (piece or rest):
+                return
+            packed, rest = packed + len(rest) - len(stream.unconsumed_tail), stream.unconsumed_tail
+            yield piece, packed, stream
 
     @functools.cached_property
     def _whole(self) -> bytes:
@@ -116,6 +155,17 @@ class _Member:
         data = streams.exactly(self._file, self._start, self._about.compress_size)
         if self._about.compress_type:
             data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self.size + 1)
-        if len(data) != self.size or zlib.crc32(data) != self._about.CRC:
-            raise ValueError("it is damaged: its checksum in the zip file does not match")
+        self._check(len(data), zlib.crc32(data))
         return data
+
+    def _check(self, size: int, crc: int) -> None:
+        if (size, crc) != (self.size, self._about.CRC):
+            raise ValueError("it is damaged: its checksum in the zip file does not match")
+
+
+class _Mark(NamedTuple):
+    """A place in a deflated member, as offsets, with the decompressor as it was there."""
+
+    unpacked: int
+    packed: int
+    stream: Any
