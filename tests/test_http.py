@@ -2,11 +2,13 @@
 
 import base64
 import functools
+import gzip
 import http.server
 import re
 import shutil
 import threading
 import time
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -14,33 +16,45 @@ import generate
 import numpy as np
 import pytest
 import tifffile
-from generate import load, store
+import zarr
+from generate import load, snapshot, store
 from images import by_gdal, geotiff, nodata_beside, ome_zarr, plate, validated
+from peaks import peak_of
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.storage import faults
+from pipeline.errors import PipelineWarning
+from pipeline.storage import faults, locate
 
 IMAGE = generate.image((64, 96), "uint16")
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
-        server, path = self.server, Path(self.translate_path(self.path))
+        server, path = self.server, Path(self.translate_path(self.server.route(self.path)))
         server.seen[self.path] += 1
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if status := server.objection(self):
-            self.send_error(status)
+        answer = server.objection(self)  # a status, or that with headers and a body
+        if isinstance(answer, tuple):
+            self.answer(*answer)
+        elif answer:
+            self.send_error(answer)
         elif span and server.has_ranges and path.is_file():
             data, first = path.read_bytes(), int(span[1])
             part = data[first : int(span[2]) + 1]
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {first}-{first + len(part) - 1}/{len(data)}")
-            self.send_header("Content-Length", str(len(part)))
-            self.end_headers()
-            self.wfile.write(part)
+            sent = f"bytes {first}-{first + len(part) - 1}/{len(data)}"
+            self.answer(206, {"Content-Range": sent, **server.headers}, part)
+        elif server.headers and path.is_file():
+            self.answer(200, server.headers, path.read_bytes())
         else:
             super().do_GET()
+
+    def answer(self, status, headers, body):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -59,6 +73,7 @@ def server(tmp_path, monkeypatch, in_an_empty_folder):
     monkeypatch.setattr(faults, "PAUSES", (0.01,) * 5)
     with Server(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
         server.seen, server.has_ranges, server.objection = Counter(), True, lambda _: None
+        server.headers, server.route = {}, str
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -119,7 +134,7 @@ def test_a_refused_chunk_is_an_error_and_credentials_open_it(cli, server):
 
 @pytest.mark.parametrize("sidecar", ["msk", "aux.xml"])
 def test_a_passing_fault_does_not_hide_the_holes(server, sidecar):
-    import rasterio
+    rasterio = pytest.importorskip("rasterio")
 
     pixels = np.where(IMAGE % 5, IMAGE, 0)[None]
     if sidecar == "msk":
@@ -143,3 +158,184 @@ def test_a_server_may_refuse_to_say_what_it_has_not(server):
     tifffile.imwrite("in.tif", IMAGE)
     server.objection = lambda request: 403 * (request.path != "/in.tif")
     assert_same_bits(pl.open(f"{server.url}/in.tif").compute(), IMAGE)
+
+
+HTML = {"Content-Type": "text/html"}
+LOGIN = b"\n<!DOCTYPE html>\n<html><body><form>Sign in</form></body></html>"
+CHUNK_BYTES = 16 * 16 * 2
+LAYOUTS = {
+    "compressed": {},
+    "raw": {"compressors": None},
+    "sharded": {"shards": (32, 48), "compressors": None},
+    "index first": {"shards": {"shape": (32, 48), "index_location": "start"}},
+}
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_files_that_are_served_as_html_give_their_pixels(device, server, layout, has_ranges):
+    server.headers, server.has_ranges, values = HTML, has_ranges, IMAGE.copy()
+    values[0, 0], values[32:, 48:] = ord("<"), 0  # the second has no files
+    store("in.zarr", values, chunks=(16, 16), **layout)
+    assert_same_bits(pl.open(f"{server.url}/in.zarr").compute(device=device, tile=16), values)
+
+
+ANSWERS = {
+    "a login page": (200, HTML, LOGIN),
+    "a login page as long as a chunk": (200, {}, LOGIN.ljust(CHUNK_BYTES)),
+    "a redirect to one": (302, {"Location": "/login"}, b""),
+    "a redirect to one that is gone": (302, {"Location": "/gone?next=/in.zarr/c/1/1"}, b""),
+    "JSON": (200, {"Content-Type": "application/json"}, b'{"error": "expired"}'),
+    "nothing": (200, {}, b""),
+    "no content": (204, {}, b""),
+    "a part": (206, {"Content-Range": "bytes 0-511/9999"}, bytes(CHUNK_BYTES)),
+    "no such range": (416, {}, bytes(CHUNK_BYTES)),
+    "gone": 410,
+}
+
+
+@pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_any_other_answer_for_a_chunk_is_an_error(server, layout, answer):
+    store("in.zarr", IMAGE, chunks=(16, 16), **layout)
+    server.objection = lambda r: {
+        "/in.zarr/c/1/1": answer,
+        "/login": ANSWERS["a login page as long as a chunk"],
+    }.get(r.path)
+    with pytest.raises(OSError, match=r"Cannot read .*in.zarr/c/1/1"):
+        pl.open(f"{server.url}/in.zarr").compute(device="cpu")
+
+
+def test_a_login_page_for_the_whole_site_is_named(server):
+    server.objection = lambda _: (200, HTML, LOGIN)
+    for name in ("in.zarr", "in.tif"):
+        with pytest.raises(OSError, match="a web page in place of the file"):
+            pl.open(f"{server.url}/{name}")
+
+
+def test_a_store_that_has_moved_keeps_its_absent_chunks(device, server):
+    values = np.where(np.arange(96) < 48, IMAGE, 0)
+    store("new.zarr", values)
+    server.objection = lambda r: "old" in r.path and (301, {"Location": "/new" + r.path[4:]}, b"")
+    assert_same_bits(pl.open(f"{server.url}/old.zarr").compute(device=device), values)
+
+
+@pytest.mark.parametrize("fault", ["login page", "other range", "other file"])
+def test_a_range_of_raw_pixels_is_the_one_that_was_asked_for(server, fault):
+    np.save("in.npy", IMAGE)
+    data, server.headers = Path("in.npy").read_bytes(), {"ETag": "first"}
+    image, size = pl.open(f"{server.url}/in.npy"), len(data)
+    answer = {
+        "login page": (200, HTML, LOGIN.ljust(size)),
+        "other range": (206, {"Content-Range": f"bytes 0-{size - 129}/{size}"}, data[:-128]),
+        "other file": (200, {"ETag": "second"}, data[::-1]),
+    }[fault]
+    server.objection = lambda r: r.headers["Range"].startswith("bytes=128-") and answer
+    with pytest.raises(OSError, match=r"Cannot read .*in.npy"):
+        image.compute(device="cpu")
+
+
+def gzipped(request):
+    """As a store answers for objects that were uploaded with a content encoding."""
+    if (path := Path(request.path[1:])).is_file():
+        return 200, {"Content-Encoding": "gzip"}, gzip.compress(path.read_bytes())
+    return None
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_content_encoding_is_undone(server, layout):
+    store("in.zarr", IMAGE, chunks=(16, 16), **layout)
+    server.objection = gzipped
+    assert_same_bits(pl.open(f"{server.url}/in.zarr").compute(device="cpu"), IMAGE)
+
+
+@pytest.mark.parametrize("status", [200, 302, 404])
+@pytest.mark.parametrize("layout", [{}, {"order": "F"}], ids=["C", "F"])
+def test_a_content_encoding_is_undone_in_little_memory(server, layout, status):
+    store("in.zarr", IMAGE, zarr_format=2, **layout)
+    image = pl.open(f"{server.url}/in.zarr")
+    image.compute(device="cpu")
+    bomb = 20 * gzip.compress(bytes(10**7))
+    answer = status, {"Content-Encoding": "gzip", "Location": "/in.zarr/0.0"}, bomb
+    server.objection = lambda r: r.path == "/in.zarr/1.1" and answer
+    peak, error = peak_of(lambda: image.compute(device="cpu"))
+    assert peak < 30e6 and ("in.zarr/1.1: it is over" in str(error)) == (status == 200)
+
+
+def downloads(server, suffix):
+    """Three files of one size and with the same first bytes, at /download?id=N."""
+    images = [np.full((96, 96), 7, "uint8") for _ in range(3)]
+    for number, image in enumerate(images):
+        image[-1] = number
+        path = Path(f"{number}{suffix}")
+        if suffix == ".png":
+            pytest.importorskip("PIL.Image").fromarray(image).save(path, compress_level=0)
+        elif suffix == ".zip":
+            stored = store(f"{number}.zarr", image, compressors=None, chunks=image.shape)
+            with zipfile.ZipFile(path, "w") as archive:
+                for key in ("zarr.json", "c/0/0"):
+                    archive.write(f"{stored}/{key}", key)
+        else:
+            tifffile.imwrite(path, image, tile=(16, 16))
+    server.headers = {"Content-Type": "application/octet-stream"}
+    server.route = lambda path: re.sub(r"^/download\?id=(\d).*", rf"/\1{suffix}", path)
+    return images, [f"{server.url}/download?id={n}&token=hunter2" for n in range(3)]
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("suffix", [".tif", ".png", ".zip"])
+def test_urls_that_differ_in_their_query_are_different_images(device, server, suffix, has_ranges):
+    server.has_ranges = has_ranges
+    images, urls = downloads(server, suffix)
+    for image, opened in zip(images, [pl.open(url) for url in urls], strict=True):
+        assert_same_bits(opened.compute(device=device), image)
+    assert len({locate(url) for url in urls + urls}) == 3
+    shutil.copy(f"2{suffix}", f"0{suffix}")  # and the server has no validator to tell of that
+    assert_same_bits(pl.open(urls[0]).compute(device=device), images[2])
+
+
+def test_a_batch_and_a_resume_tell_queries_apart_without_writing_them(cli, server, tmp_path):
+    images, urls = downloads(server, ".tif")
+    server.headers["Last-Modified"] = "Mon, 01 Jan 2024 00:00:00 GMT"
+    job = f"version: 1\ninput: {urls}\noutput: out/{{name}}.zarr\ncluster: none\nsteps: []"
+    Path("job.yaml").write_text(job)
+    status, *printed = cli("batch", "job.yaml")
+    outputs = sorted(Path("out").iterdir(), key=lambda path: load(path)[-1, 0])
+    assert status == 0
+    assert_same_bits(np.stack([load(path) for path in outputs]), np.stack(images))
+    assert "3 skipped" in cli("batch", "job.yaml")[1]
+    with pytest.raises(FileExistsError, match="another query"):
+        pl.open(urls[1]).save(outputs[0], resume=True)
+    assert "give the URL as --input" in "".join(cli("verify", outputs[0])[1:])
+    assert cli("verify", outputs[0], "--input", urls[0])[0] == 0
+    assert not re.search("hunter2|id=", f"{printed}{snapshot(tmp_path / 'out')}")
+    with pytest.raises(ValueError, match="has a query"):
+        pl.open(urls[0]).write_job("written.yaml", output="a.zarr")
+
+
+def test_a_presigned_url_may_be_renewed(server):
+    _, (url, other, _) = downloads(server, ".tif")
+    server.headers["ETag"] = "same"
+    pl.open(f"{url}&X-Amz-Date=1&X-Amz-Signature=a").save("out.zarr")
+    assert (
+        not pl.open(f"{url}&X-Amz-Date=2&X-Amz-Signature=b").save("out.zarr", resume=True).workers
+    )
+    with pytest.raises(FileExistsError, match="another query"):
+        pl.open(f"{other}&X-Amz-Date=1&X-Amz-Signature=a").save("out.zarr", resume=True)
+
+
+@pytest.mark.parametrize("validator", [None, "ETag", "Last-Modified"])
+def test_the_stamp_is_0_only_without_a_validator(server, validator):
+    Path("a").write_text("text")
+    server.headers = {validator: "any"} if validator else {"ETag": ""}
+    assert bool(locate(f"{server.url}/a").entry().stamp) == bool(validator)
+
+
+@pytest.mark.filterwarnings("error::pipeline.errors.PipelineWarning")
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_store_with_no_chunks_says_so(server, layout):
+    array = zarr.create_array("in.zarr", shape=(64, 96), dtype="u2", chunks=(16, 16), **layout)
+    with pytest.warns(PipelineWarning, match="in.zarr has no chunks"):
+        assert not pl.open(f"{server.url}/in.zarr").compute(device="cpu").any()
+    array[40, 70] = 1
+    assert pl.open(f"{server.url}/in.zarr").compute(device="cpu").sum() == 1

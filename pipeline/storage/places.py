@@ -41,6 +41,12 @@ def locate(
     return Disk(expanded(text) if base is None else base / expanded(text))
 
 
+def query_digest(folder: Folder | None) -> str | None:
+    """What tells `folder` from others with the same text: a digest of its URL's query, if any."""
+    around = folder.lineage() if folder else ()  # a member of a zip file has the file's query
+    return next((each.query_digest for each in around if isinstance(each, Web)), None)
+
+
 def folder_of(array: Any) -> Disk | None:
     """Where a Zarr array is, if that is on a disk."""
     store: Any = getattr(array, "store", None)

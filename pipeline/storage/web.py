@@ -1,10 +1,17 @@
-"""Files behind an HTTP address. They can be read, but neither listed nor written."""
+"""Files behind an HTTP address. They can be read, but neither listed nor written.
+
+Only a 404 means that a file is absent. Any other answer is either the file or an error, since an
+absent chunk reads as the fill value.
+"""
 
 import contextlib
 import dataclasses
 import email.utils
 import functools
+import hashlib
+import re
 import threading
+import time
 import urllib.parse
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,15 +24,36 @@ from pipeline.storage.read_only import ReadOnly
 
 _TIMEOUT = 15, 60  # seconds to connect, and between bytes
 _MOST_WHOLE_BYTES = 2**28  # of a file on a server that cannot send a part
+_MOST_DRAINED_BYTES = 2**16  # of an unwanted body; closing the connection is cheaper beyond that
+_SNIFFED_BYTES = 1024
+_FIRST_TAG = re.compile(
+    rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|(?><!--.*?-->))*+<(!doctype html|\w+)[\s>/]",
+    re.IGNORECASE | re.DOTALL,
+)
+_PAGE_TAGS = {b"!doctype html", b"html", b"head", b"body", b"script", b"meta", b"form", b"title"}
+_SHORT_TAGS = {b"a", b"p", b"h1", b"h2", b"br", b"div", b"pre"}  # pixels might spell these
+# The fields of a presigned URL for S3, Google Cloud Storage, CloudFront or Azure.
+_SIGNATURE = re.compile(r"(^|&)(X-Amz-Signature|X-Goog-Signature|Signature|sig)=")
+_SIGNING_FIELD = re.compile(
+    r"(X-Amz-[\w-]+|X-Goog-[\w-]+|AWSAccessKeyId|GoogleAccessId|Key-Pair-Id|Policy|Signature"
+    r"|Expires|x-amz-security-token|sig|s[eprtv]|spr|sk(oid|tid|[estv]))="
+)
 _local = threading.local()
+
+
+class _WebPageError(OSError):
+    """The server has sent a page for people in place of a file."""
 
 
 @dataclass(frozen=True)
 class Web(ReadOnly):
+    """Two are equal only if their queries and credentials are, though their text shows neither."""
+
     site: str
     names: tuple[str, ...]
-    query: str = field(default="", repr=False, compare=False)
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    query: str = field(default="", repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    located: float = field(default_factory=time.time, repr=False, compare=False)
 
     can_list = False
 
@@ -66,42 +94,73 @@ class Web(ReadOnly):
     def resolved(self) -> Folder:
         return self
 
+    @property
+    def query_digest(self) -> str | None:
+        """Stands for the query, which may hold a secret, wherever that would be written down.
+
+        It leaves out the signature of a presigned URL, which has to be renewed for a long job.
+        """
+        fields = self.query.split("&")
+        if _SIGNATURE.search(self.query):
+            fields = [each for each in fields if not _SIGNING_FIELD.match(each)]
+        text = "&".join(fields)
+        return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
+
     def exists(self) -> bool:
-        return self.entry() is not None
+        try:
+            return self._resource() is not None
+        except _WebPageError:
+            return True
 
     def entry(self) -> Entry | None:
-        """Not by HEAD, which a signed address does not allow."""
-        with self._get(Range="bytes=0-0") as reply:
-            if reply is None or "html" in reply.headers.get("Content-Type", ""):
-                return None  # a page that lists a folder
-            stated = reply.headers.get
-            size = stated("Content-Range", "").rpartition("/")[2] or stated("Content-Length")
-            if not str(size).isdecimal():
-                size = len(_body(reply, _MOST_WHOLE_BYTES))
-            modified, when = stated("Last-Modified", ""), 0.0
-            with contextlib.suppress(ValueError):
-                when = email.utils.parsedate_to_datetime(modified).timestamp()
-            return Entry(self.name, int(size), zlib.crc32(stated("ETag", modified).encode()), when)
+        """None for a web page too, which is what a server sends for a folder."""
+        with contextlib.suppress(_WebPageError):
+            if resource := self._resource():
+                return resource.entry
+        return None
 
     def entries(self) -> Iterator[Entry]:
         return iter(())
 
     @contextlib.contextmanager
     def opened(self, key: str) -> Iterator[File | None]:
-        entry = (self / key).entry()
-        yield entry and _Resource(self / key, entry.size, entry.stamp)
+        yield (self / key)._resource()
 
     def read(self, key: str, most: int) -> bytes | None:
         with (self / key)._get() as reply:
-            return None if reply is None else _body(reply, most)
+            return None if reply is None else b"".join(_body(reply, most))
+
+    def _resource(self) -> "_Resource | None":
+        """Asks for the first bytes, because a signed URL does not allow HEAD."""
+        with self._get(Range=f"bytes=0-{_SNIFFED_BYTES - 1}") as reply:
+            if reply is None:
+                return None
+            # With a content encoding, sizes and ranges are those of the encoded file.
+            has_ranges = reply.headers.get("Content-Encoding", "identity") == "identity"
+            size = _stated_size(reply) if has_ranges else None
+            if has_ranges and reply.status_code != 416:
+                _refuse_page(reply, next(reply.iter_content(_SNIFFED_BYTES), b""))
+        if size is None:
+            with self._get() as reply:
+                if reply is None:
+                    raise ValueError("it has changed while it was read")
+                size = sum(map(len, _body(reply, _MOST_WHOLE_BYTES)))
+        # A file with no validator counts as new each time its URL is given, so that no cache
+        # serves what an earlier `open` has read.
+        stamp = _stamp(reply)
+        modified = 0.0 if stamp else self.located
+        with contextlib.suppress(KeyError, ValueError):
+            modified = email.utils.parsedate_to_datetime(reply.headers["Last-Modified"]).timestamp()
+        return _Resource(self, Entry(self.name, size, stamp, modified), has_ranges)
 
     @contextlib.contextmanager
     def _get(self, **headers: str) -> Iterator[Any]:
-        """None if there is no such file. A refusal is an error, or it would read as zeros."""
+        """The reply, or None if there is no such file."""
         import requests
 
         if not hasattr(_local, "session"):
             _local.session = requests.Session()
+            _local.session.hooks["response"].append(_skip_redirect_body)
         with _local.session.get(
             f"{self}?{self.query}".removesuffix("?"),
             headers={**self.options.get("headers", {}), "Accept-Encoding": "identity", **headers},
@@ -110,34 +169,56 @@ class Web(ReadOnly):
             stream=True,
         ) as reply:
             status = reply.status_code
-            if status not in (200, 206, 404, 416):
+            if status not in (200, 404, *((206, 416) if "Range" in headers else ())):
                 kind = ConnectionError if status >= 500 or status in (408, 429) else OSError
                 raise kind(f"the server answers {status} {reply.reason}")
+            if status == 404 and reply.history:
+                path = urllib.parse.unquote(urllib.parse.urlsplit(reply.url).path)
+                if path.rstrip("/").rpartition("/")[2] != self.name:
+                    raise _WebPageError(
+                        "the server redirects to a page that does not exist. If it wants a login, "
+                        "give the credentials in the option headers"
+                    )
             yield None if status == 404 else reply
-            if status != 200:
-                reply.raw.drain_conn()  # so that the connection can be used again
+            _release(reply)
 
 
 @dataclass(frozen=True)
 class _Resource:
     place: Web
-    size: int
-    stamp: int
+    entry: Entry
+    has_ranges: bool  # False if it is of no use to ask for one
+
+    @property
+    def size(self) -> int:
+        return self.entry.size
 
     def read(self, offset: int, length: int) -> bytes:
         length = min(length, self.size - offset)
         if length <= 0:
             return b""
         if not (kept := _whole(self)):
-            with self.place._get(Range=f"bytes={offset}-{offset + length - 1}") as reply:
+            span = f"{offset}-{offset + length - 1}"
+            with self.place._get(**{"Range": f"bytes={span}"} if self.has_ranges else {}) as reply:
                 if reply is None or reply.status_code == 416:
                     raise ValueError("it has changed while it was read")
                 if reply.status_code == 206:
-                    return _body(reply, length)
+                    sent = reply.headers.get("Content-Range", "")
+                    if sent not in (f"bytes {span}/{self.size}", f"bytes {span}/*"):
+                        raise ValueError(
+                            f"the server sends {sent!r} when asked for bytes {span}/{self.size}"
+                        )
+                    return self._checked(reply, b"".join(_body(reply, length)), length)
                 if self.size > _MOST_WHOLE_BYTES:
                     raise ValueError("the server cannot send a part of a file; download it")
-                kept[:] = [_body(reply, self.size)]
+                kept[:] = [self._checked(reply, b"".join(_body(reply, self.size)), self.size)]
         return kept[0][offset : offset + length]
+
+    def _checked(self, reply: Any, data: bytes, length: int) -> bytes:
+        stamps = {self.entry.stamp, _stamp(reply)} - {0}
+        if len(data) != length or len(stamps) > 1:
+            raise ValueError("it has changed while it was read")
+        return data
 
 
 @functools.lru_cache(maxsize=4)
@@ -146,9 +227,49 @@ def _whole(resource: _Resource) -> list[bytes]:
     return []
 
 
-def _body(reply: Any, most: int) -> bytes:
-    pieces, size = [], 0
+def _stamp(reply: Any) -> int:
+    """0 exactly if the server gives no validator."""
+    validator = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
+    return (zlib.crc32(validator.encode()) or 1) if validator else 0
+
+
+def _stated_size(reply: Any) -> int | None:
+    """The size of the whole file, from the reply to a request for its first bytes."""
+    header = "Content-Length" if reply.status_code == 200 else "Content-Range"
+    size = reply.headers.get(header, "").rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
+
+
+def _body(reply: Any, most: int) -> Iterator[bytes]:
+    """urllib3 undoes a content encoding piece by piece, so the limit bounds that too."""
+    start, size = b"", 0
     for piece in reply.iter_content(2**20):
-        pieces.append(piece)
+        if size < _SNIFFED_BYTES and reply.status_code == 200:
+            _refuse_page(reply, start := start + piece[:_SNIFFED_BYTES])
         size = within_limit(size + len(piece), most)
-    return b"".join(pieces)
+        yield piece
+
+
+def _refuse_page(reply: Any, start: bytes) -> None:
+    """Goes by the content, because many servers call any file without a suffix text/html."""
+    tag = found[1].lower() if (found := _FIRST_TAG.match(start)) else None
+    is_html = "html" in reply.headers.get("Content-Type", "")
+    if tag in _PAGE_TAGS or (is_html and tag in _SHORT_TAGS):
+        raise _WebPageError(
+            "the server sends a web page in place of the file. If it wants a login, "
+            "give the credentials in the option headers"
+        )
+
+
+def _skip_redirect_body(reply: Any, **_: Any) -> None:
+    """requests would unpack all of it into memory."""
+    if reply.is_redirect:
+        _release(reply)
+
+
+def _release(reply: Any) -> None:
+    """Reading a short body to its end keeps the connection open for the next request."""
+    if (reply.raw.length_remaining or 0) <= _MOST_DRAINED_BYTES:
+        with contextlib.suppress(Exception):  # nothing depends on these bytes
+            reply.raw.read(_MOST_DRAINED_BYTES, decode_content=True)
+    reply.close()

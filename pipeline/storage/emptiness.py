@@ -1,0 +1,79 @@
+"""Warning of a Zarr input that has no chunks. That is valid, but seldom what the user meant."""
+
+import contextlib
+import math
+import random
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import PipelineWarning
+from pipeline.geometry import Shape, ceil_div
+from pipeline.storage import waiting
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.faults import patiently
+from pipeline.storage.reader import Reader, Wrapped
+from pipeline.storage.zarr_reader import ZarrReader
+
+_MOST_PROBES = 1024  # requests to a store that cannot list its files
+
+
+def warn_if_empty(reader: Reader | None) -> None:
+    """For the input of a job that is about to start."""
+    while isinstance(reader, Wrapped):
+        reader = reader.inner
+    if not isinstance(reader, ZarrReader) or not all(reader.shape):
+        return
+    if finding := _of_files(reader.files) if reader.files else _of_array(reader.array):
+        warnings.warn(
+            f"{reader.name} {finding}, so its pixels read as the fill value, {reader.fill}. "
+            "Unless it is meant to be empty, check that it was written or copied whole.",
+            PipelineWarning,
+            stacklevel=2,
+        )
+
+
+def _of_files(files: ChunkFiles) -> str | None:
+    """What shows that the array is empty. None if it has a chunk, or if that cannot be told."""
+
+    def exists(index: Shape) -> bool:
+        key = files.key(files.cell(int(np.ravel_multi_index(index, files.counts))))
+        return patiently((files.folder / key).exists)
+
+    with contextlib.suppress(Exception):  # reading the pixels will report it
+        if not files.folder.can_list:
+            return _probed(files.counts, exists)
+        if files.folder.is_remote and (files.folder / files.key(files.cell(0))).entry():
+            return None  # one request, where a listing may take many
+        if all(files.number_of(entry.key) is None for entry in files.folder.entries()):
+            return "has no chunks"
+    return None
+
+
+def _of_array(array: Any) -> str | None:
+    """The same for an array in a store that only zarr-python can reach."""
+    from zarr.core.sync import sync
+
+    def exists(index: Shape) -> bool:
+        return bool(sync((array.store_path / array.metadata.encode_chunk_key(index)).exists()))
+
+    with contextlib.suppress(Exception):
+        return _probed(tuple(map(ceil_div, array.shape, array.shards or array.chunks)), exists)
+    return None
+
+
+def _probed(counts: Shape, exists: Callable[[Shape], bool]) -> str | None:
+    """Asks for the first chunk file, and then for a random sample of all until one is found."""
+    if exists((0,) * len(counts)):
+        return None
+    total = math.prod(counts)
+    numbers = random.Random(0).sample(range(total), min(total, _MOST_PROBES))
+    indices = [tuple(map(int, np.unravel_index(number, counts))) for number in numbers]
+    for start in range(0, len(indices), waiting.AT_ONCE):
+        if any(waiting.for_each(exists, indices[start : start + waiting.AT_ONCE], remote=True)):
+            return None
+    if total > _MOST_PROBES:
+        return f"seems to have no chunks (none in a sample of {_MOST_PROBES:,} of {total:,})"
+    return "has no chunks"
