@@ -38,8 +38,10 @@ def test_the_output_has_the_inputs_layout(device, layout, tmp_path):
     pl.open(source).gaussian(1).save(tmp_path / "out.zarr", device=device, tile=8)
     before, after = (zarr.open_array(tmp_path / name, mode="r") for name in ("in.zarr", "out.zarr"))
     assert_right(after[...], IMAGE, BLUR, "yx")
-    for name in ("chunks", "shards", "dtype", "compressors", "fill_value"):
+    for name in ("chunks", "shards", "dtype", "fill_value"):
         assert getattr(after, name) == getattr(before, name)
+    gains_checksum = before.metadata.zarr_format == 3 and Crc32cCodec() not in before.compressors
+    assert after.compressors == (*before.compressors, *[Crc32cCodec()] * gains_checksum)
     assert after.metadata.zarr_format == before.metadata.zarr_format
     assert after.attrs["by"] == "µ"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.zarr", "out.zarr"]
@@ -55,7 +57,7 @@ def test_the_layout_can_be_chosen(version, codec, tmp_path):
     assert_same_bits(result[...], IMAGE.astype("float32"))
     assert all(
         word in str(result.compressors).lower() for word in codec.replace(":", "-").split("-")
-    ) or (codec == "none" and not result.compressors)
+    ) or (codec == "none" and result.compressors == (Crc32cCodec(),) * (version == 3))
 
 
 def test_shards_can_be_added_and_removed(tmp_path):

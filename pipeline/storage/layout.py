@@ -28,6 +28,7 @@ CODECS = {
 # Zarr v2 has no place for dimension names. xarray's attribute would make the fill value nodata.
 AXES_ATTRIBUTE = "dimension_names"
 _DEFAULT_CODEC = "blosc-lz4"
+CHECKSUM = "crc32c"  # the one checksum that every reader of Zarr v3 knows
 _DEFAULT_CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 256, 256)}  # by number of space axes
 _MOST_CHUNK_BYTES = 2**31 - 64  # Blosc's limit
 _MOST_CHUNKS_IN_A_SHARD = 2**22  # its index lists every one
@@ -71,6 +72,11 @@ class Layout:
             attributes.pop("_ARRAY_DIMENSIONS", None)
             attributes.pop(AXES_ATTRIBUTE, None)
         return dataclasses.replace(self, attributes=attributes, dimension_names=names)
+
+    def without_checksum(self) -> "Layout":
+        """As a job has it that began before every Zarr v3 output got a checksum."""
+        kept = tuple(each for each in self.compressors or () if each.get("name") != CHECKSUM)
+        return dataclasses.replace(self, compressors=kept)
 
     @property
     def is_plain_zstd(self) -> bool:
@@ -142,6 +148,9 @@ def output_layout(
         compressors = _compressors(name, zarr_format)
     else:
         compressors = layout.compressors
+    # Zarr v2 has no checksum codec that its readers share, though gzip and zlib hold their own.
+    if zarr_format == 3 and not any(each.get("name") == CHECKSUM for each in compressors):
+        compressors = (*compressors, {"name": CHECKSUM})
     return dataclasses.replace(
         layout,
         chunks=inner,
@@ -209,7 +218,7 @@ def _compressors(codec: object, zarr_format: int) -> tuple[Mapping[str, Any], ..
         return ({"id": name, **settings},)
     if name == "zstd":
         settings["checksum"] = False
-    return {"name": name, "configuration": settings}, {"name": "crc32c"}
+    return ({"name": name, "configuration": settings},)
 
 
 def _suits_any_dtype(codec: Mapping[str, Any]) -> bool:
