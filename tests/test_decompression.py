@@ -116,8 +116,8 @@ def test_zarr_v3(name, layout):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_filters_may_widen_a_large_chunk(version):
-    values = generate.image((600, 700), "uint8")
-    widen = {"encode_dtype": "<f8", "decode_dtype": "u1"}
+    values = generate.image((600, 700), "uint16")
+    widen = {"encode_dtype": "<f8", "decode_dtype": "<u2"}
     filters = [numcodecs.AsType(**widen), numcodecs.Shuffle(8), numcodecs.Base64()]
     if version == 3:
         filters = [{"name": "numcodecs.astype", "configuration": widen}]
@@ -204,7 +204,7 @@ def test_a_filter_that_makes_much_of_little(codec, says, monkeypatch):
 @pytest.mark.parametrize("name", ["zfpy", "pcodec"])
 def test_codecs_of_other_packages(name, version):
     pytest.importorskip(name)
-    codec, values = numcodecs.get_codec({"id": name}), IMAGE.astype("f4")
+    codec, values = numcodecs.get_codec({"id": name}), generate.image((512, 512), "float32")
     v3 = {"serializer": {"name": f"numcodecs.{name}", "configuration": {}}, "compressors": None}
     layout = v3 if version == 3 else {"compressors": codec}
     store("in.zarr", values, zarr_format=version, chunks=values.shape, **layout)

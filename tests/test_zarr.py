@@ -236,7 +236,7 @@ def test_arrays_written_by_other_libraries(samples, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("version", [2, 3])
 def test_xarray_finds_holes_only_where_there_are_some(version, tmp_path):
-    import xarray as xr
+    xr = pytest.importorskip("xarray")
 
     folder = tmp_path / "set.zarr"
     arrays = {name: ("x", np.array([0, 1, 9], kind)) for name, kind in (("f", "f4"), ("i", "u1"))}
