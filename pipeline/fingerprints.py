@@ -28,6 +28,7 @@ from pipeline.formats.source import is_instance
 from pipeline.storage import Disk, Folder, Reader, waiting
 from pipeline.storage.faults import naming, patiently
 from pipeline.storage.listing import Listing, Stamp
+from pipeline.storage.places import query_digest
 from pipeline.storage.web import Web
 
 # The keys of a fingerprint. Members, such as labels and coordinates, are copied when a job ends.
@@ -89,7 +90,7 @@ def _address(reader: Reader) -> str:
     assert reader.folder
     place = str(reader.folder)
     if isinstance(reader.folder, Web):  # an ETag is unique only for one URL
-        return f"{place}?{reader.folder.query}"
+        return f"{place}?{query_digest(reader.folder)}"
     file = str(reader.places()[0])
     return place.removeprefix(file) if place.startswith(file) else ""
 

@@ -5,7 +5,8 @@ import functools
 import glob
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from pipeline.jobs import Job
 from pipeline.options import OPTIONS, check_braces, read_options
 from pipeline.runtime.workers import is_scheduler_file
 from pipeline.storage import Disk, Folder, locate
+from pipeline.storage.places import query_digest
 from pipeline.yaml_text import blaming
 
 MOST_BYTES = 2**20
@@ -68,8 +70,8 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any], has_inputs: bo
         check_braces(template)
         output = functools.partial(locate, base=base, options=options.get("output_options"))
         jobs = [
-            Job(each, output(template.replace("{name}", _name(each))), steps, options)
-            for each in inputs
+            Job(each, output(template.replace("{name}", name)), steps, options)
+            for each, name in _names(inputs).items()
         ]
         jobs = _without_own_outputs(jobs, inputs)
         _check_outputs(jobs)
@@ -131,6 +133,13 @@ def _matches(pattern: str, base: Path) -> Iterator[Folder]:
     forms = {pattern, *(unicodedata.normalize(form, pattern) for form in ("NFC", "NFD"))}
     found = {m for form in forms for m in glob.glob(form, root_dir=base, recursive=True)}  # noqa: PTH207
     return (Disk(base / match) for match in sorted(found))
+
+
+def _names(inputs: Collection[Folder]) -> dict[Folder, str]:
+    """URLs that differ only in their queries get a digest of those, which may hold a secret."""
+    counts = Counter(map(str, inputs))
+    digests = {each: counts[str(each)] > 1 and query_digest(each) for each in inputs}
+    return {each: _name(each) + (f"-{d[:8]}" if d else "") for each, d in digests.items()}
 
 
 def _name(folder: Folder) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.axes import CHANNEL, means
 from pipeline.errors import MissingPackageError
 from pipeline.filtering import Filtering
-from pipeline.formats import Facts, geotiff, ome_zarr, scaling, xarrays
+from pipeline.formats import Facts, geotiff, ome_zarr, scaling, xarrays, zarr_input
 from pipeline.storage import metadata
 
 
@@ -40,6 +40,9 @@ def _frame(image: Filtering, xarray: Any) -> Any:
         return facts.frame
     if dataset := facts.extras.get(xarrays.DATASET):
         with contextlib.suppress(Exception), metadata.quietly():  # xarray is stricter than we are
+            for name, array in dataset.coordinates.items():
+                if array.ndim < 2:  # xarray reads these at once, with no limit on what they unpack
+                    zarr_input.coordinate_values(array, dataset.folder / name)
             options: Any = {"chunks": None, "mask_and_scale": {dataset.variable: False}}
             options["decode_coords"] = "all"
             store = xarray.open_zarr(dataset.folder.zarr_store(), consolidated=False, **options)

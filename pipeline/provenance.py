@@ -31,10 +31,10 @@ from pipeline.holes import Nodata, read_nodata
 from pipeline.storage import Disk, Folder
 from pipeline.storage.codecs import numcodecs_config
 from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
+from pipeline.storage.places import query_digest
 
 ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 2
 CROP = "crop"  # the step that a slice is
-CHECKSUM = "crc32c"  # the codec
 Record = dict[str, Any]
 
 _MOST_INLINE_WEIGHTS = 4096  # more go to a file beside the chunks
@@ -87,6 +87,7 @@ class Recipe:
                 "path": str(reader.folder.resolved() if reader.folder else reader.name)
                 if reader
                 else None,
+                "query": query_digest(reader.folder) if reader else None,
                 "shape": list(source.shape),
                 "dtype": source.dtype.name,
                 "metadata": reader.description[:16] if reader else None,

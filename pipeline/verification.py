@@ -176,6 +176,8 @@ def _recomputation(
         cause = "a step was a Python function"
     elif not (given or stated.get("files")):
         cause = "its input was not a path"
+    elif stated.get("query") and not given:
+        cause = "its input's URL had a query, which is not recorded; give the URL as --input"
     if cause or steps is None:
         findings.notes.append(f"No pixel was recomputed, since {cause}.")
         return None

@@ -95,7 +95,15 @@ def _open_place(place: Folder, variable: str | None) -> Source:
     is_pattern = glob.has_magic(str(place)) and not place.exists()
     if files := stacks.planes_like(place) if is_pattern else stacks.planes_in(place):
         return stacks.open_stack(place, files, open_file)
-    if metadata.document(Workspace.of(place.resolved()).folder, RECORD):
+    workspace = Workspace.of(place.resolved())
+    if metadata.document(workspace.folder, RECORD):
+        if workspace.is_swapping():
+            workspace.find_array()
+            raise NotFoundError(
+                f"{place} is not finished: a job is copying its result there from "
+                f"{workspace.array}. If that job was stopped, the next save to {place} finishes "
+                "the copy before anything else."
+            )
         raise NotFoundError(f"{place} is not finished. Let its job end, or resume it.")
     if is_pattern:
         raise NotFoundError(f"No file matches the input {place}.")

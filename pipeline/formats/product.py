@@ -97,6 +97,7 @@ class Copy(NamedTuple):
     folder: Folder
     key: str
     target: str
+    most: int = 2**31  # bytes; a zip file or a server may have to unpack it
 
 
 class Product(abc.ABC):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -103,16 +104,23 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
         extras[f"the other variables ({', '.join(others)})"] = None
     if groups:
         extras[f"the groups within it ({', '.join(groups)})"] = None
-    along = [kept.get(name) for name in layouts[variable]]
-    along = [None if a is None or a.size > _MOST_COORDINATES else a for a in along]
+    along = {name: kept.get(name) for name in layouts[variable]}
+    values = {
+        name: zarr_input.coordinate_values(array, inside(folder, name))
+        for name, array in along.items()
+        if array is not None and array.size <= _MOST_COORDINATES
+    }
     record = None
     with contextlib.suppress(TypeError, ValueError):
         record = json.loads(group.attrs.get(RECORD_ATTRIBUTE))
     facts = dataclasses.replace(
         source.facts,
         format=f"xarray, in {source.facts.format}",
-        spacing=tuple(None if a is None else _step(a[...], a.attrs) for a in along),
-        channels=_stored_channels(layouts[variable], along),
+        spacing=tuple(
+            _step(values[name], kept[name].attrs) if name in values else None
+            for name in layouts[variable]
+        ),
+        channels=_stored_channels(values),
         record=record,
         group=folder,
         extras=extras,
@@ -138,10 +146,10 @@ def _stated(array: Any) -> Any:
     return array.metadata.dimension_names if array.ndim else ()
 
 
-def _stored_channels(names: Any, along: list[Any]) -> tuple[str, ...]:
-    for name, array in zip(names, along, strict=True):
-        if letter_of(name) == CHANNEL and array is not None and array.dtype.kind in "UOT":
-            return tuple(map(str, array[...]))
+def _stored_channels(coordinates: Mapping[str, Any]) -> tuple[str, ...]:
+    for name, values in coordinates.items():
+        if letter_of(name) == CHANNEL and values.dtype.kind in "UOT":
+            return tuple(map(str, values))
     return ()
 
 
@@ -170,9 +178,11 @@ class XarrayStore(ZarrArray):
     def copies(self) -> Iterator[Copy]:
         for name, array in self._dataset.coordinates.items():
             counts = map(ceil_div, array.shape, (max(n, 1) for n in array.shards or array.chunks))
+            # With room for filters that widen the values, and for text of any length.
+            most = 2**24 + 8 * math.prod(array.shards or array.chunks) * array.dtype.itemsize
             for index in itertools.product(*map(range, counts)):
                 key = array.metadata.encode_chunk_key(index)
-                yield Copy(inside(self._dataset.folder, name), key, f"{name}/{key}")
+                yield Copy(inside(self._dataset.folder, name), key, f"{name}/{key}", most)
 
     def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
         """The record is text here, since xarray could not write a mapping to netCDF."""

@@ -7,6 +7,7 @@ from typing import Any
 from pipeline import fingerprints, function_digest, provenance
 from pipeline.formats import Source
 from pipeline.provenance import Recipe, Record, value_text
+from pipeline.storage.layout import CHECKSUM
 from pipeline.storage.listing import Listing, Stamp
 
 _OF_FINGERPRINT = {
@@ -40,6 +41,8 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     for key in ("shape", "dtype", "metadata"):
         if was["input"].get(key) != now["input"][key]:
             return f"its input, {was['input'].get('path')}, had another {key}"
+    if was["input"].get("query") != now["input"]["query"]:  # format 1 could not tell them apart
+        return f"its input, {was['input'].get('path')}, may have had another query in its URL"
     for key, value in was["image"].items() if isinstance(was.get("image"), dict) else ():
         if value != now["image"].get(key):
             return f"its image has {key} {_contrast(value, now['image'].get(key))}"
@@ -99,7 +102,7 @@ def _without_checksum(value: Any) -> Any:
     """Format 1 added none to an inherited codec. Users do not choose it, and it alters no pixel."""
     if not isinstance(value, list):
         return value
-    return [each for each in value if each != provenance.CHECKSUM]
+    return [each for each in value if each != CHECKSUM]
 
 
 def _contrast(was: Any, now: Any) -> str:

@@ -1,7 +1,6 @@
 """What an earlier job has left at an output, and whether this job may build on it."""
 
 import copy
-import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from pipeline.formats import Product, stored_attributes
 from pipeline.provenance import ATTRIBUTE, Recipe, Record
 from pipeline.runtime import differences, ledger
 from pipeline.storage import Output, metadata
+from pipeline.storage.layout import CHECKSUM
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.workspaces import RECORD
 
@@ -95,16 +95,16 @@ def _refusal(output: Output, difference: str) -> InvalidValueError:
 def as_begun(product: Product, output: Output) -> Product:
     """Without a checksum if the unfinished work there has none: all chunks must be alike."""
     codecs = product.layout.compressors
-    if not codecs or codecs[-1].get("name") != provenance.CHECKSUM:
+    if not codecs or codecs[-1].get("name") != CHECKSUM:
         return product
     with output.naming():
         begun = (metadata.document(output.workspace.folder, RECORD) or {}).get("output")
-        if not isinstance(begun, dict) or provenance.CHECKSUM in str(begun.get("codecs")):
+        if not isinstance(begun, dict) or CHECKSUM in str(begun.get("codecs")):
             return product
         if not any(line.keys() & _WORK for line in ledger.lines(output.workspace)):
             return product
     product = copy.copy(product)
-    product.layout = dataclasses.replace(product.layout, compressors=codecs[:-1])
+    product.layout = product.layout.without_checksum()
     return product
 
 

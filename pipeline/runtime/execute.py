@@ -18,6 +18,7 @@ from pipeline.runtime import admission, crews, dask_input
 from pipeline.runtime.sweep import Sweep
 from pipeline.runtime.watch import Watch
 from pipeline.runtime.work import Receipt, Work
+from pipeline.storage.emptiness import warn_if_empty
 from pipeline.text import size_text
 
 
@@ -30,6 +31,7 @@ def empty_result(plan: Plan) -> Array:
 
 
 def admit(plan: Plan, work: Work, client: Any) -> None:
+    warn_if_empty(work.reader)
     if client is not None:
         if in_notebook() and client.cluster is not None:
             admission.shield(client)

@@ -23,7 +23,6 @@ from pipeline.storage.workspaces import Workspace
 
 _TASK_BYTES = 2**27
 _TASKS_FOR_A_WORKER = 2
-_MOST_COPIED_BYTES = 2**31
 
 
 class Members(Protocol):
@@ -44,7 +43,7 @@ def add_members(workspace: Workspace, members: Members, plan: Plan, client: Any)
 
     def copy(each: Copy) -> str | None:
         with naming(ReadError, "read", each.folder, each.key):
-            data = patiently(each.folder.read, each.key, _MOST_COPIED_BYTES)
+            data = patiently(each.folder.read, each.key, each.most)
         if data is not None:
             with naming(StoreError, "write", workspace.array, each.target):
                 patiently(workspace.array.put, each.target, data, workspace.scratch)

@@ -17,6 +17,7 @@ from pipeline.geometry import Box, Grid, Shape, cut_at_multiples, folded, pieces
 from pipeline.plan import Plan
 from pipeline.runtime.work import Work
 from pipeline.stages import Stage
+from pipeline.storage.emptiness import warn_if_empty
 
 Key = Any  # of a Dask task
 OnTile = Callable[[Box, Array], Any]  # is given a tile's box, and the tile with its halo
@@ -145,6 +146,7 @@ class _ReadByIndex:
 
 def lazy_result(source: Source, plan: Plan) -> Any:
     """The result as a Dask array. The plan's one window is the whole image."""
+    warn_if_empty(source.reader)
     (window,), work = Window.all_of(plan), Work.of(plan, source.reader)
     blocks = window.blocks_of(source, work)
 

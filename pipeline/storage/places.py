@@ -64,7 +64,9 @@ def folder_of(array: Any) -> Disk | None:
 def bucket_of(array: Any) -> Bucket | None:
     """Where a Zarr array is, if that is in a bucket. Only the array knows how to get there."""
     store: Any = getattr(array, "store", None)
-    protocol = getattr(getattr(store, "fs", None), "protocol", ())
+    system = getattr(store, "fs", None)
+    system = getattr(system, "fs", system)  # behind a cache, as with simplecache::
+    protocol = getattr(system, "protocol", ())
     for scheme in SCHEMES.keys() & ({protocol} if isinstance(protocol, str) else set(protocol)):
         with contextlib.suppress(InvalidValueError):
             return Bucket.at(f"{scheme}://{store.path}/{array.path}", {})
