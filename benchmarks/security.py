@@ -7,7 +7,6 @@ for those few seconds.
 """
 
 import argparse
-import contextlib
 import statistics
 import tempfile
 import time
@@ -15,21 +14,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import zarr
 from harness import Array, Workload, check, noise, print_table
 
 import pipeline as pl
-from pipeline.runtime import tls
 
 REPEATS = 3
 
 
 def start(device: str, secure: bool) -> Any:
-    with contextlib.nullcontext() if secure else mock.patch.object(tls, "secured", dict):
-        client = pl.cluster(device=device)
+    client = pl.cluster(device=device, **({} if secure else {"security": False}))
     assert client.scheduler.address.startswith("tls" if secure else "tcp")
     return client
 
