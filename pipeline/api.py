@@ -14,6 +14,7 @@ from pipeline.filtering import Filtering, How
 from pipeline.filters import StepLike, parse_steps
 from pipeline.formats import is_dask, is_xarray, open_source
 from pipeline.formats.scaling import true_attributes
+from pipeline.holes import NONE
 from pipeline.image import Image
 from pipeline.options import MOST_WORKERS
 from pipeline.reading import Reading, Said
@@ -83,7 +84,10 @@ def apply(
             f"pl.apply takes a NumPy, CuPy, Dask or xarray array, not a {type(array).__name__}. "
             "For a path or a Zarr array, use pl.open."
         )
-    image = open(array, axes=axes, nodata=nodata)._filtering.then(parse_steps(steps))
+    image = open(array, axes=axes, nodata=nodata)._filtering
+    if is_xarray(array) and nodata is None and _has_no_holes(image):
+        image = open(array, axes=axes, nodata=NONE)._filtering
+    image = image.then(parse_steps(steps))
     if is_dask(image.origin.pixels):
         result: Any = image.lazy(current_client(), dtype, How(device))
     else:
@@ -95,11 +99,18 @@ def apply(
         result.attrs = true_attributes(result.attrs, image.outdates)
         result.encoding = {}  # or xarray would save it in the input's dtype
         holes = image.stages(dtype)[-1].holes
-        if holes and "_FillValue" in result.attrs:
-            result.attrs["_FillValue"] = result.dtype.type(holes.mark)
-        elif holes and holes.mark is not None and holes.mark == holes.mark:  # NaN is the default
-            result.encoding["_FillValue"] = result.dtype.type(holes.mark)
+        mark = holes.mark if holes else None
+        if mark is not None and (mark == mark or "_FillValue" in result.attrs):  # NaN needs none
+            result.attrs["_FillValue"] = result.dtype.type(mark)
     return cast(A, result)
+
+
+def _has_no_holes(image: Filtering) -> bool:
+    """Whether only a NaN would be a hole, and there is none. Then no value need be kept for one."""
+    pixels, nodata = image.origin.pixels, image.reading.nodata
+    if is_dask(pixels) or nodata is None or nodata.masked or nodata.value == nodata.value:
+        return False
+    return "_FillValue" not in image.origin.facts.frame.attrs and not np.isnan(pixels).any()
 
 
 def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) -> tuple[Any, Counts]:

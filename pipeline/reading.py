@@ -18,7 +18,8 @@ from pipeline.filters import (
     on_channels,
 )
 from pipeline.formats import Source
-from pipeline.formats.facts import NODATA_BY_BAND
+from pipeline.formats.facts import NODATA_BY_BAND, Facts
+from pipeline.formats.ome_zarr import PYRAMID
 from pipeline.holes import Nodata
 
 
@@ -55,7 +56,7 @@ class Reading:
             is_categorical = values.flag(said.categorical, "categorical")
         assumed = tuple(n for n in facts.notes if said.axes is None or "set axes" not in n)
         reading = cls(source, axes, sizes, nodata, is_categorical, notes + assumed + more, said)
-        return dataclasses.replace(reading, masks=_masks(facts.record, reading.channels))
+        return dataclasses.replace(reading, masks=_masks(facts, reading.channels))
 
     @property
     def channels(self) -> int:
@@ -101,9 +102,12 @@ def _is_only_channel(step: Step, names: tuple[str, ...]) -> bool:
     return len(names) == 1 and step.channels == names
 
 
-def _masks(record: Any, count: int) -> tuple[int, ...]:
+def _masks(facts: Facts, count: int) -> tuple[int, ...]:
     """The mask channels of one of our outputs. A record of format 1 only lists its steps."""
-    match record:
+    pyramid = facts.extras.get(PYRAMID)  # one of its levels has no record of its own
+    match facts.record or (pyramid and pyramid.stated):
+        case {"metadata": {"max_channels": [*indices]}}:
+            return tuple(index for index in range(count) if index in indices)
         case {"image": {"masks": [*flags]}} if len(flags) == count:
             return tuple(index for index, is_mask in enumerate(flags) if is_mask)
         case {"version": 1, "steps": [*_, {"threshold": {**given}}]} if "channels" not in given:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _PREFIXES = {"pico": -12, "nano": -9, "micro": -6, "milli": -3, "centi": -2, "": 0, "kilo": 3}
 _SYMBOLS = {-12: "pm", -10: "Å", -9: "nm", -6: "um", -3: "mm", -2: "cm", 0: "m", 3: "km"}
@@ -18,16 +19,24 @@ _EXPONENTS = (
     | dict.fromkeys(("angstrom", "angstroms"), -10)
 )
 _METRES = {"inch": 0.0254, "foot": 0.3048, "feet": 0.3048, "ft": 0.3048}
+_NAMES = {0.0254: "inch", 0.3048: "foot", 1200 / 3937: "US survey foot", 1000.0: "km"}
 _SECONDS = {"ms": 1e-3, "msec": 1e-3, "millisecond": 1e-3, "microsecond": 1e-6, "us": 1e-6}
 _SECONDS |= {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hr": 3600}
 _SECONDS |= {"ns": 1e-9, "nanosecond": 1e-9, "hour": 3600, "d": 86400, "day": 86400}
 _WRITTEN = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(\D+?)\s*", re.IGNORECASE)
 
 
+class Unit(NamedTuple):
+    symbol: str
+    length: "Length"
+
+
 @dataclass(frozen=True)
 class Length:
     value: float
     exponent: int  # the unit is ten to this power, in metres
+    # If a file stated it in a unit that is not metric, such as feet: the metres in one of those.
+    stated_unit: float | None = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, text: object) -> "Length | None":
@@ -41,12 +50,27 @@ class Length:
     def stated(cls, value: object, unit: object) -> "Length | None":
         """As a file gives the size of a pixel. None unless that is a length above zero."""
         name = str(unit).strip().casefold()
+        if name in _METRES:
+            return cls.in_units(value, _METRES[name])
         try:
-            number = float(value) * _METRES.get(name, 1)  # type: ignore[arg-type]
+            length = cls.parse(f"{float(value)!r} {name}")  # type: ignore[arg-type]
         except (TypeError, ValueError):
             return None
-        length = cls.parse(f"{number!r} {'m' if name in _METRES else name}")
         return length if length and length.value > 0 else None
+
+    @classmethod
+    def in_units(cls, value: object, metres: float) -> "Length | None":
+        """As `stated`, for a unit that is so many metres long. The result is in metres."""
+        count = cls.stated(value, "m")
+        return count and cls(count.value * metres, 0, None if metres == 1 else metres)
+
+    @property
+    def own_unit(self) -> Unit:
+        """The unit in which it was given."""
+        if self.stated_unit is None:
+            return Unit(self.symbol, Length(1, self.exponent))
+        length = Length(self.stated_unit, 0)
+        return Unit(_NAMES.get(self.stated_unit, str(length)), length)
 
     def to(self, exponent: int) -> float:
         return self.value if exponent == self.exponent else self / Length(1, exponent)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from generate import store
+from images import geotiff
 from scipy import ndimage
 
 import pipeline as pl
@@ -63,6 +64,16 @@ def test_a_derivative_per_unit_is_verified_and_is_not_its_equal_in_pixels(device
     assert status == 0 and "No pixel" not in said
     with pytest.raises(FileExistsError, match="pixel_size"):
         image.gaussian_laplace(2).save("out.zarr", resume=True, device=device)
+
+
+@pytest.mark.parametrize(("crs", "unit"), [("EPSG:2263", "US survey foot"), ("EPSG:32633", "m")])
+def test_the_slope_of_a_terrain_is_in_the_maps_own_unit(tmp_path, crs, unit):
+    transform = pytest.importorskip("rasterio").Affine(3, 0, 0, 0, -3, 0)
+    heights = np.indices((1, 80, 80), "float32")[2] * 3
+    terrain = pl.open(geotiff(tmp_path / "a.tif", heights, crs=crs, transform=transform))
+    slope = terrain.gaussian_gradient_magnitude("6m")
+    assert np.squeeze(slope.compute())[40, 40] == pytest.approx(1, abs=2e-3)
+    assert f"Derivatives are per {unit}." in str(slope.plan())
 
 
 def test_derivatives_stay_per_pixel_for_a_sigma_in_pixels(device):

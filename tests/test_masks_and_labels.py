@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import zarr
 from generate import load
+from images import ome_zarr
 from PIL import Image
 from scipy import ndimage
 
@@ -28,6 +29,22 @@ def test_a_thin_line_is_on_every_level_of_a_mask(device, cli, length, row, nodat
         for number, level in enumerate(every):
             assert np.flatnonzero(level[:, -1]).tolist() == [min(row >> number, len(level) - 1)]
             assert level[:, -1].max() == value and level[0, 0] == (nodata or 0)
+
+
+def test_a_level_of_a_mask_is_a_mask(cli):
+    values = np.zeros((2, 1024), "uint8")
+    values[:, 501] = 9
+    pl.open(values).threshold(0).save("a.ome.zarr")
+    pl.open("a.ome.zarr/0").save("b.ome.zarr")
+    assert [level.max() for level in levels("b.ome.zarr")] == [1, 1, 1]
+
+
+def test_labels_are_not_saved_as_floats(tmp_path):
+    source = ome_zarr(tmp_path / "in.zarr", LABELS, "yx", labels=LABELS) / "labels"
+    image = pl.open(next(each for each in source.iterdir() if each.is_dir()))
+    with pytest.raises(ValueError, match="must be integers"):
+        image.map(abs).save(tmp_path / "out.ome.zarr")
+    image.map(abs, dtype="uint16").save(tmp_path / "out.ome.zarr")
 
 
 def test_other_channels_and_blurred_masks_are_still_averaged(device, cli):
@@ -103,6 +120,10 @@ def test_in_a_data_array_nan_is_a_hole(device):
     kelvin[2, 2] = np.nan
     for celsius in (kelvin - 273.15, (kelvin - 273.15).chunk(3)):
         np.testing.assert_allclose(pl.apply(celsius, "uniform:size=3", device=device), celsius)
+    rounded = pl.apply(kelvin, "uniform", dtype="int16", device=device)
+    assert pl.apply(rounded, "uniform", device=device).identical(rounded)
+    assert rounded[2, 2] == rounded.attrs["_FillValue"] == -32768
+    assert (pl.apply(kelvin[:2] - 45, "median:size=3", dtype="uint8", device=device) == 255).all()
 
 
 @pytest.fixture(params=["png", "tif"])

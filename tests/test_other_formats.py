@@ -29,7 +29,8 @@ def test_png_in_and_out_with_all_its_bits(cli, dtype, channels):
     assert pl.open("in.png").gaussian(1).save("out.png").dropped == ()
     chosen = {"channels": list(range(channels - 1))} if channels % 2 == 0 else {}
     result = imagecodecs.png_decode(Path("out.png").read_bytes())
-    assert_right(result, image, [{"gaussian": {"sigma": 1} | chosen}], "yxc"[: image.ndim])
+    valid = np.broadcast_to(image[..., -1:] > 0, image.shape) if chosen else None
+    assert_right(result, image, [{"gaussian": {"sigma": 1} | chosen}], "yxc"[: image.ndim], valid)
     assert cli("verify", "out.png")[0] == 0
     PIL.Image.open("out.png").verify()
 

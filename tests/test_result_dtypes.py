@@ -30,6 +30,11 @@ def test_a_function_gives_the_working_float(device):
         (["convolve:weights=[[0.1,0.1]]"], "float32", 400),
         (["linear:scale=1e-4", "threshold:value=0.1"], "uint8", 1),
         (["threshold:value=1", "linear:scale=0.25"], "float32", 0.25),
+        (
+            ["linear:scale=1e-4", {"iterate": {"steps": "linear:scale=1.01", "tol": 1}}],
+            "float32",
+            0.202,
+        ),
         ([{"iterate": {"steps": "linear:scale=0.75", "n": 2}}], "uint16", 1125),
         ([{"iterate": {"steps": "linear:scale=0.75", "n": 3}}], "float32", 843.75),
     ],
@@ -116,6 +121,9 @@ def test_a_new_mark_for_holes_takes_no_value_of_a_skipped_channel(device):
     image = pl.open(np.uint8([[0, 5, 50], [0, 255, 1]]), axes="cx", nodata=0)
     result = image.threshold(10, channels=0).compute(device=device)
     assert result.tolist() == [[65535, 0, 1], [65535, 255, 1]]
+    masked = np.ma.masked_equal(np.uint8([[0, 5, 50], [255, 255, 255]]), 0)
+    edges = pl.open(masked, axes="cx").sobel(channels=0).threshold(10, channels=0)
+    assert edges.compute(device=device).tolist() == [[None, None, 1], [255, 255, 255]]
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])

@@ -252,7 +252,7 @@ def test_alpha_passes_through(device, tmp_path, out):
         {"linear": {"scale": 0.5, "channels": [0]}},
     ]
     result, _, stated = by_gdal(out)
-    assert_right(result, bands, steps, "cyx")
+    assert_right(result, bands, steps, "cyx", np.broadcast_to(bands[3] > 0, bands.shape))
     assert_same_bits(result[3], bands[3])
     assert stated == by_gdal(source)[2]
 

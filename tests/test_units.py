@@ -66,3 +66,8 @@ def test_what_cannot_be_turned_into_pixels_is_refused(spacing, sigma, says):
 def test_a_window_of_a_single_pixel_is_refused_with_the_pixels_size(step):
     with pytest.raises(ValueError, match=r"single pixel.* 1\.3um along x"):
         pl.open(IMAGE, spacing="0.5,1.3,1.3um").apply(step)
+
+
+def test_a_window_along_an_axis_of_length_one_does_not_count():
+    with pytest.raises(ValueError, match="single pixel"):
+        pl.open(IMAGE[:1], spacing="0.5,1.3,1.3um").white_tophat("2um")

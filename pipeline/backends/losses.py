@@ -60,7 +60,9 @@ def advice(last: Stage) -> str:
     fixes = [f"dtype={wider!r}"] * (
         last.dtype.kind != "f" or last.dtype.itemsize < last.work.itemsize
     )
-    fixes += ["another nodata value"] * bool(last.holes and last.holes.mark is not None)
+    fixes += ["another nodata ('none' if there are no holes)"] * bool(
+        last.holes and last.holes.mark is not None
+    )
     return f"The result is {last.dtype}; to keep such values, use {' or '.join(fixes)}."
 
 

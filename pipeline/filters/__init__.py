@@ -7,7 +7,7 @@ from pipeline.filters.contrast import ContrastMethods
 from pipeline.filters.convolution import ConvolutionMethods
 from pipeline.filters.custom import Map
 from pipeline.filters.derivatives import DerivativeMethods
-from pipeline.filters.iteration import Iterate, IterationMethods, without_loops
+from pipeline.filters.iteration import Iterate, IterationMethods
 from pipeline.filters.lowering import Lowered, lower, lowered
 from pipeline.filters.pointwise import PointwiseMethods
 from pipeline.filters.rank import RankMethods
@@ -47,5 +47,4 @@ __all__ = [
     "on_channels",
     "parse_steps",
     "since_format_1",
-    "without_loops",
 ]

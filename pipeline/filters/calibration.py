@@ -3,15 +3,14 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline import values
 from pipeline.axes import space_of
 from pipeline.errors import InvalidValueError
-from pipeline.filters.iteration import without_loops
-from pipeline.filters.step import AxesStep, GaussianStep, Step, per_axis
-from pipeline.units import Length
+from pipeline.filters.step import AxesStep, GaussianStep, Step, gaussian_steps, per_axis
+from pipeline.units import Length, Unit
 
 Spacing = Mapping[str, Length]  # by axis letter
 
@@ -59,7 +58,7 @@ def by_axis(given: Any, axes: str) -> dict[str, Length]:
 def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
     """The step with each physical length converted to pixels."""
     changes: dict[str, Any] = {}
-    lengths: list[tuple[str, Length]] = []
+    lengths: list[str] = []
     for name, reader in step.per_axis_readers().items():
         value = getattr(step, name)
         items = value.values() if isinstance(value, dict) else value
@@ -72,7 +71,7 @@ def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -
         for axis, item in spread.items():
             letter = axes[axis]
             if isinstance(item, Length) and letter in spacing:
-                lengths += [(name, item)] if item.value or name == "size" else []
+                lengths += [f"{name} {item}"] if item.value or name == "size" else []
                 item = reader.from_pixels(min(item / spacing[letter], math.ldexp(1, 60)))
             elif isinstance(item, Length) and shape[axis] > 1:
                 raise _no_spacing(step, f"{name} is {item}", letter)
@@ -82,41 +81,47 @@ def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -
         return step
     assert isinstance(step, AxesStep)
     step = dataclasses.replace(step, **changes)
+    if not lengths:
+        return step
     with step.naming_errors():
-        if lengths and not any(op.reach for op in step.recipe(axes)):
-            sizes = ", ".join(
-                f"{spacing[a]} along {a}" for a in step.filtered(axes) if a in spacing
-            )
-            raise InvalidValueError(
-                f"{lengths[0][0]} {lengths[0][1]} makes a window of a single pixel, since a pixel "
-                f"is {sizes}. Give a larger one, or correct the pixel's size with --spacing "
-                "(spacing= in Python)."
-            )
-    if lengths and isinstance(step, GaussianStep) and step.is_derivative(axes):
+        _check_has_window(step, lengths[0], axes, shape, spacing)
+    if isinstance(step, GaussianStep) and step.is_derivative(axes):
         return _per_unit(step, axes, shape, spacing)
     return step
 
 
-def derivative_unit(steps: Iterable[Step], spacing: Spacing) -> Length | None:
-    """The length that the steps' derivatives are per. None if they are all per pixel."""
-    gaussians = (step for step in without_loops(steps) if isinstance(step, GaussianStep))
-    return _unit(spacing) if any(step.pixel_size for step in gaussians) else None
+def derivative_unit(steps: Sequence[Step], spacing: Spacing) -> Unit | None:
+    """The unit that the steps' derivatives are per. None if they are all per pixel."""
+    return _unit(spacing) if any(step.pixel_size for step in gaussian_steps(steps)) else None
 
 
-def _unit(spacing: Spacing) -> Length:
+def _unit(spacing: Spacing) -> Unit:
     """The unit of the x axis, or else of the innermost axis that has one."""
     innermost = next((letter for letter in "xyz" if letter in spacing), min(spacing))
-    return Length(1.0, spacing[innermost].exponent)
+    return spacing[innermost].own_unit
 
 
 def _per_unit(step: GaussianStep, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
     unit, sizes = _unit(spacing), {}
     for letter in step.differentiated(axes):
         if letter in spacing:
-            sizes[letter] = spacing[letter] / unit
+            sizes[letter] = spacing[letter] / unit.length
         elif letter in space_of(axes) and shape[axes.index(letter)] > 1:
             raise _no_spacing(step, f"its derivatives are per {unit.symbol}", letter)
     return dataclasses.replace(step, pixel_size=sizes or None)
+
+
+def _check_has_window(
+    step: AxesStep, given: str, axes: str, shape: tuple[int, ...], spacing: Spacing
+) -> None:
+    """A window along an axis of length one sees no other pixel, so it does not count."""
+    long = [letter for letter in step.filtered(axes) if shape[axes.index(letter)] > 1]
+    if long and not any(axes[axis] in long for op in step.recipe(axes) for axis in op.reach):
+        sizes = ", ".join(f"{spacing[a]} along {a}" for a in step.filtered(axes) if a in spacing)
+        raise InvalidValueError(
+            f"{given} makes a window of a single pixel, since a pixel is {sizes}. Give a larger "
+            "one, or correct the pixel's size with --spacing (spacing= in Python)."
+        )
 
 
 def _no_spacing(step: Step, need: str, letter: str) -> InvalidValueError:

@@ -89,8 +89,13 @@ class Content(NamedTuple):
         )
         return self._replace(channels=tuple(channels))
 
-    def repeated(self, sweep: Callable[["Content"], "Content"], count: int) -> "Content":
-        """The content after `count` sweeps. Only the gain goes on changing after the second."""
+    def repeated(
+        self, sweep: Callable[["Content"], "Content"], count: int, *, may_stop: bool
+    ) -> "Content":
+        """The content after `count` sweeps. Only the gain goes on changing after the first.
+
+        If they may stop early, the gain is the least that any number of sweeps gives.
+        """
         once = sweep(self)
         channels = []
         for old, first, second in zip(
@@ -98,7 +103,7 @@ class Content(NamedTuple):
         ):
             with np.errstate(all="ignore"):
                 factor = np.float64(second.gain / first.gain if first.gain else 1) ** (count - 1)
-            gain = first.gain * float(factor)
+            gain = first.gain * float(min(abs(factor), 1) if may_stop else factor)
             channels.append(first._replace(gain=gain) if count else old._replace(dtype=first.dtype))
         return once._replace(channels=tuple(channels))
 

@@ -1,7 +1,7 @@
 """The step that repeats other steps."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -57,6 +57,9 @@ class Iterate(Step):
         steps: Any = self.steps
         return tuple(steps)
 
+    def unrolled(self) -> tuple[Step, ...]:
+        return self.inner
+
     def with_inner(self, steps: Sequence[Step]) -> "Iterate":
         changes: Mapping[str, Any] = {"steps": tuple(steps)}
         return dataclasses.replace(self, **changes)
@@ -71,12 +74,6 @@ class Iterate(Step):
 
     def recipe(self, axes: str) -> list[Op]:
         return [self.sweeps([op for step in self.inner for op in step.recipe(axes)], ())]
-
-
-def without_loops(steps: Iterable[Step]) -> Iterator[Step]:
-    """The steps, with those of one sweep in place of each `iterate`."""
-    for step in steps:
-        yield from step.inner if isinstance(step, Iterate) else [step]
 
 
 class IterationMethods(Chain):

@@ -138,7 +138,11 @@ class _Lowering:
                         f"a fixed border would hold all {length} pixels along {self.axes[axis]}. "
                         "Leave that axis out, with its steps' along."
                     )
-        after = content.repeated(lambda each: self._chain(step.inner, each)[1], step.most_sweeps)
+        after = content.repeated(
+            lambda each: self._chain(step.inner, each)[1],
+            step.most_sweeps,
+            may_stop=step.tol is not None,
+        )
         return [dataclasses.replace(sweeps, channel_axis=self.channel_axis)], after
 
     def _step(self, step: Step, content: Content) -> tuple[list[Op], Content]:
@@ -178,7 +182,11 @@ class _Lowering:
     ) -> tuple[Stage, ...]:
         axis, work = self.channel_axis, working_float(self.source)
         alpha = self._alpha(content, nodata)
-        if self.override is None and nodata.value in (0, 1) and content.is_thresholded:
+        clears_alpha = alpha is not None and not nodata.masked
+        needs_mark = (nodata.value in (0, 1) and content.is_thresholded) or (
+            nodata.value is None and content.has_new_holes and not clears_alpha
+        )
+        if needs_mark and self.override is None:
             result = _with_a_spare_value(result, content, nodata.alpha)
         holes = nodata.holes(result, binary=content.is_thresholded)
         if content.is_carried:
@@ -187,7 +195,7 @@ class _Lowering:
         is_float = alpha or (nodata.masked and not content.is_carried)
         cut = functools.partial(stages, source=work if is_float else self.source, channel_axis=axis)
         if holes.mark is None and content.has_new_holes:
-            if alpha and not nodata.masked:
+            if alpha and clears_alpha:
                 filtered = cut(ops, result=work, holes=holes._replace(mark=math.nan))
                 rounding = Stage((), work, result, axis, Holes(math.nan, None, holes.alpha))
                 return *first, *filtered, alpha.from_holes(work), rounding
@@ -225,7 +233,7 @@ def _with_whole_constants(op: Op) -> Op:
 
 
 def _with_a_spare_value(dtype: DType, content: Content, alpha: int | None) -> DType:
-    """Holes need a new mark beside a mask's 0 and 1, and other channels may use every value."""
+    """A dtype with room for a new mark for holes. Channels that are no masks may use any value."""
     only_masks = all(c.is_thresholded or index == alpha for index, c in enumerate(content.channels))
     if only_masks or dtype.kind == "f" or is_wide(dtype):
         return dtype

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 from pipeline.dtypes import DType, is_wide
 from pipeline.filters.alpha import has_alpha_holes
-from pipeline.filters.iteration import without_loops
 from pipeline.filters.kernels import CORRECTED_BELOW
-from pipeline.filters.step import GaussianStep, Step
+from pipeline.filters.step import Step, gaussian_steps
 from pipeline.ops import Affine, AroundHoles, Clip, Rank, Threshold, nested, spreads_holes
 from pipeline.stages import Stage
 
@@ -19,7 +18,7 @@ def since_format_1(
 ) -> tuple[str, ...]:
     """A sentence for each change that applies to `steps`, which are in pixels and give `stages`."""
     ops = list(nested(op for stage in stages for op in stage.ops))
-    gaussians = [step for step in without_loops(steps) if isinstance(step, GaussianStep)]
+    gaussians = gaussian_steps(steps)
     sigmas = [
         step.spread("sigma", axes, 0.0)[axes.index(letter)]
         for step in gaussians

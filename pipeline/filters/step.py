@@ -122,6 +122,10 @@ class Step(abc.ABC):
         """Whether the result is a hole wherever its window holds one."""
         return False
 
+    def unrolled(self) -> tuple["Step", ...]:
+        """This step, or the steps that it repeats."""
+        return (self,)
+
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
         """Put the step's name before the message of an error that is raised in the block."""
@@ -265,6 +269,10 @@ class GaussianStep(WindowStep):
 
     def is_derivative(self, axes: str) -> bool:
         return bool(self.differentiated(axes))
+
+
+def gaussian_steps(steps: Sequence[Step]) -> list[GaussianStep]:
+    return [each for step in steps for each in step.unrolled() if isinstance(each, GaussianStep)]
 
 
 class Signed(Step):

@@ -187,7 +187,7 @@ def _pixel(stated: Stated) -> dict[str, Length | None]:
     with contextlib.suppress(TypeError, LookupError, ValueError):
         x, y = scale[:2] if scale else (math.hypot(matrix[i], matrix[i + 4]) for i in (0, 1))
         if metres := geokeys.metres(stated.keys):
-            return {a: Length.stated(abs(size) * metres, "m") for a, size in (("x", x), ("y", y))}
+            return {a: Length.in_units(abs(size), metres) for a, size in (("x", x), ("y", y))}
     return {}
 
 

@@ -52,6 +52,8 @@ class OmeZarr(ZarrArray):
         self._axes = [*(self.order or range(len(result.axes)))]
         self._letters = "".join(result.axes[axis] for axis in self._axes)
         self._given: Pyramid | None = facts.extras.get(ome_zarr.PYRAMID)
+        if self._given and "image-label" in self._given.group.ome and result.is_categorical:
+            _check_stays_integer(result)
 
         version = wishes.ome_version and VERSIONS[read_version(wishes.ome_version, "ome_version")]
         like = result.source.layout
@@ -261,6 +263,14 @@ class OmeZarr(ZarrArray):
         with contextlib.suppress(ValueError):  # a float has no range worth showing
             lowest, highest = np.iinfo(reader.dtype).min, np.iinfo(reader.dtype).max
         return {"min": lowest, "max": highest, "start": start, "end": end}
+
+
+def _check_stays_integer(result: Result) -> None:
+    if result.dtype.kind == "f" and result.source.dtype.kind != "f":
+        raise InvalidValueError(
+            f"OME-Zarr labels must be integers, but the result is {result.dtype}. Give an integer "
+            "dtype, or categorical=False if the values are now measurements."
+        )
 
 
 def _spelled(unit: object) -> str:
