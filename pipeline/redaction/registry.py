@@ -81,7 +81,7 @@ def register_text(text: str) -> None:
     """Register what looks secret in text that is yet to be parsed. A syntax error may quote it."""
     for word in re.split(r'[\s"]+', text):
         register_url(word.strip("',[]{}"))
-    for value in _ASSIGNMENT.findall(text):
+    for value in _ASSIGNMENT.findall(URL_USER.sub(r"\1", text)):
         _register(value.strip(" '\"*!&"))  # without quotes, or the signs that YAML would take off
 
 
