@@ -6,6 +6,7 @@ by version. A function that reaches beyond that, to a file or through `eval`, ha
 """
 
 import dis
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -129,6 +130,8 @@ class _Walk:
         elif isinstance(value, set | frozenset) and len(value) > 1:
             if all(type(each) is str for each in value):  # their order differs between processes
                 return sorted(value)
+            if all(type(each) is tuple for each in value):
+                return sorted(value, key=repr)
         elif isinstance(value, types.ModuleType):
             self._note_module(value)
         elif callable(value):
@@ -273,10 +276,16 @@ def _signature(code: types.CodeType) -> str:
 def _decorator_settings(wrapper: Any) -> Any:
     """A library's wrapper also holds caches, so of that only the plain, public values count."""
     kind, state = type(wrapper), getattr(wrapper, "__dict__", {})
+    if isinstance(wrapper, types.MethodType):
+        return wrapper.__func__, wrapper.__self__
+    if isinstance(wrapper, functools.partial):
+        return wrapper.func, wrapper.args, wrapper.keywords
     if is_users(vars(sys.modules.get(kind.__module__, sys))):
         return kind, state
     settings = {}
     for name, value in sorted(state.items()):
+        if hasattr(value, "__array__"):
+            settings[name] = value
         try:
             if value and not name.startswith("_") and name != "doc":
                 settings[name] = json.dumps(value, sort_keys=True)

@@ -77,6 +77,19 @@ KNOWN = {
             def __call__(self, b):
                 return self.__wrapped__(b) * self.gain
         f = Scaled(lambda b: b, $)""",
+    "decorated method": """
+        import numpy as np
+        class Scaler:
+            def __init__(self, gain):
+                self.gain = gain
+            @np.errstate(divide="ignore")
+            def run(self, b):
+                return b * self.gain
+        f = Scaler($).run""",
+    "partial with a name": """
+        import functools
+        scale = lambda b, gain: b * gain
+        f = functools.update_wrapper(functools.partial(scale, gain=$), scale)""",
     "dataclass and enum": """
         import dataclasses, enum, logging
         import numpy as np

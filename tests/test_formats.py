@@ -27,7 +27,11 @@ WRITTEN = 10**9  # when the inputs of format 1 were, which git does not keep
 
 def restore(name):
     shutil.copytree(STORED / name, ".", dirs_exist_ok=True)
-    for path in [*Path("in.zarr").rglob("*"), *Path("line.zarr").rglob("*")]:
+    for path in [
+        *Path("in.zarr").rglob("*"),
+        *Path("line.zarr").rglob("*"),
+        *Path().glob("plain.*"),
+    ]:
         os.utime(path, (WRITTEN, WRITTEN))
 
 
@@ -130,6 +134,15 @@ def test_a_result_in_another_unit_or_dtype_is_not_skipped(cli):
     with pytest.raises(FileExistsError, match="pyramid"):
         pl.open("line.zarr").threshold(0).save("mask.ome.zarr", resume=True)
     assert pl.open("mask.ome.zarr")._filtering.content.of_kind("mask") == (0,)
+
+
+def test_an_output_of_format_1_is_not_skipped_after_a_side_file_has_changed(cli):
+    restore("v1-revised")
+    assert pl.open("plain.tif").save("placed.tif", resume=True).resumed == 1
+    Path("plain.tfw").write_text("1\n0\n0\n-1\n555\n200\n")
+    os.utime("plain.tfw", (2**32, 2**32))
+    with pytest.raises(FileExistsError, match=r"plain\.tfw was written since"):
+        pl.open("plain.tif").save("placed.tif", resume=True)
 
 
 def test_holes_that_were_filtered_as_data_are_such_a_revision(cli):

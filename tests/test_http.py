@@ -156,7 +156,19 @@ def test_a_passing_fault_does_not_hide_the_holes(server, sidecar):
 def test_a_server_may_refuse_to_say_what_it_has_not(server):
     tifffile.imwrite("in.tif", IMAGE)
     server.objection = lambda request: 403 * (request.path != "/in.tif")
-    assert_same_bits(pl.open(f"{server.url}/in.tif").compute(), IMAGE)
+    with pytest.warns(pl.PipelineWarning, match="does not say whether files such as"):
+        assert_same_bits(pl.open(f"{server.url}/in.tif").compute(), IMAGE)
+
+
+@pytest.mark.parametrize("name", ["in.tif.aux.xml", "in.tif.msk", "in.tfw"])
+@pytest.mark.parametrize("answer", [401, 403, "login page"])
+def test_a_side_file_that_is_withheld_is_not_taken_for_absent(server, name, answer):
+    tifffile.imwrite("in.tif", IMAGE)
+    Path(name).write_bytes(LOGIN)
+    if answer != "login page":
+        server.objection = lambda request: answer * (request.path == f"/{name}")
+    with pytest.raises(OSError, match=name):
+        pl.open(f"{server.url}/in.tif")
 
 
 HTML = {"Content-Type": "text/html"}

@@ -79,6 +79,17 @@ def test_copied_labels_are_replaced_but_corrected_ones_are_kept(save):
     assert_same_bits(load(f"{OUT}/labels/cells/0"), LABELS)
 
 
+def test_a_renumbered_or_annotated_label_is_kept_though_no_file_changes_size(save):
+    save(ome_zarr("in.zarr", IMAGE, "yx", "0.5", labels=np.full_like(LABELS, 6)), OUT)
+    shutil.copytree(OUT, "annotated.ome.zarr")
+    zarr.open_array(f"{OUT}/labels/cells/0")[...] = 7
+    labels = zarr.open_group("annotated.ome.zarr/labels/cells")
+    notes = {"image-label": {"properties": [{"label-value": 6, "class": "mitotic"}]}}
+    labels.attrs["ome"] = labels.attrs["ome"] | notes
+    for edited in (OUT, "annotated.ome.zarr"):
+        assert_refused("in.zarr", edited, "labels/cells.* (changed|differs)")
+
+
 def test_labels_that_a_job_copied_follow_a_change_of_the_inputs():
     pl.open(ome_zarr("in.zarr", IMAGE, "yx", labels=LABELS)).save(OUT)
     zarr.open_array("in.zarr/labels/cells/s0")[...] = LABELS + 1

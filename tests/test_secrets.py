@@ -301,6 +301,11 @@ def test_a_credential_in_the_environment(token, name, value, monkeypatch):
     assert not token.is_in(shown(wrapped.value))
 
 
+def test_the_end_of_a_password_that_was_taken_for_a_path():
+    redaction.register_url(f"http://me:12/{(end := uuid.uuid4().hex)}@127.0.0.1:1/a.tif")
+    assert end not in redaction.redacted(f"with url: /{end}%40127.0.0.1:1/a.tif")
+
+
 @pytest.mark.parametrize(
     "spelt",
     [

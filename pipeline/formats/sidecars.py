@@ -9,6 +9,8 @@ import dataclasses
 import errno
 import math
 import struct
+import uuid
+import warnings
 from collections.abc import Iterable, Iterator
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -17,7 +19,7 @@ from xml.sax.saxutils import escape
 import numpy as np
 
 from pipeline import values
-from pipeline.errors import AccessError, InvalidValueError, brief
+from pipeline.errors import AccessError, InvalidValueError, PipelineWarning, brief
 from pipeline.formats import geokeys, geotiff
 from pipeline.formats.facts import PALETTE, TRANSPARENCY, Facts
 from pipeline.formats.geotiff import Stated
@@ -39,18 +41,34 @@ def beside(file: Folder, *names: str) -> Folder | None:
 
 
 def _existing(file: Folder, names: Iterable[str]) -> Iterator[Folder]:
-    return filter(_exists, (file.parent / name for name in names))
+    places = (file.parent / name for name in names)
+    return (place for place in places if _exists(place, file))
 
 
-def _exists(place: Folder) -> bool:
-    """A store may refuse to say that a file is not there."""
+def _exists(place: Folder, image: Folder) -> bool:
+    """Some stores answer 403 or a login page for any name that they do not have."""
     with naming(AccessError, "look for", place):
         try:
-            return bool(patiently(place.entry))
+            return patiently(place.is_file)
         except OSError as error:
-            if may_pass(error) or not (place.is_remote or error.errno == errno.ENAMETOOLONG):
+            if error.errno == errno.ENAMETOOLONG:
+                return False
+            if may_pass(error) or not place.is_remote or _tells_absence(place.parent):
                 raise
-            return False
+    warnings.warn(
+        f"The store does not say whether files such as .aux.xml or .msk lie beside {image}, so "
+        "none is read. If there are any, give credentials for the whole folder.",
+        PipelineWarning,
+        stacklevel=1,
+    )
+    return False
+
+
+def _tells_absence(folder: Folder) -> bool:
+    """If it does, a refusal means that the file is there but that we may not read it."""
+    with contextlib.suppress(OSError):
+        return not patiently((folder / f"{uuid.uuid4().hex}.aux.xml").is_file)
+    return False
 
 
 def described(file: Folder, facts: Facts, stated: Stated) -> Facts:

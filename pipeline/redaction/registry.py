@@ -53,6 +53,7 @@ def register_url(url: str) -> None:
     if found := URL_USER.search(url):
         user, colon, password = found[2].partition(":")
         _register(password if colon else user)
+        _register(password.partition("/")[2])  # a parser takes what follows a slash for the path
         _register_login(unquote(user), unquote(password))
     if ":/" in url:
         register_query(url.partition("?")[2])

@@ -9,6 +9,7 @@ from pipeline.formats import Source
 from pipeline.provenance import Recipe, Record, value_text
 from pipeline.storage.layout import CHECKSUM
 from pipeline.storage.listing import Listing, Stamp
+from pipeline.storage.side_files import sidecars
 
 _OF_FINGERPRINT = {
     fingerprints.IMAGE: "its input was another image of that file, or at another URL",
@@ -49,7 +50,9 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     for key, value in now["output"].items():
         if _without_checksum(stored := was["output"].get(key)) != _without_checksum(value):
             return f"its layout has {key} {_contrast(stored, value)}"
-    return _other_fingerprint(recipe, record) if was["version"] > 1 else None
+    if was["version"] > 1:
+        return _other_fingerprint(recipe, record)
+    return _written_since(recipe.source, was["finished"]) if "finished" in was else None
 
 
 def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> str:
@@ -66,6 +69,17 @@ def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> s
         f"its input has changed: files of {source.reader.name} were removed, replaced, moved or "
         "given other permissions"
     )
+
+
+def _written_since(source: Source, finished: str) -> str | None:
+    """Format 1 has no digest of side files, attributes or labels, so their times have to tell."""
+    since = datetime.datetime.fromisoformat(finished).timestamp() + 1  # it is in whole seconds
+    for place in (each for each in source.folders() if each.can_list):
+        entries = [each.entry() for each in sidecars(place)] if place.is_file() else place.entries()
+        for entry in entries:
+            if entry and entry.modified > since:
+                return f"its input has changed: {entry.key} was written since"
+    return None
 
 
 def _other_fingerprint(recipe: Recipe, record: Record) -> str | None:

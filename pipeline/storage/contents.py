@@ -5,6 +5,7 @@ tables, wells and coordinates. The output's record lists those that its job wrot
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -15,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.geometry import cells, grown, slices, whole
-from pipeline.storage import metadata
+from pipeline.storage import metadata, waiting
+from pipeline.storage.faults import patiently
 from pipeline.storage.folders import Disk, Folder
 
 RECORD_ATTRIBUTE = "halo_pipeline"
@@ -33,6 +35,7 @@ _ANY_CHUNK = re.compile(r"(c/)?\d+([./]\d+)*")
 # The end of a key that any unfinished group may have: levels, chunks, metadata or an image's work.
 _UNFINISHED = re.compile(rf"(/c|/[\d.]+)*(/({_OWN_IN_GROUP.pattern})|/\.[^/]+\.partial/.*)?$")
 _COMPARED_PIXELS = 2**22  # at a time
+_DIGESTED_BYTES = 2**22
 
 
 class _Member(NamedTuple):
@@ -115,6 +118,7 @@ class Contents:
         if is_filtered_variable or not (array := _array_of(member)):
             return True
         seen = member, _digest(member)
+        originals = [each for each in originals if _annotations(each) == _annotations(member)]
         if seen in self._copies or any(_are_equal(array, _array_of(each)) for each in originals):
             self._copies.add(seen)
         return seen in self._copies
@@ -169,21 +173,44 @@ def _array_of(member: Folder) -> Folder | None:
 
 
 def _digest(member: Folder) -> str | None:
-    """Of the names and sizes of its chunk files, which stay the same when an output is copied."""
+    """Of its attributes and the bytes of its chunks, which stay the same when it is copied."""
     if not (array := _array_of(member)):
         return None
-    chunks = (entry for entry in array.entries() if not _OWN.fullmatch(entry.key))
-    return f"{sum(zlib.crc32(f'{entry.key} {entry.size}'.encode()) for entry in chunks):x}"
+
+    def checksum(key: str) -> int:
+        total = zlib.crc32(key.encode())
+        with array.opened(key) as file:
+            for start in range(0, file.size if file else 0, _DIGESTED_BYTES):
+                assert file
+                total = zlib.crc32(file.read(start, min(_DIGESTED_BYTES, file.size - start)), total)
+        return total
+
+    keys = (entry.key for entry in array.entries() if not _OWN.fullmatch(entry.key))
+    chunks = waiting.for_each(functools.partial(patiently, checksum), keys, remote=array.is_remote)
+    attributes = json.dumps(metadata.attributes(member), sort_keys=True).encode()
+    return f"{sum(chunks) + zlib.crc32(attributes):x}"
+
+
+def _annotations(member: Folder) -> list[Any]:
+    """The colours and properties of a label image, which annotation tools add to."""
+    stated = _ome(metadata.attributes(member) or {}).get("image-label")
+    return [
+        stated.get(key) if isinstance(stated, dict) else None for key in ("colors", "properties")
+    ]
 
 
 def _are_equal(one: Folder, other: Folder | None) -> bool:
     import zarr
 
+    from pipeline.storage.zarr_limits import bounded
+
     if other is None:
         return False
     with contextlib.suppress(Exception):  # what cannot be read is not known to be a copy
         with metadata.quietly():
-            a, b = (zarr.open_array(each.zarr_store(), mode="r") for each in (one, other))
+            a, b = (
+                bounded(zarr.open_array(each.zarr_store(), mode="r"), each) for each in (one, other)
+            )
         if a.shape != b.shape:
             return False
         boxes = cells(whole(a.shape), grown(a.chunks, a.shape, _COMPARED_PIXELS))

@@ -69,6 +69,10 @@ class Folder(abc.ABC):
     def entry(self) -> Entry | None:
         """If this place is itself a file."""
 
+    def is_file(self) -> bool:
+        """Raises `OSError` if the store's answer leaves that open."""
+        return self.entry() is not None
+
     @abc.abstractmethod
     def opened(self, key: str) -> AbstractContextManager[File | None]:
         """None if there is no such file."""

@@ -18,10 +18,10 @@ _AFTER_STEM = ".wld", ".prj", ".aux", ".rrd", ".tab", ".rpb", ".rpc", "_rpc.txt"
 _STARTS = {"aux": b"ehfa_header_tag", "tab": b"!table"}
 
 
-def stale_sidecar(image: Folder, inputs: Sequence[Folder]) -> Folder | None:
-    """A file that readers would take the position, mask or overviews of a new `image` from."""
+def sidecars(image: Folder) -> list[Folder]:
+    """The files beside `image` that are named as its sidecars would be."""
     stem, _, suffix = image.name.rpartition(".")
-    world_files = f".{suffix[0]}{suffix[-1]}w", f".{suffix}w"
+    world_files = f".{suffix[:1]}{suffix[-1:]}w", f".{suffix}w"
     pairs = [(image.name, ending) for ending in _AFTER_NAME]
     pairs += [(stem, ending) for ending in (*world_files, *_AFTER_STEM)]
     cases = str.lower, str.upper
@@ -29,7 +29,13 @@ def stale_sidecar(image: Folder, inputs: Sequence[Folder]) -> Folder | None:
     names += [] if image.is_remote else [case(name) for name in names for case in cases]
     places = [image.parent / name for name in dict.fromkeys(names)]
     found = waiting.for_each(_is_file, places, remote=image.is_remote)
-    for place in (place for place, is_there in zip(places, found, strict=True) if is_there):
+    return [place for place, is_there in zip(places, found, strict=True) if is_there]
+
+
+def stale_sidecar(image: Folder, inputs: Sequence[Folder]) -> Folder | None:
+    """A file that readers would take the position, mask or overviews of a new `image` from."""
+    stem = image.name.rpartition(".")[0]
+    for place in sidecars(image):
         kind = place.name.rpartition(".")[2].lower()
         if kind == "prj" and _has_namesake(image, stem, inputs):
             continue  # it is that file's, and says nothing of an image that has no world file

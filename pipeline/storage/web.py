@@ -127,6 +127,9 @@ class Web(ReadOnly):
                 return resource.entry
         return None
 
+    def is_file(self) -> bool:
+        return self._resource() is not None
+
     def entries(self) -> Iterator[Entry]:
         return iter(())
 
