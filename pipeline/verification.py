@@ -189,7 +189,9 @@ def _recomputation(
         ) from None
     if (source.shape, source.dtype.name) != (reader.shape, stated.get("dtype")):
         raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
-    if stated.get("files") not in fingerprints.stamps(source, ledger.input_listing(source)):
+    is_listed = source.reader and not source.reader.is_probed
+    stamps = fingerprints.stamps(source, ledger.input_listing(source)) if is_listed else None
+    if stamps and stated.get("files") not in stamps:
         findings.notes.append("The input's files have been copied or changed since it was made.")
     on_cpu, nodata = record["device"].get("backend") == "cpu", provenance.nodata_of(record)
     axes, labels = letters(record["axes"], "axes"), mapping(record.get("image")).get("categorical")

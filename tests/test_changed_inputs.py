@@ -321,16 +321,44 @@ def test_a_file_on_a_server_is_known_by_its_validator_and_its_url(server):
     pl.open(f"{server.url}/a.npy").save("out.zarr")
     assert pl.open(f"{server.url}/a.npy").save("out.zarr", resume=True).workers == 0
     for other in ("b.npy", "a.npy?id=2"):
-        with pytest.raises(FileExistsError, match="another URL"):
+        with pytest.raises(FileExistsError, match=r"another (URL|query)"):
             pl.open(f"{server.url}/{other}").save("out.zarr", resume=True)
+
+
+@pytest.mark.parametrize("change", ["rewritten", "removed"])
+def test_a_store_on_a_server_is_known_by_the_validator_of_each_chunk(server, change):
+    store("in.zarr", IMAGE, chunks=(4, 4))
+    image = pl.open(f"{server.url}/in.zarr")
+    stopped(image, "half.zarr", 0.5, **HOW)
+    stopped(image, "out.zarr", 0.5, **HOW)
+    assert image.save("out.zarr", resume=True, **HOW).resumed >= 0.5
+    assert_same_bits(load("out.zarr"), IMAGE)
+    assert image.save("out.zarr", resume=True, **HOW).workers == 0
+
+    chunk = Path("in.zarr/c/0/2")  # off the diagonal, where the sampled chunks lie
+    os.utime(chunk, (10**9, 10**9)) if change == "rewritten" else chunk.unlink()
+    with pytest.raises(FileExistsError, match="input has changed"):
+        image.save("out.zarr", resume=True, **HOW)
+    with pytest.raises(ValueError, match="input has changed"):
+        image.save("half.zarr", resume=True, **HOW)
+    with pytest.warns(PipelineWarning, match="slices a store"):
+        image[:4].save("slice.zarr", resume=True, **HOW)
+
+
+def test_a_plate_that_could_not_be_resumed_starts_again(server):
+    server.has_validators = False
+    plate("in.zarr", {"A/1/0": IMAGE, "A/2/0": IMAGE})
+    stopped(image := pl.open(f"{server.url}/in.zarr"), "out.ome.zarr", 0.7, **HOW)
+    with pytest.warns(PipelineWarning, match="neither ETag"):
+        assert image.save("out.ome.zarr", resume=True, **HOW).resumed == 0
 
 
 @pytest.mark.parametrize(
     ("name", "why"),
-    [("in.npy", "neither ETag nor"), ("in.zarr", "does not list"), (None, "only an input that")],
+    [("in.npy", "neither ETag nor"), ("in.zarr", "neither ETag nor"), (None, "only an input that")],
 )
 def test_an_input_whose_changes_are_hidden_is_never_skipped(cli, server, name, why):
-    server.has_validators = name != "in.npy"
+    server.has_validators = False
     np.save("in.npy", IMAGE)
     store("in.zarr", IMAGE)
     image = pl.open(f"{server.url}/{name}" if name else da.from_zarr("in.zarr"))

@@ -180,7 +180,8 @@ def test_an_output_that_is_a_link_is_written_where_that_leads(source, out, tmp_p
 @contextlib.contextmanager
 def busy_command(folder, *words):
     """A command that has written its first chunks, and the processes that it has started."""
-    zarr.create_array(folder / "in.zarr", shape=(9000, 9000), chunks=(300, 300), dtype="u1")
+    array = zarr.create_array(folder / "in.zarr", shape=(9000, 9000), chunks=(300, 300), dtype="u1")
+    array.with_config({"write_empty_chunks": True})[0, 0] = 0  # a store with no chunks warns
     words = [*words, "--device", "cpu", "--tile", "300"]
     with subprocess.Popen(
         [sys.executable, "-m", "pipeline", *words],

@@ -25,7 +25,7 @@ from reference import assert_same_bits
 
 import pipeline as pl
 from pipeline import errors, redaction
-from pipeline.storage import Reader, faults
+from pipeline.storage import faults
 
 IMAGE = generate.image((32, 32), "uint16")
 
@@ -75,8 +75,6 @@ class Server(http.server.ThreadingHTTPServer):
 def server(tmp_path_factory, monkeypatch, in_an_empty_folder):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(faults, "PAUSES", (0.01,))
-    # Only a job that can be resumed keeps its journal and prints the command that goes on.
-    monkeypatch.setattr(Reader, "why_changes_are_hidden", lambda _: None)
     store((root := tmp_path_factory.mktemp("served")) / "in.zarr", IMAGE, chunks=(8, 8))
     with Server(("127.0.0.1", 0), functools.partial(Handler, directory=root)) as server:
         server.refuses, server.url = None, f"http://127.0.0.1:{server.server_port}/in.zarr"

@@ -130,6 +130,8 @@ class Collecting:
         )
         if held is not None and earlier.job_of(held) != record["job"]:
             return None  # the old output, after the swap
+        if record["version"] > 1 and record.get("fingerprint") is None:
+            return None  # that job could not be resumed, so it has left nothing to keep
         earlier.check_may_resume(output, self._recipe, record, self.resume, backend)
         return record
 

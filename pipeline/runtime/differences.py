@@ -2,11 +2,14 @@
 
 import copy
 import datetime
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from pipeline import fingerprints, function_digest, provenance
 from pipeline.formats import Source
 from pipeline.provenance import Recipe, Record, value_text
+from pipeline.storage.folders import Entry
 from pipeline.storage.layout import CHECKSUM
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.side_files import sidecars
@@ -74,11 +77,16 @@ def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> s
 def _written_since(source: Source, finished: str) -> str | None:
     """Format 1 has no digest of side files, attributes or labels, so their times have to tell."""
     since = datetime.datetime.fromisoformat(finished).timestamp() + 1  # it is in whole seconds
-    for place in (each for each in source.folders() if each.can_list):
-        entries = [each.entry() for each in sidecars(place)] if place.is_file() else place.entries()
-        for entry in entries:
-            if entry and entry.modified > since:
-                return f"its input has changed: {entry.key} was written since"
+    entries: list[Iterable[Entry | None]] = [
+        (each.entry() for each in sidecars(place)) if place.is_file() else place.entries()
+        for place in source.folders()
+        if place.can_list
+    ]
+    if source.reader and source.reader.is_probed:
+        entries.append([source.reader.listing().newest])
+    for entry in itertools.chain(*entries):
+        if entry and entry.modified > since:
+            return f"its input has changed: {entry.key} was written since"
     return None
 
 

@@ -154,6 +154,8 @@ class Ledger:
     def _check_read(self, receipts: list[Receipt]) -> None:
         if self._source:
             self._check_gaps(receipts)
+        # Probing a web server a second time would cost as much again.
+        if self._source and self._source.reader and not self._source.reader.is_probed:
             now = input_listing(self._source)
             self._check_input(now, f"its newest file is {now.newest and now.newest.key}")
 

@@ -92,7 +92,7 @@ class Listing:
         if versions != stamps:
             self._format_1 = _running_sums(_terms(numbers, sizes, stamps)[order])
 
-    def as_format_1(self) -> Self:
+    def as_format_1(self) -> "Listing | Stamp":
         """With the digests that format 1 stored, which left out each file's identity."""
         other = copy.copy(self)
         other._sums = self._format_1

@@ -19,6 +19,9 @@ from pipeline.storage.faults import naming, patiently
 from pipeline.storage.folders import Entry, Folder
 from pipeline.storage.listing import Listing, Stamp
 
+NO_VALIDATORS = (
+    "the input's server sends neither ETag nor Last-Modified, so a change would go unnoticed"
+)
 _SAMPLE_BYTES = 4096
 
 
@@ -34,6 +37,7 @@ class Reader(abc.ABC):
     description = ""  # a digest of the metadata that bears on pixels
     fill: float = 0
     makes_copies = False  # of all that it is asked for, and not just of a chunk
+    is_probed = False  # whether `listing` takes a request for each chunk file
 
     @abc.abstractmethod
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
@@ -66,9 +70,8 @@ class Reader(abc.ABC):
 
     def why_changes_are_hidden(self) -> str | None:
         """Why `listing` can stay the same while the pixels change. None if it cannot."""
-        if all(place.can_list for place in self.places()):
-            return None
-        return "the input's server does not list its files, so a change to them would go unnoticed"
+        unlisted = (place for place in self.places() if not place.can_list)
+        return None if all(entry_of(place).stamp for place in unlisted) else NO_VALIDATORS
 
     def chunks_in(self, box: Box) -> int:
         spans = zip(box, self.chunks, strict=True)
@@ -94,12 +97,7 @@ class FileReader(Reader):
             raise ReadError(f"{self.name} has changed since it was opened.")
 
     def why_changes_are_hidden(self) -> str | None:
-        if self.file.can_list or self.entry.stamp:
-            return None
-        return (
-            "the input's server sends neither ETag nor Last-Modified, so a change to the file "
-            "would go unnoticed"
-        )
+        return None if self.file.can_list or self.entry.stamp else NO_VALIDATORS
 
     def fingerprint(self) -> str:
         with self.naming():
@@ -116,6 +114,7 @@ class Wrapped(Reader):
         self.inner, self.name, self.folder = inner, inner.name, inner.folder
         self.shape, self.dtype, self.chunks = inner.shape, inner.dtype, inner.chunks
         self.description, self.makes_copies = inner.description, inner.makes_copies
+        self.is_probed = inner.is_probed
 
     def check(self) -> None:
         self.inner.check()
@@ -149,7 +148,13 @@ class Cut(Wrapped):
         )
 
     def listing(self, stop: threading.Event | None = None) -> Stamp:
-        return Stamp.of(self.inner.listing(stop))
+        return Stamp(()) if self.is_probed else Stamp.of(self.inner.listing(stop))
+
+    def why_changes_are_hidden(self) -> str | None:
+        """Asking for every file of the whole image could take far longer than a small slice."""
+        if self.is_probed:
+            return "it slices a store on a web server, whose files are not checked for changes"
+        return super().why_changes_are_hidden()
 
 
 class Rearranged(Wrapped):

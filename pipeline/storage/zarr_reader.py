@@ -21,7 +21,8 @@ from pipeline.storage.faults import may_pass, naming, patiently
 from pipeline.storage.folders import Disk, File, Folder
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.places import bucket_of, folder_of
-from pipeline.storage.reader import Reader, head
+from pipeline.storage.probing import ProbedListing
+from pipeline.storage.reader import NO_VALIDATORS, Reader, entry_of, head
 
 _SAMPLES = 8  # files that a fingerprint looks at
 
@@ -92,6 +93,7 @@ class ZarrReader(ChunkReader):
         self.chunks = tuple(max(length, 1) for length in array.chunks)
         self.fill = 0 if array.fill_value is None else array.fill_value
         self.makes_copies = not (self.files and self.files.codecs) or self.files.folder.is_remote
+        self.is_probed = bool(self.files and not self.files.folder.can_list)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "array"}
@@ -109,7 +111,16 @@ class ZarrReader(ChunkReader):
             return Listing(files, wanted, stamped=True)
 
         with self.naming():
-            return patiently(look) if files.folder.can_list else Stamp(())
+            return ProbedListing(files, stop) if self.is_probed else patiently(look)
+
+    def why_changes_are_hidden(self) -> str | None:
+        if not (self.is_probed and self.folder):
+            return None
+        return None if entry_of(self.folder / self._metadata_file).stamp else NO_VALIDATORS
+
+    @property
+    def _metadata_file(self) -> str:
+        return ".zarray" if self._format == 2 else "zarr.json"
 
     def check(self) -> None:
         """Without this, a lost array reads as its fill."""
@@ -183,7 +194,7 @@ class ZarrReader(ChunkReader):
     def _describe(self) -> str:
         """A digest of the metadata, less what has no bearing on pixels."""
         assert self.folder
-        stated = metadata.document(self.folder, ".zarray" if self._format == 2 else "zarr.json")
+        stated = metadata.document(self.folder, self._metadata_file)
         if stated is None:
             raise ValueError("there is no array")
         stated.pop("attributes", None)
