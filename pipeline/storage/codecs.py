@@ -34,6 +34,31 @@ def numcodecs_config(codec: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
+class _Crc32c:
+    """Zarr's checksum codec, which lets other threads run while it sums.
+
+    The library releases the GIL only for `bytes`, and numcodecs' own codec hands it an array.
+    """
+
+    codec_id = "crc32c"
+
+    def encode(self, data: Any) -> Array:
+        import google_crc32c
+
+        payload = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8)
+        checksum = google_crc32c.value(payload).to_bytes(4, "little")
+        return np.concatenate([np.frombuffer(each, np.uint8) for each in (payload, checksum)])
+
+    def decode(self, data: Any) -> memoryview:
+        import google_crc32c
+
+        view = memoryview(data).cast("B")
+        payload, stored = view[:-4], view[-4:]
+        if google_crc32c.value(payload).to_bytes(4, "little") != stored:
+            raise ValueError("its CRC-32C checksum does not match")
+        return payload
+
+
 @dataclass(frozen=True)
 class Codecs:
     configs: Sequence[Mapping[str, Any]]
@@ -42,7 +67,10 @@ class Codecs:
     def _codecs(self) -> list[Any]:
         import numcodecs
 
-        return [numcodecs.get_codec(dict(config)) for config in self.configs]
+        return [
+            _Crc32c() if config == {"id": "crc32c"} else numcodecs.get_codec(dict(config))
+            for config in self.configs
+        ]
 
     def encode(self, data: Any, first: int = 0) -> Any:
         """`data`, a contiguous array, through the codecs from `first` on."""
