@@ -35,7 +35,7 @@ for port, path in zip(sys.argv[2::2], sys.argv[3::2]):
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="needs root on Linux")
 def test_the_http_pages_are_for_the_owner(client):
     port = urllib.parse.urlsplit(client.dashboard_link).port
-    paths = ["/pipeline/figures.json", "/info/main/logs.html", "/json/identity.json", "/health"]
+    paths = ["/pipeline/figures.json", "/info/main/logs.html", "/json/counts.json", "/health"]
     pages = [(port, path) for path in paths]
     workers = client.scheduler_info()["workers"].values()
     pages += [(worker["services"]["dashboard"], "/health") for worker in workers]
