@@ -20,8 +20,8 @@ from harness import print_table
 
 import pipeline as pl
 from pipeline.backends import Counts
-from pipeline.runtime.ledger import Ledger, input_listing
-from pipeline.runtime.work import Receipt
+from pipeline.execution.work import TileResult
+from pipeline.outputs.journal import Journal, input_listing
 from pipeline.storage import Disk, listing
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.workspaces import Workspace
@@ -56,18 +56,18 @@ def main(folder: Path) -> None:
         for each in (folder / "in.zarr", Path(str(workspace.array))):
             one_byte_files(each)
         files, before = ChunkFiles.of(array, workspace.array), peak()
-        ledger, started = Ledger(workspace, files, chain, source), time.perf_counter()
+        ledger, started = Journal(workspace, files, chain, source), time.perf_counter()
         ledger._input = input_listing(source)
         listed, noting = time.perf_counter() - started, 0.0
         for count, index in enumerate(tiles(), 1):
             box = tuple(range(i, i + 1) for i in index)
             written = listing.digest([files.number_of(files.key(box))], [1])
             started = time.perf_counter()
-            ledger.add(Receipt(box, Counts(), {}, False, None, written))
+            ledger.add(TileResult(box, Counts(), {}, False, None, written))
             if count % TILES_A_LINE == 0:
                 ledger._note_pending()
             noting += time.perf_counter() - started
-        resumed, started = Ledger(workspace, files, chain, source), time.perf_counter()
+        resumed, started = Journal(workspace, files, chain, source), time.perf_counter()
         resumed.take_up(input_listing(source))
         resuming, grown = time.perf_counter() - started, peak() - before
         assert resumed.done.size == SIDE**3

@@ -15,7 +15,7 @@ from harness import print_table
 from scipy import ndimage
 
 import pipeline as pl
-from pipeline.demo import nuclei
+from pipeline.cli.demo_volume import nuclei
 
 SHAPE, CHUNKS = (2048, 16384, 16384), (64, 256, 256)
 STORED = np.s_[960:1088, 7680:8704, 7680:8704]

@@ -27,12 +27,12 @@ from harness import print_table
 
 import pipeline as pl
 from pipeline.backends import Counts
-from pipeline.geometry import Box, ceil_div, shape_of
+from pipeline.core.chain import Chain
+from pipeline.core.geometry import Box, ceil_div, shape_of
+from pipeline.execution import crews
+from pipeline.execution.sweep import Sweep
+from pipeline.execution.work import TileResult, Work
 from pipeline.plan import Problem, Resources, make_plan
-from pipeline.runtime import crews
-from pipeline.runtime.sweep import Sweep
-from pipeline.runtime.work import Receipt, Work
-from pipeline.stages import Chain
 
 SHAPE, CHUNKS = (8192, 8192, 8192), (64, 256, 256)
 IMAGE = pl.open(zarr.create_array({}, shape=SHAPE, chunks=CHUNKS, dtype="uint16")).gaussian(2)
@@ -68,7 +68,7 @@ class StandIn(Work):
         wait_until(queue_for_cores(reading(box)))
         return Pixels(shape_of(box))
 
-    def filter(self, box: Box, block: Any = None, out: Any = None, **_: Any) -> Receipt:
+    def filter(self, box: Box, block: Any = None, out: Any = None, **_: Any) -> TileResult:
         """Part by part, with the next always queued, as the real one does."""
         around = self.chain.around(box)
         assert block is None or block.shape == shape_of(around)
@@ -80,7 +80,7 @@ class StandIn(Work):
             before, done = done, queue_for_cores(on_cores / parts)
             wait_until(before)
         wait_until(done)
-        return Receipt(box, Counts(), {}, False, None)
+        return TileResult(box, Counts(), {}, False, None)
 
 
 def reading(box: Box) -> float:

@@ -23,7 +23,7 @@ from harness import print_table
 from volumes import CLASSIC, GAUSSIAN, Filter
 
 import pipeline as pl
-from pipeline.runtime import clusters
+from pipeline.clusters import lifecycle
 
 CHUNKS = (64, 256, 256)
 Row = list[str]
@@ -192,7 +192,7 @@ def plain_cluster(**options: Any) -> Any:
     from dask_cuda import LocalCUDACluster
 
     private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    return clusters._OwningClient(
+    return lifecycle._OwningClient(
         LocalCUDACluster(silence_logs=logging.ERROR, **private, **options)
     )
 
@@ -203,7 +203,7 @@ def keep_books(on: bool) -> None:
     mock.patch.stopall()
     if not on:
         for name in ("start", "add", "finish"):
-            mock.patch(f"pipeline.runtime.ledger.Ledger.{name}", lambda *_: 0).start()
+            mock.patch(f"pipeline.outputs.journal.Ledger.{name}", lambda *_: 0).start()
         for name in ("_sync", "sync_folder"):
             mock.patch(f"pipeline.storage.files.{name}", lambda _: None).start()
 

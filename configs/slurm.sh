@@ -41,7 +41,7 @@ fi
 # `dask cuda worker` would take a part of these for none, so all three are required.
 tls=(--tls-ca-file "${TLS_CA_FILE:?}" --tls-cert "${TLS_CERT:?}" --tls-key "${TLS_KEY:?}")
 # HTTP pages are served on loopback, and to you alone.
-private=(--dashboard-address 127.0.0.1:0 --preload pipeline.runtime.privacy)
+private=(--dashboard-address 127.0.0.1:0 --preload pipeline.clusters.privacy)
 
 host=$(python -c "from distributed.utils import get_ip_interface as ip; print(ip('$interface'))")
 dask scheduler --scheduler-file "$scheduler_file" --host "$host" --port 0 \

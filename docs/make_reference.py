@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 import pipeline as pl
-from pipeline.demo import nuclei
-from pipeline.filters import catalogue
+from pipeline.cli.demo_volume import nuclei
+from pipeline.steps import catalogue
 
 DOCS = Path(__file__).parent
 SIDE = 160

@@ -2,11 +2,11 @@
 
 from pipeline._version import __version__
 from pipeline.api import apply, cluster, open
+from pipeline.diagnostics.report import Report
 from pipeline.errors import PipelineError, PipelineWarning
 from pipeline.image import Image
-from pipeline.job_files import read_job
+from pipeline.jobs.job_files import read_job
 from pipeline.plan import Plan
-from pipeline.runtime.report import Report
 from pipeline.views.preview import Preview
 
 __all__ = [

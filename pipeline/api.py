@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline import values
 from pipeline.backends import Counts, filter_block
-from pipeline.dtypes import is_cupy
+from pipeline.clusters.workers import DeviceChoice, current_client, local_device, read_device
+from pipeline.core.dtypes import is_cupy
+from pipeline.core.holes import NONE
 from pipeline.errors import DeviceMemoryError, InvalidTypeError
-from pipeline.filtering import Filtering, How
-from pipeline.filters import StepLike, parse_steps
+from pipeline.execution import computing
+from pipeline.filtering import Filtering, RunOptions
 from pipeline.formats import is_dask, is_xarray, open_source
 from pipeline.formats.scaling import true_attributes
-from pipeline.holes import NONE
 from pipeline.image import Image
-from pipeline.options import MOST_WORKERS
-from pipeline.reading import Reading, Said
-from pipeline.runtime import computing
-from pipeline.runtime.workers import DeviceChoice, current_client, local_device, read_device
+from pipeline.jobs.options import MOST_WORKERS
+from pipeline.reading import OpenOptions, Reading
+from pipeline.steps import StepLike, parse_steps
+from pipeline.util import values
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -57,7 +57,7 @@ def open(
     <Image 2x64x64 uint16 cyx gaussian:sigma=2>
     """
     opened = open_source(source, variable, storage_options)
-    return Image(Filtering(Reading.of(opened, Said(axes, spacing, nodata, categorical))))
+    return Image(Filtering(Reading.of(opened, OpenOptions(axes, spacing, nodata, categorical))))
 
 
 def apply(
@@ -89,7 +89,7 @@ def apply(
         image = open(array, axes=axes, nodata=NONE)._filtering
     image = image.then(parse_steps(steps))
     if is_dask(image.origin.pixels):
-        result: Any = image.lazy(current_client(), dtype, How(device))
+        result: Any = image.lazy(current_client(), dtype, RunOptions(device))
     else:
         result, counts = _at_once(image, device, dtype)
         counts.warn(image.stages(dtype)[-1], stacklevel=2)
@@ -110,11 +110,11 @@ def _has_no_holes(image: Filtering) -> bool:
     pixels, nodata = image.origin.pixels, image.reading.nodata
     if is_dask(pixels) or nodata is None or nodata.masked or nodata.value == nodata.value:
         return False
-    return "_FillValue" not in image.origin.facts.frame.attrs and not np.isnan(pixels).any()
+    return "_FillValue" not in image.origin.metadata.frame.attrs and not np.isnan(pixels).any()
 
 
 def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) -> tuple[Any, Counts]:
-    source = image.input(dtype, None, How(device))
+    source = image.input(dtype, None, RunOptions(device))
     stages = image.stages(dtype)
     choice = image.device(device)
     backend = "gpu" if source.on_gpu else local_device(choice)
@@ -128,7 +128,7 @@ def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) ->
         except DeviceMemoryError:
             if source.on_gpu:
                 raise
-    plan = image.plan(None, dtype, How(backend), source=source, every_gpu=False)
+    plan = image.plan(None, dtype, RunOptions(backend), source=source, every_gpu=False)
     return computing.compute(source, plan, None)
 
 
@@ -151,6 +151,6 @@ def cluster(
     workers = None if workers is None else count(workers, "workers")
     workers_per_gpu = count(workers_per_gpu, "workers_per_gpu")
 
-    from pipeline.runtime import clusters
+    from pipeline.clusters import lifecycle
 
-    return clusters.start(choice, workers, workers_per_gpu, options)
+    return lifecycle.start(choice, workers, workers_per_gpu, options)

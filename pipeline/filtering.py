@@ -11,37 +11,31 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pipeline import dtypes, values
 from pipeline.backends import Counts
+from pipeline.clusters import workers
+from pipeline.clusters.workers import DeviceChoice
+from pipeline.core import dtypes
+from pipeline.core.chain import Chain, Stage
+from pipeline.core.geometry import Box, Shape, whole
+from pipeline.core.holes import Nodata, held
+from pipeline.core.primitives import Primitive
+from pipeline.diagnostics.progress import OnProgress
 from pipeline.errors import InvalidValueError
-from pipeline.filters import (
-    Content,
-    Iterate,
-    Lowered,
-    Step,
-    check_count,
-    derivative_unit,
-    lowered,
-)
-from pipeline.formats import Product, Result, Source, Wishes, is_dask, product_for
+from pipeline.execution import computing, graph
+from pipeline.formats import OutputFormat, Result, Source, WriteOptions, format_for, is_dask
 from pipeline.formats.cropping import Crop
 from pipeline.formats.scaling import Outdated, outdated, rescaled
-from pipeline.geometry import Box, Shape, whole
-from pipeline.holes import Nodata, held
-from pipeline.ops import Op
 from pipeline.plan import ROUTES, Plan, Problem, RouteChoice, make_plan
 from pipeline.plan.iteration import iterated_plan
-from pipeline.progress import OnProgress
 from pipeline.reading import Reading
-from pipeline.runtime import computing, graph, workers
-from pipeline.runtime.workers import DeviceChoice
-from pipeline.stages import Chain, Stage
+from pipeline.steps import Content, Iterate, Lowered, Step, check_count, derivative_unit, lowered
 from pipeline.storage.output import Kind
+from pipeline.util import values
 
 _WORTH_EVERY_GPU = 2**26  # pixels; starting up a GPU takes longer than filtering fewer
 
 
-class How(NamedTuple):
+class RunOptions(NamedTuple):
     device: Any = "auto"
     tile: Any = None
     memory: Any = None
@@ -60,7 +54,7 @@ class Handover(abc.ABC):
         """What the values that it hands on are. None if they can be read as an input's."""
 
     @abc.abstractmethod
-    def pixels(self, box: Box, client: Any, how: How) -> Any:
+    def pixels(self, box: Box, client: Any, how: RunOptions) -> Any:
         """Those that it hands on in `box`, as a Dask array."""
 
     @abc.abstractmethod
@@ -189,7 +183,7 @@ class Filtering:
         chain = self.chain()
         return chain.unrounded(), self.content._replace(is_carried=True)
 
-    def input(self, dtype: DTypeLike | None, client: Any, how: How) -> Source:
+    def input(self, dtype: DTypeLike | None, client: Any, how: RunOptions) -> Source:
         """As the stages take it."""
         if self.handover and self.handover.earlier.has_steps and all(self.shape):
             pixels = self.handover.pixels(whole(self.shape), client, how)
@@ -223,18 +217,20 @@ class Filtering:
     @property
     def outdates(self) -> Outdated:
         """What the steps make untrue of the values' meaning."""
-        every = (op for link in self.links() for op in link.own_ops())
+        every = (primitive for link in self.links() for primitive in link.own_ops())
         return outdated(every)
 
-    def own_ops(self) -> list[Op]:
-        return [op for step in self.steps for op in step.recipe(self.axes)]
+    def own_ops(self) -> list[Primitive]:
+        return [primitive for step in self.steps for primitive in step.recipe(self.axes)]
 
-    def product(self, kind: Kind, dtype: DTypeLike | None, wishes: Wishes) -> Product:
+    def output_format(
+        self, kind: Kind, dtype: DTypeLike | None, write_options: WriteOptions
+    ) -> OutputFormat:
         reading, last, nodata = self.reading, self.stages(dtype)[-1], self.nodata(dtype)
         if (
-            nodata is None and not reading.nodata and reading.said.nodata is None
+            nodata is None and not reading.nodata and reading.open_options.nodata is None
         ):  # declared, but not in use
-            stated = reading.source.facts.nodata
+            stated = reading.source.metadata.nodata
             nodata = None if stated is None else held(stated, last.dtype)
         source = rescaled(reading.source, self.outdates)
         if self.carried:  # a format keeps some things only for as long as the dtype stays
@@ -253,21 +249,24 @@ class Filtering:
             masks=content.of_kind("mask"),
             transparent_by=reading.holes.alpha if reading.holes else None,
         )
-        return product_for(kind, result, wishes)
+        return format_for(kind, result, write_options)
 
     def plan(
         self,
         client: Any,
         dtype: DTypeLike | None,
-        how: How,
-        product: Product | None = None,
+        how: RunOptions,
+        output_format: OutputFormat | None = None,
         *,
         source: Source | None = None,
         chain: Chain | None = None,
         lazy: bool = False,
         every_gpu: bool = True,
     ) -> Plan:
-        source, layout = source or self.input(dtype, client, how), product and product.layout
+        source, layout = (
+            source or self.input(dtype, client, how),
+            output_format and output_format.layout,
+        )
         chain = chain or self.chain(dtype)
         by_dask = lazy or is_dask(source.pixels)
         route = values.choice(ROUTES)(how.route, "route")
@@ -285,7 +284,7 @@ class Filtering:
             read_chunk=source.reader.chunks if source.reader else None,
             write_chunk=layout.chunks if layout else None,
             write_unit=layout.unit if layout else None,
-            plain_zstd=bool(product and product.takes_nvcomp),
+            plain_zstd=bool(output_format and output_format.takes_nvcomp),
             by_dask=by_dask,
             encoder_bytes=layout.encoder_bytes(chain.dtype) if layout else 0,
             makes_copies=bool(source.reader and source.reader.makes_copies),
@@ -296,13 +295,13 @@ class Filtering:
             axes=self.axes,
             steps=self.texts(),
             route=cast(RouteChoice, route),
-            notes=[*self.reading.notes, *self._notes(chain, product)],
+            notes=[*self.reading.notes, *self._notes(chain, output_format)],
         )
         if any(stage.sweeps for stage in chain.stages) and all(chain.shape) and not lazy:
             return iterated_plan(problem, planner, tile)
         return planner(problem, tile=tile, blocks=None if layout else source.blocks, one_graph=lazy)
 
-    def _notes(self, chain: Chain, product: Product | None) -> Iterator[str]:
+    def _notes(self, chain: Chain, output_format: OutputFormat | None) -> Iterator[str]:
         """What the plan says beyond its figures."""
         if self.carried:
             yield f"The tiles, halo and memory are those of what follows {self.handover}."
@@ -317,10 +316,10 @@ class Filtering:
             yield f"Derivatives are per {unit.symbol}."
         if self.reading.alpha and chain.dtype != self.origin.dtype:
             yield f"Alpha keeps the values that it has as {self.origin.dtype}; none is rescaled."
-        if product and product.dropped:
-            yield f"The output drops: {'; '.join(product.dropped)}."
+        if output_format and output_format.dropped:
+            yield f"The output drops: {'; '.join(output_format.dropped)}."
 
-    def lazy(self, client: Any, dtype: DTypeLike | None, how: How) -> Any:
+    def lazy(self, client: Any, dtype: DTypeLike | None, how: RunOptions) -> Any:
         """The result as a Dask array."""
         source = self.input(dtype, client, how)
         result = graph.lazy_result(source, self.plan(client, dtype, how, source=source, lazy=True))
@@ -330,7 +329,7 @@ class Filtering:
 
         valid = self.reading.source.valid
         if self.origin.reader:
-            valid = self._valid.lazy(client, None, How("cpu"))
+            valid = self._valid.lazy(client, None, RunOptions("cpu"))
         holes = da.broadcast_to(da.asarray(valid) == 0, result.shape).rechunk(result.chunks)
         return da.ma.masked_array(result, self._with_new_holes(holes, result))
 
@@ -338,7 +337,7 @@ class Filtering:
         self,
         client: Any,
         dtype: DTypeLike | None,
-        how: How,
+        how: RunOptions,
         out: NDArray[Any] | None = None,
         on_progress: OnProgress | None = None,
         title: str | None = None,
@@ -353,7 +352,9 @@ class Filtering:
         if not self.is_masked:
             return result
         valid = self.reading.source.valid
-        valid = self._valid.compute(client, None, How("cpu"))[0] if self.origin.reader else valid
+        valid = (
+            self._valid.compute(client, None, RunOptions("cpu"))[0] if self.origin.reader else valid
+        )
         holes = np.broadcast_to(np.asarray(valid) == 0, result.shape).copy()
         return np.ma.MaskedArray(result, self._with_new_holes(holes, result))
 

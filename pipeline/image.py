@@ -8,22 +8,25 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pipeline import dtypes, job_writing, labelling, slicing, values
+from pipeline import labelling, slicing
+from pipeline.clusters.workers import DeviceChoice, current_client
+from pipeline.core import dtypes
+from pipeline.core.geometry import Shape
+from pipeline.diagnostics.dashboard import performance
+from pipeline.diagnostics.progress import OnProgress, following
+from pipeline.diagnostics.report import Report
 from pipeline.errors import InvalidTypeError, InvalidValueError, MissingPackageError
-from pipeline.filtering import Filtering, How
-from pipeline.filters import Map, Step, StepLike, StepMethods, parse_steps
-from pipeline.formats import Wishes
-from pipeline.geometry import Shape
+from pipeline.filtering import Filtering, RunOptions
+from pipeline.formats import WriteOptions
+from pipeline.jobs import job_writing
 from pipeline.map_check import check_halo
+from pipeline.outputs.save_jobs import save_job
 from pipeline.plan import Plan, RouteChoice
-from pipeline.progress import OnProgress, following
-from pipeline.runtime.dashboard import performance
-from pipeline.runtime.report import Report
-from pipeline.runtime.workers import DeviceChoice, current_client
-from pipeline.save_jobs import save_job
+from pipeline.steps import Map, Step, StepLike, StepMethods, parse_steps
 from pipeline.storage import Output, Place, locate
 from pipeline.storage.output import Kind, kind_of
-from pipeline.text import shape_text
+from pipeline.util import values
+from pipeline.util.text import shape_text
 from pipeline.views import summary
 from pipeline.views.preview import Preview, preview
 
@@ -146,8 +149,10 @@ class Image(StepMethods):
         image = self._filtering
         usual: Kind = "ome-zarr" if image.origin.collection else "zarr"
         kind = usual if output is None else kind_of(locate(output))
-        product = image.product(kind, dtype, Wishes(chunks, shards, codec))
-        return image.plan(current_client(), dtype, How(device, tile, memory, route), product)
+        output_format = image.output_format(kind, dtype, WriteOptions(chunks, shards, codec))
+        return image.plan(
+            current_client(), dtype, RunOptions(device, tile, memory, route), output_format
+        )
 
     def preview(
         self,
@@ -163,7 +168,7 @@ class Image(StepMethods):
             or, along y and x, the region's centre. By default that is the middle of the image.
         size: the region's side, where no slice gives it.
         """
-        return preview(self._filtering, current_client(), dtype, How(device), size, position)
+        return preview(self._filtering, current_client(), dtype, RunOptions(device), size, position)
 
     def explore(
         self,
@@ -183,7 +188,7 @@ class Image(StepMethods):
             raise MissingPackageError("explore needs ipywidgets: pip install ipywidgets") from error
 
         def show(image: Filtering, position: Mapping[str, Any]) -> Preview:
-            return preview(image, current_client(), dtype, How(device), size, position)
+            return preview(image, current_client(), dtype, RunOptions(device), size, position)
 
         return Explorer(self._filtering, position, show, type(self))
 
@@ -197,7 +202,7 @@ class Image(StepMethods):
     ) -> "dask.array.Array":
         """The result as a lazy Dask array. Its blocks are NumPy, unless the input's were CuPy."""
         self._filtering.check_is_one()
-        lazy = self._filtering.lazy(current_client(), dtype, How(device, tile, memory))
+        lazy = self._filtering.lazy(current_client(), dtype, RunOptions(device, tile, memory))
         return cast("dask.array.Array", lazy)
 
     def to_xarray(
@@ -247,7 +252,7 @@ class Image(StepMethods):
         out: an array of the result's shape and dtype to put it in. A GPU copies straight from a
             pinned input and into a pinned `out`.
         """
-        image, how = self._filtering, How(device, tile, memory, route)
+        image, how = self._filtering, RunOptions(device, tile, memory, route)
         image.check_is_one()
         result = image.stages(dtype)[-1].dtype
         if out is not None:
@@ -300,8 +305,8 @@ class Image(StepMethods):
             Output(place, inputs, overwrite=overwrite),
             resume,
             dtype,
-            Wishes(chunks, shards, codec, ome_version),
-            How(device, tile, memory, route),
+            WriteOptions(chunks, shards, codec, ome_version),
+            RunOptions(device, tile, memory, route),
         )
         performance.check(performance_report, [*inputs, place], client is not None)
         with (

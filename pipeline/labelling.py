@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.axes import CHANNEL, means
+from pipeline.core.axes import CHANNEL, means
 from pipeline.errors import MissingPackageError
 from pipeline.filtering import Filtering
-from pipeline.formats import Facts, geotiff, ome_zarr, scaling, xarrays, zarr_input
-from pipeline.storage import metadata
+from pipeline.formats import Metadata, geotiff, ome_zarr, scaling, xarrays, zarr_input
+from pipeline.storage import zarr_metadata
 
 
 def labelled(image: Filtering, pixels: Any, nodata: float | None) -> Any:
@@ -35,11 +35,14 @@ def labelled(image: Filtering, pixels: Any, nodata: float | None) -> Any:
 
 def _frame(image: Filtering, xarray: Any) -> Any:
     """A `DataArray` of the input, for all but its values."""
-    facts, shape, axes = image.origin.facts, image.shape, image.axes
-    if facts.frame is not None:
-        return facts.frame
-    if dataset := facts.extras.get(xarrays.DATASET):
-        with contextlib.suppress(Exception), metadata.quietly():  # xarray is stricter than we are
+    metadata, shape, axes = image.origin.metadata, image.shape, image.axes
+    if metadata.frame is not None:
+        return metadata.frame
+    if dataset := metadata.extras.get(xarrays.DATASET):
+        with (
+            contextlib.suppress(Exception),
+            zarr_metadata.quietly(),
+        ):  # xarray is stricter than we are
             for name, array in dataset.coordinates.items():
                 if array.ndim < 2:  # xarray reads these at once, with no limit on what they unpack
                     zarr_input.coordinate_values(array, dataset.folder / name)
@@ -47,29 +50,31 @@ def _frame(image: Filtering, xarray: Any) -> Any:
             options["decode_coords"] = "all"
             store = xarray.open_zarr(dataset.folder.zarr_store(), consolidated=False, **options)
             return store[dataset.variable]
-    has_names = facts.names and None not in facts.names and means(facts.names, shape, axes)
-    names = dict(zip(axes, (has_names and facts.names) or axes, strict=True))
+    has_names = metadata.names and None not in metadata.names and means(metadata.names, shape, axes)
+    names = dict(zip(axes, (has_names and metadata.names) or axes, strict=True))
     coordinates: dict[Any, Any] = {}
     for axis, (letter, name) in enumerate(names.items()):
-        if letter == CHANNEL and (channels := facts.channel_names(shape[axis])):
+        if letter == CHANNEL and (channels := metadata.channel_names(shape[axis])):
             coordinates[name] = list(channels)
-        elif placed := _placed(image, facts, axis):
+        elif placed := _placed(image, metadata, axis):
             start, step, attributes = placed
             coordinates[name] = name, start + step * np.arange(shape[axis]), attributes
     return xarray.DataArray(np.broadcast_to(0, shape), coordinates, list(names.values()))
 
 
-def _placed(image: Filtering, facts: Facts, axis: int) -> tuple[float, float, Any] | None:
+def _placed(image: Filtering, metadata: Metadata, axis: int) -> tuple[float, float, Any] | None:
     """The first pixel's coordinate, the step to the next, and their attributes."""
     letter, ndim = image.axes[axis], len(image.axes)
     size = image.reading.spacing.get(letter)
-    if placing := facts.extras.get(geotiff.GEO):
+    if placing := metadata.extras.get(geotiff.GEO):
         centre = geotiff.centres(placing).get(letter)
         return centre and (*centre, {})
     if size is None:
-        return (0, facts.interval, {"units": "s"}) if letter == "t" and facts.interval else None
+        return (
+            (0, metadata.interval, {"units": "s"}) if letter == "t" and metadata.interval else None
+        )
     start = 0.0  # in pixels
-    if pyramid := facts.extras.get(ome_zarr.PYRAMID):
+    if pyramid := metadata.extras.get(ome_zarr.PYRAMID):
         (scale, outer_scale), (shift, outer_shift) = (
             [(pyramid.transformation(kind, ndim, at) or [usual] * ndim)[axis] for at in (0, None)]
             for kind, usual in (("scale", 1), ("translation", 0))

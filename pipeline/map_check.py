@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.axes import CHANNEL, SPACE
-from pipeline.dtypes import Array
+from pipeline.core.axes import CHANNEL, SPACE
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, Shape, ceil_div
+from pipeline.core.holes import as_floats
 from pipeline.errors import InvalidValueError
-from pipeline.filtering import Filtering, How
-from pipeline.filters import Map
+from pipeline.filtering import Filtering, RunOptions
 from pipeline.formats import Source
 from pipeline.formats.cropping import Crop
-from pipeline.geometry import Box, Shape, ceil_div
-from pipeline.holes import as_floats
 from pipeline.reading import Reading
 from pipeline.slicing import cropped
+from pipeline.steps import Map
 
 _MARGIN = 24  # pixels beyond the halo, on each side of the seam
 _TOLERANCE = 1e-5
@@ -26,7 +26,7 @@ def check_halo(image: Filtering, step: Map, client: Any, device: object) -> None
     image, axes = image.first_image(), image.axes
     box = _sample_box(image.shape, axes, step.spread("halo", axes, 0))
     part, work = cropped(image, Crop(box, tuple(range(len(box))))), image.stages()[-1].work
-    sample = part.compute(client, work, How(device))[0]
+    sample = part.compute(client, work, RunOptions(device))[0]
     sample = as_floats(sample, part.nodata(work)).astype(work)
     for pixels in _trials(sample):
         trial = Filtering(Reading(Source(pixels), axes)).then([image.reading.fitted(step)])
@@ -53,7 +53,7 @@ def _trials(sample: Array) -> tuple[Array, Array]:
 
 def _compare(trial: Filtering, client: Any, device: object) -> None:
     def compute(tile: Shape) -> Array:
-        return trial.compute(client, "float64", How(device, tile))[0]
+        return trial.compute(client, "float64", RunOptions(device, tile))[0]
 
     shape, axes = trial.shape, trial.axes
     whole = compute(tile=shape)

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import ops
-from pipeline.axes import CHANNEL, space_of
-from pipeline.dtypes import is_wide
+from pipeline.core import primitives
+from pipeline.core.axes import CHANNEL, space_of
+from pipeline.core.chain import Chain
+from pipeline.core.dtypes import is_wide
+from pipeline.core.geometry import Box, Shape, slices, with_edges_outside, within
 from pipeline.errors import InvalidIndexError, InvalidTypeError
-from pipeline.filtering import Filtering, Handover, How
-from pipeline.filters import AxesStep, Content, Iterate, Step
+from pipeline.execution import graph
+from pipeline.filtering import Filtering, Handover, RunOptions
 from pipeline.formats import Source, cropping
 from pipeline.formats.cropping import Crop
-from pipeline.geometry import Box, Shape, slices, with_edges_outside, within
-from pipeline.provenance import CROP
-from pipeline.runtime import graph
-from pipeline.stages import Chain
-from pipeline.values import shown
+from pipeline.outputs.provenance import CROP
+from pipeline.steps import AxesStep, Content, Iterate, Step
+from pipeline.util.values import shown
 
 
 def read_index(index: Any, shape: Shape, axes: str) -> Crop:
@@ -117,7 +117,9 @@ class Cropping(Handover):
     @cached_property
     def _passing(self) -> tuple[Chain, Content | None]:
         earlier, chain = self.earlier, self.earlier.chain()
-        stays_wide = is_wide(chain.source) and ops.keeps_integers(chain.ops, chain.source)
+        stays_wide = is_wide(chain.source) and primitives.keeps_integers(
+            chain.primitives, chain.source
+        )
         if not earlier.has_steps or (stays_wide and not earlier.carried):
             return chain, None
         chain, content = earlier.unrounded()
@@ -131,9 +133,13 @@ class Cropping(Handover):
     def carried(self) -> Content | None:
         return self._passing[1]
 
-    def pixels(self, box: Box, client: Any, how: How) -> Any:
+    def pixels(self, box: Box, client: Any, how: RunOptions) -> Any:
         """The region with its halo is taken for a whole image, whose rim is then cut off."""
-        earlier, how, region = self.earlier, How(how.device, memory=how.memory), list(self.crop.box)
+        earlier, how, region = (
+            self.earlier,
+            RunOptions(how.device, memory=how.memory),
+            list(self.crop.box),
+        )
         for axis, part in zip(self.crop.kept, slices(box), strict=True):
             region[axis] = region[axis][part]
         around, shape = _surroundings(self.chain, tuple(region)), earlier.shape
@@ -154,7 +160,7 @@ def _surroundings(chain: Chain, box: Box) -> Box:
     return tuple(spans)
 
 
-def _input(image: Filtering, box: Box, client: Any, how: How) -> Any:
+def _input(image: Filtering, box: Box, client: Any, how: RunOptions) -> Any:
     """Of its steps, in `box`. After an earlier crop, that is made for no more than it has to be."""
     pairs = zip(box, image.shape, strict=True)
     inside = tuple(range(n) if span.start < 0 or span.stop > n else span for span, n in pairs)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import pipeline as pl
+from pipeline.clusters import gpus
 from pipeline.errors import DeviceError
-from pipeline.runtime import gpus
 
 ROOT = Path(__file__).parent.parent
 

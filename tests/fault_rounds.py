@@ -39,7 +39,7 @@ MOUNT = ["mount", "-t", "tmpfs", "-o", "size=16m", "none"]
 
 # Clients are forked from a process that has imported everything, so that they start at once.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["__main__", "pipeline.runtime.clusters", "dask.array"])
+PROCESSES.set_forkserver_preload(["__main__", "pipeline.clusters.lifecycle", "dask.array"])
 
 
 def client_process(words, pipe):

@@ -16,8 +16,8 @@ import images
 import numpy as np
 import tifffile
 
-from pipeline import provenance
-from pipeline.job_files import read_job_file
+from pipeline.jobs.job_files import read_job_file
+from pipeline.outputs import provenance
 
 IMAGE = generate.image((32, 32), "uint8")
 JOB = "version: 1\ninput: {}\noutput: finished.{}\ndevice: cpu\ncluster: none\n{}\n"

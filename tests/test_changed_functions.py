@@ -11,9 +11,9 @@ from generate import load, stopped, store
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline import module_origins
 from pipeline.errors import PipelineWarning
-from pipeline.function_digest import identify
+from pipeline.outputs import module_origins
+from pipeline.outputs.function_digest import identify
 
 IMAGE = generate.image((32, 32), "float32")
 HOW = {"tile": 16, "device": "cpu", "resume": True}

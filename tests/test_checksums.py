@@ -12,7 +12,7 @@ from reference import assert_same_bits
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
 import pipeline as pl
-from pipeline.formats import product
+from pipeline.formats import output_format
 from pipeline.storage import layout
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -55,7 +55,7 @@ def test_levels_and_labels_have_one_too():
 @pytest.mark.parametrize("version", [2, 3])
 def test_inherited_zstd_still_suits_nvcomp(version):
     image = pl.open(store("in.zarr", IMAGE, zarr_format=version, compressors="auto"))
-    assert image._filtering.product("zarr", None, product.Wishes()).takes_nvcomp
+    assert image._filtering.output_format("zarr", None, output_format.WriteOptions()).takes_nvcomp
 
 
 @pytest.mark.parametrize("is_plate", [False, True], ids=["array", "plate"])
@@ -68,7 +68,7 @@ def test_a_job_that_began_with_no_checksum_ends_with_none(cli, is_plate, monkeyp
     options = {"tile": 5, "chunks": 5, "codec": "none", "device": "cpu"}
     with monkeypatch.context() as earlier:
         earlier.setattr(
-            product,
+            output_format,
             "output_layout",
             lambda *a, **k: layout.output_layout(*a, **k).without_checksum(),
         )

@@ -13,7 +13,7 @@ from keys import tls_flags
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
-from pipeline.runtime import crews
+from pipeline.execution import crews
 
 
 def test_the_cluster_is_of_the_kind_that_was_asked_for(client, request):

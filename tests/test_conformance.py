@@ -51,7 +51,7 @@ def windowed(kind, ndim, **more):
 
 
 def test_every_step_has_a_reference_and_a_case():
-    from pipeline.filters import catalogue
+    from pipeline.steps import catalogue
 
     assert set(catalogue()) == {*STEPS, "iterate"}
     assert {name for make in WINDOWS.values() for name in make(2)} == {*STEPS} - {*POINTWISE}

@@ -13,9 +13,9 @@ from pipeline.backends.cuda.kernel import OPTIONS, Types
 from pipeline.backends.cuda.schedule import schedule
 from pipeline.backends.evaluate import Evaluator
 from pipeline.backends.passes import Pass, dims_of
-from pipeline.filters import lower, parse_steps
-from pipeline.geometry import shape_of, whole
-from pipeline.holes import Nodata
+from pipeline.core.geometry import shape_of, whole
+from pipeline.core.holes import Nodata
+from pipeline.steps import lower, parse_steps
 
 
 class Recorder:
@@ -33,8 +33,10 @@ class Recorder:
             shape = each.shape
         return np.empty(shape, dtype)
 
-    def rank(self, each, op, block):
-        self.kernels.append(ranks.plan(op, dims_of(each), block.dtype, True, 227 * 1024).kernel)
+    def rank(self, each, primitive, block):
+        self.kernels.append(
+            ranks.plan(primitive, dims_of(each), block.dtype, True, 227 * 1024).kernel
+        )
         return np.empty(shape_of(each.box), block.dtype)
 
 
@@ -42,7 +44,7 @@ def kernels(shape, axes, dtype, steps, count=True):
     (stage,) = lower(parse_steps(steps), axes, shape, np.dtype(dtype))
     recorder = Recorder(count)
     image = np.zeros(shape, dtype)
-    Evaluator(recorder, stage.work).result(stage.ops, image, whole(shape), stage.dtype, None)
+    Evaluator(recorder, stage.work).result(stage.primitives, image, whole(shape), stage.dtype, None)
     return recorder.kernels
 
 
@@ -116,11 +118,13 @@ def hole_kernels(source, result):
 def test_the_kernels_for_holes_compile(types):
     steps, dtype = parse_steps(["median:size=3", "bilateral:sigma=1,sigma_range=1"]), np.dtype("f4")
     (stage,) = lower(steps, "yx", (9, 9), dtype, None, Nodata(0))
-    median, bilateral = (Pass(op.ops[0], (9, 9), whole((9, 9))) for op in stage.ops)
-    skipping, real = dataclasses.replace(bilateral.op, skips_nan=True), Types(*[dtype] * 5)
+    median, bilateral = (
+        Pass(primitive.primitives[0], (9, 9), whole((9, 9))) for primitive in stage.primitives
+    )
+    skipping, real = dataclasses.replace(bilateral.primitive, skips_nan=True), Types(*[dtype] * 5)
     source, result = {"float16": ("u2", "f4"), "int64": ("i8", "i8")}.get(types[0], ("f4", "f4"))
     own = real._replace(source=np.dtype(source), result=np.dtype(result))
-    windows = [general.rank_among_valid(median.op, dims_of(median), own).kernel]
+    windows = [general.rank_among_valid(median.primitive, dims_of(median), own).kernel]
     if types[0] == "float32":
         windows.append(general.bilateral(skipping, dims_of(bilateral), real).kernel)
     for kernel in hole_kernels(*types) + windows:

@@ -10,8 +10,8 @@ import pipeline as pl
 from pipeline.backends import filter_block
 from pipeline.backends.cuda import general, march, ranks
 from pipeline.backends.cuda.kernel import Types
-from pipeline.filters import lower, parse_steps
-from pipeline.geometry import slices
+from pipeline.core.geometry import slices
+from pipeline.steps import lower, parse_steps
 
 pytestmark = pytest.mark.gpu
 F32 = np.dtype("float32")
@@ -52,6 +52,8 @@ def test_whole_cropped_shifted_and_general_all_agree(name, cupy, monkeypatch):
     monkeypatch.setattr(
         ranks,
         "plan",
-        lambda op, dims, dtype, *_: general.rank(op, dims, Types(dtype, F32, F32, dtype, dtype)),
+        lambda primitive, dims, dtype, *_: general.rank(
+            primitive, dims, Types(dtype, F32, F32, dtype, dtype)
+        ),
     )
     assert_same_bits(pl.apply(image, steps, axes=axes, device="gpu"), whole)

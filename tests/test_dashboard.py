@@ -17,8 +17,8 @@ from generate import store
 from processes import dask, until
 
 import pipeline as pl
-from pipeline.runtime.bottleneck import bottleneck
-from pipeline.runtime.meter import STAGES
+from pipeline.diagnostics.bottleneck import bottleneck
+from pipeline.diagnostics.meter import STAGES
 
 IMAGE = generate.image((160, 240), "uint16")
 QUIET = "quic background-networking component-update sync".split()
@@ -199,7 +199,7 @@ def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypat
     def interrupt(front):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pipeline.runtime.joining.Front.advance", interrupt)
+    monkeypatch.setattr("pipeline.execution.joining.Front.advance", interrupt)
     with pytest.raises(KeyboardInterrupt) as kept:
         source.median(3).compute(tile=40, route="overlap")
     until(lambda: not client.cluster.scheduler.tasks, 10)

@@ -97,8 +97,8 @@ def test_a_job_across_two_networks_with_tls(two_networks, tls):
 
 
 def test_a_local_cluster_with_tls_and_options(cli, tls, monkeypatch):
-    from pipeline.jobs import Job
-    from pipeline.runtime.workers import current_client
+    from pipeline.clusters.workers import current_client
+    from pipeline.jobs.job import Job
 
     seen, run = {}, Job.run
     monkeypatch.setattr(Job, "run", lambda *a: seen.update(current_client().nthreads()) or run(*a))
@@ -228,8 +228,8 @@ def test_two_dask_cuda_workers_on_one_gpu(cli):
 @pytest.mark.parametrize("option", ["rmm_pool_size=2GB", "rmm_managed_memory=true"])
 def test_rmm_options_reach_the_workers_and_cupy_allocates_through_rmm(cli, option, monkeypatch):
     pytest.importorskip("rmm")
-    from pipeline.jobs import Job
-    from pipeline.runtime.workers import current_client
+    from pipeline.clusters.workers import current_client
+    from pipeline.jobs.job import Job
 
     def allocator():
         import cupy

@@ -13,7 +13,7 @@ from processes import python
 from reference import assert_right
 
 import pipeline as pl
-from pipeline.runtime import clusters, gpus
+from pipeline.clusters import gpus, lifecycle
 
 LOOPBACK = {"protocol": "tcp://", "host": "127.0.0.1"}
 
@@ -25,12 +25,12 @@ def two_absent_gpus(monkeypatch):
     if not why_no_gpu():
         pytest.skip("needs a machine with no GPU")
     monkeypatch.setenv("DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC", "1")
-    monkeypatch.setattr(clusters, "_gpu_entries", lambda: ["0", "1"])
+    monkeypatch.setattr(lifecycle, "_gpu_entries", lambda: ["0", "1"])
 
 
 def test_a_local_cuda_cluster_has_a_worker_for_each_gpu(two_absent_gpus):
     image = generate.image((40, 40))
-    cluster = clusters.gpu_cluster(["0", "1"], None, 1, {"device_memory_limit": None})
+    cluster = lifecycle.gpu_cluster(["0", "1"], None, 1, {"device_memory_limit": None})
     with cluster, Client(cluster) as client:
         assert type(cluster).__name__ == "LocalCUDACluster"
         seen = client.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"])

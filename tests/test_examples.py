@@ -11,7 +11,7 @@ from generate import load
 from reference import assert_right
 from scipy import ndimage
 
-from pipeline.options import OPTIONS
+from pipeline.jobs.options import OPTIONS
 
 CONFIGS = ROOT / "configs"
 SCHEMA = json.loads((CONFIGS / "job.schema.json").read_text(encoding="utf-8"))

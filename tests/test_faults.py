@@ -24,7 +24,8 @@ from processes import python, until
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.runtime import crews, gpus, sweep
+from pipeline.clusters import gpus
+from pipeline.execution import crews, sweep
 from pipeline.storage import claims, faults
 
 IMAGE = generate.image((40, 60), "uint16")
@@ -224,11 +225,11 @@ def test_a_signal_stops_everything_and_says_how_to_go_on(cli, tmp_path, send, nu
             time.sleep(pause)
             send(job.pid, number)
         error = job.stderr.read()
-        said = re.fullmatch(r"(?:progress.*\n)*Interrupted.\nTo go on: (.*)\n", error)
-        assert job.wait() == 1 and said and children, error
+        open_options = re.fullmatch(r"(?:progress.*\n)*Interrupted.\nTo go on: (.*)\n", error)
+        assert job.wait() == 1 and open_options and children, error
         until(lambda: are_gone(children), 5)
     assert not Path("my out.zarr").exists()
-    status, printed, _ = cli(*shlex.split(said[1])[1:], "--cluster", "none", "--tile", 3000)
+    status, printed, _ = cli(*shlex.split(open_options[1])[1:], "--cluster", "none", "--tile", 3000)
     assert status == 0 and "resumed at" in printed
     assert (load("my out.zarr") == 1).all()
 

@@ -19,7 +19,7 @@ from reference import assert_same_bits
 import pipeline as pl
 from pipeline import formats
 from pipeline.backends import Counts
-from pipeline.runtime import ledger
+from pipeline.outputs import journal
 
 STORED = ROOT / "tests/formats"
 WRITTEN = 10**9  # when the inputs of format 1 were, which git does not keep
@@ -67,17 +67,17 @@ def test_a_job_of_format_1_can_be_stopped_again_and_keeps_its_counts(cli):
 def test_each_count_is_stored_by_name_and_a_missing_one_is_zero():
     names = [name for name in Counts._fields if name != "changes"]
     counts = Counts(**{name: number for number, name in enumerate(names, 1)})
-    assert ledger.read_counts(json.loads(json.dumps(ledger.stated_counts(counts)))) == counts
-    assert ledger.read_counts({"nans": 3, "job": "a"}) == Counts(nans=3)
-    assert ledger.read_counts([17, 2]) == Counts(clipped=17, nans=2)
+    assert journal.read_counts(json.loads(json.dumps(journal.stated_counts(counts)))) == counts
+    assert journal.read_counts({"nans": 3, "job": "a"}) == Counts(nans=3)
+    assert journal.read_counts([17, 2]) == Counts(clipped=17, nans=2)
 
 
 def wide():
     return pl.open("wide.npy")
 
 
-def plain(**said):
-    return pl.open("in.zarr", **said)
+def plain(**open_options):
+    return pl.open("in.zarr", **open_options)
 
 
 # The jobs in v1-revised, and a phrase of what has changed about each.
@@ -172,13 +172,13 @@ def test_a_job_that_began_without_checksums_goes_on_without(cli, monkeypatch):
     image = pl.open(store("in.zarr", values, chunks=(10, 10)))
     how = {"codec": "zstd", "tile": 1, "device": "cpu"}
     with monkeypatch.context() as patch:
-        usual = formats.product.output_layout
+        usual = formats.output_format.output_layout
 
         def bare(*given, **named):
             layout = usual(*given, **named)
             return dataclasses.replace(layout, compressors=layout.compressors[:1])
 
-        patch.setattr(formats.product, "output_layout", bare)
+        patch.setattr(formats.output_format, "output_layout", bare)
         stopped(image, "out.zarr", 0.5, **how)
     assert image.save("out.zarr", resume=True, **how).resumed == 0.5
     assert_same_bits(load("out.zarr"), values)

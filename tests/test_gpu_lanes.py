@@ -9,8 +9,8 @@ from reference import assert_same_bits
 
 import pipeline as pl
 from pipeline import filtering
+from pipeline.clusters import gpus
 from pipeline.plan import sizing
-from pipeline.runtime import gpus
 
 pytestmark = pytest.mark.gpu
 STEP = "uniform:size=5"

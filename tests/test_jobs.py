@@ -14,7 +14,7 @@ from generate import load, snapshot, store
 from reference import assert_right
 
 import pipeline as pl
-from pipeline.jobs import Job
+from pipeline.jobs.job import Job
 
 IMAGE = generate.image((12, 15), "uint8")
 JOB = """version: 1

@@ -7,12 +7,12 @@ from reference import MODES, assert_right, assert_same_bits
 
 import pipeline as pl
 from pipeline.backends import spectral
-from pipeline.ops import Combine
+from pipeline.core.primitives import Combine
 
 
 def primitives(image, step):
     ((name, given),) = step.items()
-    return getattr(pl.open(image), name)(**given)._filtering.stages()[0].ops
+    return getattr(pl.open(image), name)(**given)._filtering.stages()[0].primitives
 
 
 def check(device, image, step):
@@ -27,7 +27,11 @@ def test_a_separable_mask_becomes_lines(device, mode):
     weights = np.einsum("i,j,k", *lines).astype("float32") / 700
     step = {"convolve": {"weights": weights, "origin": [1, -2, 0], "mode": mode, "cval": 40}}
     image = generate.with_specials(generate.image((15, 30, 20)))
-    assert [op.is_line or op.taps for op in primitives(image, step)] == [True, True, 5]
+    assert [primitive.is_line or primitive.taps for primitive in primitives(image, step)] == [
+        True,
+        True,
+        5,
+    ]
     check(device, image, step)
 
 

@@ -51,7 +51,7 @@ def test_memory_and_windows_stop_growing_with_the_image(shape):
 def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9):
     names = tuple(map(str, range(workers)))
     found = Resources("gpu", "a card", names, 16, 16 * 10**9, gpu_memory)
-    monkeypatch.setattr("pipeline.runtime.workers.resources", lambda *_, **__: found)
+    monkeypatch.setattr("pipeline.clusters.workers.resources", lambda *_, **__: found)
 
 
 @pytest.mark.parametrize(("workers", "route"), [(1, "overlap"), (8, "overlap"), (256, "own-halo")])

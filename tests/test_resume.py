@@ -19,7 +19,7 @@ from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.regions import Region
+from pipeline.core.regions import Region
 from pipeline.storage import files, workspaces
 
 IMAGE = generate.image((80, 100), "uint16")

@@ -12,8 +12,8 @@ from generate import load, store
 from reference import MODES, assert_right, assert_same_bits
 
 import pipeline as pl
-from pipeline.filters import parse_steps
 from pipeline.plan import sizing
+from pipeline.steps import parse_steps
 
 ROUTES = ["overlap", "own-halo"]
 
@@ -129,11 +129,11 @@ def test_the_overlap_route_takes_its_halos_from_map_overlap(tmp_path, monkeypatc
 def test_absent_regions_cost_no_decoding_and_no_kernel(
     device, route, layout, tmp_path, monkeypatch
 ):
-    from pipeline.runtime import host_site
+    from pipeline.execution import host_site
 
     site = host_site.Host
     if device == "gpu":
-        from pipeline.runtime.gpu_site import Gpu as site
+        from pipeline.execution.gpu_site import Gpu as site
     parts, real = [], site.filter
     monkeypatch.setattr(site, "filter", lambda *given: parts.append(given[3]) or real(*given))
     values = np.full((128, 128), 3, "uint8")

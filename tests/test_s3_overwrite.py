@@ -20,7 +20,7 @@ from images import ome_zarr, plate
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.formats.product import new_files
+from pipeline.formats.output_format import new_files
 from pipeline.storage import Layout, Writer, buckets, claims, locate, workspaces, writer
 
 OLD = generate.image((20, 20), "uint8", seed=1) // 4 + 1

@@ -223,7 +223,7 @@ def test_the_command_to_go_on_with(cli, token, option, joined, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pipeline.runtime.execute.run", interrupt)
+    monkeypatch.setattr("pipeline.execution.execute.run", interrupt)
     store("in.zarr", IMAGE)
     words = ["run", "in.zarr", "out.zarr", "--cluster=none", "--input-option", "anon=true"]
     given = ["--output-option", option.replace("TOKEN", token)]
@@ -237,8 +237,8 @@ def test_the_command_to_go_on_with(cli, token, option, joined, monkeypatch):
 
 def test_the_command_to_go_on_with_shows_where_a_query_was(cli, server, token):
     server.refuses = "/c/3/1"
-    said = cli("run", f"{server.url}?id=1", "out.zarr", "--cluster=none", "--tile=8")[2]
-    assert f"'{server.url}?***'" in said.splitlines()[-1]
+    open_options = cli("run", f"{server.url}?id=1", "out.zarr", "--cluster=none", "--tile=8")[2]
+    assert f"'{server.url}?***'" in open_options.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -367,7 +367,10 @@ def test_every_error_and_warning_of_ours_and_those_of_others(token):
     for kind in kinds:
         assert str(pickle.loads(pickle.dumps(kind(f"bad {token}")))) == "bad ***"
     for cause in (Stubborn(), OSError(2, token, token), ExceptionGroup("", [KeyError(token)])):
-        with pytest.raises(errors.ReadError) as raised, faults.naming(errors.ReadError, "read", ""):
+        with (
+            pytest.raises(errors.ReadError) as raised,
+            faults.wrap_errors(errors.ReadError, "read", ""),
+        ):
             raise cause
         assert raised.value.__cause__ is cause and not token.is_in(shown(raised.value))
     assert "bad ***" in warnings.formatwarning(f"bad {token}", UserWarning, "library.py", 1)

@@ -8,7 +8,7 @@ import tifffile
 
 import pipeline as pl
 from pipeline.errors import InvalidValueError
-from pipeline.filters.weights import read_weights
+from pipeline.steps.weights import read_weights
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

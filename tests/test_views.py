@@ -19,8 +19,8 @@ from images import geotiff, ome_zarr, plate
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.schema import job_schema
-from pipeline.units import Length
+from pipeline.core.units import Length
+from pipeline.jobs.schema import job_schema
 from pipeline.views.painting import scale_bar
 
 VOLUME = generate.image((2, 12, 40, 50), "uint16")
@@ -193,9 +193,11 @@ def test_what_was_tuned_is_what_the_batch_runs(cli):
     jsonschema = pytest.importorskip("jsonschema")
     store("raw/a b.zarr", VOLUME)
     Path("jobs").mkdir()
-    said = {"axes": "czyx", "spacing": ("2um", "0.5um", "0.5um"), "nodata": np.uint16(7)}
+    open_options = {"axes": "czyx", "spacing": ("2um", "0.5um", "0.5um"), "nodata": np.uint16(7)}
     image = (
-        pl.open("raw/a b.zarr", **said).gaussian({"y": "1um", "x": 1 / 3}, mode="wrap").laplace()
+        pl.open("raw/a b.zarr", **open_options)
+        .gaussian({"y": "1um", "x": 1 / 3}, mode="wrap")
+        .laplace()
     )
     image = image.median(footprint=np.eye(3), along="yx", channels=1).linear(1e-7, -0.0)
     image = image.correlate(generate.mask((40, 40)), along="yx", mode="constant", cval=np.inf)
@@ -207,7 +209,7 @@ def test_what_was_tuned_is_what_the_batch_runs(cli):
     assert cli("batch", "jobs/j.yaml", "--cluster", "none")[0] == 0
     expected = image.compute(dtype="float64")
     assert_same_bits(load("a b.zarr"), expected)
-    again = pl.open(VOLUME, **said).apply(image.steps)
+    again = pl.open(VOLUME, **open_options).apply(image.steps)
     for each in (pl.read_job("jobs/j.yaml"), pl.read_job("jobs/j.yaml", VOLUME), again):
         assert each.steps == image.steps
         assert_same_bits(each.compute(dtype="float64"), expected)

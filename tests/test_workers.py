@@ -157,7 +157,7 @@ def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tm
 
 
 def test_a_tile_that_kills_every_worker_ends_the_job(client, source, tmp_path, monkeypatch):
-    from pipeline.runtime import sweep
+    from pipeline.execution import sweep
 
     monkeypatch.setattr(sweep, "_MOST_LOSSES", 1)
     with pytest.raises(pl.PipelineError, match=r"tile \[0:64, 0:96\] was lost 2 times"):

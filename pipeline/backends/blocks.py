@@ -10,11 +10,11 @@ from pipeline.backends.evaluate import Backend, Evaluator
 from pipeline.backends.holes import HoleBackend, HoleEvaluator
 from pipeline.backends.losses import Counts
 from pipeline.backends.sweeps import SweepBackend
-from pipeline.dtypes import Array, is_cupy, namespace
-from pipeline.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
-from pipeline.heap import reuse_freed_memory
-from pipeline.ops import Function, Op, Rank
-from pipeline.stages import Stage
+from pipeline.core.chain import Stage
+from pipeline.core.dtypes import Array, is_cupy, namespace
+from pipeline.core.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
+from pipeline.core.primitives import Function, Primitive, Rank
+from pipeline.util.heap import reuse_freed_memory
 
 Device = Literal["cpu", "gpu"]
 
@@ -90,18 +90,20 @@ def _filter(
     tally = xp.zeros(losses.TALLY, np.uint64) if count else None
     plain = evaluator.plain if isinstance(evaluator, HoleEvaluator) else evaluator
     parts = [
-        (evaluator if ops is not None else plain, ops or (), piece)
-        for ops, box in _by_channel(stage, want, first_channel)
+        (evaluator if primitives is not None else plain, primitives or (), piece)
+        for primitives, box in _by_channel(stage, want, first_channel)
         for piece in (pieces(box, cached_piece(stage, shape_of(box))) if in_pieces else [box])
     ]
-    for _, ops, box in parts if stage.keeps_wide else ():
-        losses.check_input(stage, ops, block[slices(box)])
+    for _, primitives, box in parts if stage.keeps_wide else ():
+        losses.check_input(stage, primitives, block[slices(box)])
     if len(parts) == 1:
         result = parts[0][0].result(parts[0][1], block, want, stage.dtype, tally)
     else:
         result = xp.empty(shape_of(want), stage.dtype)
-        for own, ops, box in parts:
-            result[slices(within(box, want))] = own.result(ops, block, box, stage.dtype, tally)
+        for own, primitives, box in parts:
+            result[slices(within(box, want))] = own.result(
+                primitives, block, box, stage.dtype, tally
+            )
     counts = Counts() if tally is None else Counts(*tally.tolist())
     if stage.has_labels:
         losses.check_labels(stage, result, counts)
@@ -110,8 +112,8 @@ def _filter(
 
 def cached_piece(stage: Stage, shape: Shape) -> Shape:
     """How much of a block a CPU should take through the whole stage at a time."""
-    one_pass = len(stage.ops) == 1 and isinstance(stage.ops[0], Rank)
-    if one_pass or any(isinstance(op, Function) for op in stage.ops):
+    one_pass = len(stage.primitives) == 1 and isinstance(stage.primitives[0], Rank)
+    if one_pass or any(isinstance(primitive, Function) for primitive in stage.primitives):
         return shape
     least = [
         length if stage.periodic(axis) else _HALOS_IN_A_PIECE * stage.halo(axis)
@@ -121,18 +123,26 @@ def cached_piece(stage: Stage, shape: Shape) -> Shape:
     return piece_shape(shape, least, _CACHED_PIECE)
 
 
-def _by_channel(stage: Stage, want: Box, first: int) -> list[tuple[tuple[Op, ...] | None, Box]]:
+def _by_channel(
+    stage: Stage, want: Box, first: int
+) -> list[tuple[tuple[Primitive, ...] | None, Box]]:
     """Split `want` into runs of channels that get the same primitives; None for alpha's none."""
     axis, alpha = stage.channel_axis, stage.holes.alpha if stage.holes else None
-    if axis is None or (alpha is None and all(op.channels is None for op in stage.ops)):
-        return [(stage.ops, want)]
+    if axis is None or (
+        alpha is None and all(primitive.channels is None for primitive in stage.primitives)
+    ):
+        return [(stage.primitives, want)]
 
-    def ops_of(channel: int) -> tuple[Op, ...] | None:
-        ops = tuple(op for op in stage.ops if op.channels is None or first + channel in op.channels)
-        return None if first + channel == alpha and not ops else ops
+    def primitives_of(channel: int) -> tuple[Primitive, ...] | None:
+        primitives = tuple(
+            primitive
+            for primitive in stage.primitives
+            if primitive.channels is None or first + channel in primitive.channels
+        )
+        return None if first + channel == alpha and not primitives else primitives
 
     runs = []
-    for ops, group in itertools.groupby(want[axis], ops_of):
+    for primitives, group in itertools.groupby(want[axis], primitives_of):
         run = list(group)
-        runs.append((ops, (*want[:axis], range(run[0], run[-1] + 1), *want[axis + 1 :])))
+        runs.append((primitives, (*want[:axis], range(run[0], run[-1] + 1), *want[axis + 1 :])))
     return runs

@@ -8,10 +8,18 @@ import numpy as np
 
 from pipeline.backends import integers, spectral
 from pipeline.backends.passes import Blend, Pass, trace
-from pipeline.dtypes import Array, DType, is_cupy, is_wide
+from pipeline.core.dtypes import Array, DType, is_cupy, is_wide
+from pipeline.core.geometry import Box, shape_of, slices, whole
+from pipeline.core.primitives import (
+    Clip,
+    Combine,
+    Correlation,
+    Function,
+    Primitive,
+    Rank,
+    Threshold,
+)
 from pipeline.errors import RunError, brief
-from pipeline.geometry import Box, shape_of, slices, whole
-from pipeline.ops import Clip, Combine, Correlation, Function, Op, Rank, Threshold
 
 
 class Backend(Protocol):
@@ -25,7 +33,7 @@ class Backend(Protocol):
         It adds the clipped and the NaN results to `tally`, which is on the block's device.
         """
 
-    def rank(self, each: Pass, op: Rank, block: Array) -> Array: ...
+    def rank(self, each: Pass, primitive: Rank, block: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -34,49 +42,58 @@ class Evaluator:
     work: DType
 
     def result(
-        self, ops: Sequence[Op], block: Array, want: Box, dtype: DType, tally: Array | None
+        self,
+        primitives: Sequence[Primitive],
+        block: Array,
+        want: Box,
+        dtype: DType,
+        tally: Array | None,
     ) -> Array:
-        """The part `want` of `ops` applied to `block`, as a new array of `dtype`."""
-        values, pending = self._walk(ops, block, want)
+        """The part `want` of `primitives` applied to `block`, as a new array of `dtype`."""
+        values, pending = self._walk(primitives, block, want)
         if dtype.kind != "f" and len(pending) == 1 and integers.is_difference(pending[0], values):
             return integers.difference(pending[0], values, dtype, tally)
-        if not pending and ops and values.dtype == dtype:
+        if not pending and primitives and values.dtype == dtype:
             return values
         if not pending and values.dtype.kind != "f" and dtype.kind != "f":
             return integers.convert(values, dtype, tally)
         return self._run(pending, values, dtype, tally)
 
-    def values(self, ops: Sequence[Op], block: Array, want: Box) -> Array:
+    def values(self, primitives: Sequence[Primitive], block: Array, want: Box) -> Array:
         """As `result`, in whatever dtype the last primitive gives. With none, a view."""
-        return self._settle(*self._walk(ops, block, want))
+        return self._settle(*self._walk(primitives, block, want))
 
-    def _walk(self, ops: Sequence[Op], block: Array, want: Box) -> tuple[Array, list[Pass]]:
+    def _walk(
+        self, primitives: Sequence[Primitive], block: Array, want: Box
+    ) -> tuple[Array, list[Pass]]:
         """Values, and arithmetic still to be done on them, held back so that it can be fused."""
-        read, passes = trace(ops, block.shape, want)
+        read, passes = trace(primitives, block.shape, want)
         values, pending = block[slices(read)], list[Pass]()
         for each in passes:
-            op = each.op
-            if isinstance(op, Rank):
+            primitive = each.primitive
+            if isinstance(primitive, Rank):
                 values = self._settle(values, pending)
-                dtype = op.dtype_after(values.dtype, self.work)
+                dtype = primitive.dtype_after(values.dtype, self.work)
                 values = self._convert(values, dtype)
-                values, pending = self.backend.rank(each, op, values), []
-            elif isinstance(op, Combine):
-                values, pending = self._combine(op, self._settle(values, pending), each.box)
-            elif isinstance(op, Function):
-                values, pending = self._call(op, self._run(pending, values), each.box), []
-            elif isinstance(op, Correlation) and op.by_fft:
+                values, pending = self.backend.rank(each, primitive, values), []
+            elif isinstance(primitive, Combine):
+                values, pending = self._combine(primitive, self._settle(values, pending), each.box)
+            elif isinstance(primitive, Function):
+                values, pending = self._call(primitive, self._run(pending, values), each.box), []
+            elif isinstance(primitive, Correlation) and primitive.by_fft:
                 values = self._settle(values, pending)
                 values, pending = (
-                    spectral.correlate(op, values, each.box, self.work, self._convert),
+                    spectral.correlate(primitive, values, each.box, self.work, self._convert),
                     [],
                 )
             elif pending or not is_wide(values.dtype):
                 pending.append(each)
-            elif isinstance(op, Clip) and is_wide(op.dtype_after(values.dtype, self.work)):
-                values = integers.clip(values, op.a, op.b)
-            elif isinstance(op, Threshold):
-                values = integers.above(values, op.a).astype(self.work)
+            elif isinstance(primitive, Clip) and is_wide(
+                primitive.dtype_after(values.dtype, self.work)
+            ):
+                values = integers.clip(values, primitive.a, primitive.b)
+            elif isinstance(primitive, Threshold):
+                values = integers.above(values, primitive.a).astype(self.work)
             else:
                 pending.append(each)
         return values, pending
@@ -99,26 +116,30 @@ class Evaluator:
         dtype = self.work if dtype is None else dtype
         return self.backend.arithmetic(passes, values, self.work, dtype, tally)
 
-    def _combine(self, op: Combine, block: Array, box: Box) -> tuple[Array, list[Pass]]:
+    def _combine(self, primitive: Combine, block: Array, box: Box) -> tuple[Array, list[Pass]]:
         """Each branch ends by blending in the total so far, in the same pass if it can."""
         shape = shape_of(box)
-        factors = op.factors or (1.0,) * len(op.branches)
-        values, pending = self._walk(op.branches[0], block, box)
+        factors = primitive.factors or (1.0,) * len(primitive.branches)
+        values, pending = self._walk(primitive.branches[0], block, box)
         factor = factors[0]
-        for branch, own in zip(op.branches[1:], factors[1:], strict=True):
-            blend = Blend(own, factor, op.how, self._settle(values, pending))
+        for branch, own in zip(primitive.branches[1:], factors[1:], strict=True):
+            blend = Blend(own, factor, primitive.how, self._settle(values, pending))
             values, pending = self._walk(branch, block, box)
             pending.append(Pass(blend, shape, whole(shape)))
             factor = 1.0
         return values, pending
 
-    def _call(self, op: Function, block: Array, box: Box) -> Array:
+    def _call(self, primitive: Function, block: Array, box: Box) -> Array:
         """`block` is a copy, so the function may write to it."""
-        name = getattr(op.function, "__name__", "the function")
-        spared = (*(slice(None),) * op.spared[0], list(op.spared[1])) if op.spared else None
+        name = getattr(primitive.function, "__name__", "the function")
+        spared = (
+            (*(slice(None),) * primitive.spared[0], list(primitive.spared[1]))
+            if primitive.spared
+            else None
+        )
         kept = None if spared is None else block[spared]
         try:
-            result = op.function(block)
+            result = primitive.function(block)
         except Exception as error:
             if isinstance(error, MemoryError) and is_cupy(block):
                 raise  # a smaller block may do
@@ -136,7 +157,7 @@ class Evaluator:
         if result.shape != block.shape:
             raise RunError(f"map: {name} got shape {block.shape} and returned {result.shape}.")
         with np.errstate(over="ignore"):
-            dtype = op.dtype_after(block.dtype, self.work)
+            dtype = primitive.dtype_after(block.dtype, self.work)
             if spared is not None:
                 result = result.astype(dtype)
                 result[spared] = kept

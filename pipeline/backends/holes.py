@@ -17,16 +17,16 @@ import numpy as np
 from pipeline.backends import integers
 from pipeline.backends.evaluate import Evaluator
 from pipeline.backends.passes import Blend, Pass, trace
-from pipeline.dtypes import Array, DType, is_wide, namespace
-from pipeline.geometry import Box, shape_of, slices, whole
-from pipeline.holes import Holes
-from pipeline.ops import (
+from pipeline.core.dtypes import Array, DType, is_wide, namespace
+from pipeline.core.geometry import Box, shape_of, slices, whole
+from pipeline.core.holes import Holes
+from pipeline.core.primitives import (
     AroundHoles,
     Bilateral,
     Combine,
     Correlation,
     Function,
-    Op,
+    Primitive,
     Rank,
     Window,
     nested,
@@ -80,9 +80,14 @@ class HoleEvaluator:
     holes: Holes
 
     def result(
-        self, ops: Sequence[Op], block: Array, want: Box, dtype: DType, tally: Array | None
+        self,
+        primitives: Sequence[Primitive],
+        block: Array,
+        want: Box,
+        dtype: DType,
+        tally: Array | None,
     ) -> Array:
-        xp, (read, passes) = namespace(block), trace(ops, block.shape, want)
+        xp, (read, passes) = namespace(block), trace(primitives, block.shape, want)
         block = xp.ascontiguousarray(block[slices(read)])
         valid, some, every = self.backend.survey(block, self.holes.given)
         if not some:
@@ -95,81 +100,87 @@ class HoleEvaluator:
 
     def _walk(self, passes: Sequence[Pass], values: Array, valid: Array) -> tuple[Array, Array]:
         for each in passes:
-            op, box = each.op, each.box
+            primitive, box = each.primitive, each.box
             if valid is None:
-                values = self._without_holes(op, values, box)
-            elif isinstance(op, Combine):
-                values, valid = self._combine(op, values, valid, box)
-            elif isinstance(op, AroundHoles) and op.spreads:
-                values, valid = self._derivative(op, values, valid, box)
-            elif isinstance(op, AroundHoles):
-                values, valid = self._window(op, values, valid, box), valid[slices(box)]
+                values = self._without_holes(primitive, values, box)
+            elif isinstance(primitive, Combine):
+                values, valid = self._combine(primitive, values, valid, box)
+            elif isinstance(primitive, AroundHoles) and primitive.spreads:
+                values, valid = self._derivative(primitive, values, valid, box)
+            elif isinstance(primitive, AroundHoles):
+                values, valid = self._window(primitive, values, valid, box), valid[slices(box)]
             else:
-                values = self._as_nan(values, valid) if isinstance(op, Function) else values
-                values, valid = self.plain.values([op], values, box), valid[slices(box)]
+                values = self._as_nan(values, valid) if isinstance(primitive, Function) else values
+                values, valid = self.plain.values([primitive], values, box), valid[slices(box)]
         return values, valid
 
-    def _without_holes(self, op: Op, block: Array, box: Box) -> Array:
-        values = self.plain.values(_unwrapped([op]), block, box)
-        if isinstance(op, AroundHoles) and op.midpoint and is_wide(values.dtype):
+    def _without_holes(self, primitive: Primitive, block: Array, box: Box) -> Array:
+        values = self.plain.values(_unwrapped([primitive]), block, box)
+        if isinstance(primitive, AroundHoles) and primitive.midpoint and is_wide(values.dtype):
             # Round as a block with holes does, or tiles could change a pixel.
-            return self._convert(values, op.dtype_after(values.dtype, self.plain.work))
+            return self._convert(values, primitive.dtype_after(values.dtype, self.plain.work))
         return values
 
-    def _combine(self, op: Combine, block: Array, valid: Array, box: Box) -> tuple[Array, Array]:
-        def through(branch: Sequence[Op]) -> tuple[Array, Array]:
+    def _combine(
+        self, primitive: Combine, block: Array, valid: Array, box: Box
+    ) -> tuple[Array, Array]:
+        def through(branch: Sequence[Primitive]) -> tuple[Array, Array]:
             read, passes = trace(branch, block.shape, box)
             return self._walk(passes, block[slices(read)], valid[slices(read)])
 
-        factor, *others = op.factors or (1.0,) * len(op.branches)
-        total, all_valid = through(op.branches[0])
-        for branch, own in zip(op.branches[1:], others, strict=True):
+        factor, *others = primitive.factors or (1.0,) * len(primitive.branches)
+        total, all_valid = through(primitive.branches[0])
+        for branch, own in zip(primitive.branches[1:], others, strict=True):
             values, own_valid = through(branch)
-            blend, factor = Blend(own, factor, op.how, total), 1.0
+            blend, factor = Blend(own, factor, primitive.how, total), 1.0
             total = self.plain.values([blend], values, whole(total.shape))
-            all_valid = all_valid & own_valid if spreads_holes(op.inner) else all_valid
+            all_valid = all_valid & own_valid if spreads_holes(primitive.inner) else all_valid
         return total, all_valid
 
     def _derivative(
-        self, op: AroundHoles, values: Array, valid: Array, box: Box
+        self, primitive: AroundHoles, values: Array, valid: Array, box: Box
     ) -> tuple[Array, Array]:
         """The usual sums, and as valid only those whose window holds no hole."""
-        sums = self.plain.values(op.ops, self.backend.filled(values, valid, 0), box)
-        holes = self.plain.values(_summing(op.ops), 1 - valid, box)
+        sums = self.plain.values(primitive.primitives, self.backend.filled(values, valid, 0), box)
+        holes = self.plain.values(_summing(primitive.primitives), 1 - valid, box)
         return sums, valid[slices(box)] & (holes < 0.5)
 
-    def _window(self, op: AroundHoles, values: Array, valid: Array, box: Box) -> Array:
-        first = op.ops[0]
+    def _window(self, primitive: AroundHoles, values: Array, valid: Array, box: Box) -> Array:
+        first = primitive.primitives[0]
         if isinstance(first, Bilateral):
             return self.plain.values([_skipping(first)], self._as_nan(values, valid), box)
         if isinstance(first, Rank):
-            return self._rank(op, first, values, valid, box)
-        sums = self.plain.values(op.ops, self.backend.filled(values, valid, 0), box)
-        lines = [each for each in nested(op.ops) if isinstance(each, Correlation)]
+            return self._rank(primitive, first, values, valid, box)
+        sums = self.plain.values(primitive.primitives, self.backend.filled(values, valid, 0), box)
+        lines = [each for each in nested(primitive.primitives) if isinstance(each, Correlation)]
         if any((each.weights < 0).any() for each in lines):
-            missing = self.plain.values(_with_cval(op.ops, 0.0), 1 - valid, box)
+            missing = self.plain.values(_with_cval(primitive.primitives, 0.0), 1 - valid, box)
             return self.backend.with_centre(sums, missing, values[slices(box)])
-        counting, full = _counting(op, self.plain, namespace(values))
+        counting, full = _counting(primitive, self.plain, namespace(values))
         weights = self.plain.values(counting, valid, box)
         result = self.backend.renormalised(sums, weights, full)
         by_fft = any(each.by_fft for each in lines)
-        if by_fft or not all(map(_holds_centre, op.ops)):
+        if by_fft or not all(map(_holds_centre, primitive.primitives)):
             with np.errstate(invalid="ignore"):
                 own = values[slices(box)].astype(result.dtype) * result.dtype.type(full)
             result = namespace(values).where(weights > by_fft * _FFT_NOISE * full, result, own)
         return result
 
-    def _rank(self, op: AroundHoles, first: Rank, block: Array, valid: Array, box: Box) -> Array:
+    def _rank(
+        self, primitive: AroundHoles, first: Rank, block: Array, valid: Array, box: Box
+    ) -> Array:
         block = self._convert(block, first.dtype_after(block.dtype, self.plain.work))
         values = self.backend.filled(block, valid, math.inf * (-1 if first.extreme == "max" else 1))
-        result = self.plain.values(op.ops, values, box)
+        result = self.plain.values(primitive.primitives, values, box)
         if not first.extreme:
             todo = valid[slices(box)] > self.plain.values(_whole_box(first), valid, box)
-            each, ranks = Pass(first, values.shape, box), _ranks(first, bool(op.midpoint))
-            dtype = op.dtype_after(values.dtype, self.plain.work)
+            each, ranks = Pass(first, values.shape, box), _ranks(first, bool(primitive.midpoint))
+            dtype = primitive.dtype_after(values.dtype, self.plain.work)
             result = self.backend.rank_among_valid(each, values, valid, todo, result, ranks, dtype)
-        if not all(map(_holds_centre, op.ops)):  # with no valid pixel in its window, one stays
-            some = self.plain.values([_any_of(each) for each in op.ops], valid, box)
+        if not all(
+            map(_holds_centre, primitive.primitives)
+        ):  # with no valid pixel in its window, one stays
+            some = self.plain.values([_any_of(each) for each in primitive.primitives], valid, box)
             result = namespace(block).where(some, result, block[slices(box)])
         return result
 
@@ -182,17 +193,17 @@ class HoleEvaluator:
         return self.plain.result((), values, whole(values.shape), dtype, None)
 
 
-def _holds_centre(op: Op) -> bool:
-    return isinstance(op, Window) and op.holds_centre
+def _holds_centre(primitive: Primitive) -> bool:
+    return isinstance(primitive, Window) and primitive.holds_centre
 
 
-def _unwrapped(ops: Sequence[Op]) -> list[Op]:
-    plain: list[Op] = []
-    for op in ops:
-        if isinstance(op, Combine):
-            branches = tuple(tuple(_unwrapped(branch)) for branch in op.branches)
-            op = dataclasses.replace(op, branches=branches)
-        plain += op.ops if isinstance(op, AroundHoles) else [op]
+def _unwrapped(primitives: Sequence[Primitive]) -> list[Primitive]:
+    plain: list[Primitive] = []
+    for primitive in primitives:
+        if isinstance(primitive, Combine):
+            branches = tuple(tuple(_unwrapped(branch)) for branch in primitive.branches)
+            primitive = dataclasses.replace(primitive, branches=branches)
+        plain += primitive.primitives if isinstance(primitive, AroundHoles) else [primitive]
     return plain
 
 
@@ -200,36 +211,38 @@ def _unwrapped(ops: Sequence[Op]) -> list[Op]:
 
 
 @functools.lru_cache(maxsize=64)
-def _with_cval(ops: tuple[Op, ...], cval: float) -> tuple[Op, ...]:
-    def changed(op: Op) -> Op:
-        if isinstance(op, Combine):
-            return Combine(tuple(_with_cval(branch, cval) for branch in op.branches))
-        assert isinstance(op, Window)
-        return dataclasses.replace(op, cval=cval)
+def _with_cval(primitives: tuple[Primitive, ...], cval: float) -> tuple[Primitive, ...]:
+    def changed(primitive: Primitive) -> Primitive:
+        if isinstance(primitive, Combine):
+            return Combine(tuple(_with_cval(branch, cval) for branch in primitive.branches))
+        assert isinstance(primitive, Window)
+        return dataclasses.replace(primitive, cval=cval)
 
-    return tuple(map(changed, ops))
+    return tuple(map(changed, primitives))
 
 
 @functools.lru_cache(maxsize=64)
-def _summing(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+def _summing(primitives: tuple[Primitive, ...]) -> tuple[Primitive, ...]:
     """The same windows with weights of 1, and with 0 beyond a constant edge."""
 
-    def changed(op: Op) -> Op:
-        if isinstance(op, Combine):
-            return Combine(tuple(map(_summing, op.branches)))
-        assert isinstance(op, Correlation)
-        return dataclasses.replace(op, weights=op.window.astype(np.float64), cval=0.0)
+    def changed(primitive: Primitive) -> Primitive:
+        if isinstance(primitive, Combine):
+            return Combine(tuple(map(_summing, primitive.branches)))
+        assert isinstance(primitive, Correlation)
+        return dataclasses.replace(primitive, weights=primitive.window.astype(np.float64), cval=0.0)
 
-    return tuple(map(changed, ops))
+    return tuple(map(changed, primitives))
 
 
 @functools.lru_cache(maxsize=64)
-def _counting(op: AroundHoles, plain: Evaluator, xp: Any) -> tuple[tuple[Op, ...], float]:
+def _counting(
+    primitive: AroundHoles, plain: Evaluator, xp: Any
+) -> tuple[tuple[Primitive, ...], float]:
     """Primitives that sum the weights of the valid pixels, and the very bits that they give where
     all are valid. So each line takes, as its constant, what the one before makes of ones.
     """
-    counting, full = list[Op](), 1.0
-    for each in op.ops:
+    counting, full = list[Primitive](), 1.0
+    for each in primitive.primitives:
         counting += _with_cval((each,), full)
         ndim = next(line.window.ndim for line in nested([each]) if isinstance(line, Window))
         pixel = xp.full((1,) * ndim, full, plain.work)
@@ -238,31 +251,33 @@ def _counting(op: AroundHoles, plain: Evaluator, xp: Any) -> tuple[tuple[Op, ...
 
 
 @functools.lru_cache(maxsize=64)
-def _skipping(op: Bilateral) -> Bilateral:
-    return dataclasses.replace(op, skips_nan=True)
+def _skipping(primitive: Bilateral) -> Bilateral:
+    return dataclasses.replace(primitive, skips_nan=True)
 
 
 @functools.lru_cache(maxsize=64)
-def _whole_box(op: Rank) -> tuple[Rank, ...]:
+def _whole_box(primitive: Rank) -> tuple[Rank, ...]:
     """The minimum of the box around the window."""
     lines = []
-    for axis in op.reach:
-        window = np.ones([n if a == axis else 1 for a, n in enumerate(op.window.shape)], bool)
-        before = tuple(b * (a == axis) for a, b in enumerate(op.before))
-        lines.append(Rank(window, before, op.mode, 1.0, 0))
+    for axis in primitive.reach:
+        window = np.ones(
+            [n if a == axis else 1 for a, n in enumerate(primitive.window.shape)], bool
+        )
+        before = tuple(b * (a == axis) for a, b in enumerate(primitive.before))
+        lines.append(Rank(window, before, primitive.mode, 1.0, 0))
     return tuple(lines)
 
 
 @functools.lru_cache(maxsize=64)
-def _any_of(op: Rank) -> Rank:
-    return dataclasses.replace(op, cval=1.0, rank=op.taps - 1)
+def _any_of(primitive: Rank) -> Rank:
+    return dataclasses.replace(primitive, cval=1.0, rank=primitive.taps - 1)
 
 
 @functools.lru_cache(maxsize=64)
-def _ranks(op: Rank, averages: bool) -> Array:
+def _ranks(primitive: Rank, averages: bool) -> Array:
     """For each count of valid pixels, the two ranks whose values are averaged."""
-    ranks = np.array([0, *map(op.rank_among, range(1, op.taps + 1))], np.int32)
+    ranks = np.array([0, *map(primitive.rank_among, range(1, primitive.taps + 1))], np.int32)
     pairs = np.stack([ranks, ranks], axis=1)
     if averages:  # but an even window with no hole keeps SciPy's higher value
-        pairs[2 : op.taps : 2, 0] -= 1
+        pairs[2 : primitive.taps : 2, 0] -= 1
     return pairs

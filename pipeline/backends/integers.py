@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pipeline.backends.passes import Blend, Pass
-from pipeline.dtypes import Array, DType, namespace
+from pipeline.core.dtypes import Array, DType, namespace
 
 
 def convert(values: Array, dtype: DType, tally: Array | None) -> Array:
@@ -38,19 +38,19 @@ def midpoint(low: Array, high: Array) -> Array:
 
 def is_difference(each: Pass, values: Array) -> bool:
     """Whether this pass subtracts 64-bit integers, as a top-hat does."""
-    op = each.op
+    primitive = each.primitive
     return (
-        isinstance(op, Blend)
-        and (op.how, op.a, op.b) == ("sum", -1, 1)
-        and values.dtype == op.other.dtype
+        isinstance(primitive, Blend)
+        and (primitive.how, primitive.a, primitive.b) == ("sum", -1, 1)
+        and values.dtype == primitive.other.dtype
         and values.dtype in (np.int64, np.uint64)
     )
 
 
 def difference(each: Pass, values: Array, dtype: DType, tally: Array | None) -> Array:
     """The blend's other array less `values`. It can need 65 bits, so sign and size go apart."""
-    assert isinstance(each.op, Blend)
-    xp, other = namespace(values), each.op.other
+    assert isinstance(each.primitive, Blend)
+    xp, other = namespace(values), each.primitive.other
     negative = other < values
     size = xp.where(negative, values - other, other - values).astype(np.uint64)
     if dtype.kind == "f":

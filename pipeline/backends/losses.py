@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.dtypes import FLOAT64, Array, DType, can_overflow, holds, namespace
-from pipeline.errors import PipelineWarning, RunError
-from pipeline.ops import (
+from pipeline.core.chain import Stage
+from pipeline.core.dtypes import FLOAT64, Array, DType, can_overflow, holds, namespace
+from pipeline.core.primitives import (
     Affine,
     Bilateral,
     Correlation,
     Function,
-    Op,
+    Primitive,
     Rank,
     is_exact,
     keeps_integers,
 )
-from pipeline.stages import Stage
-from pipeline.text import plural
+from pipeline.errors import PipelineWarning, RunError
+from pipeline.util.text import plural
 
 TALLY = 3  # the counts that the kernels add to, in the order of the fields of `Counts`
 
@@ -72,29 +72,32 @@ def can_lose_values(stage: Stage, source: DType) -> bool:
         return True
     if stage.dtype.kind == "f":
         return can_overflow(np.promote_types(source, stage.work), stage.dtype) and not (
-            source == stage.dtype and all(_stays_in_range(op, source) for op in stage.ops)
+            source == stage.dtype
+            and all(_stays_in_range(primitive, source) for primitive in stage.primitives)
         )
     fits = source.kind != "f" and np.can_cast(source, stage.dtype)
-    return not (fits and all(_stays_in_range(op, source) for op in stage.ops))
+    return not (fits and all(_stays_in_range(primitive, source) for primitive in stage.primitives))
 
 
-def _stays_in_range(op: Op, dtype: DType) -> bool:
+def _stays_in_range(primitive: Primitive, dtype: DType) -> bool:
     """Whether each result lies between the least and the greatest value of its window."""
-    if not isinstance(op, Rank | Bilateral | Correlation):
+    if not isinstance(primitive, Rank | Bilateral | Correlation):
         return False
-    if op.mode == "constant" and (dtype.kind == "f" or not holds(dtype, op.cval)):
+    if primitive.mode == "constant" and (dtype.kind == "f" or not holds(dtype, primitive.cval)):
         return False
-    if isinstance(op, Correlation):
-        return dtype.itemsize < 8 and op.is_average
+    if isinstance(primitive, Correlation):
+        return dtype.itemsize < 8 and primitive.is_average
     return True
 
 
-def check_input(stage: Stage, ops: Sequence[Op], values: Array) -> None:
-    """Refuse 64-bit integers that have to stay exact, but that `ops` would get as floats."""
-    has_function = any(isinstance(op, Function) for op in ops)
-    if not (stage.has_labels or has_function or is_exact(ops)):
+def check_input(stage: Stage, primitives: Sequence[Primitive], values: Array) -> None:
+    """Refuse 64-bit integers that have to stay exact, but that `primitives` would get as floats."""
+    has_function = any(isinstance(primitive, Function) for primitive in primitives)
+    if not (stage.has_labels or has_function or is_exact(primitives)):
         return
-    is_float = "f" in (values.dtype.kind, stage.dtype.kind) or not keeps_integers(ops, values.dtype)
+    is_float = "f" in (values.dtype.kind, stage.dtype.kind) or not keeps_integers(
+        primitives, values.dtype
+    )
     if is_float and _is_beyond(values, FLOAT64, stage.holes and stage.holes.given):
         raise RunError(
             "The image has integers beyond 2**53 that must stay exact, and these steps would pass "
@@ -112,7 +115,7 @@ def check_labels(stage: Stage, result: Array, counts: Counts) -> None:
     if counts.moved:
         raise RunError("A label would become the nodata value. Give another offset or nodata.")
     floats = [stage.dtype] * (stage.dtype.kind == "f")
-    floats += [stage.work] * any(isinstance(op, Affine) for op in stage.ops)
+    floats += [stage.work] * any(isinstance(primitive, Affine) for primitive in stage.primitives)
     for dtype in floats:
         if _is_beyond(result, dtype, stage.holes and stage.holes.mark):
             raise RunError(f"Some labels are too large for {dtype} to keep them apart. {fix}")

@@ -3,32 +3,32 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.dtypes import Array, DType, namespace
-from pipeline.geometry import Box
-from pipeline.ops import Mode, Window
+from pipeline.core.dtypes import Array, DType, namespace
+from pipeline.core.geometry import Box
+from pipeline.core.primitives import Mode, Window
 
 
-def padded(op: Window, values: Array, box: Box, dtype: DType) -> Array:
+def padded(primitive: Window, values: Array, box: Box, dtype: DType) -> Array:
     """All that the windows of `box` hold, continued past the edges by the mode. May be a view."""
     xp = namespace(values)
     crop, outside = [], {}
     for axis, (span, length) in enumerate(zip(box, values.shape, strict=True)):
-        start = span.start - op.before[axis]
-        stop = start + len(span) + op.window.shape[axis] - 1
+        start = span.start - primitive.before[axis]
+        stop = start + len(span) + primitive.window.shape[axis] - 1
         if start < 0 or stop > length:
             outside[axis] = np.arange(start, stop)
             start, stop = 0, length
         crop.append(slice(start, stop))
     part = values[tuple(crop)]
     for axis, indices in outside.items():
-        sources = xp.asarray(_fold(indices, values.shape[axis], op.mode))
+        sources = xp.asarray(_fold(indices, values.shape[axis], primitive.mode))
         part = part[(slice(None),) * axis + (sources,)]
     part = part.astype(dtype, copy=False)
-    if op.mode == "constant":
+    if primitive.mode == "constant":
         for axis, indices in outside.items():
             before, inside = np.searchsorted(indices, (0, values.shape[axis])).tolist()
             for edge in (slice(0, before), slice(inside, None)):
-                part[(slice(None),) * axis + (edge,)] = scalar(op.cval, dtype)
+                part[(slice(None),) * axis + (edge,)] = scalar(primitive.cval, dtype)
     return part
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from pipeline.backends.blocks import Device, filter_block
 from pipeline.backends.losses import Counts
-from pipeline.dtypes import Array, namespace
-from pipeline.geometry import (
+from pipeline.core.chain import Chain, with_halo
+from pipeline.core.dtypes import Array, namespace
+from pipeline.core.geometry import (
     Box,
     cells,
     cut_at_multiples,
@@ -21,7 +22,6 @@ from pipeline.geometry import (
     with_edges_outside,
     within,
 )
-from pipeline.stages import Chain, with_halo
 
 
 def filter_part(

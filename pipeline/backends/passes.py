@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.dtypes import Array, DType
-from pipeline.geometry import Box, Shape, shape_of, within
-from pipeline.ops import Blending, Op, Pointwise, Threshold, Window
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Box, Shape, shape_of, within
+from pipeline.core.primitives import Blending, Pointwise, Primitive, Threshold, Window
 
 # Up to this many values after the last filtered axis count as one pixel's interleaved channels.
 MOST_INTERLEAVED = 16
@@ -17,9 +17,9 @@ MOST_INTERLEAVED = 16
 
 @dataclass(frozen=True)
 class Pass:
-    """`op` reads an array of `shape` and yields the part `box` of its result."""
+    """`primitive` reads an array of `shape` and yields the part `box` of its result."""
 
-    op: Op
+    primitive: Primitive
     shape: Shape
     box: Box
 
@@ -32,33 +32,33 @@ class Blend(Pointwise):
     other: Array = None
 
 
-def constants(op: Pointwise, dtype: DType) -> tuple[Any, Any]:
+def constants(primitive: Pointwise, dtype: DType) -> tuple[Any, Any]:
     """Its two constants in `dtype`. A threshold is rounded down, which keeps x > a exact."""
     with np.errstate(over="ignore"):
-        a, b = dtype.type(op.a), dtype.type(op.b)
-    if isinstance(op, Threshold) and float(a) > op.a:
+        a, b = dtype.type(primitive.a), dtype.type(primitive.b)
+    if isinstance(primitive, Threshold) and float(a) > primitive.a:
         a = np.nextafter(a, dtype.type(-np.inf))
     return a, b
 
 
-def trace(ops: Sequence[Op], shape: Shape, want: Box) -> tuple[Box, list[Pass]]:
+def trace(primitives: Sequence[Primitive], shape: Shape, want: Box) -> tuple[Box, list[Pass]]:
     """Work back from `want`: the part of the block that is read, and the passes over it.
 
     Each pass yields only what later ones read, so the halo melts away along the chain. A window
     leaves the array it reads only at the block's border, which is then the image's edge.
     """
     passes = []
-    for op in reversed(ops):
+    for primitive in reversed(primitives):
         need = list(want)
-        for axis, reach in op.reach.items():
+        for axis, reach in primitive.reach.items():
             start, stop = want[axis].start - reach, want[axis].stop + reach
-            if op.wraps and (start < 0 or stop > shape[axis]):
+            if primitive.wraps and (start < 0 or stop > shape[axis]):
                 need[axis] = range(shape[axis])
             else:
                 need[axis] = range(max(start, 0), min(stop, shape[axis]))
         box = within(want, tuple(need))
         want = tuple(need)
-        passes.append(Pass(op, shape_of(want), box))
+        passes.append(Pass(primitive, shape_of(want), box))
     return want, passes[::-1]
 
 
@@ -85,9 +85,9 @@ def dims_of(*passes: Pass) -> list[Dim]:
     dims: list[Dim] = []
     for axis, length in enumerate(passes[0].shape):
         for each in passes:
-            if isinstance(each.op, Window) and axis in each.op.reach:
-                span, taps = each.box[axis], each.op.window.shape[axis]
-                dims.append(Dim(length, span.start, len(span), taps, each.op.before[axis]))
+            if isinstance(each.primitive, Window) and axis in each.primitive.reach:
+                span, taps = each.box[axis], each.primitive.window.shape[axis]
+                dims.append(Dim(length, span.start, len(span), taps, each.primitive.before[axis]))
                 break
         else:
             if dims and dims[-1].taps == 1:

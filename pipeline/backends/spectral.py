@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from pipeline.backends.padding import padded
-from pipeline.dtypes import FLOAT64, Array, DType, is_cupy, namespace
-from pipeline.geometry import Box, piece_shape, pieces, shape_of, slices, within
-from pipeline.ops import Correlation
+from pipeline.core.dtypes import FLOAT64, Array, DType, is_cupy, namespace
+from pipeline.core.geometry import Box, piece_shape, pieces, shape_of, slices, within
+from pipeline.core.primitives import Correlation
 
 _PIECE = {"cpu": 2**20, "gpu": 2**24}  # values in one transform, where the window leaves a choice
 _SAFE = 2.0**60  # magnitudes from its inverse up to this neither overflow nor underflow in float32
@@ -22,15 +22,19 @@ def fast_length(least: int) -> int:
 
 
 def correlate(
-    op: Correlation, values: Array, box: Box, work: DType, convert: Callable[[Array, DType], Array]
+    primitive: Correlation,
+    values: Array,
+    box: Box,
+    work: DType,
+    convert: Callable[[Array, DType], Array],
 ) -> Array:
     """`convert` is the back end's change of dtype. CuPy's own would flush subnormal values."""
     xp = namespace(values)
     size = _PIECE["gpu" if is_cupy(values) else "cpu"]
-    axes = tuple(op.reach)
+    axes = tuple(primitive.reach)
     piece, lengths = list(shape_of(box)), []
     for axis in axes:
-        extra = op.window.shape[axis] - 1
+        extra = primitive.window.shape[axis] - 1
         lengths.append(
             fast_length(min(piece[axis] + extra, max(round(size ** (1 / len(axes))), 3 * extra)))
         )
@@ -44,20 +48,20 @@ def correlate(
         spectrum = xp.fft.rfftn(xp.asarray(weights, dtype=dtype), lengths, axes).conj()
 
         def apply(part: Array) -> Array:
-            product = xp.fft.rfftn(part.astype(dtype, copy=False), lengths, axes)
-            product *= spectrum
-            return xp.fft.irfftn(product, lengths, axes)
+            output_format = xp.fft.rfftn(part.astype(dtype, copy=False), lengths, axes)
+            output_format *= spectrum
+            return xp.fft.irfftn(output_format, lengths, axes)
 
         return apply
 
-    with_weights = functools.cache(lambda dtype: prepared(op.weights, dtype))
+    with_weights = functools.cache(lambda dtype: prepared(primitive.weights, dtype))
     with_signs = functools.cache(
-        lambda: [prepared(side, FLOAT64) for side in (op.weights > 0, op.weights < 0)]
+        lambda: [prepared(side, FLOAT64) for side in (primitive.weights > 0, primitive.weights < 0)]
     )
-    is_robust = not op.is_delicate and np.abs(op.weights).sum() < 2**20
+    is_robust = not primitive.is_delicate and np.abs(primitive.weights).sum() < 2**20
     result = xp.empty(shape_of(box), work)
     for each in pieces(box, piece):
-        part = padded(op, values, each, work)
+        part = padded(primitive, values, each, work)
         corner = tuple(slice(len(span)) for span in each)
         peak = float(xp.abs(part).max())
         if is_robust and 1 / _SAFE < peak < _SAFE:

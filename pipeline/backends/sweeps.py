@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
-from pipeline.dtypes import Array, namespace
-from pipeline.geometry import Box, slices, whole
-from pipeline.holes import Holes
-from pipeline.ops import Sweeps, spreads_holes
-from pipeline.stages import Stage, stages
+from pipeline.core.chain import Stage, stages
+from pipeline.core.dtypes import Array, namespace
+from pipeline.core.geometry import Box, slices, whole
+from pipeline.core.holes import Holes
+from pipeline.core.primitives import Sweeps, spreads_holes
 
 _BETWEEN_LOOKS = 64  # sweeps
 
@@ -33,7 +33,7 @@ class SweepBackend(Protocol):
     ) -> None:
         """Give `new` the old values outside `free`. change[0] gets the largest in `counted`."""
 
-    def fused(self, op: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
+    def fused(self, primitive: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
         """The block after a sweep for each of `changes`, if there is a faster way for them."""
 
 
@@ -45,16 +45,16 @@ def run(
     once: Callable[[Stage, Array], Array],
 ) -> tuple[Array, tuple[float, ...]]:
     """The part `want` as a new array, and the changes there. `once` filters a whole block."""
-    op, xp = stage.sweeps, namespace(block)
-    assert op
-    counted = whole(block.shape) if op.tol is not None else want
-    rims = map(op.rim, range(block.ndim))
+    primitive, xp = stage.sweeps, namespace(block)
+    assert primitive
+    counted = whole(block.shape) if primitive.tol is not None else want
+    rims = map(primitive.rim, range(block.ndim))
     free = tuple(range(min(r, n), max(n - r, 0)) for r, n in zip(rims, block.shape, strict=True))
-    nans = NaNs(bool(stage.holes) + spreads_holes(op.ops))
+    nans = NaNs(bool(stage.holes) + spreads_holes(primitive.primitives))
 
     def advance(values: Array, count: int) -> tuple[Array, list[float]]:
         changes = xp.zeros(count, stage.work)
-        result = None if stage.holes else backend.fused(op, values, counted, changes)
+        result = None if stage.holes else backend.fused(primitive, values, counted, changes)
         if result is not None:
             return result, changes.tolist()
         for sweep in range(count):
@@ -66,10 +66,12 @@ def run(
 
     values, history = xp.ascontiguousarray(block), list[float]()
     while (
-        block.size and (count := op.n - len(history)) and not (op.decides and op.is_over(history))
+        block.size
+        and (count := primitive.n - len(history))
+        and not (primitive.decides and primitive.is_over(history))
     ):
-        after, changes = advance(values, min(count, _BETWEEN_LOOKS) if op.decides else count)
-        if op.decides and (needed := op.needed(changes, len(history))) < len(changes):
+        after, changes = advance(values, min(count, _BETWEEN_LOOKS) if primitive.decides else count)
+        if primitive.decides and (needed := primitive.needed(changes, len(history))) < len(changes):
             after, changes = advance(values, needed)
         values = after
         history += changes
@@ -82,4 +84,4 @@ def _of_one_sweep(stage: Stage) -> tuple[Stage, ...]:
     assert stage.sweeps
     holes = stage.holes and Holes(math.nan, math.nan, stage.holes.alpha)
     dtypes = {"source": stage.work, "result": stage.work}
-    return stages(stage.sweeps.ops, **dtypes, channel_axis=stage.channel_axis, holes=holes)
+    return stages(stage.sweeps.primitives, **dtypes, channel_axis=stage.channel_axis, holes=holes)

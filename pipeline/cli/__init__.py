@@ -16,7 +16,7 @@ from pipeline.cli.terminal import (
     show_traceback,
     status_of,
 )
-from pipeline.runtime.saving import RESUMABLE
+from pipeline.outputs.saving import RESUMABLE
 
 
 def main(argv: Sequence[str] | None = None) -> int:

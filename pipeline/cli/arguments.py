@@ -8,9 +8,9 @@ from typing import NoReturn
 from pipeline._version import __version__
 from pipeline.cli import batching, describing, previewing, reports, running
 from pipeline.errors import InvalidValueError
-from pipeline.filters import catalogue
+from pipeline.outputs.verification import SAMPLES
+from pipeline.steps import catalogue
 from pipeline.storage.layout import CODECS
-from pipeline.verification import SAMPLES
 
 _INPUT = "Zarr, OME-Zarr, TIFF, PNG, JPEG, .npy, or a folder or glob of planes; a path or a URL"
 

@@ -5,8 +5,6 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 
-from pipeline import batches
-from pipeline.batches import Batch, Outcome
 from pipeline.cli import report_file
 from pipeline.cli.deployment import cluster, deployed
 from pipeline.cli.running import carry_out, given
@@ -22,12 +20,14 @@ from pipeline.cli.terminal import (
     show_traceback,
     status_of,
 )
+from pipeline.diagnostics.report import Report
 from pipeline.errors import RunError
-from pipeline.job_files import read_job_file
-from pipeline.jobs import Job
+from pipeline.jobs import batches
+from pipeline.jobs.batches import Batch, Outcome
+from pipeline.jobs.job import Job
+from pipeline.jobs.job_files import read_job_file
 from pipeline.plan import Plan
-from pipeline.runtime.report import Report
-from pipeline.text import duration_text, plural, shape_text
+from pipeline.util.text import duration_text, plural, shape_text
 
 
 @deployed

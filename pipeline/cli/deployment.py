@@ -11,10 +11,10 @@ import yaml
 
 from pipeline import api
 from pipeline.cli.terminal import DONE, say
+from pipeline.clusters import tls
+from pipeline.diagnostics.dashboard import performance
 from pipeline.errors import InvalidValueError
-from pipeline.runtime import tls
-from pipeline.runtime.dashboard import performance
-from pipeline.text import plural
+from pipeline.util.text import plural
 
 Command = Callable[[Namespace], int]
 
@@ -27,7 +27,7 @@ def deployed(command: Command) -> Command:
         with tls.configured(arguments.tls_ca_file, arguments.tls_cert, arguments.tls_key):
             if str(arguments.cluster).lower() != "mpi":
                 return command(arguments)
-            from pipeline.runtime import mpi
+            from pipeline.clusters import mpi
 
             if arguments.workers:
                 raise InvalidValueError("With --cluster mpi, mpirun -n sets the workers.")
@@ -54,7 +54,7 @@ def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[int]:
         yield 1
         return
 
-    from pipeline.runtime import clusters
+    from pipeline.clusters import lifecycle
 
     if where == "local":
         own = {
@@ -64,7 +64,7 @@ def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[int]:
         }
         client = api.cluster(**{"silence_logs": _log_level(arguments), **own, **passed_on})
     else:
-        client = clusters.join(where, workers)
+        client = lifecycle.join(where, workers)
     with client:
         threads = client.nthreads()
         kind = where if client.cluster is None else type(client.cluster).__name__

@@ -5,19 +5,19 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from pipeline import provenance
 from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, say, show_json
+from pipeline.core.holes import NONE
+from pipeline.core.metadata import NODATA_BY_BAND
+from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source, open_source
-from pipeline.formats.facts import NODATA_BY_BAND
 from pipeline.formats.ome_zarr import PYRAMID
 from pipeline.formats.zarr_input import SeveralImagesError
-from pipeline.holes import NONE
-from pipeline.options import read_options
-from pipeline.reading import Reading, Said
-from pipeline.text import shape_text, size_text
-from pipeline.units import Length
+from pipeline.jobs.options import read_options
+from pipeline.outputs import provenance
+from pipeline.reading import OpenOptions, Reading
+from pipeline.util.text import shape_text, size_text
 
 _MOST_NAMED = 8
 
@@ -43,42 +43,42 @@ def info(arguments: Namespace) -> int:
 
 
 def _figures(source: Source, axes: str | None) -> dict[str, Any]:
-    facts, layout, reader, shape = source.facts, source.layout, source.reader, source.shape
+    metadata, layout, reader, shape = source.metadata, source.layout, source.reader, source.shape
     assert reader
-    nodata = NONE if NODATA_BY_BAND in facts.extras else None  # a note tells of those
+    nodata = NONE if NODATA_BY_BAND in metadata.extras else None  # a note tells of those
     try:
-        reading = Reading.of(source, Said(axes, nodata=nodata))
+        reading = Reading.of(source, OpenOptions(axes, nodata=nodata))
     except InvalidValueError:
         if axes is not None:
             raise
-        reading = Reading(source, "", notes=facts.notes)
-    spacing = facts.spacing or (None,) * len(shape)
+        reading = Reading(source, "", notes=metadata.notes)
+    spacing = metadata.spacing or (None,) * len(shape)
     channels = reading.channels
-    pyramid, record = facts.extras.get(PYRAMID), None
+    pyramid, record = metadata.extras.get(PYRAMID), None
     with contextlib.suppress(InvalidValueError):  # the pixels are no worse for that
-        record = provenance.read(facts.record, reader.name)
+        record = provenance.read(metadata.record, reader.name)
     return {
-        "format": facts.format,
+        "format": metadata.format,
         "images": list(source.collection.images) if source.collection else None,
         "shape": shape,
         "axes": reading.axes or None,
         "spacing": [length and length.value for length in spacing],
         "units": [length and length.unit for length in spacing],
-        "interval": facts.interval,
+        "interval": metadata.interval,
         "dtype": source.dtype.name,
         "bytes": math.prod(shape) * source.dtype.itemsize,
-        "channels": facts.channel_names(channels),
-        "alpha": facts.alpha,
-        "levels": [shape, *facts.levels],
+        "channels": metadata.channel_names(channels),
+        "alpha": metadata.alpha,
+        "levels": [shape, *metadata.levels],
         "labels": list(pyramid.labels()) if pyramid else [],
         "chunks": reader.chunks,
         "shards": layout and layout.shards,
-        "codec": facts.codec,
+        "codec": metadata.codec,
         "fill": _plain(layout and layout.fill_value),
-        "nodata": _plain(reading.nodata.value if reading.nodata else facts.nodata),
+        "nodata": _plain(reading.nodata.value if reading.nodata else metadata.nodata),
         "mask": source.valid is not None,
-        "categorical": facts.categorical,
-        "metadata": list(facts.extras),
+        "categorical": metadata.categorical,
+        "metadata": list(metadata.extras),
         "notes": reading.notes,
         "record": record,
     }

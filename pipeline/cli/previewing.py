@@ -5,12 +5,12 @@ from argparse import Namespace
 from typing import Any
 
 from pipeline import api
-from pipeline.axes import CHANNEL
 from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, show
+from pipeline.core.axes import CHANNEL
 from pipeline.errors import InvalidValueError
-from pipeline.options import OF_INPUT, read_options
-from pipeline.text import printable
+from pipeline.jobs.options import OF_INPUT, read_options
+from pipeline.util.text import printable
 from pipeline.views.preview import check_place
 
 _PLACE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
@@ -19,8 +19,8 @@ _PLACE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
 def preview(arguments: Namespace) -> int:
     """draw one region before and after the steps"""
     options, position = read_options(given(arguments)), _position(arguments.at)
-    said = {name: options[name] for name in OF_INPUT if name in options}
-    image = api.open(arguments.input, storage_options=options.get("input_options"), **said)
+    open_options = {name: options[name] for name in OF_INPUT if name in options}
+    image = api.open(arguments.input, storage_options=options.get("input_options"), **open_options)
     image = image.apply(arguments.steps)
     check_place(arguments.output, image._filtering.origin.folders())
     how = {name: options[name] for name in ("device", "dtype") if name in options}

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.jobs import Job
+from pipeline.diagnostics.dashboard import performance
+from pipeline.jobs.job import Job
 from pipeline.redaction import redacted_data
-from pipeline.runtime.dashboard import performance
-from pipeline.storage import Disk, metadata
+from pipeline.storage import Disk, zarr_metadata
 from pipeline.storage.side_files import check_side_file, write_side_file
 
 
@@ -29,7 +29,7 @@ def write(path: Path | None, figures: Mapping[str, Any]) -> None:
 
 def _is_report(file: Disk) -> bool:
     try:
-        figures = metadata.document(file.parent, file.name) or {}
+        figures = zarr_metadata.document(file.parent, file.name) or {}
         first = figures["images"][0] if "counts" in figures else figures
         return bool(first.keys() >= {"output", "clipped"} or first.keys() >= {"output", "status"})
     except (OSError, LookupError, AttributeError, TypeError):

@@ -5,20 +5,21 @@ import platform
 import textwrap
 from argparse import Namespace
 
-from pipeline import provenance, values, verification
 from pipeline._version import __version__
 from pipeline.cli.describing import say_record
 from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, FAILED, say, show, show_error, show_json
+from pipeline.clusters import gpus, workers
+from pipeline.diagnostics.progress import following
 from pipeline.errors import DeviceError
-from pipeline.filters import catalogue
 from pipeline.formats import open_source
-from pipeline.options import read_options
-from pipeline.progress import following
-from pipeline.runtime import gpus, workers
-from pipeline.schema import job_schema
+from pipeline.jobs.options import read_options
+from pipeline.jobs.schema import job_schema
+from pipeline.outputs import provenance, verification
+from pipeline.steps import catalogue
 from pipeline.storage import locate
-from pipeline.text import plural, size_text
+from pipeline.util import values
+from pipeline.util.text import plural, size_text
 
 _PACKAGES = ("numpy", "numba", "dask", "distributed", "zarr", "dask-cuda")
 _CUPY_PACKAGES = ("cupy-cuda13x", "cupy-cuda12x", "cupy")

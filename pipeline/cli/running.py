@@ -5,16 +5,16 @@ from argparse import Namespace
 from typing import Any
 
 from pipeline import api
-from pipeline import demo as sample
+from pipeline.cli import demo_volume as sample
 from pipeline.cli import report_file
 from pipeline.cli.deployment import cluster, deployed
 from pipeline.cli.terminal import DONE, say, show
-from pipeline.filters import parse_steps
-from pipeline.jobs import Job
-from pipeline.options import OPTIONS, read_options
+from pipeline.diagnostics.progress import following
+from pipeline.diagnostics.report import Report
+from pipeline.jobs.job import Job
+from pipeline.jobs.options import OPTIONS, read_options
 from pipeline.plan import Plan
-from pipeline.progress import following
-from pipeline.runtime.report import Report
+from pipeline.steps import parse_steps
 from pipeline.storage import Disk, locate
 from pipeline.storage.side_files import write_side_file
 

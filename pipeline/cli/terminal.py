@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.errors import PipelineError, PipelineWarning, RunError, brief
-from pipeline.options import read_store_options
+from pipeline.jobs.options import read_store_options
 from pipeline.redaction import MASK, redacted, redacted_data, secrets_in
-from pipeline.text import printable
+from pipeline.util.text import printable
 
 DONE, FAILED, REFUSED = 0, 1, 2
 

@@ -1,20 +1,20 @@
 """File formats: what an input says about its pixels, and how an output says it again."""
 
-from pipeline.formats.facts import Facts
+from pipeline.core.metadata import Metadata
 from pipeline.formats.opening import open_source, stored_attributes
-from pipeline.formats.product import Product, Result, Wishes
+from pipeline.formats.output_format import OutputFormat, Result, WriteOptions
 from pipeline.formats.source import Source, is_dask, is_xarray
-from pipeline.formats.writing import product_for
+from pipeline.formats.writing import format_for
 
 __all__ = [
-    "Facts",
-    "Product",
+    "Metadata",
+    "OutputFormat",
     "Result",
     "Source",
-    "Wishes",
+    "WriteOptions",
+    "format_for",
     "is_dask",
     "is_xarray",
     "open_source",
-    "product_for",
     "stored_attributes",
 ]

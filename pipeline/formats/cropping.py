@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.axes import CHANNEL
+from pipeline.core.axes import CHANNEL
+from pipeline.core.geometry import Box, shape_of, whole
+from pipeline.core.metadata import RGB_COLOURS, Metadata
 from pipeline.formats import geotiff, imagej, ome_zarr, tiff_input, xarrays
-from pipeline.formats.facts import RGB_COLOURS, Facts
 from pipeline.formats.source import Source
-from pipeline.geometry import Box, shape_of, whole
 from pipeline.storage import Layout, Reader
 from pipeline.storage.layout import AXES_ATTRIBUTE, fitted
 from pipeline.storage.reader import Cut, Rearranged
@@ -83,25 +83,27 @@ def _layout(layout: Layout, crop: Crop) -> Layout:
     return fitted(own, crop.of_axes(shape_of(crop.box)))
 
 
-def _facts(source: Source, axes: str, crop: Crop) -> Facts:
-    facts = source.facts
+def _facts(source: Source, axes: str, crop: Crop) -> Metadata:
+    metadata = source.metadata
     count = source.shape[axes.index(CHANNEL)] if CHANNEL in axes else 1
     channels = crop.box[axes.index(CHANNEL)] if CHANNEL in axes else range(1)
-    own, is_rgb = slice(channels.start, channels.stop), channels[:3] == range(3) and facts.is_rgb
-    if facts.is_rgb and not is_rgb:
-        facts = dataclasses.replace(
-            facts, channels=facts.channel_names(count), colours=facts.colours or RGB_COLOURS
+    own, is_rgb = slice(channels.start, channels.stop), channels[:3] == range(3) and metadata.is_rgb
+    if metadata.is_rgb and not is_rgb:
+        metadata = dataclasses.replace(
+            metadata,
+            channels=metadata.channel_names(count),
+            colours=metadata.colours or RGB_COLOURS,
         )
-    has_alpha = facts.alpha is not None and facts.alpha in channels[1:]
-    has_names = len(facts.names or ()) == len(axes)
+    has_alpha = metadata.alpha is not None and metadata.alpha in channels[1:]
+    has_names = len(metadata.names or ()) == len(axes)
     return dataclasses.replace(
-        facts,
-        names=crop.of_axes(facts.names or ()) if has_names else None,
-        spacing=crop.of_axes(facts.spacing) if facts.spacing else None,
-        channels=facts.channels[own] if len(facts.channels) == count else (),
-        colours=facts.colours[own],
+        metadata,
+        names=crop.of_axes(metadata.names or ()) if has_names else None,
+        spacing=crop.of_axes(metadata.spacing) if metadata.spacing else None,
+        channels=metadata.channels[own] if len(metadata.channels) == count else (),
+        colours=metadata.colours[own],
         is_rgb=is_rgb,
-        alpha=channels.index(facts.alpha or 0) if has_alpha else None,
+        alpha=channels.index(metadata.alpha or 0) if has_alpha else None,
         levels=(),
         record=None,
         extras=dict(_extras(source, axes, crop, channels, len(channels) == count)),
@@ -115,7 +117,7 @@ def _extras(
     starts = {letter: span.start for letter, span in zip(axes, crop.box, strict=True)}
     lengths = zip(axes, crop.box, source.shape, strict=True)
     has_every_page = all(len(span) == n for letter, span, n in lengths if letter not in "yx")
-    for kind, value in source.facts.extras.items():
+    for kind, value in source.metadata.extras.items():
         if kind == geotiff.GEO and {"y", "x"} <= set(crop.of_axes(axes)):
             yield kind, [geotiff.moved(tag, starts["x"], starts["y"]) for tag in value]
         elif kind == geotiff.GDAL:

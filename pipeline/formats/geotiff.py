@@ -12,12 +12,12 @@ from xml.sax.saxutils import escape, unescape
 
 import numpy as np
 
+from pipeline.core.holes import read_nodata
+from pipeline.core.metadata import NODATA_BY_BAND, Metadata
+from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import geokeys, ome_xml
-from pipeline.formats.facts import NODATA_BY_BAND, Facts
 from pipeline.formats.geokeys import DOUBLE, Keys, Tag
-from pipeline.holes import read_nodata
-from pipeline.units import Length
 
 GEO, GDAL, SCALING = "the CRS and transform", "GDAL's metadata", "the bands' scale and offset"
 _SCALE, _TIE_POINTS, _MATRIX, _RPC = 33550, 33922, 34264, 50844
@@ -68,8 +68,8 @@ class Stated:
 
     def placed(self, position: list[Tag]) -> "Stated":
         """`position` counts from the first pixel's corner, even where pixels are points."""
-        said = self.item(_AREA_OR_POINT)
-        are_points = said.lower() == "point" if said else geokeys.is_point(self.keys)
+        stated = self.item(_AREA_OR_POINT)
+        are_points = stated.lower() == "point" if stated else geokeys.is_point(self.keys)
         position = [moved(tag, 0.5, 0.5) if are_points else tag for tag in position]
         keys = geokeys.written(geokeys.for_pixels(self.keys, are_points=are_points))
         return self._replacing((*_POSITION_TAGS, *geokeys.TAGS), position + keys)
@@ -101,25 +101,25 @@ def control_points(numbers: Sequence[float]) -> list[Tag]:
     return [(_TIE_POINTS, DOUBLE, len(numbers), tuple(numbers))]
 
 
-def described(facts: Facts, stated: Stated) -> Facts:
-    return _with_nodata(_with_items(_with_placing(facts, stated), stated), stated)
+def described(metadata: Metadata, stated: Stated) -> Metadata:
+    return _with_nodata(_with_items(_with_placing(metadata, stated), stated), stated)
 
 
-def _with_placing(facts: Facts, stated: Stated) -> Facts:
+def _with_placing(metadata: Metadata, stated: Stated) -> Metadata:
     if not stated.placing:
-        return facts
-    facts = dataclasses.replace(facts, extras={**facts.extras, GEO: list(stated.placing)})
+        return metadata
+    metadata = dataclasses.replace(metadata, extras={**metadata.extras, GEO: list(stated.placing)})
     if sizes := _pixel(stated):
-        spacing = tuple(sizes.get(str(name)) for name in facts.names or ())
-        return dataclasses.replace(facts, spacing=spacing)
+        spacing = tuple(sizes.get(str(name)) for name in metadata.names or ())
+        return dataclasses.replace(metadata, spacing=spacing)
     if geokeys.is_in_degrees(stated.keys):
         note = "Its pixels are measured in degrees, so a size in metres needs --spacing."
-        return dataclasses.replace(facts, notes=(*facts.notes, note))
-    return facts
+        return dataclasses.replace(metadata, notes=(*metadata.notes, note))
+    return metadata
 
 
-def _with_items(facts: Facts, stated: Stated) -> Facts:
-    extras, notes, bands = dict(facts.extras), list(facts.notes), len(stated.nodata)
+def _with_items(metadata: Metadata, stated: Stated) -> Metadata:
+    extras, notes, bands = dict(metadata.extras), list(metadata.notes), len(stated.nodata)
     items = {(each.get("role"), each.get("sample")): each.text or "" for each in stated.items}
     names, colours = (
         tuple(unescape(items.get((role, str(band)), ""), _QUOTE) for band in range(bands))
@@ -127,35 +127,35 @@ def _with_items(facts: Facts, stated: Stated) -> Facts:
     )
     if not any(names) and len(set(colours) - {"", "Undefined"}) == bands:
         names = tuple(map(str.lower, colours))
-    if len(facts.channels) in (0, bands):  # or its channels are pages, and not GDAL's bands
-        if any(names) and names != facts.channel_names(bands):
-            facts = dataclasses.replace(facts, channels=names)
+    if len(metadata.channels) in (0, bands):  # or its channels are pages, and not GDAL's bands
+        if any(names) and names != metadata.channel_names(bands):
+            metadata = dataclasses.replace(metadata, channels=names)
         if "Alpha" in colours[1:]:
-            facts = dataclasses.replace(facts, alpha=colours.index("Alpha", 1))
+            metadata = dataclasses.replace(metadata, alpha=colours.index("Alpha", 1))
     if kept := [each for each in stated.items if not _is_outdated(each)]:
         extras[GDAL] = kept
     if any(role in ("scale", "offset") for role, _ in items):
         extras[SCALING] = None
         notes.append("Steps work on the stored values, before the bands' scale and offset.")
-    return dataclasses.replace(facts, notes=tuple(notes), extras=extras)
+    return dataclasses.replace(metadata, notes=tuple(notes), extras=extras)
 
 
-def _with_nodata(facts: Facts, stated: Stated) -> Facts:
+def _with_nodata(metadata: Metadata, stated: Stated) -> Metadata:
     joint = list(map(_number, (stated.item(JOINT_NODATA) or "").split()))
     if len(joint) == len(stated.nodata) and None not in joint:
         if len(joint) == 1:
-            return dataclasses.replace(facts, nodata=joint[0])
-        return dataclasses.replace(facts, extras={**facts.extras, JOINT_NODATA: joint})
-    texts = [text for band, text in enumerate(stated.nodata) if not band or band != facts.alpha]
-    numbers, notes = {text: _number(text) for text in texts}, list(facts.notes)
+            return dataclasses.replace(metadata, nodata=joint[0])
+        return dataclasses.replace(metadata, extras={**metadata.extras, JOINT_NODATA: joint})
+    texts = [text for band, text in enumerate(stated.nodata) if not band or band != metadata.alpha]
+    numbers, notes = {text: _number(text) for text in texts}, list(metadata.notes)
     for text in (text for text, number in numbers.items() if text and number is None):
         notes.append(f"Its nodata value, {text[:30]!r}, is no number and is ignored.")
-    values, extras = [numbers[text] for text in texts], dict(facts.extras)
+    values, extras = [numbers[text] for text in texts], dict(metadata.extras)
     if len({value if value == value else "nan" for value in values}) > 1:
         listed = ", ".join(str(value).lower() for value in values[:8]) + ", ..." * (len(values) > 8)
         extras[NODATA_BY_BAND] = f"Its bands have different nodata values: {listed}."
-        return dataclasses.replace(facts, notes=(*notes, extras[NODATA_BY_BAND]), extras=extras)
-    return dataclasses.replace(facts, nodata=values[0], notes=tuple(notes))
+        return dataclasses.replace(metadata, notes=(*notes, extras[NODATA_BY_BAND]), extras=extras)
+    return dataclasses.replace(metadata, nodata=values[0], notes=tuple(notes))
 
 
 def _number(text: str | None) -> float | None:
@@ -219,10 +219,10 @@ def centres(placing: Sequence[Tag]) -> dict[str, tuple[float, float]]:
     return {a: (at + step / 2 * (not is_point), step) for a, (at, step) in (("y", y), ("x", x))}
 
 
-def tags(facts: Facts, channels: Sequence[str]) -> Iterator[Tag]:
-    yield from facts.extras.get(GEO, ())
+def tags(metadata: Metadata, channels: Sequence[str]) -> Iterator[Tag]:
+    yield from metadata.extras.get(GEO, ())
     root = ElementTree.Element("GDALMetadata")
-    root.extend(facts.extras.get(GDAL, ()))
+    root.extend(metadata.extras.get(GDAL, ()))
     if not any(each.get("role") in ("description", "colorinterp") for each in root):
         for band, name in enumerate(channels):
             stated = {"name": "DESCRIPTION", "sample": str(band), "role": "description"}

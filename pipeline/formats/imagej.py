@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline import units
-from pipeline.formats.facts import Facts
-from pipeline.units import Length
+from pipeline.core import units
+from pipeline.core.metadata import Metadata
+from pipeline.core.units import Length
 
 SETTINGS = "ImageJ's display settings, notes and overlays"
 DTYPES = "uint8", "uint16", "float32"
@@ -17,22 +17,24 @@ _LAYOUT = "ImageJ images channels slices frames hyperstack order loop".split()
 _CALIBRATION = "unit yunit zunit spacing finterval tunit".split()
 
 
-def described(facts: Facts, stated: Mapping[str, Any], page: Any, shape: tuple[int, ...]) -> Facts:
+def described(
+    metadata: Metadata, stated: Mapping[str, Any], page: Any, shape: tuple[int, ...]
+) -> Metadata:
     def unit(letter: str) -> str:
         text = str(stated.get(f"{letter}unit", stated.get("unit")))
         return re.sub(r"\\u([0-9a-fA-F]{4})", lambda found: chr(int(found[1], 16)), text)
 
-    names, sizes = facts.names or (), pixel_sizes(page) | {"z": stated.get("spacing")}
+    names, sizes = metadata.names or (), pixel_sizes(page) | {"z": stated.get("spacing")}
     lengths = dict(zip(names, shape, strict=False))
     labels, luts = stated.get("Labels"), stated.get("LUTs")
     is_by_channel = isinstance(labels, list) and len(labels) == lengths.get("c") and len(shape) == 3
     rest = {key: value for key, value in stated.items() if key not in _LAYOUT + _CALIBRATION}
     spacing = tuple(Length.stated(sizes.get(str(name)), unit(str(name))) for name in names)
-    extras = {**facts.extras, SETTINGS: rest} if rest else dict(facts.extras)
+    extras = {**metadata.extras, SETTINGS: rest} if rest else dict(metadata.extras)
     if not any(spacing) and set(sizes.values()) - {None, 1}:
         extras[f"the size of a pixel in {stated.get('unit') or 'no unit'}"] = None
     return dataclasses.replace(
-        facts,
+        metadata,
         format="ImageJ TIFF",
         spacing=spacing,
         interval=units.seconds(stated.get("finterval"), stated.get("tunit", "s")),
@@ -57,11 +59,11 @@ def pixel_sizes(page: Any) -> dict[str, float]:
     }
 
 
-def options(facts: Facts, axes: str, spacing: Mapping[str, Length]) -> dict[str, Any]:
+def options(metadata: Metadata, axes: str, spacing: Mapping[str, Length]) -> dict[str, Any]:
     """For tifffile to write with."""
-    stated = {**facts.extras.get(SETTINGS, {}), "axes": axes}
-    if facts.interval:
-        stated["finterval"] = facts.interval
+    stated = {**metadata.extras.get(SETTINGS, {}), "axes": axes}
+    if metadata.interval:
+        stated["finterval"] = metadata.interval
     if not spacing:
         return {"metadata": stated}
     exponent = (spacing.get("x") or next(iter(spacing.values()))).exponent

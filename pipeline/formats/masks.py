@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.dtypes import Array
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, shape_of
+from pipeline.core.holes import held
+from pipeline.core.metadata import Metadata
 from pipeline.formats import sidecars, tiff_reader
-from pipeline.formats.facts import Facts
 from pipeline.formats.geotiff import JOINT_NODATA
 from pipeline.formats.source import Source
-from pipeline.geometry import Box, shape_of
-from pipeline.holes import held
 from pipeline.storage import Folder, Reader
 from pipeline.storage.reader import Rearranged, Wrapped
 
@@ -28,9 +28,9 @@ def beside(file: Folder) -> Reader | None:
         return tiff_reader.series_reader(place, tiff, 0, companions, 0)
 
 
-def source(reader: Reader, axes: str, facts: Facts, mask: Reader | None) -> Source:
+def source(reader: Reader, axes: str, metadata: Metadata, mask: Reader | None) -> Source:
     """In `axes`, Y and X are a page's and S are its bands."""
-    extras = dict(facts.extras)
+    extras = dict(metadata.extras)
     joint = extras.pop(JOINT_NODATA, None)
     if mask:
         plane = tuple(n if a in "YX" else 1 for a, n in zip(axes, reader.shape, strict=True))
@@ -39,12 +39,12 @@ def source(reader: Reader, axes: str, facts: Facts, mask: Reader | None) -> Sour
         mask = Rearranged(mask, plane)
     elif joint:
         mask = _Unlike(reader, axes.index("S"), joint)
-    if reader.dtype.kind == "f" and facts.nodata and facts.record is None:
+    if reader.dtype.kind == "f" and metadata.nodata and metadata.record is None:
         limits = (float(np.finfo(dtype).max) for dtype in (np.float32, np.float64))
-        is_at_limit = any(abs(abs(facts.nodata) / each - 1) < _SIX_DIGITS for each in limits)
-        if is_at_limit and (nodata := held(facts.nodata, reader.dtype)):
+        is_at_limit = any(abs(abs(metadata.nodata) / each - 1) < _SIX_DIGITS for each in limits)
+        if is_at_limit and (nodata := held(metadata.nodata, reader.dtype)):
             reader = _Snapped(reader, nodata)
-    return Source(reader, facts=dataclasses.replace(facts, extras=extras), valid=mask)
+    return Source(reader, metadata=dataclasses.replace(metadata, extras=extras), valid=mask)
 
 
 class _Unlike(Wrapped):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from pipeline import units
-from pipeline.dtypes import DType
-from pipeline.units import Length
+from pipeline.core import units
+from pipeline.core.dtypes import DType
+from pipeline.core.units import Length
 
 MOST_BYTES = 2**28
 NAME, REST = "the image's name", "the rest of the OME-XML, such as the instrument and positions"
@@ -41,8 +41,8 @@ def other_files(root: Element, own: str) -> list[str]:
     )
 
 
-def facts(root: Element, image: Element, names: Sequence[str | None]) -> dict[str, Any]:
-    """Fields of `Facts`."""
+def metadata(root: Element, image: Element, names: Sequence[str | None]) -> dict[str, Any]:
+    """Fields of `Metadata`."""
     pixels = image.find("{*}Pixels")
     stated = {} if pixels is None else pixels.attrib
     channels = image.findall("{*}Pixels/{*}Channel")

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import units
-from pipeline.axes import CHANNEL, SPACE, letter_of
+from pipeline.core import units
+from pipeline.core.axes import CHANNEL, SPACE, letter_of
+from pipeline.core.geometry import Shape
+from pipeline.core.metadata import ATTRIBUTES, Metadata
 from pipeline.errors import InvalidValueError, PipelineError
-from pipeline.formats.facts import ATTRIBUTES, Facts
-from pipeline.geometry import Shape
-from pipeline.storage import Folder, metadata
+from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
 
@@ -40,11 +40,11 @@ class Group:
 
     @classmethod
     def at(cls, folder: Folder) -> "Group | None":
-        if (v3 := metadata.document(folder, "zarr.json")) is not None:
+        if (v3 := zarr_metadata.document(folder, "zarr.json")) is not None:
             stated = mapping(v3.get("attributes"))
-        elif (v2 := metadata.document(folder, ".zattrs")) is not None:
+        elif (v2 := zarr_metadata.document(folder, ".zattrs")) is not None:
             stated = v2
-        elif metadata.document(folder, ".zgroup") is not None:
+        elif zarr_metadata.document(folder, ".zgroup") is not None:
             stated = {}
         else:
             return None
@@ -71,7 +71,7 @@ class Group:
             ome = {"ome": {"version": "0.5", **ome}}
         others = {key: value for key, value in self.others.items() if key != RECORD_ATTRIBUTE}
         own = {RECORD_ATTRIBUTE: record} if record else {}
-        return metadata.new_group(zarr_format, others | ome | own)
+        return zarr_metadata.new_group(zarr_format, others | ome | own)
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,9 @@ class Pyramid:
         """As far as the levels are there."""
         found = []
         for folder in map(self.level, range(len(self.datasets))):
-            stated = metadata.document(folder, "zarr.json") or metadata.document(folder, ".zarray")
+            stated = zarr_metadata.document(folder, "zarr.json") or zarr_metadata.document(
+                folder, ".zarray"
+            )
             shape = sequence((stated or {}).get("shape"))
             if not shape or not all(isinstance(n, int) and n > 0 for n in shape):
                 break
@@ -185,7 +187,7 @@ class Pyramid:
         levels = [str(mapping(level).get("path")) for each in stated for level in each]
         return other_members(self.group.folder, [*levels, "labels"])
 
-    def facts(self, plain: Facts, shape: Shape) -> Facts:
+    def metadata(self, plain: Metadata, shape: Shape) -> Metadata:
         """Those of its first level, on top of what the array says."""
         ndim, ome = len(shape), self.group.ome
         axes = self.axes(ndim)

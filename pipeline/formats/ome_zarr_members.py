@@ -7,15 +7,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pipeline.axes import letter_of
+from pipeline.core.axes import letter_of
 from pipeline.formats import ome_xml, ome_zarr, zarr_input
 from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid
+from pipeline.formats.output_format import Copy, new_files
 from pipeline.formats.plates import Collection
-from pipeline.formats.product import Copy, new_files
 from pipeline.formats.pyramids import Derivation, Level, halvings
 from pipeline.formats.source import Source
-from pipeline.storage import Folder, Layout, metadata, output_layout
+from pipeline.storage import Folder, Layout, output_layout, zarr_metadata
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.layout import fitted
 from pipeline.storage.zarr_reader import ChunkReader
@@ -65,7 +65,7 @@ class Members:
             if xml := folder.read(_XML, ome_xml.MOST_BYTES):
                 self.documents[f"OME/{_XML}"] = changes.applied(xml)
             if stated := Group.at(folder):
-                self.documents |= metadata.below("OME", stated.documents(self.zarr_format))
+                self.documents |= zarr_metadata.below("OME", stated.documents(self.zarr_format))
 
     def add_labels(self, name: str, pyramid: Pyramid, count: int) -> None:
         """They have to have `count` levels, as their image does."""
@@ -96,8 +96,8 @@ class Members:
             self._arrays.append(
                 _Array(path, source if number < len(shapes) else None, level, layout)
             )
-            self.documents |= metadata.below(
-                path, metadata.new_array(level.shape, source.dtype, layout)[1]
+            self.documents |= zarr_metadata.below(
+                path, zarr_metadata.new_array(level.shape, source.dtype, layout)[1]
             )
             steps = {"scale": scale, "translation": shift}
             stated = [{"type": kind, kind: each} for kind, each in steps.items() if each]
@@ -105,9 +105,13 @@ class Members:
         own = {"name": name, **pyramid.stated, "axes": axes, "datasets": datasets}
         changes = {"multiscales": [own], "image-label": pyramid.group.ome.get("image-label", {})}
         path = f"labels/{name}"
-        self.documents |= metadata.below(path, pyramid.group.documents(self.zarr_format, **changes))
+        self.documents |= zarr_metadata.below(
+            path, pyramid.group.documents(self.zarr_format, **changes)
+        )
         while (path := path.rpartition("/")[0]) != "labels":
-            self.documents |= metadata.below(path, metadata.new_group(self.zarr_format, {}))
+            self.documents |= zarr_metadata.below(
+                path, zarr_metadata.new_group(self.zarr_format, {})
+            )
 
 
 def _with_type(axis: Document, number: int) -> Document:
@@ -130,7 +134,7 @@ def of_image(
         members.add_others(f"labels/{name}", each.group, each.other_members(), Changes())
     if labels and (group := Group.at(pyramid.group.folder / "labels")):
         own = group.documents(zarr_format, labels=list(labels))
-        members.documents |= metadata.below("labels", own)
+        members.documents |= zarr_metadata.below("labels", own)
         unlisted = ome_zarr.other_members(group.folder, list(labels))
         members.add_others("labels", group, unlisted, Changes())
     return members
@@ -144,5 +148,5 @@ def of_collection(collection: Collection, zarr_format: Literal[2, 3], changes: C
         below = [each[len(start) :] for each in known if each.startswith(start)]
         members.add_others(path, group, ome_zarr.other_members(group.folder, below), changes)
         if path:
-            members.documents |= metadata.below(path, group.documents(zarr_format))
+            members.documents |= zarr_metadata.below(path, group.documents(zarr_format))
     return members

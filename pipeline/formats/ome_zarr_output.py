@@ -10,20 +10,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline import values
-from pipeline.axes import CHANNEL, SPACE, letter_of
+from pipeline.core import metadata as kinds
+from pipeline.core.axes import CHANNEL, SPACE, letter_of
+from pipeline.core.geometry import Shape, shape_of
+from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
-from pipeline.formats import facts as kinds
 from pipeline.formats import ome_zarr, ome_zarr_members, pyramids
 from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
-from pipeline.formats.product import Copy, Result, Wishes, ZarrArray, new_files
+from pipeline.formats.output_format import Copy, Result, WriteOptions, ZarrArray, new_files
 from pipeline.formats.pyramids import Derivation, SpecialChannels
-from pipeline.geometry import Shape, shape_of
-from pipeline.storage import Folder, Layout, metadata
+from pipeline.storage import Folder, Layout, zarr_metadata
 from pipeline.storage.layout import default_chunks, fitted
 from pipeline.storage.zarr_reader import ChunkReader
-from pipeline.units import Length
+from pipeline.util import values
 
 VERSIONS: Mapping[str, Literal[2, 3]] = {"0.4": 2, "0.5": 3}
 _SAMPLE_SIDE = 256
@@ -38,8 +38,8 @@ class OmeZarr(ZarrArray):
 
     key = "0"
 
-    def __init__(self, result: Result, wishes: Wishes) -> None:
-        self.result, facts = result, result.source.facts
+    def __init__(self, result: Result, write_options: WriteOptions) -> None:
+        self.result, metadata = result, result.source.metadata
         others = "".join(letter for letter in result.axes if letter not in ome_zarr.AXIS_TYPES)
         if sum(letter in SPACE for letter in result.axes) < 2 or len(others) > (
             CHANNEL not in result.axes
@@ -51,11 +51,14 @@ class OmeZarr(ZarrArray):
         self.order = result.order(f"t{others}{CHANNEL}{SPACE}")
         self._axes = [*(self.order or range(len(result.axes)))]
         self._letters = "".join(result.axes[axis] for axis in self._axes)
-        self._given: Pyramid | None = facts.extras.get(ome_zarr.PYRAMID)
+        self._given: Pyramid | None = metadata.extras.get(ome_zarr.PYRAMID)
         if self._given and "image-label" in self._given.group.ome and result.is_categorical:
             _check_stays_integer(result)
 
-        version = wishes.ome_version and VERSIONS[read_version(wishes.ome_version, "ome_version")]
+        version = (
+            write_options.ome_version
+            and VERSIONS[read_version(write_options.ome_version, "ome_version")]
+        )
         like = result.source.layout
         if like is None:
             lengths = default_chunks(tuple(map(result.length, self._letters)), self._letters)
@@ -63,7 +66,7 @@ class OmeZarr(ZarrArray):
             like = Layout(chunks, fill_value=result.nodata or 0)
         kept = like.attributes.keys() - {"_ARRAY_DIMENSIONS", "dimension_names"}
         like = dataclasses.replace(like, attributes={key: like.attributes[key] for key in kept})
-        layout = self._layout(like, wishes, zarr_format=version)
+        layout = self._layout(like, write_options, zarr_format=version)
         if version == 2 and layout.shards:
             raise InvalidValueError("OME-Zarr 0.4 has no shards. Leave out one of the two options.")
         names = tuple(self._axis(axis)["name"] for axis in range(len(result.axes)))
@@ -145,10 +148,10 @@ class OmeZarr(ZarrArray):
         return self._members.copies() if self._members else iter(())
 
     def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
-        files, dtype = metadata.below(self.key, self.array_documents()), self.result.dtype
+        files, dtype = zarr_metadata.below(self.key, self.array_documents()), self.result.dtype
         for number, (shape, _) in enumerate(self._levels, 1):
-            own = metadata.new_array(shape, dtype, self._level_layout(shape))[1]
-            files |= metadata.below(str(number), own)
+            own = zarr_metadata.new_array(shape, dtype, self._level_layout(shape))[1]
+            files |= zarr_metadata.below(str(number), own)
         files |= self._members.documents if self._members else {}
         group = self._given.group if self._given else Group(folder, 3, {}, {})
         stated = {"multiscales": [self._multiscales()], "omero": self._omero(folder, group)}
@@ -156,9 +159,9 @@ class OmeZarr(ZarrArray):
         return files | group.documents(self.layout.zarr_format, record, **stated)
 
     def _axis(self, axis: int) -> Document:
-        result, letter, facts = self.result, self.result.axes[axis], self.result.source.facts
+        result, letter, metadata = self.result, self.result.axes[axis], self.result.source.metadata
         stated = self._given.axes(len(result.axes))[axis] if self._given else {}
-        is_same = bool(facts.names) and letter_of((facts.names or ())[axis]) in (letter, None)
+        is_same = bool(metadata.names) and letter_of((metadata.names or ())[axis]) in (letter, None)
         stated = stated if is_same and letter_of(stated.get("name")) in (letter, None) else {}
         own = {"name": str(stated.get("name", letter))}
         if kind := ome_zarr.AXIS_TYPES.get(letter, stated.get("type")):
@@ -169,13 +172,15 @@ class OmeZarr(ZarrArray):
 
     def _new_size(self, axis: int) -> tuple[float | None, str | None]:
         """That of a pixel and its unit, unless an OME-Zarr input has said so itself."""
-        letter, facts = self.result.axes[axis], self.result.source.facts
+        letter, metadata = self.result.axes[axis], self.result.source.metadata
         length = self.result.spacing.get(letter)
-        if self._given and facts.spacing and length == facts.spacing[axis]:
+        if self._given and metadata.spacing and length == metadata.spacing[axis]:
             return None, None
         if length:
             return length.value, length.unit
-        return (facts.interval, "second") if letter == "t" and facts.interval else (None, None)
+        return (
+            (metadata.interval, "second") if letter == "t" and metadata.interval else (None, None)
+        )
 
     def _multiscales(self) -> Document:
         ndim, given = len(self._axes), self._given
@@ -224,11 +229,11 @@ class OmeZarr(ZarrArray):
 
     def _omero(self, folder: Folder, group: Group) -> Document | None:
         """Each channel has to have a colour, and a window of four numbers."""
-        result, facts = self.result, self.result.source.facts
+        result, metadata = self.result, self.result.source.metadata
         omero, count = mapping(group.ome.get("omero")), result.length(CHANNEL)
         channels = [mapping(each) for each in sequence(omero.get("channels"))]
         colours = [
-            *(facts.colours or kinds.RGB_COLOURS * facts.is_rgb),
+            *(metadata.colours or kinds.RGB_COLOURS * metadata.is_rgb),
             *[None] * max(count, len(channels)),
         ]
         if not channels and (result.channels or any(colours)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import dtypes
+from pipeline.core import dtypes
 from pipeline.errors import (
     AccessError,
     InvalidTypeError,
@@ -22,8 +22,8 @@ from pipeline.formats import pictures, raw, stacks, tiff_input, xarrays, zarr_in
 from pipeline.formats.ome_zarr import Group, Pyramid
 from pipeline.formats.plates import Collection
 from pipeline.formats.source import Source, is_dask, is_instance, is_xarray
-from pipeline.storage import Disk, Folder, Layout, locate, metadata, streams
-from pipeline.storage.faults import naming, patiently
+from pipeline.storage import Disk, Folder, Layout, locate, streams, zarr_metadata
+from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.output import PNG_START, RECORD_ATTRIBUTE, TIFF_STARTS
 from pipeline.storage.places import folder_of
 from pipeline.storage.workspaces import RECORD, Workspace
@@ -44,11 +44,11 @@ def open_source(
         source = folder
     if isinstance(source, str | os.PathLike | Folder):
         place = locate(source, options=options)
-        with naming(AccessError, "read the input", place):
+        with wrap_errors(AccessError, "read the input", place):
             opened = _open_place(place, variable)
     else:
         opened = _open_array(source)
-    if variable is not None and xarrays.DATASET not in opened.facts.extras:
+    if variable is not None and xarrays.DATASET not in opened.metadata.extras:
         raise InvalidValueError("variable is for an xarray store, which the input is not.")
     return opened
 
@@ -96,7 +96,7 @@ def _open_place(place: Folder, variable: str | None) -> Source:
     if files := stacks.planes_like(place) if is_pattern else stacks.planes_in(place):
         return stacks.open_stack(place, files, open_file)
     workspace = Workspace.of(place.resolved())
-    if metadata.document(workspace.folder, RECORD):
+    if zarr_metadata.document(workspace.folder, RECORD):
         if workspace.is_swapping():
             workspace.find_array()
             raise NotFoundError(
@@ -122,7 +122,7 @@ def holding_file(place: Folder) -> tuple[Folder, str] | None:
             may_be_file = True
         else:  # a server may refuse to say what a folder is
             may_be_file = not rest and not _is_zarr(each, doubt=True)
-        if may_be_file and patiently(each.entry):
+        if may_be_file and retry(each.entry):
             return each, "/".join(reversed(rest))
         if isinstance(each, Disk) and each.exists():
             break
@@ -141,8 +141,8 @@ def _within_zip(file: Folder, member: str) -> Folder:
 
 def _is_zarr(folder: Folder, *, doubt: bool = False) -> bool:
     with contextlib.suppress(NotADirectoryError, *([OSError] if doubt else [])):
-        names = metadata.OPENING
-        return any(patiently(folder.read, name, metadata.MOST_BYTES) is not None for name in names)
+        names = zarr_metadata.OPENING
+        return any(retry(folder.read, name, zarr_metadata.MOST_BYTES) is not None for name in names)
     return False
 
 
@@ -179,7 +179,7 @@ def open_file(file: Folder, member: str = "") -> Source:
 
 def _start(file: Folder) -> bytes:
     with streams.opened(file) as opened:
-        return patiently(opened.read, 0, min(opened.size, 8))
+        return retry(opened.read, 0, min(opened.size, 8))
 
 
 @contextlib.contextmanager
@@ -196,12 +196,12 @@ def _parsing(file: Folder) -> Iterator[None]:
 
 def stored_attributes(place: Folder) -> dict[str, Any] | None:
     """Those of a finished image, with our record if it has one. None if there is no such image."""
-    if patiently(place.entry):
+    if retry(place.entry):
         record = None
         with contextlib.suppress(PipelineError):
-            record = open_file(place).facts.record
+            record = open_file(place).metadata.record
         return {RECORD_ATTRIBUTE: record} if record else {}
-    stated = metadata.attributes(place)
+    stated = zarr_metadata.attributes(place)
     if stated and isinstance(text := stated.get(RECORD_ATTRIBUTE), str):
         with contextlib.suppress(ValueError):
             return stated | {RECORD_ATTRIBUTE: json.loads(text)}

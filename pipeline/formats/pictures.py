@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.dtypes import Array
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, slices
+from pipeline.core.metadata import PALETTE, TRANSPARENCY, Metadata
 from pipeline.formats import geotiff, masks, sidecars
-from pipeline.formats.facts import PALETTE, TRANSPARENCY, Facts
 from pipeline.formats.source import Source
-from pipeline.geometry import Box, slices
 from pipeline.storage import Folder, streams
 from pipeline.storage.folders import Entry
 from pipeline.storage.output import PNG_START, RECORD_ATTRIBUTE
@@ -36,7 +36,7 @@ class PictureReader(FileReader):
         return [self.file, *self.companions]
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
-        with self.naming():
+        with self.wrap_errors():
             if self.is_shared and math.prod(self.shape) * self.dtype.itemsize <= _KEPT_BYTES:
                 with _decoding:
                     pixels = _kept(self.file, self.entry)
@@ -107,7 +107,7 @@ def open_picture(file: Folder) -> Source:
     if getattr(picture, "n_frames", 1) > 1:
         extras["the frames after the first"] = None
     shape = (*picture.size[::-1], *([channels] if channels > 1 else []))
-    facts = Facts(
+    metadata = Metadata(
         picture.format,
         "deflate" if picture.format == "PNG" else "jpeg",
         names=("y", "x", "c")[: len(shape)],
@@ -119,8 +119,8 @@ def open_picture(file: Folder) -> Source:
         record=record,
         extras=extras,
     )
-    facts = sidecars.described(file, facts, geotiff.Stated(nodata=(None,) * channels))
+    metadata = sidecars.described(file, metadata, geotiff.Stated(nodata=(None,) * channels))
     dtype = np.dtype("uint16" if bits == 16 else "uint8")
     reader, mask = PictureReader(file, shape, dtype, shape), masks.beside(file)
     reader.companions = mask.places() if mask else []
-    return masks.source(reader, "YXS"[: len(shape)], facts, mask)
+    return masks.source(reader, "YXS"[: len(shape)], metadata, mask)

@@ -10,7 +10,7 @@ from pipeline.formats.ome_zarr import Document, Group, Pyramid, mapping, sequenc
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, waiting
 from pipeline.storage.places import inside
-from pipeline.text import natural_key
+from pipeline.util.text import natural_key
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Collection:
 
     def first(self) -> Source:
         source = self.source(self.images[0])
-        facts = dataclasses.replace(source.facts, notes=source.facts.notes + self.notes)
-        return dataclasses.replace(source, facts=facts, collection=self)
+        metadata = dataclasses.replace(source.metadata, notes=source.metadata.notes + self.notes)
+        return dataclasses.replace(source, metadata=metadata, collection=self)
 
 
 def _path(group: Group, stated: object) -> str:

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.axes import CHANNEL, SPACE
+from pipeline.core import metadata as kinds
+from pipeline.core.axes import CHANNEL, SPACE
+from pipeline.core.geometry import whole
 from pipeline.errors import InvalidValueError
-from pipeline.formats import facts as kinds
 from pipeline.formats import pictures
-from pipeline.formats.product import FileProduct, Result, Wishes
-from pipeline.geometry import whole
+from pipeline.formats.output_format import FileFormat, Result, WriteOptions
 from pipeline.storage import Folder, Layout, files
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.codecs import Codecs
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.zarr_reader import ChunkReader
-from pipeline.text import shape_text, size_text
+from pipeline.util.text import shape_text, size_text
 
 MOST_BYTES = 2**28
 _CHUNK = 1024
@@ -28,12 +28,12 @@ _HEADER_END, _COLOUR_TYPE = 33, 25  # offsets in the file
 _WITH_PALETTE = 3
 
 
-class Png(FileProduct):
+class Png(FileFormat):
     format = "PNG"
 
-    def __init__(self, result: Result, wishes: Wishes) -> None:
-        wishes.refuse("PNG", "chunks", "shards", "codec", "ome_version")
-        self.result, shape, extras = result, result.shape, result.source.facts.extras
+    def __init__(self, result: Result, write_options: WriteOptions) -> None:
+        write_options.refuse("PNG", "chunks", "shards", "codec", "ome_version")
+        self.result, shape, extras = result, result.shape, result.source.metadata.extras
         space = [a for a in result.axes if a in SPACE and (result.length(a) > 1 or a in "yx")]
         channels = result.length(CHANNEL)
         plane = math.prod(map(result.length, space))
@@ -89,7 +89,7 @@ class Png(FileProduct):
         files.write(path, data[:8] + stated + data[_HEADER_END:], sync=True)
 
     def _chunks(self, record: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
-        extras = self.result.source.facts.extras
+        extras = self.result.source.metadata.extras
         if profile := extras.get(pictures.PROFILE):
             yield b"iCCP", b"profile\0\0" + zlib.compress(profile)
         if self._palette is not None:

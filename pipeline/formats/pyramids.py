@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.dtypes import FLOAT32, FLOAT64, Array
-from pipeline.geometry import Box, Shape, ceil_div, cells, shape_of, slices, within
-from pipeline.holes import neighbours
+from pipeline.core.dtypes import FLOAT32, FLOAT64, Array
+from pipeline.core.geometry import Box, Shape, ceil_div, cells, shape_of, slices, within
+from pipeline.core.holes import neighbours
 from pipeline.storage import Reader
 from pipeline.storage.chunk_files import ChunkFiles
 

@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from pipeline import dtypes
-from pipeline.dtypes import Array, DType
-from pipeline.formats.facts import Facts
+from pipeline.core import dtypes
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Box, Shape, grown, slices
+from pipeline.core.metadata import Metadata
 from pipeline.formats.source import Source
-from pipeline.geometry import Box, Shape, grown, slices
 from pipeline.storage import Folder, Reader, streams
 from pipeline.storage.folders import File
 from pipeline.storage.reader import FileReader, Rearranged
@@ -29,7 +29,7 @@ class RawReader(FileReader):
             raise ValueError(f"it is cut short: {self.entry.size:,} bytes, of at least {end:,}")
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
-        with self.naming(), streams.opened(self.file) as file:
+        with self.wrap_errors(), streams.opened(self.file) as file:
             read_raw(file, self._offset, self.shape, self._stored, box, out)
         return self.chunks_in(box)
 
@@ -69,4 +69,4 @@ def open_npy(file: Folder) -> Source:
     reader: Reader = RawReader(file, offset, shape[::-1] if is_fortran else shape, dtype)
     if is_fortran:
         reader = Rearranged(reader, shape, range(len(shape))[::-1])
-    return Source(reader, facts=Facts("NumPy"))
+    return Source(reader, metadata=Metadata("NumPy"))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pipeline import ops
+from pipeline.core import primitives
 from pipeline.formats import geotiff, imagej
 from pipeline.formats.source import Source
 
@@ -21,27 +21,29 @@ class Outdated(enum.IntEnum):
     SCALE = 2  # and its offset: the result is no value at all
 
 
-def outdated(chain: Iterable[ops.Op]) -> Outdated:
+def outdated(chain: Iterable[primitives.Primitive]) -> Outdated:
     """`linear` and `map` are left to the user, who knows what they mean."""
     every = list(chain)
-    if any(isinstance(op, ops.Threshold) for op in ops.nested(every)):
+    if any(isinstance(primitive, primitives.Threshold) for primitive in primitives.nested(every)):
         return Outdated.SCALE
     return Outdated.OFFSET if abs(_gain(every)) < 1e-3 else Outdated.NOTHING
 
 
-def _gain(chain: Iterable[ops.Op]) -> float:
+def _gain(chain: Iterable[primitives.Primitive]) -> float:
     """What becomes of a constant that is added to every pixel."""
 
-    def own(op: ops.Op) -> float:
-        if isinstance(op, ops.Correlation):
-            return float(op.weights.sum())
-        if isinstance(op, ops.Sweeps):
-            return _gain(op.ops)
-        if not isinstance(op, ops.Combine):
+    def own(primitive: primitives.Primitive) -> float:
+        if isinstance(primitive, primitives.Correlation):
+            return float(primitive.weights.sum())
+        if isinstance(primitive, primitives.Sweeps):
+            return _gain(primitive.primitives)
+        if not isinstance(primitive, primitives.Combine):
             return 1
-        factors = op.factors or (1,) * len(op.branches)
-        gains = (factor * _gain(each) for factor, each in zip(factors, op.branches, strict=True))
-        return sum(gains) if op.how == "sum" else 0
+        factors = primitive.factors or (1,) * len(primitive.branches)
+        gains = (
+            factor * _gain(each) for factor, each in zip(factors, primitive.branches, strict=True)
+        )
+        return sum(gains) if primitive.how == "sum" else 0
 
     return math.prod(map(own, chain))
 
@@ -56,7 +58,7 @@ def rescaled(source: Source, outdates: Outdated) -> Source:
     """Without what is untrue, which is then a kind of metadata that no output keeps."""
     if not outdates:
         return source
-    layout, extras, names = source.layout, dict(source.facts.extras), list[str]()
+    layout, extras, names = source.layout, dict(source.metadata.extras), list[str]()
     if layout:
         kept = true_attributes(layout.attributes, outdates)
         names += [key for key in layout.attributes if key not in kept]
@@ -71,5 +73,5 @@ def rescaled(source: Source, outdates: Outdated) -> Source:
         names.append("ImageJ's calibration of values")
     if names:
         extras[f"what the steps make untrue ({', '.join(dict.fromkeys(names))})"] = None
-    facts = dataclasses.replace(source.facts, extras=extras)
-    return dataclasses.replace(source, layout=layout, facts=facts)
+    metadata = dataclasses.replace(source.metadata, extras=extras)
+    return dataclasses.replace(source, layout=layout, metadata=metadata)

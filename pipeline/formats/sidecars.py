@@ -18,13 +18,13 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from pipeline import values
+from pipeline.core.metadata import PALETTE, TRANSPARENCY, Metadata
 from pipeline.errors import AccessError, InvalidValueError, PipelineWarning, brief
 from pipeline.formats import geokeys, geotiff
-from pipeline.formats.facts import PALETTE, TRANSPARENCY, Facts
 from pipeline.formats.geotiff import Stated
 from pipeline.storage import Folder
-from pipeline.storage.faults import may_pass, naming, patiently
+from pipeline.storage.faults import is_transient, retry, wrap_errors
+from pipeline.util import values
 
 _MOST_BYTES = 2**27  # an attribute table can be long
 _OF_BAND = "Description", "UnitType", "Offset", "Scale", "ColorInterp"  # as items of those roles
@@ -47,13 +47,13 @@ def _existing(file: Folder, names: Iterable[str]) -> Iterator[Folder]:
 
 def _exists(place: Folder, image: Folder) -> bool:
     """Some stores answer 403 or a login page for any name that they do not have."""
-    with naming(AccessError, "look for", place):
+    with wrap_errors(AccessError, "look for", place):
         try:
-            return patiently(place.is_file)
+            return retry(place.is_file)
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
                 return False
-            if may_pass(error) or not place.is_remote or _tells_absence(place.parent):
+            if is_transient(error) or not place.is_remote or _tells_absence(place.parent):
                 raise
     warnings.warn(
         f"The store does not say whether files such as .aux.xml or .msk lie beside {image}, so "
@@ -67,24 +67,24 @@ def _exists(place: Folder, image: Folder) -> bool:
 def _tells_absence(folder: Folder) -> bool:
     """If it does, a refusal means that the file is there but that we may not read it."""
     with contextlib.suppress(OSError):
-        return not patiently((folder / f"{uuid.uuid4().hex}.aux.xml").is_file)
+        return not retry((folder / f"{uuid.uuid4().hex}.aux.xml").is_file)
     return False
 
 
-def described(file: Folder, facts: Facts, stated: Stated) -> Facts:
-    """`facts`, with what the image's own tags have `stated` and what lies beside it."""
+def described(file: Folder, metadata: Metadata, stated: Stated) -> Metadata:
+    """`metadata`, with what the image's own tags have `stated` and what lies beside it."""
     points = None
     if aux := beside(file, *_named(file, file.name, "aux.xml")):
         if (root := _parsed(aux)) is None:
-            facts = _ignoring(facts, aux, fault="holds no PAMDataset")
+            metadata = _ignoring(metadata, aux, fault="holds no PAMDataset")
         else:
-            facts, stated = _with_aux(aux, root, facts, stated)
+            metadata, stated = _with_aux(aux, root, metadata, stated)
             points = root.find("GCPList[GCP]")
     if not (stated.has_transform and geokeys.has_system(stated.keys)):
-        facts, stated = _with_world_file(file, facts, stated)
+        metadata, stated = _with_world_file(file, metadata, stated)
     if aux and points is not None:
-        facts, stated = _with_control_points(aux, points, facts, stated)
-    return geotiff.described(facts, stated)
+        metadata, stated = _with_control_points(aux, points, metadata, stated)
+    return geotiff.described(metadata, stated)
 
 
 def _named(file: Folder, stem: str, *suffixes: str) -> list[str]:
@@ -97,8 +97,8 @@ def _named(file: Folder, stem: str, *suffixes: str) -> list[str]:
 
 
 def _content(sidecar: Folder) -> bytes:
-    with naming(AccessError, "read", sidecar):
-        return patiently(sidecar.parent.read, sidecar.name, _MOST_BYTES) or b""
+    with wrap_errors(AccessError, "read", sidecar):
+        return retry(sidecar.parent.read, sidecar.name, _MOST_BYTES) or b""
 
 
 def _text(sidecar: Folder) -> str:
@@ -130,32 +130,34 @@ def _finite(texts: Iterable[str]) -> list[float]:
     return numbers
 
 
-def _dropping(facts: Facts, kind: str) -> Facts:
-    return dataclasses.replace(facts, extras={**facts.extras, kind: None})
+def _dropping(metadata: Metadata, kind: str) -> Metadata:
+    return dataclasses.replace(metadata, extras={**metadata.extras, kind: None})
 
 
 def _ignoring(
-    facts: Facts, sidecar: Folder, part: str = "", fault: str = "cannot be understood"
-) -> Facts:
+    metadata: Metadata, sidecar: Folder, part: str = "", fault: str = "cannot be understood"
+) -> Metadata:
     what = f"{part} in {sidecar.name}" if part else sidecar.name
-    notes = (*facts.notes, f"{what} {fault}, and is ignored.")
-    return dataclasses.replace(_dropping(facts, what), notes=notes)
+    notes = (*metadata.notes, f"{what} {fault}, and is ignored.")
+    return dataclasses.replace(_dropping(metadata, what), notes=notes)
 
 
-def _transformed(facts: Facts, stated: Stated, *numbers: float) -> tuple[Facts, Stated]:
+def _transformed(metadata: Metadata, stated: Stated, *numbers: float) -> tuple[Metadata, Stated]:
     placed = stated.placed(geotiff.affine(*numbers))
-    return _dropping(facts, _CONTROL_POINTS) if stated.has_control_points else facts, placed
+    return _dropping(metadata, _CONTROL_POINTS) if stated.has_control_points else metadata, placed
 
 
-def _in_system(sidecar: Folder, text: str, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
+def _in_system(
+    sidecar: Folder, text: str, metadata: Metadata, stated: Stated
+) -> tuple[Metadata, Stated]:
     if (keys := geokeys.describing(text)) is None:
-        return _ignoring(facts, sidecar, "The CRS"), stated
+        return _ignoring(metadata, sidecar, "The CRS"), stated
     if geokeys.hides_heights(keys):
-        facts = _dropping(facts, "the vertical part of the CRS")
-    return facts, stated.in_system(keys)
+        metadata = _dropping(metadata, "the vertical part of the CRS")
+    return metadata, stated.in_system(keys)
 
 
-def _with_world_file(file: Folder, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
+def _with_world_file(file: Folder, metadata: Metadata, stated: Stated) -> tuple[Metadata, Stated]:
     """A .prj is read only with a world file. Alone, it may belong to a shapefile."""
     stem, _, suffix = file.name.rpartition(".")
     suffixes = (f"{suffix[0]}{suffix[-1]}w", f"{suffix}w", "wld") if stem and suffix else ()
@@ -166,20 +168,22 @@ def _with_world_file(file: Folder, facts: Facts, stated: Stated) -> tuple[Facts,
         try:
             a, d, b, e, x, y = _finite(words[:6])
             x, y = x - (a + b) / 2, y - (d + e) / 2
-            facts, stated = _transformed(facts, stated, x, a, b, y, d, e)
+            metadata, stated = _transformed(metadata, stated, x, a, b, y, d, e)
             break
         except _DAMAGE:
-            facts = _ignoring(
-                facts, world, fault="does not start with the six numbers of a transform"
+            metadata = _ignoring(
+                metadata, world, fault="does not start with the six numbers of a transform"
             )
     else:
-        return facts, stated
+        return metadata, stated
     if geokeys.has_system(stated.keys) or not (prj := beside(file, *_named(file, stem, "prj"))):
-        return facts, stated
-    return _in_system(prj, _text(prj), facts, stated)
+        return metadata, stated
+    return _in_system(prj, _text(prj), metadata, stated)
 
 
-def _with_aux(aux: Folder, root: Element, facts: Facts, stated: Stated) -> tuple[Facts, Stated]:
+def _with_aux(
+    aux: Folder, root: Element, metadata: Metadata, stated: Stated
+) -> tuple[Metadata, Stated]:
     numbers = {str(band + 1): band for band in range(len(stated.nodata))}
     listed = ((each.get("band", ""), each) for each in root.iterfind("PAMRasterBand"))
     bands = {numbers[number]: each for number, each in listed if number in numbers}
@@ -190,20 +194,22 @@ def _with_aux(aux: Folder, root: Element, facts: Facts, stated: Stated) -> tuple
     try:
         if text := root.findtext("GeoTransform"):
             x, a, b, y, d, e = _finite(text.split(","))
-            facts, stated = _transformed(facts, stated, x, a, b, y, d, e)
+            metadata, stated = _transformed(metadata, stated, x, a, b, y, d, e)
     except _DAMAGE:
-        facts = _ignoring(facts, aux, "The position")
+        metadata = _ignoring(metadata, aux, "The position")
     if system := root.findtext("SRS", "").strip():
-        facts, stated = _in_system(aux, system, facts, stated)
+        metadata, stated = _in_system(aux, system, metadata, stated)
     if len(stated.nodata) == 1 and bands:
-        facts = _with_classes(aux, bands[0], facts)
+        metadata = _with_classes(aux, bands[0], metadata)
 
     parts = [part for owner in (root, *bands.values()) for part in owner]
     unread = [part.tag for part in parts if part.tag not in _READ]
     unread += [p.get("domain", "") for p in parts if p.tag == "Metadata" and not _is_read(p)]
     if unread:
-        facts = _dropping(facts, f"parts of {aux.name} ({', '.join([*dict.fromkeys(unread)][:6])})")
-    return facts, stated
+        metadata = _dropping(
+            metadata, f"parts of {aux.name} ({', '.join([*dict.fromkeys(unread)][:6])})"
+        )
+    return metadata, stated
 
 
 def _is_read(metadata: Element) -> bool:
@@ -239,11 +245,11 @@ def _nodata(band: Element | None) -> str | None:
 
 
 def _with_control_points(
-    aux: Folder, points: Element, facts: Facts, stated: Stated
-) -> tuple[Facts, Stated]:
+    aux: Folder, points: Element, metadata: Metadata, stated: Stated
+) -> tuple[Metadata, Stated]:
     """They have a system of their own, or none."""
     if stated.has_transform:
-        return _dropping(facts, _CONTROL_POINTS), stated
+        return _dropping(metadata, _CONTROL_POINTS), stated
     rows = (
         (p.attrib["Pixel"], p.attrib["Line"], "0", p.attrib["X"], p.attrib["Y"], p.get("Z", "0"))
         for p in points.iterfind("GCP")
@@ -251,22 +257,22 @@ def _with_control_points(
     try:
         tags = geotiff.control_points(_finite(text for row in rows for text in row))
     except _DAMAGE:
-        return _ignoring(facts, aux, "The position"), stated
+        return _ignoring(metadata, aux, "The position"), stated
     stated, system = stated.placed(tags).in_system({}), points.get("Projection", "").strip()
-    return _in_system(aux, system, facts, stated) if system else (facts, stated)
+    return _in_system(aux, system, metadata, stated) if system else (metadata, stated)
 
 
-def _with_classes(aux: Folder, band: Element, facts: Facts) -> Facts:
-    entries, extras = band.findall("ColorTable/Entry"), dict(facts.extras)
+def _with_classes(aux: Folder, band: Element, metadata: Metadata) -> Metadata:
+    entries, extras = band.findall("ColorTable/Entry"), dict(metadata.extras)
     if not entries and band.find("CategoryNames/Category") is None:
-        return facts
-    facts = dataclasses.replace(facts, categorical=True)
+        return metadata
+    metadata = dataclasses.replace(metadata, categorical=True)
     try:
         colours = [[int(each.attrib[f"c{n}"]) for each in entries] for n in (1, 2, 3)]
     except _DAMAGE:
-        return _ignoring(facts, aux, "The palette")
+        return _ignoring(metadata, aux, "The palette")
     if entries:
         extras[PALETTE] = np.clip(colours, 0, 255).astype(np.uint16) * 257
     if any(each.get("c4", "255") != "255" for each in entries):
         extras[TRANSPARENCY] = None
-    return dataclasses.replace(facts, extras=extras)
+    return dataclasses.replace(metadata, extras=extras)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline import dtypes
+from pipeline.core import dtypes
+from pipeline.core.geometry import Box, Grid, Shape, shape_of, slices
+from pipeline.core.metadata import Metadata
 from pipeline.errors import InvalidValueError
-from pipeline.formats.facts import Facts
-from pipeline.geometry import Box, Grid, Shape, shape_of, slices
 from pipeline.storage import Folder, Layout, Reader
 from pipeline.storage.places import bucket_of, folder_of
 from pipeline.storage.reader import Wrapped
@@ -37,7 +37,7 @@ def is_xarray(value: object) -> bool:
 class Source:
     pixels: Any  # a NumPy, CuPy or Dask array, or a Reader
     layout: Layout | None = None
-    facts: Facts = field(default_factory=Facts)
+    metadata: Metadata = field(default_factory=Metadata)
     # Of the same kind as `pixels`, and 0 in the holes. One length may stand for a whole axis.
     valid: Any = None
     collection: "Collection | None" = None  # that it is the first image of
@@ -75,7 +75,7 @@ class Source:
         for each in [*arrays, *([self.valid] if isinstance(self.valid, Reader) else [])]:
             is_ours = isinstance(each, Reader)
             found += each.places() if is_ours else [folder_of(each) or bucket_of(each)]
-        return [folder for folder in (*found, self.facts.group) if folder is not None]
+        return [folder for folder in (*found, self.metadata.group) if folder is not None]
 
     def host_arrays(self) -> list[np.ndarray[Any, Any]]:
         """The NumPy arrays that the pixels come from, as far as can be told."""

@@ -8,15 +8,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from pipeline.dtypes import Array
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, ceil_div
+from pipeline.core.metadata import NODATA_BY_BAND, PALETTE
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
-from pipeline.formats.facts import NODATA_BY_BAND, PALETTE
 from pipeline.formats.pictures import PictureReader
 from pipeline.formats.source import Source
-from pipeline.geometry import Box, ceil_div
 from pipeline.storage import Disk, Folder, Reader, waiting
 from pipeline.storage.reader import head
-from pipeline.text import natural_key, plural, shape_text
+from pipeline.util.text import natural_key, plural, shape_text
 
 SUFFIXES = ".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy"
 _MOST_CHECKED = 1000  # when it is opened; the others are when they are read
@@ -60,7 +60,7 @@ class StackReader(Reader):
             raise ReadError(str(error)) from error
 
     def fingerprint(self) -> str:
-        with self.naming():
+        with self.wrap_errors():
             ends = (head(file.parent, file.name) for file in (self._files[0], self._files[-1]))
             return hashlib.sha256(b"".join(ends)).hexdigest()
 
@@ -69,8 +69,8 @@ class StackReader(Reader):
 
 
 def _meaning(source: Source) -> tuple[str, bytes]:
-    palette = source.facts.extras.get(PALETTE) if source.facts.categorical else None
-    nodata = source.facts.extras.get(NODATA_BY_BAND, repr(source.facts.nodata))
+    palette = source.metadata.extras.get(PALETTE) if source.metadata.categorical else None
+    nodata = source.metadata.extras.get(NODATA_BY_BAND, repr(source.metadata.nodata))
     return nodata, b"" if palette is None else palette.tobytes()
 
 
@@ -104,21 +104,21 @@ def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
     if len(files) > 1 and set(files) <= set(first.reader.places()):
         return first  # the files of one OME-TIFF
     _check_order(place, [str(file) for file in files])
-    reader, facts = StackReader(place, files, first, opener), first.facts
+    reader, metadata = StackReader(place, files, first, opener), first.metadata
     checked = range(0, len(files), ceil_div(len(files), _MOST_CHECKED))
     waiting.for_each(reader.plane, checked[:: 1 + 99 * place.is_remote], remote=False)
-    letter = next((each for each in "ztc" if each not in (facts.names or ())), "i")
-    names = facts.names and (letter, *facts.names)
-    if facts.names is None and len(first.shape) == 3:
+    letter = next((each for each in "ztc" if each not in (metadata.names or ())), "i")
+    names = metadata.names and (letter, *metadata.names)
+    if metadata.names is None and len(first.shape) == 3:
         names = (*"zyx", "c") if first.shape[-1] in (3, 4) else tuple("tzyx")
     note = f"{plural(len(files), 'file')}, {files[0].name} to {files[-1].name}, are the axis "
-    facts = dataclasses.replace(
-        facts,
-        format=f"a stack of {facts.format} files",
+    metadata = dataclasses.replace(
+        metadata,
+        format=f"a stack of {metadata.format} files",
         names=names,
-        spacing=facts.spacing and (None, *facts.spacing),
+        spacing=metadata.spacing and (None, *metadata.spacing),
         levels=(),
         record=None,
-        notes=(*facts.notes, f"{note}{(names or 'z')[0]}; set axes if that is wrong."),
+        notes=(*metadata.notes, f"{note}{(names or 'z')[0]}; set axes if that is wrong."),
     )
-    return Source(reader, facts=facts)
+    return Source(reader, metadata=metadata)

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.dtypes import Array
-from pipeline.geometry import Shape
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Shape
 from pipeline.storage.codecs import decode_within, most_encoded
 
 # From the bytes and the number of a tile or strip to its pixels, with the axes of `segment_shape`.

@@ -5,17 +5,17 @@ import dataclasses
 import json
 from typing import Any
 
-from pipeline import dtypes
+from pipeline.core import dtypes
+from pipeline.core.holes import held
+from pipeline.core.metadata import PALETTE, Metadata
+from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import geotiff, imagej, masks, ome_xml, sidecars, tiff_reader
-from pipeline.formats.facts import PALETTE, Facts
 from pipeline.formats.geokeys import Tag
 from pipeline.formats.pictures import PROFILE
 from pipeline.formats.source import Source
 from pipeline.formats.zarr_input import refuse_several
-from pipeline.holes import held
 from pipeline.storage import Folder, Reader
-from pipeline.units import Length
 
 RECORD_TAG, PROFILE_TAG = 65112, 34675  # the first is in the range for private use
 TAGS, DESCRIPTION, COLOUR_SPACE = "descriptive TIFF tags", "the description", "the colour space"
@@ -56,12 +56,12 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         series = tiff.series[number]
         if series.dtype != bool:
             dtypes.supported(series.dtype, "The image's dtype")
-        facts = _facts(file, tiff, number)
+        metadata = _facts(file, tiff, number)
         if not member and len(images) > 1:
-            facts = dataclasses.replace(
-                facts, extras={**facts.extras, "the file's other images": None}
+            metadata = dataclasses.replace(
+                metadata, extras={**metadata.extras, "the file's other images": None}
             )
-        fill = held(facts.nodata or 0, series.dtype) if series.dtype != bool else 0
+        fill = held(metadata.nodata or 0, series.dtype) if series.dtype != bool else 0
         reader = tiff_reader.series_reader(file, tiff, number, companions, fill or 0)
         reader.folder, reader.name = (
             (file / member, f"{file}/{member}") if member else (file, str(file))
@@ -73,7 +73,7 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         )
     if mask := mask or masks.beside(file):
         reader.companions += [place for place in mask.places() if place != file]
-    return masks.source(reader, series.axes, facts, mask)
+    return masks.source(reader, series.axes, metadata, mask)
 
 
 def _record(page: Any) -> object:
@@ -96,7 +96,7 @@ def _names(axes: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
     return tuple(letters.get(letter, letter.lower()) for letter in axes), notes
 
 
-def _facts(file: Folder, tiff: Any, number: int) -> Facts:
+def _facts(file: Folder, tiff: Any, number: int) -> Metadata:
     series = tiff.series[number]
     page, (names, notes) = series.keyframe, _names(series.axes)
     samples, kinds = page.samplesperpixel, list(page.extrasamples)
@@ -120,7 +120,7 @@ def _facts(file: Folder, tiff: Any, number: int) -> Facts:
         extras[f"the tags {', '.join(others[:6])}"] = None
     if series.kind == "shaped" and tiff.shaped_metadata[0].keys() - {"shape", "axes", "truncated"}:
         extras["tifffile's notes"] = None
-    facts = Facts(
+    metadata = Metadata(
         "BigTIFF" if tiff.is_bigtiff else "TIFF",
         getattr(page.compression, "name", "unknown").lower().removeprefix("adobe_"),
         names=names,
@@ -137,18 +137,22 @@ def _facts(file: Folder, tiff: Any, number: int) -> Facts:
         extras=extras,
     )
     if series.kind == "imagej":
-        facts = imagej.described(facts, tiff.imagej_metadata, page, series.shape)
+        metadata = imagej.described(metadata, tiff.imagej_metadata, page, series.shape)
     elif series.kind == "ome":
-        facts = _with_ome(facts, tiff, number)
+        metadata = _with_ome(metadata, tiff, number)
     elif tiff.is_ome or tiff.is_imagej:
         note = "Its OME or ImageJ metadata does not fit its pages, and is ignored."
-        facts = dataclasses.replace(facts, notes=(*notes, note))
+        metadata = dataclasses.replace(metadata, notes=(*notes, note))
     stated = geotiff.Stated.of(page, _tags(tiff, page, geotiff.PLACING_TAGS))
     if number == 0:  # GDAL's sidecars are the first image's
-        facts = sidecars.described(file, facts, stated)
+        metadata = sidecars.described(file, metadata, stated)
     else:
-        facts = geotiff.described(facts, stated)
-    return dataclasses.replace(facts, format="GeoTIFF") if geotiff.GEO in facts.extras else facts
+        metadata = geotiff.described(metadata, stated)
+    return (
+        dataclasses.replace(metadata, format="GeoTIFF")
+        if geotiff.GEO in metadata.extras
+        else metadata
+    )
 
 
 def _description(series: Any) -> str:
@@ -158,7 +162,7 @@ def _description(series: Any) -> str:
     return next((text for text in texts if text != page.shaped_description), "")
 
 
-def _with_ome(facts: Facts, tiff: Any, number: int) -> Facts:
+def _with_ome(metadata: Metadata, tiff: Any, number: int) -> Metadata:
     root = ome_xml.parsed(tiff.ome_metadata)
     images = [] if root is None else root.findall("{*}Image")
     if len(images) != len(tiff.series):  # tifffile has left some out
@@ -166,9 +170,9 @@ def _with_ome(facts: Facts, tiff: Any, number: int) -> Facts:
         if len(images) != 1:
             raise InvalidValueError("Its OME-XML lists other images than it holds.")
     assert root is not None
-    stated = ome_xml.facts(root, images[number], facts.names or ())
-    stated["extras"] |= facts.extras
-    return dataclasses.replace(facts, format="OME-TIFF", categorical=False, **stated)
+    stated = ome_xml.metadata(root, images[number], metadata.names or ())
+    stated["extras"] |= metadata.extras
+    return dataclasses.replace(metadata, format="OME-TIFF", categorical=False, **stated)
 
 
 def _tags(tiff: Any, page: Any, codes: tuple[int, ...]) -> list[Tag]:

@@ -11,20 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import values
 from pipeline._version import __version__
-from pipeline.axes import CHANNEL, SPACE
+from pipeline.core import metadata as kinds
+from pipeline.core.axes import CHANNEL, SPACE
+from pipeline.core.geometry import Box, Shape, ceil_div, cells, round_up, shape_of, whole
 from pipeline.errors import InvalidValueError
-from pipeline.formats import facts as kinds
 from pipeline.formats import geotiff, imagej, ome_xml, pictures, tiff_input
-from pipeline.formats.product import FileProduct, Result, Wishes
-from pipeline.geometry import Box, Shape, ceil_div, cells, round_up, shape_of, whole
+from pipeline.formats.output_format import FileFormat, Result, WriteOptions
 from pipeline.storage import Folder, Layout, Reader, read_codec, waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.codecs import Codecs
-from pipeline.storage.faults import patiently
+from pipeline.storage.faults import retry
 from pipeline.storage.layout import check_limits
-from pipeline.text import shape_text
+from pipeline.util import values
+from pipeline.util.text import shape_text
 
 _TILE, _TILE_STEP = 512, 16
 _MANY_TILES = 4096  # beyond these, the staged ones go four to a file
@@ -57,10 +57,10 @@ class _TileCodecs(Codecs):
         return TIFF.COMPRESSORS[self.compression](data, level=self.level)
 
 
-class Tiff(FileProduct):
-    def __init__(self, result: Result, wishes: Wishes, *, must_be_ome: bool) -> None:
-        wishes.refuse("TIFF", "shards", "ome_version")
-        self.result, facts, axes = result, result.source.facts, result.axes
+class Tiff(FileFormat):
+    def __init__(self, result: Result, write_options: WriteOptions, *, must_be_ome: bool) -> None:
+        write_options.refuse("TIFF", "shards", "ome_version")
+        self.result, metadata, axes = result, result.source.metadata, result.axes
         self._plane = "yx" if {"y", "x"} <= set(axes) else "".join(a for a in axes if a in SPACE)
         if len(self._plane) != 2 or not all(result.shape):
             raise InvalidValueError(
@@ -70,7 +70,8 @@ class Tiff(FileProduct):
         pages = "".join(a for a in axes if a not in self._plane and result.length(a) > 1)
         channels = result.length(CHANNEL)
         self._is_rgb = channels >= 3 and (
-            facts.is_rgb or (facts.format == "array" and axes[-1] == CHANNEL and channels <= 4)
+            metadata.is_rgb
+            or (metadata.format == "array" and axes[-1] == CHANNEL and channels <= 4)
         )
         self.format = self._flavour(pages, must_be_ome)
         # Channels lie within a page, side by side or one after the other, or on their own pages.
@@ -87,10 +88,10 @@ class Tiff(FileProduct):
         self._stored = self._pages + self._plane + CHANNEL * self._is_interleaved
         self.order = result.order(self._stored)
 
-        name, level = read_codec(wishes.codec or "gzip")
+        name, level = read_codec(write_options.codec or "gzip")
         if name not in _COMPRESSIONS:
             raise InvalidValueError(f"A TIFF cannot have {name}. Choose gzip, zstd or none.")
-        tile = (*self._tile(wishes.chunks), channels if self._is_interleaved else 1)
+        tile = (*self._tile(write_options.chunks), channels if self._is_interleaved else 1)
         self._palette = self._colormap()
         predictor = 3 if result.dtype.kind == "f" else 2
         if (
@@ -116,14 +117,14 @@ class Tiff(FileProduct):
             kinds.PALETTE: self._palette is not None,
             kinds.ALPHA: has_samples,
             tiff_input.COLOUR_SPACE: has_samples or channels == 1,
-            kinds.SPACING: facts.extras.get(geotiff.GEO) and self.format == "GeoTIFF",
+            kinds.SPACING: metadata.extras.get(geotiff.GEO) and self.format == "GeoTIFF",
             kinds.CHANNELS: self.format == "OME-TIFF" and not has_samples,
             kinds.COLOURS: self.format == "OME-TIFF" and not has_samples,
         }
         self.keeps = frozenset({*_COMMON, *_KEEPS[self.format], *(k for k in kept if kept[k])})
 
     def _flavour(self, pages: str, must_be_ome: bool) -> str:
-        result, facts = self.result, self.result.source.facts
+        result, metadata = self.result, self.result.source.metadata
         is_usual = set(pages) <= set("tzc") and self._plane == "yx"
         can_be_ome = is_usual and result.dtype.name in ome_xml.TYPES
         if must_be_ome and not can_be_ome:
@@ -134,7 +135,7 @@ class Tiff(FileProduct):
         if must_be_ome:
             return "OME-TIFF"
         if (
-            facts.format == "ImageJ TIFF"
+            metadata.format == "ImageJ TIFF"
             and is_usual
             and (
                 not result.spacing or result.spacing.keys() >= {"y", "x"}
@@ -143,10 +144,12 @@ class Tiff(FileProduct):
             and math.prod(result.shape) * result.dtype.itemsize <= imagej.MOST_BYTES
         ):
             return "ImageJ TIFF"
-        is_calibrated = result.spacing or facts.interval or facts.channels or any(facts.colours)
-        is_ome = can_be_ome and (is_calibrated or facts.format == "OME-TIFF")
+        is_calibrated = (
+            result.spacing or metadata.interval or metadata.channels or any(metadata.colours)
+        )
+        is_ome = can_be_ome and (is_calibrated or metadata.format == "OME-TIFF")
         has_holes = result.is_masked or result.nodata is not None
-        is_geo = facts.extras.keys() & {geotiff.GEO, geotiff.GDAL} or isinstance(
+        is_geo = metadata.extras.keys() & {geotiff.GEO, geotiff.GDAL} or isinstance(
             result.source.valid, Reader
         )
         if pages in ("", CHANNEL) and (is_geo or (has_holes and not is_ome)):
@@ -168,9 +171,9 @@ class Tiff(FileProduct):
         return tile
 
     def _colormap(self) -> Any:
-        result, facts = self.result, self.result.source.facts
-        palette = facts.extras.get(kinds.PALETTE)
-        is_wanted = result.is_categorical or not facts.categorical
+        result, metadata = self.result, self.result.source.metadata
+        palette = metadata.extras.get(kinds.PALETTE)
+        is_wanted = result.is_categorical or not metadata.categorical
         if palette is None or not is_wanted or result.dtype != result.source.dtype:
             return None
         if result.dtype not in (np.uint8, np.uint16) or self._is_interleaved or self._is_planar:
@@ -203,13 +206,13 @@ class Tiff(FileProduct):
             os.fsync(file.fileno())
 
     def _options(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        result, facts, codecs = self.result, self.result.source.facts, self._codecs
-        tags = [*facts.extras.get(tiff_input.TAGS, ())]
+        result, metadata, codecs = self.result, self.result.source.metadata, self._codecs
+        tags = [*metadata.extras.get(tiff_input.TAGS, ())]
         tags.append((tiff_input.RECORD_TAG, 2, 0, json.dumps(record)))
         if result.nodata is not None:
             tags.append((geotiff.NODATA_TAG, 2, 0, repr(result.nodata)))
         if self.format == "GeoTIFF":
-            tags += geotiff.tags(facts, facts.channels)
+            tags += geotiff.tags(metadata, metadata.channels)
         options = {
             "shape": tuple(map(result.length, self._stored)),
             "dtype": result.dtype,
@@ -217,14 +220,14 @@ class Tiff(FileProduct):
             "compression": codecs.compression,
             "predictor": codecs.predictor,
             "software": f"halo-pipeline {__version__}",
-            "iccprofile": facts.extras.get(pictures.PROFILE),
+            "iccprofile": metadata.extras.get(pictures.PROFILE),
             "extratags": [(*tag, True) for tag in tags],
             "metadata": None,
         }
         return options | self._colours() | self._description()
 
     def _colours(self) -> dict[str, Any]:
-        result, extras = self.result, self.result.source.facts.extras
+        result, extras = self.result, self.result.source.metadata.extras
         photometric = 2 if self._is_rgb else 1
         if tiff_input.COLOUR_SPACE in self.keeps:
             photometric = extras.get(tiff_input.COLOUR_SPACE, photometric)
@@ -243,29 +246,29 @@ class Tiff(FileProduct):
         }
 
     def _description(self) -> dict[str, Any]:
-        result, facts = self.result, self.result.source.facts
+        result, metadata = self.result, self.result.source.metadata
         axes = self._stored.upper()
         if self._is_interleaved or self._is_planar:
             axes = axes.replace("C", "S")
         if self.format == "ImageJ TIFF":
-            return imagej.options(facts, axes, result.spacing)
+            return imagej.options(metadata, axes, result.spacing)
         if self.format == "OME-TIFF":
             sizes = {letter: result.length(letter) for letter in self._pages + self._plane}
             count, blanks = sizes.get(CHANNEL, 1), itertools.repeat(None)
-            stated = (itertools.chain(each, blanks) for each in (result.channels, facts.colours))
+            stated = (itertools.chain(each, blanks) for each in (result.channels, metadata.colours))
             channels = list(itertools.islice(zip(*stated, strict=False), count))
             channels = [(None, None)] if self._is_interleaved else channels
-            calibration = dict(result.spacing), facts.interval
-            name, samples = facts.extras.get(ome_xml.NAME), self._codecs.tile[2]
+            calibration = dict(result.spacing), metadata.interval
+            name, samples = metadata.extras.get(ome_xml.NAME), self._codecs.tile[2]
             xml = ome_xml.written(name, sizes, samples, result.dtype, *calibration, channels)
             return {"description": xml}
         options: dict[str, Any] = {}
         if axes.replace("S", "") != "YX":
             options["metadata"] = {"axes": axes}
-        if text := facts.extras.get(tiff_input.DESCRIPTION):
+        if text := metadata.extras.get(tiff_input.DESCRIPTION):
             options["description"] = text.encode()
-        if tiff_input.PRINT_SIZE in self.keeps & facts.extras.keys():
-            options["resolution"] = facts.extras[tiff_input.PRINT_SIZE]
+        if tiff_input.PRINT_SIZE in self.keeps & metadata.extras.keys():
+            options["resolution"] = metadata.extras[tiff_input.PRINT_SIZE]
         return options
 
     def _write_mask(self, writer: Any, valid: Reader) -> None:
@@ -290,7 +293,7 @@ class Tiff(FileProduct):
 
 def _tiles(staged: ChunkFiles, blank: bytes) -> Iterator[bytes]:
     def read(cell: Box) -> bytes:
-        ((_, data),) = patiently(lambda: list(staged.encoded(cell, [])))
+        ((_, data),) = retry(lambda: list(staged.encoded(cell, [])))
         return blank if data is None else data
 
     every = cells(whole(staged.shape), staged.chunks)

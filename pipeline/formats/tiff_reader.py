@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.dtypes import Array, DType
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Box, Shape, ceil_div, cell_index, cells, folded, slices, within
 from pipeline.errors import InvalidValueError
 from pipeline.formats import ome_xml, tiff_codecs
 from pipeline.formats.raw import RawReader, read_raw, row_chunks
-from pipeline.geometry import Box, Shape, ceil_div, cell_index, cells, folded, slices, within
 from pipeline.storage import Disk, Folder, Reader, streams, waiting
 from pipeline.storage.codecs import most_encoded
 from pipeline.storage.folders import Entry, within_limit
@@ -127,7 +127,7 @@ class _Segments(FileReader):
         self.makes_copies = file.is_remote or self._raw is not None
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
-        with self.naming():
+        with self.wrap_errors():
             with _parsing:
                 pages = _pages(self.file, self.entry, self._number)
             for index in itertools.product(*box[:-5]):

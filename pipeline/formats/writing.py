@@ -1,18 +1,20 @@
 """From the kind of an output to what writes it."""
 
 from pipeline.formats.ome_zarr_output import OmeZarr
+from pipeline.formats.output_format import OutputFormat, Result, WriteOptions, ZarrArray
 from pipeline.formats.png_output import Png
-from pipeline.formats.product import Product, Result, Wishes, ZarrArray
 from pipeline.formats.tiff_output import Tiff
 from pipeline.formats.xarrays import DATASET, XarrayStore
 from pipeline.storage.output import Kind
 
 
-def product_for(kind: Kind, result: Result, wishes: Wishes) -> Product:
+def format_for(kind: Kind, result: Result, write_options: WriteOptions) -> OutputFormat:
     if kind == "ome-zarr":
-        return OmeZarr(result, wishes)
+        return OmeZarr(result, write_options)
     if kind == "png":
-        return Png(result, wishes)
+        return Png(result, write_options)
     if kind != "zarr":
-        return Tiff(result, wishes, must_be_ome=kind == "ome-tiff")
-    return (XarrayStore if result.source.facts.extras.get(DATASET) else ZarrArray)(result, wishes)
+        return Tiff(result, write_options, must_be_ome=kind == "ome-tiff")
+    return (XarrayStore if result.source.metadata.extras.get(DATASET) else ZarrArray)(
+        result, write_options
+    )

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.axes import CHANNEL, letter_of
+from pipeline.core.axes import CHANNEL, letter_of
+from pipeline.core.geometry import ceil_div
+from pipeline.core.metadata import Metadata
+from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, PipelineError, suggest
 from pipeline.formats import ome_zarr, zarr_input
-from pipeline.formats.facts import Facts
-from pipeline.formats.product import Copy, Result, Wishes, ZarrArray
+from pipeline.formats.output_format import Copy, Result, WriteOptions, ZarrArray
 from pipeline.formats.source import Source
-from pipeline.geometry import ceil_div
-from pipeline.storage import Folder, metadata
+from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
-from pipeline.units import Length
 
 DATASET = "xarray's coordinates"
 _REFERENCES = "coordinates", "grid_mapping", "bounds"
@@ -45,7 +45,7 @@ def of_data_array(array: Any, inner: Source) -> Source:
         nodata = np.nan
     coordinates = map(dict(array.coords).get, array.dims)
     present = {"coordinates": array.coords, "attributes": array.attrs.keys() - set(_MARKS)}
-    facts = Facts(
+    metadata = Metadata(
         names=tuple(map(str, array.dims)),
         spacing=tuple(None if c is None else _step(c.values, c.attrs) for c in coordinates),
         channels=_channels(array),
@@ -53,7 +53,7 @@ def of_data_array(array: Any, inner: Source) -> Source:
         extras={f"the DataArray's {kind}": None for kind, has in present.items() if has},
         nodata=np.asarray(nodata).item() if np.asarray(nodata).dtype.kind in "iuf" else None,
     )
-    return dataclasses.replace(inner, facts=facts)
+    return dataclasses.replace(inner, metadata=metadata)
 
 
 def _channels(array: Any) -> tuple[str, ...]:
@@ -75,7 +75,7 @@ def _step(values: Any, attributes: Mapping[str, Any]) -> Length | None:
 def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | None:
     """None unless every array of the group names its dimensions, as xarray's do."""
     try:
-        with metadata.quietly():
+        with zarr_metadata.quietly():
             arrays, groups = dict(group.arrays()), sorted(group.group_keys())
         layouts = {name: _stated(array) for name, array in arrays.items()}
     except Exception:
@@ -99,7 +99,7 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
     place = inside(folder, variable)
     source = zarr_input.plain_source(zarr_input.open_node(place), place)
     kept = {name: array for name, array in arrays.items() if name not in images}
-    extras = {**source.facts.extras, DATASET: Dataset(folder, variable, kept, dict(group.attrs))}
+    extras = {**source.metadata.extras, DATASET: Dataset(folder, variable, kept, dict(group.attrs))}
     if others := [name for name in images if name != variable]:
         extras[f"the other variables ({', '.join(others)})"] = None
     if groups:
@@ -113,9 +113,9 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
     record = None
     with contextlib.suppress(TypeError, ValueError):
         record = json.loads(group.attrs.get(RECORD_ATTRIBUTE))
-    facts = dataclasses.replace(
-        source.facts,
-        format=f"xarray, in {source.facts.format}",
+    metadata = dataclasses.replace(
+        source.metadata,
+        format=f"xarray, in {source.metadata.format}",
         spacing=tuple(
             _step(values[name], kept[name].attrs) if name in values else None
             for name in layouts[variable]
@@ -125,18 +125,24 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
         group=folder,
         extras=extras,
     )
-    return dataclasses.replace(source, facts=facts)
+    return dataclasses.replace(source, metadata=metadata)
 
 
 def noting_its_store(source: Source) -> Source:
     """A variable that is named by its path is a plain array, and so is its output."""
     layout, folder = source.layout, source.pixels.folder
-    names = source.facts.names if layout and ome_zarr.PYRAMID not in source.facts.extras else None
+    names = (
+        source.metadata.names if layout and ome_zarr.PYRAMID not in source.metadata.extras else None
+    )
     with contextlib.suppress(OSError, PipelineError):
-        if any(metadata.attributes(inside(folder.parent, str(n))) is not None for n in names or ()):
+        if any(
+            zarr_metadata.attributes(inside(folder.parent, str(n))) is not None for n in names or ()
+        ):
             how = f"{DATASET} (to keep them, name the store and give --variable {folder.name})"
-            facts = dataclasses.replace(source.facts, extras={**source.facts.extras, how: None})
-            return dataclasses.replace(source, facts=facts)
+            metadata = dataclasses.replace(
+                source.metadata, extras={**source.metadata.extras, how: None}
+            )
+            return dataclasses.replace(source, metadata=metadata)
     return source
 
 
@@ -158,10 +164,10 @@ class XarrayStore(ZarrArray):
 
     format = "xarray"
 
-    def __init__(self, result: Result, wishes: Wishes) -> None:
-        super().__init__(result, wishes)
+    def __init__(self, result: Result, write_options: WriteOptions) -> None:
+        super().__init__(result, write_options)
         like = result.source.layout
-        self._dataset: Dataset = result.source.facts.extras[DATASET]
+        self._dataset: Dataset = result.source.metadata.extras[DATASET]
         assert like
         if self.layout.zarr_format != like.zarr_format:
             raise InvalidValueError("This xarray store is Zarr v2, which has no shards.")
@@ -187,17 +193,17 @@ class XarrayStore(ZarrArray):
     def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
         """The record is text here, since xarray could not write a mapping to netCDF."""
         dataset, version = self._dataset, self.layout.zarr_format
-        files = metadata.below(self.key, self.array_documents())
+        files = zarr_metadata.below(self.key, self.array_documents())
         for name in dataset.coordinates:
             for key in ("zarr.json",) if version == 3 else (".zattrs", ".zarray"):
-                if data := inside(dataset.folder, name).read(key, metadata.MOST_BYTES):
+                if data := inside(dataset.folder, name).read(key, zarr_metadata.MOST_BYTES):
                     files[f"{name}/{key}"] = data
         attributes = {**dataset.attributes, RECORD_ATTRIBUTE: json.dumps(record)}
         if version == 3:
             every = {key.rpartition("/")[0]: json.loads(data) for key, data in files.items()}
             summary = {"kind": "inline", "must_understand": False, "metadata": every}
-            return files | metadata.new_group(3, attributes, consolidated_metadata=summary)
-        files |= metadata.new_group(2, attributes)
+            return files | zarr_metadata.new_group(3, attributes, consolidated_metadata=summary)
+        files |= zarr_metadata.new_group(2, attributes)
         every = {key: json.loads(data) for key, data in files.items()}
         summary = {"zarr_consolidated_format": 1, "metadata": every}
         return files | {".zmetadata": json.dumps(summary, indent=2).encode()}

@@ -6,18 +6,18 @@ import itertools
 import math
 from typing import Any, NoReturn
 
-from pipeline import dtypes
+from pipeline.core import dtypes
+from pipeline.core.metadata import ATTRIBUTES, Metadata
+from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, brief
 from pipeline.formats import ome_zarr
-from pipeline.formats.facts import ATTRIBUTES, Facts
 from pipeline.formats.source import Source
-from pipeline.storage import Folder, metadata
-from pipeline.storage.faults import naming
+from pipeline.storage import Folder, zarr_metadata
+from pipeline.storage.faults import wrap_errors
 from pipeline.storage.layout import AXES_ATTRIBUTE, Layout, check_limits
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import folder_of
 from pipeline.storage.zarr_reader import ZarrReader
-from pipeline.units import Length
 
 _UNDERSTOOD = {"_ARRAY_DIMENSIONS", "_FillValue", AXES_ATTRIBUTE, RECORD_ATTRIBUTE}
 _MOST_LISTED = 200
@@ -29,7 +29,7 @@ def open_node(folder: Folder) -> Any:
     import zarr
 
     try:
-        with metadata.quietly():
+        with zarr_metadata.quietly():
             return zarr.open(folder.zarr_store(), mode="r")
     except Exception as error:
         raise InvalidValueError(f"Cannot open {folder} as Zarr: {brief(error)}") from error
@@ -47,7 +47,7 @@ def plain_source(array: Any, folder: Folder | None, *, is_level: bool = False) -
     notes = [f"{n:g} marks missing values too, but is taken as data." for n in nodata[1:] if n == n]
     if layout.attributes.keys() & {"scale_factor", "add_offset"}:
         notes.append("Steps work on the stored values, before their scale and offset.")
-    facts = Facts(
+    metadata = Metadata(
         f"Zarr v{layout.zarr_format}",
         layout.codec,
         names=dimension_names(layout),
@@ -57,7 +57,7 @@ def plain_source(array: Any, folder: Folder | None, *, is_level: bool = False) -
         extras={ATTRIBUTES: None} if layout.attributes.keys() - _UNDERSTOOD else {},
     )
     reader = ZarrReader(array, folder_of(array) or folder)
-    return Source(reader, layout, _with_record(facts, array.shape))
+    return Source(reader, layout, _with_record(metadata, array.shape))
 
 
 def array_source(array: Any, folder: Folder | None) -> Source:
@@ -68,38 +68,38 @@ def array_source(array: Any, folder: Folder | None) -> Source:
     if not pyramid:
         return source
     source = plain_source(array, folder, is_level=True)
-    facts = pyramid.facts(source.facts, source.shape)
-    facts = dataclasses.replace(facts, names=source.facts.names or facts.names)
-    return dataclasses.replace(source, facts=facts)
+    metadata = pyramid.metadata(source.metadata, source.shape)
+    metadata = dataclasses.replace(metadata, names=source.metadata.names or metadata.names)
+    return dataclasses.replace(source, metadata=metadata)
 
 
 def image_source(pyramid: ome_zarr.Pyramid) -> Source:
     """The largest level of an OME-Zarr image."""
     folder = pyramid.level(0)
     source = plain_source(open_node(folder), folder, is_level=True)
-    facts = pyramid.facts(source.facts, source.shape)
+    metadata = pyramid.metadata(source.metadata, source.shape)
     record = pyramid.group.others.get(RECORD_ATTRIBUTE)
-    facts = dataclasses.replace(facts, record=record, group=pyramid.group.folder)
+    metadata = dataclasses.replace(metadata, record=record, group=pyramid.group.folder)
     if ome_zarr.mapping(ome_zarr.mapping(record).get("image")).get("categorical") is True:
-        facts = dataclasses.replace(facts, categorical=True)
-    return dataclasses.replace(source, facts=facts)
+        metadata = dataclasses.replace(metadata, categorical=True)
+    return dataclasses.replace(source, metadata=metadata)
 
 
-def _with_record(facts: Facts, shape: tuple[int, ...]) -> Facts:
+def _with_record(metadata: Metadata, shape: tuple[int, ...]) -> Metadata:
     """A plain array of ours has some facts in its record alone."""
-    found: Any = facts.record
+    found: Any = metadata.record
     with contextlib.suppress(LookupError, TypeError, AttributeError):
         if tuple(found["input"]["shape"]) == shape:
             lengths = (Length.parse(found["spacing"].get(letter)) for letter in found["axes"])
             image = found.get("image", {})
             return dataclasses.replace(
-                facts,
+                metadata,
                 spacing=tuple(each if each and each.value > 0 else None for each in lengths),
                 channels=tuple(map(str, image.get("channels", ()))),
                 alpha=image["alpha"] if isinstance(image.get("alpha"), int) else None,
                 categorical=image.get("categorical") is True,
             )
-    return facts
+    return metadata
 
 
 def array_paths(folder: Folder, depth: int = 4) -> list[str]:
@@ -108,10 +108,10 @@ def array_paths(folder: Folder, depth: int = 4) -> list[str]:
     def walk(place: Folder, path: str, depth: int) -> Any:
         for name in place.children():
             child = place / name
-            v3 = metadata.document(child, "zarr.json") or {}
-            if v3.get("node_type") == "array" or metadata.document(child, ".zarray"):
+            v3 = zarr_metadata.document(child, "zarr.json") or {}
+            if v3.get("node_type") == "array" or zarr_metadata.document(child, ".zarray"):
                 yield path + name
-            elif depth and (v3 or metadata.document(child, ".zgroup")):
+            elif depth and (v3 or zarr_metadata.document(child, ".zgroup")):
                 yield from walk(child, f"{path}{name}/", depth - 1)
 
     keys: list[str] = list(itertools.islice(walk(folder, "", depth), _MOST_LISTED))
@@ -145,7 +145,7 @@ def coordinate_values(array: Any, folder: Folder) -> Any:
     """All of a small array in `folder` that goes with an image. No plan counts its memory."""
     from pipeline.storage.zarr_limits import bounded
 
-    with naming(InvalidValueError, "read the coordinates", folder):
+    with wrap_errors(InvalidValueError, "read the coordinates", folder):
         for lengths in (array.shape, array.chunks):
             if math.prod(lengths) * array.dtype.itemsize > _MOST_COORDINATE_BYTES:
                 raise ValueError(f"they or their chunks are over {_MOST_COORDINATE_BYTES:,} bytes")

@@ -2,9 +2,9 @@
 
 import itertools
 
-from pipeline import markup
-from pipeline.axes import SPACE
-from pipeline.geometry import Grid, Shape, ceil_div
+from pipeline.core.axes import SPACE
+from pipeline.core.geometry import Grid, Shape, ceil_div
+from pipeline.util import markup
 
 _SIDE, _MARGIN, _MOST_STRETCH = 240, 18, 5
 _MOST_LINES, _THINNEST_HALO = 60, 2

@@ -5,11 +5,11 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+from pipeline.core.chain import Chain
+from pipeline.core.geometry import Shape, ceil_div, round_up
+from pipeline.core.primitives import Sweeps
 from pipeline.errors import TooLargeError
-from pipeline.geometry import Shape, ceil_div, round_up
-from pipeline.ops import Sweeps
-from pipeline.plan.model import Leg, Plan, Problem
-from pipeline.stages import Chain
+from pipeline.plan.model import LoopPlan, Plan, Problem
 
 Planner = Callable[..., Plan]  # `make_plan`, with what the user has said
 
@@ -54,50 +54,50 @@ def iterated_plan(problem: Problem, planner: Planner, tile: Shape | None) -> Pla
     )
 
 
-def _leg(before: Plan, problem: Problem, planner: Planner, tile: Shape | None) -> Leg:
-    op, resident, streaming = problem.chain.stages[0].sweeps, None, None
-    assert op
+def _leg(before: Plan, problem: Problem, planner: Planner, tile: Shape | None) -> LoopPlan:
+    primitive, resident, streaming = problem.chain.stages[0].sweeps, None, None
+    assert primitive
     with contextlib.suppress(TooLargeError):
-        resident = _resident(op, problem, planner, tile)
-    depth = _depth(op, problem, tile, streams=True)
+        resident = _resident(primitive, problem, planner, tile)
+    depth = _depth(primitive, problem, tile, streams=True)
     while streaming is None:
         try:
-            plan = planner(_in_rounds(op, problem, depth), tile=tile)
-            is_lean = plan.halo_overhead <= 1 or op.depth or depth == 1
+            plan = planner(_in_rounds(primitive, problem, depth), tile=tile)
+            is_lean = plan.halo_overhead <= 1 or primitive.depth or depth == 1
             streaming = plan if is_lean else None
         except TooLargeError:
-            if depth == 1 or op.depth:
+            if depth == 1 or primitive.depth:
                 if resident is None:
                     raise
                 break
         depth //= 2
-    return Leg(op, before, resident, streaming)
+    return LoopPlan(primitive, before, resident, streaming)
 
 
-def _in_rounds(op: Sweeps, problem: Problem, depth: int) -> Problem:
+def _in_rounds(primitive: Sweeps, problem: Problem, depth: int) -> Problem:
     (stage,), chain = problem.chain.stages, problem.chain
-    stage = dataclasses.replace(stage, ops=(op.one_round(depth),))
+    stage = dataclasses.replace(stage, primitives=(primitive.one_round(depth),))
     return dataclasses.replace(problem, chain=Chain((stage,), chain.shape, chain.source))
 
 
-def _depth(op: Sweeps, problem: Problem, tile: Shape | None, *, streams: bool) -> int:
-    if op.depth:
-        return min(op.depth, max(op.n, 1))
-    device, reach = problem.resources.device, op.sweep_reach
-    bounds = [_MOST_DEPTH, op.n, op.checkpoint or op.n]
+def _depth(primitive: Sweeps, problem: Problem, tile: Shape | None, *, streams: bool) -> int:
+    if primitive.depth:
+        return min(primitive.depth, max(primitive.n, 1))
+    device, reach = problem.resources.device, primitive.sweep_reach
+    bounds = [_MOST_DEPTH, primitive.n, primitive.checkpoint or primitive.n]
     if reach and (streams or device == "cpu"):
         bounds.append(_DEEPEST[device][min(len(reach), 3)] // max(reach.values()))
     for axis, own in reach.items():
-        if tile and tile[axis] < op.shape[axis]:
+        if tile and tile[axis] < primitive.shape[axis]:
             bounds.append(tile[axis] // (_HALOS_IN_A_TILE * own))
     return max(min(bounds), 1)
 
 
-def _resident(op: Sweeps, problem: Problem, planner: Planner, tile: Shape | None) -> Plan:
+def _resident(primitive: Sweeps, problem: Problem, planner: Planner, tile: Shape | None) -> Plan:
     """A worker keeps its tiles as they were before a round and after it, beside what that takes."""
     resources, shape = problem.resources, problem.chain.shape
-    tile = tile or _slab(op, problem)
-    rounds = _in_rounds(op, problem, _depth(op, problem, tile, streams=False))
+    tile = tile or _slab(primitive, problem)
+    rounds = _in_rounds(primitive, problem, _depth(primitive, problem, tile, streams=False))
     own = ceil_div(math.prod(map(ceil_div, shape, tile)), resources.workers)
     kept = 2 * own * math.prod(map(min, tile, shape)) * problem.chain.dtype.itemsize
     on_host, on_gpu = (0, kept) if resources.device == "gpu" else (kept, 0)
@@ -112,10 +112,10 @@ def _resident(op: Sweeps, problem: Problem, planner: Planner, tile: Shape | None
     )
 
 
-def _slab(op: Sweeps, problem: Problem) -> Shape:
+def _slab(primitive: Sweeps, problem: Problem) -> Shape:
     """One for each worker, along the axis that gives the most of them the least halo."""
-    shape, workers = tuple(max(n, 1) for n in op.shape), problem.resources.workers
-    unit, reach = problem.write_unit or (1,) * len(shape), op.one_round(1).reach
+    shape, workers = tuple(max(n, 1) for n in primitive.shape), problem.resources.workers
+    unit, reach = problem.write_unit or (1,) * len(shape), primitive.one_round(1).reach
 
     def thickness(axis: int) -> int:
         least = _HALOS_IN_A_TILE * reach.get(axis, 0)

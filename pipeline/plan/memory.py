@@ -4,10 +4,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from pipeline.geometry import Shape, ceil_div
-from pipeline.ops import Correlation, Window
+from pipeline.core.chain import Chain
+from pipeline.core.geometry import Shape, ceil_div
+from pipeline.core.primitives import Correlation, Window
 from pipeline.plan.model import Problem, Setting, sweep_order
-from pipeline.stages import Chain
 
 PARTS_IN_FLIGHT = 2  # of a lane: one is written while the next is filtered
 _LEAST_SCRATCH = 2**16  # bytes of a thread
@@ -87,7 +87,11 @@ def with_halo(chain: Chain, shape: Shape) -> int:
 @functools.lru_cache(maxsize=4)
 def scratch_per_pixel(chain: Chain) -> int:
     """The pixels, a pass's input and its result, and what the hungriest primitive adds."""
-    arrays = 3 + (len(chain.stages) > 1) + max((op.scratch for op in chain.ops), default=0)
+    arrays = (
+        3
+        + (len(chain.stages) > 1)
+        + max((primitive.scratch for primitive in chain.primitives), default=0)
+    )
     arrays += chain.stages[-1].holes is not None
     return arrays * max(stage.work.itemsize for stage in chain.stages)
 
@@ -96,10 +100,14 @@ def scratch(problem: Problem, shape: Shape) -> int:
     """Some primitives pad their input, which counts where a window is longer than an axis."""
     chain, on_cpu = problem.chain, problem.resources.device == "cpu"
     sizes = [with_halo(chain, shape)]
-    for op in chain.ops:
-        if op.by_fft if isinstance(op, Correlation) else on_cpu and isinstance(op, Window):
+    for primitive in chain.primitives:
+        if (
+            primitive.by_fft
+            if isinstance(primitive, Correlation)
+            else on_cpu and isinstance(primitive, Window)
+        ):
             lengths = enumerate(map(min, shape, chain.shape))
-            sizes.append(math.prod(own + 2 * op.reach.get(axis, 0) for axis, own in lengths))
+            sizes.append(math.prod(own + 2 * primitive.reach.get(axis, 0) for axis, own in lengths))
     return scratch_per_pixel(chain) * max(sizes)
 
 

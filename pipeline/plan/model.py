@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-from pipeline import markup
-from pipeline.dtypes import DType
-from pipeline.geometry import Grid, Shape
-from pipeline.ops import Sweeps
+from pipeline.core.chain import Chain
+from pipeline.core.dtypes import DType
+from pipeline.core.geometry import Grid, Shape
+from pipeline.core.primitives import Sweeps
 from pipeline.plan.drawing import tile_grid
-from pipeline.stages import Chain
-from pipeline.text import plural, printable, shape_text, size_text
+from pipeline.util import markup
+from pipeline.util.text import plural, printable, shape_text, size_text
 
 Route = Literal["overlap", "own-halo"]
 RouteChoice = Literal["auto", "overlap", "own-halo"]
@@ -89,7 +89,7 @@ def sweep_order(window: Shape) -> Shape:
     return tuple(sorted(range(len(window)), key=lambda axis: -window[axis]))
 
 
-class Leg(NamedTuple):
+class LoopPlan(NamedTuple):
     """One `iterate` of a chain. Its rounds go by the first of the two plans that there is."""
 
     sweeps: Sweeps
@@ -139,7 +139,7 @@ class Plan:
     _grid: Grid
     _problem: Problem
     _setting: Setting
-    _legs: tuple[Leg, ...] = ()  # with any, the rest is of the pass that follows them
+    _legs: tuple[LoopPlan, ...] = ()  # with any, the rest is of the pass that follows them
 
     @property
     def device(self) -> Literal["cpu", "gpu"]:
@@ -203,7 +203,7 @@ class Plan:
             ("steps", " ".join(self._steps) or "none"),
             ("device", f"{self.device}: {self._problem.resources.description}"),
             *(("sweeps", str(leg)) for leg in self._legs),
-            *(tiles if self._problem.chain.ops or not self._legs else ()),
+            *(tiles if self._problem.chain.primitives or not self._legs else ()),
             *([("encoder", "zstd on the GPU, by nvCOMP")] if setting.nvcomp else []),
             ("memory", f"{size_text(self.memory)} a worker{on_gpu}; {at_once}"),
             *(("note", note) for note in self.notes),

@@ -4,12 +4,12 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from pipeline.core.chain import Chain
+from pipeline.core.geometry import Grid, Shape, cut, grown, merge_thin, round_up
 from pipeline.errors import TooLargeError
-from pipeline.geometry import Grid, Shape, cut, grown, merge_thin, round_up
 from pipeline.plan import memory, sizing, speed
 from pipeline.plan.model import Plan, Problem, Route, RouteChoice, Setting, Tiling
-from pipeline.stages import Chain
-from pipeline.text import shape_text, size_text
+from pipeline.util.text import shape_text, size_text
 
 _ONE_TILE = 2**21  # pixels; an image up to this size is not worth cutting
 _LARGEST_TILE = {"cpu": 2**31, "gpu": 2**34}  # bytes; some seconds of work

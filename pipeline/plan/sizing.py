@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from pipeline.geometry import Shape, ceil_div, grown, round_up
+from pipeline.core.geometry import Shape, ceil_div, grown, round_up
 from pipeline.plan import memory, speed
 from pipeline.plan.model import Problem, Route, Setting, Tiling
 

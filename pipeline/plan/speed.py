@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.geometry import Grid, Shape, ceil_div
+from pipeline.core.geometry import Grid, Shape, ceil_div
 from pipeline.plan.memory import pixels, with_halo
 from pipeline.plan.model import Problem, Setting
 

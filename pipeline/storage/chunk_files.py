@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.dtypes import Array, DType
-from pipeline.geometry import Box, Shape, ceil_div, cell_index, cells, cut_at_multiples, folded
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Box, Shape, ceil_div, cell_index, cells, cut_at_multiples, folded
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, most_encoded, numcodecs_config
 from pipeline.storage.folders import File, Folder, within_limit
 

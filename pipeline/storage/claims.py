@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.errors import StoreError
-from pipeline.storage.faults import patiently
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import Folder
 
 LOCK, LEASE = "lock", "lease"
@@ -103,7 +103,7 @@ class Lease:
         data = json.dumps(_this_process() | {"token": uuid.uuid4().hex}).encode()
         self._own = _Holder(chain[-1].successor if chain else LEASE, data)
         try:
-            patiently(folder.create, self._own.key, data)
+            retry(folder.create, self._own.key, data)
         except OSError:  # stores differ in how they say that it exists, and a retry finds our own
             if self._read(self._own.key) is None:
                 raise
@@ -157,7 +157,7 @@ class Lease:
                 self._folder.write(self._own.heartbeat, uuid.uuid4().hex.encode())
 
     def _read(self, key: str) -> bytes | None:
-        return patiently(self._folder.read, key, _MOST_BYTES)
+        return retry(self._folder.read, key, _MOST_BYTES)
 
 
 def _this_process() -> dict[str, Any]:

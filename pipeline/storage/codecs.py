@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.dtypes import Array
+from pipeline.core.dtypes import Array
 
 # These suit any dtype and lose nothing. zarr-python is left to read the others.
 BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()

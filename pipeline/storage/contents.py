@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.geometry import cells, grown, slices, whole
-from pipeline.storage import metadata, waiting
-from pipeline.storage.faults import patiently
+from pipeline.core.geometry import cells, grown, slices, whole
+from pipeline.storage import waiting, zarr_metadata
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import Disk, Folder
 
 RECORD_ATTRIBUTE = "halo_pipeline"
@@ -70,7 +70,7 @@ class Contents:
     def added(self, marks: Collection[str]) -> str | None:
         """For a finished output. A group counts as one if it has one of the attributes `marks`."""
         folder = self._folder
-        chunk_key, stated = _chunk_key(folder), metadata.attributes(folder) or {}
+        chunk_key, stated = _chunk_key(folder), zarr_metadata.attributes(folder) or {}
         if chunk_key is None and stated.keys() & marks:
             return _stranger_in_group(folder) or self._added_member("")
         return _stranger(folder, chunk_key)
@@ -89,7 +89,7 @@ class Contents:
 
     def _added_member(self, image: str) -> str | None:
         """A member may go if the input has it too, and it is as a job copied it from there."""
-        stated = metadata.attributes(self._folder / image) or {}
+        stated = zarr_metadata.attributes(self._folder / image) or {}
         listed = _record(stated).get(MEMBERS)
         for name, is_image in _members(self._folder / image, stated):
             path = f"{image}/{name}".lstrip("/")
@@ -131,7 +131,7 @@ def _members(group: Folder, stated: Mapping[str, Any], path: str = "") -> Iterat
         if _OWN_IN_GROUP.fullmatch(name):
             continue
         member = f"{path}/{name}".lstrip("/")
-        own = metadata.attributes(group / member) or {}
+        own = zarr_metadata.attributes(group / member) or {}
         is_image = bool(_levels(own)) and _names_image(ome, name)
         yield _Member(member, is_image)
         if not (is_image or _chunk_key(group / member)):
@@ -168,7 +168,7 @@ def _array_of(member: Folder) -> Folder | None:
     """The member itself if it is an array, or its first level if it has levels."""
     if _chunk_key(member):
         return member
-    levels = _levels(metadata.attributes(member) or {})
+    levels = _levels(zarr_metadata.attributes(member) or {})
     return member / levels[0] if levels else None
 
 
@@ -186,14 +186,14 @@ def _digest(member: Folder) -> str | None:
         return total
 
     keys = (entry.key for entry in array.entries() if not _OWN.fullmatch(entry.key))
-    chunks = waiting.for_each(functools.partial(patiently, checksum), keys, remote=array.is_remote)
-    attributes = json.dumps(metadata.attributes(member), sort_keys=True).encode()
+    chunks = waiting.for_each(functools.partial(retry, checksum), keys, remote=array.is_remote)
+    attributes = json.dumps(zarr_metadata.attributes(member), sort_keys=True).encode()
     return f"{sum(chunks) + zlib.crc32(attributes):x}"
 
 
 def _annotations(member: Folder) -> list[Any]:
     """The colours and properties of a label image, which annotation tools add to."""
-    stated = _ome(metadata.attributes(member) or {}).get("image-label")
+    stated = _ome(zarr_metadata.attributes(member) or {}).get("image-label")
     return [
         stated.get(key) if isinstance(stated, dict) else None for key in ("colors", "properties")
     ]
@@ -207,7 +207,7 @@ def _are_equal(one: Folder, other: Folder | None) -> bool:
     if other is None:
         return False
     with contextlib.suppress(Exception):  # what cannot be read is not known to be a copy
-        with metadata.quietly():
+        with zarr_metadata.quietly():
             a, b = (
                 bounded(zarr.open_array(each.zarr_store(), mode="r"), each) for each in (one, other)
             )
@@ -221,7 +221,7 @@ def _are_equal(one: Folder, other: Folder | None) -> bool:
 
 def _exists(member: Folder) -> bool:
     with contextlib.suppress(OSError):
-        return metadata.attributes(member) is not None or member.exists()
+        return zarr_metadata.attributes(member) is not None or member.exists()
     return False
 
 
@@ -238,7 +238,9 @@ def _stranger_in_group(folder: Folder) -> str | None:
     """A file that is neither a group's metadata nor belongs to the outermost array around it."""
     keys = list(_keys(folder))
     paths = (key.rpartition("/") for key in keys)
-    nodes = {path: _chunk_key(folder / path) for path, _, name in paths if name in metadata.OPENING}
+    nodes = {
+        path: _chunk_key(folder / path) for path, _, name in paths if name in zarr_metadata.OPENING
+    }
     for key in keys:
         names = key.split("/")
         around = ("/".join(names[:count]) for count in range(1, len(names)))
@@ -267,7 +269,7 @@ def _chunk_key(folder: Folder) -> re.Pattern[str] | None:
     """What the chunks of the array in `folder` are called; None if there is no array."""
     for name in ("zarr.json", ".zarray"):
         with contextlib.suppress(TypeError, LookupError, AttributeError):
-            stated = metadata.document(folder, name) or {}
+            stated = zarr_metadata.document(folder, name) or {}
             keys = stated.get("chunk_key_encoding", {})
             prefix = ["c"] if keys.get("name") == "default" else []
             chosen = keys.get("configuration", {}).get("separator")

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.core.geometry import Shape, ceil_div
 from pipeline.errors import PipelineWarning
-from pipeline.geometry import Shape, ceil_div
 from pipeline.storage import waiting
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.faults import patiently
+from pipeline.storage.faults import retry
 from pipeline.storage.reader import Reader, Wrapped
 from pipeline.storage.zarr_reader import ZarrReader
 
@@ -40,7 +40,7 @@ def _of_files(files: ChunkFiles) -> str | None:
 
     def exists(index: Shape) -> bool:
         key = files.key(files.cell(int(np.ravel_multi_index(index, files.counts))))
-        return patiently((files.folder / key).exists)
+        return retry((files.folder / key).exists)
 
     with contextlib.suppress(Exception):  # reading the pixels will report it
         if not files.folder.can_list:

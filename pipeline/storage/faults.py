@@ -17,7 +17,7 @@ _NAMES = {"ConnectionError", "TimeoutError", "Timeout", "HTTPClientError", "Clie
 _NAMES |= {"ChunkedEncodingError"}  # a reply that broke off
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Network libraries have classes of their own, which go by these names."""
     return any(
         getattr(each, "errno", None) in _NUMBERS
@@ -26,19 +26,19 @@ def may_pass(error: BaseException) -> bool:
     )
 
 
-def patiently(action: Callable[..., T], *arguments: Any) -> T:
+def retry(action: Callable[..., T], *arguments: Any) -> T:
     for pause in PAUSES:
         try:
             return action(*arguments)
         except Exception as error:
-            if not may_pass(error):
+            if not is_transient(error):
                 raise
         time.sleep(pause)
     return action(*arguments)
 
 
 @contextlib.contextmanager
-def naming(kind: type[PipelineError], verb: str, *place: object) -> Iterator[None]:
+def wrap_errors(kind: type[PipelineError], verb: str, *place: object) -> Iterator[None]:
     """Raises `kind`: "Cannot `verb` `place`: the cause"."""
     try:
         yield

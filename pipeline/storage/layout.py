@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline import values
-from pipeline.axes import SPACE, means
-from pipeline.dtypes import DType
+from pipeline.core.axes import SPACE, means
+from pipeline.core.dtypes import DType
+from pipeline.core.geometry import Shape, round_up
 from pipeline.errors import InvalidValueError
-from pipeline.geometry import Shape, round_up
 from pipeline.storage.codecs import BYTE_CODECS, encoder_bytes, numcodecs_config
+from pipeline.util import values
 
 # name: (default level, lowest, highest)
 CODECS = {

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.geometry import Box, ceil_div, cells, folded
+from pipeline.core.geometry import Box, ceil_div, cells, folded
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.folders import Entry
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from pipeline.errors import AccessError, InvalidValueError, OutputExistsError
-from pipeline.storage import contents, metadata, streams
+from pipeline.storage import contents, streams, zarr_metadata
 from pipeline.storage.buckets import Bucket
 from pipeline.storage.contents import RECORD_ATTRIBUTE as RECORD_ATTRIBUTE
 from pipeline.storage.contents import WEIGHTS_FILE as WEIGHTS_FILE
-from pipeline.storage.faults import naming, patiently
+from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.places import Place, locate
 from pipeline.storage.read_only import ReadOnly
@@ -53,7 +53,7 @@ class Output:
         self.folder = self.shown.resolved()
         self.overwrite, self._inputs = overwrite, inputs
         self.workspace = Workspace.of(self.folder)
-        with self.naming():
+        with self.wrap_errors():
             for source in inputs:
                 self.check_apart_from(source)
         self._contents = contents.Contents(self.folder, inputs if kind is None else None)
@@ -80,7 +80,7 @@ class Output:
 
     def check(self) -> None:
         """Refuse unless the place is free, or holds nothing but what this job may replace."""
-        with self.naming():
+        with self.wrap_errors():
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
             self.workspace.check()
@@ -100,7 +100,7 @@ class Output:
 
     def finish_swap(self) -> None:
         """Put an earlier job's complete result in place, if that job was stopped while doing so."""
-        with self.naming():
+        with self.wrap_errors():
             if self.workspace.is_swapping():
                 with self.workspace.claimed():  # which finishes it
                     pass
@@ -136,7 +136,7 @@ class Output:
             around = {at.parent / home.name: of for at, of in around.items() if at.name == name}
         token = uuid.uuid4().hex
         key, data = f"{contents.PROBE}{token}", token.encode()
-        patiently(home.write, key, data)
+        retry(home.write, key, data)
         try:
             for place, source in around.items():
                 if _holds(place, key, data):
@@ -145,7 +145,7 @@ class Output:
                         "name. Choose another path."
                     )
         finally:
-            patiently(home.remove, [key])
+            retry(home.remove, [key])
 
     def _check_sidecars(self) -> None:
         for file in dict.fromkeys((self.shown, self.folder)) if self.is_file else ():
@@ -156,10 +156,10 @@ class Output:
                 )
 
     def _is_half_swapped(self) -> bool:
-        return self.workspace.is_swapping() and metadata.attributes(self.folder) is None
+        return self.workspace.is_swapping() and zarr_metadata.attributes(self.folder) is None
 
     def _is_unfinished_group(self) -> bool:
-        stated = (metadata.document(self.workspace.folder, RECORD) or {}).get("output")
+        stated = (zarr_metadata.document(self.workspace.folder, RECORD) or {}).get("output")
         return isinstance(stated, dict) and bool(stated.get("format"))
 
     def _check_parent(self, place: Disk) -> None:
@@ -200,8 +200,8 @@ class Output:
             for target in source.link_targets():
                 self.check_apart_from(source, target)
 
-    def naming(self) -> contextlib.AbstractContextManager[None]:
-        return naming(AccessError, "write", self.shown)
+    def wrap_errors(self) -> contextlib.AbstractContextManager[None]:
+        return wrap_errors(AccessError, "write", self.shown)
 
 
 def _within(inner: Folder, outer: Folder) -> bool:
@@ -225,7 +225,7 @@ def _protection(old: Folder) -> str | None:
     if not isinstance(old, Disk):
         return None
     folders = (old.path / key for key, found in old.walk() if found.is_dir(follow_symlinks=False))
-    opening = (old.path / name for name in metadata.OPENING if (old / name).entry())
+    opening = (old.path / name for name in zarr_metadata.OPENING if (old / name).entry())
     for path in (old.path, *opening, *folders):
         if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
             return f"{'it' if path == old.path else path} is read-only"

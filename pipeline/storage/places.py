@@ -12,7 +12,7 @@ from pipeline.errors import InvalidTypeError, InvalidValueError
 from pipeline.storage.buckets import SCHEMES, Bucket
 from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.web import Web
-from pipeline.values import expanded, shown
+from pipeline.util.values import expanded, shown
 
 Place = str | os.PathLike[str] | Folder
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from pipeline.storage import waiting
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.faults import patiently
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import Entry
 from pipeline.storage.listing import Listing, Stamp
 
@@ -29,7 +29,7 @@ class ProbedListing(Listing):
 def _entries(files: ChunkFiles, stop: threading.Event | None) -> Iterator[Entry]:
     def probe(key: str) -> Entry | None:
         try:
-            entry = patiently((files.folder / key).entry)
+            entry = retry((files.folder / key).entry)
         except (OSError, ValueError):  # reading it will report that
             entry = Entry(key, 0, 0, 0.0)
         # A file with no validator must never look the same twice.

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.dtypes import Array, DType
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Box, Shape, ceil_div, cells, folded, shape_of, slices, within
 from pipeline.errors import ReadError
-from pipeline.geometry import Box, Shape, ceil_div, cells, folded, shape_of, slices, within
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.faults import naming, patiently
+from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.folders import Entry, Folder
 from pipeline.storage.listing import Listing, Stamp
 
@@ -77,8 +77,8 @@ class Reader(abc.ABC):
         spans = zip(box, self.chunks, strict=True)
         return math.prod(ceil_div(span.stop, n) - span.start // n for span, n in spans)
 
-    def naming(self, *key: str) -> contextlib.AbstractContextManager[None]:
-        return naming(ReadError, "read", self.name, *key)
+    def wrap_errors(self, *key: str) -> contextlib.AbstractContextManager[None]:
+        return wrap_errors(ReadError, "read", self.name, *key)
 
 
 class FileReader(Reader):
@@ -100,8 +100,8 @@ class FileReader(Reader):
         return None if self.file.can_list or self.entry.stamp else NO_VALIDATORS
 
     def fingerprint(self) -> str:
-        with self.naming():
-            return hashlib.sha256(patiently(head, self.file.parent, self.file.name)).hexdigest()
+        with self.wrap_errors():
+            return hashlib.sha256(retry(head, self.file.parent, self.file.name)).hexdigest()
 
     def places(self) -> list[Folder]:
         return [self.file]
@@ -183,8 +183,8 @@ def _process() -> tuple[str, int]:
 
 
 def entry_of(file: Folder) -> Entry:
-    with naming(ReadError, "read", file):
-        if (entry := patiently(file.entry)) is None:
+    with wrap_errors(ReadError, "read", file):
+        if (entry := retry(file.entry)) is None:
             raise ValueError("there is no such file")
     return entry
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.errors import AccessError, InvalidValueError, OutputExistsError, StoreError
 from pipeline.storage import streams, waiting
-from pipeline.storage.faults import naming, patiently
+from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.folders import Disk, Folder
 
 # What GDAL and ArcGIS look for beside a.tif, after "a.tif" and after "a".
@@ -54,7 +54,7 @@ def _has_namesake(image: Folder, stem: str, inputs: Sequence[Folder]) -> bool:
 
 def _is_file(place: Folder) -> bool:
     try:
-        return patiently(place.entry) is not None
+        return retry(place.entry) is not None
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             raise
@@ -95,5 +95,5 @@ def check_side_file(
 
 def write_side_file(path: Path, what: str, data: bytes) -> None:
     real = Disk(path).resolved()
-    with naming(StoreError, f"write the {what}", path):
+    with wrap_errors(StoreError, f"write the {what}", path):
         real.parent.write(real.name, data)

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import IO, Any
 
-from pipeline.storage.faults import patiently
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import File, Folder
 
 _BUFFER = 2**16
@@ -14,14 +14,14 @@ _BUFFER = 2**16
 @contextlib.contextmanager
 def opened(place: Folder) -> Iterator[File]:
     with contextlib.ExitStack() as stack:
-        file = patiently(lambda: stack.enter_context(place.parent.opened(place.name)))
+        file = retry(lambda: stack.enter_context(place.parent.opened(place.name)))
         if file is None:
             raise ValueError("there is no such file")
         yield file
 
 
 def exactly(file: File, offset: int, length: int) -> bytes:
-    data = patiently(file.read, offset, length) if offset + length <= file.size else b""
+    data = retry(file.read, offset, length) if offset + length <= file.size else b""
     if len(data) != length:
         raise ValueError(f"it is cut short: {file.size:,} bytes, of at least {offset + length:,}")
     return data

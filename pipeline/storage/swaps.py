@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from pipeline.errors import StoreError
-from pipeline.storage import metadata, waiting
-from pipeline.storage.faults import patiently
+from pipeline.storage import waiting, zarr_metadata
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import Folder
 
 # Compressed JSON: the new output's `attributes` and number of `files`, and old files to `remove`.
@@ -31,24 +31,26 @@ class Swap:
     check_claim: Callable[[], None]
 
     def has_begun(self) -> bool:
-        return patiently((self.workspace / _NOTE).entry) is not None
+        return retry((self.workspace / _NOTE).entry) is not None
 
     def run(self) -> None:
         new = _sizes(self.staged)
         old = [key for key in _sizes(self.place) if _opens(key) or key not in new]
         note = {"attributes": _attributes(self.staged), "files": len(new), "remove": old}
         self.check_claim()
-        patiently(self.workspace.write, _NOTE, zlib.compress(json.dumps(note).encode()))
+        retry(self.workspace.write, _NOTE, zlib.compress(json.dumps(note).encode()))
         self._replace(old, new)
 
     def resume(self) -> bool:
         """Finish an interrupted swap. False if the old output is still whole, or both are gone."""
-        data = patiently(self.workspace.read, _NOTE, _MOST_NOTE_BYTES)
+        data = retry(self.workspace.read, _NOTE, _MOST_NOTE_BYTES)
         note = json.loads(zlib.decompress(data or b""))
         if _attributes(self.place) == note["attributes"]:
             return True
         is_whole = len(new := _sizes(self.staged)) == note["files"]
-        if metadata.attributes(self.place) is not None or not (is_whole or self.place.exists()):
+        if zarr_metadata.attributes(self.place) is not None or not (
+            is_whole or self.place.exists()
+        ):
             self.forget()
             return False
         if not is_whole:
@@ -60,20 +62,20 @@ class Swap:
         return True
 
     def forget(self) -> None:
-        patiently(self.workspace.remove, [_NOTE])
+        retry(self.workspace.remove, [_NOTE])
 
     def _replace(self, old: list[str], new: dict[str, int]) -> None:
         chunks = [key for key in new if not _opens(key)]
         for keys in self._batches(_in_removal_order(old)):
-            patiently(self.place.remove, keys)
+            retry(self.place.remove, keys)
         self._copy([chunks])
-        patiently(self._check_arrived, chunks, new)
+        retry(self._check_arrived, chunks, new)
         self._copy(_in_copying_order(filter(_opens, new)))
 
     def _copy(self, stages: Iterable[list[str]]) -> None:
         for keys in self._batches(stages):
             waiting.for_each(
-                lambda key: patiently(self.staged.copy, key, self.place), keys, remote=True
+                lambda key: retry(self.staged.copy, key, self.place), keys, remote=True
             )
 
     def _check_arrived(self, keys: list[str], sizes: dict[str, int]) -> None:
@@ -93,7 +95,7 @@ class Swap:
 def remove_all(folder: Folder) -> None:
     """Empty a folder in such an order that no part of it opens with chunks missing."""
     for keys in _in_removal_order(_sizes(folder)):
-        patiently(folder.remove, keys)
+        retry(folder.remove, keys)
 
 
 def _in_removal_order(keys: Iterable[str]) -> list[list[str]]:
@@ -111,7 +113,7 @@ def _stages(keys: Iterable[str], rank: Callable[[str], tuple[int, ...]]) -> list
 
 
 def _opens(key: str) -> bool:
-    return key.rpartition("/")[2] in metadata.OPENING
+    return key.rpartition("/")[2] in zarr_metadata.OPENING
 
 
 def _is_main(key: str) -> bool:
@@ -120,9 +122,9 @@ def _is_main(key: str) -> bool:
 
 
 def _sizes(folder: Folder) -> dict[str, int]:
-    return patiently(lambda: {entry.key: entry.size for entry in folder.entries()})
+    return retry(lambda: {entry.key: entry.size for entry in folder.entries()})
 
 
 def _attributes(folder: Folder) -> str:
     """They hold the id of the job that wrote them. As text, since NaN does not equal itself."""
-    return json.dumps(metadata.attributes(folder))
+    return json.dumps(zarr_metadata.attributes(folder))

@@ -18,8 +18,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pipeline.errors import OutputExistsError
-from pipeline.storage import claims, files, metadata, writer
-from pipeline.storage.faults import patiently
+from pipeline.storage import claims, files, writer, zarr_metadata
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.swaps import Swap, remove_all
 from pipeline.storage.writer import PERMIT
@@ -132,7 +132,7 @@ class Workspace(abc.ABC):
         """Write these files in the array's folder, in their order."""
         self.check_claim()
         for key, data in documents.items():
-            patiently(self.array.put, key, data, self.scratch)
+            retry(self.array.put, key, data, self.scratch)
             self.array.settle([key])
 
     def complete(self, documents: Mapping[str, bytes]) -> None:
@@ -147,7 +147,7 @@ class Workspace(abc.ABC):
     def publish_file(self, temporary: str) -> None:
         """Put this file in the place, and forget the work."""
         self.check_claim()
-        patiently(self.place.parent.put_file, self.place.name, temporary)
+        retry(self.place.parent.put_file, self.place.name, temporary)
         self.place.parent.settle([self.place.name])
         self.clear()
 
@@ -271,7 +271,7 @@ class _OnDisk(Workspace):
         for name in names:
             path, trash = self._path / name, self._path / f"trash-{uuid.uuid4().hex}"
             if path.is_dir():
-                for opening in metadata.OPENING:
+                for opening in zarr_metadata.OPENING:
                     with contextlib.suppress(OSError):
                         (path / opening).unlink()
                 with contextlib.suppress(OSError):  # on a full disk, even a name can be too much
@@ -295,7 +295,7 @@ class _InBucket(Workspace):
             not self._is_for_file
             and self._read(RECORD) is not None
             and self._read(_STAGING) is None
-            and metadata.attributes(self.place) is None
+            and zarr_metadata.attributes(self.place) is None
         )
 
     def is_swapping(self) -> bool:
@@ -310,10 +310,10 @@ class _InBucket(Workspace):
         return Swap(self.folder, self.array, self.place, self.check_claim)
 
     def _read(self, key: str) -> bytes | None:
-        return patiently(self.folder.read, key, metadata.MOST_BYTES)
+        return retry(self.folder.read, key, zarr_metadata.MOST_BYTES)
 
     def _names(self, start: str) -> list[str]:
-        return [name for name in patiently(self.folder.children) if name.startswith(start)]
+        return [name for name in retry(self.folder.children) if name.startswith(start)]
 
     def _stranger(self) -> str | None:
         return next((f"it holds {n}" for n in self._names("") if not _OWN.fullmatch(n)), None)
@@ -342,8 +342,8 @@ class _InBucket(Workspace):
 
     def _permit(self) -> None:
         if self.array != self._usual:
-            patiently(self.folder.write, _STAGING, self.array.name.encode())
-        patiently(self.scratch.write, PERMIT, b"1")
+            retry(self.folder.write, _STAGING, self.array.name.encode())
+        retry(self.scratch.write, PERMIT, b"1")
 
     def end(self) -> None:
         self._discard(*self._names("scratch-"))

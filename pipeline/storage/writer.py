@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.dtypes import Array
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, cells, shape_of, slices, whole, within
 from pipeline.errors import StoreError
-from pipeline.geometry import Box, cells, shape_of, slices, whole, within
 from pipeline.storage import listing, waiting
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.faults import naming, patiently
+from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.files import write
 from pipeline.storage.folders import Folder
 
@@ -40,14 +40,14 @@ class Writer:
 
     def check(self) -> None:
         """Fail unless this process sees the job's folder, and the job is still on."""
-        with naming(StoreError, "write in", self.scratch):
-            if patiently(self.scratch.read, PERMIT, 1) is None:
+        with wrap_errors(StoreError, "write in", self.scratch):
+            if retry(self.scratch.read, PERMIT, 1) is None:
                 raise ValueError("there is no such folder")
 
     def try_out(self) -> None:
         self.check()
-        with naming(StoreError, "write in", self.scratch):
-            patiently(self.scratch.put, "trial", b"1", self.scratch)
+        with wrap_errors(StoreError, "write in", self.scratch):
+            retry(self.scratch.put, "trial", b"1", self.scratch)
 
     def is_fill(self, pixels: Array) -> bool:
         """Whether these pixels need no file. With no fill value, an absent chunk is undefined."""
@@ -124,14 +124,14 @@ class TileWriter:
             data = bytes(memoryview(encoded)) if files.folder.is_remote else encoded  # it is reused
             self._send(key, size, files.folder.put, data, scratch)
             return
-        with naming(StoreError, "write", files.folder, key):
+        with wrap_errors(StoreError, "write", files.folder, key):
             with self._lock:
                 if key not in self.shards:
                     self.shards[key] = _Shard(scratch.temporary(), files.new_index())
                 shard = self.shards[key]
                 offset, shard.size = shard.size, shard.size + size
                 shard.index[files.place(cell)] = offset, size
-            patiently(write, shard.temporary, encoded, offset)
+            retry(write, shard.temporary, encoded, offset)
 
     def _send(self, key: str, size: int, put: Callable[..., None], *what: Any) -> None:
         """To a remote store, a few files are on their way at a time."""
@@ -143,8 +143,8 @@ class TileWriter:
             put(key, *what)
 
         def send() -> None:
-            with naming(StoreError, "write", folder, key):
-                patiently(attempt)
+            with wrap_errors(StoreError, "write", folder, key):
+                retry(attempt)
             self._sizes[key] = size
 
         if not folder.is_remote:
@@ -160,7 +160,7 @@ class TileWriter:
     def finish(self) -> None:
         files = self.writer.files
         for key, shard in self.shards.items():
-            with naming(StoreError, "write", files.folder, key):
+            with wrap_errors(StoreError, "write", files.folder, key):
                 index = files.encode_index(shard.index)
                 # Not tried again: after a failed sync, the next reports success for lost data.
                 write(shard.temporary, index, shard.size, sync=True)
@@ -168,8 +168,8 @@ class TileWriter:
             self._send(key, size, files.folder.put_file, shard.temporary)
         for sending in self.sending:
             sending.result()
-        with naming(StoreError, "write in", files.folder):
-            patiently(files.folder.settle, self._sizes)
+        with wrap_errors(StoreError, "write in", files.folder):
+            retry(files.folder.settle, self._sizes)
 
     @property
     def digest(self) -> int:

@@ -18,10 +18,10 @@ from zarr.abc.codec import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec
 from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
 from zarr.storage import StorePath
 
-from pipeline.dtypes import DType
+from pipeline.core.dtypes import DType
+from pipeline.core.geometry import Shape
 from pipeline.errors import InvalidValueError, brief
-from pipeline.geometry import Shape
-from pipeline.storage import metadata
+from pipeline.storage import zarr_metadata
 from pipeline.storage.codecs import (
     can_bound,
     decode_within,
@@ -45,7 +45,7 @@ def bounded(array: Any, folder: Folder | None = None) -> Any:
     With `folder`, which is where the array is, so is a file that is too large to be such a chunk.
     """
     stated = array.metadata
-    with metadata.quietly():
+    with zarr_metadata.quietly():
         if stated.zarr_format == 2:
             stated, most = _bounded_v2(stated, array.dtype)
         else:

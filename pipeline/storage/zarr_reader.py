@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from pipeline import redaction
-from pipeline.dtypes import Array
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, box_text, cells, folded, slices, within
+from pipeline.core.regions import Region
 from pipeline.errors import ReadError
-from pipeline.geometry import Box, box_text, cells, folded, slices, within
-from pipeline.regions import Region
-from pipeline.storage import metadata, waiting
+from pipeline.storage import waiting, zarr_metadata
 from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
-from pipeline.storage.faults import may_pass, naming, patiently
+from pipeline.storage.faults import is_transient, retry, wrap_errors
 from pipeline.storage.folders import Disk, File, Folder
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.places import bucket_of, folder_of
@@ -40,9 +40,9 @@ class ChunkReader(Reader):
         assert files
 
         def read(cell: Box) -> int:
-            with naming(ReadError, "read", files.folder, files.key(cell)):
+            with wrap_errors(ReadError, "read", files.folder, files.key(cell)):
                 target = out[slices(within(cell, box))]
-                return patiently(self._read_file, cell, target, [] if remote else spare, gaps)
+                return retry(self._read_file, cell, target, [] if remote else spare, gaps)
 
         remote = files.folder.is_remote
         return sum(waiting.for_each(read, cells(box, files.unit), remote=remote))
@@ -84,7 +84,7 @@ class ZarrReader(ChunkReader):
         self._format, self._given = array.metadata.zarr_format, array
         if folder and array.ndim:
             self._given = None
-            with self.naming():
+            with self.wrap_errors():
                 current = self._open()  # `array` may be older than its files
                 if (current.shape, current.dtype) != (array.shape, array.dtype):
                     raise ValueError("it has changed since it was opened")
@@ -110,8 +110,8 @@ class ZarrReader(ChunkReader):
             wanted = itertools.takewhile(lambda _: not (stop and stop.is_set()), entries)
             return Listing(files, wanted, stamped=True)
 
-        with self.naming():
-            return ProbedListing(files, stop) if self.is_probed else patiently(look)
+        with self.wrap_errors():
+            return ProbedListing(files, stop) if self.is_probed else retry(look)
 
     def why_changes_are_hidden(self) -> str | None:
         if not (self.is_probed and self.folder):
@@ -124,8 +124,8 @@ class ZarrReader(ChunkReader):
 
     def check(self) -> None:
         """Without this, a lost array reads as its fill."""
-        with self.naming():
-            if self.files and patiently(self._describe) != self.description:
+        with self.wrap_errors():
+            if self.files and retry(self._describe) != self.description:
                 raise ValueError("it is not the array that was opened; open it again")
 
     def fingerprint(self) -> str:
@@ -136,7 +136,7 @@ class ZarrReader(ChunkReader):
             corner = ((n - 1) * step // (_SAMPLES - 1) for n in self.shape)
             key = files.key(tuple(range(start, start + 1) for start in corner))
             with contextlib.suppress(Exception):  # reading the pixels will report it
-                digest.update(patiently(head, files.folder, key))
+                digest.update(retry(head, files.folder, key))
         return digest.hexdigest()
 
     def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
@@ -167,13 +167,13 @@ class ZarrReader(ChunkReader):
         return self.chunks_in(box)
 
     def _read_by_zarr(self, box: Box, out: Array) -> None:
-        with naming(ReadError, f"read {box_text(box)} of", self.name):
+        with wrap_errors(ReadError, f"read {box_text(box)} of", self.name):
             try:
-                out[...] = patiently(lambda: self.array[slices(box)])
+                out[...] = retry(lambda: self.array[slices(box)])
             except Exception as error:  # zarr-python does not say which file it was
-                if self.files and not may_pass(error):
+                if self.files and not is_transient(error):
                     for cell in cells(box, self.files.unit):
-                        with self.naming(self.files.key(cell)):
+                        with self.wrap_errors(self.files.key(cell)):
                             self.array[slices(cell)]
                 raise
 
@@ -188,13 +188,13 @@ class ZarrReader(ChunkReader):
         import zarr
 
         assert self.folder
-        with metadata.quietly():
+        with zarr_metadata.quietly():
             return zarr.open_array(self.folder.zarr_store(), mode="r", zarr_format=self._format)
 
     def _describe(self) -> str:
         """A digest of the metadata, less what has no bearing on pixels."""
         assert self.folder
-        stated = metadata.document(self.folder, self._metadata_file)
+        stated = zarr_metadata.document(self.folder, self._metadata_file)
         if stated is None:
             raise ValueError("there is no array")
         stated.pop("attributes", None)

@@ -6,8 +6,8 @@ from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
-from pipeline.storage import metadata, streams
-from pipeline.storage.faults import patiently
+from pipeline.storage import streams, zarr_metadata
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import Folder, within_limit
 
 _MOST_BYTES = 2**28  # for a reader that states no limit: enough for metadata and coordinates
@@ -33,14 +33,14 @@ class FolderStore(Store):
         return self._folder.can_list
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        data = await asyncio.to_thread(patiently, self._read, key, byte_range)
+        data = await asyncio.to_thread(retry, self._read, key, byte_range)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     def _read(self, key: str, wanted: Any) -> bytes | None:
         """zarr-python would take an empty answer for a shard or a chunk that is absent."""
         if wanted is None:
-            is_metadata = key.rpartition("/")[2] in (*metadata.OPENING, ".zattrs")
-            data = self._folder.read(key, metadata.MOST_BYTES if is_metadata else self._most)
+            is_metadata = key.rpartition("/")[2] in (*zarr_metadata.OPENING, ".zattrs")
+            data = self._folder.read(key, zarr_metadata.MOST_BYTES if is_metadata else self._most)
             if data == b"" and not is_metadata:
                 raise ValueError("it is empty")
             return data

@@ -7,11 +7,11 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from pipeline import markup
-from pipeline.axes import CHANNEL
+from pipeline.core.axes import CHANNEL
+from pipeline.core.holes import as_floats
 from pipeline.errors import PipelineError
 from pipeline.filtering import Filtering
-from pipeline.holes import as_floats
+from pipeline.util import markup
 from pipeline.views import knobs
 from pipeline.views.preview import Preview
 from pipeline.views.regions import View

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.core.units import Length
 from pipeline.filtering import Filtering
-from pipeline.filters import Iterate, Step
-from pipeline.units import Length
+from pipeline.steps import Iterate, Step
 
 _OF_VALUES = "value", "min", "max"  # those that are compared with pixels
 _OF_DIFFERENCES = "offset", "sigma_range"

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pipeline.axes import CHANNEL
-from pipeline.dtypes import Array
-from pipeline.formats.facts import PALETTE, RGB_COLOURS, RGBA
+from pipeline.core.axes import CHANNEL
+from pipeline.core.dtypes import Array
+from pipeline.core.metadata import PALETTE, RGB_COLOURS, RGBA
+from pipeline.core.units import Length
 from pipeline.reading import Reading
-from pipeline.units import Length
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -37,12 +37,14 @@ class Inks:
 
     @classmethod
     def of(cls, reading: Reading, channels: tuple[int, ...] | None = None) -> Self:
-        facts, axes, count = reading.source.facts, reading.axes, reading.channels
-        is_bare = axes[-1] == CHANNEL and count in (3, 4) and not (facts.channels or facts.colours)
-        is_rgb = count >= 3 and (facts.is_rgb or is_bare)
-        usual = [c for c in range(3 if is_rgb else count) if not c or c != facts.alpha]
+        metadata, axes, count = reading.source.metadata, reading.axes, reading.channels
+        is_bare = (
+            axes[-1] == CHANNEL and count in (3, 4) and not (metadata.channels or metadata.colours)
+        )
+        is_rgb = count >= 3 and (metadata.is_rgb or is_bare)
+        usual = [c for c in range(3 if is_rgb else count) if not c or c != metadata.alpha]
         channels = channels or tuple(usual[: 1 if reading.is_categorical else MOST_CHANNELS])
-        names, stated = facts.channel_names(count), facts.colours or RGB_COLOURS * is_rgb
+        names, stated = metadata.channel_names(count), metadata.colours or RGB_COLOURS * is_rgb
         stated = stated or tuple(_NAMED.get(name.lower()) for name in names)
         given = [stated[c] if c < len(stated) else None for c in channels]
         if len(set(given)) < len(given) or None in given:
@@ -52,7 +54,7 @@ class Inks:
         if reading.is_categorical:
             labels = np.random.default_rng(0).integers(60, 256, (4096, 3))
             labels[0] = 0
-            labels = facts.extras[PALETTE].T // 257 if PALETTE in facts.extras else labels
+            labels = metadata.extras[PALETTE].T // 257 if PALETTE in metadata.extras else labels
         own = tuple((names and names[c]) or f"channel {c}" * (count > 1) for c in channels)
         return cls(channels, own, colours / 255, is_rgb and channels == (0, 1, 2), labels)
 

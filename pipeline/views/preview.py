@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pipeline.filtering import Filtering, How
-from pipeline.holes import as_floats
+from pipeline.core.holes import as_floats
+from pipeline.filtering import Filtering, RunOptions
 from pipeline.slicing import cropped
 from pipeline.storage import Disk, Folder
 from pipeline.storage.side_files import check_side_file, write_side_file
-from pipeline.values import expanded
+from pipeline.util.values import expanded
 from pipeline.views import painting, sheet
 from pipeline.views.regions import View
 
@@ -73,7 +73,7 @@ def preview(
     image: Filtering,
     client: Any,
     dtype: DTypeLike | None,
-    how: How,
+    how: RunOptions,
     size: object,
     position: Mapping[str, Any],
 ) -> Preview:

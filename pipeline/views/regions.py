@@ -6,16 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from pipeline import values
-from pipeline.axes import CHANNEL, SPACE
-from pipeline.dtypes import Array
+from pipeline.core.axes import CHANNEL, SPACE
+from pipeline.core.dtypes import Array
+from pipeline.core.holes import as_floats
 from pipeline.errors import InvalidValueError, ParameterNameError
 from pipeline.filtering import Filtering
-from pipeline.filters import Step, parse_steps
 from pipeline.formats.cropping import Crop
-from pipeline.holes import as_floats
 from pipeline.slicing import read_span
-from pipeline.text import shape_text
+from pipeline.steps import Step, parse_steps
+from pipeline.util import values
+from pipeline.util.text import shape_text
 from pipeline.views.painting import Inks
 
 LONGEST_SIDE = 4096

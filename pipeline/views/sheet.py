@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.dtypes import Array
-from pipeline.text import printable
-from pipeline.units import Length
+from pipeline.core.dtypes import Array
+from pipeline.core.units import Length
+from pipeline.util.text import printable
 from pipeline.views import painting
 from pipeline.views.painting import Inks
 

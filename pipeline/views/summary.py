@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import markup
-from pipeline.dtypes import Array, is_cupy
+from pipeline.core.dtypes import Array, is_cupy
+from pipeline.core.geometry import whole
 from pipeline.errors import PipelineError
 from pipeline.filtering import Filtering
 from pipeline.formats import Source, cropping, is_dask, zarr_input
 from pipeline.formats.ome_zarr import PYRAMID
-from pipeline.geometry import whole
 from pipeline.reading import Reading
 from pipeline.storage import Reader
-from pipeline.text import shape_text, size_text
+from pipeline.util import markup
+from pipeline.util.text import shape_text, size_text
 from pipeline.views import painting
 from pipeline.views.preview import unfiltered
 from pipeline.views.regions import View
@@ -39,19 +39,19 @@ def _rows(image: Filtering) -> Iterator[tuple[str, object]]:
     if found := origin.collection:
         yield "input", f"{found.folder}: the first of a {found.kind}'s {len(found.images)} images"
     elif origin.reader:
-        yield "input", f"{origin.facts.group or origin.reader.name} ({origin.facts.format})"
+        yield "input", f"{origin.metadata.group or origin.reader.name} ({origin.metadata.format})"
     yield "axes", ", ".join(f"{letter} {length:,}" for letter, length in lengths.items())
     if sizes := [
         f"{letter} {size.value:.4g} {size.symbol}" for letter, size in reading.spacing.items()
     ]:
         yield "pixel", ", ".join(sizes)
-    if reading.source.facts.interval:
-        yield "interval", f"{reading.source.facts.interval:g} s"
-    if names := reading.source.facts.channel_names(reading.channels):
+    if reading.source.metadata.interval:
+        yield "interval", f"{reading.source.metadata.interval:g} s"
+    if names := reading.source.metadata.channel_names(reading.channels):
         yield "channels", ", ".join(names)
     yield "size", size_text(math.prod(image.shape) * image.dtype.itemsize)
     if origin.reader:
-        yield "chunks", f"{shape_text(origin.reader.chunks)}, codec {origin.facts.codec}"
+        yield "chunks", f"{shape_text(origin.reader.chunks)}, codec {origin.metadata.codec}"
     if reading.nodata:
         yield "holes", "masked" if reading.nodata.value is None else f"{reading.nodata.value:g}"
     yield "steps", image.texts(as_written=True) or "none"
@@ -87,14 +87,14 @@ def _thumbnail(image: Filtering) -> str:
 
 def _smaller_level(image: Filtering) -> Filtering | None:
     """The smallest of an OME-Zarr pyramid that fills a thumbnail."""
-    pyramid = image.reading.source.facts.extras.get(PYRAMID)
+    pyramid = image.reading.source.metadata.extras.get(PYRAMID)
     if pyramid is None or pyramid.is_part:
         return None
     filling = [n for n, shape in enumerate(pyramid.shapes) if max(shape[-2:]) >= _THUMBNAIL]
     if not any(filling):
         return None
     source = zarr_input.image_source(pyramid.from_level(filling[-1]))
-    return Filtering(Reading.of(source, image.reading.said._replace(spacing=None)))
+    return Filtering(Reading.of(source, image.reading.open_options._replace(spacing=None)))
 
 
 def _cost(source: Source, view: View) -> int:

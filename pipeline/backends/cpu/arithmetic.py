@@ -7,9 +7,18 @@ import numpy as np
 from pipeline.backends.cpu import loops
 from pipeline.backends.padding import padded, scalar
 from pipeline.backends.passes import Blend, Pass, as_rows, constants, dims_of
-from pipeline.dtypes import Array, DType, can_overflow
-from pipeline.geometry import Box, piece_shape, pieces, shape_of, slices, within
-from pipeline.ops import MODES, Affine, Bilateral, Clip, Correlation, Pointwise, Square, Threshold
+from pipeline.core.dtypes import Array, DType, can_overflow
+from pipeline.core.geometry import Box, piece_shape, pieces, shape_of, slices, within
+from pipeline.core.primitives import (
+    MODES,
+    Affine,
+    Bilateral,
+    Clip,
+    Correlation,
+    Pointwise,
+    Square,
+    Threshold,
+)
 
 _BILATERAL_PIECE = 2**16  # values; each tap goes over them several times
 
@@ -21,13 +30,13 @@ def arithmetic(
     values = loops.plain(block, work if passes else np.promote_types(work, block.dtype))
     with np.errstate(all="ignore"):
         for each in passes:
-            if isinstance(each.op, Correlation):
-                values = _correlate(each, each.op, values)
-            elif isinstance(each.op, Bilateral):
-                values = _bilateral(each.op, values, each.box)
+            if isinstance(each.primitive, Correlation):
+                values = _correlate(each, each.primitive, values)
+            elif isinstance(each.primitive, Bilateral):
+                values = _bilateral(each.primitive, values, each.box)
             else:
-                assert isinstance(each.op, Pointwise)
-                values = _pointwise(each.op, values)
+                assert isinstance(each.primitive, Pointwise)
+                values = _pointwise(each.primitive, values)
         if dtype.kind == "f":
             result = values.astype(dtype, copy=not passes)
             if tally is not None and can_overflow(values.dtype, dtype):
@@ -43,11 +52,11 @@ def arithmetic(
     return result
 
 
-def _correlate(each: Pass, op: Correlation, values: Array) -> Array:
+def _correlate(each: Pass, primitive: Correlation, values: Array) -> Array:
     above, along, pitch = as_rows(dims_of(each))
-    rows, columns = np.nonzero(op.window.reshape(-1, along.taps))
+    rows, columns = np.nonzero(primitive.window.reshape(-1, along.taps))
     used_rows, firsts = np.unique(rows, return_index=True)
-    total = op.sum_dtype(values.dtype)
+    total = primitive.sum_dtype(values.dtype)
     places = np.unravel_index(used_rows, [1, *(dim.taps for dim in above)])
     row_steps = np.zeros_like(used_rows)
     for dim, place in zip(above, places[1:], strict=True):
@@ -63,46 +72,48 @@ def _correlate(each: Pass, op: Correlation, values: Array) -> Array:
         row_steps,
         np.append(firsts, len(rows)),
         columns * pitch,
-        op.weights[op.window].astype(total),
-        MODES.index(op.mode),
-        scalar(op.cval, total),
+        primitive.weights[primitive.window].astype(total),
+        MODES.index(primitive.mode),
+        scalar(primitive.cval, total),
         loops.padded_rows(len(used_rows), along, pitch, total),
     )
     return result.astype(values.dtype, copy=False)
 
 
-def _pointwise(op: Pointwise, values: Array) -> Array:
-    a, b = constants(op, values.dtype)
-    if isinstance(op, Clip):
+def _pointwise(primitive: Pointwise, values: Array) -> Array:
+    a, b = constants(primitive, values.dtype)
+    if isinstance(primitive, Clip):
         return values.clip(a, b)
-    if isinstance(op, Threshold):
+    if isinstance(primitive, Threshold):
         return (values > a).astype(values.dtype)
-    if isinstance(op, Square):
+    if isinstance(primitive, Square):
         return values * values
     result = np.empty_like(values)
-    if isinstance(op, Affine):
-        loops.affine(values.ravel(), result.ravel(), op.a, op.b)
+    if isinstance(primitive, Affine):
+        loops.affine(values.ravel(), result.ravel(), primitive.a, primitive.b)
     else:
-        assert isinstance(op, Blend)
-        other = loops.plain(op.other, values.dtype).ravel()
-        loops.BLENDS[op.how](values.ravel(), other, result.ravel(), op.a, op.b)
+        assert isinstance(primitive, Blend)
+        other = loops.plain(primitive.other, values.dtype).ravel()
+        loops.BLENDS[primitive.how](values.ravel(), other, result.ravel(), primitive.a, primitive.b)
     return result
 
 
-def _bilateral(op: Bilateral, values: Array, box: Box) -> Array:
+def _bilateral(primitive: Bilateral, values: Array, box: Box) -> Array:
     """In NumPy, whose exponential is vectorised where Numba's is not."""
-    total = op.sum_dtype(values.dtype)
-    scale = total.type(0.5**0.5 / op.sigma_range)
+    total = primitive.sum_dtype(values.dtype)
+    scale = total.type(0.5**0.5 / primitive.sigma_range)
     result = np.empty(shape_of(box), values.dtype)
-    least = [4 * taps if taps > 1 else 1 for taps in op.window.shape]
+    least = [4 * taps if taps > 1 else 1 for taps in primitive.window.shape]
     for piece in pieces(box, piece_shape(result.shape, least, _BILATERAL_PIECE)):
         shape = shape_of(piece)
-        taps = np.lib.stride_tricks.sliding_window_view(padded(op, values, piece, total), shape)
-        centre = np.ascontiguousarray(taps[op.before])
+        taps = np.lib.stride_tricks.sliding_window_view(
+            padded(primitive, values, piece, total), shape
+        )
+        centre = np.ascontiguousarray(taps[primitive.before])
         shift, mass, difference, weight = np.zeros((4, *shape), total)
-        for index, log_weight in np.ndenumerate(np.log(op.weights).astype(total)):
+        for index, log_weight in np.ndenumerate(np.log(primitive.weights).astype(total)):
             np.subtract(taps[index], centre, out=difference)
-            if op.skips_nan:  # as far away as can be, where it gets no weight
+            if primitive.skips_nan:  # as far away as can be, where it gets no weight
                 np.copyto(difference, np.finfo(total).max, where=difference != difference)
             loops.log_weights(difference.ravel(), weight.ravel(), log_weight, scale)
             np.exp(weight, out=weight)

@@ -18,7 +18,7 @@ from typing import Any
 
 import numba
 
-from pipeline.ops import MODES
+from pipeline.core.primitives import MODES
 
 # Numba's hints lack some options, and describe NumPy's scalars as no Python number.
 _njit: Callable[..., Any] = numba.njit

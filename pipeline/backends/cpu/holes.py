@@ -9,9 +9,9 @@ from pipeline.backends.cpu import loops
 from pipeline.backends.cpu.arithmetic import arithmetic
 from pipeline.backends.padding import padded, scalar
 from pipeline.backends.passes import Pass
-from pipeline.dtypes import Array, DType, working_float
-from pipeline.holes import neighbours
-from pipeline.ops import Rank
+from pipeline.core.dtypes import Array, DType, working_float
+from pipeline.core.holes import neighbours
+from pipeline.core.primitives import Rank
 
 
 def survey(block: Array, nodata: float) -> tuple[Array, bool, bool]:
@@ -39,13 +39,14 @@ def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
 def rank_among_valid(
     each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
-    op, places, result = each.op, np.nonzero(todo), usual.astype(dtype, copy=False)
-    assert isinstance(op, Rank)
+    primitive, places, result = each.primitive, np.nonzero(todo), usual.astype(dtype, copy=False)
+    assert isinstance(primitive, Rank)
     if len(places[0]):
-        around = loops.plain(padded(op, values, each.box, values.dtype), values.dtype)
-        present = padded(dataclasses.replace(op, cval=1.0), valid, each.box, valid.dtype)
+        around = loops.plain(padded(primitive, values, each.box, values.dtype), values.dtype)
+        present = padded(dataclasses.replace(primitive, cval=1.0), valid, each.box, valid.dtype)
         corners, offsets = (
-            np.ravel_multi_index(indices, around.shape) for indices in (places, op.window.nonzero())
+            np.ravel_multi_index(indices, around.shape)
+            for indices in (places, primitive.window.nonzero())
         )
         found, present = np.stack([usual[places]] * 2), loops.plain(present, valid.dtype)
         loops.select_among_valid(around.ravel(), present.ravel(), corners, offsets, ranks, found)

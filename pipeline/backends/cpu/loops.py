@@ -12,8 +12,8 @@ from llvmlite.binding import get_host_cpu_features
 from pipeline.backends.cpu.compiling import compiled, helper
 from pipeline.backends.cpu.vectors import SELECT_BYTES, copy, select, weighted_sum
 from pipeline.backends.passes import Dim
-from pipeline.dtypes import Array, DType
-from pipeline.ops import MODES
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.primitives import MODES
 
 _MIRROR, _NEAREST, _CONSTANT, _WRAP = map(MODES.index, ("mirror", "nearest", "constant", "wrap"))
 _LENGTH, _START, _OUT, _TAPS, _BEFORE = range(5)  # the fields of a `Dim`

@@ -9,9 +9,9 @@ from pipeline.backends.cpu import loops
 from pipeline.backends.network import Network, network
 from pipeline.backends.padding import padded, scalar
 from pipeline.backends.passes import UNIT, Pass, as_rows, dims_of
-from pipeline.dtypes import Array
-from pipeline.geometry import Box, piece_shape, pieces, shape_of, slices, whole, within
-from pipeline.ops import MODES, Rank
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, piece_shape, pieces, shape_of, slices, whole, within
+from pipeline.core.primitives import MODES, Rank
 
 _MOST_NETWORK_TAPS = 81  # a larger network would be faster still, but takes long to compile
 _MOST_NETWORK_LINE = 15
@@ -20,31 +20,31 @@ _DOUBLING_PIECE = 2**18
 _HISTOGRAM_PIECE = 2**14
 
 
-def rank(each: Pass, op: Rank, block: Array) -> Array:
+def rank(each: Pass, primitive: Rank, block: Array) -> Array:
     values = loops.plain(block, block.dtype)
     result = np.empty(shape_of(each.box), values.dtype)
-    if op.extreme and op.is_line and op.taps > _MOST_NETWORK_LINE:
-        _by_doubling(op, values, each.box, result)
-    elif op.taps <= _MOST_NETWORK_TAPS:
-        _by_network(each, op, values, result)
+    if primitive.extreme and primitive.is_line and primitive.taps > _MOST_NETWORK_LINE:
+        _by_doubling(primitive, values, each.box, result)
+    elif primitive.taps <= _MOST_NETWORK_TAPS:
+        _by_network(each, primitive, values, result)
     else:
-        _by_histogram(op, values, each.box, result)
+        _by_histogram(primitive, values, each.box, result)
     if result.dtype.kind == "f":
         result += 0  # which of 0 and -0 a method picks must not show
     return result
 
 
-def _by_doubling(op: Rank, values: Array, box: Box, result: Array) -> None:
+def _by_doubling(primitive: Rank, values: Array, box: Box, result: Array) -> None:
     """The extremum of 2n pixels is that of two runs of n."""
-    (axis,) = op.reach
-    pick = np.minimum if op.extreme == "min" else np.maximum
-    least = [8 * op.taps if other == axis else 1 for other in range(values.ndim)]
+    (axis,) = primitive.reach
+    pick = np.minimum if primitive.extreme == "min" else np.maximum
+    least = [8 * primitive.taps if other == axis else 1 for other in range(values.ndim)]
     least[-1] = max(least[-1], 512)
     ahead = (slice(None),) * axis
     for piece in pieces(box, piece_shape(result.shape, least, _DOUBLING_PIECE)):
-        runs, span = padded(op, values, piece, values.dtype), 1
-        while span < op.taps:
-            step = min(span, op.taps - span)
+        runs, span = padded(primitive, values, piece, values.dtype), 1
+        while span < primitive.taps:
+            step = min(span, primitive.taps - span)
             runs = pick(runs[(*ahead, slice(-step))], runs[(*ahead, slice(step, None))])
             span += step
         result[slices(within(piece, box))] = runs
@@ -61,11 +61,13 @@ def _program(net: Network, pitch: int) -> tuple[str, Array]:
     return json.dumps([nodes, net.outputs]), np.array(rows, np.int64)
 
 
-def _by_network(each: Pass, op: Rank, values: Array, result: Array) -> None:
+def _by_network(each: Pass, primitive: Rank, values: Array, result: Array) -> None:
     above, x, pitch = as_rows(dims_of(each))
     *outer, y = above or [UNIT]
     pixels = _NETWORK_ROWS if y.taps > 1 else 1
-    program, rows = _program(network(op.window.reshape(-1, y.taps, x.taps), op.rank, pixels), pitch)
+    program, rows = _program(
+        network(primitive.window.reshape(-1, y.taps, x.taps), primitive.rank, pixels), pitch
+    )
     loops.network_loop(program, pixels)(
         values.ravel(),
         result.ravel(),
@@ -73,22 +75,22 @@ def _by_network(each: Pass, op: Rank, values: Array, result: Array) -> None:
         np.array(y, np.int64),
         np.array(x, np.int64),
         pitch,
-        MODES.index(op.mode),
-        scalar(op.cval, values.dtype),
+        MODES.index(primitive.mode),
+        scalar(primitive.cval, values.dtype),
         rows,
         loops.padded_rows(len(rows) + pixels, x, pitch, values.dtype),
     )
 
 
-def _by_histogram(op: Rank, values: Array, box: Box, result: Array) -> None:
+def _by_histogram(primitive: Rank, values: Array, box: Box, result: Array) -> None:
     """Slide a histogram along the window's longest axis. Wide values are ranked first."""
-    axis = max(op.reach, key=lambda axis: (op.window.shape[axis], axis))
-    window = np.moveaxis(op.window, axis, -1)
+    axis = max(primitive.reach, key=lambda axis: (primitive.window.shape[axis], axis))
+    window = np.moveaxis(primitive.window, axis, -1)
     edges = np.diff(window.astype(np.int8), axis=-1, prepend=0, append=0)
-    least = [2 * taps if taps > 1 else 1 for taps in op.window.shape]
+    least = [2 * taps if taps > 1 else 1 for taps in primitive.window.shape]
     least[axis] = max(2 * least[axis], 128)
     for piece in pieces(box, piece_shape(result.shape, least, _HISTOGRAM_PIECE)):
-        part = np.moveaxis(padded(op, values, piece, values.dtype), axis, -1)
+        part = np.moveaxis(padded(primitive, values, piece, values.dtype), axis, -1)
         if values.itemsize == 1:
             low = np.iinfo(values.dtype).min
             levels, keys = (
@@ -110,7 +112,7 @@ def _by_histogram(op: Rank, values: Array, box: Box, result: Array) -> None:
             found.reshape(-1, target.shape[-1]),
             starts.astype(np.uint64).ravel(),
             *offsets,
-            op.rank,
+            primitive.rank,
             len(levels),
             bool(levels[-1] != levels[-1]),
         )

@@ -3,9 +3,9 @@
 import numpy as np
 
 from pipeline.backends.sweeps import NaNs
-from pipeline.dtypes import Array
-from pipeline.geometry import Box, slices
-from pipeline.ops import Sweeps
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, slices
+from pipeline.core.primitives import Sweeps
 
 
 def settle(old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: Array) -> None:
@@ -21,6 +21,6 @@ def settle(old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: 
     change[0] = np.maximum(differences.max(), -differences.min()) + 0  # never -0
 
 
-def fused(op: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
+def fused(primitive: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
     """There is none: a piece that fits the cache already goes through a whole round."""
     return None

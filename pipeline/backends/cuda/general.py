@@ -9,53 +9,55 @@ import numpy as np
 from pipeline.backends.cuda.kernel import Defines, Kernel, Launch, Table, Types, by_value
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import Dim
-from pipeline.geometry import ceil_div
-from pipeline.ops import MODES, Bilateral, Correlation, Rank, Window
+from pipeline.core.geometry import ceil_div
+from pipeline.core.primitives import MODES, Bilateral, Correlation, Rank, Window
 
 _THREADS = 256
 _PIXELS = 4
 
 
-def correlation(op: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
-    weights = Table(op.weights[op.window][_order(op)].astype(types.total))
-    return _launch("general", op, dims, types, _PIXELS, weights, scalar(op.cval, types.total))
+def correlation(primitive: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
+    weights = Table(primitive.weights[primitive.window][_order(primitive)].astype(types.total))
+    return _launch(
+        "general", primitive, dims, types, _PIXELS, weights, scalar(primitive.cval, types.total)
+    )
 
 
-def bilateral(op: Bilateral, dims: Sequence[Dim], types: Types) -> Launch:
-    log_weights = Table(np.log2(op.weights).ravel().astype(types.total))
-    scale = scalar(math.sqrt(0.5 / math.log(2)) / op.sigma_range, types.total)
-    own = log_weights, scale, scalar(op.cval, types.total)
-    return _launch("bilateral", op, dims, types, 1, *own, HOLES=int(op.skips_nan))
+def bilateral(primitive: Bilateral, dims: Sequence[Dim], types: Types) -> Launch:
+    log_weights = Table(np.log2(primitive.weights).ravel().astype(types.total))
+    scale = scalar(math.sqrt(0.5 / math.log(2)) / primitive.sigma_range, types.total)
+    own = log_weights, scale, scalar(primitive.cval, types.total)
+    return _launch("bilateral", primitive, dims, types, 1, *own, HOLES=int(primitive.skips_nan))
 
 
-def rank(op: Rank, dims: Sequence[Dim], types: Types) -> Launch:
-    own = scalar(op.cval, types.source), np.int32(op.rank)
-    return _launch("bisect", op, dims, types, 1, *own, HOLES=0)
+def rank(primitive: Rank, dims: Sequence[Dim], types: Types) -> Launch:
+    own = scalar(primitive.cval, types.source), np.int32(primitive.rank)
+    return _launch("bisect", primitive, dims, types, 1, *own, HOLES=0)
 
 
-def rank_among_valid(op: Rank, dims: Sequence[Dim], types: Types, *arrays: Any) -> Launch:
+def rank_among_valid(primitive: Rank, dims: Sequence[Dim], types: Types, *arrays: Any) -> Launch:
     """bisect.cu says what `arrays` are."""
-    own = scalar(op.cval, types.source), *arrays
-    return _launch("bisect", op, dims, types, 1, *own, HOLES=1)
+    own = scalar(primitive.cval, types.source), *arrays
+    return _launch("bisect", primitive, dims, types, 1, *own, HOLES=1)
 
 
-def _order(op: Window) -> Any:
+def _order(primitive: Window) -> Any:
     """The taps in the order in which march.cu adds them: row by row, each through all planes."""
-    if not isinstance(op, Correlation) or len(op.reach) < 3:
+    if not isinstance(primitive, Correlation) or len(primitive.reach) < 3:
         return slice(None)
-    return np.argsort(np.nonzero(op.window)[sorted(op.reach)[-2]], kind="stable")
+    return np.argsort(np.nonzero(primitive.window)[sorted(primitive.reach)[-2]], kind="stable")
 
 
 def _launch(
     template: str,
-    op: Window,
+    primitive: Window,
     dims: Sequence[Dim],
     types: Types,
     pixels: int,
     *own: Any,
     **more: int,
 ) -> Launch:
-    positions = np.argwhere(op.window.reshape([dim.taps for dim in dims]))[_order(op)]
+    positions = np.argwhere(primitive.window.reshape([dim.taps for dim in dims]))[_order(primitive)]
     strides = [math.prod(dim.length for dim in dims[axis + 1 :]) for axis in range(len(dims))]
     size = math.prod(dim.out for dim in dims)
     defines: Defines = (("PIXELS", pixels), ("DIMS", len(dims)), *more.items())
@@ -67,6 +69,6 @@ def _launch(
         Table(np.ascontiguousarray(positions, np.int32)),
         Table(positions @ np.array(strides, np.int64)),
         np.int32(len(positions)),
-        np.int32(MODES.index(op.mode)),
+        np.int32(MODES.index(primitive.mode)),
         *own,
     )

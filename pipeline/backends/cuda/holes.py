@@ -10,9 +10,9 @@ from pipeline.backends.cuda.kernel import Types
 from pipeline.backends.cuda.launch import NULL, start
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import Pass, dims_of
-from pipeline.dtypes import FLOAT32, Array, DType
-from pipeline.holes import neighbours
-from pipeline.ops import Rank
+from pipeline.core.dtypes import FLOAT32, Array, DType
+from pipeline.core.holes import neighbours
+from pipeline.core.primitives import Rank
 
 
 def survey(block: Array, nodata: float) -> tuple[Array, bool, bool]:
@@ -38,10 +38,10 @@ def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
 def rank_among_valid(
     each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
-    assert isinstance(each.op, Rank)
+    assert isinstance(each.primitive, Rank)
     types = Types(values.dtype, FLOAT32, FLOAT32, dtype, values.dtype)
     arrays = *map(cupy.ascontiguousarray, (valid, todo, usual)), cupy.asarray(ranks)
-    launch = general.rank_among_valid(each.op, dims_of(each), types, *arrays)
+    launch = general.rank_among_valid(each.primitive, dims_of(each), types, *arrays)
     return start(launch, cupy.ascontiguousarray(values), usual.shape)
 
 

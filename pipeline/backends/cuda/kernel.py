@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pipeline.dtypes import DType
+from pipeline.core.dtypes import DType
 
 OPTIONS = ("--std=c++17",)
 WIDEST_ACCESS = 16  # bytes

@@ -12,10 +12,10 @@ from pipeline.backends.cuda import ranks
 from pipeline.backends.cuda.kernel import OPTIONS, WIDEST_ACCESS, Kernel, Launch, Table, by_value
 from pipeline.backends.cuda.schedule import schedule
 from pipeline.backends.passes import Blend, Pass, constants, dims_of
-from pipeline.dtypes import Array, DType, is_cupy
+from pipeline.core.dtypes import Array, DType, is_cupy
+from pipeline.core.geometry import Shape, shape_of
+from pipeline.core.primitives import Pointwise, Rank
 from pipeline.errors import DeviceMemoryError
-from pipeline.geometry import Shape, shape_of
-from pipeline.ops import Pointwise, Rank
 
 NULL: Any = np.uint64(0)
 
@@ -48,7 +48,7 @@ def arithmetic(
     values = cupy.ascontiguousarray(block)
     aligned, count = is_aligned(values), tally is not None
     # A blend holds a device array, which the cache must not keep alive.
-    blends = any(isinstance(each.op, Blend) for each in passes)
+    blends = any(isinstance(each.primitive, Blend) for each in passes)
     launches = (schedule if blends else _remembered_schedule)(
         tuple(passes), values.shape, values.dtype, work, dtype, aligned=aligned, count=count
     )
@@ -57,10 +57,10 @@ def arithmetic(
     return values
 
 
-def rank(each: Pass, op: Rank, block: Array) -> Array:
+def rank(each: Pass, primitive: Rank, block: Array) -> Array:
     values = cupy.ascontiguousarray(block)
     shared_bytes = _attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"]
-    launch = _remembered_rank(each, op, values.dtype, is_aligned(values), shared_bytes)
+    launch = _remembered_rank(each, primitive, values.dtype, is_aligned(values), shared_bytes)
     return start(launch, values, shape_of(each.box))
 
 
@@ -69,8 +69,10 @@ _remembered_schedule = functools.lru_cache(maxsize=32)(schedule)
 
 
 @functools.lru_cache(maxsize=32)
-def _remembered_rank(each: Pass, op: Rank, dtype: DType, aligned: bool, shared: int) -> Launch:
-    return ranks.plan(op, dims_of(each), dtype, aligned, shared)
+def _remembered_rank(
+    each: Pass, primitive: Rank, dtype: DType, aligned: bool, shared: int
+) -> Launch:
+    return ranks.plan(primitive, dims_of(each), dtype, aligned, shared)
 
 
 def is_aligned(values: Array) -> bool:
@@ -89,12 +91,14 @@ def start(
     blocks, arguments = launch.configure(resident)
     result = cupy.empty(shape, kernel.types.result)
     other = NULL
-    for op in finish:
-        if isinstance(op, Blend):
-            other = cupy.ascontiguousarray(op.other)
+    for primitive in finish:
+        if isinstance(primitive, Blend):
+            other = cupy.ascontiguousarray(primitive.other)
             other = other if is_aligned(other) else other.copy()
     work = kernel.types.work
-    numbers = by_value([*(value for op in finish for value in constants(op, work)), 0], work)
+    numbers = by_value(
+        [*(value for primitive in finish for value in constants(primitive, work)), 0], work
+    )
     own = [cupy.asarray(a.values) if isinstance(a, Table) else a for a in arguments]
     arrays = (values, result, other, NULL if tally is None else tally, numbers)
     function((blocks,), (kernel.threads,), (*arrays, *own), shared_mem=launch.shared_bytes)

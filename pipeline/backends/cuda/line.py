@@ -7,8 +7,8 @@ import numpy as np
 from pipeline.backends.cuda.kernel import Kernel, Launch, Table, Types, by_value
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import MOST_INTERLEAVED, Dim, as_line
-from pipeline.geometry import ceil_div, round_up
-from pipeline.ops import Correlation
+from pipeline.core.geometry import ceil_div, round_up
+from pipeline.core.primitives import Correlation
 
 MOST_MARCHED_TAPS = (
     129  # longer lines always come here, since this kernel has its own order of sums
@@ -17,10 +17,10 @@ _RUN = 16  # as in line.cu
 _COLUMN_THREADS = 256
 
 
-def plan(op: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
+def plan(primitive: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
     planes, axis, inner = as_line(dims)
     weights = np.zeros(round_up(axis.taps, _RUN), types.total)
-    weights[: axis.taps] = op.weights.ravel()
+    weights[: axis.taps] = primitive.weights.ravel()
     along_row = inner <= MOST_INTERLEAVED
     if along_row:
         threads = next((n for n in (32, 64) if axis.out <= n * _RUN), 128)
@@ -31,12 +31,12 @@ def plan(op: Correlation, dims: Sequence[Dim], types: Types) -> Launch:
         threads, shared_bytes = _COLUMN_THREADS, 0
         pieces = ceil_div(axis.out, threads // 32 * _RUN)
         blocks = planes * pieces * ceil_div(inner, 32)
-    defines = (("ALONG_ROW", int(along_row)), ("MODE", op.mode.upper()))
+    defines = (("ALONG_ROW", int(along_row)), ("MODE", primitive.mode.upper()))
     return Launch.of(
         Kernel("line", "row" if along_row else "column", types, threads, defines),
         blocks,
         by_value((axis.length, axis.first, axis.out, inner, pieces, axis.taps)),
         Table(weights),
-        scalar(op.cval, types.total),
+        scalar(primitive.cval, types.total),
         shared_bytes=shared_bytes,
     )

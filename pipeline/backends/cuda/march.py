@@ -18,8 +18,8 @@ from pipeline.backends.cuda.kernel import (
 )
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import UNIT, Dim, as_rows
-from pipeline.geometry import ceil_div
-from pipeline.ops import Correlation
+from pipeline.core.geometry import ceil_div
+from pipeline.core.primitives import Correlation
 
 _MOST_SUM_REGISTERS = 136  # of a thread's 255; the window and the rows in flight need the rest
 _MOST_MASK_REGISTERS = 200  # a mask also holds a whole row of its window at once
@@ -36,15 +36,15 @@ class Tiling(NamedTuple):
 
 
 def plan(
-    ops: Sequence[Correlation], dims: Sequence[Dim], types: Types, aligned: bool
+    primitives: Sequence[Correlation], dims: Sequence[Dim], types: Types, aligned: bool
 ) -> Launch | None:
     """A launch for one correlation, or for a row's line and then a column's; None if none fits."""
     above, x, pitch = as_rows(dims)
     *outer, y = above or [UNIT]
     deep = [index for index, dim in enumerate(outer) if dim.taps > 1]
     z = outer[deep[0]] if deep else UNIT
-    fused = len(ops) == 2
-    weights = np.concatenate([op.weights.ravel() for op in ops])
+    fused = len(primitives) == 2
+    weights = np.concatenate([primitive.weights.ravel() for primitive in primitives])
     if (
         (deep and (fused or len(deep) > 1 or z.taps > _MOST_PLANES or 1 in (y.taps, x.taps)))
         or not 0 <= x.before < x.taps
@@ -68,7 +68,7 @@ def plan(
     if x.taps == 1:
         load = store = min(load, store)
 
-    taps = "" if fused else (ops[0].window.ravel() + np.uint8(ord("0"))).tobytes().decode()
+    taps = "" if fused else (primitives[0].window.ravel() + np.uint8(ord("0"))).tobytes().decode()
     defines = (
         ("KZ", z.taps),
         ("KY", y.taps),
@@ -77,7 +77,7 @@ def plan(
         ("PITCH", pitch),
         ("FUSED", int(fused)),
         ("WINDOW_TAPS", f'"{taps}"'),
-        ("MODE", ops[0].mode.upper()),
+        ("MODE", primitives[0].mode.upper()),
         ("V", tiling.values),
         ("ROWS", tiling.rows),
         ("LOAD", load),
@@ -91,7 +91,7 @@ def plan(
         bands = ceil_div(y.out, band_rows)
         depth, rows = (z.length, z.out, z.first, between), (y.length, y.out, y.first)
         frame = (*depth, *rows, in_width, out_width, first_column, strips, bands, band_rows)
-        cval = scalar(ops[0].cval, types.total)
+        cval = scalar(primitives[0].cval, types.total)
         return planes * strips * bands, (by_value(frame), by_value(weights, types.total), cval)
 
     label = ("and" if fused else "x").join(str(dim.taps) for dim in (z, y, x)[not deep :])

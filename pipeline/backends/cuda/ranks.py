@@ -23,9 +23,9 @@ from pipeline.backends.cuda.kernel import (
 from pipeline.backends.network import Network, network
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import MOST_INTERLEAVED, UNIT, Dim, as_line, as_rows
-from pipeline.dtypes import FLOAT32, DType
-from pipeline.geometry import Shape, ceil_div
-from pipeline.ops import MODES, Rank
+from pipeline.core.dtypes import FLOAT32, DType
+from pipeline.core.geometry import Shape, ceil_div
+from pipeline.core.primitives import MODES, Rank
 
 _MOST_NETWORK_REGISTERS = 125  # for the window's values
 _MOST_NETWORK_LINE = 5
@@ -39,23 +39,25 @@ _TILE_THREADS = 128
 _TILE_MASK_BYTES = 13 * 1024
 
 
-def plan(op: Rank, dims: Sequence[Dim], dtype: DType, aligned: bool, shared_bytes: int) -> Launch:
+def plan(
+    primitive: Rank, dims: Sequence[Dim], dtype: DType, aligned: bool, shared_bytes: int
+) -> Launch:
     """`shared_bytes` is the most shared memory that this GPU gives a block."""
     types = Types(dtype, FLOAT32, FLOAT32, dtype, dtype)
-    if op.extreme and op.is_line and op.taps > _MOST_NETWORK_LINE:
-        return _extremum(op, dims, types, aligned)
+    if primitive.extreme and primitive.is_line and primitive.taps > _MOST_NETWORK_LINE:
+        return _extremum(primitive, dims, types, aligned)
     return (
-        _network(op, dims, types)
-        or _sorted_tile(op, dims, types, shared_bytes)
-        or general.rank(op, dims, types)
+        _network(primitive, dims, types)
+        or _sorted_tile(primitive, dims, types, shared_bytes)
+        or general.rank(primitive, dims, types)
     )
 
 
-def _network(op: Rank, dims: Sequence[Dim], types: Types) -> Launch | None:
+def _network(primitive: Rank, dims: Sequence[Dim], types: Types) -> Launch | None:
     above, x, pitch = as_rows(dims)
     *outer, y = [UNIT] * (2 - len(above)) + above
-    window = op.window.reshape(-1, y.taps, x.taps)
-    registers = op.taps * ceil_div(types.source.itemsize, 4)
+    window = primitive.window.reshape(-1, y.taps, x.taps)
+    registers = primitive.taps * ceil_div(types.source.itemsize, 4)
     rows = 8 if registers <= 49 else 4  # more would be faster, but slow to compile
     strips = ceil_div(x.out * pitch, _NETWORK_THREADS * (2 if types.source.itemsize <= 2 else 1))
     bands = ceil_div(y.out, _NETWORK_BAND)
@@ -68,17 +70,19 @@ def _network(op: Rank, dims: Sequence[Dim], types: Types) -> Launch | None:
     ):
         return None
     defines: Defines = (
-        ("NETWORK", _as_macros(network(window, op.rank, rows))),
+        ("NETWORK", _as_macros(network(window, primitive.rank, rows))),
         *zip(("KZ", "KY", "KX"), window.shape, strict=True),
         ("PITCH", pitch),
         ("OUTER", len(outer)),
-        ("MODE", op.mode.upper()),
+        ("MODE", primitive.mode.upper()),
         ("ROWS", rows),
     )
     y_axis, x_axis, *axes = ((d.length, d.first, d.out, d.taps) for d in (y, x, *outer))
     frame = by_value((*y_axis, *x_axis, strips, bands, _NETWORK_BAND, *itertools.chain(*axes)))
-    kernel = Kernel("network", f"{op.rank}of{op.taps}", types, _NETWORK_THREADS, defines)
-    return Launch.of(kernel, blocks, frame, scalar(op.cval, types.source))
+    kernel = Kernel(
+        "network", f"{primitive.rank}of{primitive.taps}", types, _NETWORK_THREADS, defines
+    )
+    return Launch.of(kernel, blocks, frame, scalar(primitive.cval, types.source))
 
 
 @functools.lru_cache(maxsize=64)
@@ -91,7 +95,7 @@ def _as_macros(net: Network) -> str:
     )
 
 
-def _extremum(op: Rank, dims: Sequence[Dim], types: Types, aligned: bool) -> Launch:
+def _extremum(primitive: Rank, dims: Sequence[Dim], types: Types, aligned: bool) -> Launch:
     planes, axis, inner = as_line(dims)
     size = types.source.itemsize
     pair, lane_bytes = (2, 4) if size <= 2 else (1, size)
@@ -113,23 +117,25 @@ def _extremum(op: Rank, dims: Sequence[Dim], types: Types, aligned: bool) -> Lau
         piece, pieces, shared_bytes = axis.taps, ceil_div(axis.out, axis.taps), 0
         blocks = ceil_div(planes * pieces * across, _EXTREMUM_THREADS)
     defines = (
-        ("HIGHER", "true" if op.extreme == "max" else "false"),
+        ("HIGHER", "true" if primitive.extreme == "max" else "false"),
         ("ALONG_ROW", int(along_row)),
         ("V", values),
         ("PACK", pack),
-        ("MODE", op.mode.upper()),
+        ("MODE", primitive.mode.upper()),
     )
     return Launch.of(
         Kernel("extremum", "row" if along_row else "column", types, _EXTREMUM_THREADS, defines),
         blocks,
         by_value((planes, axis.length, axis.first, axis.out, inner, axis.taps, pieces, piece)),
-        scalar(op.cval, types.source),
+        scalar(primitive.cval, types.source),
         shared_bytes=shared_bytes,
     )
 
 
-def _sorted_tile(op: Rank, dims: Sequence[Dim], types: Types, shared_bytes: int) -> Launch | None:
-    if not op.is_box or len(op.reach) > 3 or types.source.itemsize > 4:
+def _sorted_tile(
+    primitive: Rank, dims: Sequence[Dim], types: Types, shared_bytes: int
+) -> Launch | None:
+    if not primitive.is_box or len(primitive.reach) > 3 or types.source.itemsize > 4:
         return None
     box: list[Shape] = []
     rest: list[Shape] = []
@@ -157,9 +163,9 @@ def _sorted_tile(op: Rank, dims: Sequence[Dim], types: Types, shared_bytes: int)
         Kernel("sorted_tile", "x".join(map(str, taps)), types, _TILE_THREADS, defines),
         blocks,
         by_value(box + rest),
-        np.int32(op.rank),
-        np.int32(MODES.index(op.mode)),
-        scalar(op.cval, types.source),
+        np.int32(primitive.rank),
+        np.int32(MODES.index(primitive.mode)),
+        scalar(primitive.cval, types.source),
         shared_bytes=entries * entry_bytes,
     )
 

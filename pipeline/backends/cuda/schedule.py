@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pipeline.backends.cuda import general, line, march, pixelwise
 from pipeline.backends.cuda.kernel import Launch, Types
 from pipeline.backends.passes import Blend, Pass, dims_of
-from pipeline.dtypes import FLOAT64, DType, can_overflow
-from pipeline.geometry import Shape, shape_of, whole
-from pipeline.ops import Affine, Bilateral, Correlation, Pointwise
+from pipeline.core.dtypes import FLOAT64, DType, can_overflow
+from pipeline.core.geometry import Shape, shape_of, whole
+from pipeline.core.primitives import Affine, Bilateral, Correlation, Pointwise
 
 _MOST_FUSED = 8
 _IDENTITY = Affine(1.0, -0.0)  # adding -0.0 changes nothing, not even the sign of a zero
@@ -42,7 +42,7 @@ def schedule(
         work = FLOAT64  # a float that is wider than `work` must reach the rounding as it is
     launches = []
     while rest:
-        if isinstance(rest[0].op, Pointwise) and not isinstance(rest[0].op, Affine):
+        if isinstance(rest[0].primitive, Pointwise) and not isinstance(rest[0].primitive, Affine):
             rest.insert(0, Pass(_IDENTITY, shape, whole(shape)))  # a kernel for it to finish
         for taken in (2, 1) if _are_row_then_column(rest[:2], work) else (1,):
             finish = _fusable(rest[taken:], work)
@@ -50,11 +50,17 @@ def schedule(
             result = work if following else dtype
             types = Types(
                 source,
-                rest[0].op.sum_dtype(work),
+                rest[0].primitive.sum_dtype(work),
                 work,
                 result,
-                next((op.other.dtype for op in finish if isinstance(op, Blend)), result),
-                "".join(op.how[0] if isinstance(op, Blend) else op.code for op in finish),
+                next(
+                    (primitive.other.dtype for primitive in finish if isinstance(primitive, Blend)),
+                    result,
+                ),
+                "".join(
+                    primitive.how[0] if isinstance(primitive, Blend) else primitive.code
+                    for primitive in finish
+                ),
                 count and can_overflow(work, result),
             )
             if launch := _launch(rest[:taken], types, aligned):
@@ -68,9 +74,11 @@ def schedule(
 
 def _are_row_then_column(passes: Sequence[Pass], work: DType) -> bool:
     lines = [
-        op
+        primitive
         for each in passes
-        if isinstance(op := each.op, Correlation) and op.is_line and op.sum_dtype(work) == work
+        if isinstance(primitive := each.primitive, Correlation)
+        and primitive.is_line
+        and primitive.sum_dtype(work) == work
     ]
     if len(lines) != 2:
         return False
@@ -81,28 +89,36 @@ def _are_row_then_column(passes: Sequence[Pass], work: DType) -> bool:
 
 def _fusable(passes: Sequence[Pass], work: DType) -> tuple[Pointwise, ...]:
     """The pointwise passes at the start, with at most one blend."""
-    ops: list[Pointwise] = []
+    primitives: list[Pointwise] = []
     for each in passes[:_MOST_FUSED]:
-        op = each.op
-        second_blend = isinstance(op, Blend) and any(isinstance(other, Blend) for other in ops)
-        if not isinstance(op, Pointwise) or op.sum_dtype(work) != work or second_blend:
+        primitive = each.primitive
+        second_blend = isinstance(primitive, Blend) and any(
+            isinstance(other, Blend) for other in primitives
+        )
+        if (
+            not isinstance(primitive, Pointwise)
+            or primitive.sum_dtype(work) != work
+            or second_blend
+        ):
             break
-        ops.append(op)
-    return tuple(ops)
+        primitives.append(primitive)
+    return tuple(primitives)
 
 
 def _launch(passes: Sequence[Pass], types: Types, aligned: bool) -> Launch | None:
     """One launch for all of `passes`. There always is one for a single pass."""
-    op = passes[0].op
-    if isinstance(op, Affine):
-        return pixelwise.affine(op, math.prod(passes[0].shape), types, aligned)
+    primitive = passes[0].primitive
+    if isinstance(primitive, Affine):
+        return pixelwise.affine(primitive, math.prod(passes[0].shape), types, aligned)
     dims = dims_of(*passes)
-    if isinstance(op, Bilateral):
-        return general.bilateral(op, dims, types)
-    assert isinstance(op, Correlation)
-    if op.is_line and op.taps > line.MOST_MARCHED_TAPS:
-        total = FLOAT64 if op.is_delicate else types.work  # it sums in parts, so length is no harm
-        return line.plan(op, dims, types._replace(total=total)) if len(passes) == 1 else None
-    ops = [each.op for each in passes if isinstance(each.op, Correlation)]
-    fast = march.plan(ops, dims, types, aligned)
-    return fast if fast or len(ops) > 1 else general.correlation(op, dims, types)
+    if isinstance(primitive, Bilateral):
+        return general.bilateral(primitive, dims, types)
+    assert isinstance(primitive, Correlation)
+    if primitive.is_line and primitive.taps > line.MOST_MARCHED_TAPS:
+        total = (
+            FLOAT64 if primitive.is_delicate else types.work
+        )  # it sums in parts, so length is no harm
+        return line.plan(primitive, dims, types._replace(total=total)) if len(passes) == 1 else None
+    primitives = [each.primitive for each in passes if isinstance(each.primitive, Correlation)]
+    fast = march.plan(primitives, dims, types, aligned)
+    return fast if fast or len(primitives) > 1 else general.correlation(primitive, dims, types)

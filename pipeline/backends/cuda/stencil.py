@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.backends.cuda.kernel import MOST_INDEX, Kernel, Launch, Types, by_value
-from pipeline.dtypes import DType
-from pipeline.geometry import Box, Shape, ceil_div, round_up
-from pipeline.ops import Affine, Correlation, Op, Sweeps
+from pipeline.core.dtypes import DType
+from pipeline.core.geometry import Box, Shape, ceil_div, round_up
+from pipeline.core.primitives import Affine, Correlation, Primitive, Sweeps
 
 _COLUMNS, _THREADS, _CHANGE_THREADS, _RUN = 4, 64, 256, 2048
 _MOST_TAPS, _MOST_REACH = 27, 4
@@ -33,23 +33,23 @@ class Stencil:
 
     @classmethod
     @functools.lru_cache(maxsize=16)
-    def of(cls, op: Sweeps, work: DType) -> Self | None:
+    def of(cls, primitive: Sweeps, work: DType) -> Self | None:
         """That depends on the image and the steps alone, so no tile can change a pixel."""
-        masks = [each for each in op.ops if isinstance(each, Correlation)]
-        rest, ndim = op.ops[len(masks) :], len(op.shape)
+        masks = [each for each in primitive.primitives if isinstance(each, Correlation)]
+        rest, ndim = primitive.primitives[len(masks) :], len(primitive.shape)
         if ndim < 2 or not masks or not all(isinstance(each, Affine) for each in rest):
             return None
         axes = [axis for each in masks for axis in each.reach]
-        reach = [op.sweep_reach.get(axis, 0) for axis in (ndim - 2, ndim - 1)]
+        reach = [primitive.sweep_reach.get(axis, 0) for axis in (ndim - 2, ndim - 1)]
         if (
-            not all(_is_plain(each, work) for each in op.ops)
+            not all(_is_plain(each, work) for each in primitive.primitives)
             or len({(each.mode, each.cval) for each in masks}) > 1
             or len(set(axes)) < len(axes)
             or min(axes, default=0) < ndim - 2
             or (len(masks) > 1 and masks[0].mode == "constant" and masks[0].cval != 0)
             or max(reach) > _MOST_REACH
             or math.prod(2 * r + 1 for r in reach) > _MOST_TAPS
-            or not all(r < n < MOST_INDEX for r, n in zip(reach, op.shape[-2:], strict=True))
+            or not all(r < n < MOST_INDEX for r, n in zip(reach, primitive.shape[-2:], strict=True))
         ):
             return None
         weights = functools.reduce(np.multiply, (_centred(m, m.weights) for m in masks))
@@ -58,7 +58,7 @@ class Stencil:
         for each in rest:
             assert isinstance(each, Affine)
             weights, offset = weights * each.a, offset * each.a + each.b
-        edge = "fixed" if op.is_fixed else masks[0].mode
+        edge = "fixed" if primitive.is_fixed else masks[0].mode
         return cls(weights, window, offset, edge, masks[0].cval)
 
     def most_sweeps(self, work: DType) -> int:
@@ -101,13 +101,15 @@ class Stencil:
         return Launch(kernel, configure)
 
 
-def _is_plain(op: Op, work: DType) -> bool:
-    return op.channels is None and op.sum_dtype(work) == work
+def _is_plain(primitive: Primitive, work: DType) -> bool:
+    return primitive.channels is None and primitive.sum_dtype(work) == work
 
 
-def _centred(op: Correlation, array: NDArray[Any]) -> NDArray[Any]:
+def _centred(primitive: Correlation, array: NDArray[Any]) -> NDArray[Any]:
     last = range(array.ndim - 2, array.ndim)
-    reaches = ((op.reach.get(axis, 0), op.before[axis], array.shape[axis]) for axis in last)
+    reaches = (
+        (primitive.reach.get(axis, 0), primitive.before[axis], array.shape[axis]) for axis in last
+    )
     widths = [(reach - before, reach - (taps - 1 - before)) for reach, before, taps in reaches]
     return np.pad(array.reshape(array.shape[-2:]), widths)
 

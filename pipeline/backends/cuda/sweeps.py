@@ -6,17 +6,17 @@ from pipeline.backends.cuda import stencil
 from pipeline.backends.cuda.kernel import Launch
 from pipeline.backends.cuda.launch import compiled, is_aligned
 from pipeline.backends.sweeps import NaNs
-from pipeline.dtypes import Array
-from pipeline.geometry import Box
-from pipeline.ops import Sweeps
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box
+from pipeline.core.primitives import Sweeps
 
 
 def settle(old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: Array) -> None:
     _start(stencil.change(old.shape, free, counted, old.dtype, nans), old, new, change)
 
 
-def fused(op: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
-    mask = stencil.Stencil.of(op, block.dtype)
+def fused(primitive: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
+    mask = stencil.Stencil.of(primitive, block.dtype)
     if mask is None:
         return None
     done, most, launches = 0, mask.most_sweeps(block.dtype), dict[int, Launch]()

@@ -14,8 +14,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pipeline.dtypes import Array, DType
-from pipeline.geometry import Shape, round_up
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Shape, round_up
 
 _LARGEST_KEPT = 2**28  # bytes of a lane's buffers, from one use to the next
 _GROWTH = 2**20

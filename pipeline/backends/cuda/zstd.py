@@ -14,9 +14,9 @@ import cupy
 import numpy as np
 
 from pipeline.backends.cuda.transfer import allocate, bits, kernels, lane
-from pipeline.dtypes import Array
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Shape, ceil_div, round_up, slices, whole
 from pipeline.errors import RunError
-from pipeline.geometry import Shape, ceil_div, round_up, slices, whole
 
 _ALIGNMENT = 16
 _BYTE = np.dtype(np.uint8)

@@ -1,0 +1,1 @@
+"""Starting, joining and checking Dask clusters and their GPUs."""

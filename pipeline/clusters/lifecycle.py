@@ -1,0 +1,248 @@
+"""Start a local cluster, or join one. Imported late, since it needs `distributed`."""
+
+import contextlib
+import copy
+import functools
+import json
+import logging
+import multiprocessing
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, Security
+from distributed.deploy.cluster import Cluster
+from distributed.system import MEMORY_LIMIT
+
+from pipeline.clusters import gpus, privacy, tls
+from pipeline.clusters.workers import DeviceChoice, ask, is_scheduler_file, why_no_gpu
+from pipeline.diagnostics import dashboard
+from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief, root_cause
+from pipeline.util.values import expanded, read_text
+
+LOOPBACK = "127.0.0.1"
+_DASHBOARD_PORT = 8787
+_CORES_PER_CPU_WORKER = 8  # more threads than this fight over one interpreter
+_MOST_THREADS_PER_GPU_WORKER = 16
+_WAIT_FOR_WORKERS = 600  # seconds
+_MOST_SCHEDULER_FILE_BYTES = 2**26
+
+
+class _OwningClient(Client):
+    """A client that takes its cluster down with it."""
+
+    def __init__(self, cluster: Any) -> None:
+        # Results that went through the scheduler would be encrypted and decrypted twice.
+        super().__init__(cluster, direct_to_workers=True)
+        cluster._update_worker_status = functools.partial(_note_worker, cluster, self.rpc)
+        dashboard.add_page(self)
+
+    def close(self, *args: Any, **kwargs: Any) -> Any:
+        cluster = self.cluster
+        try:
+            return super().close(*args, **kwargs)
+        finally:
+            if cluster is not None and not sys.is_finalizing():  # its loop would never answer
+                cluster.close()
+
+
+def _note_worker(cluster: Any, connections: Any, event: str, detail: Any) -> None:
+    """Handle the scheduler's news that a worker has joined or left."""
+    # A local cluster gives a worker up for good if it is away 15 s after any of its deaths, even if
+    # its nanny is just restarting it. Its base class does not.
+    Cluster._update_worker_status(cluster, event, detail)
+    if event == "remove":  # or a request for its results would try to connect for 30 s
+        connections.remove(detail)
+
+
+@contextlib.contextmanager
+def _deaf_to_interrupts() -> Iterator[None]:
+    """Processes started in here inherit a blocked SIGINT.
+
+    A terminal and Jupyter send it to the whole process group, and it is the client's to handle.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would lift the block
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def start(
+    device: DeviceChoice, workers: int | None, workers_per_gpu: int, options: dict[str, Any]
+) -> Client:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise DeviceError(
+            "Each worker imports your script, so pl.cluster() must be called under "
+            "`if __name__ == '__main__':`."
+        )
+    reason = "the cluster was started for the CPU"
+    if device != "cpu":
+        try:
+            return _probed(gpu_cluster(_gpu_entries(), workers, workers_per_gpu, options))
+        except DeviceError as error:
+            if device == "gpu":
+                raise DeviceError(f"Cannot use a GPU: {error}.") from error
+            reason = str(error)
+        options = {name: value for name, value in options.items() if not _is_for_gpus(name, value)}
+    try:
+        return _OwningClient(_cpu_cluster(workers, reason, options))
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(f"The local cluster did not start: {brief(root_cause(error))}") from error
+
+
+def join(where: str, workers: int | None = None) -> Client:
+    """`where` is a scheduler's address or file. Waits until it has `workers`."""
+    address = _address_in(expanded(where)) if is_scheduler_file(where) else where
+    secure, scheme = tls.is_set_up(["client"]), address.partition("://")[0]
+    if scheme == "tls" and not secure:
+        raise InvalidValueError(
+            f"{address} needs --tls-ca-file, --tls-cert and --tls-key. To join a pl.cluster(), "
+            "start it with keys of your own."
+        )
+    if secure and Security().require_encryption and scheme not in ("tls", "wss"):
+        raise InvalidValueError(f"TLS is asked for, but the address {address} is not tls://.")
+    try:
+        client = Client(address, timeout=15)
+    except (OSError, ValueError) as error:
+        raise DeviceError(
+            f"Cannot join a scheduler at {address!r}: {brief(error)}. "
+            "Give local, none, or an address such as tcp://host:8786."
+        ) from error
+    try:
+        if workers:
+            client.wait_for_workers(workers, timeout=_WAIT_FOR_WORKERS)
+    except TimeoutError:
+        came = len(client.nthreads())
+        client.close()
+        raise DeviceError(
+            f"Only {came} of {workers} workers came in {_WAIT_FOR_WORKERS} s."
+        ) from None
+    dashboard.add_page(client)
+    return client
+
+
+def _address_in(path: Path) -> str:
+    text = read_text(path, "scheduler file", _MOST_SCHEDULER_FILE_BYTES)
+    try:
+        return str(json.loads(text)["address"])
+    except (ValueError, LookupError, TypeError):
+        raise InvalidValueError(f"{path} is not a scheduler file: it gives no address.") from None
+
+
+def _is_for_gpus(option: str, value: object) -> bool:
+    """Whether only dask-cuda knows this option. `auto` drops those when it falls back."""
+    if option == "protocol":
+        return str(value).startswith("ucx")
+    return option.startswith(
+        ("CUDA_", "rmm_", "enable_", "cudf_", "device_memory_limit", "log_spilling", "pre_import")
+    )
+
+
+def _gpu_entries() -> list[str]:
+    entries = list(gpus.visible())
+    gpus.require("cupy", "CuPy")
+    gpus.require("dask_cuda", "dask-cuda")
+    return entries
+
+
+@_deaf_to_interrupts()
+def gpu_cluster(
+    entries: list[str], workers: int | None, workers_per_gpu: int, options: dict[str, Any]
+) -> Any:
+    """A `LocalCUDACluster` on the GPUs with these entries in CUDA_VISIBLE_DEVICES."""
+    options = _private(options)
+    entries = options.pop("CUDA_VISIBLE_DEVICES", entries)
+    entries = entries.split(",") if isinstance(entries, str) else list(entries)
+    workers = workers or len(entries) * workers_per_gpu
+    if workers > len(entries) * workers_per_gpu:
+        raise InvalidValueError(
+            f"{workers} workers were asked for, but {len(entries)} GPU(s) take "
+            f"{workers_per_gpu} each. Ask for fewer, or for the device cpu."
+        )
+    defaults = {
+        "n_workers": min(workers, len(entries)),
+        # For the tiles in work and the reads ahead of them, and for the user's own tasks.
+        "threads_per_worker": min(max(CPU_COUNT // workers, 1), _MOST_THREADS_PER_GPU_WORKER),
+        "memory_limit": MEMORY_LIMIT // workers,
+    }
+    try:
+        from dask_cuda import LocalCUDACluster
+
+        cluster = LocalCUDACluster(entries, **{**defaults, **options})
+    except (TypeError, ValueError) as error:
+        raise InvalidValueError(f"dask-cuda refuses these options: {brief(error)}") from error
+    except Exception as error:
+        raise DeviceError(f"dask-cuda did not start: {brief(root_cause(error))}") from error
+    # dask-cuda itself starts no second worker on a GPU.
+    firsts = list(cluster.worker_spec.items())
+    for extra in range(len(firsts), workers):
+        name, spec = firsts[extra % len(firsts)]
+        cluster.worker_spec[f"{name}-{extra // len(firsts)}"] = copy.deepcopy(spec)
+    try:
+        cluster.scale(workers)
+        cluster.wait_for_workers(workers, timeout=120)
+    except Exception as error:
+        cluster.close()
+        raise DeviceError(f"not every worker started: {brief(error)}") from error
+    return cluster
+
+
+def _probed(cluster: Any) -> Client:
+    client = _OwningClient(cluster)
+    try:
+        if reason := why_no_gpu(ask(client, want_gpu=True)):
+            raise DeviceError(reason)
+    except (PipelineError, KeyboardInterrupt):
+        client.close()
+        raise
+    return client
+
+
+@_deaf_to_interrupts()
+def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> LocalCluster:
+    workers = workers or -(-CPU_COUNT // _CORES_PER_CPU_WORKER)
+    sizes = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}
+    settings: dict[str, Any] = {**sizes, **_private(options)}
+    if settings.get("processes", True):
+        settings["env"] = {gpus.CPU_ONLY: reason, **options.get("env", {})}
+        settings.setdefault("memory_limit", MEMORY_LIMIT // workers)
+    try:
+        return LocalCluster(**settings)
+    except TypeError as error:
+        raise InvalidValueError(f"A CPU cluster refuses these options: {brief(error)}") from error
+
+
+def dashboard_address() -> str:
+    # Another cluster can take the port before this one does. Dask then finds a free one.
+    warnings.filterwarnings("ignore", f"Port {_DASHBOARD_PORT} is already in use")
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind((LOOPBACK, _DASHBOARD_PORT))
+        except OSError:
+            return f"{LOOPBACK}:0"
+    return f"{LOOPBACK}:{_DASHBOARD_PORT}"
+
+
+def _private(options: dict[str, Any]) -> dict[str, Any]:
+    """The user's options, with those that keep other accounts and other machines out."""
+    settings = {"dashboard_address": dashboard_address(), "silence_logs": logging.ERROR}
+    if "interface" in options or "host" in options:
+        settings["worker_dashboard_address"] = f"{LOOPBACK}:0"  # or it would follow the worker
+    else:
+        settings["host"] = LOOPBACK
+    scheduler = dict(options.get("scheduler_kwargs") or {})
+    scheduler["preload"] = privacy.preloads("scheduler", scheduler.get("preload"))
+    preload = privacy.preloads("worker", options.get("preload"))
+    return {**settings, **tls.secured(options), "scheduler_kwargs": scheduler, "preload": preload}

@@ -1,0 +1,188 @@
+"""Ask the workers, or this process, what they have, and choose the job's one back end."""
+
+import functools
+import os
+import platform
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeGuard
+
+from pipeline._version import __version__
+from pipeline.clusters import gpus
+from pipeline.errors import DeviceError, brief
+from pipeline.execution import helpers
+from pipeline.plan import Resources
+from pipeline.redaction import protect_logs
+from pipeline.util import values
+
+DeviceChoice = Literal["auto", "gpu", "cpu"]
+DEVICES = ("auto", "gpu", "cpu")
+
+_HOST_SHARE = 0.5  # Dask starts to spill a worker's data not far above this
+_MOST_CORES_PER_GPU = 32
+_GPU_SHARE = 0.8
+_WAIT_FOR_A_WORKER = 60  # seconds
+
+
+@dataclass(frozen=True)
+class Answer:
+    version: str
+    threads: int
+    memory: int
+    gpu: gpus.Gpu | None = None
+    why_not: str = "the CPU was asked for"
+    nvcomp: bool = False
+    cores: int = 1  # that it may run on
+    seat: tuple[str, frozenset[int]] = ("", frozenset())  # the same for workers that share those
+
+
+def read_device(device: object) -> DeviceChoice:
+    choice: DeviceChoice = values.choice(DEVICES)(device, "device")
+    return choice
+
+
+def is_scheduler_file(where: object) -> TypeGuard[str]:
+    return isinstance(where, str) and where.lower().endswith(".json")
+
+
+def current_client() -> Any:
+    """The `distributed.Client` that Dask would use, if any. A job within a job uses none."""
+    if "distributed" not in sys.modules or helpers.depth():
+        return None
+    from distributed import Client
+
+    try:
+        client = Client.current()
+    except ValueError:
+        return None
+    return None if client.status == "closed" else client
+
+
+def answer(want_gpu: bool, dask_worker: Any = None) -> Answer:
+    """Runs on each worker. One whose CUDA context failed still starts, hence the test kernel."""
+    from dask.system import CPU_COUNT
+    from distributed.system import MEMORY_LIMIT
+
+    threads, memory = CPU_COUNT, MEMORY_LIMIT
+    if dask_worker is not None:
+        protect_logs()
+        threads = dask_worker.state.nthreads
+        memory = dask_worker.memory_manager.memory_limit or memory
+    if not want_gpu:
+        return Answer(__version__, threads, memory)
+    try:
+        gpu = gpus.probe()
+    except DeviceError as error:
+        return Answer(__version__, threads, memory, why_not=str(error))
+    # dask-cuda binds a worker to the cores that are near its GPU.
+    allowed = frozenset(os.sched_getaffinity(0) if sys.platform == "linux" else range(CPU_COUNT))
+    cores, seat = min(len(allowed), CPU_COUNT), (platform.node(), allowed)
+    return Answer(__version__, threads, memory, gpu, "", gpus.has_nvcomp(), cores, seat)
+
+
+def run_on(
+    client: Any, function: Callable[..., Any], names: Sequence[str] | None
+) -> dict[str, Any]:
+    """What `function` returns on these workers, or on all. Those that have left are left out."""
+    try:
+        replies: dict[str, Any] = client.run(function, workers=names, on_error="return")
+        failed = {
+            name: reply for name, reply in replies.items() if isinstance(reply, BaseException)
+        }
+        present = client.nthreads() if failed else ()
+    except Exception as error:
+        raise DeviceError(f"The workers did not answer: {brief(error)}") from error
+    for name, failure in failed.items():
+        if name in present:
+            raise DeviceError(
+                f"Worker {name} cannot run halo-pipeline {__version__}: {brief(failure)}. "
+                "Install this version there."
+            )
+    return {name: reply for name, reply in replies.items() if name not in failed}
+
+
+def ask(client: Any, want_gpu: bool, names: Sequence[str] | None = None) -> dict[str, Answer]:
+    try:
+        client.wait_for_workers(1, timeout=_WAIT_FOR_A_WORKER)
+    except TimeoutError:
+        raise DeviceError(f"The cluster had no worker for {_WAIT_FOR_A_WORKER} s.") from None
+    answers: dict[str, Answer] = run_on(client, functools.partial(answer, want_gpu), names)
+    if not answers:
+        raise DeviceError("The workers left before they answered.")
+    for name, reply in answers.items():
+        if reply.version != __version__:
+            raise DeviceError(
+                f"Worker {name} has halo-pipeline {reply.version}, but this is {__version__}."
+            )
+    return answers
+
+
+def _ask_here(want_gpu: bool, every_gpu: bool) -> dict[str, Answer]:
+    """This process as one worker, or as one for each of its GPUs that works."""
+    own = answer(want_gpu)
+    if own.gpu is None:
+        return {"cpu": own}
+    answers = {f"gpu {gpus.current()}": own}
+
+    def ask_one(name: str) -> Answer:
+        gpus.use(gpus.number(name))
+        return answer(want_gpu=True)
+
+    with ThreadPoolExecutor() as pool:  # threads, so that the caller's current GPU stays
+        names = gpus.local_names() if every_gpu else ()
+        asked = {name: pool.submit(ask_one, name) for name in names if name not in answers}
+    for name, reply in asked.items():
+        if reply.exception() is None and reply.result().gpu:
+            answers[name] = reply.result()
+    memory = own.memory // len(answers)
+    return {name: replace(each, threads=1, memory=memory) for name, each in answers.items()}
+
+
+def why_no_gpu(answers: dict[str, Answer]) -> str | None:
+    failed = {address: each.why_not for address, each in answers.items() if each.gpu is None}
+    if not failed:
+        return None
+    address, reason = next(iter(failed.items()))
+    return reason if len(failed) == len(answers) else f"on worker {address}, {reason}"
+
+
+def resources(
+    client: Any, device: DeviceChoice, memory: int | None = None, *, every_gpu: bool = False
+) -> Resources:
+    """With no client, `every_gpu` takes all of this process's GPUs, and not just the current."""
+    want_gpu = device != "cpu"
+    answers = _ask_here(want_gpu, every_gpu) if client is None else ask(client, want_gpu)
+    each = list(answers.values())
+    memory = memory or int(min(one.memory for one in each) * _HOST_SHARE)
+    if reason := why_no_gpu(answers):
+        if device == "gpu":
+            raise DeviceError(f"Cannot use a GPU: {reason}.")
+        return Resources("cpu", reason, tuple(answers), min(one.threads for one in each), memory)
+    # dask-cuda gives a worker one thread, but a GPU needs its share of the cores to keep it fed.
+    seated = Counter(one.seat for one in each)
+    threads = min(
+        max(one.threads, min(one.cores // seated[one.seat], _MOST_CORES_PER_GPU)) for one in each
+    )
+    cards = [one.gpu for one in each if one.gpu]
+    names = ", ".join(dict.fromkeys(card.name for card in cards))
+    sharing = Counter(card.identity for card in cards)
+    free = int(min(card.free / sharing[card.identity] for card in cards) * _GPU_SHARE)
+    nvcomp = all(one.nvcomp for one in each)
+    return Resources("gpu", names, tuple(answers), threads, memory, free, nvcomp)
+
+
+@functools.cache
+def local_device(device: DeviceChoice) -> Literal["cpu", "gpu"]:
+    """The back end for arrays that are filtered at once, in this process."""
+    if device == "cpu":
+        return "cpu"
+    try:
+        gpus.probe()
+    except DeviceError as error:
+        if device == "gpu":
+            raise DeviceError(f"Cannot use a GPU: {error}.") from error
+        return "cpu"
+    return "gpu"

@@ -1,0 +1,94 @@
+"""What an image's axes mean. Each is one letter: z, y and x are space, c is channel, t is time."""
+
+import re
+import string
+from collections.abc import Sequence
+
+from pipeline.core.geometry import Shape
+from pipeline.errors import InvalidValueError
+
+SPACE = "zyx"
+CHANNEL = "c"
+
+_NAMES = {
+    "t": ("t", "time", "frame"),
+    "c": ("c", "ch", "channel", "channels", "band", "bands", "color", "colour", "rgb"),
+    "z": ("z", "depth", "plane", "slice"),
+    "y": ("y", "lat", "latitude", "northing", "row", "rows", "height"),
+    "x": ("x", "lon", "longitude", "easting", "col", "cols", "column", "columns", "width"),
+}
+_LETTER = {name: letter for letter, names in _NAMES.items() for name in names}
+
+
+def letter_of(name: object) -> str | None:
+    """That of a dimension's name, if it is a usual one."""
+    return _LETTER.get(str(name).lower())
+
+
+def space_of(axes: str) -> str:
+    return "".join(letter for letter in axes if letter in SPACE)
+
+
+def letters(value: object, name: str) -> str:
+    """Read "zyx", "z,y,x" or ["z", "y", "x"] as distinct lower-case letters."""
+    if isinstance(value, list | tuple) and all(isinstance(v, str) and len(v) == 1 for v in value):
+        value = "".join(value)
+    text = value.replace(",", "").replace(" ", "").lower() if isinstance(value, str) else ""
+    if not (text.isascii() and text.isalpha()) or len(set(text)) != len(text):
+        raise InvalidValueError(
+            f"{name} must be one distinct letter per axis, such as 'zyx', not {value!r}."
+        )
+    return text
+
+
+def resolve(
+    shape: Shape, given: object, names: Sequence[str | None] | None
+) -> tuple[str, tuple[str, ...]]:
+    """The axes, from the user, else the metadata, else the shape; and notes on what was assumed."""
+    if given is not None:
+        axes = letters(given, "axes")
+        if len(axes) != len(shape):
+            raise InvalidValueError(
+                f"axes {axes!r} names {len(axes)} axes, but the image has {len(shape)}: {shape}."
+            )
+        return axes, ()
+    if names and len(names) == len(shape) and any(str(n).lower() in _LETTER for n in names):
+        return _from_names(names)
+    if len(shape) > len(SPACE):
+        example = "tczyx"[-len(shape) :]
+        raise InvalidValueError(
+            f"The image has {len(shape)} dimensions {shape} and does not say what they are. "
+            f"Name them, as in --axes {example} or axes={example!r}."
+        )
+    axes, notes = SPACE[-len(shape) :], []
+    if len(shape) == 3 and shape[-1] in (3, 4):
+        axes = "yxc"
+        notes.append(f"The last axis, of {shape[-1]}, is taken as colour; set axes if it is not.")
+    if names and any(name and not re.fullmatch(r"dim_\d+", str(name)) for name in names):
+        notes.append(f"Dimensions {tuple(names)} are taken as {axes}; set axes if they are not.")
+    return axes, tuple(notes)
+
+
+def means(names: Sequence[str | None], shape: Shape, axes: str) -> bool:
+    """Whether dimensions with these names are read as `axes`."""
+    try:
+        return len(names) == len(shape) and resolve(shape, None, names)[0] == axes
+    except InvalidValueError:
+        return False
+
+
+def _from_names(names: Sequence[str | None]) -> tuple[str, tuple[str, ...]]:
+    texts = [str(name).lower() for name in names]
+    spare = (letter for letter in string.ascii_lowercase if letter not in (*_NAMES, *texts))
+    axes = ""
+    notes = []
+    for name, text in zip(names, texts, strict=True):
+        letter = _LETTER.get(text, text)
+        if letter not in set(string.ascii_lowercase) or letter in axes:
+            letter = next(spare, "?")
+        if letter not in _NAMES:
+            notes.append(
+                f"Dimension {name!r} is axis {letter} and is not taken as space; set axes if it is."
+            )
+        axes += letter
+    return axes, tuple(notes)

@@ -1,0 +1,65 @@
+"""The primitives that filters are written in and that back ends run.
+
+A primitive fixes its arithmetic as well as its meaning: its taps are added in an order that depends
+on nothing but itself and the back end, and the result is rounded to the working float. A back end
+may fuse and tile as it likes so long as it keeps to that, which is why no tile shape can change a
+pixel. The one exception is a correlation that goes `by_fft`.
+"""
+
+from pipeline.core.primitives.composite import (
+    AroundHoles,
+    Blending,
+    Combine,
+    Function,
+    Midpoint,
+    Sweeps,
+    is_exact,
+    keeps_integers,
+    nested,
+    spreads_holes,
+)
+from pipeline.core.primitives.simple import (
+    MODES,
+    MOST_LINE_TAPS,
+    MOST_MASK_TAPS,
+    Affine,
+    Bilateral,
+    Clip,
+    Correlation,
+    Mode,
+    Pointwise,
+    Primitive,
+    Rank,
+    Square,
+    Threshold,
+    Window,
+    rank_at,
+)
+
+__all__ = [
+    "MODES",
+    "MOST_LINE_TAPS",
+    "MOST_MASK_TAPS",
+    "Affine",
+    "AroundHoles",
+    "Bilateral",
+    "Blending",
+    "Clip",
+    "Combine",
+    "Correlation",
+    "Function",
+    "Midpoint",
+    "Mode",
+    "Pointwise",
+    "Primitive",
+    "Rank",
+    "Square",
+    "Sweeps",
+    "Threshold",
+    "Window",
+    "is_exact",
+    "keeps_integers",
+    "nested",
+    "rank_at",
+    "spreads_holes",
+]

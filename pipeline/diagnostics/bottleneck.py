@@ -1,0 +1,80 @@
+"""One sentence on what sets a job's pace, and what would change that."""
+
+import math
+from collections.abc import Mapping
+
+from pipeline.diagnostics.meter import STAGES
+from pipeline.plan import Plan
+
+_BUSY_GPU, _IDLE_THREADS = 0.7, 0.3  # shares of the time that has passed
+_SHORT_JOB = 2.0  # seconds
+_SMALL_CHUNK = 2**21  # bytes
+_MANY_DECODES, _MUCH_HALO = 1.5, 0.5
+
+
+def bottleneck(plan: Plan, stages: Mapping[str, float], seconds: float) -> str:
+    """`stages` has the seconds that all threads of all workers have spent in each."""
+    spent = {stage: stages.get(stage, 0.0) for stage in STAGES}
+    total, workers, setting = sum(spent.values()), plan._problem.resources.workers, plan._setting
+    if not total:
+        return "No tile has been filtered yet."
+    stage = max(spent, key=spent.__getitem__)
+    # A GPU runs one kernel at a time, however many threads there are for the rest.
+    if plan.device == "gpu" and spent["kernel"] > _BUSY_GPU * seconds * workers:
+        return f"The GPU's kernels set the pace: {_for_kernels(plan)}."
+    if (busy := total / (seconds * workers * setting.threads)) < _IDLE_THREADS:
+        return (
+            f"The workers' threads wait {1 - busy:.0%} of the time: {_for_waiting(plan, seconds)}."
+        )
+    doing, advice = {
+        "read": ("Reading and decoding", _for_reading(plan)),
+        "upload": ("Copying to the GPU", "add GPUs, or use a narrower dtype"),
+        "kernel": ("Filtering", _for_kernels(plan)),
+        "download": ("Copying from the GPU", "add GPUs, or ask for a narrower dtype"),
+        "encode": ("Encoding", _for_encoding(plan)),
+        "write": ("Writing", _for_writing(plan)),
+    }[stage]
+    return f"{doing} takes {spent[stage] / total:.0%} of the workers' time: {advice}."
+
+
+def _for_waiting(plan: Plan, seconds: float) -> str:
+    if plan._problem.by_dask:
+        return (
+            "the tasks that make the input are not timed here, so see Dask's status page for those"
+        )
+    if seconds < _SHORT_JOB:
+        return "in so short a run, that is mostly its start, and there is nothing to change"
+    if plan.tiles < plan._problem.resources.workers:
+        return "there are fewer tiles than workers, so use smaller output chunks or fewer workers"
+    return "tasks are too small or halos slow to arrive, so try larger tiles or the route own-halo"
+
+
+def _for_reading(plan: Plan) -> str:
+    problem = plan._problem
+    if plan.decodes > _MANY_DECODES:
+        return (
+            f"each chunk is decoded {plan.decodes:.1f} times, so allow more memory or larger tiles"
+        )
+    if math.prod(problem.read_chunk or ()) * problem.chain.source.itemsize < _SMALL_CHUNK:
+        return "store the input in chunks of some megabytes, on a fast disk"
+    return "add cores, or store the input on a faster disk with a light codec such as blosc-lz4"
+
+
+def _for_kernels(plan: Plan) -> str:
+    if plan.halo_overhead > _MUCH_HALO:
+        return f"halos add {plan.halo_overhead:.0%}, so allow more memory or larger tiles"
+    return (
+        f"{'add GPUs' if plan.device == 'gpu' else 'use a GPU or more cores'}, or smaller windows"
+    )
+
+
+def _for_encoding(plan: Plan) -> str:
+    if plan._problem.plain_zstd and plan.device == "gpu" and not plan._problem.resources.nvcomp:
+        return "install the nvcomp extra, which encodes zstd on the GPU"
+    return "add cores, or choose a lighter codec or level"
+
+
+def _for_writing(plan: Plan) -> str:
+    if math.prod(plan._problem.write_unit or ()) * plan.dtype.itemsize < _SMALL_CHUNK:
+        return "the files are small, so ask for larger chunks or for shards"
+    return "write to a faster disk, or choose a codec that packs tighter"

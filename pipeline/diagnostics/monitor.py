@@ -1,0 +1,184 @@
+"""A running job's figures, for the dashboard's page and for its report."""
+
+import math
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.geometry import Box, ceil_div, shape_of
+from pipeline.diagnostics.bottleneck import bottleneck
+from pipeline.diagnostics.meter import DECODED, STAGES
+from pipeline.execution.work import TileResult
+from pipeline.plan import Plan
+from pipeline.plan.drawing import shown_axes
+from pipeline.util.text import plural, shape_text
+
+_MOST_CELLS = 48  # of the map, along each side
+_SECONDS_BETWEEN_POSTS = 0.4
+
+
+class Monitor:
+    """`post` gets the figures now and then, and at the end."""
+
+    def __init__(
+        self, plan: Plan, title: str, post: Callable[[dict[str, Any]], None] | None
+    ) -> None:
+        self._plan, self._title, self._post = plan, title, post
+        self._id, self._started, self._due = uuid.uuid4().hex, time.perf_counter(), 0.0
+        self.total = math.prod(plan.shape)
+        self.done = self.kept = self.tiles = self.splits = 0
+        self.sums: defaultdict[str, float] = defaultdict(float)
+        self._workers = {name: Counter[str]() for name in plan._problem.resources.names}
+        self.gpu_memory: dict[str, int] = {}  # the most that was in use on each worker's GPU
+        self._on_gpu: dict[str, tuple[int, int]] = {}  # in use now, and in all
+        self._running: Sequence[Box] = ()
+        self._axes = shown_axes(plan._grid.counts, plan.axes)
+        self._edges = [self._cuts(axis) for axis in self._axes]
+        self._map = np.zeros([len(edges) - 1 for edges in self._edges])
+        self._ended: float | None = None
+        # How often a tile's pixels count in a pass that leads up to the last; None in that one.
+        self.weight: int | None = None
+        self._sweeps = sum(leg.sweeps.n for leg in plan._legs)  # at most
+        self._swept = self._swept_before = 0  # pixels times sweeps
+        self._last_sweep = ""
+
+    def _cuts(self, axis: int | None) -> Any:
+        """Where the map's cells meet, which is where tiles do."""
+        edges = np.cumsum([0, *((1,) if axis is None else self._plan._grid.lengths[axis])])
+        return edges[np.unique(np.linspace(0, len(edges) - 1, _MOST_CELLS + 1).round().astype(int))]
+
+    def _spans(self, box: Box) -> list[range]:
+        return [range(1) if axis is None else box[axis] for axis in self._axes]
+
+    def _fill(self, box: Box) -> None:
+        if size := math.prod(shape_of(box)):
+            shares = (
+                np.diff(np.clip(edges, span.start, span.stop)) / len(span)
+                for edges, span in zip(self._edges, self._spans(box), strict=True)
+            )
+            self._map += size * np.outer(*shares)
+            self.done += size
+
+    def keep(self, box: Box) -> None:
+        """An earlier run has done it."""
+        self._fill(box)
+        self.kept = self.done
+
+    def add(self, receipt: TileResult) -> None:
+        if self.weight is None:
+            self._fill(receipt.box)
+            self.tiles += 1
+        self._swept += (self.weight or 0) * math.prod(shape_of(receipt.box))
+        self.splits += receipt.split
+        own = self._workers.setdefault(receipt.worker, Counter())
+        own.update(receipt.figures, tiles=1)
+        for name, amount in receipt.figures.items():
+            self.sums[name] += amount
+        if receipt.gpu_memory:
+            self._on_gpu[receipt.worker] = receipt.gpu_memory
+            most = max(self.gpu_memory.get(receipt.worker, 0), receipt.gpu_memory[0])
+            self.gpu_memory[receipt.worker] = most
+
+    def has_swept(self, histories: list[list[float]], *, before_this_run: bool = False) -> None:
+        """With the largest change in each sweep, for each leg that has begun."""
+        legs, done = self._plan._legs, sum(map(len, histories))
+        ended = zip(legs, histories, strict=False)
+        spared = sum(leg.sweeps.n - len(h) for leg, h in ended if leg.sweeps.is_over(h))
+        self._sweeps, self._swept = sum(leg.sweeps.n for leg in legs) - spared, done * self.total
+        self._swept_before = self._swept if before_this_run else self._swept_before
+        if histories and histories[-1]:
+            self._last_sweep = f"sweep {done:,} changed a pixel by {histories[-1][-1]:.3g}"
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The pixels done and in all. Each sweep counts them again."""
+        return self.done + self._swept, self.total * (1 + self._sweeps)
+
+    @property
+    def resumed(self) -> float:
+        return (self.kept + self._swept_before) / max(self.progress[1], 1)
+
+    def see(self, running: Sequence[Box]) -> None:
+        self._running = running
+        if self._post and time.perf_counter() >= self._due:
+            self._due = time.perf_counter() + _SECONDS_BETWEEN_POSTS
+            self._post(self._figures("running"))
+
+    def end(self, state: str) -> None:
+        self._running, self._ended = (), time.perf_counter()
+        if self._post:
+            self._post(self._figures(state))
+
+    @property
+    def seconds(self) -> float:
+        return (self._ended or time.perf_counter()) - self._started
+
+    @property
+    def bytes_per_second(self) -> float:
+        pixels = self.progress[0] - self.kept - self._swept_before
+        return pixels * self._plan.dtype.itemsize / self.seconds
+
+    @property
+    def worker_seconds(self) -> dict[str, dict[str, float]]:
+        return {name: {s: float(own[s]) for s in STAGES} for name, own in self._workers.items()}
+
+    @property
+    def decodes(self) -> float:
+        chunk, shape = self._plan._problem.read_chunk or (), self._plan.shape
+        chunks = math.prod(map(ceil_div, shape, chunk))
+        return self.sums[DECODED] / max(chunks, 1)
+
+    @property
+    def bottleneck(self) -> str:
+        return bottleneck(self._plan, self.sums, self.seconds)
+
+    def _figures(self, state: str) -> dict[str, Any]:
+        plan, rate, names = self._plan, self.bytes_per_second, list(self._workers)
+        lengths = [max(int(edges[-1]), 1) for edges in self._edges]
+        room = np.outer(*map(np.diff, self._edges)) * (self.total / math.prod(lengths))
+        running = [
+            [end for span in self._spans(box) for end in (span.start, span.stop)]
+            for box in self._running
+        ]
+        done, total = self.progress
+        return {
+            "id": self._id,
+            "title": self._title,
+            "state": state,
+            "image": f"{shape_text(plan.shape)} {plan.dtype}, axes {plan.axes}",
+            "steps": plan._steps,
+            "last_sweep": self._last_sweep,
+            "device": plan._problem.resources.description if plan.device == "gpu" else "CPU",
+            "plan": _summary(plan),
+            "share": done / total if total else 1,
+            "tiles": self.tiles,
+            "seconds": self.seconds,
+            "bytes_per_second": rate,
+            "seconds_left": (total - done) * plan.dtype.itemsize / rate if rate else None,
+            "bottleneck": self.bottleneck,
+            "axes": ["" if axis is None else plan.axes[axis] for axis in self._axes],
+            "is_deep": self._map.size < plan.tiles,
+            "edges": [edges.tolist() for edges in self._edges],
+            "map": (self._map / np.maximum(room, 1)).round(2).tolist(),
+            "running": running,
+            "workers": [
+                {
+                    "name": name,
+                    "tiles": self._workers[name]["tiles"],
+                    "seconds": seconds,
+                    "gpu_memory": self._on_gpu.get(name),
+                }
+                for name, seconds in zip(names, self.worker_seconds.values(), strict=True)
+            ],
+        }
+
+
+def _summary(plan: Plan) -> str:
+    if plan._legs:
+        sweeps = ". Then ".join(map(str, plan._legs))
+        return f"Sweeps: {sweeps}. The map fills after the last"
+    return f"{plural(plan.tiles, 'tile')} of {shape_text(plan.tile)}, by {plan.route}"

@@ -1,0 +1,1 @@
+"""Jobs as the command line runs them: options, job files and batches."""

@@ -1,0 +1,197 @@
+"""Job files. Every fault in one is found here, before any work."""
+
+import contextlib
+import functools
+import glob
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline import redaction
+from pipeline.clusters.workers import is_scheduler_file
+from pipeline.errors import InvalidValueError, NotFoundError, PipelineError, suggest
+from pipeline.formats import stored_attributes
+from pipeline.formats.opening import holding_file
+from pipeline.formats.stacks import SUFFIXES
+from pipeline.image import Image
+from pipeline.jobs.job import Job
+from pipeline.jobs.options import OPTIONS, check_braces, read_options
+from pipeline.outputs import provenance
+from pipeline.steps import parse_steps
+from pipeline.storage import Disk, Folder, locate
+from pipeline.storage.places import query_digest
+from pipeline.util import values, yaml_text
+from pipeline.util.yaml_text import blaming
+
+MOST_BYTES = 2**20
+REQUIRED = ("version", "input", "output", "steps")
+_NOTHING = ("", "~", "null", "Null", "NULL")
+
+
+def read_job(path: str | os.PathLike[str], source: Any = None) -> Image:
+    """A job file's first input with the job's steps on it, as the batch would read and filter it.
+
+    source: a path or an array in place of that input.
+
+    The file's options for the output, such as `dtype`, are not part of an `Image`.
+    """
+    (job, *_) = read_job_file(values.expanded(path), {}, has_inputs=source is None)
+    return job.image(source)
+
+
+def read_job_file(
+    path: Path, overrides: Mapping[str, Any], *, has_inputs: bool = True
+) -> list[Job]:
+    """A job for each input, or else one with no places. `overrides` replace the file's options."""
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    read_options({key: value for key, value in overrides.items() if "workers" not in key})
+    data = values.read_bytes(path, "job file", MOST_BYTES)
+    # Without its zero bytes, UTF-16 reads as UTF-8 does, well enough to find the secrets.
+    redaction.register_text(data.replace(b"\0", b"").decode(errors="replace"))
+    content = yaml_text.load(data, str(path))
+    try:
+        return _jobs(content, path.parent, overrides, has_inputs)
+    except PipelineError as error:
+        line = f", line {number}" if (number := yaml_text.line_of(error)) else ""
+        raise type(error)(f"{path}{line}: {error}") from None
+
+
+def _jobs(content: Any, base: Path, overrides: Mapping[str, Any], has_inputs: bool) -> list[Job]:
+    given = _keys(content)
+    with blaming(given["steps"]):
+        steps = parse_steps(given["steps"], base)
+    options = _options(given, base, overrides)
+    if not has_inputs:
+        return [Job(Disk(base), Disk(base), steps, options)]
+    inputs = _inputs(given["input"], base, options.get("input_options"))
+    with blaming(given["output"]):
+        template = values.text(given["output"], "output")
+        check_braces(template)
+        output = functools.partial(locate, base=base, options=options.get("output_options"))
+        jobs = [
+            Job(each, output(template.replace("{name}", name)), steps, options)
+            for each, name in _names(inputs).items()
+        ]
+        jobs = _without_own_outputs(jobs, inputs)
+        _check_outputs(jobs)
+    return jobs
+
+
+def _keys(content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise InvalidValueError(f"A job file is a YAML mapping with {', '.join(REQUIRED)}.")
+    given = {key.lower().replace("-", "_"): value for key, value in content.items()}
+    with blaming(version := given.get("version", "1")):
+        if version not in ("1", "1.0"):
+            raise InvalidValueError(f"version is {values.shown(version)}; only 1 is known.")
+    known = [*REQUIRED, *OPTIONS]
+    for key in content:
+        with blaming(key):
+            if key.lower().replace("-", "_") not in known:
+                raise InvalidValueError(f"There is no key {key!r}. {suggest(key, known)}")
+    if missing := [key for key in REQUIRED if given.get(key, "") in _NOTHING]:
+        raise InvalidValueError(f"{missing[0]} is missing. A job file needs {', '.join(REQUIRED)}.")
+    return given
+
+
+def _options(given: Mapping[str, Any], base: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    stated = {k: value for k, value in given.items() if k in OPTIONS and value not in _NOTHING}
+    for key, value in stated.items():
+        with blaming(value):
+            OPTIONS[key](value, key)
+    if overrides.get("cluster", "local") != "local":
+        stated = {key: value for key, value in stated.items() if not key.startswith("workers")}
+    if is_scheduler_file(where := stated.get("cluster")):
+        stated["cluster"] = str(base / values.expanded(where))
+    options = read_options({**stated, **overrides})
+    return {"resume": not options.get("overwrite"), **options}
+
+
+def _inputs(given: Any, base: Path, options: Any) -> dict[Folder, bool]:
+    """Each, and whether it is there only because a pattern matches it."""
+    found: dict[Folder, bool] = {}
+    seen: set[Folder] = set()
+    for each in given if isinstance(given, list) and given else [given]:
+        with blaming(each):
+            literal = locate(values.text(each, "input"), base, options)
+            is_pattern = isinstance(literal, Disk) and not (
+                literal.exists() or holding_file(literal)
+            )
+            matches = list(_matches(str(locate(each)), base)) if is_pattern else [literal]
+            if not matches:
+                raise NotFoundError(f"Nothing matches the input {literal}.")
+        for match in matches:
+            if (same := match.parent.resolved() / match.name) not in seen:
+                seen.add(same)
+                found[match] = is_pattern
+    return found
+
+
+def _matches(pattern: str, base: Path) -> Iterator[Folder]:
+    """An accent can be one character or two, and a Mac does not type what it stores."""
+    forms = {pattern, *(unicodedata.normalize(form, pattern) for form in ("NFC", "NFD"))}
+    found = {m for form in forms for m in glob.glob(form, root_dir=base, recursive=True)}  # noqa: PTH207
+    return (Disk(base / match) for match in sorted(found))
+
+
+def _names(inputs: Collection[Folder]) -> dict[Folder, str]:
+    """URLs that differ only in their queries get a digest of those, which may hold a secret."""
+    counts = Counter(map(str, inputs))
+    digests = {each: counts[str(each)] > 1 and query_digest(each) for each in inputs}
+    return {each: _name(each) + (f"-{d[:8]}" if d else "") for each, d in digests.items()}
+
+
+def _name(folder: Folder) -> str:
+    """The last part of the path, without the suffixes that tell its format."""
+    name = folder.name
+    for suffix in (".zip", ".zarr", *SUFFIXES, ".ome"):
+        if name.lower().endswith(suffix):
+            name = name[: -len(suffix)]
+    return name
+
+
+def _without_own_outputs(jobs: list[Job], by_pattern: Mapping[Folder, bool]) -> list[Job]:
+    """On a second run, a pattern can match what the first has made."""
+    makers = {job.output.resolved(): job for job in jobs}
+
+    def is_made(job: Job) -> bool:
+        maker = makers.get(job.input.resolved())
+        if by_pattern[job.input] and maker not in (None, job):
+            with contextlib.suppress(OSError, LookupError, TypeError):
+                stated = (stored_attributes(job.input) or {})[provenance.ATTRIBUTE]["input"]
+                return (
+                    maker is not None and maker.input.resolved().name in Path(stated["path"]).parts
+                )
+        return False
+
+    return [job for job in jobs if not is_made(job)]
+
+
+def _check_outputs(jobs: Sequence[Job]) -> None:
+    """No output may be, hold or lie inside another output or any input."""
+    places = {job: job.place() for job in jobs}
+    names: dict[str, Job] = {}
+    for job, place in places.items():
+        # Some disks ignore letter case, and how an accent is written.
+        name = unicodedata.normalize("NFC", str(place.folder)).casefold()
+        if (other := names.setdefault(name, job)) is not job:
+            raise InvalidValueError(
+                f"{other.input} and {job.input} would both be written to {job.output}. "
+                "Put {name} in output, and give the inputs different names."
+            )
+    owners = {place.folder: job for job, place in places.items()}
+    owners |= {place.workspace.folder: job for job, place in places.items()}
+    inputs = {job.input.resolved(): job for job in jobs}
+    for real, job in inputs.items():
+        for each in (real, *(job.input.link_targets() if job.options.get("overwrite") else ())):
+            for folder in owners.keys() & each.lineage():
+                places[owners[folder]].check_apart_from(job.input, each)
+    for job, place in places.items():
+        for folder in place.folder.parent.lineage():
+            if folder in inputs:
+                place.check_apart_from(inputs[folder].input)
+            if folder in owners:
+                raise InvalidValueError(f"{job.output} is inside {owners[folder].output}.")

@@ -1,0 +1,159 @@
+"""An image's steps as a job file."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from pipeline import redaction
+from pipeline.core.units import Length
+from pipeline.errors import InvalidValueError, ParameterNameError, suggest
+from pipeline.filtering import Filtering
+from pipeline.formats import Source, xarrays
+from pipeline.formats.stacks import StackReader
+from pipeline.jobs.options import OPTIONS, check_braces, read_options
+from pipeline.outputs import provenance
+from pipeline.steps import Map, Step
+from pipeline.storage import Disk, Folder, locate
+from pipeline.storage.output import Output
+from pipeline.storage.side_files import check_side_file, write_side_file
+from pipeline.storage.web import Web
+from pipeline.util import values
+
+_MOST_BYTES = 2**20
+_MOST_INLINE_WEIGHTS = 1024
+
+
+def written_steps(image: Filtering, files: dict[str, bytes] | None = None) -> list[dict[str, Any]]:
+    """With `files`, large weights go there and are named."""
+    return [_mapping(step, files) for step in image.on_input()]
+
+
+def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Step):
+            return _mapping(value, files)
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray):
+            if files is not None and value.size > _MOST_INLINE_WEIGHTS:
+                return provenance.weights_file(value, files)
+            return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
+        return list(map(plain, value)) if isinstance(value, tuple) else _scalar(value)
+
+    if isinstance(step, Map):
+        raise InvalidValueError("map runs a Python function, which cannot be written as a step.")
+    given = ((field, getattr(step, field.name)) for field in step.parameters())
+    return {step.name: {f.name: plain(value) for f, value in given if value is not f.default}}
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer() and 0 < abs(value) < 1e15:
+        return int(value)
+    return str(value) if isinstance(value, Length | np.dtype) else value
+
+
+def write_job(
+    image: Filtering, path: Path, given: Any, output: Any, options: Mapping[str, Any]
+) -> None:
+    if image.handover:
+        raise InvalidValueError(
+            "A job filters whole images, and this one is sliced. Put its steps on the whole one "
+            "first: pl.open(...).apply(sliced.steps).write_job(...)."
+        )
+    for name in options.keys() - OPTIONS.keys():
+        raise ParameterNameError(f"A job has no option {name!r}. {suggest(name, OPTIONS)}")
+    origin, base, files = image.origin, path.resolve().parent, dict[str, bytes]()
+    given = _own_input(image.origin) if given is None else given
+    place = locate(output)
+    check_braces(str(place))
+    Output(place, origin.folders(), overwrite=False)  # refuses a wrong suffix, and the input
+    inputs = [_from(base, each) for each in (given if values.is_sequence(given) else [given])]
+    stated = {name: value for name, value in options.items() if value is not None}
+    stated = _of_input(image) | {name: _option(name, value) for name, value in stated.items()}
+    read = read_options(stated)
+    if redaction.has_credentials([read.get("input_options"), read.get("output_options")]):
+        raise InvalidValueError("A job file is no place for credentials. Give them to the batch.")
+    job = {"version": 1, "input": inputs if len(inputs) != 1 else inputs[0]}
+    job |= {"output": _from(base, output), **stated}
+    style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 10**6}
+    lines = [yaml.safe_dump(job, **style), "steps:"]
+    steps = written_steps(image, files)
+    for step in steps:
+        lines.append(
+            f"\n  - {yaml.safe_dump(step, default_flow_style=True, **style).strip()[1:-1]}"
+        )
+    check_side_file(path, "job file", (".yaml", ".yml"), origin.folders(), _is_ours)
+    for name, data in files.items():
+        write_side_file(base / name, "weights", data)
+    body = f"{''.join(lines)}{'' if steps else ' []'}\n".encode()
+    write_side_file(path, "job file", _first_line(body) + body)
+
+
+def _own_input(origin: Source) -> Folder:
+    place = origin.collection.folder if origin.collection else origin.metadata.group
+    if not (place := place or (origin.reader.folder if origin.reader else None)):
+        raise InvalidValueError("The image is an array in memory. Name the job's input: input=...")
+    if isinstance(origin.reader, StackReader) and not place.exists():
+        raise InvalidValueError(
+            f"To a job, {place} is many images and not one stack. Put the planes in a folder of "
+            "their own, and open that."
+        )
+    return place
+
+
+def _option(name: str, value: Any) -> Any:
+    if name == "dtype":
+        with contextlib.suppress(TypeError):
+            return np.dtype(value).name
+    if isinstance(value, Mapping):
+        return {str(key): _option("", item) for key, item in value.items()}
+    if values.is_sequence(value):
+        return [_option("", item) for item in value]
+    return value.item() if isinstance(value, np.generic) else _scalar(value)
+
+
+def _of_input(image: Filtering) -> dict[str, Any]:
+    """What `pl.open` was told."""
+    reading = image.links()[0].reading
+    open_options = {
+        name: value for name, value in reading.open_options._asdict().items() if value is not None
+    }
+    if dataset := reading.source.metadata.extras.get(xarrays.DATASET):
+        open_options["variable"] = dataset.variable
+    return {name: _option(name, OPTIONS[name](value, name)) for name, value in open_options.items()}
+
+
+def _from(base: Path, place: str | os.PathLike[str] | Folder) -> str:
+    """The place as a job file in `base` names it. A URL loses its login."""
+    folder = locate(place)
+    if isinstance(folder, Web) and folder.query:
+        raise InvalidValueError(
+            f"The URL {folder} has a query, which may hold credentials, and it may name another "
+            "image without it. Give another input=..., and put the URL in the job file yourself."
+        )
+    if folder.is_remote:
+        return str(folder)
+    given = Path(str(folder))  # it may lead into a zip
+    path = given.absolute()
+    if path.is_relative_to(base) or not given.is_absolute():
+        path = Path(os.path.relpath(path.parent.resolve() / path.name, base))
+    return path.as_posix()
+
+
+def _first_line(body: bytes) -> bytes:
+    return (
+        b"# For `pipeline batch`. Written by Image.write_job, with the checksum %08x.\n"
+        % zlib.crc32(body)
+    )
+
+
+def _is_ours(file: Disk) -> bool:
+    """One that a person has written or edited may hold what no image knows."""
+    with file.path.open("rb") as opened:
+        return opened.readline(_MOST_BYTES) == _first_line(opened.read(_MOST_BYTES))

@@ -1,0 +1,106 @@
+"""The options of `pipeline run`, which are also the keys of a job file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline import redaction
+from pipeline.clusters.workers import is_scheduler_file, read_device
+from pipeline.core import dtypes
+from pipeline.core.axes import letters
+from pipeline.core.holes import read_nodata
+from pipeline.errors import InvalidValueError
+from pipeline.formats.ome_zarr_output import read_version
+from pipeline.plan import ROUTES
+from pipeline.steps.calibration import read_spacing
+from pipeline.storage import read_codec
+from pipeline.util import values, yaml_text
+
+MOST_WORKERS = 1024
+OF_INPUT = "axes", "spacing", "nodata", "categorical", "variable"  # those that `pl.open` takes
+
+
+def _shape(value: Any, name: str) -> Any:
+    return value if name == "shards" and str(value).lower() == "none" else values.shape(value, name)
+
+
+def read_store_options(value: Any, name: str) -> dict[str, Any]:
+    """A mapping, or NAME=VALUE texts. Text that spells a truth value or a count becomes one."""
+    if isinstance(value, list):
+        for pair in value:
+            redaction.register_text(str(pair))
+        if not all("=" in str(pair) for pair in value):
+            raise InvalidValueError(f"{name} are written NAME=VALUE.")
+        pairs = (str(pair).split("=", 1) for pair in value)
+        value = {key: yaml_text.load(text, key) if text[:1] == "{" else text for key, text in pairs}
+    if not isinstance(value, Mapping):
+        raise InvalidValueError(f"{name} must be a mapping, such as {{anon: true}}.")
+
+    def typed(key: str, item: Any) -> Any:
+        if key == "headers" and isinstance(item, Mapping):
+            return dict(item)
+        if isinstance(item, Mapping):
+            return {str(inner): typed(inner, each) for inner, each in item.items()}
+        text = str(item)
+        if text.isdecimal() and len(text) < 6:
+            return int(text)
+        return {"true": True, "false": False}.get(text.lower(), text)
+
+    options = {str(key): typed(key, item) for key, item in value.items()}
+    redaction.register_options(options)
+    return options
+
+
+def _cluster(value: Any, name: str) -> str:
+    """A word that is no address is a slip, and must not be looked up as a host's name."""
+    text = values.text(value, name)
+    if ":" in text or is_scheduler_file(text):
+        return text
+    if text.lower() == "mpi":
+        raise InvalidValueError("The cluster mpi can only be given as --cluster mpi.")
+    try:
+        return str(values.choice(("local", "none"))(text, name))
+    except InvalidValueError as error:
+        raise InvalidValueError(
+            f"{error} A scheduler is given as tcp://host:8786, or as its .json file."
+        ) from None
+
+
+# Each is checked as far as it can be without an image.
+OPTIONS: Mapping[str, values.Reader] = {
+    "axes": letters,
+    "spacing": read_spacing,
+    "nodata": read_nodata,
+    "categorical": values.flag,
+    "variable": values.text,
+    "input_options": read_store_options,
+    "output_options": read_store_options,
+    "dtype": lambda value, name: dtypes.supported(values.text(value, name).lower()),
+    "chunks": _shape,
+    "shards": _shape,
+    "codec": lambda value, name: "{}:{}".format(*read_codec(value)),
+    "ome_version": read_version,
+    "device": lambda value, name: read_device(value),
+    "cluster": _cluster,
+    "workers": values.integer(1, MOST_WORKERS),
+    "workers_per_gpu": values.integer(1, MOST_WORKERS),
+    "route": values.choice(ROUTES),
+    "memory": values.byte_count,
+    "tile": _shape,
+    "overwrite": values.flag,
+    "resume": values.flag,
+}
+
+
+def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name: OPTIONS[name](v, name) for name, v in given.items() if v is not None}
+    where = options.get("cluster", "local")
+    if "workers" in options and where == "none":
+        raise InvalidValueError("workers is for a cluster, not for none.")
+    if "workers_per_gpu" in options and where != "local":
+        raise InvalidValueError(f"workers_per_gpu is for a local cluster, not for {where}.")
+    return options
+
+
+def check_braces(output: str) -> None:
+    if {"{", "}"} & set(output.replace("{name}", "")):
+        raise InvalidValueError(f"output can hold {{name}} and no other braces: {output}")

@@ -1,0 +1,1 @@
+"""Saving an image: the record, the journal, resuming, publishing atomically and verifying."""

@@ -1,0 +1,131 @@
+"""How the job behind a stored record differs from the one at hand, in words for a refusal."""
+
+import copy
+import datetime
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from pipeline.formats import Source
+from pipeline.outputs import fingerprints, function_digest, provenance
+from pipeline.outputs.provenance import Recipe, Record, value_text
+from pipeline.storage.folders import Entry
+from pipeline.storage.layout import CHECKSUM
+from pipeline.storage.listing import Listing, Stamp
+from pipeline.storage.side_files import sidecars
+
+_OF_FINGERPRINT = {
+    fingerprints.IMAGE: "its input was another image of that file, or at another URL",
+    fingerprints.METADATA: "its metadata, such as attributes or position, has changed",
+    fingerprints.MEMBERS: "files that it copies, such as labels or coordinates, have changed",
+}
+
+
+def difference(recipe: Recipe, record: Record) -> str | None:
+    """The first reason not to take the work behind `record` as this job's.
+
+    The files that hold the input's pixels are not compared here.
+    """
+    was, now = record, recipe.stated
+    if recipe.why_not_resumable:
+        return recipe.why_not_resumable
+    if revision := provenance.revision(record, recipe.revised, has_holes=bool(now["nodata"])):
+        return revision.removesuffix(".")
+    if was["version"] == 1 and "finished" in was and recipe.output_format.has_special_levels:
+        return "an earlier release made its pyramid, which averaged masks and transparent pixels"
+    if was["axes"] != now["axes"]:
+        return f"its axes are {was['axes']}, not {now['axes']}"
+    steps = _as_format_1(now["steps"]) if was["version"] == 1 else now["steps"]
+    if was["steps"] != steps:
+        return _other_steps(was["steps"], steps)
+    if was.get("spacing") != now["spacing"]:
+        return f"its spacing is {_contrast(was.get('spacing'), now['spacing'])}"
+    if was.get("nodata", now["nodata"]) != now["nodata"]:
+        return f"its holes are {_contrast(was['nodata'], now['nodata'])}"
+    for key in ("shape", "dtype", "metadata"):
+        if was["input"].get(key) != now["input"][key]:
+            return f"its input, {was['input'].get('path')}, had another {key}"
+    if was["input"].get("query") != now["input"]["query"]:  # format 1 could not tell them apart
+        return f"its input, {was['input'].get('path')}, may have had another query in its URL"
+    for key, value in was["image"].items() if isinstance(was.get("image"), dict) else ():
+        if value != now["image"].get(key):
+            return f"its image has {key} {_contrast(value, now['image'].get(key))}"
+    for key, value in now["output"].items():
+        if _without_checksum(stored := was["output"].get(key)) != _without_checksum(value):
+            return f"its layout has {key} {_contrast(stored, value)}"
+    if was["version"] > 1:
+        return _other_fingerprint(recipe, record)
+    return _written_since(recipe.source, was["finished"]) if "finished" in was else None
+
+
+def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> str:
+    """For an input whose files are known to differ from those in `record`."""
+    assert source.reader
+    was, newest = record["input"].get("path"), listing.newest
+    if source.reader.folder and was != str(source.reader.folder.resolved()):
+        return f"its input was {was}, whose files are not those of {source.reader.name}"
+    since = datetime.datetime.fromisoformat(record["started"]).timestamp()
+    if newest and newest.modified >= since:
+        name = f"{source.reader.name}/{newest.key}" if source.reader.files else newest.key
+        return f"its input has changed: {name} was written since"
+    return (
+        f"its input has changed: files of {source.reader.name} were removed, replaced, moved or "
+        "given other permissions"
+    )
+
+
+def _written_since(source: Source, finished: str) -> str | None:
+    """Format 1 has no digest of side files, attributes or labels, so their times have to tell."""
+    since = datetime.datetime.fromisoformat(finished).timestamp() + 1  # it is in whole seconds
+    entries: list[Iterable[Entry | None]] = [
+        (each.entry() for each in sidecars(place)) if place.is_file() else place.entries()
+        for place in source.folders()
+        if place.can_list
+    ]
+    if source.reader and source.reader.is_probed:
+        entries.append([source.reader.listing().newest])
+    for entry in itertools.chain(*entries):
+        if entry and entry.modified > since:
+            return f"its input has changed: {entry.key} was written since"
+    return None
+
+
+def _other_fingerprint(recipe: Recipe, record: Record) -> str | None:
+    if not isinstance(stored := record.get("fingerprint"), dict):
+        return "it was made from an input whose changes could not be seen"
+    for key, digest in (recipe.fingerprint or {}).items():
+        is_yet_to_copy = key == fingerprints.MEMBERS and "finished" not in record
+        if stored.get(key) != digest and not is_yet_to_copy:
+            return _OF_FINGERPRINT[key]
+    return None
+
+
+def _other_steps(was: list[Any], now: list[Any]) -> str:
+    names = [[name for step in steps for name in step] for steps in (was, now)]
+    if names[0] == names[1]:
+        for name, old, new in zip(names[0], was, now, strict=True):
+            for key in {**old[name], **new[name]}:
+                before, after = old[name].get(key), new[name].get(key)
+                if before != after:
+                    return f"its steps have {name} with {key} {_contrast(before, after)}"
+    return f"its steps are {_contrast(*names)}"
+
+
+def _as_format_1(steps: list[Record]) -> list[Record]:
+    """Format 1 has the first half of a function's digest, and no versions of packages."""
+    steps = copy.deepcopy(steps)
+    for function in provenance.functions(steps):
+        function["digest"] = function["digest"][: function_digest.FORMAT_1_LENGTH]
+        del function["packages"]
+    return steps
+
+
+def _without_checksum(value: Any) -> Any:
+    """Format 1 added none to an inherited codec. Users do not choose it, and it alters no pixel."""
+    if not isinstance(value, list):
+        return value
+    return [each for each in value if each != CHECKSUM]
+
+
+def _contrast(was: Any, now: Any) -> str:
+    return f"{value_text(was)}, not {value_text(now)}"

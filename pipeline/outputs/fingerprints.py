@@ -1,0 +1,162 @@
+"""Digests of all that an output takes from its input: the pixels' files, and what goes with them.
+
+No side file or attribute is listed here. Whatever opening the input has found is in its `Metadata`,
+and a Zarr output is asked for the very metadata that it would write and the files that it would
+copy. So what a format learns to read or write is covered from then on.
+
+Stored records hold these digests, so a change to how they are made needs a new format version.
+"""
+
+import dataclasses
+import hashlib
+import json
+import pickle
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from pipeline.errors import ReadError
+from pipeline.formats import OutputFormat, Source, ome_zarr_members
+from pipeline.formats.ome_xml import Changes
+from pipeline.formats.output_format import Copy, ZarrArray
+from pipeline.formats.plates import Collection
+from pipeline.formats.source import is_instance
+from pipeline.storage import Disk, Folder, Reader, waiting
+from pipeline.storage.faults import retry, wrap_errors
+from pipeline.storage.listing import Listing, Stamp
+from pipeline.storage.places import query_digest
+from pipeline.storage.web import Web
+
+# The keys of a fingerprint. Members, such as labels and coordinates, are copied when a job ends.
+IMAGE, METADATA, MEMBERS = "image", "metadata", "members"
+
+
+def stamps(source: Source, listing: Listing | Stamp) -> tuple[str, str]:
+    """A digest of the input's files, which differs if one is written, replaced, added or removed.
+
+    The second is the same as format 1 stored it, from sizes and modification times alone.
+    """
+    assert source.reader
+    source.reader.check()
+    sample = source.reader.fingerprint()[:16]
+    return f"{listing.digest:016x}{sample}", f"{listing.as_format_1().digest:016x}{sample}"
+
+
+def of_output(output_format: OutputFormat) -> dict[str, str]:
+    """The fingerprint of an output whose input is a path."""
+    source = output_format.result.source
+    assert source.reader
+    result = {name: value for name, value in vars(output_format.result).items() if name != "source"}
+    metadata = dataclasses.replace(source.metadata, notes=(), record=None, extras={})
+    # The keys of the extras are wording for users, and None marks what no output keeps.
+    extras = sorted(
+        _digest(value) for value in source.metadata.extras.values() if value is not None
+    )
+    mask = None
+    if isinstance(source.valid, Reader):
+        source.valid.check()
+        mask = source.valid.description
+    documents, members = {}, []
+    if isinstance(output_format, ZarrArray):
+        with (
+            tempfile.TemporaryDirectory() as name,
+            wrap_errors(ReadError, "read", source.reader.name),
+        ):
+            empty = Disk(Path(name))  # stands for the output, whose own pixels do not count
+            documents = _parsed(output_format.documents(empty, {}))
+            arrays = [each.source for each in output_format.derivations(empty)]
+            given = [each for each in arrays if each.folder and empty not in each.folder.lineage()]
+        members = [(each.description, each.listing().digest) for each in given]
+        members += _copied(output_format.copies())
+    return {
+        IMAGE: _digest(_address(source.reader)),
+        METADATA: _digest([result, metadata, extras, mask, documents]),
+        MEMBERS: _digest(members),
+    }
+
+
+def of_collection(collection: Collection, first: OutputFormat) -> dict[str, str]:
+    """The fingerprint of a plate or a series. Each of its images has its own as well."""
+    version, own = first.layout.zarr_format, of_output(first)
+    members = ome_zarr_members.of_collection(collection, version, Changes())
+    documents = _parsed(members.documents | collection.groups[""].documents(version))
+    return own | {
+        METADATA: _digest([own[METADATA], documents]),
+        MEMBERS: _digest(_copied(members.copies())),
+    }
+
+
+def _address(reader: Reader) -> str:
+    """What the files' stamps leave open: which of a file's images it is, and at which URL."""
+    assert reader.folder
+    place = str(reader.folder)
+    if isinstance(reader.folder, Web):  # an ETag is unique only for one URL
+        return f"{place}?{query_digest(reader.folder)}"
+    file = str(reader.places()[0])
+    return place.removeprefix(file) if place.startswith(file) else ""
+
+
+def _copied(copies: Iterable[Copy]) -> list[Any]:
+    def stamp(copy: Copy) -> tuple[str, int | None]:
+        with wrap_errors(ReadError, "read", copy.folder, copy.key):
+            entry = retry((copy.folder / copy.key).entry)
+        return copy.target, entry and Stamp([entry]).digest
+
+    every = sorted(copies, key=lambda copy: copy.target)
+    return waiting.for_each(stamp, every, remote=any(copy.folder.is_remote for copy in every))
+
+
+def _parsed(documents: Mapping[str, bytes]) -> dict[str, Any]:
+    """Zarr's documents without their codecs, which the record compares by rules of its own."""
+
+    def parsed(name: str, data: bytes) -> Any:
+        if not name.rpartition("/")[2].startswith((".z", "zarr.json")):
+            return data
+        stated = json.loads(data)
+        if name == ".zmetadata":  # it repeats the others
+            return None
+        return {k: v for k, v in stated.items() if k not in ("codecs", "consolidated_metadata")}
+
+    return {name: parsed(name, data) for name, data in documents.items()}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(_plain(value)).encode()).hexdigest()[:16]
+
+
+def _plain(value: Any) -> Any:
+    """As JSON that depends neither on where the input is, nor on this process."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Folder):
+        return None
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return sorted(map(_plain, value.items()), key=lambda item: json.dumps(item[0]))
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=json.dumps)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, ElementTree.Element):
+        return ElementTree.tostring(value, encoding="unicode")
+    if is_instance(value, "zarr", "Array"):  # its chunks are among the copied members
+        return _plain([value.shape, value.attrs.asdict()])
+    if dataclasses.is_dataclass(value):  # a new field changes no digest until it is set
+        fields = ((f, _plain(getattr(value, f.name))) for f in dataclasses.fields(value))
+        return _plain({f.name: own for f, own in fields if not _is_default(f, own)})
+    return _plain(pickle.dumps(value, protocol=5))
+
+
+def _is_default(field: dataclasses.Field[Any], plain: object) -> bool:
+    if field.default_factory is not dataclasses.MISSING:
+        return bool(plain == _plain(field.default_factory()))
+    return field.default is not dataclasses.MISSING and bool(plain == _plain(field.default))

@@ -1,0 +1,305 @@
+"""A digest of a Python function that changes whenever its result may.
+
+Pickle knows a module's functions by name, which stays the same when they are edited. Here the
+user's own count by their code and by all that it refers to or imports, and installed packages count
+by version. A function that reaches beyond that, to a file or through `eval`, has no digest.
+"""
+
+import dis
+import functools
+import hashlib
+import importlib
+import importlib.util
+import json
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pipeline.outputs import module_origins
+from pipeline.outputs.module_origins import is_users
+
+FORMAT_1_LENGTH = 16  # format 1 stored only this much of a digest
+
+_MACHINERY = {"__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__", "_abc_impl"}
+# The parts of the standard library that read nothing from outside the program.
+_SELF_CONTAINED = """
+    __future__ abc array bisect builtins cmath collections colorsys concurrent contextlib copy
+    copyreg dataclasses decimal enum fractions functools gc heapq itertools json logging math
+    numbers operator queue re reprlib statistics string struct thread threading time types typing
+    warnings weakref
+""".split()
+_FETCHING_PACKAGES = (
+    "aiohttp boto3 fsspec h5py httpx numexpr pooch requests s3fs sqlalchemy urllib3"
+)
+_FETCHING_CALLS = re.compile(
+    r"([a-z]\w*_)?(im|vol|mim|url)?(open|read|load)(_\w+|txt|mat|lines?|[A-Z]\w*)?"
+    r"|from_?(file|pretrained|regex|zarr|npy_stack)|genfromtxt|memmap|\w*(File|Reader|Capture)"
+)
+_DYNAMIC_BUILTINS = {"__builtins__", "__import__", "eval", "exec", "globals", "input"}
+_DYNAMIC_ATTRIBUTES = {"__builtins__", "__globals__", "f_globals"}
+_LOOKUPS = {
+    "__dict__",
+    "__getattribute__",
+    "attrgetter",
+    "getattr",
+    "hasattr",
+    "methodcaller",
+    "vars",
+}
+_DATA_FILE = re.compile(
+    r"\.(bin|ckpt|csv|dat|h5|hdf5|jpe?g|json|keras|mat|nc|np[yz]|onnx|pkl|png|pth?|safetensors"
+    r"|tiff?|toml|tsv|txt|xml|ya?ml|zarr)$"
+)
+_LONGEST_PATH = 4096
+
+
+class Identity(NamedTuple):
+    digest: str | None
+    packages: dict[str, str]  # the versions of the installed ones that it uses
+    why_unknown: str | None = None  # completes "the function ...", if there is no digest
+
+
+class _UnknownError(Exception):
+    """The function's result may depend on something that no digest covers."""
+
+
+def identify(function: object) -> Identity:
+    try:
+        return _Walk().identity(function)
+    except _UnknownError as error:
+        return Identity(None, {}, str(error))
+    except Exception:
+        return Identity(None, {}, "refers to something that cannot be pickled")
+
+
+class _Walk:
+    """Pickles a function into a hash, and notes on the way what a pickle leaves out."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._numbers: dict[int, int] = {}  # of what has been met; a function may refer to itself
+        self._details: list[Any] = []  # for the second half of the digest
+        self._names = {"__getattr__"}  # all that the user's code may look up
+        self._modules: dict[str, types.ModuleType] = {}  # the user's, whose attributes count
+        self._defined: dict[str, set[str]] = {}  # what is pickled by name, by its module
+        self._packages: set[str] = set()
+
+    def identity(self, function: object) -> Identity:
+        import cloudpickle
+
+        def reduced(pickler: Any, value: Any) -> Any:
+            return self._reduced(value) or cloudpickle.Pickler.reducer_override(pickler, value)
+
+        hooks = {"reducer_override": reduced, "persistent_id": staticmethod(self._inspect)}
+        sink = types.SimpleNamespace(write=self._hash.update)
+        pickler = type("Digester", (cloudpickle.Pickler,), hooks)(sink)
+        pickler.dump([function])
+        first = self._hash.hexdigest()[:FORMAT_1_LENGTH]
+
+        # One function may pass a module to another, so any name may be looked up in any module.
+        taken: set[tuple[str, str]] = set()
+        while (more := sorted(self._attributes() - taken)) or self._details:
+            taken.update(more)
+            details, self._details = self._details, []
+            pickler.dump([details, [vars(self._modules[home])[name] for home, name in more]])
+        if self._modules and (lookups := self._names & _LOOKUPS):
+            raise _UnknownError(f"uses {min(lookups)}, which may reach all of {min(self._modules)}")
+
+        # Workers import a module from its file, which may be newer than what is in memory here.
+        for home in sorted({*self._modules, *self._defined} - {"__main__"}):
+            if path := getattr(sys.modules.get(home), "__file__", None):
+                names = self._names | self._defined.get(home, set())
+                self._hash.update(module_origins.source_behind(path, names))
+        packages = module_origins.versions(self._packages - {"cloudpickle"})
+        self._hash.update(json.dumps(module_origins.with_requirements(packages)).encode())
+        return Identity(first + self._hash.hexdigest()[:16], packages)
+
+    def _attributes(self) -> set[tuple[str, str]]:
+        modules = self._modules.items()
+        return {(home, name) for home, each in modules for name in self._names & vars(each).keys()}
+
+    def _inspect(self, value: Any) -> Any:
+        """Sees every object that is pickled. What it returns, if anything, takes its place."""
+        if isinstance(value, str):
+            _check_text(value)
+        elif isinstance(value, os.PathLike):
+            raise _UnknownError(f"refers to the path {os.fspath(value)}")
+        elif isinstance(value, set | frozenset) and len(value) > 1:
+            if all(type(each) is str for each in value):  # their order differs between processes
+                return sorted(value)
+            if all(type(each) is tuple for each in value):
+                return sorted(value, key=repr)
+        elif isinstance(value, types.ModuleType):
+            self._note_module(value)
+        elif callable(value):
+            self._note_callable(value)
+        return None
+
+    def _note_module(self, module: types.ModuleType) -> None:
+        if is_users(vars(module)):
+            self._modules[module.__name__] = module
+        else:
+            self._note_library(module.__name__)
+
+    def _note_library(self, name: str) -> None:
+        package = name.partition(".")[0]
+        is_standard = package in sys.stdlib_module_names
+        if (
+            (is_standard and package.removeprefix("_") not in _SELF_CONTAINED)
+            or package in _FETCHING_PACKAGES.split()
+            or name.startswith("pipeline.storage")
+        ):
+            raise _UnknownError(f"uses {name}, which may depend on things outside the program")
+        self._packages.add(package)
+
+    def _note_callable(self, value: Any) -> None:
+        home, name = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
+        if not (isinstance(home, str) and (module := sys.modules.get(home))):
+            return
+        if is_users(vars(module)):
+            if "<" not in name:  # a lambda or a nested function travels to the workers as code
+                self._defined.setdefault(home, set()).add(name.partition(".")[0])
+            return
+        if _FETCHING_CALLS.fullmatch(name) or (home == "builtins" and name in _DYNAMIC_BUILTINS):
+            raise _UnknownError(f"uses {name}, which may read something outside the program")
+        if home == "operator" and name in _LOOKUPS:
+            self._names.add(name)
+        self._note_library(home)
+
+    def _reduced(self, value: Any) -> Any:
+        if id(value) in self._numbers:
+            return int, (self._numbers[id(value)],)
+        if (parts := self._parts(value)) is None:
+            return None
+        self._numbers[id(value)] = len(self._numbers)
+        return tuple, (parts,)
+
+    def _parts(self, value: Any) -> list[Any] | None:
+        """What stands for `value`. None if its pickle does."""
+        if isinstance(value, types.CodeType):
+            self._details.append(_signature(value))
+            constants = [
+                sorted(map(repr, c)) if type(c) is frozenset else c for c in value.co_consts
+            ]
+            return [value.co_code, constants, value.co_names]
+        if isinstance(value, types.FunctionType) and is_users(value.__globals__):
+            return self._function_parts(value)
+        if isinstance(value, types.ModuleType) and is_users(vars(value)):
+            return [value.__name__]
+        if isinstance(value, type) and is_users(vars(sys.modules.get(value.__module__, sys))):
+            return [
+                value.__bases__,
+                *(item for item in vars(value).items() if item[0] not in _MACHINERY),
+            ]
+        inner = getattr(value, "__wrapped__", None) if callable(value) else None
+        if isinstance(inner, types.FunctionType) and is_users(inner.__globals__):
+            self._details.append(_decorator_settings(value))
+            return [inner, getattr(value, "__closure__", None)]
+        return None
+
+    def _function_parts(self, function: types.FunctionType) -> list[Any]:
+        code, space = function.__code__, function.__globals__
+        names = sorted({name for each in _nested(code) for name in each.co_names})
+        self._names.update(names)
+        self._details.append(vars(function))
+        used = [*_named(space, names), *(c.cell_contents for c in function.__closure__ or ())]
+        for each in _nested(code):
+            used += self._imports(each, space)
+            _check_names(each, space)
+        return [code, function.__defaults__, function.__kwdefaults__, *self._opened(used, names)]
+
+    def _imports(self, code: types.CodeType, space: dict[str, Any]) -> Iterator[types.ModuleType]:
+        """The user's modules that the body imports. Installed ones are noted, but not imported."""
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname != "IMPORT_NAME":
+                continue
+            name = "." * level.argval + step.argval
+            try:
+                name = importlib.util.resolve_name(name, space.get("__package__"))
+                package = name.partition(".")[0]
+                if module_origins.is_users_package(package) is not False:
+                    __import__(name, fromlist=members.argval or ())
+                    yield from (sys.modules[package], sys.modules[name])
+                    continue
+            except Exception:
+                raise _UnknownError(f"imports {name}, which cannot be imported here") from None
+            self._note_library(name)
+
+    def _opened(self, values: list[Any], names: list[str]) -> Iterator[Any]:
+        """With each of the user's modules replaced by what the code may take from it."""
+        seen = set()
+        while values:
+            value = values.pop()
+            if not (isinstance(value, types.ModuleType) and is_users(vars(value))):
+                yield value
+            elif value not in seen:
+                seen.add(value)
+                self._note_module(value)
+                values += _named(vars(value), names)
+
+
+def _check_names(code: types.CodeType, space: dict[str, Any]) -> None:
+    """Refuses calls that read files or run text, as far as their names tell."""
+    for step in dis.get_instructions(code):
+        name = step.argval
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name not in space:
+            is_dynamic = name in _DYNAMIC_BUILTINS
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            is_dynamic = name in _DYNAMIC_ATTRIBUTES
+        else:
+            continue
+        if is_dynamic or _FETCHING_CALLS.fullmatch(name):
+            raise _UnknownError(f"uses {name}, which may read something outside the program")
+
+
+def _check_text(text: str) -> None:
+    """Any library may open a path or a URL that it is given."""
+    if re.match(r"[\w:+]+://", text):
+        raise _UnknownError("refers to a URL")
+    is_like_a_path = len(text) < _LONGEST_PATH and re.search(r"[./\\]\w|\w/", text)
+    path = os.path.expanduser(text) if is_like_a_path else ""  # noqa: PTH111
+    if os.path.exists(path) and not module_origins.is_installed(path):  # noqa: PTH110
+        raise _UnknownError(f"refers to the path {text}")
+    if found := _DATA_FILE.search(text):  # the function may put the rest of the path together
+        raise _UnknownError(f"refers to a {found[0]} file")
+
+
+def _signature(code: types.CodeType) -> str:
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return repr([counts, code.co_varnames[: counts[0] + counts[2]], code.co_exceptiontable])
+
+
+def _decorator_settings(wrapper: Any) -> Any:
+    """A library's wrapper also holds caches, so of that only the plain, public values count."""
+    kind, state = type(wrapper), getattr(wrapper, "__dict__", {})
+    if isinstance(wrapper, types.MethodType):
+        return wrapper.__func__, wrapper.__self__
+    if isinstance(wrapper, functools.partial):
+        return wrapper.func, wrapper.args, wrapper.keywords
+    if is_users(vars(sys.modules.get(kind.__module__, sys))):
+        return kind, state
+    settings = {}
+    for name, value in sorted(state.items()):
+        if hasattr(value, "__array__"):
+            settings[name] = value
+        try:
+            if value and not name.startswith("_") and name != "doc":
+                settings[name] = json.dumps(value, sort_keys=True)
+        except (TypeError, ValueError):
+            continue
+    return settings, None if kind is types.FunctionType else kind
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _named(space: dict[str, Any], names: list[str]) -> list[Any]:
+    return [space[name] for name in names if name in space]

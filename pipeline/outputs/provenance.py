@@ -1,0 +1,326 @@
+"""How an output is made, as JSON: in the record of an unfinished job, and in the output.
+
+docs/failures.md describes the format. Stored copies must stay readable: add to it, and raise
+`VERSION` for any other change.
+"""
+
+import dataclasses
+import datetime
+import functools
+import hashlib
+import io
+import math
+import os
+import platform
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from pipeline._version import __version__
+from pipeline.core.axes import CHANNEL
+from pipeline.core.holes import Nodata, read_nodata
+from pipeline.errors import InvalidValueError
+from pipeline.formats import OutputFormat, Source
+from pipeline.formats.plates import Collection
+from pipeline.outputs import fingerprints, function_digest
+from pipeline.steps import AxesStep, GaussianStep, Iterate, Map, Step, parse_steps
+from pipeline.storage import Disk, Folder
+from pipeline.storage.codecs import numcodecs_config
+from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
+from pipeline.storage.places import query_digest
+
+ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 2
+CROP = "crop"  # the step that a slice is
+Record = dict[str, Any]
+
+_MOST_INLINE_WEIGHTS = 4096  # more go to a file beside the chunks
+_MOST_WEIGHTS_BYTES = 2**28
+_PACKAGES = "numpy numba dask distributed zarr numcodecs dask-cuda cupy-cuda13x cupy-cuda12x cupy"
+_FIELDS = {"job": str, "steps": list, "axes": str, "input": dict, "output": dict, "device": dict}
+_HOLES_WERE_DATA = "Holes are now left out of every window, where they were filtered as data."
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides an output, but for the input's pixels and the back end."""
+
+    output_format: OutputFormat
+    stated: Record
+    files: Mapping[str, bytes]  # that go with it
+    why_not_resumable: str | None  # if set, no earlier work counts, finished or not
+    revised: tuple[str, ...] = ()
+    collection: Collection | None = None  # the plate or series, if it is the recipe of one
+
+    @classmethod
+    def of(
+        cls,
+        output_format: OutputFormat,
+        written: list[Record],
+        files: Mapping[str, bytes],
+        nodata: Nodata | None,
+        revised: tuple[str, ...] = (),
+    ) -> "Recipe":
+        """`written` are the steps as `stated_step` gives them.
+
+        `revised` has a sentence for each way in which this job's result differs from what format 1
+        gave. With any, a format-1 output is not skipped and a format-1 job is not resumed.
+        """
+        result, layout = output_format.result, output_format.layout
+        source, axes, spacing, dtype = result.source, result.axes, result.spacing, result.dtype
+        reader, masks = source.reader, [c in result.masks for c in range(result.length(CHANNEL))]
+        stated = {
+            "steps": written,
+            "axes": axes,
+            "spacing": {letter: str(length) for letter, length in spacing.items()},
+            "nodata": nodata and {"value": _text_or_none(nodata.value), "masked": nodata.masked},
+            "image": {
+                "channels": list(result.channels),
+                "alpha": result.alpha,
+                "categorical": result.is_categorical,
+                "masks": masks if any(masks) else None,
+            },
+            "input": {
+                "path": str(reader.folder.resolved() if reader.folder else reader.name)
+                if reader
+                else None,
+                "query": query_digest(reader.folder) if reader else None,
+                "shape": list(source.shape),
+                "dtype": source.dtype.name,
+                "metadata": reader.description[:16] if reader else None,
+            },
+            "output": {
+                "format": output_format.format,
+                "order": output_format.order and list(output_format.order),
+                "dtype": dtype.name,
+                "zarr_format": layout.zarr_format,
+                "chunks": list(layout.chunks),
+                "shards": layout.shards and list(layout.shards),
+                "codecs": [_codec(codec) for codec in layout.compressors or ()],
+            },
+        }
+        return cls(output_format, stated, files, _why_not_resumable(source, written), revised)
+
+    def of_collection(self, collection: Collection) -> "Recipe":
+        """The recipe of the plate or series whose first image has this one."""
+        output = self.stated["output"] | {"images": len(collection.images)}
+        stated = self.stated | {"output": output}
+        return dataclasses.replace(self, stated=stated, collection=collection)
+
+    @property
+    def source(self) -> Source:
+        return self.output_format.result.source
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str] | None:
+        """Digests of what else shapes the output. None where nothing could be concluded."""
+        if self.why_not_resumable:
+            return None
+        if self.collection:
+            return fingerprints.of_collection(self.collection, self.output_format)
+        return fingerprints.of_output(self.output_format)
+
+    def record(self, output: Folder, backend: str, device: str) -> Record:
+        """For a job that starts now."""
+        given, reader = dict(self.stated["input"]), self.source.reader
+        if reader and reader.folder and not reader.folder.is_remote and isinstance(output, Disk):
+            given["relative"] = _relative(given["path"], output)
+        return {
+            "version": VERSION,
+            "job": uuid.uuid4().hex,
+            "started": now(),
+            **self.stated,
+            "input": given,
+            "fingerprint": self.fingerprint,
+            "device": {"backend": backend, "name": device if backend == "gpu" else "CPU"},
+            "software": software(),
+        }
+
+
+def revision(record: Record, revised: tuple[str, ...], *, has_holes: bool) -> str | None:
+    """Why this release would not give the pixels behind `record`. None if it would.
+
+    `revised` are the sentences that apply if it has format 1, and `has_holes` is of its input.
+    """
+    if has_holes and "nodata" not in record:
+        revised = (*revised, _HOLES_WERE_DATA)
+    if record["version"] > 1 or not revised:
+        return None
+    return f"an earlier release made it, with other results. {' '.join(revised)}"
+
+
+def _why_not_resumable(source: Source, steps: list[Record]) -> str | None:
+    reader = source.reader
+    if reader is None and any(CROP in step for step in steps[1:]):
+        return "it slices a result, where it would have to slice the input"
+    if reader is None or reader.folder is None:
+        return "only an input that is a path can be told from another"
+    for function in functions(steps):
+        if why := function.get("unknown"):
+            name = function["function"]
+            return f"the function {name} {why}, so a change to its result would go unnoticed"
+    return reader.why_changes_are_hidden()
+
+
+def functions(steps: list[Record]) -> Iterator[Record]:
+    """The parameters of each step that is a Python function."""
+    for name, given in (item for step in steps for item in step.items()):
+        yield from [given] if name == Map.name else functions(given.get("steps", []))
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def read(found: object, where: object) -> Record:
+    """Refuses what this release cannot be sure to understand."""
+    version = found.get("version") if isinstance(found, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise InvalidValueError(
+            f"The record of {where} has format version {version}, and this release knows "
+            f"{VERSION}. Upgrade halo-pipeline."
+        )
+    if version not in range(1, VERSION + 1) or not isinstance(found, dict):
+        raise InvalidValueError(f"The record of {where} is damaged: it has no known version.")
+    for key, kind in _FIELDS.items():
+        if not isinstance(found.get(key), kind):
+            raise InvalidValueError(
+                f"The record of {where} is damaged: {key} is not as it must be."
+            )
+    return found
+
+
+def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
+    """None if one of them was the user's function."""
+    if any(Map.name in step for step in record["steps"]):
+        return None
+
+    def parsed(steps: list[Any]) -> tuple[Step, ...]:
+        return tuple(one(name, dict(given)) for step in steps for name, given in step.items())
+
+    def one(name: str, given: Record) -> Step:
+        size = given.pop("pixel_size", None)
+        given = {k: parsed(v) if k == "steps" else restored(v) for k, v in given.items()}
+        (step,) = parse_steps([{name: given}])
+        return (
+            dataclasses.replace(step, pixel_size=size) if isinstance(step, GaussianStep) else step
+        )
+
+    def restored(value: Any) -> Any:
+        if not (isinstance(value, dict) and WEIGHTS_FILE.fullmatch(str(value.get("file")))):
+            return value
+        data = folder.read(value["file"], _MOST_WEIGHTS_BYTES)
+        if data is None or _weights_name(data) != value["file"]:
+            raise InvalidValueError(f"{folder / value['file']} is missing or damaged.")
+        return np.load(io.BytesIO(data), allow_pickle=False)
+
+    return parsed(record["steps"])
+
+
+def nodata_of(record: Record) -> Nodata | None:
+    if not isinstance(stated := record.get("nodata"), dict):
+        return None
+    value = read_nodata(stated.get("value"), "The record's nodata")
+    alpha = record["image"].get("alpha") if isinstance(record.get("image"), dict) else None
+    return Nodata(None if isinstance(value, str) else value, bool(stated.get("masked")), alpha)
+
+
+def _text_or_none(value: float | None) -> str | None:
+    """JSON has no NaN."""
+    return None if value is None else repr(value)
+
+
+def _relative(path: str, output: Disk) -> str | None:
+    try:
+        return os.path.relpath(path, output.path.parent).replace(os.sep, "/")
+    except ValueError:  # another drive
+        return None
+
+
+def stated_step(step: Step, axes: str, files: dict[str, bytes]) -> Record:
+    """`files` gets the weights that are too many to be written out."""
+    return {step.name: _parameters(step, axes, files)}
+
+
+def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any]:
+    """Every parameter that has a value, and those that are for each axis by axis."""
+    given = {field.name: getattr(step, field.name) for field in step.parameters()}
+    if isinstance(step, AxesStep):
+        given["along"] = step.filtered(axes)
+        for name in step.per_axis_readers():
+            if given[name] is not None:
+                spread: dict[int, Any] = step.spread(name, axes, None)
+                given[name] = {axes[a]: item for a, item in spread.items() if item is not None}
+    if isinstance(step, GaussianStep):
+        given["pixel_size"] = step.pixel_size
+    if isinstance(step, Iterate):  # how often it exchanges or keeps its tiles changes no pixel
+        inner = [stated_step(each, axes, files) for each in step.inner]
+        given |= {
+            "steps": inner,
+            "border": step.border or "mode",
+            "depth": None,
+            "checkpoint": None,
+        }
+    if isinstance(step, Map):
+        given["function"] = str(getattr(step.function, "__qualname__", "a callable"))
+    stated = {name: _plain(value, files) for name, value in given.items() if value is not None}
+    if isinstance(step, Map):
+        digest, packages, why = function_digest.identify(step.function)
+        stated |= {"unknown": why} if why else {"packages": packages, "digest": digest}
+    return stated
+
+
+def _plain(value: Any, files: dict[str, bytes]) -> Any:
+    if isinstance(value, np.ndarray) and value.size > _MOST_INLINE_WEIGHTS:
+        return {"file": weights_file(value, files)}
+    if isinstance(value, np.ndarray):
+        return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
+    if isinstance(value, np.dtype) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def weights_file(weights: Any, files: dict[str, bytes]) -> str:
+    """The name under which they are put in `files`."""
+    np.save(stored := io.BytesIO(), weights)
+    files[name := _weights_name(stored.getvalue())] = stored.getvalue()
+    return name
+
+
+def _weights_name(data: bytes) -> str:
+    return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.npy"
+
+
+def _codec(codec: Mapping[str, Any]) -> str:
+    config = numcodecs_config(codec)
+    name = "-".join(config[key] for key in ("id", "cname") if key in config)
+    level = config.get("level", config.get("clevel"))
+    return name if level is None else f"{name}:{level}"
+
+
+@functools.cache
+def software() -> dict[str, str]:
+    """The versions of what is installed."""
+    found = {"halo-pipeline": __version__, "python": platform.python_version()}
+    for package in _PACKAGES.split():
+        for each in metadata.distributions(name=package):
+            found.setdefault(package, each.version)
+    return found
+
+
+def step_text(step: Mapping[str, Any]) -> str:
+    ((name, given),) = step.items()
+    parameters = "; ".join(f"{key}: {value_text(value)}" for key, value in given.items())
+    return f"{name} {parameters}".rstrip()
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}={value_text(item)}" for key, item in value.items()]
+    if isinstance(value, list):
+        text = ",".join(map(value_text, value)) or "none"
+        return text if len(text) < 80 else f"{text[:77]}..."
+    return f"{value:.15g}" if isinstance(value, float) else str(value).replace("None", "none")

@@ -1,0 +1,312 @@
+"""Whether an output is whole, and is what its record says that it is."""
+
+import itertools
+import json
+import math
+import os
+import random
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipeline.core.axes import CHANNEL, letter_of, letters
+from pipeline.core.geometry import Box, Shape, box_text, ceil_div, cells, grown, shape_of, whole
+from pipeline.core.holes import NONE, held
+from pipeline.errors import InvalidValueError, PipelineError, ReadError
+from pipeline.formats import Source, open_source
+from pipeline.formats.ome_zarr import PYRAMID, Pyramid, mapping
+from pipeline.formats.opening import holding_file
+from pipeline.formats.pyramids import Derivation, SpecialChannels
+from pipeline.formats.stacks import planes_like
+from pipeline.outputs import fingerprints, journal, provenance
+from pipeline.outputs.provenance import ATTRIBUTE, Record
+from pipeline.outputs.recompute import Recomputation
+from pipeline.reading import OpenOptions, Reading
+from pipeline.storage import Disk, Folder, Reader, locate
+from pipeline.storage.faults import wrap_errors
+from pipeline.storage.listing import Listing
+from pipeline.storage.reader import Rearranged
+from pipeline.util.text import plural
+
+SAMPLES = 16
+_SAMPLE_PIXELS = 2**16
+_PIECE_BYTES = 2**26
+_MOST_ABSENT = 2000  # files that are looked into when some are missing
+_AT_ONCE = 256
+
+
+@dataclass
+class Findings:
+    record: Record
+    files: int = 0
+    samples: int = 0
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def verify(
+    output: Folder, given: Folder | None, samples: int, on_progress: Callable[[int, int], None]
+) -> Findings:
+    """`given` is where the input is now, if not where the record says."""
+    source = open_source(output)
+    if not (collection := source.collection):
+        return _verify(source, output, given, samples, on_progress)
+    findings = Findings(_record(collection.groups[""].others.get(ATTRIBUTE), output))
+    if len(collection.images) != (count := findings.record["output"].get("images")):
+        findings.faults.append(
+            f"It has {plural(len(collection.images), 'image')}, but had {count}."
+        )
+    size, some = math.prod(source.shape), ceil_div(samples, len(collection.images))
+    for number, path in enumerate(collection.images, 1):
+        try:
+            moved = given and given / path
+            own = _verify(collection.source(path), output / path, moved, some, lambda *_: None)
+        except PipelineError as error:
+            findings.faults.append(str(error))
+            continue
+        findings.files, findings.samples = (
+            findings.files + own.files,
+            findings.samples + own.samples,
+        )
+        findings.faults += own.faults
+        findings.notes += [note for note in own.notes if note not in findings.notes]
+        on_progress(number * size, len(collection.images) * size)
+    return findings
+
+
+def _record(found: object, output: Folder) -> Record:
+    if found is None:
+        raise InvalidValueError(f"{output} has no record of how it was made, so none to check.")
+    return provenance.read(found, output)
+
+
+def _verify(
+    source: Source,
+    output: Folder,
+    given: Folder | None,
+    samples: int,
+    on_progress: Callable[[int, int], None],
+) -> Findings:
+    findings, stored = Findings(_record(source.metadata.record, output)), source.reader
+    assert stored
+    stated = findings.record["output"]
+    has_checksums = any(codec.startswith(("crc", "gzip")) for codec in stated["codecs"])
+    if not has_checksums and stated.get("format") != "PNG":
+        findings.notes.append("Its chunks have no checksums, so a flipped bit can go unnoticed.")
+    reader = _as_the_input(stored, findings.record, output)
+    again = _recomputation(findings, reader, output, given) if samples else None
+
+    count = _read_all(findings, stored, on_progress)
+    if stored.files and (expected := findings.record.get("files")) != count:
+        findings.faults.append(f"It has {plural(count, 'file')}, but had {expected}.")
+        if again and reader is stored:
+            findings.faults += _missing(reader, again)
+    if source.metadata.group and (pyramid := source.metadata.extras.get(PYRAMID)):
+        _check_levels(findings, source, pyramid)
+    if again:
+        tile = findings.record.get("tile") or reader.chunks
+        for box in itertools.islice(_sample_boxes(reader.shape, tile), samples):
+            findings.samples += 1
+            if (fault := _compare(reader, again, box)) and fault not in findings.faults:
+                findings.faults.append(fault)
+    return findings
+
+
+def _as_the_input(stored: Reader, record: Record, output: Folder) -> Reader:
+    """A format may have its own order of axes, and none of length one."""
+    shape, order = tuple(record["input"].get("shape") or ()), record["output"].get("order")
+    if not record["output"].get("format") or (order is None and shape == stored.shape):
+        return stored
+    with wrap_errors(InvalidValueError, "match its record with", output):
+        turned = Rearranged(stored, tuple(shape[axis] for axis in order or range(len(shape))))
+        return Rearranged(turned, shape, order and np.argsort(order).tolist())
+
+
+def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
+    """Each is read, and its first and last chunks are made again from the level before.
+
+    They are made by the rule that the output states, which need not be the one we would choose now.
+    """
+    above = source.reader
+    for number in range(1, len(pyramid.datasets)):
+        try:
+            level = open_source(pyramid.level(number)).reader
+            assert above and level and level.files
+            _read_all(findings, level, lambda *_: None)
+            scales = (
+                pyramid.transformation("scale", len(level.shape), n) for n in (number, number - 1)
+            )
+            factors = tuple(
+                round(a / b) if b else 1
+                for a, b in zip(*(each or () for each in scales), strict=True)
+            )
+            averages = pyramid.stated.get("type") == "mean"
+            names = source.metadata.names or ()
+            axis = next((n for n, name in enumerate(names) if letter_of(name) == CHANNEL), None)
+            special = SpecialChannels.read(mapping(pyramid.stated.get("metadata")), axis)
+            again = Derivation(
+                above, level.files, factors, averages, source.metadata.nodata, special
+            )
+            for corner in ([0] * len(level.shape), [n - 1 for n in level.shape]):
+                spans = zip(corner, level.chunks, level.shape, strict=True)
+                box = tuple(range(n)[at // step * step :][:step] for at, step, n in spans)
+                level.read(box, found := np.empty(shape_of(box), level.dtype))
+                if not np.array_equal(found, again.pixels(box), equal_nan=True):
+                    findings.faults.append(f"{level.name} is not made from the level before it.")
+                    break
+        except PipelineError as error:
+            findings.faults += [] if str(error) in findings.faults else [str(error)]
+            return
+        above = level
+
+
+def _recomputation(
+    findings: Findings, reader: Reader, output: Folder, given: Folder | None
+) -> Recomputation | None:
+    record = findings.record
+    stated, cause, steps = record["input"], None, None
+    if output.entry() and '"file": "weights-' in json.dumps(record["steps"]):
+        cause = "its weights were too many to be kept in the file"
+    elif any(provenance.CROP in step for step in record["steps"]):
+        cause = "it is of a slice"
+    elif "sweeps" in record:
+        cause = "each depends on too many others after the sweeps of iterate"
+    elif (steps := provenance.steps_of(record, output)) is None:
+        cause = "a step was a Python function"
+    elif not (given or stated.get("files")):
+        cause = "its input was not a path"
+    elif stated.get("query") and not given:
+        cause = "its input's URL had a query, which is not recorded; give the URL as --input"
+    if cause or steps is None:
+        findings.notes.append(f"No pixel was recomputed, since {cause}.")
+        return None
+    try:
+        source = open_source(given or _find_input(record, output))
+    except PipelineError as error:
+        raise type(error)(
+            f"{error} Say where it is with --input, or only read the chunks with --samples 0."
+        ) from None
+    if (source.shape, source.dtype.name) != (reader.shape, stated.get("dtype")):
+        raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
+    is_listed = source.reader and not source.reader.is_probed
+    stamps = fingerprints.stamps(source, journal.input_listing(source)) if is_listed else None
+    if stamps and stated.get("files") not in stamps:
+        findings.notes.append("The input's files have been copied or changed since it was made.")
+    on_cpu, nodata = record["device"].get("backend") == "cpu", provenance.nodata_of(record)
+    axes, labels = letters(record["axes"], "axes"), mapping(record.get("image")).get("categorical")
+    content = Reading.of(source, OpenOptions(axes, nodata=NONE, categorical=bool(labels))).content
+    again = Recomputation(source, steps, axes, reader.dtype, on_cpu, nodata, content)
+    if revision := provenance.revision(record, again.revisions(), has_holes=_has_holes(source)):
+        findings.notes.append(f"No pixel was recomputed, since {revision}")
+        return None
+    return again
+
+
+def _has_holes(source: Source) -> bool:
+    stated = source.metadata.nodata
+    return source.valid is not None or (
+        stated is not None and held(stated, source.dtype) is not None
+    )
+
+
+def _find_input(record: Record, output: Folder) -> Folder:
+    """The two may have been moved together."""
+    stated, real = record["input"], output.resolved()
+    if isinstance(real, Disk) and stated.get("relative"):
+        nearby = locate(stated["relative"], real.path.parent)
+        if nearby.exists() or holding_file(nearby) or planes_like(nearby):
+            return nearby
+    return locate(stated["path"])
+
+
+def _read_all(findings: Findings, reader: Reader, on_progress: Callable[[int, int], None]) -> int:
+    """Returns the number of files."""
+    files, unit = reader.files, reader.files.unit if reader.files else reader.shape
+    piece = grown(reader.chunks, unit, _PIECE_BYTES // reader.dtype.itemsize)
+    boxes: Iterator[Box]
+    if files and files.folder.can_list:
+        listing = Listing(files, files.folder.entries(), stamped=False)
+        boxes, count, size = map(files.cell, listing.numbers), len(listing), unit
+    else:
+        boxes, count, size = cells(whole(reader.shape), piece), 0, piece
+    each, done = math.prod(map(min, size, reader.shape)), 0
+    total = count * each or math.prod(reader.shape)
+
+    def read(cell: Box) -> str | None:
+        try:
+            for box in cells(cell, piece):
+                reader.read(box, np.empty(shape_of(box), reader.dtype))
+        except ReadError as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
+        while some := list(itertools.islice(boxes, _AT_ONCE)):
+            for fault in pool.map(read, some):
+                findings.faults += [fault] if fault and fault not in findings.faults[-1:] else []
+                on_progress(min(done := done + each, total), total)
+    findings.files += count if files else 1
+    return count if files and files.folder.can_list else findings.record.get("files", 0)
+
+
+def _missing(reader: Reader, again: Recomputation) -> Iterator[str]:
+    """A file of nothing but the fill value is never written, so its absence proves nothing."""
+    files = reader.files
+    assert files
+    present = set(Listing(files, files.folder.entries(), stamped=False).numbers.tolist())
+    absent = (number for number in range(math.prod(files.counts)) if number not in present)
+    for cell in map(files.cell, itertools.islice(absent, _MOST_ABSENT)):
+        sides = _sample_shape(shape_of(cell), _SAMPLE_PIXELS // 16)
+        middle = tuple(s[(len(s) - n) // 2 :][:n] for s, n in zip(cell, sides, strict=True))
+        if _compare(reader, again, middle):
+            yield f"{files.folder / files.key(cell)} is missing."
+
+
+def _compare(reader: Reader, again: Recomputation, box: Box) -> str | None:
+    found = np.empty(shape_of(box), reader.dtype)
+    try:
+        reader.read(box, found)
+        wrong = again.wrong(box, found)
+    except ReadError as error:
+        return str(error)
+    if not wrong.any():
+        return None
+    first, files = np.unravel_index(wrong.argmax(), wrong.shape), reader.files
+    rest = tuple(span[int(i) :] for span, i in zip(box, first, strict=True))
+    return (
+        f"In {box_text(box)}, {plural(int(wrong.sum()), 'pixel')} differ from the recomputed "
+        f"ones; the first is in {files.folder / files.key(rest) if files else reader.name}."
+    )
+
+
+def _sample_shape(shape: Shape, pixels: int) -> Shape:
+    """As near to a cube as `shape` allows."""
+    sides = list(shape)
+    for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
+        sides[axis] = min(shape[axis], max(round(pixels ** (1 / (len(shape) - done))), 2))
+        pixels //= sides[axis]
+    return tuple(sides)
+
+
+def _sample_boxes(shape: Shape, tile: Shape) -> Iterator[Box]:
+    """The image's first and last corner, then in turn a place where tiles meet and any place."""
+    if not all(shape):
+        return
+    sides, rng = _sample_shape(shape, _SAMPLE_PIXELS), random.Random(0)
+
+    def around(centre: Shape) -> Box:
+        starts = (
+            max(min(c - s // 2, n - s), 0) for c, s, n in zip(centre, sides, shape, strict=True)
+        )
+        return tuple(range(start, start + side) for start, side in zip(starts, sides, strict=True))
+
+    yield around((0,) * len(shape))
+    if sides == shape:
+        return
+    yield around(shape)
+    while True:
+        steps = zip(tile, shape, strict=True)
+        yield around(tuple(rng.choice(range(t, n, t) or range(n)) for t, n in steps))
+        yield around(tuple(map(rng.randrange, shape)))

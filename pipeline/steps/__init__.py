@@ -1,0 +1,50 @@
+"""What to compute: each step is a recipe over the primitives in `pipeline.ops`."""
+
+from pipeline.steps.calibration import Spacing, derivative_unit, in_pixels
+from pipeline.steps.channels import on_channels
+from pipeline.steps.content import Content
+from pipeline.steps.contrast import ContrastMethods
+from pipeline.steps.convolution import ConvolutionMethods
+from pipeline.steps.custom import Map
+from pipeline.steps.derivatives import DerivativeMethods
+from pipeline.steps.iteration import Iterate, IterationMethods
+from pipeline.steps.lowering import Lowered, lower, lowered
+from pipeline.steps.pointwise import PointwiseMethods
+from pipeline.steps.rank import RankMethods
+from pipeline.steps.revisions import since_format_1
+from pipeline.steps.step import AxesStep, GaussianStep, Step, catalogue
+from pipeline.steps.syntax import StepLike, check_count, parse_steps
+
+
+class StepMethods(
+    ConvolutionMethods,
+    RankMethods,
+    DerivativeMethods,
+    ContrastMethods,
+    PointwiseMethods,
+    IterationMethods,
+):
+    """One method for each step."""
+
+
+__all__ = [
+    "AxesStep",
+    "Content",
+    "GaussianStep",
+    "Iterate",
+    "Lowered",
+    "Map",
+    "Spacing",
+    "Step",
+    "StepLike",
+    "StepMethods",
+    "catalogue",
+    "check_count",
+    "derivative_unit",
+    "in_pixels",
+    "lower",
+    "lowered",
+    "on_channels",
+    "parse_steps",
+    "since_format_1",
+]

@@ -1,0 +1,137 @@
+"""The size of the pixels, and steps in physical units as steps in pixels."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipeline.core.axes import space_of
+from pipeline.core.units import Length, Unit
+from pipeline.errors import InvalidValueError
+from pipeline.steps.step import AxesStep, GaussianStep, Step, gaussian_steps, per_axis
+from pipeline.util import values
+
+Spacing = Mapping[str, Length]  # by axis letter
+
+
+def _spacing(value: object, name: str) -> Length:
+    length = value if isinstance(value, Length) else Length.parse(value)
+    if length is None or length.value <= 0:
+        raise InvalidValueError(
+            f"{name} must be a length with its unit, such as 0.5um, not {values.shown(value)}."
+        )
+    return length
+
+
+def read_spacing(value: Any, name: str) -> Any:
+    """One length, one for each space axis, or lengths by axis. Also as text: "2um,0.5um,0.5um",
+    "2,0.5,0.5um" or "z=2um".
+    """
+    if isinstance(value, str) and re.search(r"[=:]", value):
+        pairs = (re.split(r"[=:]", pair + "=") for pair in value.strip("{} ").split(","))
+        value = {pair[0].strip(): pair[1] for pair in pairs}
+    elif isinstance(value, str) and "," in value:
+        items = value.strip("[]() ").split(",")
+        last = Length.parse(items[-1])
+        numbers = map(values.as_float, items)
+        value = [
+            Length(number, last.exponent) if last and number is not None else item
+            for item, number in zip(items, numbers, strict=True)
+        ]
+    return per_axis(_spacing)(value, name)
+
+
+def by_axis(given: Any, axes: str) -> dict[str, Length]:
+    """What `read_spacing` gave, for an image with these axes."""
+    space = space_of(axes)
+    if isinstance(given, Length):
+        return dict.fromkeys(space, given)
+    if isinstance(given, tuple) and len(given) != len(space):
+        raise InvalidValueError(f"spacing has {len(given)} values, but space is {space!r}.")
+    named = dict(zip(space, given, strict=True)) if isinstance(given, tuple) else dict(given)
+    if strange := named.keys() - set(axes):
+        raise InvalidValueError(f"spacing names {strange.pop()!r}, but the axes are {axes!r}.")
+    return named
+
+
+def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
+    """The step with each physical length converted to pixels."""
+    changes: dict[str, Any] = {}
+    lengths: list[str] = []
+    for name, reader in step.per_axis_readers().items():
+        value = getattr(step, name)
+        items = value.values() if isinstance(value, dict) else value
+        if not any(isinstance(item, Length) for item in _each(items)):
+            continue
+        assert isinstance(step, AxesStep) and reader.from_pixels
+        with step.prefix_errors():
+            spread: dict[int, Any] = step.spread(name, axes, None)
+        changes[name] = {}
+        for axis, item in spread.items():
+            letter = axes[axis]
+            if isinstance(item, Length) and letter in spacing:
+                lengths += [f"{name} {item}"] if item.value or name == "size" else []
+                item = reader.from_pixels(min(item / spacing[letter], math.ldexp(1, 60)))
+            elif isinstance(item, Length) and shape[axis] > 1:
+                raise _no_spacing(step, f"{name} is {item}", letter)
+            if isinstance(item, int | float):
+                changes[name][letter] = item
+    if not changes:
+        return step
+    assert isinstance(step, AxesStep)
+    step = dataclasses.replace(step, **changes)
+    if not lengths:
+        return step
+    with step.prefix_errors():
+        _check_has_window(step, lengths[0], axes, shape, spacing)
+    if isinstance(step, GaussianStep) and step.is_derivative(axes):
+        return _per_unit(step, axes, shape, spacing)
+    return step
+
+
+def derivative_unit(steps: Sequence[Step], spacing: Spacing) -> Unit | None:
+    """The unit that the steps' derivatives are per. None if they are all per pixel."""
+    return _unit(spacing) if any(step.pixel_size for step in gaussian_steps(steps)) else None
+
+
+def _unit(spacing: Spacing) -> Unit:
+    """The unit of the x axis, or else of the innermost axis that has one."""
+    innermost = next((letter for letter in "xyz" if letter in spacing), min(spacing))
+    return spacing[innermost].own_unit
+
+
+def _per_unit(step: GaussianStep, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
+    unit, sizes = _unit(spacing), {}
+    for letter in step.differentiated(axes):
+        if letter in spacing:
+            sizes[letter] = spacing[letter] / unit.length
+        elif letter in space_of(axes) and shape[axes.index(letter)] > 1:
+            raise _no_spacing(step, f"its derivatives are per {unit.symbol}", letter)
+    return dataclasses.replace(step, pixel_size=sizes or None)
+
+
+def _check_has_window(
+    step: AxesStep, given: str, axes: str, shape: tuple[int, ...], spacing: Spacing
+) -> None:
+    """A window along an axis of length one sees no other pixel, so it does not count."""
+    long = [letter for letter in step.filtered(axes) if shape[axes.index(letter)] > 1]
+    if long and not any(
+        axes[axis] in long for primitive in step.recipe(axes) for axis in primitive.reach
+    ):
+        sizes = ", ".join(f"{spacing[a]} along {a}" for a in step.filtered(axes) if a in spacing)
+        raise InvalidValueError(
+            f"{given} makes a window of a single pixel, since a pixel is {sizes}. Give a larger "
+            "one, or correct the pixel's size with --spacing (spacing= in Python)."
+        )
+
+
+def _no_spacing(step: Step, need: str, letter: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{step.name}: {need}, but the image does not say how large a pixel is along {letter}. "
+        "Give that with --spacing (spacing= in Python)."
+    )
+
+
+def _each(items: Any) -> Any:
+    return [items] if items is None or isinstance(items, int | float | Length) else items

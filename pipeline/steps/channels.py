@@ -1,0 +1,35 @@
+"""Resolving the channel names that a step was given."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from pipeline.core.axes import CHANNEL
+from pipeline.errors import InvalidValueError, suggest
+from pipeline.steps.step import AxesStep, Step
+
+
+def on_channels(step: Step, count: int, names: Sequence[str], alpha: int | None) -> Step:
+    """The step with its channels as indices. If it names none, it takes all but `alpha`."""
+    if isinstance(step.channels, tuple):
+        indices = tuple(_index(step, each, count, names) for each in step.channels)
+        return step if indices == step.channels else dataclasses.replace(step, channels=indices)
+    if alpha is None or (isinstance(step, AxesStep) and CHANNEL in (step.along or "")):
+        return step
+    return dataclasses.replace(step, channels=tuple(c for c in range(count) if c != alpha))
+
+
+def _index(step: Step, given: int | str, count: int, names: Sequence[str]) -> int:
+    if isinstance(given, int) and (given < count or str(given) not in names):
+        return given  # but a channel may be named after its wavelength
+    found = [index for index, name in enumerate(names) if name == str(given)] or [
+        index for index, name in enumerate(names) if name.casefold() == str(given).casefold()
+    ]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        problem = f"several channels are called {given!r}. Give an index: one of {found}."
+    elif any(names):
+        problem = f"there is no channel {given!r}. {suggest(given, filter(None, names))}"
+    else:
+        problem = f"channels is {given!r}, but the image's channels have no names. Give indices."
+    raise InvalidValueError(f"{step.name}: {problem}")

@@ -1,0 +1,128 @@
+"""Steps as they are written: `name:key=value,key=value` or `{name: {key: value}}`."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import InvalidValueError, suggest
+from pipeline.steps.step import Step, catalogue
+from pipeline.util import values, yaml_text
+
+StepLike = str | Mapping[str, Any]
+MOST_STEPS = 256
+
+_KEY = re.compile(r"\s*(\w+)\s*=\s*")
+# A value ends at a comma that is followed by the next `key=` and is not in quotes or brackets.
+_END = re.compile(r"\s*(?:,(?=\s*\w+\s*=)|,?\s*$)")
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
+
+
+def parse_steps(steps: StepLike | Iterable[StepLike], base: Path | None = None) -> tuple[Step, ...]:
+    """One step or several. A relative path to a weights file starts at `base`."""
+    if isinstance(steps, str | Mapping) or not isinstance(steps, Iterable):
+        steps = [steps]
+    written = list(itertools.islice(steps, MOST_STEPS + 1))
+    check_count(len(written))
+    parsed = []
+    for step in written:
+        with yaml_text.blaming(step):
+            parsed.append(_parse(step, base))
+    return tuple(parsed)
+
+
+def check_count(steps: int) -> None:
+    if steps > MOST_STEPS:
+        raise InvalidValueError(f"There are more than {MOST_STEPS} steps, which is the limit.")
+
+
+def _parse(written: object, base: Path | None) -> Step:
+    given: Any
+    if isinstance(written, str):
+        name, _, given = written.partition(":")
+    elif isinstance(written, Mapping) and len(written) == 1:
+        ((name, given),) = written.items()
+    else:
+        raise InvalidValueError(
+            "A step is written gaussian:sigma=2 or {gaussian: {sigma: 2}}, one name at a time, "
+            f"not {values.shown(written)}."
+        )
+    name = str(name).strip().lower()
+    if name == "map":
+        raise InvalidValueError("map runs code, so it exists only as Image.map, in Python.")
+    if name not in catalogue():
+        raise InvalidValueError(f"There is no step {name!r}. {suggest(name, catalogue())}")
+    step = catalogue()[name]
+    example = f"{name}:{step.parameters()[0].name}=..."
+    if given is None or isinstance(given, str):
+        given = _keywords(given or "", example)
+    if not isinstance(given, Mapping):
+        raise InvalidValueError(f"Parameters need their names, as in {example}")
+    for key in given:
+        with yaml_text.blaming(key):
+            step.check_name(str(key).lower())
+    keywords = {str(key).lower(): value for key, value in given.items()}
+    for key in ("weights", "footprint"):
+        if base is not None and isinstance(keywords.get(key), str):
+            keywords[key] = base / values.expanded(keywords[key])
+    if base is not None and "steps" in keywords:
+        keywords["steps"] = parse_steps(rejoined(keywords["steps"]), base)
+    return step.from_keywords(keywords)
+
+
+def rejoined(written: Any) -> Any:
+    """Steps in a list. To YAML, [uniform:size=3,mode=wrap] is two items."""
+    if not isinstance(written, list):
+        return written
+    steps: list[Any] = []
+    for item in written:
+        follows_text = isinstance(item, str) and steps and isinstance(steps[-1], str)
+        steps.append(f"{steps.pop()},{item}" if follows_text and _KEY.match(item) else item)
+    return steps
+
+
+@functools.lru_cache(maxsize=64)
+def _keywords(text: str, example: str) -> Mapping[str, Any]:
+    keywords: dict[str, Any] = {}
+    rest = text.strip()
+    while rest:
+        pair = _KEY.match(rest)
+        if pair is None:
+            raise InvalidValueError(
+                f"Cannot read {values.shown(rest)}. Parameters need their names, as in {example}"
+            )
+        key, (value, rest) = pair[1].lower(), _first_value(rest[pair.end() :])
+        if key in keywords:
+            raise InvalidValueError(f"{key} is given twice in {values.shown(text)}.")
+        is_plain = not value.startswith(("[", "{", '"', "'"))
+        keywords[key] = value if is_plain else _loaded(value, key)
+    return keywords
+
+
+def _first_value(text: str) -> tuple[str, str]:
+    """And what follows it."""
+    start = depth = 0
+    if (quoted := _QUOTED.match(text)) and _END.match(text, quoted.end()):
+        start = quoted.end()
+    for bracket in re.finditer(r"[][{}]", text) if text.startswith(("[", "{")) else ():
+        if not (depth := depth + (1 if bracket[0] in "[{" else -1)):
+            start = bracket.end()
+            break
+    end = _END.search(text, start)
+    assert end
+    return text[: end.start()], text[end.end() :]
+
+
+def _loaded(text: str, key: str) -> Any:
+    """As YAML, but in a list of steps a text may hold brackets and commas with no quotes."""
+    if key != "steps" or not (text.startswith("[") and text.endswith("]")):
+        return yaml_text.load(text, f"{key}={values.shown(text)}")
+    depth, cuts = 0, [0]
+    for found in re.finditer(r""""[^"]*"|'[^']*'|[][{},]""", text):
+        depth += (found[0] in "[{") - (found[0] in "]}")
+        if found[0] == "," and depth == 1:
+            cuts.append(found.start())
+    items = (text[a + 1 : b].strip() for a, b in itertools.pairwise([*cuts, len(text) - 1]))
+    return [_loaded(item, "a step") if item[0] in "{\"'" else item for item in items if item]

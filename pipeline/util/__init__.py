@@ -1,0 +1,1 @@
+"""Small tools that know nothing about images: text, option values, YAML, memory and signals."""
