@@ -10,6 +10,11 @@ from pipeline.errors import DeviceError
 
 ROOT = Path(__file__).parent.parent
 
+# The processes that tests start can import the helpers too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(ROOT / "tests" / "helpers")])
+)
+
 # No test, and no process that one starts, may reach a real store or look for real credentials.
 for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
     del os.environ[name]

@@ -20,6 +20,8 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parent / "helpers"))
+
 import generate
 import zarr
 from generate import load, snapshot, store

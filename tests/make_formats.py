@@ -8,8 +8,11 @@ zip by its checksum. Once a version is released, its folders must never be made 
 """
 
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "helpers"))
 
 import generate
 import images
