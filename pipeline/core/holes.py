@@ -1,8 +1,6 @@
-"""Pixels that hold no data: which they are in an input, and what marks them in a result."""
+"""Holes, the pixels that hold no data: how to find them in an input and mark them in a result."""
 
 import math
-import numbers
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +9,14 @@ from pipeline.core.dtypes import Array, DType
 from pipeline.errors import InvalidValueError
 from pipeline.util import values
 
-NONE = "none"  # as a nodata option: whatever the file says, there are no holes
+NONE = "none"  # the nodata option that means "no holes", whatever the file says
 
 
 class Holes(NamedTuple):
     """How one stage recognises holes and marks them. A NaN is always a hole too."""
 
     given: float  # the value of a hole in the stage's input
-    mark: float | None  # and in its result; with None a hole becomes 0, as a valid pixel may be
+    mark: float | None  # their value in its result; with None they become 0, like valid pixels
     alpha: int | None = None  # a channel that has no holes, unless a step names it
 
 
@@ -26,11 +24,12 @@ class Nodata(NamedTuple):
     """Which pixels of an image are holes."""
 
     value: float | None
-    masked: bool = False  # if so, pixels are read as the working float, with NaN under the mask
-    alpha: int | None = None  # the channel that is 0 where the others have holes
+    # Whether a mask marks them; pixels are then read as floats, with NaN there.
+    masked: bool = False
+    alpha: int | None = None  # the alpha channel, if its zeros mark holes in the other channels
 
     def described(self, mark: float | None) -> str:
-        """For the plan. `mark` is the value of the holes in the result."""
+        """Describe the holes in a sentence for the plan. `mark` is their value in the result."""
         kinds = ["masked"] * self.masked + ["transparent"] * bool(self.alpha)
         kinds += [] if self.value is None else [f"{self.value:g}"]
         text = f"Pixels that are {' or '.join(kinds or ['transparent'])} are holes."
@@ -38,7 +37,10 @@ class Nodata(NamedTuple):
         return f"{text} In the result they are {mark:g}." if is_new else text
 
     def holes(self, result: DType, *, binary: bool) -> Holes:
-        """`binary` says that results are 0 and 1, neither of which can make way for a mark."""
+        """Return how a stage with the dtype `result` recognises and marks these holes.
+
+        `binary` says that the results are 0 and 1, so that neither can serve as the mark.
+        """
         mark = None if self.value is None else held(self.value, result)
         if mark is None or (binary and mark in (0, 1)):
             if result.kind == "f":
@@ -50,45 +52,48 @@ class Nodata(NamedTuple):
 
 
 def spare_value(dtype: DType) -> int:
-    """The value of an integer dtype that data is least likely to need."""
+    """Return the value of an integer dtype that data is least likely to use."""
     limits = np.iinfo(dtype)
     return int(limits.min or limits.max)
 
 
 def read_nodata(value: Any, name: str) -> float | str:
-    """A number, or `NONE`. A whole one stays exact."""
+    """Parse a nodata value as a number or `NONE`. An integer stays exact."""
     if str(value).strip().lower() == NONE:
         return NONE
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        return int(value)
-    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d{1,20}\s*", value):
-        return int(value)
+    if (exact := values.as_int(value, max_digits=20)) is not None:  # enough for any 64-bit integer
+        return exact
     if (number := values.as_float(value)) is None:
         raise InvalidValueError(f"{name} must be a number or none, not {values.shown(value)}.")
     return number
 
 
 def held(value: float, dtype: DType) -> float | None:
-    """`value` as a pixel of `dtype` would hold it; None if none can."""
+    """Return `value` as a pixel of `dtype` would store it, or None if `dtype` cannot hold it."""
     if value != value:
         return math.nan if dtype.kind == "f" else None
     if dtype.kind != "f":
         limits = np.iinfo(dtype)
         return int(value) if limits.min <= value <= limits.max and value == int(value) else None
     largest = float(np.finfo(dtype).max)
-    if math.isfinite(value) and abs(value) > largest:  # written with too few digits, if near
+    # A value just beyond the range is the largest float, printed with too few digits.
+    if math.isfinite(value) and abs(value) > largest:
         return math.copysign(largest, value) if abs(value) / largest < 1 + 1e-6 else None
     return float(dtype.type(value))
 
 
 def as_floats(pixels: Array, nodata: float | None) -> Array:
-    """With NaN for the holes."""
+    """Return the pixels as floats, with NaN for the holes."""
     holes = np.ma.getmaskarray(pixels) | (np.ma.getdata(pixels) == nodata)
     return np.where(holes, np.nan, np.ma.getdata(pixels).astype(float))
 
 
 def neighbours(mark: float, dtype: DType) -> tuple[Any, Any]:
-    """Where a valid result below `mark`, and any other, goes if it would equal it."""
+    """Return the values of `dtype` just below and just above `mark`.
+
+    A valid result that would equal the mark is moved to one of them. At either end of the dtype's
+    range, both are the one neighbour that exists.
+    """
     own = dtype.type(mark)
     if dtype.kind == "f":
         with np.errstate(all="ignore"):

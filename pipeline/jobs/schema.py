@@ -1,6 +1,6 @@
-"""The JSON Schema of a job file, made from the declarations of the steps and the options.
+"""The JSON Schema of a job file, generated from the declarations of the steps and the options.
 
-It is for editors, and describes the usual spelling. The reader itself is more lenient.
+It is for editors, and describes the usual spelling. The job file parser is more lenient.
 """
 
 import dataclasses
@@ -61,30 +61,33 @@ _PARAMETERS: dict[str, Schema] = {
     "weights": _ref("weights"),
 }
 _KEYS: dict[str, tuple[str, Schema]] = {
-    "version": ("of the format", {"const": 1}),
-    "input": ("a path, a glob or a list of them, from this file's folder", _one_or_list(_TEXT)),
-    "output": ("a path, in which {name} is the input's name without its suffix", _TEXT),
-    "axes": ("one letter for each axis, such as czyx", _ref("axes")),
-    "spacing": ("the size of a pixel, such as 0.5um", _per_axis(_TEXT)),
-    "nodata": ("the value of holes, or none", {"anyOf": [_ref("number"), {"const": "none"}]}),
-    "categorical": ("whether values are labels, not to be averaged", {"type": "boolean"}),
-    "variable": ("of an xarray store that has several", _TEXT),
-    "input_options": ("for the input's object store, such as anon", {"type": "object"}),
-    "output_options": ("for the output's object store", {"type": "object"}),
-    "ome_version": ("of an OME-Zarr output", {"enum": [*VERSIONS, *map(float, VERSIONS)]}),
-    "dtype": ("of the output", {"enum": [name for name in _DTYPES if name != "float8"]}),
-    "chunks": ("of the output", _ref("shape")),
-    "shards": ("of the output, or none", _ref("shape")),
-    "codec": ("of the output", _TEXT | {"pattern": f"^({'|'.join(CODECS)})(:\\d+)?$"}),
-    "device": ("what filters", {"enum": list(DEVICES)}),
-    "cluster": ("local, none, or a scheduler's address or file", _TEXT),
-    "workers": ("to start or to wait for", _COUNT),
-    "workers_per_gpu": ("of the local cluster", _COUNT),
-    "route": ("where tiles get their halos", {"enum": list(ROUTES)}),
-    "memory": ("for one worker, such as 8GB", {"type": ["string", "integer"]}),
-    "tile": ("in place of the planner's", _ref("shape")),
-    "overwrite": ("replace images that are in the way", {"type": "boolean"}),
-    "resume": ("keep what is done; by default true, unless overwrite is", {"type": "boolean"}),
+    "version": ("The version of the job file format.", {"const": 1}),
+    "input": ("A path, a glob or a list of them, relative to this file.", _one_or_list(_TEXT)),
+    "output": ("A path, in which {name} is the input's name without its suffix.", _TEXT),
+    "axes": ("One letter for each axis, such as czyx.", _ref("axes")),
+    "spacing": ("The size of a pixel, such as 0.5um.", _per_axis(_TEXT)),
+    "nodata": ("The value of holes, or none.", {"anyOf": [_ref("number"), {"const": "none"}]}),
+    "categorical": ("Whether values are labels, not to be averaged.", {"type": "boolean"}),
+    "variable": ("The variable to read from an xarray store that has several.", _TEXT),
+    "input_options": ("Options for the input's object store, such as anon.", {"type": "object"}),
+    "output_options": ("Options for the output's object store.", {"type": "object"}),
+    "ome_version": ("The OME-Zarr version to write.", {"enum": [*VERSIONS, *map(float, VERSIONS)]}),
+    "dtype": ("The output's dtype.", {"enum": [name for name in _DTYPES if name != "float8"]}),
+    "chunks": ("The output's chunk shape.", _ref("shape")),
+    "shards": ("The output's shard shape, or none.", _ref("shape")),
+    "codec": ("The output's codec.", _TEXT | {"pattern": f"^({'|'.join(CODECS)})(:\\d+)?$"}),
+    "device": ("The device to filter on.", {"enum": list(DEVICES)}),
+    "cluster": ("The Dask cluster: local, none, or a scheduler's address or file.", _TEXT),
+    "workers": ("The number of workers to start or to wait for.", _COUNT),
+    "workers_per_gpu": ("The number of workers for each GPU of a local cluster.", _COUNT),
+    "route": ("Where tiles get their halos from.", {"enum": list(ROUTES)}),
+    "memory": ("The memory limit of one worker, such as 8GB.", {"type": ["string", "integer"]}),
+    "tile": ("The tile shape. By default the planner chooses it.", _ref("shape")),
+    "overwrite": ("Whether to replace existing output images.", {"type": "boolean"}),
+    "resume": (
+        "Whether to keep finished work. The default is true, unless overwrite is set.",
+        {"type": "boolean"},
+    ),
 }
 
 

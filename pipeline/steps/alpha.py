@@ -1,7 +1,7 @@
-"""Transparent pixels as holes.
+"""Treat transparent pixels as holes.
 
-Steps take channels one by one, so a stage before them sees all channels and writes NaN into the
-colours wherever alpha is 0.
+Steps filter each channel separately, so they cannot look at alpha. A stage before them sees all the
+channels, and writes NaN into the colour channels wherever alpha is 0.
 """
 
 import math
@@ -14,7 +14,7 @@ from pipeline.core.primitives import Function, Primitive
 
 
 class _AlphaFunction(Function):
-    """One of ours, as opposed to a function that the user gave to `map`."""
+    """A function from this module, as opposed to one that the user passed to `Image.map`."""
 
 
 def has_alpha_holes(primitives: Iterable[Primitive]) -> bool:
@@ -24,17 +24,17 @@ def has_alpha_holes(primitives: Iterable[Primitive]) -> bool:
 @dataclass(frozen=True)
 class Alpha:
     axis: int
-    count: int  # of the channels
-    index: int  # of the alpha channel
+    count: int  # number of channels
+    index: int  # index of the alpha channel
     colours: tuple[int, ...]  # the channels that steps filter; the others keep their values
 
     def to_holes(self, work: DType) -> Stage:
-        """The stage that makes a hole of each transparent pixel."""
+        """Return the stage that turns each transparent pixel into a hole."""
         function = _AlphaFunction(self._hide_transparent, {self.axis: self.count}, None)
         return Stage((function,), work, work, self.axis)
 
     def from_holes(self, work: DType) -> Stage:
-        """The stage that makes each hole transparent, for a result with no other mark for one."""
+        """Return the stage that makes holes transparent, for a result with no nodata value."""
         function = _AlphaFunction(self._make_transparent, {self.axis: self.count}, None)
         return Stage((function,), work, work, self.axis)
 

@@ -1,4 +1,4 @@
-"""Rewriting a step's primitives for an image that has holes."""
+"""Rewrite a step's primitives for an image that has holes."""
 
 import dataclasses
 import itertools
@@ -16,12 +16,16 @@ from pipeline.core.primitives import (
 
 
 def around_holes(recipe: Sequence[Primitive], *, spreads: bool) -> list[Primitive]:
-    """Wrap each window in `AroundHoles`. Consecutive lines of one kind are a single window."""
+    """Wrap each window primitive of `recipe` in `AroundHoles`.
+
+    Consecutive 1-D passes of the same kind form one separable window, so they are wrapped together.
+    """
     primitives: list[Primitive] = []
     for kind, group in itertools.groupby(recipe, _window_kind):
         if kind:
             run = tuple(group)
-            # An FFT's error is not in proportion to the few weights that holes may leave.
+            # An FFT's rounding error does not shrink when holes leave only a few weights, so it
+            # needs float64.
             by_fft = any(
                 isinstance(primitive, Correlation) and primitive.by_fft for primitive in nested(run)
             )
@@ -47,7 +51,7 @@ def is_median(recipe: Sequence[Primitive]) -> bool:
 def _window_kind(primitive: Primitive) -> str | None:
     if (
         isinstance(primitive, Combine) and primitive.how == "sum" and not primitive.factors
-    ):  # the terms of one kernel
+    ):  # a sum of the parts of one kernel counts as one window
         return "sum" if all(isinstance(each, Correlation) for each in primitive.inner) else None
     if isinstance(primitive, Rank):
         return primitive.extreme or "rank"

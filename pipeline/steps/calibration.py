@@ -1,4 +1,4 @@
-"""The size of the pixels, and steps in physical units as steps in pixels."""
+"""Parse the pixel spacing, and convert steps from physical units to pixels."""
 
 import dataclasses
 import math
@@ -25,8 +25,9 @@ def _spacing(value: object, name: str) -> Length:
 
 
 def read_spacing(value: Any, name: str) -> Any:
-    """One length, one for each space axis, or lengths by axis. Also as text: "2um,0.5um,0.5um",
-    "2,0.5,0.5um" or "z=2um".
+    """Parse a spacing: one length, a length for each space axis, or lengths by axis letter.
+
+    Text is accepted too, such as "2um,0.5um,0.5um", "2,0.5,0.5um" or "z=2um".
     """
     if isinstance(value, str) and re.search(r"[=:]", value):
         pairs = (re.split(r"[=:]", pair + "=") for pair in value.strip("{} ").split(","))
@@ -43,7 +44,7 @@ def read_spacing(value: Any, name: str) -> Any:
 
 
 def by_axis(given: Any, axes: str) -> dict[str, Length]:
-    """What `read_spacing` gave, for an image with these axes."""
+    """Convert a result of `read_spacing` to lengths by axis letter."""
     space = space_of(axes)
     if isinstance(given, Length):
         return dict.fromkeys(space, given)
@@ -56,7 +57,7 @@ def by_axis(given: Any, axes: str) -> dict[str, Length]:
 
 
 def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
-    """The step with each physical length converted to pixels."""
+    """Return `step` with each physical length converted to pixels."""
     changes: dict[str, Any] = {}
     lengths: list[str] = []
     for name, reader in step.per_axis_readers().items():
@@ -91,12 +92,12 @@ def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -
 
 
 def derivative_unit(steps: Sequence[Step], spacing: Spacing) -> Unit | None:
-    """The unit that the steps' derivatives are per. None if they are all per pixel."""
+    """Return the unit of length of the steps' derivatives, or None if all are per pixel."""
     return _unit(spacing) if any(step.pixel_size for step in gaussian_steps(steps)) else None
 
 
 def _unit(spacing: Spacing) -> Unit:
-    """The unit of the x axis, or else of the innermost axis that has one."""
+    """Return the unit of the x axis, or else that of the innermost axis that has one."""
     innermost = next((letter for letter in "xyz" if letter in spacing), min(spacing))
     return spacing[innermost].own_unit
 
@@ -114,7 +115,10 @@ def _per_unit(step: GaussianStep, axes: str, shape: tuple[int, ...], spacing: Sp
 def _check_has_window(
     step: AxesStep, given: str, axes: str, shape: tuple[int, ...], spacing: Spacing
 ) -> None:
-    """A window along an axis of length one sees no other pixel, so it does not count."""
+    """Refuse a physical length that gives a window of a single pixel.
+
+    Axes of length one are ignored, because a window along them sees no other pixel.
+    """
     long = [letter for letter in step.filtered(axes) if shape[axes.index(letter)] > 1]
     if long and not any(
         axes[axis] in long for primitive in step.recipe(axes) for axis in primitive.reach

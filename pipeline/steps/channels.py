@@ -1,4 +1,4 @@
-"""Resolving the channel names that a step was given."""
+"""Resolve the channel names that a step was given."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from pipeline.steps.step import AxesStep, Step
 
 
 def on_channels(step: Step, count: int, names: Sequence[str], alpha: int | None) -> Step:
-    """The step with its channels as indices. If it names none, it takes all but `alpha`."""
+    """Return `step` with its channels as indices. The default is every channel but `alpha`."""
     if isinstance(step.channels, tuple):
         indices = tuple(_index(step, each, count, names) for each in step.channels)
         return step if indices == step.channels else dataclasses.replace(step, channels=indices)
@@ -20,7 +20,7 @@ def on_channels(step: Step, count: int, names: Sequence[str], alpha: int | None)
 
 def _index(step: Step, given: int | str, count: int, names: Sequence[str]) -> int:
     if isinstance(given, int) and (given < count or str(given) not in names):
-        return given  # but a channel may be named after its wavelength
+        return given  # an index out of range may be a name, such as the wavelength 488
     found = [index for index, name in enumerate(names) if name == str(given)] or [
         index for index, name in enumerate(names) if name.casefold() == str(given).casefold()
     ]

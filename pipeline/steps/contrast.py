@@ -25,10 +25,23 @@ from pipeline.util.values import number
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unsharp(WindowStep):
-    """Sharpen: x + amount * (x - its Gaussian blur).
+    """Sharpen by unsharp masking: image + amount * (image - its Gaussian blur).
 
-    sigma: the blur's standard deviation in pixels.
-    amount: how much of the detail is added.
+    Parameters
+    ----------
+    sigma : float, str, or one for each axis
+        The standard deviation of the Gaussian, in pixels or as a length such as "1um".
+    amount : float, optional
+        How much of the detail to add.
+
+    Examples
+    --------
+    The result overshoots on both sides of an edge:
+
+    >>> import numpy as np, pipeline as pl
+    >>> edge = pl.open(np.array([10, 10, 10, 20, 20, 20], "float32"))
+    >>> edge.unsharp(sigma=1).compute().round()
+    array([10.,  9.,  7., 23., 21., 20.], dtype=float32)
     """
 
     sigma: Annotated[PerAxis[float | str], SIGMA]
@@ -36,15 +49,26 @@ class Unsharp(WindowStep):
 
     def recipe(self, axes: str) -> list[Primitive]:
         blur = tuple(gaussian(self, axes, self.spread("sigma", axes, 0.0)))
-        precise = 8 * abs(self.amount) > MOST_GAIN  # a blur has the rounding of several sums
+        precise = 8 * abs(self.amount) > MOST_GAIN  # a blur accumulates several rounding errors
         return [Combine(((), blur), "sum", (1 + self.amount, -self.amount), precise=precise)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SubtractBackground(WindowStep):
-    """x - its Gaussian blur. An unsigned dtype clips the result at 0.
+    """Subtract a Gaussian blur from the image. An unsigned dtype clips the result at 0.
 
-    sigma: the blur's standard deviation in pixels; larger than what you want to keep.
+    Parameters
+    ----------
+    sigma : float, str, or one for each axis
+        The standard deviation of the Gaussian, in pixels or as a length such as "1um". Make it
+        larger than the features that you want to keep.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([50, 50, 60, 50, 50], "float32"))
+    >>> spot.subtract_background(sigma=5).compute().round()
+    array([-2., -2.,  8., -2., -2.], dtype=float32)
     """
 
     sigma: Annotated[PerAxis[float | str], SIGMA]
@@ -56,10 +80,30 @@ class SubtractBackground(WindowStep):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bilateral(WindowStep):
-    """A Gaussian blur that keeps edges, for each channel by itself.
+    """Blur each channel with a bilateral filter, which preserves edges.
 
-    sigma: the standard deviation in pixels.
-    sigma_range: that of a second Gaussian, of the difference in value from the centre pixel.
+    Parameters
+    ----------
+    sigma : float, str, or one for each axis
+        The standard deviation of the Gaussian, in pixels or as a length such as "1um".
+    sigma_range : float
+        The standard deviation of a second Gaussian, which weights each neighbour by its difference
+        in value from the centre pixel.
+
+    References
+    ----------
+    .. [1] C. Tomasi and R. Manduchi, "Bilateral filtering for gray and color images", IEEE
+           International Conference on Computer Vision, 839-846 (1998).
+           https://doi.org/10.1109/ICCV.1998.710815
+
+    Examples
+    --------
+    The noise is smoothed, and the edge stays sharp:
+
+    >>> import numpy as np, pipeline as pl
+    >>> noisy = pl.open(np.array([10, 12, 10, 90, 92, 90], "float32"))
+    >>> noisy.bilateral(sigma=2, sigma_range=10).compute().round()
+    array([11., 11., 11., 91., 91., 91.], dtype=float32)
     """
 
     sigma: Annotated[PerAxis[float | str], SIGMA]
@@ -79,9 +123,19 @@ class Bilateral(WindowStep):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Std(WindowStep):
-    """The standard deviation of a box, with ddof 0.
+    """Compute the standard deviation of a box around each pixel, with ddof=0.
 
-    size: the box's length in pixels.
+    Parameters
+    ----------
+    size : int, str, or one for each axis
+        The length of the box, in pixels or as a length such as "1um".
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> edge = pl.open(np.array([0, 0, 0, 10, 10, 10], "float32"))
+    >>> edge.std(size=3).compute().round(1)
+    array([0. , 0. , 4.7, 4.7, 0. , 0. ], dtype=float32)
     """
 
     size: Annotated[PerAxis[int | str], SIZE]

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from pipeline.core.dtypes import DType
 from pipeline.core.primitives import Primitive
 from pipeline.errors import InvalidValueError
-from pipeline.steps.kernels import SIGMA, TRUNCATE, Weights, gaussian_derivative, mask, separable
+from pipeline.steps.kernels import SIGMA, TRUNCATE, Weights, gaussian, mask, separable
 from pipeline.steps.step import (
     MOST_TAPS,
     SIZE,
@@ -25,17 +25,33 @@ from pipeline.steps.step import (
 from pipeline.steps.weights import read_weights
 from pipeline.util.values import integer
 
-# Of the sum of the weights' magnitudes. Printed derivative kernels are rounded, so they miss 0.
-_CANCELS_WITHIN = 0.01
+# A kernel is a derivative if its sum is below this fraction of the sum of its magnitudes. Printed
+# derivative kernels are rounded, so they do not sum to exactly 0.
+_ZERO_SUM_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Gaussian(GaussianStep):
-    """Gaussian blur, or a derivative of it.
+    """Blur with a Gaussian, or take a derivative of the blurred image.
 
-    sigma: the standard deviation in pixels; 0 leaves an axis alone.
-    order: which derivative to take along each axis. Any above 0 makes the result a float.
-    truncate: the window's radius, in sigmas.
+    A derivative is per pixel, or per unit of length if `sigma` has a unit.
+
+    Parameters
+    ----------
+    sigma : float, str, or one for each axis
+        The standard deviation of the Gaussian, in pixels or as a length such as "1um". A sigma of 0
+        leaves that axis alone.
+    order : int, or one for each axis, optional
+        The order of the derivative along each axis. Any order above 0 makes the result a float.
+    truncate : float, optional
+        The radius of the window, in standard deviations.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 0, 100, 0, 0, 0], "float32"))
+    >>> spot.gaussian(sigma=1).compute().round(1)
+    array([ 0.5,  5.4, 24.2, 39.9, 24.2,  5.4,  0.5], dtype=float32)
     """
 
     sigma: Annotated[PerAxis[float | str], SIGMA]
@@ -45,7 +61,7 @@ class Gaussian(GaussianStep):
 
     def recipe(self, axes: str) -> list[Primitive]:
         sigmas, orders = self.spread("sigma", axes, 0.0), self.spread("order", axes, 0)
-        return gaussian_derivative(self, axes, sigmas, orders, self.truncate)
+        return gaussian(self, axes, sigmas, orders, self.truncate)
 
     def differentiated(self, axes: str) -> str:
         sigmas, orders = self.spread("sigma", axes, 0.0), self.spread("order", axes, 0)
@@ -58,9 +74,20 @@ class Gaussian(GaussianStep):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Uniform(WindowStep):
-    """The mean of a box.
+    """Replace each pixel with the mean of a box around it.
 
-    size: the box's length in pixels. An even box has its extra pixel before the centre.
+    Parameters
+    ----------
+    size : int, str, or one for each axis, optional
+        The length of the box, in pixels or as a length such as "1um". An even box has its extra
+        pixel before the centre.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 9, 0, 0], "float32"))
+    >>> spot.uniform(size=3).compute().round(1)
+    array([0., 3., 3., 3., 0.], dtype=float32)
     """
 
     size: Annotated[PerAxis[int | str], SIZE] = 3
@@ -71,7 +98,18 @@ class Uniform(WindowStep):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Mask(WindowStep):
+class _Weighted(WindowStep):
+    """A step that takes its kernel from the user.
+
+    Parameters
+    ----------
+    weights : array_like or path
+        The kernel, with one dimension for each filtered axis: an array, a nested list, or a .npy,
+        .csv or .txt file.
+    origin : int, or one for each axis, optional
+        The offset of the kernel's centre from its middle element.
+    """
+
     weights: Annotated[ArrayLike | PathLike[str], read_weights]
     _: KW_ONLY
     origin: Annotated[PerAxis[int], per_axis(integer(-MOST_TAPS, MOST_TAPS))] = 0
@@ -81,10 +119,10 @@ class _Mask(WindowStep):
 
     def is_derivative(self, axes: str) -> bool:
         weights = np.asarray(self.weights)
-        return bool(abs(weights.sum()) < _CANCELS_WITHIN * np.abs(weights).sum())
+        return bool(abs(weights.sum()) < _ZERO_SUM_TOLERANCE * np.abs(weights).sum())
 
     def placed(self, axes: str) -> tuple[Weights, tuple[int, ...]]:
-        """The weights with one dimension for each of `axes`, and the index of their centre."""
+        """Return the weights with one dimension for each axis, and the index of their centre."""
         weights = self.fitted("weights", axes)
         origins = self.spread("origin", axes, 0)
         centre = tuple(taps // 2 + origins.get(axis, 0) for axis, taps in enumerate(weights.shape))
@@ -98,11 +136,15 @@ class _Mask(WindowStep):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Correlate(_Mask):
-    """The sum of a window, with each pixel multiplied by the weight over it.
+class Correlate(_Weighted):
+    """Correlate with a kernel: sum each window, with each pixel multiplied by the weight over it.
 
-    weights: an array, a nested list, or a .npy, .csv or .txt file.
-    origin: how far the weights' centre is moved from their middle.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 1, 0, 0], "float32"))
+    >>> spot.correlate([1, 2, 3]).compute()
+    array([0., 3., 2., 1., 0.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -111,11 +153,15 @@ class Correlate(_Mask):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Convolve(_Mask):
-    """Convolution: as correlate, with the weights mirrored about their centre.
+class Convolve(_Weighted):
+    """Convolve with a kernel: correlate with the weights mirrored about their centre.
 
-    weights: an array, a nested list, or a .npy, .csv or .txt file.
-    origin: how far the weights' centre is moved from their middle.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 1, 0, 0], "float32"))
+    >>> spot.convolve([1, 2, 3]).compute()
+    array([0., 1., 2., 3., 0.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:

@@ -14,7 +14,6 @@ from pipeline.steps.kernels import (
     SIGMA,
     TRUNCATE,
     gaussian,
-    gaussian_derivative,
     mask,
     middle,
     separable,
@@ -23,7 +22,7 @@ from pipeline.steps.step import Chain, GaussianStep, PerAxis, Signed, WindowStep
 from pipeline.util import values
 
 
-def _length(components: Sequence[Sequence[Primitive]]) -> list[Primitive]:
+def _magnitude(components: Sequence[Sequence[Primitive]]) -> list[Primitive]:
     zero = [[Affine(0.0, 0.0)]] if len(components) == 1 else []
     return [Combine(tuple(map(tuple, [*zero, *components])), "length")]
 
@@ -43,9 +42,22 @@ class _Difference(Signed, WindowStep):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sobel(_Difference):
-    """The Sobel derivative along one axis, or with none the length of the gradient.
+    """Compute the Sobel derivative along one axis, or the magnitude of the Sobel gradient.
 
-    axis: a letter, or an index among the image's axes.
+    As in `scipy.ndimage.sobel`, the weights are not normalised. The result is a float.
+
+    Parameters
+    ----------
+    axis : str or int, optional
+        The axis of the derivative, as a letter or an index among the image's axes. Without it, the
+        result is the gradient's magnitude.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> edge = pl.open(np.array([0, 0, 0, 10, 10, 10], "float32"))
+    >>> edge.sobel(axis="x").compute()
+    array([ 0.,  0., 10., 10.,  0.,  0.], dtype=float32)
     """
 
     axis: Annotated[str | int | None, _axis] = None
@@ -59,7 +71,7 @@ class Sobel(_Difference):
             return separable(self, len(axes), lines)
 
         if self.axis is None:
-            return _length([derivative(letter) for letter in filtered])
+            return _magnitude([derivative(letter) for letter in filtered])
         by_index = isinstance(self.axis, int) and -len(axes) <= self.axis < len(axes)
         letter = axes[int(self.axis)] if by_index else str(self.axis)
         if letter not in set(filtered):
@@ -69,7 +81,17 @@ class Sobel(_Difference):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Laplace(_Difference):
-    """The sum of the second differences along each axis."""
+    """Compute the Laplacian: the sum of the second differences along each axis.
+
+    The result is a float.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 1, 0, 0], "float32"))
+    >>> spot.laplace().compute()
+    array([ 0.,  1., -2.,  1.,  0.], dtype=float32)
+    """
 
     def recipe(self, axes: str) -> list[Primitive]:
         filtered = self.filtered(axes)
@@ -83,6 +105,17 @@ class Laplace(_Difference):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _GaussianDerivatives(Signed, GaussianStep):
+    """A step that combines Gaussian derivatives along each axis.
+
+    Parameters
+    ----------
+    sigma : float, str, or one for each axis
+        The standard deviation of the Gaussian, in pixels or as a length such as "1um". It must be
+        above 0.
+    truncate : float, optional
+        The radius of the window, in standard deviations.
+    """
+
     sigma: Annotated[PerAxis[float | str], SIGMA]
     _: KW_ONLY
     truncate: Annotated[float, TRUNCATE] = 4.0
@@ -102,18 +135,27 @@ class _GaussianDerivatives(Signed, GaussianStep):
     def each_axis(self, axes: str, order: int, *, corrected: bool = False) -> list[list[Primitive]]:
         sigmas = self.sigmas(axes)
         return [
-            gaussian_derivative(
-                self, axes, sigmas, {axis: order}, self.truncate, always_corrected=corrected
-            )
+            gaussian(self, axes, sigmas, {axis: order}, self.truncate, always_corrected=corrected)
             for axis in sigmas
         ]
 
 
 class GaussianLaplace(_GaussianDerivatives):
-    """The Laplacian of a Gaussian blur. Bright blobs come out negative.
+    """Compute the Laplacian of a Gaussian blur. Bright blobs come out negative.
 
-    sigma: the standard deviation in pixels.
-    truncate: the window's radius, in sigmas.
+    The result is a float. It is per pixel, or per unit of length if `sigma` has a unit.
+
+    References
+    ----------
+    .. [1] D. Marr and E. Hildreth, "Theory of edge detection", Proc. R. Soc. Lond. B 207, 187-217
+           (1980). https://doi.org/10.1098/rspb.1980.0020
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 0, 100, 0, 0, 0], "float32"))
+    >>> spot.gaussian_laplace(sigma=1.2).compute().round()
+    array([  6.,  10.,  -5., -23.,  -5.,  10.,   6.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -124,22 +166,46 @@ class GaussianLaplace(_GaussianDerivatives):
 
 
 class GaussianGradientMagnitude(_GaussianDerivatives):
-    """The length of the gradient of a Gaussian blur.
+    """Compute the gradient magnitude of a Gaussian blur.
 
-    sigma: the standard deviation in pixels.
-    truncate: the window's radius, in sigmas.
+    The result is a float. It is per pixel, or per unit of length if `sigma` has a unit.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> edge = pl.open(np.array([0, 0, 0, 10, 10, 10], "float32"))
+    >>> edge.gaussian_gradient_magnitude(sigma=1).compute().round(1)
+    array([0.1, 1.2, 3.6, 3.6, 1.2, 0.1], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
-        return _length(self.each_axis(axes, 1))
+        return _magnitude(self.each_axis(axes, 1))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DifferenceOfGaussians(Signed, WindowStep):
-    """One Gaussian blur less another: a band-pass filter.
+    """Subtract one Gaussian blur from another, which makes a band-pass filter.
 
-    low_sigma: that of the blur that is kept, in pixels.
-    high_sigma: that of the blur that is taken away.
+    The result is a float.
+
+    Parameters
+    ----------
+    low_sigma : float, str, or one for each axis
+        The standard deviation of the narrower blur, in pixels or as a length such as "1um".
+    high_sigma : float, str, or one for each axis
+        The standard deviation of the wider blur, which is subtracted.
+
+    References
+    ----------
+    .. [1] D. Marr and E. Hildreth, "Theory of edge detection", Proc. R. Soc. Lond. B 207, 187-217
+           (1980). https://doi.org/10.1098/rspb.1980.0020
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 0, 100, 0, 0, 0], "float32"))
+    >>> spot.difference_of_gaussians(low_sigma=1, high_sigma=2).compute().round()
+    array([-9., -8.,  6., 20.,  6., -8., -9.], dtype=float32)
     """
 
     low_sigma: Annotated[PerAxis[float | str], SIGMA]

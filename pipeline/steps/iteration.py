@@ -12,8 +12,8 @@ from pipeline.steps.syntax import StepLike, parse_steps, rejoined
 from pipeline.util import values
 
 BORDERS = "mode", "fixed"
-_MOST_SWEEPS, _SWEEPS_FOR_A_TOL = 10**8, 10**6
-_COUNT = values.integer(1, _MOST_SWEEPS)
+_MAX_SWEEPS, _DEFAULT_MAX_SWEEPS = 10**8, 10**6
+_COUNT = values.integer(1, _MAX_SWEEPS)
 
 
 def _steps(value: Any, name: str) -> tuple[Step, ...]:
@@ -30,18 +30,38 @@ def _steps(value: Any, name: str) -> tuple[Step, ...]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Iterate(Step):
-    """Repeat steps, with the image kept on the GPU between the sweeps.
+    """Repeat steps many times, keeping the image on the GPU between the sweeps.
 
-    steps: those of one sweep.
-    n: the number of sweeps; with tol, the most.
-    tol: stop after the first sweep that changes no pixel by more than this.
-    border: fixed holds the pixels within a sweep's reach of the edge; mode leaves it to each step.
-    depth: the sweeps between two exchanges of halos, in place of the planner's choice.
-    checkpoint: the sweeps between two checkpoints; by default, a minute's worth.
+    A sweep is one application of `steps`. Give `n`, `tol` or both.
+
+    Parameters
+    ----------
+    steps : str, mapping or sequence of them
+        The steps of one sweep. Any step but `map` and `iterate` can be repeated.
+    n : int, optional
+        The number of sweeps. With `tol` it is the limit, by default a million.
+    tol : float, optional
+        Stop after the first sweep that changes no pixel by more than this.
+    border : {"mode", "fixed"}, optional
+        With "fixed", the pixels within a sweep's reach of the edge keep their values. With "mode",
+        the default, each step extends the image by its own `mode`.
+    depth : int, optional
+        The number of sweeps between two halo exchanges. By default the planner chooses it.
+    checkpoint : int, optional
+        The number of sweeps between two checkpoints. The default is about a minute's worth.
+
+    Examples
+    --------
+    Heat diffuses along a rod whose ends are held at 0 and 8:
+
+    >>> import numpy as np, pipeline as pl
+    >>> rod = pl.open(np.array([0, 0, 0, 0, 8], "float32"))
+    >>> rod.iterate("uniform:size=3", n=50, border="fixed").compute().round(1)
+    array([0., 2., 4., 6., 8.], dtype=float32)
     """
 
     steps: Annotated[StepLike | Sequence[StepLike], _steps]
-    n: Annotated[int | None, values.integer(0, _MOST_SWEEPS)] = None
+    n: Annotated[int | None, values.integer(0, _MAX_SWEEPS)] = None
     tol: Annotated[float | None, values.number(0)] = None
     border: Annotated[Literal["mode", "fixed"] | None, values.choice(BORDERS)] = None
     depth: Annotated[int | None, _COUNT] = None
@@ -66,7 +86,7 @@ class Iterate(Step):
 
     @property
     def most_sweeps(self) -> int:
-        return _SWEEPS_FOR_A_TOL if self.n is None else self.n
+        return _DEFAULT_MAX_SWEEPS if self.n is None else self.n
 
     def sweeps(self, primitives: Sequence[Primitive], shape: tuple[int, ...]) -> Sweeps:
         n, is_fixed = self.most_sweeps, self.border == "fixed"

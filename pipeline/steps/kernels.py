@@ -1,4 +1,4 @@
-"""Weights to correlations. The recipes of the linear steps are made from these."""
+"""Build correlations from kernel weights. The recipes of the linear steps use these helpers."""
 
 import dataclasses
 import functools
@@ -19,11 +19,12 @@ Weights = NDArray[np.float64]
 
 SIGMA = per_axis(number(0, MOST_TAPS), float)
 TRUNCATE = number(0, 1000)
-MOST_GAIN = 40  # by which a recipe may amplify float32 rounding and still be within 1e-5
-CORRECTED_BELOW = 0.8  # pixels of sigma; so narrow a Gaussian has too few samples for a derivative
-_NARROWEST = 0.2  # sigma; its corrected weights are finite differences already
-_MOST_WHOLE_TAPS = 25  # up to here, a mask costs no more than its lines would
-_SEPARABLE_WITHIN = 1e-6  # so that a mask that was multiplied out in float32 counts
+MOST_GAIN = 40  # a recipe may amplify float32 rounding by this factor and stay within 1e-5
+# A Gaussian with a smaller sigma, in pixels, has too few samples for a derivative.
+CORRECTED_BELOW = 0.8
+_MIN_SIGMA = 0.2  # at this sigma the corrected weights are already finite differences
+_MAX_SINGLE_PASS_TAPS = 25  # up to this size, one pass over a kernel is as fast as 1-D passes
+_SEPARABLE_TOLERANCE = 1e-6  # loose enough for an outer product that was computed in float32
 
 
 def along_axis(line: NDArray[np.generic], axis: int, ndim: int) -> NDArray[np.generic]:
@@ -35,9 +36,9 @@ def middle(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def separable(step: WindowStep, ndim: int, lines: Mapping[int, Weights]) -> list[Primitive]:
-    """One centred correlation along each axis in `lines`, which are in SciPy's order."""
-    # Rows come first, since a back end can fuse them with columns. The order matters only when
-    # a line changes the constant beyond the edge.
+    """Return a centred 1-D correlation for each axis in `lines`, given in SciPy's order."""
+    # Rows come first, since a back end can fuse them with columns. The order affects the result
+    # only when a pass changes the constant beyond the edge, and then SciPy's is kept.
     order = list(lines)
     keeps_constants = all(math.isclose(line.sum(), 1.0) for line in lines.values())
     if step.mode != "constant" or step.cval == 0 or keeps_constants:
@@ -57,7 +58,10 @@ def separable(step: WindowStep, ndim: int, lines: Mapping[int, Weights]) -> list
 
 @functools.lru_cache(maxsize=64)
 def gaussian_line(sigma: float, order: int, truncate: float, corrected: bool = False) -> Weights:
-    """The weights of a Gaussian or of its derivative: SciPy's, unless they are `corrected`."""
+    """Return the 1-D weights of a Gaussian or of its derivative.
+
+    They match SciPy's unless they are `corrected`.
+    """
     radius = int(truncate * sigma + 0.5)
     if 2 * radius + 1 > MOST_TAPS:
         raise InvalidValueError(
@@ -65,7 +69,7 @@ def gaussian_line(sigma: float, order: int, truncate: float, corrected: bool = F
             f"pixels; the limit is {MOST_TAPS:,}."
         )
     if corrected:
-        line = _corrected_derivative(max(sigma, _NARROWEST), order, max(radius, (order + 1) // 2))
+        line = _corrected_derivative(max(sigma, _MIN_SIGMA), order, max(radius, (order + 1) // 2))
     else:
         u = np.arange(-radius, radius + 1) / sigma
         line = np.exp(-0.5 * u * u)
@@ -78,11 +82,11 @@ def gaussian_line(sigma: float, order: int, truncate: float, corrected: bool = F
 
 
 def _corrected_derivative(sigma: float, order: int, radius: int) -> Weights:
-    """Weights that give the exact derivative of every polynomial up to degree `order` + 1.
+    """Return weights that give the exact derivative of every polynomial up to degree `order` + 1.
 
     Hermite polynomials are orthogonal under the continuous Gaussian. This uses the polynomial that
     is orthogonal under its samples instead, from the three-term recurrence. The terms cancel too
-    nearly for floats, so they are fractions.
+    closely for floats, so the arithmetic uses fractions.
     """
     offsets = np.array(range(-radius, radius + 1), object)
     samples = np.array([Fraction(math.exp(-0.5 * (k / sigma) ** 2)) for k in offsets])
@@ -94,42 +98,41 @@ def _corrected_derivative(sigma: float, order: int, radius: int) -> Weights:
     return np.array(samples * polynomial * (math.factorial(order) / norm), np.float64)
 
 
-def gaussian(step: WindowStep, axes: str, sigmas: Mapping[int, float]) -> list[Primitive]:
-    """A Gaussian blur with SciPy's default radius."""
-    lines = {axis: gaussian_line(sigma, 0, 4.0) for axis, sigma in sigmas.items() if sigma > 1e-15}
-    return separable(step, len(axes), lines)
-
-
-def gaussian_derivative(
-    step: GaussianStep,
+def gaussian(
+    step: WindowStep,
     axes: str,
     sigmas: Mapping[int, float],
-    orders: Mapping[int, int],
-    truncate: float,
+    orders: Mapping[int, int] | None = None,
+    truncate: float = 4.0,
     *,
     always_corrected: bool = False,
 ) -> list[Primitive]:
-    """Per pixel, or per unit of length if the step has a `pixel_size`. Order 0 only blurs."""
+    """Return the primitives of a Gaussian blur, or of its derivative along the axes in `orders`.
+
+    `sigmas` and `orders` are keyed by axis index. A derivative is per pixel, or per unit of length
+    if the step has a `pixel_size`.
+    """
+    pixel_size = step.pixel_size if isinstance(step, GaussianStep) else None
     lines, divisor = {}, 1.0
     for axis, sigma in sigmas.items():
         if sigma > 1e-15:
-            order = orders.get(axis, 0)
+            order = (orders or {}).get(axis, 0)
             corrected = order > 0 and (always_corrected or sigma < CORRECTED_BELOW)
             lines[axis] = gaussian_line(sigma, order, truncate, corrected)
-            divisor *= (step.pixel_size or {}).get(axes[axis], 1.0) ** order
+            divisor *= (pixel_size or {}).get(axes[axis], 1.0) ** order
     return separable(step, len(axes), lines) + ([Affine(1 / divisor)] if divisor != 1 else [])
 
 
 def mask(step: WindowStep, weights: Weights, before: tuple[int, ...]) -> list[Primitive]:
-    """A correlation over the non-zero weights, in its cheapest form."""
+    """Return the cheapest primitives that correlate with the non-zero `weights`."""
     whole = Correlation(weights != 0, before, step.mode, step.cval, weights)
-    if whole.taps <= _MOST_WHOLE_TAPS or len(whole.reach) < 2 or whole.is_delicate:
+    if whole.taps <= _MAX_SINGLE_PASS_TAPS or len(whole.reach) < 2 or whole.is_delicate:
         return [whole]
-    return _as_lines(whole) or _as_bands(whole) or [whole]
+    return _as_separable(whole) or _as_bands(whole) or [whole]
 
 
-def _as_lines(whole: Correlation) -> list[Primitive]:
-    """The lines whose product the mask is, if there are such."""
+def _as_separable(whole: Correlation) -> list[Primitive]:
+    """Factor a separable kernel into 1-D correlations, or return [] if it is not separable."""
     weights = whole.weights
     peak = np.unravel_index(np.abs(weights).argmax(), weights.shape)
     lines = {
@@ -138,30 +141,34 @@ def _as_lines(whole: Correlation) -> list[Primitive]:
         ]
         for axis in sorted(whole.reach, reverse=True)
     }
-    # All but the last are scaled so that they cannot overflow. The last carries the mask's size.
+    # All factors but the last are normalised so that they cannot overflow. The last carries the
+    # kernel's magnitude.
     *first, last = lines
     for axis in first:
         size = np.abs(lines[axis]).sum()
         lines[axis], lines[last] = lines[axis] / size, lines[last] * (size / weights[peak])
-    output_format = functools.reduce(np.multiply, lines.values())
+    product = functools.reduce(np.multiply, lines.values())
     cval = whole.cval if whole.mode == "constant" else 0.0
     scale = min(max(1.0, abs(weights.sum())), np.abs(weights).sum())
     if (
         not math.isfinite(cval)
-        or not np.array_equal(output_format != 0, whole.window)
-        or np.abs(output_format - weights).sum() > _SEPARABLE_WITHIN * scale
+        or not np.array_equal(product != 0, whole.window)
+        or np.abs(product - weights).sum() > _SEPARABLE_TOLERANCE * scale
     ):
         return []
     primitives: list[Primitive] = []
     for axis, line in lines.items():
         before = tuple(b if a == axis else 0 for a, b in enumerate(whole.before))
         primitives.append(Correlation(line != 0, before, whole.mode, cval, line))
-        cval *= float(line.sum())  # what this line makes of the constant, for the next one's edge
+        cval *= float(line.sum())  # the next pass sees the constant as filtered by this one
     return primitives
 
 
 def _as_bands(whole: Correlation) -> list[Primitive]:
-    """A mask that is too long for one float32 sum, as a sum of bands of its rows."""
+    """Split a kernel that has too many taps for one float32 sum into bands of rows.
+
+    Return [] if that is not needed or not possible.
+    """
     axis = min(whole.reach)
     rows = whole.window.shape[axis]
     count = -(-rows // max(MOST_MASK_TAPS * rows // whole.window.size, 1))

@@ -1,7 +1,6 @@
 """Steps that look at one pixel at a time."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,22 +11,33 @@ from pipeline.core.dtypes import DType
 from pipeline.core.primitives import Affine, Primitive
 from pipeline.errors import InvalidValueError, ParameterNameError
 from pipeline.steps.step import Chain, Step, method
-from pipeline.util.values import number
+from pipeline.util.values import as_int, number
 
 
 def _pixel_value(value: object, name: str) -> float:
-    """A finite number. A whole one stays an int if a float would round it."""
+    """Parse a finite number. An integer stays an int if a float would round it."""
     rounded = number()(value, name)
-    is_whole = re.fullmatch(r"\s*[+-]?\d+\s*", str(value))
-    return int(str(value)) if is_whole and int(str(value)) != rounded else rounded
+    exact = as_int(str(value))
+    return rounded if exact is None or exact == rounded else exact
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Step):
-    """scale * x + offset for each pixel x.
+    """Compute scale * x + offset for each pixel x.
 
-    scale: the factor.
-    offset: what is then added.
+    Parameters
+    ----------
+    scale : float, optional
+        The factor that each pixel is multiplied by.
+    offset : float, optional
+        The value that is added after scaling.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> ramp = pl.open(np.array([0, 1, 2, 3], "float32"))
+    >>> ramp.linear(scale=2, offset=1).compute()
+    array([1., 3., 5., 7.], dtype=float32)
     """
 
     scale: Annotated[float, number()] = 1.0
@@ -42,9 +52,21 @@ class Linear(Step):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clip(Step):
-    """Each pixel, held within bounds.
+    """Limit each pixel to a range of values.
 
-    min, max: the bounds. Give either or both.
+    Parameters
+    ----------
+    min : float, optional
+        The lower bound. Give `min`, `max` or both.
+    max : float, optional
+        The upper bound.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> ramp = pl.open(np.array([0, 1, 2, 3, 4], "float32"))
+    >>> ramp.clip(min=1, max=3).compute()
+    array([1., 1., 2., 3., 3.], dtype=float32)
     """
 
     min: Annotated[float | None, _pixel_value] = None
@@ -64,9 +86,19 @@ class Clip(Step):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Threshold(Step):
-    """A mask: 1 where a pixel is above a value, else 0, as uint8.
+    """Make a uint8 mask that is 1 where a pixel is above a value, and 0 elsewhere.
 
-    value: the largest value that gives 0.
+    Parameters
+    ----------
+    value : float
+        The threshold. A pixel that equals it gives 0.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> ramp = pl.open(np.array([0, 1, 2, 3, 4], "float32"))
+    >>> ramp.threshold(2).compute()
+    array([0, 0, 0, 1, 1], dtype=uint8)
     """
 
     value: Annotated[float, _pixel_value]

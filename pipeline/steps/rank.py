@@ -1,4 +1,4 @@
-"""Steps that sort a window: ranks, and flat grey morphology."""
+"""Rank filters and grey morphology with flat footprints."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -15,7 +15,7 @@ from pipeline.steps.step import SIZE, Chain, PerAxis, WindowStep, method
 from pipeline.steps.weights import check_window_size, read_weights
 from pipeline.util.values import number
 
-_MOST_WHOLE_TAPS = 27  # up to here, a box's extremum is faster in one pass than in lines
+_MAX_SINGLE_PASS_TAPS = 27  # up to this size, one pass over a box beats a 1-D pass per axis
 
 
 def _footprint(value: Any, name: str) -> NDArray[np.bool_]:
@@ -29,8 +29,16 @@ Size = Annotated[PerAxis[int | str] | None, SIZE]
 Footprint = Annotated[ArrayLike | PathLike[str] | None, _footprint]
 
 
-class _Sorting(WindowStep):
-    """Its subclasses have the fields `size` and `footprint`."""
+class _RankStep(WindowStep):
+    """A step that ranks the pixels of a window. Subclasses declare the two fields.
+
+    Parameters
+    ----------
+    size : int, str, or one for each axis, optional
+        The length of a box-shaped window, in pixels or as a length such as "1um".
+    footprint : array_like or path, optional
+        An array or a file whose non-zero values are the window. Give either this or `size`.
+    """
 
     size: Size
     footprint: Footprint
@@ -61,9 +69,12 @@ class _Sorting(WindowStep):
         return [Rank(window, middle(window.shape), self.mode, self.cval, rank, percent)]
 
     def extremum(self, axes: str, *, highest: bool, mirrored: bool = False) -> list[Primitive]:
-        """A large box is taken line by line, at a cost that hardly depends on its size."""
+        """Return the primitives of a minimum or maximum filter.
+
+        A large box is split into a 1-D pass for each axis, whose cost hardly depends on its size.
+        """
         shape = self._shape(axes) if self.footprint is None else self.window(axes).shape
-        if math.prod(shape) > _MOST_WHOLE_TAPS and (
+        if math.prod(shape) > _MAX_SINGLE_PASS_TAPS and (
             self.footprint is None or self.window(axes).all()
         ):
             windows = [
@@ -90,17 +101,25 @@ class _Sorting(WindowStep):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Sized(_Sorting):
+class _Sized(_RankStep):
     size: Size = None
     _: KW_ONLY
     footprint: Footprint = None
 
 
 class Median(_Sized):
-    """The middle value of a window; of an even window, the higher of the two.
+    """Replace each pixel with the median of its window. Of two middle values, take the higher.
 
-    size: the length of a box in pixels.
-    footprint: in place of size, an array or a file whose non-zero values are the window.
+    A window that holds holes uses its valid pixels only, and averages two middle values.
+
+    Examples
+    --------
+    The outlier is removed, and the edge stays sharp:
+
+    >>> import numpy as np, pipeline as pl
+    >>> noisy = pl.open(np.array([1, 1, 9, 1, 1, 5, 5, 5], "float32"))
+    >>> noisy.median(size=3).compute()
+    array([1., 1., 1., 1., 1., 5., 5., 5.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -108,11 +127,22 @@ class Median(_Sized):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Percentile(_Sorting):
-    """The value below which a share of a window lies.
+class Percentile(_RankStep):
+    """Replace each pixel with a percentile of its window.
 
-    q: the share, from 0 to 100. A negative one counts down from 100.
-    size, footprint: as for median.
+    The result is one of the window's values; nothing is interpolated.
+
+    Parameters
+    ----------
+    q : float
+        The percentile, from 0 to 100. A negative one counts down from 100.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> ramp = pl.open(np.array([1, 2, 3, 4, 5, 6, 7], "float32"))
+    >>> ramp.percentile(q=25, size=5).compute()
+    array([1., 1., 2., 3., 4., 5., 6.], dtype=float32)
     """
 
     q: Annotated[float, number(-100, 100)]
@@ -125,9 +155,14 @@ class Percentile(_Sorting):
 
 
 class Minimum(_Sized):
-    """The lowest value of a window.
+    """Replace each pixel with the lowest value in its window.
 
-    size, footprint: as for median.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> bar = pl.open(np.array([0, 5, 5, 5, 0], "float32"))
+    >>> bar.minimum(size=3).compute()
+    array([0., 0., 5., 0., 0.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -135,9 +170,14 @@ class Minimum(_Sized):
 
 
 class Maximum(_Sized):
-    """The highest value of a window.
+    """Replace each pixel with the highest value in its window.
 
-    size, footprint: as for median.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> spot = pl.open(np.array([0, 0, 5, 0, 0], "float32"))
+    >>> spot.maximum(size=3).compute()
+    array([0., 5., 5., 5., 0.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -145,9 +185,14 @@ class Maximum(_Sized):
 
 
 class Opening(_Sized):
-    """Erosion, then dilation: removes bright things that the window does not fit into.
+    """Erode and then dilate, which removes bright features that the window does not fit into.
 
-    size, footprint: as for median.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> peaks = pl.open(np.array([1, 9, 1, 1, 5, 5, 5, 1, 1], "float32"))
+    >>> peaks.opening(size=3).compute()
+    array([1., 1., 1., 1., 5., 5., 5., 1., 1.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -155,9 +200,14 @@ class Opening(_Sized):
 
 
 class Closing(_Sized):
-    """Dilation, then erosion: fills dark things that the window does not fit into.
+    """Dilate and then erode, which fills dark features that the window does not fit into.
 
-    size, footprint: as for median.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> pits = pl.open(np.array([9, 1, 9, 9, 5, 5, 5, 9, 9], "float32"))
+    >>> pits.closing(size=3).compute()
+    array([9., 9., 9., 9., 5., 5., 5., 9., 9.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -165,9 +215,14 @@ class Closing(_Sized):
 
 
 class WhiteTophat(Opening):
-    """The image less its opening: the small bright things alone.
+    """Subtract the opening from the image, which leaves only the small bright features.
 
-    size, footprint: as for median.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> peaks = pl.open(np.array([1, 9, 1, 1, 5, 5, 5, 1, 1], "float32"))
+    >>> peaks.white_tophat(size=3).compute()
+    array([0., 8., 0., 0., 0., 0., 0., 0., 0.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:
@@ -175,9 +230,14 @@ class WhiteTophat(Opening):
 
 
 class BlackTophat(Closing):
-    """The closing less the image: the small dark things alone, made bright.
+    """Subtract the image from its closing, which leaves the small dark features, made bright.
 
-    size, footprint: as for median.
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> pits = pl.open(np.array([9, 1, 9, 9, 5, 5, 5, 9, 9], "float32"))
+    >>> pits.black_tophat(size=3).compute()
+    array([0., 8., 0., 0., 0., 0., 0., 0., 0.], dtype=float32)
     """
 
     def recipe(self, axes: str) -> list[Primitive]:

@@ -1,7 +1,8 @@
-"""How a step is declared. Its method, its text form and its help all follow from the declaration.
+"""The base classes of steps. A step's method, text form and help all follow from its declaration.
 
-A step is a frozen dataclass. Each field is `Annotated` with the reader that checks it, the
-docstring is its help, and `recipe` gives its primitives.
+A step is a frozen dataclass. Each field is `Annotated` with the reader that parses and checks it,
+and `recipe` returns the step's primitives. The docstring is in numpydoc style. It documents only
+the step's own parameters, since `method` adds the inherited ones.
 """
 
 import abc
@@ -32,6 +33,7 @@ from pipeline.core.dtypes import DType
 from pipeline.core.primitives import MODES, Mode, Primitive
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, ParameterNameError, PipelineError, suggest
+from pipeline.steps.docstrings import StepDoc
 from pipeline.util import values
 
 T = TypeVar("T")
@@ -39,7 +41,7 @@ P = ParamSpec("P")
 C = TypeVar("C", bound="Chain")
 
 PerAxis: TypeAlias = T | Sequence[T] | Mapping[str, T]
-MOST_TAPS = 100_001  # along one axis
+MOST_TAPS = 100_001  # the longest window along one axis
 
 _STEPS: dict[str, type["Step"]] = {}
 
@@ -50,9 +52,10 @@ def catalogue() -> Mapping[str, type["Step"]]:
 
 @dataclass(frozen=True)
 class per_axis:
-    """A reader for one value, a list with one for each filtered axis, or values by axis letter.
+    """A reader for one value, a list with a value for each filtered axis, or values by axis letter.
 
-    With `from_pixels`, a value can be a physical length. That makes it a value of the usual kind.
+    If `from_pixels` is given, a value can also be a physical length. Once the length has been
+    divided by the spacing, `from_pixels` turns it into the parameter's value, such as an odd size.
     """
 
     read: values.Reader
@@ -60,7 +63,7 @@ class per_axis:
 
     def __call__(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
-            # To YAML, {y:3} with no space is the key "y:3" with no value.
+            # YAML reads {y:3}, with no space, as the key "y:3" with no value.
             pairs = (str(k).partition(":")[::2] if v == "" else (k, v) for k, v in value.items())
             return {str(axis).lower(): self._one(item, name) for axis, item in pairs}
         if values.is_sequence(value):
@@ -96,6 +99,15 @@ def _channels(value: Any, name: str) -> tuple[int | str, ...]:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Step(abc.ABC):
+    """The base of all steps.
+
+    Parameters
+    ----------
+    channels : int, str or sequence of them, optional
+        The channels to filter, by index or name. The others keep their values. By default, every
+        channel but alpha is filtered.
+    """
+
     name: ClassVar[str]
 
     channels: Annotated[int | str | Sequence[int | str] | None, _channels] = None
@@ -108,27 +120,30 @@ class Step(abc.ABC):
 
     @abc.abstractmethod
     def recipe(self, axes: str) -> list[Primitive]:
-        """The primitives for an image with these axes."""
+        """Return the primitives that compute this step on an image with these axes."""
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
-        """The dtype of a channel after this step, given its dtype before and the working float."""
+        """Return a channel's dtype after this step. `work` is the working float type."""
         return dtype
 
     def gain_after(self, gain: float) -> float:
-        """The product of the chain's sums of weights and scales, given that before this step."""
+        """Return the chain's gain after this step, given its gain before.
+
+        The gain is the product of all scales and sums of weights. It helps to choose the dtype.
+        """
         return gain
 
     def is_derivative(self, axes: str) -> bool:
-        """Whether the result is a hole wherever its window holds one."""
+        """Return whether the step differentiates, so that any hole in a window gives a hole."""
         return False
 
     def unrolled(self) -> tuple["Step", ...]:
-        """This step, or the steps that it repeats."""
+        """Return the steps that this one repeats, or else this step alone."""
         return (self,)
 
     @contextlib.contextmanager
     def prefix_errors(self) -> Iterator[None]:
-        """Put the step's name before the message of an error that is raised in the block."""
+        """Prefix the step's name to the message of any error that is raised in the block."""
         try:
             yield
         except PipelineError as error:
@@ -137,7 +152,7 @@ class Step(abc.ABC):
     @classmethod
     @functools.cache
     def parameters(cls) -> list[dataclasses.Field[Any]]:
-        """The step's own parameters, then those that it shares with others."""
+        """Return the step's own parameters, followed by those that it shares with other steps."""
         fields = (field for field in dataclasses.fields(cls) if field.name != "pixel_size")
         return sorted(fields, key=lambda f: (f.name in _SHARED, f.name == "channels"))
 
@@ -153,7 +168,7 @@ class Step(abc.ABC):
 
     @classmethod
     def usage(cls, *, shared: bool = True) -> str:
-        """The name and parameters, with their defaults."""
+        """Return the step's name and parameters with their defaults, written as a call."""
         parameters = [
             f.name if f.default in (dataclasses.MISSING, None) else f"{f.name}={_text(f.default)}"
             for f in cls.parameters()
@@ -183,12 +198,18 @@ class Step(abc.ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AxesStep(Step):
-    """A step that looks along some of the axes."""
+    """A step that filters along some of the axes.
+
+    Parameters
+    ----------
+    along : str or sequence of str, optional
+        The axes to filter, such as "yx" for each plane by itself. By default, z, y and x.
+    """
 
     along: Annotated[str | Sequence[str] | None, letters] = None
 
     def filtered(self, axes: str) -> str:
-        """The axes that this step filters, in the image's order."""
+        """Return the letters of the axes that this step filters, in the image's order."""
         chosen = "".join(self.along or space_of(axes))
         if not chosen:
             raise InvalidValueError(f"none of the axes {axes!r} is space. Name some with along.")
@@ -197,7 +218,10 @@ class AxesStep(Step):
         return "".join(letter for letter in axes if letter in chosen)
 
     def in_order(self, axes: str, name: str) -> str:
-        """As `filtered`, for a parameter whose meaning depends on the axes' order."""
+        """Return the filtered axes, and refuse an `along` that lists them in another order.
+
+        The meaning of the parameter `name` depends on that order, so it would be ambiguous.
+        """
         filtered = self.filtered(axes)
         if self.along not in (None, filtered):
             raise InvalidValueError(
@@ -206,7 +230,10 @@ class AxesStep(Step):
         return filtered
 
     def spread(self, name: str, axes: str, neutral: T) -> dict[int, T]:
-        """The per-axis parameter `name`, for the index of each filtered axis."""
+        """Return the per-axis parameter `name` as a value for each filtered axis, by axis index.
+
+        An axis that the parameter does not name gets `neutral`.
+        """
         value, filtered = getattr(self, name), self.filtered(axes)
         if isinstance(value, dict):
             if extra := [letter for letter in value if letter not in set(filtered)]:
@@ -231,17 +258,25 @@ class AxesStep(Step):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class WindowStep(AxesStep):
-    """A step that reads a window around each pixel."""
+    """A step that reads a window around each pixel.
+
+    Parameters
+    ----------
+    mode : {"reflect", "mirror", "nearest", "wrap", "constant"}, optional
+        How the image is extended beyond its edges, as in `scipy.ndimage`.
+    cval : float, optional
+        The value beyond the edges when `mode` is "constant".
+    """
 
     mode: Annotated[Mode, values.choice(MODES)] = "reflect"
     cval: Annotated[float, values.any_number] = 0.0
 
     def fitted(self, name: str, axes: str) -> NDArray[Any]:
-        """The array parameter `name`, with one dimension for each of `axes`."""
+        """Return the array parameter `name`, reshaped to one dimension for each of `axes`."""
         array = np.asarray(getattr(self, name))
         filtered = self.in_order(axes, name)
         if len(filtered) == 1 and array.size in array.shape and array.ndim != len(axes):
-            array = array.ravel()  # a file's single row or column
+            array = array.ravel()  # a text file gives a 1-D kernel as a single row or column
         if array.ndim == len(filtered):
             lengths = dict(zip(filtered, array.shape, strict=True))
             return array.reshape([lengths.get(letter, 1) for letter in axes])
@@ -260,12 +295,12 @@ class WindowStep(AxesStep):
 class GaussianStep(WindowStep):
     """A step whose derivatives are per unit of length if its sigma was given with a unit."""
 
-    # The size of a pixel in that unit, by axis. It is no parameter: `in_pixels` sets it.
+    # The size of a pixel in that unit, by axis. `in_pixels` sets it, and users cannot.
     pixel_size: Mapping[str, float] | None = None
 
     @abc.abstractmethod
     def differentiated(self, axes: str) -> str:
-        """The axes along which it takes a derivative."""
+        """Return the letters of the axes along which the step takes a derivative."""
 
     def is_derivative(self, axes: str) -> bool:
         return bool(self.differentiated(axes))
@@ -276,7 +311,7 @@ def gaussian_steps(steps: Sequence[Step]) -> list[GaussianStep]:
 
 
 class Signed(Step):
-    """A step whose results can be negative whatever the image, so that it gives floats."""
+    """A step that gives floats, because its results can be negative whatever the image."""
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
         return work
@@ -304,14 +339,17 @@ def _text(value: Any) -> str:
 
 
 class Chain(abc.ABC):
-    """Something that steps can be added to."""
+    """The base of classes that steps can be added to, such as `Image`."""
 
     @abc.abstractmethod
     def _then(self, step: Step) -> Self: ...
 
 
 def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
-    """Enter `step` in the catalogue, and give the method that adds it to a chain."""
+    """Register `step` in the catalogue, and return the method that adds it to a chain.
+
+    The method gets the full docstring. The class keeps the short form, for `pipeline filters`.
+    """
     assert isinstance(step, type) and issubclass(step, Step)
     cls: type[Step] = step
     cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
@@ -328,7 +366,9 @@ def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
         return self._then(cls.from_keywords({**given, **kwargs}))
 
     add.__name__ = add.__qualname__ = cls.name
-    add.__doc__ = cls.__doc__
+    add.__module__ = cls.__module__  # so that doctest finds the example
+    doc = StepDoc.of(cls, [field.name for field in cls.parameters()])
+    add.__doc__, cls.__doc__ = doc.full(), doc.short(skipped=_SHARED)
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     add.__dict__["__signature__"] = inspect.Signature([this, *parameters])
     return add

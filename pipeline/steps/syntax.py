@@ -1,4 +1,4 @@
-"""Steps as they are written: `name:key=value,key=value` or `{name: {key: value}}`."""
+"""Parse steps that are written as `name:key=value,key=value` or `{name: {key: value}}`."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 
 
 def parse_steps(steps: StepLike | Iterable[StepLike], base: Path | None = None) -> tuple[Step, ...]:
-    """One step or several. A relative path to a weights file starts at `base`."""
+    """Parse one step or several. Relative paths to weights files are resolved against `base`."""
     if isinstance(steps, str | Mapping) or not isinstance(steps, Iterable):
         steps = [steps]
     written = list(itertools.islice(steps, MOST_STEPS + 1))
@@ -73,7 +73,10 @@ def _parse(written: object, base: Path | None) -> Step:
 
 
 def rejoined(written: Any) -> Any:
-    """Steps in a list. To YAML, [uniform:size=3,mode=wrap] is two items."""
+    """Rejoin the steps of a list that YAML has split at their commas.
+
+    YAML reads [uniform:size=3,mode=wrap] as two items, but it is one step.
+    """
     if not isinstance(written, list):
         return written
     steps: list[Any] = []
@@ -102,7 +105,7 @@ def _keywords(text: str, example: str) -> Mapping[str, Any]:
 
 
 def _first_value(text: str) -> tuple[str, str]:
-    """And what follows it."""
+    """Split `text` into its first value and the text that follows it."""
     start = depth = 0
     if (quoted := _QUOTED.match(text)) and _END.match(text, quoted.end()):
         start = quoted.end()
@@ -116,7 +119,7 @@ def _first_value(text: str) -> tuple[str, str]:
 
 
 def _loaded(text: str, key: str) -> Any:
-    """As YAML, but in a list of steps a text may hold brackets and commas with no quotes."""
+    """Parse a value as YAML. In a list of steps, items may hold unquoted brackets and commas."""
     if key != "steps" or not (text.startswith("[") and text.endswith("]")):
         return yaml_text.load(text, f"{key}={values.shown(text)}")
     depth, cuts = 0, [0]

@@ -1,7 +1,7 @@
-"""Kernel weights from a text table, as people, spreadsheets, pandas, R, MATLAB and ImageJ save one.
+"""Parse kernel weights from a text table, as saved by spreadsheets, pandas, R, MATLAB or ImageJ.
 
-Titles, column names and row names are left out where the file shows that they are no weights.
-A table that could be read as kernels of two shapes, or with two sets of values, is refused.
+Titles, column names and row names are skipped where the file shows that they are not weights. A
+table that could be read as kernels of two shapes, or with two sets of values, is refused.
 """
 
 import math
@@ -11,10 +11,10 @@ from pathlib import Path
 from pipeline.errors import InvalidValueError
 from pipeline.util import values
 
-Cells = list[str]  # each without the spaces around it, but with its quotes
+Cells = list[str]  # a row's cells, with their quotes but without surrounding spaces
 Rows = dict[int, Cells]  # by line number
 
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*|^\s*%.*")  # but not a spreadsheet's #DIV/0!
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*|^\s*%.*")  # #DIV/0! and the like are cells
 _FILLED = re.compile(r"[^\s,;\"']")
 _NOT_A_NAME = re.compile(r"#N/A|#[A-Z/0]+[!?]|<?NA>?|(?i:true|false|none|null)")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.])\d{3}")
@@ -25,7 +25,7 @@ _WITHOUT_NAMES = (
 
 
 def parse_table(text: str, path: Path) -> list[list[float]]:
-    """The rows of weights in `text`. `path` is for messages."""
+    """Return the rows of weights in `text`. `path` is used only in error messages."""
     lines = {
         number: _COMMENT.sub("", line).strip(" \N{NO-BREAK SPACE}\x1a")
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
@@ -59,7 +59,7 @@ def parse_table(text: str, path: Path) -> list[list[float]]:
 
 
 def _is_title(line: str) -> bool:
-    """Whether the line is text. A row of weights with a typo or missing values is not."""
+    """Return whether the line is prose, unlike a row of weights with a typo or missing values."""
     cells = [_bare(cell) for cell in re.split(r"[,;\t]", line)]
     words = [word for cell in cells for word in cell.split()]
     numbers = sum(map(_is_number, words))
@@ -71,12 +71,12 @@ def _is_title(line: str) -> bool:
 
 
 def _separator(lines: list[str], path: Path) -> str | None:
-    """What stands between the values. None means spaces."""
+    """Detect the separator between the values. None means spaces."""
     body = "\n".join(line.strip().strip(";") for line in lines)
     for separator in ";\t":
         if separator in body:
             return separator
-    # One column with decimal commas, such as 0,25, has no separator to tell it by.
+    # A single column with decimal commas, such as 0,25, looks like two columns of integers.
     pairs = all(re.fullmatch(r"[+-]?\d+,\d+(?i:e[+-]?\d+)?", line) for line in body.split("\n"))
     has_semicolons = any(";" in line for line in lines)
     decimal = pairs and (
@@ -94,7 +94,7 @@ def _separator(lines: list[str], path: Path) -> str | None:
 
 def _split(line: str, separator: str | None) -> Cells:
     if separator != ";":
-        line = line.removesuffix(";")  # MATLAB ends a row with one
+        line = line.removesuffix(";")  # MATLAB ends a row with a semicolon
     cells = line.split(separator) if separator else re.findall(r'"[^"]*"(?!\S)|\S+', line)
     return [cell.strip() if _bare(cell) else "" for cell in cells]
 
@@ -116,7 +116,7 @@ def _is_word(cell: str) -> bool:
 
 
 def _counts_from(cells: Cells) -> int | None:
-    """The first of `cells`, if they are consecutive integers without decimal points."""
+    """Return the first number if `cells` are consecutive integers without decimal points."""
     texts = [_bare(cell) for cell in cells]
     if not texts or not re.fullmatch(r"-?\d{1,9}", texts[0]):
         return None
@@ -125,7 +125,7 @@ def _counts_from(cells: Cells) -> int | None:
 
 
 def _are_numbered_names(header: Cells) -> bool:
-    """Whether these are names that a program gave to a matrix's columns: V1, V2 or X0, X1."""
+    """Return whether the header holds generated column names, such as V1, V2 or X0, X1."""
     names = [_bare(cell) for cell in header]
     stem = names[0].rstrip("0123456789") if names else ""
     return _counts_from([name.removeprefix(stem) for name in names]) is not None
@@ -248,7 +248,7 @@ def _check_for_names(header: Cells, rows: Rows, path: Path) -> None:
 
 
 def _check_empty_columns(height: int, width: int, path: Path) -> None:
-    """Empty columns are taken for a margin only beside a kernel that looks complete."""
+    """Refuse empty columns beside the table, unless the kernel looks complete without them."""
     if width % 2 == 0 or width < height:
         raise InvalidValueError(
             f"{path} has an empty column beside {height} rows of {width} values. If it is part of "

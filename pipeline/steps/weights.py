@@ -1,4 +1,4 @@
-"""Kernel weights from an array, a nested list or a file."""
+"""Read kernel weights from an array, a nested list or a file."""
 
 import os
 from pathlib import Path
@@ -13,11 +13,11 @@ from pipeline.steps.weight_tables import parse_table
 from pipeline.util import values
 
 MOST_WEIGHTS = 2**24
-_MOST_TEXT_BYTES = 2**24
+_MAX_TEXT_BYTES = 2**24
 
 
 def read_weights(value: Any, name: str) -> NDArray[np.float64]:
-    """A read-only float64 copy, so that later changes to `value` do not reach the step."""
+    """Return the weights as a read-only float64 copy, safe from later changes to `value`."""
     if isinstance(value, str | os.PathLike):
         value = _load(values.expanded(value), name)
     elif isinstance(value, list | tuple):
@@ -56,7 +56,7 @@ def _nested(value: Any, name: str, budget: list[int]) -> Any:
 def _load(path: Path, name: str) -> Any:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".txt"):
-        return parse_table(values.read_text(path, "kernel file", _MOST_TEXT_BYTES), path)
+        return parse_table(values.read_text(path, "kernel file", _MAX_TEXT_BYTES), path)
     if suffix != ".npy":
         raise InvalidValueError(
             f"{name} must be a nested list or a .npy, .csv or .txt file, not {str(path)!r}."

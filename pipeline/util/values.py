@@ -1,4 +1,4 @@
-"""Loose input to typed values. Each reader takes what Python code or a text would give."""
+"""Readers that parse and check loose input. Each accepts Python values and text alike."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ import numpy as np
 from pipeline.errors import AccessError, InvalidValueError, NotFoundError, brief, suggest
 from pipeline.redaction import redacted
 
-# (value, the name to blame) -> the value in its own type
+# A reader takes a value and the name to use in error messages, and returns the parsed value.
 Reader = Callable[[Any, str], Any]
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\.?nan|\.?inf(inity)?)", re.IGNORECASE)
@@ -23,13 +23,13 @@ _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|\.?nan|\.?inf(inity)?
 
 class _Shortener(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:
-        x = redacted(x) if isinstance(x, str) else x  # before a secret can be cut in two
+        x = redacted(x) if isinstance(x, str) else x  # first, since shortening could split a secret
         plain = next((kind for kind in (str, list, dict) if isinstance(x, kind)), None)
         return super().repr1(plain(x) if plain else x, level)
 
 
 def shown(value: object) -> str:
-    """`value` for a message, cut short if it is long."""
+    """Format `value` for a message, shortened if it is long."""
     if isinstance(value, str) and _NUMBER.fullmatch(value):
         return value[:30]
     return _Shortener().repr(value)
@@ -42,7 +42,7 @@ def is_sequence(value: object) -> bool:
 
 
 def as_float(value: object) -> float | None:
-    """The number that `value` is or spells, if any."""
+    """Return the number that `value` is or spells, or None."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, str):
@@ -56,8 +56,18 @@ def as_float(value: object) -> float | None:
     return None
 
 
+def as_int(value: object, max_digits: int | None = None) -> int | None:
+    """Return the integer that `value` is or spells in digits, or None. No float rounds it."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    written = re.fullmatch(r"\s*[+-]?(\d+)\s*", value) if isinstance(value, str) else None
+    if written and (max_digits is None or len(written[1]) <= max_digits):
+        return int(written[0])
+    return None
+
+
 def any_number(value: object, name: str) -> float:
-    """A number, NaN and infinity included."""
+    """Parse a number, which may be NaN or infinite."""
     result = as_float(value)
     if result is not None:
         return result
@@ -108,7 +118,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def shape(value: Any, name: str) -> tuple[int, ...]:
-    """Positive lengths, from one, a sequence, or text such as "64,512,512"."""
+    """Parse positive lengths from one number, a sequence, or text such as "64,512,512"."""
     if isinstance(value, str):
         value = re.split(r"\s*[,x\N{MULTIPLICATION SIGN}]\s*", value.strip("[]() "))
     items = value if is_sequence(value) else [value]
@@ -116,7 +126,7 @@ def shape(value: Any, name: str) -> tuple[int, ...]:
 
 
 def lengths(value: Any, name: str, ndim: int) -> tuple[int, ...]:
-    """A shape of `ndim` axes. One length serves for all of them."""
+    """Parse a shape of `ndim` axes. A single length applies to all of them."""
     given = shape(value, name)
     if len(given) not in (1, ndim):
         raise InvalidValueError(
@@ -138,12 +148,12 @@ def byte_count(value: object, name: str) -> int:
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With ~ as the home folder. `Path.expanduser` would fail on an unknown user's."""
+    """Expand ~ to the home folder. Unlike `Path.expanduser`, this accepts an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_bytes(path: Path, what: str, most_bytes: int) -> bytes:
-    """The content of a small file. `what` is the kind of file, for messages."""
+    """Read a file of at most `most_bytes`. `what` names the kind of file in error messages."""
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -161,7 +171,7 @@ def read_text(path: Path, what: str, most_bytes: int) -> str:
 
 
 def decoded(data: bytes, name: str) -> str:
-    """`data` as UTF-8 text, without a byte order mark. `name` starts the error message."""
+    """Decode `data` as UTF-8, dropping any byte order mark. `name` starts the error message."""
     with contextlib.suppress(UnicodeDecodeError):
         if b"\0" not in data:
             return data.decode("utf-8-sig")
