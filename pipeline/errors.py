@@ -12,9 +12,9 @@ from pipeline.redaction import redact_error, redacted
 
 
 class PipelineError(Exception):
-    """Base of every error that this package raises on purpose.
+    """The base of every error that this package raises on purpose.
 
-    It holds no secret, and neither does the exception that it is raised from.
+    Secrets are redacted from its message, and from the exception that it is raised from.
     """
 
     def __init__(self, message: object = "") -> None:
@@ -39,7 +39,7 @@ class InvalidValueError(PipelineError, ValueError):
 
 
 class InvalidTypeError(PipelineError, TypeError):
-    """A dtype or a kind of object that cannot be filtered."""
+    """A dtype or a kind of object cannot be filtered."""
 
 
 class ParameterNameError(InvalidValueError, TypeError):
@@ -47,7 +47,7 @@ class ParameterNameError(InvalidValueError, TypeError):
 
 
 class InvalidIndexError(InvalidValueError, IndexError):
-    """A slice or a position does not suit the image."""
+    """A slice or an index is not valid for the image."""
 
 
 class NotFoundError(PipelineError, FileNotFoundError):
@@ -55,15 +55,15 @@ class NotFoundError(PipelineError, FileNotFoundError):
 
 
 class OutputExistsError(PipelineError, FileExistsError):
-    """Something is already where the output would go."""
+    """Something already exists where the output would go."""
 
 
 class AccessError(PipelineError, OSError):
-    """The system does not let a path be read or made."""
+    """A path cannot be read or created."""
 
 
 class MissingPackageError(ImportError, PipelineError):
-    """An optional package is needed."""
+    """An optional package is needed but is not installed."""
 
 
 class DeviceError(PipelineError, RuntimeError):
@@ -99,14 +99,14 @@ class ClusterError(RunError):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """A sentence that names the closest of `known`, or all of them if none is close."""
+    """Return a sentence that suggests the closest of `known`, or lists all if none is close."""
     choices = list(known)
     close = difflib.get_close_matches(str(word).lower(), choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """`error`, then what it was raised from, and so on."""
+    """Yield `error`, then the exception that it was raised from, and so on."""
     while error is not None:
         yield error
         error = error.__cause__
@@ -117,8 +117,8 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error as one line."""
+    """Summarise another library's error in one line, with secrets redacted."""
     if isinstance(error, OSError) and error.strerror:
         return redacted(error.strerror)
-    lines = redacted(str(error)).strip().splitlines()  # before a secret can be cut in two
+    lines = redacted(str(error)).strip().splitlines()  # redact first: cutting could split a secret
     return lines[0][:300] if lines else type(error).__name__

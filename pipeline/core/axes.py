@@ -21,7 +21,7 @@ _LETTER = {name: letter for letter, names in _NAMES.items() for name in names}
 
 
 def letter_of(name: object) -> str | None:
-    """That of a dimension's name, if it is a usual one."""
+    """Return the axis letter for a dimension name such as "lat", or None if the name is unknown."""
     return _LETTER.get(str(name).lower())
 
 
@@ -30,7 +30,7 @@ def space_of(axes: str) -> str:
 
 
 def letters(value: object, name: str) -> str:
-    """Read "zyx", "z,y,x" or ["z", "y", "x"] as distinct lower-case letters."""
+    """Parse "zyx", "z,y,x" or ["z", "y", "x"] as a string of distinct lower-case letters."""
     if isinstance(value, list | tuple) and all(isinstance(v, str) and len(v) == 1 for v in value):
         value = "".join(value)
     text = value.replace(",", "").replace(" ", "").lower() if isinstance(value, str) else ""
@@ -44,7 +44,10 @@ def letters(value: object, name: str) -> str:
 def resolve(
     shape: Shape, given: object, names: Sequence[str | None] | None
 ) -> tuple[str, tuple[str, ...]]:
-    """The axes, from the user, else the metadata, else the shape; and notes on what was assumed."""
+    """Return an image's axes, and notes for the user on what was assumed.
+
+    The axes come from `given` if it is set, else from the dimension `names`, else from the shape.
+    """
     if given is not None:
         axes = letters(given, "axes")
         if len(axes) != len(shape):
@@ -70,7 +73,7 @@ def resolve(
 
 
 def means(names: Sequence[str | None], shape: Shape, axes: str) -> bool:
-    """Whether dimensions with these names are read as `axes`."""
+    """Return whether dimensions with these names would be read as `axes`."""
     try:
         return len(names) == len(shape) and resolve(shape, None, names)[0] == axes
     except InvalidValueError:

@@ -15,7 +15,7 @@ FLOAT64 = np.dtype("float64")
 
 
 def supported(value: Any, what: str = "dtype") -> DType:
-    """`value` as an integer or float dtype in this machine's byte order."""
+    """Return `value` as a dtype in native byte order. Refuse all but integers and floats."""
     try:
         dtype: DType | None = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
@@ -29,30 +29,30 @@ def supported(value: Any, what: str = "dtype") -> DType:
 
 
 def working_float(dtype: DType) -> DType:
-    """float32 where it holds every value of `dtype` exactly, else float64."""
+    """Return float32 if it holds every value of `dtype` exactly, and otherwise float64."""
     return np.promote_types(dtype, FLOAT32)
 
 
 def is_wide(dtype: DType) -> bool:
-    """Whether it is a 64-bit integer, whose values beyond 2**53 no float holds exactly."""
+    """Return whether `dtype` is a 64-bit integer, which float64 holds exactly only up to 2**53."""
     return dtype.kind != "f" and dtype.itemsize == 8
 
 
 def can_overflow(source: DType, result: DType) -> bool:
-    """Whether a value of the float `source` can lie beyond the range of `result`."""
+    """Return whether a value of the float type `source` can lie beyond the range of `result`."""
     return result.kind != "f" or result.itemsize < source.itemsize
 
 
 def is_cupy(array: object) -> bool:
-    """Whether `array` lives on a GPU. Does not import CuPy."""
+    """Return whether `array` is a CuPy array, without importing CuPy."""
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def namespace(array: Array) -> Any:
-    """The module that `array` belongs to: cupy or numpy."""
+    """Return the array module of `array`: cupy or numpy."""
     return sys.modules["cupy"] if is_cupy(array) else np
 
 
 def holds(dtype: DType, value: float) -> bool:
-    """Whether `value` is exactly a value of an integer dtype."""
+    """Return whether the integer `dtype` can hold `value` exactly."""
     return float(value).is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max

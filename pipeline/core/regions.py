@@ -1,12 +1,12 @@
-"""A set of pixels built from boxes. Its size depends on its outline, not on their number."""
+"""A set of pixels built from boxes. Its memory grows with its outline, not with their number."""
 
 import math
 from collections.abc import Iterable, Iterator
 
 from pipeline.core.geometry import Box
 
-# Along the first axis, runs with the same cross-section: start, stop, and that cross-section.
-# With no axes left, the one point is in the set, and that is written as no runs.
+# A run-length encoding along the first axis. Each run is (start, stop, cross-section), and the
+# cross-section is encoded in the same way. After the last axis it is (), which stands for a point.
 Runs = tuple[tuple[int, int, "Runs"], ...]
 
 
@@ -25,16 +25,16 @@ class Region:
             self._runs = _with(self._runs, box)
 
     def boxes(self) -> list[Box]:
-        """Boxes that make it up, and do not overlap."""
+        """Return disjoint boxes that cover the region."""
         return list(_boxes(self._runs)) if self._runs else []
 
     def missing(self, box: Box) -> list[Box]:
-        """Boxes that make up what of `box` is outside it."""
+        """Return boxes that cover the part of `box` that lies outside the region."""
         return list(_missing(self._runs, box)) if self._runs else [box]
 
 
 def _cut(runs: Runs, span: range) -> Iterator[tuple[int, int, Runs | None]]:
-    """`span`, cut where the cross-section changes. That is None where there is none."""
+    """Split `span` wherever the cross-section changes. A gap has the cross-section None."""
     place = span.start
     for start, stop, section in runs:
         if start >= span.stop:

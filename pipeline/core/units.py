@@ -15,7 +15,8 @@ _EXPONENTS = (
         for word in ("meter", "metre")
         for plural in ("", "s")
     }
-    | dict.fromkeys(("\N{GREEK SMALL LETTER MU}m", "micron", "microns"), -6)  # µ folds to it
+    # Casefold turns µ into mu.
+    | dict.fromkeys(("\N{GREEK SMALL LETTER MU}m", "micron", "microns"), -6)
     | dict.fromkeys(("angstrom", "angstroms"), -10)
 )
 _METRES = {"inch": 0.0254, "foot": 0.3048, "feet": 0.3048, "ft": 0.3048}
@@ -34,13 +35,13 @@ class Unit(NamedTuple):
 @dataclass(frozen=True)
 class Length:
     value: float
-    exponent: int  # the unit is ten to this power, in metres
-    # If a file stated it in a unit that is not metric, such as feet: the metres in one of those.
+    exponent: int  # the unit is 10**exponent metres
+    # The size in metres of the unit that a file used, if that was not metric, such as feet.
     stated_unit: float | None = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, text: object) -> "Length | None":
-        """From "0.5um", "0.5 µm" or "0.5 micron"; None if `text` is nothing of the kind."""
+        """Parse text such as "0.5um", "0.5 µm" or "0.5 micron". Return None for anything else."""
         written = _WRITTEN.fullmatch(text) if isinstance(text, str) and len(text) < 80 else None
         if written is None or (exponent := _EXPONENTS.get(written[2].casefold())) is None:
             return None
@@ -48,7 +49,7 @@ class Length:
 
     @classmethod
     def stated(cls, value: object, unit: object) -> "Length | None":
-        """As a file gives the size of a pixel. None unless that is a length above zero."""
+        """Return the pixel size that a file states, or None unless it is a positive length."""
         name = str(unit).strip().casefold()
         if name in _METRES:
             return cls.in_units(value, _METRES[name])
@@ -60,13 +61,13 @@ class Length:
 
     @classmethod
     def in_units(cls, value: object, metres: float) -> "Length | None":
-        """As `stated`, for a unit that is so many metres long. The result is in metres."""
+        """Like `stated`, but for a unit that is `metres` long. The result is in metres."""
         count = cls.stated(value, "m")
         return count and cls(count.value * metres, 0, None if metres == 1 else metres)
 
     @property
     def own_unit(self) -> Unit:
-        """The unit in which it was given."""
+        """The unit in which the length was given."""
         if self.stated_unit is None:
             return Unit(self.symbol, Length(1, self.exponent))
         length = Length(self.stated_unit, 0)
@@ -77,7 +78,7 @@ class Length:
 
     @property
     def unit(self) -> str:
-        """As OME-Zarr spells it."""
+        """The unit's name as OME-Zarr spells it, such as "micrometer"."""
         prefixes = (name for name, exponent in _PREFIXES.items() if exponent == self.exponent)
         return next((f"{prefix}meter" for prefix in prefixes), "angstrom")
 
@@ -89,12 +90,12 @@ class Length:
         return f"{self.value!r}".removesuffix(".0") + _SYMBOLS[self.exponent]
 
     def __truediv__(self, other: "Length") -> float:
-        """To twelve digits, so that the choice of units cannot change the result."""
+        """Return the ratio to twelve digits, so that the choice of units cannot change it."""
         return float(f"{self.value / other.value * 10.0 ** (self.exponent - other.exponent):.12g}")
 
 
 def seconds(value: object, unit: object) -> float | None:
-    """As a file gives the time between frames."""
+    """Convert a file's frame interval to seconds. Return None unless it is a positive time."""
     try:
         name = str(unit).casefold().replace("\N{GREEK SMALL LETTER MU}", "u")
         found = float(value) * _SECONDS[name]  # type: ignore[arg-type]

@@ -11,12 +11,12 @@ _CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0;border:0;back
 
 
 def escaped(text: object) -> str:
-    """Jupyter would take what lies between two dollar signs for a formula."""
+    """Escape text for HTML, including dollar signs, which Jupyter would take for a formula."""
     return html.escape(printable(redacted(str(text)))).replace("$", "<span>$</span>")
 
 
 def card(title: str, rows: Iterable[tuple[str, object]], figure: str = "") -> str:
-    """A table, with the markup `figure` beside it. A list has a line for each item."""
+    """Return a titled table with the HTML `figure` beside it. A list gets a line for each item."""
 
     def row(name: str, value: object) -> str:
         lines = "<br>".join(map(escaped, value if isinstance(value, list) else [value]))

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Format shapes, sizes, durations and names for people to read."""
 
 import re
 from collections.abc import Sequence
@@ -32,11 +32,11 @@ def plural(count: int, noun: str) -> str:
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts z2 before z10."""
+    """Return a sort key that puts z2 before z10."""
     parts = re.split(r"([0-9]{1,30})", name.casefold())
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
 
 
 def printable(text: str) -> str:
-    """A name from a file must not be able to steer a terminal, or to start a line."""
+    """Escape control characters, so that a file's text cannot steer a terminal or start a line."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)

@@ -1,7 +1,7 @@
-"""YAML as dicts, lists and strings, within limits, and with the line of each.
+"""Load YAML as dicts, lists and strings that know their line numbers, with limits on size.
 
-Every scalar stays text, for the readers of `values`: YAML 1.1 takes 1e-3 for a word, 010 for eight
-and `no` for false. No other object is built, so no text can run code.
+Every scalar stays text, and is parsed later by the readers in `values`, because YAML 1.1 takes 1e-3
+for a word, 010 for eight and `no` for false. No other object is built, so no text can run code.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import yaml
 from pipeline.errors import InvalidValueError, PipelineError, brief
 
 MOST_DEPTH = 32
-MOST_VALUES = 2**20  # with each alias counted as what it stands for
+MOST_VALUES = 2**20  # counted with every alias expanded
 _TOO_DEEP = f"it is nested deeper than the limit of {MOST_DEPTH}"
 _HINTS = {
     r"(?m)^ *\t": " Indent with spaces, not tabs.",
@@ -38,13 +38,13 @@ class _Dict(dict[str, Any]):
 
 
 def line_of(value: object) -> int | None:
-    """Of a loaded value, or of an error that was blamed on one."""
+    """Return the line number of a loaded value, or of an error that `blaming` has marked."""
     return getattr(value, "line", None) or None
 
 
 @contextlib.contextmanager
 def blaming(value: object) -> Iterator[None]:
-    """An error in here gets the line of `value`, unless it has a nearer one."""
+    """Mark any error from the block with the line of `value`, unless it already has a line."""
     try:
         yield
     except PipelineError as error:
@@ -70,7 +70,7 @@ def load(source: str | bytes, what: str) -> Any:
 
 
 def _hint(source: str | bytes) -> str:
-    """Advice on a common cause of syntax errors, if `source` shows one."""
+    """Return advice on a common cause of syntax errors, if `source` shows one."""
     text = source if isinstance(source, str) else source.decode("utf-8-sig", errors="replace")
     return next((hint for sign, hint in _HINTS.items() if re.search(sign, text)), "")
 
@@ -78,7 +78,7 @@ def _hint(source: str | bytes) -> str:
 class _Builder:
     def __init__(self, events: Iterator[Any], lines: bool) -> None:
         self._events, self._lines = events, lines
-        self._anchors: dict[str, tuple[Any, int, int]] = {}  # with their values and their depth
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # each anchor's value, size and depth
         self._values = self._deepest = 0
 
     def document(self) -> Any:
@@ -86,19 +86,21 @@ class _Builder:
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
                 if (value := self._node(event, 0)) and found:
-                    raise _fault("a second document starts here", event)
+                    raise _syntax_error("a second document starts here", event)
                 found = found or value
         return found
 
     def _node(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise _fault(f"*{event.anchor} is no known alias; put a pattern in quotes", event)
+                raise _syntax_error(
+                    f"*{event.anchor} is no known alias; put a pattern in quotes", event
+                )
             value, size, height = self._anchors[event.anchor]
             self._count(size, depth + height, event)
             return value
         if event.tag and not _PLAIN_TAG.fullmatch(event.tag):
-            raise _fault(f"the tag {event.tag[:80]} is not allowed", event)
+            raise _syntax_error(f"the tag {event.tag[:80]} is not allowed", event)
         before, deepest, self._deepest = self._values, self._deepest, depth
         self._count(1, depth, event)
         if isinstance(event, yaml.ScalarEvent):
@@ -119,9 +121,11 @@ class _Builder:
         for event in self._members():
             key, value = self._node(event, depth), self._node(next(self._events), depth)
             if not isinstance(key, str):
-                raise _fault("a key must be a word; put text that starts with { in quotes", event)
+                raise _syntax_error(
+                    "a key must be a word; put text that starts with { in quotes", event
+                )
             if key.lower() in own:
-                raise _fault(f"{key!r} is given twice", event)
+                raise _syntax_error(f"{key!r} is given twice", event)
             if key == "<<" and isinstance(value, dict):
                 merged |= {name.lower(): (name, item) for name, item in value.items()}
             else:
@@ -135,10 +139,12 @@ class _Builder:
     def _count(self, values: int, depth: int, event: Any) -> None:
         self._values, self._deepest = self._values + values, max(self._deepest, depth)
         if depth > MOST_DEPTH:
-            raise _fault(_TOO_DEEP, event)
+            raise _syntax_error(_TOO_DEEP, event)
         if self._values > MOST_VALUES:
-            raise _fault(f"with its aliases it is over the limit of {MOST_VALUES:,} values", event)
+            raise _syntax_error(
+                f"with its aliases it is over the limit of {MOST_VALUES:,} values", event
+            )
 
 
-def _fault(problem: str, event: Any) -> yaml.MarkedYAMLError:
+def _syntax_error(problem: str, event: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(None, None, problem, event.start_mark)

@@ -1,9 +1,9 @@
-"""The primitives that filters are written in and that back ends run.
+"""The primitives that steps are written in and that back ends run.
 
-A primitive fixes its arithmetic as well as its meaning: its taps are added in an order that depends
-on nothing but itself and the back end, and the result is rounded to the working float. A back end
-may fuse and tile as it likes so long as it keeps to that, which is why no tile shape can change a
-pixel. The one exception is a correlation that goes `by_fft`.
+A primitive fixes its arithmetic as well as its meaning. Its taps are added in an order that depends
+only on the primitive and the back end, and the result is rounded to the working float. A back end
+may fuse and tile freely as long as it keeps that order, which is why no tile shape can change a
+pixel. The one exception is a correlation that is computed by FFT (`by_fft`).
 """
 
 from pipeline.core.primitives.composite import (

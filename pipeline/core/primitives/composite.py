@@ -18,10 +18,13 @@ Midpoint = Literal["float", "integer"]
 
 @dataclass(frozen=True, eq=False)
 class Combine(Primitive):
-    """Runs each branch on the same input, and folds their results from first to last.
+    """Runs each branch on the same input, and combines their results from first to last.
 
-    sum: each times its factor. length: the root of the sum of their squares. root: of two branches,
-    the root of the second less the square of the first.
+    `how` is one of:
+
+    - "sum": the sum of the results, each multiplied by its factor.
+    - "length": the Euclidean norm of the results.
+    - "root": sqrt(second - first**2) of two branches, which gives a standard deviation.
     """
 
     branches: tuple[tuple[Primitive, ...], ...]
@@ -56,13 +59,14 @@ class Combine(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class AroundHoles(Primitive):
-    """Primitives that together make one window, in which holes do not count as data."""
+    """Primitives that together make one window, evaluated so that holes do not count as data."""
 
     primitives: tuple[Primitive, ...]
-    # A derivative cannot be estimated from part of its window: the result there is a hole too.
+    # Whether any hole in the window makes the result a hole. A derivative needs this, because it
+    # cannot be estimated from part of its window.
     spreads: bool = False
-    # For a median: where holes leave an even count, it is the mean of the middle two values.
-    # "integer" rounds that mean at once, which keeps 64-bit integers out of floats.
+    # Set for a median, which is the mean of the two middle values where holes leave an even count.
+    # "integer" rounds that mean at once, so that 64-bit integers never pass through floats.
     midpoint: Midpoint | None = None
 
     @cached_property
@@ -89,7 +93,7 @@ class AroundHoles(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class Function(Primitive):
-    """The user's function on a block, which has `halo` around it or ends where the image does."""
+    """Calls a Python function on a block that is extended by `halo`, except at the image's edge."""
 
     function: Callable[[Array], Array]
     halo: Mapping[int, int]
@@ -103,7 +107,7 @@ class Function(Primitive):
 
     @property
     def scratch(self) -> int:
-        return 3  # a guess at what the function itself makes
+        return 3  # a guess at the function's own temporaries
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
         return work if self.dtype is None else np.promote_types(work, self.dtype)
@@ -118,13 +122,12 @@ class Sweeps(Primitive):
     n: int
     tol: float | None
     is_fixed: bool  # whether the pixels within a sweep's reach of the edge keep their values
-    depth: int | None = None  # the user's wishes
+    depth: int | None = None  # this and `checkpoint` override the planner's choices
     checkpoint: int | None = None
-    # Unless it is one round of a longer run, whose halo is `depth` sweeps deep.
+    # False for one round of a longer run. Its halo is then `depth` sweeps deep instead of `n`.
     decides: bool = True
-    channel_axis: int | None = (
-        None  # along which it takes all or none, so that they keep their numbers
-    )
+    # A block holds all of this axis if any sweep reaches along it, so channel indices stay valid.
+    channel_axis: int | None = None
 
     @cached_property
     def sweep_reach(self) -> Mapping[int, int]:
@@ -132,7 +135,7 @@ class Sweeps(Primitive):
 
     @cached_property
     def reach(self) -> Mapping[int, int]:
-        """An axis's length stands for all of it."""
+        """The reach of all the sweeps together. A reach of the axis's length means all of it."""
         if self.tol is not None:
             return dict(enumerate(self.shape))
         sweeps, reach = self.n if self.decides else self.depth or 1, {}
@@ -150,11 +153,11 @@ class Sweeps(Primitive):
         }
 
     def mixes_modes(self, axis: int) -> bool:
-        """Whether some of its primitives wrap along this axis, and others have to see the edge."""
+        """Return whether some of the primitives wrap along `axis` while others do not."""
         return len(self._wrapping(axis)) > 1
 
     def rim(self, axis: int) -> int:
-        """The pixels at each end that keep their values. An axis of length one has no ends."""
+        """Return the width of the fixed border along `axis`. An axis of length one has none."""
         return self.sweep_reach.get(axis, 0) if self.is_fixed and self.shape[axis] > 1 else 0
 
     def wraps_along(self, axis: int) -> bool:
@@ -176,7 +179,12 @@ class Sweeps(Primitive):
         return is_settled or len(changes) >= self.n
 
     def needed(self, changes: Sequence[float], before: int) -> int:
-        """How many of the sweeps with these changes belong to the run, after so many `before`."""
+        """Return how many sweeps of a round to keep: all, or those up to the first that meets
+        `tol`.
+
+        `changes` holds the largest change in each sweep, and `before` counts the earlier sweeps. A
+        change that is not finite raises `DivergedError`.
+        """
         for count, change in enumerate(changes, 1):
             if not math.isfinite(change):
                 fix = "The steps amplify the image: use smaller weights, or a shorter time step."
@@ -198,14 +206,14 @@ def nested(primitives: Iterable[Primitive]) -> Iterator[Primitive]:
 
 
 def spreads_holes(primitives: Iterable[Primitive]) -> bool:
-    """Whether valid pixels can become holes."""
+    """Return whether the primitives can turn valid pixels into holes."""
     return any(
         isinstance(primitive, AroundHoles) and primitive.spreads for primitive in nested(primitives)
     )
 
 
 def keeps_integers(primitives: Iterable[Primitive], dtype: DType) -> bool:
-    """Whether the primitives take the 64-bit integer `dtype` to integers, with no float between."""
+    """Return whether the primitives keep the 64-bit integer `dtype` out of floats throughout."""
     return all(
         isinstance(primitive, Combine) or is_wide(primitive.dtype_after(dtype, FLOAT64))
         for primitive in nested(primitives)
@@ -213,7 +221,7 @@ def keeps_integers(primitives: Iterable[Primitive], dtype: DType) -> bool:
 
 
 def is_exact(primitives: Iterable[Primitive]) -> bool:
-    """Whether the primitives only select or subtract pixels, so that integers need no rounding."""
+    """Return whether the primitives only select or subtract pixels, so nothing is rounded."""
     return all(
         isinstance(primitive, Rank | Clip | Combine | AroundHoles | Sweeps)
         for primitive in nested(primitives)

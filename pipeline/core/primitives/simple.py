@@ -14,27 +14,29 @@ from pipeline.core.dtypes import FLOAT64, DType, holds, is_wide
 Mode = Literal["reflect", "mirror", "nearest", "constant", "wrap"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
-# Past these, one float32 sum can miss the promised 1e-5. A line gets fewer taps than a mask because
-# a separable step adds up the errors of several lines.
+# With more taps than these, one float32 sum can miss the promised accuracy of 1e-5. The limit is
+# lower for a 1-D kernel (a "line") because a separable step adds up the errors of several.
 MOST_LINE_TAPS = 129
 MOST_MASK_TAPS = 256
-_MOST_CANCELLATION = 256
-_MOST_SCALE = 32
-_MOST_BILATERAL_TAPS = 5000  # it sums differences, whose errors do not lean one way
-# By the number of axes. Past these, an FFT is faster on an H100 than the taps one by one.
-_MOST_DIRECT_TAPS = {1: 1537, 2: 2048, 3: 1024}
+_MAX_CANCELLATION = 256
+_MAX_SCALE = 32
+_MAX_BILATERAL_TAPS = 5000  # higher, because the errors of summed differences are unbiased
+# The most taps that are summed directly, by the number of axes. Above it, an FFT is faster on an
+# H100.
+_MAX_DIRECT_TAPS = {1: 1537, 2: 2048, 3: 1024}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Primitive:
-    # Indices along the channel axis that this applies to. None is all.
+    # The indices of the channels that the primitive applies to. None means all.
     channels: frozenset[int] | None = None
-    # Later primitives amplify its rounding too much for float32: the chain must work in float64.
+    # Whether the chain must work in float64, because later primitives amplify this one's rounding
+    # errors too much for float32.
     precise: bool = False
 
     @property
     def reach(self) -> Mapping[int, int]:
-        """How far it looks to either side, for each axis along which it does."""
+        """The radius of its window in pixels, for each axis along which it has one."""
         return {}
 
     @property
@@ -46,7 +48,7 @@ class Primitive:
 
     @property
     def scratch(self) -> int:
-        """How many arrays of a block's size it needs, beside its input and its result."""
+        """The number of block-sized temporary arrays that it needs, besides input and result."""
         return 0
 
     @property
@@ -55,19 +57,20 @@ class Primitive:
         return ()
 
     def sum_dtype(self, work: DType) -> DType:
-        """The float in which it multiplies and adds."""
+        """Return the float type in which it multiplies and adds."""
         return work
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
-        """The dtype in which it passes its values on, given that of its input."""
+        """Return the dtype of the values that it passes on, given the dtype of its input."""
         return work
 
 
 @dataclass(frozen=True, eq=False)
 class Window(Primitive):
-    """out[i] depends on in[i + k - before] for each k in `window`, with `mode` outside the image.
+    """A primitive that reads a window around each pixel.
 
-    `window` has as many dimensions as the image.
+    out[i] depends on in[i + k - before] for each true index k of `window`, which has as many
+    dimensions as the image. `mode` and `cval` extend the image beyond its edges.
     """
 
     window: NDArray[np.bool_]
@@ -118,7 +121,7 @@ class Correlation(Window):
 
     @property
     def by_fft(self) -> bool:
-        return self.taps > _MOST_DIRECT_TAPS.get(len(self.reach), MOST_MASK_TAPS)
+        return self.taps > _MAX_DIRECT_TAPS.get(len(self.reach), MOST_MASK_TAPS)
 
     @cached_property
     def is_average(self) -> bool:
@@ -126,11 +129,11 @@ class Correlation(Window):
 
     @cached_property
     def is_delicate(self) -> bool:
-        """Whether the weights cancel too nearly for float32, or lie beyond its range."""
+        """Whether float32 is too coarse, because the weights nearly cancel or are out of range."""
         sizes = np.abs(self.weights)
         cancellation = float(sizes.sum()) / max(1.0, abs(float(self.weights.sum())))
         return (
-            cancellation * math.sqrt(min(self.taps, MOST_MASK_TAPS)) > _MOST_CANCELLATION
+            cancellation * math.sqrt(min(self.taps, MOST_MASK_TAPS)) > _MAX_CANCELLATION
             or not _fits_float32(float(sizes.max()))
             or not _fits_float32(float(sizes.min(where=sizes > 0, initial=1.0)))
             or not _fits_float32(self.cval)
@@ -146,7 +149,7 @@ class Correlation(Window):
 
 @dataclass(frozen=True, eq=False)
 class Bilateral(Window):
-    """A mean by `weights`, each times a Gaussian of the pixel's difference from the centre."""
+    """A mean whose `weights` are scaled by a Gaussian of the difference from the centre."""
 
     weights: NDArray[np.float64]
     sigma_range: float
@@ -154,18 +157,18 @@ class Bilateral(Window):
 
     def sum_dtype(self, work: DType) -> DType:
         fits = _fits_float32(self.sigma_range) and _fits_float32(self.cval)
-        return work if fits and self.taps <= _MOST_BILATERAL_TAPS else FLOAT64
+        return work if fits and self.taps <= _MAX_BILATERAL_TAPS else FLOAT64
 
 
 @dataclass(frozen=True, eq=False)
 class Rank(Window):
-    """The value at index `rank` of the sorted window, or NaN if that holds one. -0 becomes 0."""
+    """The value at index `rank` of the sorted window. Any NaN gives NaN, and -0 becomes 0."""
 
     rank: int
-    percent: float = 50.0  # that `rank` came from, unless it is an extreme
+    percent: float = 50.0  # the percentile that gave `rank`; unused for a minimum or maximum
 
     def rank_among(self, count: int) -> int:
-        """The rank where only so many of the window's pixels count."""
+        """Return the rank to take when only `count` of the window's pixels are valid."""
         return rank_at(self.percent, count)
 
     @property
@@ -177,12 +180,12 @@ class Rank(Window):
         return 1
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
-        """It also compares in this dtype, which is the input's own if that can be."""
+        """Return the dtype in which it compares and returns values: the input's, if possible."""
         fits = self.mode != "constant" or dtype.kind == "f" or self._saturates(dtype)
         return dtype if fits and dtype != np.float16 else work
 
     def _saturates(self, dtype: DType) -> bool:
-        """Whether the integer that is nearest to `cval` gives the same result."""
+        """Return whether `cval` can be replaced by the nearest value of the integer `dtype`."""
         limits = np.iinfo(dtype)
         never_wins = {"min": self.cval >= limits.max, "max": self.cval <= limits.min, None: False}
         if self.holds_centre and never_wins[self.extreme]:
@@ -196,7 +199,7 @@ def rank_at(percent: float, count: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Pointwise(Primitive):
-    """Looks at one pixel x, and has two constants a and b. `code` names it to the CUDA kernels."""
+    """A function of one pixel x and two constants a and b. `code` identifies it to CUDA kernels."""
 
     code: ClassVar[str]
     a: float = 0.0
@@ -209,17 +212,17 @@ class Affine(Pointwise):
     code = "a"
 
     def sum_dtype(self, work: DType) -> DType:
-        cancels = self.b != 0 and abs(self.a) > _MOST_SCALE
+        cancels = self.b != 0 and abs(self.a) > _MAX_SCALE
         return work if _fits_float32(self.a) and _fits_float32(self.b) and not cancels else FLOAT64
 
 
 class Clip(Pointwise):
-    """x, but no less than a and no more than b. NaN stays."""
+    """x, clamped to the range from a to b. NaN stays NaN."""
 
     code = "c"
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
-        """64-bit integers keep their dtype if the result is always one of its values."""
+        """Return the working float, or a 64-bit integer `dtype` if it can hold both bounds."""
         if not is_wide(dtype):
             return work
         limits = np.iinfo(dtype)
