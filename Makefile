@@ -20,8 +20,11 @@ comma := ,
 demo: $(VENV)/.installed-run-$(GPU)
 	$(BIN)/pipeline demo
 
+# The tests start many processes, which load faster from bytecode. Each file's tests stay in one
+# process, so that the file's cluster or server starts once.
 test: $(VENV)/.installed-dev-$(TEST_GPU)
-	$(BIN)/python -m pytest --numprocesses 2 -m 'not slow'
+	$(BIN)/python -m compileall -q pipeline
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
 test-slow: $(VENV)/.installed-dev-$(TEST_GPU)
 	$(BIN)/python -m pytest --numprocesses 2 -m slow

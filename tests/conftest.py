@@ -1,14 +1,11 @@
-import functools
 import os
 from pathlib import Path
 
 import pytest
+from hardware import why_no_gpu
+from paths import ROOT
 
 import pipeline as pl
-from pipeline.clusters import gpus
-from pipeline.errors import DeviceError
-
-ROOT = Path(__file__).parent.parent
 
 # The processes that tests start can import the helpers too.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -27,17 +24,6 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
-
-
-@functools.cache
-def why_no_gpu():
-    """Only an absent GPU skips. One on which the probe fails must fail the tests."""
-    try:
-        gpus.visible()
-        gpus.require("cupy", "CuPy")
-    except DeviceError as error:
-        return str(error)
-    return None
 
 
 def pytest_runtest_setup(item):

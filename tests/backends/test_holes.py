@@ -5,22 +5,11 @@ import generate
 import numpy as np
 import pytest
 import zarr
-from generate import load, store
+from generate import holed, load, store
 from reference import DTYPES, MODES, assert_right, assert_same_bits
-from test_conformance import WINDOWS, windowed
+from window_cases import WINDOWS, windowed
 
 import pipeline as pl
-
-
-def holed(shape, dtype="float32", nodata=-9999, seed=0):
-    """With scattered holes, a large one with a lone pixel in it, and a part with none."""
-    image, rng = generate.image(shape, dtype, seed), np.random.default_rng(seed)
-    holes = rng.random(shape) < 0.15
-    holes[tuple(slice(n // 2) for n in shape)] = True
-    holes[tuple(n // 4 for n in shape)] = False
-    holes[..., 2 * shape[-1] // 3 :] = False
-    image[holes] = nodata
-    return image, (image != nodata) & (image == image)
 
 
 def check(device, shape, *steps, dtype="float32", nodata=-9999, axes=None, seed=0):
@@ -177,12 +166,3 @@ def test_regions_with_no_files_are_holes_at_no_cost(device, tmp_path, out):
     pl.open(tmp_path / "in.zarr", nodata=7).gaussian(1).save(out, tile=16, device=device)
     assert_same_bits(load(out), load(tmp_path / "in.zarr"))
     assert [path.name for path in out.glob("c/*/*")] == ["0"]
-
-
-def test_on_a_cluster_and_verified(client, cli):
-    image, valid = holed((40, 90), "int16")
-    steps = [{"median": {"size": 3}}, {"gaussian": {"sigma": 1, "mode": "wrap"}}]
-    lazy = pl.open(store("in.zarr", image, chunks=(10, 10)), nodata=-9999)
-    lazy.median(3).gaussian(1, mode="wrap").save("out.zarr", tile=20, route="overlap")
-    assert_right(load("out.zarr"), image, steps, "yx", valid, -9999)
-    assert cli("verify", "out.zarr")[0] == 0

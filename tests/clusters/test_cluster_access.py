@@ -8,6 +8,7 @@ import generate
 import psutil
 import pytest
 from keys import assert_needs_its_keys
+from marks import slow
 from processes import python
 
 import pipeline as pl
@@ -18,7 +19,8 @@ def test_a_client_with_no_keys_or_other_keys_is_shut_out(client):
     assert pl.open(generate.image((8, 8))).linear(0, 3).compute().min() == 3
 
 
-# It takes another user id once Python has started, since that user may not be able to start it.
+# The script changes its user id after Python has started, since that user may not be able to
+# run this interpreter.
 VISITOR = """
 import encodings.idna, http.client, os, sys
 os.setuid(int(sys.argv[1]))
@@ -54,7 +56,7 @@ def test_http_stays_on_loopback_and_preloads_are_kept_when_workers_listen_elsewh
     assert elsewhere == [address] and len(listening) == 2
 
 
-@pytest.mark.parametrize("option", [{"security": False}, {"protocol": "tcp"}])
+@pytest.mark.parametrize("option", [{"security": False}, slow({"protocol": "tcp"})])
 def test_an_option_that_rules_tls_out_is_obeyed_with_a_warning(option):
     with (
         pytest.warns(pl.PipelineWarning, match="has no TLS"),

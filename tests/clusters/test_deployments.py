@@ -12,9 +12,10 @@ from pathlib import Path
 import generate
 import psutil
 import pytest
-from conftest import ROOT, why_no_gpu
 from distributed import Security
 from generate import load, store
+from hardware import why_no_gpu
+from paths import ROOT
 from processes import dask, python, until
 from reference import assert_same_bits
 

@@ -6,8 +6,8 @@ import generate
 import numpy as np
 import psutil
 import pytest
-from conftest import why_no_gpu
 from distributed import Client
+from hardware import why_no_gpu
 from keys import assert_needs_its_keys
 from processes import python
 from reference import assert_right

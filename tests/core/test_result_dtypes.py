@@ -3,8 +3,8 @@
 import dask.array as da
 import numpy as np
 import pytest
-from conftest import ROOT
 from generate import load
+from paths import ROOT
 
 import pipeline as pl
 

@@ -3,7 +3,6 @@
 import gc
 import json
 import re
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,9 +10,11 @@ from pathlib import Path
 import generate
 import pytest
 import requests
+from dashboard import COLOURS, address, browser_page, jobs
 from dask.utils import key_split
 from distributed import Client, get_task_stream
 from generate import store
+from marks import slow
 from processes import dask, until
 
 import pipeline as pl
@@ -21,7 +22,6 @@ from pipeline.diagnostics.bottleneck import bottleneck
 from pipeline.diagnostics.meter import STAGES
 
 IMAGE = generate.image((160, 240), "uint16")
-QUIET = "quic background-networking component-update sync".split()
 
 
 @pytest.fixture
@@ -31,36 +31,8 @@ def source(tmp_path):
 
 @pytest.fixture
 def page():
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if browser is None:
-        pytest.skip("needs Chromium on the PATH")
-    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
-
-    with sync_playwright() as playwright:
-        flags = [f"--disable-{name}" for name in QUIET]
-        page, errors = (
-            playwright.chromium.launch(executable_path=browser, args=flags).new_page(),
-            [],
-        )
-        page.on("pageerror", errors.append)
+    with browser_page() as page:
         yield page
-        assert not errors
-
-
-def address(client, name="pipeline"):
-    return client.dashboard_link.removesuffix("status") + name
-
-
-def jobs(client):
-    return requests.get(address(client, "pipeline/figures.json"), timeout=10).json()["jobs"]
-
-
-COLOURS = """() => {
-    const map = document.getElementById("map"), counts = {};
-    const data = map.getContext("2d").getImageData(0, 0, map.width, map.height).data;
-    for (let at = 0; at < data.length; at += 4) counts[data[at]] = (counts[data[at]] ?? 0) + 1;
-    return {done: counts[0x2b] ?? 0, running: counts[0xf0] ?? 0};
-}"""
 
 
 def test_the_page_follows_a_job(client, page, source, tmp_path):
@@ -183,7 +155,7 @@ def test_a_performance_report_replaces_only_its_like(client, source, out, tmp_pa
         source.save(out, overwrite=True, performance_report=file)
 
 
-@pytest.mark.parametrize("tile", [20, 40])
+@pytest.mark.parametrize("tile", [slow(20), 40])
 def test_a_finished_job_keeps_nothing_on_the_workers(client, source, out, tile):
     gc.disable()  # an idle notebook may not collect for hours
     try:

@@ -1,6 +1,10 @@
-"""Jobs on a real cluster of two worker processes."""
+"""Jobs on a real cluster of two worker processes.
+
+A cluster takes seconds to start, so any test that only needs some cluster belongs here.
+"""
 
 import os
+import shutil
 import time
 
 import generate
@@ -9,7 +13,9 @@ import psutil
 import pytest
 import zarr
 from generate import load, store
+from images import by_gdal, geotiff, plate
 from keys import tls_flags
+from planning import choose_windows
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
@@ -70,7 +76,7 @@ def test_workers_and_routes_give_the_same_bits(client, tmp_path):
 
 @pytest.mark.parametrize("private", [False, True], ids=["a shared window", "windows of their own"])
 def test_halos_between_workers(client, private, tmp_path, monkeypatch):
-    generate.choose_windows(monkeypatch, private)
+    choose_windows(monkeypatch, private)
     values = generate.image((40, 30, 30), "uint16")
     image = pl.open(store(tmp_path / "in.zarr", values, chunks=(5, 10, 10))).uniform(3)
     plan = image.plan(tile=10, route="overlap")
@@ -125,7 +131,7 @@ def test_the_command_joins_a_running_scheduler(client, cli):
 
 
 def test_giving_up_one_result_spoils_no_other(client):
-    """Dask fetches all that are ready in one request."""
+    """Dask fetches all finished results in one request, which a cancellation must not break."""
     workers = list(client.nthreads())
     crew = crews.Cluster(client, workers, "job", admit=print)
     for turn in range(60):
@@ -136,3 +142,38 @@ def test_giving_up_one_result_spoils_no_other(client):
         dropped.cancel()
         crew.cancel(tasks[:1])
         assert kept.result(30) == 1
+
+
+def test_a_slice_and_a_preview(client, tmp_path, out):
+    volume = generate.image((12, 40, 50), "uint16")
+    image = pl.open(store(tmp_path / "in.zarr", volume, chunks=(4, 10, 10))).gaussian(1)
+    image[2:, 7:].save(out, tile=1)
+    assert_same_bits(load(out), image.compute()[2:, 7:])
+    assert_same_bits(image.preview(z=3).after, image.compute()[3])
+
+
+def test_an_image_with_holes_is_filtered_and_verified(client, cli):
+    image, valid = generate.holed((40, 90), "int16")
+    steps = [{"median": {"size": 3}}, {"gaussian": {"sigma": 1, "mode": "wrap"}}]
+    lazy = pl.open(store("in.zarr", image, chunks=(10, 10)), nodata=-9999)
+    lazy.median(3).gaussian(1, mode="wrap").save("out.zarr", tile=20, route="overlap")
+    assert_right(load("out.zarr"), image, steps, "yx", valid, -9999)
+    assert cli("verify", "out.zarr")[0] == 0
+
+
+def test_a_geotiff(client, tmp_path):
+    bands, out = generate.image((3, 70, 90), "uint8"), tmp_path / "out.tif"
+    source = geotiff(tmp_path / "in.tif", bands, compress="lzw", nodata=0, blockysize=4)
+    pl.open(source).gaussian(1).save(out, chunks=16, tile=32, route="overlap")
+    assert_right(by_gdal(out)[0], bands, [{"gaussian": {"sigma": 1}}], "cyx", bands != 0, 0)
+
+
+def test_a_zipped_plate(client, tmp_path):
+    out, keys = tmp_path / "out.ome.zarr", ["A/1/0", "A/1/1", "B/2/0"]
+    fields = {key: generate.image((30, 40), "uint8", seed) for seed, key in enumerate(keys)}
+    source = shutil.make_archive(tmp_path / "in", "zip", plate(tmp_path / "in.zarr", fields))
+    pl.open(source).median(3).save(out, tile=16)
+    for key, values in fields.items():
+        assert_right(load(out / key / "0"), values, [{"median": {"size": 3}}], "yx")
+        means = load(out / key / "0").reshape(15, 2, 20, 2).mean(axis=(1, 3))
+        np.testing.assert_array_equal(load(out / key / "1"), np.rint(means))

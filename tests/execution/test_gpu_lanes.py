@@ -1,10 +1,11 @@
-"""The way of pixels to a GPU and back: pinned copies, nvCOMP, and running out of memory."""
+"""Moving pixels to a GPU and back: pinned copies, nvCOMP, and running out of memory."""
 
 import generate
 import numpy as np
 import pytest
 import zarr
 from generate import load, store
+from planning import choose_windows
 from reference import assert_same_bits
 
 import pipeline as pl
@@ -80,8 +81,8 @@ def test_a_gpu_with_no_memory_at_all_gets_a_clear_error(pool, tmp_path):
 
 @pytest.mark.parametrize(("route", "private"), [("overlap", 0), ("overlap", 1), ("own-halo", 0)])
 def test_one_process_gives_each_gpu_its_threads(route, private, tmp_path, monkeypatch):
-    """Where there is one GPU, it stands for two."""
-    generate.choose_windows(monkeypatch, private)
+    """On a machine with one GPU, that GPU is listed twice."""
+    choose_windows(monkeypatch, private)
     if len(gpus.local_names()) == 1:
         monkeypatch.setattr(gpus, "local_names", lambda: ["gpu 0", "gpu 0 again"])
     monkeypatch.setattr(filtering, "_WORTH_EVERY_GPU", 0)

@@ -1,4 +1,4 @@
-"""Iterated steps against SciPy, and the same bits by every way that there is to run them."""
+"""Iterated steps agree with SciPy, and give the same bits however they are run."""
 
 import random
 import re
@@ -8,43 +8,26 @@ import generate
 import numpy as np
 import pytest
 from generate import load, store
+from iterations import CROSS, JACOBI, hot_plate, iterated
+from marks import slow
+from planning import force_streaming
 from reference import MODES, assert_right, assert_same_bits
 from scipy import ndimage
 
 import pipeline as pl
 
-CROSS = [[0, 0.25, 0], [0.25, 0, 0.25], [0, 0.25, 0]]
-JACOBI = {"correlate": {"weights": CROSS}}
 PUBLISHED = (
     "0.250000 0.002397 0.001204 0.000804 0.000603 0.000483 0.000403 0.000345 0.000302 0.000269"
 )
 
 
-def plate(side):
-    values = np.zeros((side, side))
-    values[:, 0] = 1
-    return values
-
-
-def by_hand(values, sweep, n, rim=None, tol=-1):
-    """The result and the changes, in float64. `rim` has the width of the fixed border by axis."""
-    values, changes = values.astype(float), []
-    inside = tuple(slice(r, length - r) for r, length in zip(rim or (), values.shape, strict=False))
-    while len(changes) < n and not (changes and changes[-1] <= tol):
-        after = values.copy()
-        after[inside] = sweep(values)[inside]
-        changes.append(abs(after - values).max())
-        values = after
-    return values, changes
-
-
 @pytest.mark.parametrize("side", [256, pytest.param(4096, marks=pytest.mark.gpu)])
 def test_the_published_jacobi_table(side, out):
-    report = pl.open(plate(side)).iterate(JACOBI, n=1000, border="fixed").save(out)
+    report = pl.open(hot_plate(side)).iterate(JACOBI, n=1000, border="fixed").save(out)
     assert " ".join(f"{change:.6f}" for change in report.changes[::100]) == PUBLISHED
     assert (report.sweeps, len(report.changes), report.converged) == (1000, 1000, None)
     assert "1,000 sweeps" in str(report)
-    expected, _ = by_hand(plate(256), lambda x: ndimage.correlate(x, CROSS), 1000, (1, 1))
+    expected, _ = iterated(hot_plate(256), lambda x: ndimage.correlate(x, CROSS), 1000, (1, 1))
     np.testing.assert_allclose(load(out)[:120, :120], expected[:120, :120], atol=1e-9)
 
 
@@ -53,11 +36,11 @@ def test_the_published_jacobi_table(side, out):
     ("shape", "taps", "dtype", "origin"),
     [
         ((70, 300), (3, 3), "float64", 0),
-        ((2, 33, 131), (5, 5), "float32", 0),
+        slow((2, 33, 131), (5, 5), "float32", 0),
         ((40, 122), (2, 3), "float32", [0, 1]),
-        ((5, 250), (9, 1), "float64", 0),
+        slow((5, 250), (9, 1), "float64", 0),
         ((31, 5), (1, 9), "float32", 0),
-        ((12, 13, 14), (3, 3, 3), "float32", 0),
+        slow((12, 13, 14), (3, 3, 3), "float32", 0),
     ],
 )
 def test_masks_at_every_edge(device, shape, taps, dtype, origin, edge, out):
@@ -69,7 +52,7 @@ def test_masks_at_every_edge(device, shape, taps, dtype, origin, edge, out):
     rim = [
         n // 2 + o for n, o in zip(weights.shape, np.broadcast_to(origin, len(shape)), strict=True)
     ]
-    expected, changes = by_hand(
+    expected, changes = iterated(
         values,
         lambda x: 0.9 * ndimage.correlate(x, **given) + 2,
         11,
@@ -86,7 +69,7 @@ def test_masks_at_every_edge(device, shape, taps, dtype, origin, edge, out):
     assert_same_bits(image.compute(device=device, tile=[max(n // 3, 1) for n in shape]), load(out))
 
 
-@pytest.mark.parametrize("seed", generate.seeds(40, quick=15))
+@pytest.mark.parametrize("seed", generate.seeds(40, quick=7))
 def test_any_steps_by_every_way(device, seed, tmp_path, out, monkeypatch):
     rng, other = random.Random(seed), np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(other)
@@ -111,36 +94,33 @@ def test_any_steps_by_every_way(device, seed, tmp_path, out, monkeypatch):
     assert_same_bits(image().to_dask(device=device, tile=tile).compute(), expected)
     crop = tuple(slice(n // 2, n // 2 + 2) for n in shape)
     assert_same_bits(image()[crop].compute(device=device), expected[crop])
-    stream(monkeypatch)
+    force_streaming(monkeypatch)
     image(depth=2).save(out, device=device, chunks=7, tile=[max(n // 2, 1) for n in shape])
     assert_same_bits(load(out), expected)
 
 
-def stream(monkeypatch):
-    def too_large(*_):
-        raise pl.errors.TooLargeError
-
-    monkeypatch.setattr("pipeline.plan.iteration._resident", too_large)
-
-
-@pytest.mark.parametrize(("depth", "tile"), [(None, None), (1, 40), (7, (12, 64)), (50, 32)])
+@pytest.mark.parametrize(
+    ("depth", "tile"), [(None, None), slow(1, 40), (7, (12, 64)), slow(50, 32)]
+)
 @pytest.mark.parametrize("streams", [False, True])
 def test_tol_stops_at_one_sweep_whatever_the_rounds(device, depth, tile, streams, out, monkeypatch):
     if streams:
-        stream(monkeypatch)
-    expected, changes = by_hand(plate(64), lambda x: ndimage.correlate(x, CROSS), 99, (1, 1), 0.01)
+        force_streaming(monkeypatch)
+    expected, changes = iterated(
+        hot_plate(64), lambda x: ndimage.correlate(x, CROSS), 99, (1, 1), 0.01
+    )
     given = {"steps": JACOBI, "tol": 0.01, "border": "fixed", "depth": depth}
-    image = pl.open(plate(64)).iterate(**given)
+    image = pl.open(hot_plate(64)).iterate(**given)
     assert ("streamed" in str(image.plan(tile=tile))) == streams
     report = image.save(out, device=device, tile=tile, chunks=4)
     assert report.converged and report.sweeps == len(changes) == 24
     assert report.changes == pytest.approx(changes) and load(out) == pytest.approx(expected)
-    assert_same_bits(pl.apply(plate(64), {"iterate": given}, device=device), load(out))
+    assert_same_bits(pl.apply(hot_plate(64), {"iterate": given}, device=device), load(out))
     assert_same_bits(image[5:9].compute(device=device), load(out)[5:9])
 
 
 def test_n_is_the_most_for_a_tol_and_each_iterate_counts(out):
-    image = pl.open(plate(20)).iterate(JACOBI, n=5, tol=1e-9).iterate("maximum:size=3", tol=0)
+    image = pl.open(hot_plate(20)).iterate(JACOBI, n=5, tol=1e-9).iterate("maximum:size=3", tol=0)
     report = image.save(out)
     assert report.converged is False and "still above tol" in str(report)
     assert report.sweeps == 5 + 20 and report.changes[-1] == 0 and np.ptp(load(out)) == 0
@@ -158,13 +138,13 @@ def test_an_image_larger_than_the_memory_streams(out, tmp_path):
 
 def test_an_axis_of_length_one_has_no_border(device):
     step = {"iterate": {"steps": "uniform:size=3", "n": 5, "border": "fixed"}}
-    found = pl.apply(plate(9)[None], step, device=device)[0]
+    found = pl.apply(hot_plate(9)[None], step, device=device)[0]
     assert found == pytest.approx(
-        by_hand(plate(9), lambda x: ndimage.uniform_filter(x, 3), 5, (1, 1))[0]
+        iterated(hot_plate(9), lambda x: ndimage.uniform_filter(x, 3), 5, (1, 1))[0]
     )
 
 
-@pytest.mark.parametrize(("depth", "tile"), [(1, 7), (3, (20, 9)), (5, (45, 100))])
+@pytest.mark.parametrize(("depth", "tile"), [slow(1, 7), (3, (20, 9)), (5, (45, 100))])
 def test_a_sweep_that_wraps_and_reflects_is_still_cut_into_tiles(device, depth, tile, monkeypatch):
     values = generate.image((50, 61), "float64")
     steps = [{"uniform": {"size": 3, "mode": "wrap"}}, {"maximum": {"size": [2, 3]}}]
@@ -175,7 +155,7 @@ def test_a_sweep_that_wraps_and_reflects_is_still_cut_into_tiles(device, depth, 
     assert_same_bits(image.compute(device=device, tile=tile), expected)
     assert_same_bits(image.to_dask(device=device, tile=tile).compute(), expected)
     assert_same_bits(image[:3, 58:].compute(device=device), expected[:3, 58:])
-    stream(monkeypatch)
+    force_streaming(monkeypatch)
     assert_same_bits(image.compute(device=device, tile=tile), expected)
 
 
@@ -231,7 +211,7 @@ def test_on_the_command_line(cli, text):
 
 
 def test_a_job_file_with_weights_beside_it(tmp_path):
-    image = pl.open(store(tmp_path / "in.zarr", plate(50)))
+    image = pl.open(store(tmp_path / "in.zarr", hot_plate(50)))
     image = image.iterate([{"correlate": {"weights": np.full((33, 33), 1e-3)}}, JACOBI], n=2, tol=0)
     image.write_job(tmp_path / "job.yaml", output="out.zarr")
     assert "weights-" in (tmp_path / "job.yaml").read_text()
@@ -253,4 +233,4 @@ def test_a_job_file_with_weights_beside_it(tmp_path):
 )
 def test_bad_parameters_are_refused(given, says):
     with pytest.raises(ValueError, match=says):
-        pl.open(plate(9)).iterate(**given)
+        pl.open(hot_plate(9)).iterate(**given)

@@ -1,4 +1,4 @@
-"""Iterations on a real cluster, and ones that are broken off."""
+"""Iterations on a real cluster, and iterations that are interrupted and resumed."""
 
 import os
 import signal
@@ -13,9 +13,11 @@ import pytest
 from dask.utils import key_split
 from distributed import get_task_stream
 from generate import load, stopped, store
+from iterations import JACOBI
+from marks import slow
+from planning import force_streaming
 from processes import until
 from reference import assert_same_bits
-from test_iterate import JACOBI, stream
 
 import pipeline as pl
 
@@ -34,11 +36,11 @@ def relaxed(source, **given):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-@pytest.mark.parametrize("share", [0.5, 0.99])
+@pytest.mark.parametrize("share", [0.5, slow(0.99)])
 def test_a_resumed_run_equals_an_unbroken_one(device, streams, share, source, out, monkeypatch):
     whole = relaxed(source).save(source.with_name("whole.zarr"), device=device)
     if streams:
-        stream(monkeypatch)
+        force_streaming(monkeypatch)
     stopped(relaxed(source, depth=4), out, share, device=device, tile=32)
     with pytest.raises(ValueError, match="iterate with n 60, not 61"):
         relaxed(source, n=61).save(out, resume=True)

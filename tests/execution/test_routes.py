@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import zarr
 from generate import load, store
-from reference import MODES, assert_right, assert_same_bits
+from planning import cut_finely
+from random_jobs import random_job
+from reference import assert_right, assert_same_bits
 
 import pipeline as pl
-from pipeline.plan import sizing
 from pipeline.steps import parse_steps
 
 ROUTES = ["overlap", "own-halo"]
@@ -25,58 +26,7 @@ def opened(source, steps, axes):
     return image
 
 
-def cut_finely(monkeypatch, rng):
-    """So that a small image has several windows, and a small tile several parts and pieces."""
-    for name in (
-        "_GPU_PART",
-        "_CPU_PART",
-        "_GRAIN",
-        "_CPU_PIECE",
-        "_GPU_PIECE",
-        "_MEMORY_PIECE",
-    ):
-        monkeypatch.setattr(sizing, name, int(rng.choice([100, 600, 4000])))
-    for name in (
-        "_HALOS_IN_A_SLAB",
-        "_HALOS_IN_A_PART",
-        "_HALOS_IN_A_GRAIN",
-        "_WINDOW_TILES_PER_WORKER",
-    ):
-        monkeypatch.setattr(sizing, name, 1)
-    monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
-    monkeypatch.setattr(sizing, "LARGE_CHUNK", int(rng.choice([0, 2**21])))
-    monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))
-
-
-def random_job(rng, folder):
-    """A few cheap steps, in any mix of modes, on a store of which a random part is absent."""
-    axes = str(rng.choice(["x", "yx", "yx", "yxc", "zyx", "cyx"]))
-    shape = tuple(int(rng.integers(1, 4) if a == "c" else rng.integers(5, 50)) for a in axes)
-    steps = []
-    for name in rng.choice(["uniform", "uniform", "maximum"], rng.integers(1, 4)):
-        given = {"size": int(rng.choice([2, 3, 7])), "mode": str(rng.choice([*MODES, "wrap"]))}
-        if given["mode"] == "constant":
-            given["cval"] = 40
-        if "c" in axes and rng.random() < 0.4:
-            given |= {"channels": 0} if rng.random() < 0.5 else {"along": axes}
-        steps.append({str(name): given})
-    values, fill = generate.image(shape, "uint16", rng.integers(99)), int(rng.choice([0, 7]))
-    if rng.random() < 0.6:
-        kept = tuple(slice(*sorted(rng.integers(0, n + 1, 2))) for n in shape)
-        values, whole = np.full_like(values, fill), values
-        values[kept] = whole[kept]
-
-    def layout():
-        chunks = tuple(int(rng.integers(n // 5 + 1, n // 2 + 2)) for n in shape)
-        return {"chunks": chunks} | (
-            {"shards": [2 * n for n in chunks]} if rng.random() < 0.3 else {}
-        )
-
-    source = store(folder / "in.zarr", values, fill_value=fill, **layout())
-    return values, source, axes, steps, {"shards": "none"} | layout()
-
-
-@pytest.mark.parametrize("seed", generate.seeds(60, quick=25))
+@pytest.mark.parametrize("seed", generate.seeds(60, quick=10))
 def test_every_way_gives_the_bits_of_the_whole_image(device, seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     values, source, axes, steps, layout = random_job(rng, tmp_path)
@@ -146,7 +96,7 @@ def test_absent_regions_cost_no_decoding_and_no_kernel(
     assert_right(load(tmp_path / "out.zarr"), values, steps, "yx")
     assert len(parts) == 9
     assert report.decodes * 64 == {"overlap": 1, "own-halo": 9}[route]
-    assert zarr.open_array(tmp_path / "out.zarr").nchunks_initialized == 28 + 1  # the dark rim
+    assert zarr.open_array(tmp_path / "out.zarr").nchunks_initialized == 28 + 1  # the darker edge
 
 
 def test_absent_pixels_are_counted_when_they_are_clipped(tmp_path):

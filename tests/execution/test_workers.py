@@ -7,13 +7,14 @@ import signal
 import subprocess
 import threading
 import time
-from pathlib import Path
 
 import generate
 import pytest
 from generate import load, store
-from keys import tls_flags
-from processes import dask, until
+from guest_workers import another_package, guest_address, guest_worker, noting_pid
+from marks import slow
+from planning import choose_windows
+from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
@@ -34,38 +35,12 @@ def source(client, tmp_path):
     until(lambda: len(client.nthreads()) == 1)
 
 
-def worker(client, **options):
-    own = ("--host", "127.0.0.1", "--nthreads", 1, "--no-nanny", "--no-dashboard")
-    keys = tls_flags(client.security)
-    return dask("worker", client.scheduler.address, *own, *keys, "--name", "guest", **options)
-
-
-def guest(client):
-    client.wait_for_workers(2, timeout=60)
-    workers = client.scheduler_info()["workers"]
-    return next(address for address, about in workers.items() if about["name"] == "guest")
-
-
-def another_package(folder, version):
-    """A folder from which `import pipeline` finds a stranger's package, or another release."""
-    if version:
-        shutil.copytree(Path(pl.__file__).parent, folder / "pipeline")
-        (folder / "pipeline/_version.py").write_text(f"__version__ = {version!r}")
-    else:
-        (folder / "pipeline").mkdir()
-        (folder / "pipeline/__init__.py").touch()
-    return {
-        "cwd": folder,
-        "PYTHONPATH": os.pathsep.join([str(folder), os.getenv("PYTHONPATH", "")]),
-    }
-
-
 @pytest.mark.parametrize(
-    ("version", "says"), [(None, "cannot run halo-pipeline"), ("9.9", "has halo-pipeline 9.9")]
+    ("version", "says"), [slow(None, "cannot run halo-pipeline"), ("9.9", "has halo-pipeline 9.9")]
 )
 def test_a_worker_with_the_wrong_package_is_named(client, source, version, says, tmp_path):
-    with worker(client, **another_package(tmp_path, version)):
-        address = guest(client)
+    with guest_worker(client, **another_package(tmp_path, version)):
+        address = guest_address(client)
         with pytest.raises(pl.PipelineError, match=f"Worker {address} {says}"):
             pl.open(source).uniform(3).save(tmp_path / "out.zarr")
     assert not list(tmp_path.glob("*out.zarr*"))
@@ -75,8 +50,8 @@ def test_a_worker_with_the_wrong_package_is_named(client, source, version, says,
     ("hidden", "shown", "says"),
     [
         ("in", "empty", "cannot see the input"),
-        ("in", "other", "finds other pixels in the input"),
-        ("out", "empty", "cannot see the output's folder"),
+        slow("in", "other", "finds other pixels in the input"),
+        slow("out", "empty", "cannot see the output's folder"),
     ],
 )
 def test_a_worker_that_sees_other_files_is_named(client, source, hidden, shown, says, tmp_path):
@@ -87,24 +62,15 @@ def test_a_worker_that_sees_other_files_is_named(client, source, hidden, shown, 
     before = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh")
     if not shutil.which("unshare") or subprocess.run([*before, "true"]).returncode:
         pytest.skip("needs the right to make mount namespaces")
-    with worker(client, before=before):
-        address = guest(client)
+    with guest_worker(client, before=before):
+        address = guest_address(client)
         with pytest.raises(pl.PipelineError, match=f"Worker {address} {says}") as raised:
             pl.open(source).uniform(3).save(tmp_path / "out" / "b.zarr")
     assert not isinstance(raised.value, pl.errors.RunError)
     assert not list((tmp_path / "out").iterdir())
 
 
-def noting_pid(folder):
-    def function(block):
-        (folder / f"pid-{os.getpid()}").touch()
-        time.sleep(0.02)
-        return block
-
-    return function
-
-
-@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+@pytest.mark.parametrize("route", [slow("overlap"), "own-halo"])
 def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_path):
     image = pl.open(source).uniform(5).map(noting_pid(tmp_path))
     with contextlib.ExitStack() as stack:
@@ -112,12 +78,12 @@ def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_pa
 
         def progress(done, total):
             if done and not joined:
-                joined.append(stack.enter_context(worker(client)))
-                guest(client)
+                joined.append(stack.enter_context(guest_worker(client)))
+                guest_address(client)
             elif joined and (tmp_path / f"pid-{joined[0].pid}").exists():
                 joined[0].send_signal(signal.SIGKILL)
             elif joined:
-                time.sleep(0.1)  # leave it some tiles
+                time.sleep(0.1)  # Leave some tiles for the guest.
 
         image.save(tmp_path / "out.zarr", tile=8, route=route, progress=progress)
         assert joined[0].wait(5) == -signal.SIGKILL
@@ -127,10 +93,10 @@ def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_pa
 @pytest.mark.parametrize("private", [False, True], ids=["a shared window", "windows of their own"])
 @pytest.mark.slow
 def test_a_worker_that_holds_blocks_leaves(client, source, private, tmp_path, monkeypatch):
-    generate.choose_windows(monkeypatch, private)
-    with worker(client) as process:
-        guest(client)
-        pl.open(source).uniform(5).compute(tile=32, route="overlap")  # both load their code
+    choose_windows(monkeypatch, private)
+    with guest_worker(client) as process:
+        guest_address(client)
+        pl.open(source).uniform(5).compute(tile=32, route="overlap")  # Both load their code.
 
         def progress(done, total):
             if done > total / 4 and len(list(tmp_path.glob("pid-*"))) == 2:
@@ -147,22 +113,15 @@ def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tm
 
         def progress(done, total):
             if done and len(client.nthreads()) == 1:
-                stack.enter_context(worker(client, **another_package(tmp_path, None)))
-                guest(client)
+                stack.enter_context(guest_worker(client, **another_package(tmp_path, None)))
+                guest_address(client)
             time.sleep(0 if recwarn.list else 0.05)
 
         pl.open(source).save(tmp_path / "out.zarr", tile=8, progress=progress)
-        assert f"Worker {guest(client)} cannot run" in str(recwarn.pop(PipelineWarning).message)
+        assert f"Worker {guest_address(client)} cannot run" in str(
+            recwarn.pop(PipelineWarning).message
+        )
     assert_same_bits(load(tmp_path / "out.zarr"), IMAGE)
-
-
-def test_a_tile_that_kills_every_worker_ends_the_job(client, source, tmp_path, monkeypatch):
-    from pipeline.execution import sweep
-
-    monkeypatch.setattr(sweep, "_MOST_LOSSES", 1)
-    with pytest.raises(pl.PipelineError, match=r"tile \[0:64, 0:96\] was lost 2 times"):
-        pl.open(source).map(lambda block: os._exit(1)).save(tmp_path / "out.zarr")
-    assert not list(tmp_path.glob("*out.zarr*"))
 
 
 def test_the_scheduler_holds_a_few_tiles_and_not_the_image(client, source, tmp_path):
@@ -178,15 +137,24 @@ def test_the_scheduler_holds_a_few_tiles_and_not_the_image(client, source, tmp_p
 
 
 def test_a_result_is_not_awaited_from_a_worker_that_has_died(client):
-    """The client fetches it from the worker itself, and is connecting when that dies."""
+    """The client fetches a result straight from the worker, which dies while it is connecting."""
     client.wait_for_workers(1, timeout=60)
     (pid,) = client.run(os.getpid).values()
-    with worker(client):
-        task = client.submit(os.getpid, workers=[guest(client)], allow_other_workers=True)
+    with guest_worker(client):
+        task = client.submit(os.getpid, workers=[guest_address(client)], allow_other_workers=True)
         until(task.done)
-        (victim,) = client.run(os.getpid, workers=[guest(client)]).values()
+        (victim,) = client.run(os.getpid, workers=[guest_address(client)]).values()
         os.kill(victim, signal.SIGSTOP)
         threading.Timer(1, os.kill, (victim, signal.SIGKILL)).start()
         started = time.monotonic()
         assert task.result() == pid
         assert time.monotonic() - started < 15
+
+
+def test_a_tile_that_kills_every_worker_ends_the_job(client, source, tmp_path, monkeypatch):
+    from pipeline.execution import sweep
+
+    monkeypatch.setattr(sweep, "_MOST_LOSSES", 1)
+    with pytest.raises(pl.PipelineError, match=r"tile \[0:64, 0:96\] was lost 2 times"):
+        pl.open(source).map(lambda block: os._exit(1)).save(tmp_path / "out.zarr")
+    assert not list(tmp_path.glob("*out.zarr*"))

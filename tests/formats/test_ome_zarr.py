@@ -292,12 +292,3 @@ def test_only_an_ome_zarr_with_nothing_else_in_it_is_overwritten(tmp_path, out):
     shutil.rmtree(out / "labels")
     pl.open(CELLS[0]).save(out, overwrite=True)
     assert sorted(path.name for path in out.iterdir()) == ["0", "zarr.json"]
-
-
-def test_a_zipped_plate_on_a_cluster(client, tmp_path, out):
-    source = shutil.make_archive(tmp_path / "in", "zip", plate(tmp_path / "in.zarr", FIELDS))
-    pl.open(source).median(3).save(out, tile=16)
-    for key, values in FIELDS.items():
-        assert_right(load(out / key / "0"), values, [{"median": {"size": 3}}], "yx")
-        means = load(out / key / "0").reshape(15, 2, 20, 2).mean(axis=(1, 3))
-        np.testing.assert_array_equal(load(out / key / "1"), np.rint(means))

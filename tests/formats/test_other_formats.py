@@ -12,6 +12,7 @@ import pytest
 import tifffile
 import zarr
 from generate import load, stopped, store
+from images import xarray_dataset
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
@@ -149,26 +150,11 @@ def test_a_group_lists_its_arrays(cli):
         assert_same_bits(pl.open(f"{name}/more/mask").compute(), VOLUME[0])
 
 
-def dataset():
-    xr = pytest.importorskip("xarray")
-    heights = generate.image((2, 20, 30))
-    heights[:, 5:9, 5:9] = np.nan
-    coordinates = {
-        "band": ["red", "nir"],
-        "y": ("y", 900 - 30.0 * np.arange(20), {"units": "m"}),
-        "x": ("x", 0.015 * np.arange(30), {"units": "km"}),
-        "lat": (("y", "x"), generate.image((20, 30))),
-        "time": np.datetime64("2020-01-02", "ns"),
-    }
-    variable = ("band", "y", "x"), heights, {"units": "K"}
-    return xr.Dataset({"heat": variable}, coordinates, {"title": "a field"})
-
-
 @pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:The data type")
 @pytest.mark.parametrize("version", [2, 3])
 def test_an_xarray_store_stays_one(cli, version):
     xr = pytest.importorskip("xarray")
-    given = dataset()
+    given = xarray_dataset()
     given.assign(wind=given.heat).to_zarr("in.zarr", zarr_format=version)
     words = ["run", "in.zarr", "out.zarr", "gaussian:sigma=30m,channels=nir", "--cluster=none"]
     assert "It holds heat, wind. Name one, as in --variable heat" in cli(*words)[2]
@@ -186,7 +172,7 @@ def test_an_xarray_store_stays_one(cli, version):
 
 def test_a_data_array_comes_back_with_its_calibration_used():
     xr = pytest.importorskip("xarray")
-    given = dataset().heat.fillna(0)
+    given = xarray_dataset().heat.fillna(0)
     result = pl.apply(given, "gaussian:sigma=30m,channels=red")
     xr.testing.assert_identical(result.copy(data=given.values), given)
     assert_right(

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tifffile
 from generate import load, snapshot, stopped
-from images import by_gdal, geotiff, levels, ome_zarr, validated
+from images import by_gdal, geotiff, hyperstack, levels, ome_tiff_in_two_files, ome_zarr, validated
 from reference import DTYPES, assert_right, assert_same_bits
 
 import pipeline as pl
@@ -120,15 +120,8 @@ def test_every_axis_is_found_again(cli, axes, name):
     assert cli("verify", name)[0] == 0
 
 
-def hyperstack(path):
-    luts = [np.outer(colour, np.arange(256)).astype("uint8") for colour in ([1, 0, 0], [0, 1, 1])]
-    stated = {"axes": "ZCYX", "unit": "\\u00B5m", "spacing": 2.0, "LUTs": luts, "Info": "a note"}
-    tifffile.imwrite(path, STACK, imagej=True, resolution=(4, 2), metadata=stated)
-    return pl.open(path)
-
-
 def test_an_imagej_hyperstack_stays_one(tmp_path, out):
-    report = hyperstack(tmp_path / "in.tif").gaussian("1um").save(out)
+    report = pl.open(hyperstack(tmp_path / "in.tif", STACK)).gaussian("1um").save(out)
     with tifffile.TiffFile(out) as file:
         stated, series = file.imagej_metadata, file.series[0]
         assert (series.kind, series.axes, file.pages[0].resolution) == ("imagej", "ZCYX", (4, 2))
@@ -138,7 +131,7 @@ def test_an_imagej_hyperstack_stays_one(tmp_path, out):
 
 
 def test_calibration_goes_from_format_to_format(tmp_path):
-    report = hyperstack(tmp_path / "in.tif").save(tmp_path / "a.ome.zarr")
+    report = pl.open(hyperstack(tmp_path / "in.tif", STACK)).save(tmp_path / "a.ome.zarr")
     assert report.dropped == ("ImageJ's display settings, notes and overlays",)
     (level,) = levels(tmp_path / "a.ome.zarr")
     assert validated(tmp_path / "a.ome.zarr") and [level.scale[a] for a in "zyx"] == [2, 0.5, 0.25]
@@ -164,20 +157,8 @@ def test_names_stay_text(cli):
     assert "\x1b" not in cli("info", "in.zarr")[1]
 
 
-def two_files(folder, second):
-    names = ["a.ome.tif", second]
-    plane = '<TiffData FirstZ="{0}" IFD="0"><UUID FileName="{1}">u{0}</UUID></TiffData>'
-    pixels = '<Pixels SizeX="50" SizeY="37" SizeZ="2" SizeC="1" SizeT="1" DimensionOrder="XYZCT">'
-    pixels += "".join(plane.format(*each) for each in enumerate(names))
-    folder.mkdir()
-    for z, name in enumerate(names):
-        xml = f'<?xml version="1.0"?><OME UUID="u{z}"><Image>{pixels}</Pixels></Image></OME>'
-        tifffile.imwrite(folder / name, STACK[z, 0], description=xml, metadata=None)
-    return folder / names[0]
-
-
 def test_an_ome_tiff_in_several_files(tmp_path):
-    source = two_files(tmp_path / "good", "b.ome.tif")
+    source = ome_tiff_in_two_files(tmp_path / "good", "b.ome.tif", STACK[:2, 0])
     assert_same_bits(pl.open(source).compute(), STACK[:2, 0])
     with pytest.raises(ValueError, match="is the input"):
         pl.open(source).save(source.with_name("b.ome.tif"), overwrite=True)
@@ -185,7 +166,7 @@ def test_an_ome_tiff_in_several_files(tmp_path):
     with pytest.raises(ValueError, match="Cannot open"):
         pl.open(source)
     with pytest.raises(ValueError, match="leads outside"):
-        pl.open(two_files(tmp_path / "bad", "../b.ome.tif"))
+        pl.open(ome_tiff_in_two_files(tmp_path / "bad", "../b.ome.tif", STACK[:2, 0]))
 
 
 def test_one_of_several_images_has_to_be_named(cli):
@@ -325,9 +306,3 @@ def test_only_a_tiff_is_overwritten(make, tmp_path, out):
     with pytest.raises(FileExistsError, match="not a TIFF file"):
         pl.open(BANDS[0]).save(out, overwrite=True)
     assert snapshot(tmp_path) == before
-
-
-def test_on_a_cluster(client, tmp_path, out):
-    source = geotiff(tmp_path / "in.tif", BANDS, compress="lzw", nodata=0, blockysize=4)
-    pl.open(source).gaussian(1).save(out, chunks=16, tile=32, route="overlap")
-    assert_right(by_gdal(out)[0], BANDS, BLUR, "cyx", BANDS != 0, 0)

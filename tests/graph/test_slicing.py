@@ -22,7 +22,7 @@ def any_index(rng, shape):
     return tuple(index)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", generate.seeds(60, quick=24))
 def test_any_slice_of_any_chain_equals_the_whole_result(device, seed, tmp_path):
     rng, other = random.Random(seed), np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(other)
@@ -165,10 +165,3 @@ def test_xarray_gets_its_coordinates_back(stored, tmp_path):
     array = pl.open(tmp_path / "in.zarr" if stored else given).median(3)[4, 3:].to_xarray()
     assert isinstance(array.data, da.Array)
     xr.testing.assert_identical(array, pl.apply(given, "median:size=3")[4, 3:])
-
-
-def test_on_a_cluster(client, tmp_path, out):
-    image = pl.open(store(tmp_path / "in.zarr", VOLUME[0], chunks=(4, 10, 10))).gaussian(1)
-    image[2:, 7:].save(out, tile=1)
-    assert_same_bits(load(out), image.compute()[2:, 7:])
-    assert_same_bits(image.preview(z=3).after, image.compute()[3])

@@ -7,7 +7,7 @@ from reference import MODES, RANK_STEPS, STEPS
 
 
 def image(shape, dtype="float32", seed=0):
-    """Noise over the whole range of an integer dtype, or around zero for a float."""
+    """Return noise over the whole range of an integer dtype, or around zero for a float."""
     rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
     if dtype.kind == "f":
         return (100 * rng.standard_normal(shape)).astype(dtype)
@@ -15,14 +15,29 @@ def image(shape, dtype="float32", seed=0):
 
 
 def with_specials(values, seed=0):
-    """A copy with a few NaN and infinities, one of them in a corner."""
+    """Return a copy with a few NaN and infinities, one of them in a corner."""
     values = values.copy()
     spots = np.random.default_rng(seed).integers(0, values.size, 3)
     values.flat[[*spots, 0]] = [np.nan, np.inf, -np.inf, np.nan]
     return values
 
 
+def holed(shape, dtype="float32", nodata=-9999, seed=0):
+    """Return an image with nodata pixels, and the mask of its valid ones.
+
+    It has scattered holes, a large hole around one valid pixel, and a part with no holes.
+    """
+    values, rng = image(shape, dtype, seed), np.random.default_rng(seed)
+    holes = rng.random(shape) < 0.15
+    holes[tuple(slice(n // 2) for n in shape)] = True
+    holes[tuple(n // 4 for n in shape)] = False
+    holes[..., 2 * shape[-1] // 3 :] = False
+    values[holes] = nodata
+    return values, (values != nodata) & (values == values)
+
+
 def mask(shape, seed=0, zeros=0.0):
+    """Return the weights of a kernel, of which about the share `zeros` are zero."""
     rng = np.random.default_rng(seed)
     weights = rng.uniform(-0.5, 1, shape) * (rng.random(shape) >= zeros)
     return weights / max(np.abs(weights).sum(), 1e-9)
@@ -86,7 +101,7 @@ def step(rng, axes, shape):
 
 
 def tile(rng, shape):
-    """A tile that cuts up to three axes into up to four pieces."""
+    """Return a tile shape that cuts up to three axes into up to four pieces."""
     cut = rng.permutation(len(shape))[:3]
     return tuple(
         -(-n // int(rng.integers(1, 5))) if axis in cut else n for axis, n in enumerate(shape)
@@ -104,18 +119,8 @@ def load(path):
 
 
 def snapshot(folder):
-    """Every name and byte under `folder`."""
+    """Return every path under `folder`, with its bytes if it is a file."""
     return {p: p.read_bytes() if p.is_file() else None for p in sorted(folder.rglob("*"))}
-
-
-def choose_windows(monkeypatch, private):
-    """Make the planner give each worker windows of its own, or have all share one."""
-    from pipeline.plan import sizing
-
-    both = sizing._with_windows
-    monkeypatch.setattr(
-        sizing, "_with_windows", lambda *given: [both(*given)[0 if private else -1]]
-    )
 
 
 def stopped(image, output, share, **options):
@@ -130,5 +135,5 @@ def stopped(image, output, share, **options):
 
 
 def seeds(count, quick):
-    """The later ones are marked slow: on a fresh clone each new chain has kernels to compile."""
+    """Return `count` seeds, all but the first `quick` of them marked slow."""
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, count))]

@@ -5,8 +5,10 @@ import struct
 import warnings
 from xml.etree import ElementTree
 
+import generate
 import numpy as np
 import pytest
+import tifffile
 import zarr
 
 SIZES = {"t": 2.0, "c": 1.0, "z": 2.0, "y": 0.5, "x": 0.5}
@@ -14,7 +16,10 @@ TYPES = {"t": {"type": "time", "unit": "second"}, "c": {"type": "channel"}}
 
 
 def ome_zarr(path, values, axes, version="0.4", levels=1, labels=None, shift=None, **more):
-    """Smaller levels halve y and x, and hold nonsense, which no output may show."""
+    """Write an OME-Zarr image.
+
+    Its smaller levels halve y and x. They hold only ones, so a job that copies them is caught.
+    """
     is_v3, has_scales = version == "0.5", version >= "0.4"
     stated = {"datasets": [{"path": f"s{level}"} for level in range(levels)]}
     if version >= "0.3":
@@ -48,7 +53,7 @@ def ome_group(path, version, **stated):
 
 
 def plate(path, images, version="0.4"):
-    """`images` are yx, by paths such as A/1/0."""
+    """Write an OME-Zarr plate. `images` maps paths such as A/1/0 to arrays with the axes yx."""
     wells = sorted({key.rpartition("/")[0] for key in images})
     rows, columns = (sorted({well.split("/")[i] for well in wells}) for i in (0, 1))
     stated = {
@@ -71,7 +76,7 @@ def ome_attributes(path):
 
 
 def validated(path, kind="Image"):
-    """By ome-zarr-models, which raises at anything off the specification."""
+    """Open the group with ome-zarr-models, which raises if it breaks the specification."""
     pytest.importorskip("ome_zarr_models")
     from ome_zarr_models import v04, v05
 
@@ -80,7 +85,7 @@ def validated(path, kind="Image"):
 
 
 def levels(path):
-    """By ngff-zarr: each with data, dims, scale and translation."""
+    """Read a pyramid with ngff-zarr. Each level has data, dims, scale and translation."""
     ngff_zarr = pytest.importorskip("ngff_zarr")
     return ngff_zarr.from_ngff_zarr(str(path)).images
 
@@ -100,7 +105,7 @@ def geotiff(path, bands, mask=None, crs="EPSG:32610", pixel=(20.0, 10.0), descri
 
 
 def nodata_beside(path, value):
-    """Adds to its .aux.xml, where GDAL puts the value of a file that it may not change."""
+    """Add a nodata value to the .aux.xml file, as GDAL does for an image that it may not change."""
     tree = ElementTree.parse(aux := f"{path}.aux.xml")
     listed = {each.get("band"): each for each in tree.iterfind("PAMRasterBand")}
     for number in map(str, range(1, len(by_gdal(path)[0]) + 1)):
@@ -112,9 +117,47 @@ def nodata_beside(path, value):
 
 
 def by_gdal(path):
-    """The bands, which pixels are valid, and all that an analyst would miss."""
+    """Read a file with GDAL, and return its bands, its valid pixels and its metadata."""
     rasterio = pytest.importorskip("rasterio")
     with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
         names = "crs transform scales offsets colorinterp descriptions units".split()
         stated = {name: getattr(file, name) for name in names} | {"nodata": repr(file.nodata)}
         return file.read(), file.read_masks() != 0, stated
+
+
+def hyperstack(path, stack):
+    """Write a calibrated ImageJ hyperstack with the axes zcyx and two coloured channels."""
+    luts = [np.outer(colour, np.arange(256)).astype("uint8") for colour in ([1, 0, 0], [0, 1, 1])]
+    stated = {"axes": "ZCYX", "unit": "\\u00B5m", "spacing": 2.0, "LUTs": luts, "Info": "a note"}
+    tifffile.imwrite(path, stack, imagej=True, resolution=(4, 2), metadata=stated)
+    return path
+
+
+def ome_tiff_in_two_files(folder, second, planes):
+    """Write one plane to a.ome.tif and the other to `second`, and return the first path."""
+    names = ["a.ome.tif", second]
+    plane = '<TiffData FirstZ="{0}" IFD="0"><UUID FileName="{1}">u{0}</UUID></TiffData>'
+    sizes = f'SizeX="{planes.shape[2]}" SizeY="{planes.shape[1]}" SizeZ="2" SizeC="1" SizeT="1"'
+    pixels = f'<Pixels {sizes} DimensionOrder="XYZCT">'
+    pixels += "".join(plane.format(*each) for each in enumerate(names))
+    folder.mkdir()
+    for z, name in enumerate(names):
+        xml = f'<?xml version="1.0"?><OME UUID="u{z}"><Image>{pixels}</Pixels></Image></OME>'
+        tifffile.imwrite(folder / name, planes[z], description=xml, metadata=None)
+    return folder / names[0]
+
+
+def xarray_dataset():
+    """Return a dataset whose variable "heat" has named bands, NaN, and coordinates with units."""
+    xr = pytest.importorskip("xarray")
+    heights = generate.image((2, 20, 30))
+    heights[:, 5:9, 5:9] = np.nan
+    coordinates = {
+        "band": ["red", "nir"],
+        "y": ("y", 900 - 30.0 * np.arange(20), {"units": "m"}),
+        "x": ("x", 0.015 * np.arange(30), {"units": "km"}),
+        "lat": (("y", "x"), generate.image((20, 30))),
+        "time": np.datetime64("2020-01-02", "ns"),
+    }
+    variable = ("band", "y", "x"), heights, {"units": "K"}
+    return xr.Dataset({"heat": variable}, coordinates, {"title": "a field"})

@@ -6,8 +6,11 @@ import subprocess
 import sys
 import time
 
+import psutil
+
 
 def python(*arguments, before=(), **environment):
+    """Run Python to its end. `before` is a command that wraps it, such as `unshare`."""
     command = [*before, sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, env=os.environ | environment, text=True, capture_output=True, timeout=200
@@ -16,7 +19,7 @@ def python(*arguments, before=(), **environment):
 
 @contextlib.contextmanager
 def dask(*arguments, before=(), cwd=None, **environment):
-    """The `dask` command, running for as long as the block does."""
+    """Run the `dask` command for the length of a `with` block."""
     command = [*before, sys.executable, "-m", "dask", *map(str, arguments)]
     process = subprocess.Popen(command, env=os.environ | environment, cwd=cwd)
     try:
@@ -31,7 +34,19 @@ def dask(*arguments, before=(), cwd=None, **environment):
 
 
 def until(condition, seconds=60):
+    """Wait until `condition()` is true, and fail if that takes too long."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
+
+
+def are_gone(processes):
+    """Tell whether all these psutil processes have ended."""
+
+    def is_gone(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(is_gone, processes))

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from conftest import ROOT
 from generate import load
+from paths import ROOT
 from reference import assert_right
 from scipy import ndimage
 

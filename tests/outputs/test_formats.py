@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from conftest import ROOT
 from generate import load, snapshot, stopped, store
+from paths import ROOT
 from reference import assert_same_bits
 
 import pipeline as pl

@@ -1,12 +1,15 @@
+"""The planner's choice of tiles and route, its memory estimates, and what a plan prints."""
+
 import math
 import re
 
 import numpy as np
 import pytest
 import zarr
+from planning import on_gpus
 
 import pipeline as pl
-from pipeline.plan import ROUTES, Resources
+from pipeline.plan import ROUTES
 
 
 def empty(shape, chunks, **layout):
@@ -46,12 +49,6 @@ def test_memory_and_windows_stop_growing_with_the_image(shape):
     plan = empty(shape, (64, 256, 256)).gaussian(2).plan(device="cpu", memory="1TB")
     assert plan.memory < 30e9 and math.prod(plan._setting.window) <= 512
     assert plan.route == "overlap" and plan.decodes < 1.5
-
-
-def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9):
-    names = tuple(map(str, range(workers)))
-    found = Resources("gpu", "a card", names, 16, 16 * 10**9, gpu_memory)
-    monkeypatch.setattr("pipeline.clusters.workers.resources", lambda *_, **__: found)
 
 
 @pytest.mark.parametrize(("workers", "route"), [(1, "overlap"), (8, "overlap"), (256, "own-halo")])

@@ -14,9 +14,9 @@ import generate
 import object_store
 import pytest
 import zarr
-from conftest import ROOT
 from generate import load, stopped, store
 from images import ome_zarr, plate
+from paths import ROOT
 from reference import assert_same_bits
 
 import pipeline as pl

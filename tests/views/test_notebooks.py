@@ -4,7 +4,7 @@ import shutil
 import time
 
 import pytest
-from conftest import ROOT
+from paths import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 

@@ -1,0 +1,51 @@
+"""Steer the planner, so that a small image takes the paths that a large one would."""
+
+import pipeline as pl
+from pipeline.plan import Resources, sizing
+
+
+def choose_windows(monkeypatch, private):
+    """Make the planner give each worker windows of its own, or have all share one."""
+    both = sizing._with_windows
+    monkeypatch.setattr(
+        sizing, "_with_windows", lambda *given: [both(*given)[0 if private else -1]]
+    )
+
+
+def cut_finely(monkeypatch, rng):
+    """Shrink the size limits, so that a small image has several windows, sub-tiles and batches."""
+    for name in (
+        "_GPU_PART",
+        "_CPU_PART",
+        "_GRAIN",
+        "_CPU_PIECE",
+        "_GPU_PIECE",
+        "_MEMORY_PIECE",
+    ):
+        monkeypatch.setattr(sizing, name, int(rng.choice([100, 600, 4000])))
+    for name in (
+        "_HALOS_IN_A_SLAB",
+        "_HALOS_IN_A_PART",
+        "_HALOS_IN_A_GRAIN",
+        "_WINDOW_TILES_PER_WORKER",
+    ):
+        monkeypatch.setattr(sizing, name, 1)
+    monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
+    monkeypatch.setattr(sizing, "LARGE_CHUNK", int(rng.choice([0, 2**21])))
+    monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))
+
+
+def force_streaming(monkeypatch):
+    """Make an iteration stream through a store, as if its tiles did not fit in memory."""
+
+    def too_large(*_):
+        raise pl.errors.TooLargeError
+
+    monkeypatch.setattr("pipeline.plan.iteration._resident", too_large)
+
+
+def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9):
+    """Make the planner see that many GPU workers, each with `gpu_memory` bytes."""
+    names = tuple(map(str, range(workers)))
+    found = Resources("gpu", "a card", names, 16, 16 * 10**9, gpu_memory)
+    monkeypatch.setattr("pipeline.clusters.workers.resources", lambda *_, **__: found)
