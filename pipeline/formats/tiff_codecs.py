@@ -22,7 +22,15 @@ Decoder = Callable[[bytes, int], Array]
 _JPEG = 6, 7, 33007, 34892
 _JPEG_2000 = 33003, 33004, 33005, 34712
 _LERC, _WEBP = 34887, 50001
-_OTHER_IMAGES = _WEBP, 34933, 22610, 34934, 50002, 52546  # and PNG, JPEG XR and JPEG XL
+# The other image codecs, each with the function of imagecodecs that decodes it into a given buffer.
+_IMAGE_DECODERS = {
+    _WEBP: "webp_decode",
+    34933: "png_decode",
+    22610: "jpegxr_decode",
+    34934: "jpegxr_decode",
+    50002: "jpegxl_decode",
+    52546: "jpegxl_decode",
+}
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd9\xff]")  # one that has a length
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _CODESTREAM = b"\xff\x4f\xff\x51"  # how JPEG 2000 starts
@@ -48,7 +56,7 @@ def decoder(page: Any) -> Decoder:
     most = 2 * math.prod(shape) + _SLACK_ROWS * shape[2] * shape[3]
 
     def decode(data: bytes, number: int) -> Array:
-        if kind in _OTHER_IMAGES:
+        if kind in _IMAGE_DECODERS:
             return _shaped(_image(data, kind, shape[-1], size), shape)
         if kind == _LERC:
             pixels = _lerc(data, size)
@@ -77,11 +85,12 @@ def _shaped(pixels: Array, shape: Shape) -> Array:
 
 
 def _image(data: bytes, compression: int, samples: int, size: int) -> Array:
-    from tifffile import TIFF
+    import imagecodecs
 
     # WebP leaves out an alpha that is all opaque.
     options = {"hasalpha": True} if compression == _WEBP and samples == 4 else {}
-    return np.asarray(TIFF.DECOMPRESSORS[compression](data, out=bytearray(size), **options))
+    decode = getattr(imagecodecs, _IMAGE_DECODERS[compression])
+    return np.asarray(decode(data, out=bytearray(size), **options))
 
 
 def _lerc(data: bytes, size: int) -> Array:

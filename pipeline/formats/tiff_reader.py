@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import math
 import threading
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from pipeline.core.geometry import Box, Shape, ceil_div, cell_index, cells, fold
 from pipeline.errors import InvalidValueError
 from pipeline.formats import ome_xml, tiff_codecs
 from pipeline.formats.raw import RawReader, read_raw, row_chunks
+from pipeline.internals.tifffile_log import captured_messages
 from pipeline.storage import Disk, Folder, Reader, streams, waiting
 from pipeline.storage.codecs import most_encoded
 from pipeline.storage.folders import Entry, within_limit
@@ -25,53 +25,36 @@ from pipeline.storage.layout import check_limits
 from pipeline.storage.places import inside
 from pipeline.storage.reader import FileReader, Rearranged
 
-# tifffile goes on after these, with pages left out or taken for zeros.
-_GRAVE = "corrupted", "invalid page offset", "invalid offset to", "missing", "OME series failed"
+# After it logs one of these, tifffile goes on with pages left out or filled with zeros.
+_SIGNS_OF_DAMAGE = (
+    "corrupted",
+    "invalid page offset",
+    "invalid offset to",
+    "missing",
+    "OME series failed",
+)
 _MOST_EXPANSION = 2  # LZW and PackBits can make data longer
 _JPEG = 7
 _MOST_PADDING_BYTES = 2**26  # by which a tile may be larger than its whole image
-_thread = threading.local()
 _parsing = threading.Lock()
-
-
-class _Complaints(logging.Logger):
-    """Hears everything, however the program has set its logging up."""
-
-    def __init__(self) -> None:
-        super().__init__("tifffile")
-        self.texts: list[str] = []
-
-    def isEnabledFor(self, level: int) -> bool:
-        return level >= logging.WARNING
-
-    def handle(self, record: logging.LogRecord) -> None:
-        self.texts.append(record.getMessage().rpartition("> ")[2])
-
-
-def _logger() -> logging.Logger:
-    """In place of tifffile's function of this name."""
-    return getattr(_thread, "complaints", None) or logging.getLogger("tifffile")
 
 
 @contextlib.contextmanager
 def parsed(file: Folder) -> Iterator[tuple[Any, list[Folder]]]:
-    """The `TiffFile`, and the other files that hold its planes. A damaged one is an error."""
+    """Yield the open `TiffFile`, and the other files that hold its planes.
+
+    If tifffile has found damage by the end of the block, a `ValueError` is raised.
+    """
     import tifffile
 
-    vars(tifffile.tifffile)["logger"] = _logger
-    _thread.complaints = complaints = _Complaints()
-    try:
-        with contextlib.ExitStack() as stack:
-            given = (
-                file.path if isinstance(file, Disk) else stack.enter_context(streams.streamed(file))
-            )
-            tiff = stack.enter_context(tifffile.TiffFile(given))
-            yield tiff, _companions(tiff, file)
-    finally:
-        _thread.complaints = None
-    for complaint in complaints.texts:
-        if any(word in complaint for word in _GRAVE) and "ByteCounts" not in complaint:
-            raise ValueError(f"it is damaged or not whole: {complaint.partition('. Missing')[0]}")
+    with captured_messages() as messages, contextlib.ExitStack() as stack:
+        given = file.path if isinstance(file, Disk) else stack.enter_context(streams.streamed(file))
+        tiff = stack.enter_context(tifffile.TiffFile(given))
+        yield tiff, _companions(tiff, file)
+    for message in messages:
+        text = message.rpartition("> ")[2]  # tifffile starts with the repr of the object at fault.
+        if any(sign in text for sign in _SIGNS_OF_DAMAGE) and "ByteCounts" not in text:
+            raise ValueError(f"it is damaged or not whole: {text.partition('. Missing')[0]}")
 
 
 def _companions(tiff: Any, file: Folder) -> list[Folder]:

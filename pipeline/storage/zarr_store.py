@@ -62,10 +62,10 @@ class FolderStore(Store):
         return await asyncio.to_thread((self._folder / key).entry) is not None
 
     async def set(self, key: str, value: Any) -> None:
-        self._check_writable()
+        raise ValueError(f"{self} is open for reading only")
 
     async def delete(self, key: str) -> None:
-        self._check_writable()
+        raise ValueError(f"{self} is open for reading only")
 
     async def list(self) -> AsyncIterator[str]:
         async for key in self.list_prefix(""):
