@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import logging
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.internals.warning_format import rewrite_warnings
 from pipeline.redaction.text import redacted
 
 
@@ -73,8 +73,12 @@ def redacting_errors() -> Iterator[None]:
 
 @functools.cache
 def protect_logs() -> None:
-    """Redact this process's log records and warnings from now on, whichever library makes them."""
-    make_record, format_warning = logging.getLogRecordFactory(), warnings.formatwarning
+    """Redact this process's log records and warnings from now on, whichever library makes them.
+
+    This uses logging's record factory, because filters would leave gaps. A logger's filter does not
+    see the records of its children, and a handler's filter does not cover handlers added later.
+    """
+    make_record = logging.getLogRecordFactory()
 
     def make_redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = make_record(*arguments, **options)
@@ -82,11 +86,8 @@ def protect_logs() -> None:
             _redact_record(record)
         return record
 
-    def format_redacted_warning(*arguments: Any, **options: Any) -> str:
-        return redacted(format_warning(*arguments, **options))
-
     logging.setLogRecordFactory(make_redacted_record)
-    warnings.formatwarning = format_redacted_warning
+    rewrite_warnings(redacted)
 
 
 def _redact_record(record: logging.LogRecord) -> None:

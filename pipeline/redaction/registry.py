@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
+from pipeline.internals import environment
+
 # A password may hold a slash, and a token may stand alone. A URL that was taken for a path has lost
 # one of its slashes.
 URL_USER = re.compile(r"(\w\w://?)([^\s/]*|[^\s/:]*:[^\s@]*)@")
@@ -37,12 +39,12 @@ _SHORTEST_UNNAMED = 12  # for a part of a query, cookie or connection string wit
 
 # Each secret, with its longest run of letters and digits, which no escaping changes.
 _secrets: dict[str, str] = {}
+_scanned_environment: object = None
 
 
 def candidates(text: str) -> list[str]:
     """The secrets that `text` may hold. The longest come first, since one may contain another."""
-    for name, value in list(os.environ.items()):
-        _register_variable(name, value)
+    _register_environment()
     text = text.lower()
     found = (secret for secret, word in _secrets.copy().items() if word in text)
     return sorted(found, key=len, reverse=True)
@@ -146,6 +148,15 @@ def _register(secret: str) -> None:
 def _register_login(user: str, password: str) -> None:
     """Register the form in which HTTP's basic authentication sends a login."""
     _register(base64.b64encode(f"{user}:{password}".encode("latin-1", "replace")).decode())
+
+
+def _register_environment() -> None:
+    """Register the secrets in environment variables, if any has changed since the last call."""
+    global _scanned_environment
+    if (variables := environment.snapshot()) != _scanned_environment:
+        for name, value in variables.items():
+            _register_variable(os.fsdecode(name), os.fsdecode(value))
+        _scanned_environment = variables  # This comes last, so no other thread skips too early.
 
 
 @functools.cache

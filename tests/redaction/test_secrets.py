@@ -299,6 +299,13 @@ def test_a_credential_in_the_environment(token, name, value, monkeypatch):
     assert not token.is_in(shown(wrapped.value))
 
 
+def test_a_variable_that_is_set_or_changed_later_is_noticed(monkeypatch):
+    for value in (uuid.uuid4().hex, uuid.uuid4().hex):
+        assert redaction.redacted(value) == value
+        monkeypatch.setenv("LAB_API_TOKEN", value)
+        assert redaction.redacted(value) == "***"
+
+
 def test_the_end_of_a_password_that_was_taken_for_a_path():
     redaction.register_url(f"http://me:12/{(end := uuid.uuid4().hex)}@127.0.0.1:1/a.tif")
     assert end not in redaction.redacted(f"with url: /{end}%40127.0.0.1:1/a.tif")
