@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import json
 import logging
 import multiprocessing
@@ -11,19 +10,18 @@ import socket
 import sys
 import warnings
 from collections.abc import Iterator
-from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security
-from distributed.deploy.cluster import Cluster
 from distributed.system import MEMORY_LIMIT
 
-from pipeline.clusters import gpus, privacy, tls
+from pipeline.clusters import gpus, lost_workers, privacy, tls
 from pipeline.clusters.workers import DeviceChoice, ask, is_scheduler_file, why_no_gpu
 from pipeline.diagnostics import dashboard
 from pipeline.errors import DeviceError, InvalidValueError, PipelineError, brief, root_cause
+from pipeline.internals.spawning import is_importing_main
 from pipeline.util.values import expanded, read_text
 
 LOOPBACK = "127.0.0.1"
@@ -35,42 +33,42 @@ _MOST_SCHEDULER_FILE_BYTES = 2**26
 
 
 class _OwningClient(Client):
-    """A client that takes its cluster down with it."""
+    """A client that closes its local cluster when it is closed itself."""
 
     def __init__(self, cluster: Any) -> None:
+        self._on_close = contextlib.ExitStack()
         # Results that went through the scheduler would be encrypted and decrypted twice.
         super().__init__(cluster, direct_to_workers=True)
-        cluster._update_worker_status = functools.partial(_note_worker, cluster, self.rpc)
+        self._on_close.enter_context(lost_workers.waiting_for_restarts())
+        cluster.scheduler.add_plugin(lost_workers.DropConnections(self))
         dashboard.add_page(self)
 
     def close(self, *args: Any, **kwargs: Any) -> Any:
         cluster = self.cluster
-        try:
-            return super().close(*args, **kwargs)
-        finally:
-            if cluster is not None and not sys.is_finalizing():  # its loop would never answer
-                cluster.close()
+        with self._on_close:
+            try:
+                return super().close(*args, **kwargs)
+            finally:
+                # While Python exits, the cluster's event loop would never answer.
+                if cluster is not None and not sys.is_finalizing():
+                    cluster.close()
 
-
-def _note_worker(cluster: Any, connections: Any, event: str, detail: Any) -> None:
-    """Handle the scheduler's news that a worker has joined or left."""
-    # A local cluster gives a worker up for good if it is away 15 s after any of its deaths, even if
-    # its nanny is just restarting it. Its base class does not.
-    Cluster._update_worker_status(cluster, event, detail)
-    if event == "remove":  # or a request for its results would try to connect for 30 s
-        connections.remove(detail)
+    def shutdown(self) -> Any:
+        with self._on_close:
+            return super().shutdown()
 
 
 @contextlib.contextmanager
-def _deaf_to_interrupts() -> Iterator[None]:
-    """Processes started in here inherit a blocked SIGINT.
+def _sigint_blocked() -> Iterator[None]:
+    """Block SIGINT, so that the processes started within this block never receive it.
 
-    A terminal and Jupyter send it to the whole process group, and it is the client's to handle.
+    A terminal and Jupyter send it to the whole process group, but only the client should handle it.
     """
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    resource_tracker.ensure_running()  # starting it later would lift the block
+    # The first lock starts multiprocessing's resource tracker, and starting that unblocks SIGINT.
+    multiprocessing.get_context("spawn").Lock()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
@@ -81,7 +79,7 @@ def _deaf_to_interrupts() -> Iterator[None]:
 def start(
     device: DeviceChoice, workers: int | None, workers_per_gpu: int, options: dict[str, Any]
 ) -> Client:
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if is_importing_main():
         raise DeviceError(
             "Each worker imports your script, so pl.cluster() must be called under "
             "`if __name__ == '__main__':`."
@@ -156,7 +154,7 @@ def _gpu_entries() -> list[str]:
     return entries
 
 
-@_deaf_to_interrupts()
+@_sigint_blocked()
 def gpu_cluster(
     entries: list[str], workers: int | None, workers_per_gpu: int, options: dict[str, Any]
 ) -> Any:
@@ -209,7 +207,7 @@ def _probed(cluster: Any) -> Client:
     return client
 
 
-@_deaf_to_interrupts()
+@_sigint_blocked()
 def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> LocalCluster:
     workers = workers or -(-CPU_COUNT // _CORES_PER_CPU_WORKER)
     sizes = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}

@@ -1,7 +1,8 @@
-"""A Dask preload for the schedulers and workers that we start. It keeps their pages private.
+"""A Dask preload that keeps the HTTP pages of our schedulers and workers private.
 
 TLS does not cover Dask's HTTP ports, and any account on the machine can connect to loopback. The
-pages there show paths, logs, exceptions and call stacks, so other accounts are turned away.
+pages there show paths, logs, exceptions and call stacks, so other accounts are turned away. This is
+a preload because a plugin can be registered only after the scheduler has begun to serve its pages.
 """
 
 import os
@@ -11,33 +12,32 @@ from typing import Any
 
 import dask.config
 
+from pipeline.internals.http_connections import filter_connections
 from pipeline.redaction import protect_logs
+
+_ROOT = 0
 
 
 def preloads(role: str, given: Any = None) -> list[str]:
-    """This module, after the preloads that the user has `given` or has configured for `role`."""
+    """The preloads that the user has `given` or configured for `role`, followed by this module."""
     own = given or dask.config.get(f"distributed.{role}.preload")
     return [*([own] if isinstance(own, str) else own), __name__]
 
 
 def dask_setup(server: Any) -> None:
-    """Dask calls this as the scheduler or worker starts."""
+    """Redact the logs and guard the HTTP port. Dask calls this as a scheduler or worker starts."""
     protect_logs()
-    if sys.platform != "linux":
-        return
-    serve = server.http_server.handle_stream
-
-    def serve_owner(stream: Any, address: Any) -> None:
-        if _peer_accounts(address[1], stream.socket.getsockname()[1]) <= {0, os.geteuid()}:
-            serve(stream, address)
-        else:
-            stream.close()
-
-    server.http_server.handle_stream = serve_owner
+    if sys.platform == "linux":
+        filter_connections(server, _is_from_owner)
 
 
-def _peer_accounts(peer_port: int, own_port: int) -> set[int]:
-    """The user ids of this machine's sockets that connect the two ports. Linux lists them."""
+def _is_from_owner(peer_port: int, own_port: int) -> bool:
+    """Whether no local account other than ours or root's has made this connection."""
+    return _peer_user_ids(peer_port, own_port) <= {_ROOT, os.geteuid()}
+
+
+def _peer_user_ids(peer_port: int, own_port: int) -> set[int]:
+    """The owners of the local sockets that connect the two ports, from Linux's socket tables."""
     ends = f":{peer_port:04X}", f":{own_port:04X}"
     return {
         int(columns[7])
