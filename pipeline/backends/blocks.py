@@ -1,4 +1,4 @@
-"""What the back ends have in common: cropping, channels, and the trip to the device and back."""
+"""Filter one block on either back end: crop it, split it by channel, and copy it to the GPU."""
 
 import itertools
 from typing import Literal
@@ -19,7 +19,8 @@ from pipeline.util.heap import reuse_freed_memory
 Device = Literal["cpu", "gpu"]
 
 _CACHED_PIECE = 2**19  # values; a few float arrays of this size stay in a CPU's caches
-_HALOS_IN_A_PIECE = 16  # at least, or working the halo twice costs more than the caches save
+# The least length of a piece, in halos; shorter ones redo too much of the halo.
+_HALOS_IN_A_PIECE = 16
 
 
 def filter_block(
@@ -31,9 +32,10 @@ def filter_block(
     first_channel: int = 0,
     count: bool = False,
 ) -> tuple[Array, Counts]:
-    """The part `want` of the filtered block, as a new array of the block's kind.
+    """Apply `stage` to `block`, and return the region `want` as a new array, with its counts.
 
-    Around `want`, the block holds the stage's halo or ends where the image does.
+    The result is a NumPy or CuPy array, as `block` is. Around `want`, the block must hold the
+    stage's halo or end where the image does. With `count`, clipped and NaN results are counted.
     """
     want = whole(block.shape) if want is None else want
     if not block.dtype.isnative:
@@ -43,7 +45,7 @@ def filter_block(
 
         reuse_freed_memory()
         if stage.sweeps:
-            return _swept(stage, block, want, first_channel, cpu.sweeps, device)
+            return _run_sweeps(stage, block, want, first_channel, cpu.sweeps, device)
         evaluator = _evaluator(stage, cpu, cpu.holes)
         return _filter(evaluator, stage, block, want, first_channel, count, in_pieces=True)
 
@@ -52,14 +54,14 @@ def filter_block(
 
     with launch.on_device(block) as resident:
         if stage.sweeps:
-            result, counts = _swept(stage, resident, want, first_channel, on_gpu, device)
+            result, counts = _run_sweeps(stage, resident, want, first_channel, on_gpu, device)
         else:
             evaluator = _evaluator(stage, launch, holes)
             result, counts = _filter(evaluator, stage, resident, want, first_channel, count)
         return (result if is_cupy(block) else result.get()), counts
 
 
-def _swept(
+def _run_sweeps(
     stage: Stage, block: Array, want: Box, first_channel: int, backend: SweepBackend, device: Device
 ) -> tuple[Array, Counts]:
     def once(each: Stage, values: Array) -> Array:
@@ -111,7 +113,7 @@ def _filter(
 
 
 def cached_piece(stage: Stage, shape: Shape) -> Shape:
-    """How much of a block a CPU should take through the whole stage at a time."""
+    """Return the shape of the pieces that a CPU takes through the whole stage, to stay in cache."""
     one_pass = len(stage.primitives) == 1 and isinstance(stage.primitives[0], Rank)
     if one_pass or any(isinstance(primitive, Function) for primitive in stage.primitives):
         return shape
@@ -126,7 +128,10 @@ def cached_piece(stage: Stage, shape: Shape) -> Shape:
 def _by_channel(
     stage: Stage, want: Box, first: int
 ) -> list[tuple[tuple[Primitive, ...] | None, Box]]:
-    """Split `want` into runs of channels that get the same primitives; None for alpha's none."""
+    """Split `want` into runs of channels that get the same primitives.
+
+    An alpha channel that no step filters gets None, since it has no holes to handle.
+    """
     axis, alpha = stage.channel_axis, stage.holes.alpha if stage.holes else None
     if axis is None or (
         alpha is None and all(primitive.channels is None for primitive in stage.primitives)

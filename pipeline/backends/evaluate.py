@@ -1,4 +1,4 @@
-"""Walk a block's passes, and hand each kind to the code that runs it."""
+"""Evaluate primitives on a block, by handing each pass to the code that runs its kind."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ from pipeline.errors import RunError, brief
 
 
 class Backend(Protocol):
-    """Each method returns a new array, and leaves its input as it was."""
+    """The kernels of a back end. Each returns a new array, and leaves its input unchanged."""
 
     def arithmetic(
         self, passes: Sequence[Pass], block: Array, work: DType, dtype: DType, tally: Array | None
     ) -> Array:
-        """Correlations, bilaterals and pointwise passes, or none, and then the rounding to `dtype`.
+        """Run any correlation, bilateral and pointwise `passes`, and round the result to `dtype`.
 
-        It adds the clipped and the NaN results to `tally`, which is on the block's device.
+        The numbers of clipped and NaN results are added to `tally`, which is on the block's device.
         """
 
     def rank(self, each: Pass, primitive: Rank, block: Array) -> Array: ...
@@ -49,7 +49,7 @@ class Evaluator:
         dtype: DType,
         tally: Array | None,
     ) -> Array:
-        """The part `want` of `primitives` applied to `block`, as a new array of `dtype`."""
+        """Apply `primitives` to `block`, and return the region `want` as a new array of `dtype`."""
         values, pending = self._walk(primitives, block, want)
         if dtype.kind != "f" and len(pending) == 1 and integers.is_difference(pending[0], values):
             return integers.difference(pending[0], values, dtype, tally)
@@ -60,28 +60,31 @@ class Evaluator:
         return self._run(pending, values, dtype, tally)
 
     def values(self, primitives: Sequence[Primitive], block: Array, want: Box) -> Array:
-        """As `result`, in whatever dtype the last primitive gives. With none, a view."""
-        return self._settle(*self._walk(primitives, block, want))
+        """Like `result`, but keep the last primitive's dtype. With no primitives, return a view."""
+        return self._flush(*self._walk(primitives, block, want))
 
     def _walk(
         self, primitives: Sequence[Primitive], block: Array, want: Box
     ) -> tuple[Array, list[Pass]]:
-        """Values, and arithmetic still to be done on them, held back so that it can be fused."""
+        """Run the passes, but defer the arithmetic at the end so that the caller can fuse it.
+
+        Return the values so far, and the passes that are still pending.
+        """
         read, passes = trace(primitives, block.shape, want)
         values, pending = block[slices(read)], list[Pass]()
         for each in passes:
             primitive = each.primitive
             if isinstance(primitive, Rank):
-                values = self._settle(values, pending)
+                values = self._flush(values, pending)
                 dtype = primitive.dtype_after(values.dtype, self.work)
                 values = self._convert(values, dtype)
                 values, pending = self.backend.rank(each, primitive, values), []
             elif isinstance(primitive, Combine):
-                values, pending = self._combine(primitive, self._settle(values, pending), each.box)
+                values, pending = self._combine(primitive, self._flush(values, pending), each.box)
             elif isinstance(primitive, Function):
                 values, pending = self._call(primitive, self._run(pending, values), each.box), []
             elif isinstance(primitive, Correlation) and primitive.by_fft:
-                values = self._settle(values, pending)
+                values = self._flush(values, pending)
                 values, pending = (
                     spectral.correlate(primitive, values, each.box, self.work, self._convert),
                     [],
@@ -101,7 +104,7 @@ class Evaluator:
     def _convert(self, values: Array, dtype: DType) -> Array:
         return values if values.dtype == dtype else self._run([], values, dtype)
 
-    def _settle(self, values: Array, pending: Sequence[Pass]) -> Array:
+    def _flush(self, values: Array, pending: Sequence[Pass]) -> Array:
         return self._run(pending, values) if pending else values
 
     def _run(
@@ -117,20 +120,23 @@ class Evaluator:
         return self.backend.arithmetic(passes, values, self.work, dtype, tally)
 
     def _combine(self, primitive: Combine, block: Array, box: Box) -> tuple[Array, list[Pass]]:
-        """Each branch ends by blending in the total so far, in the same pass if it can."""
+        """Run each branch, and blend in the running total as its last pass, which can be fused."""
         shape = shape_of(box)
         factors = primitive.factors or (1.0,) * len(primitive.branches)
         values, pending = self._walk(primitive.branches[0], block, box)
         factor = factors[0]
         for branch, own in zip(primitive.branches[1:], factors[1:], strict=True):
-            blend = Blend(own, factor, primitive.how, self._settle(values, pending))
+            blend = Blend(own, factor, primitive.how, self._flush(values, pending))
             values, pending = self._walk(branch, block, box)
             pending.append(Pass(blend, shape, whole(shape)))
             factor = 1.0
         return values, pending
 
     def _call(self, primitive: Function, block: Array, box: Box) -> Array:
-        """`block` is a copy, so the function may write to it."""
+        """Call the user's function and check its result.
+
+        It may write to `block`, which is a copy.
+        """
         name = getattr(primitive.function, "__name__", "the function")
         spared = (
             (*(slice(None),) * primitive.spared[0], list(primitive.spared[1]))
@@ -142,7 +148,7 @@ class Evaluator:
             result = primitive.function(block)
         except Exception as error:
             if isinstance(error, MemoryError) and is_cupy(block):
-                raise  # a smaller block may do
+                raise  # the caller may retry with a smaller block
             hint = ' It got a CuPy array; device="cpu" gives it NumPy.' if is_cupy(block) else ""
             raise RunError(
                 f"map: {name} raised {type(error).__name__}: {brief(error)}.{hint}"

@@ -1,8 +1,9 @@
-"""A stage on a block with holes, made of the usual kernels and a few that each back end adds.
+"""Evaluate a stage on a block with holes, using the usual kernels and a few extra ones.
 
-Which pixels are valid travels beside the values, as an array of 0 and 1, or None if all are. What a
-hole holds is of no account: each window first fills the holes with what suits it. A window with no
-hole gives the same bits as it does in a block with none, so tiles still cannot change a pixel.
+A validity mask travels beside the values, as an array of 0 and 1, or None if all are valid. The
+value in a hole does not matter, because each window first fills the holes with what it needs. A
+window with no hole gives the same bits as it does in a block with none, so the tiling still cannot
+change a pixel.
 """
 
 import dataclasses
@@ -33,22 +34,22 @@ from pipeline.core.primitives import (
     spreads_holes,
 )
 
-_FFT_NOISE = 1e-11  # of the weights' sum, in float64
+_FFT_NOISE = 1e-11  # the error of a float64 FFT, relative to the sum of the weights
 
 
 class HoleBackend(Protocol):
-    """Each method returns a new array."""
+    """The extra kernels that a back end needs for holes. Each returns a new array."""
 
     def survey(self, block: Array, nodata: float) -> tuple[Array, bool, bool]:
-        """Which pixels are valid, as uint8; whether any is; and whether all are."""
+        """Return the validity mask as uint8, whether any pixel is valid, and whether all are."""
 
     def filled(self, values: Array, valid: Array, value: float) -> Array: ...
 
     def renormalised(self, sums: Array, weights: Array, full: float) -> Array:
-        """sums * (full / weights)."""
+        """Return sums * (full / weights)."""
 
     def with_centre(self, sums: Array, weights: Array, centre: Array) -> Array:
-        """sums + weights * centre, or just the sum where the weight is 0."""
+        """Return sums + weights * centre, or just the sum where the weight is 0."""
 
     def rank_among_valid(
         self,
@@ -60,14 +61,16 @@ class HoleBackend(Protocol):
         ranks: Array,
         dtype: DType,
     ) -> Array:
-        """`usual` as `dtype`. Where `todo`, the mean of the two values at ranks[n] among a window's
-        n valid ones instead.
+        """Return `usual` as `dtype`, with the rank recomputed from valid pixels wherever `todo`.
+
+        For a window with n valid pixels, that is the mean of the values at the two ranks
+        `ranks[n]`.
         """
 
     def marked(
         self, values: Array, valid: Array, dtype: DType, mark: float | None, tally: Array | None
     ) -> Array:
-        """Round to `dtype`, with `mark` in the holes and, in an integer dtype, for a NaN.
+        """Round to `dtype` and write `mark` into the holes. In an integer dtype, NaN gets it too.
 
         A valid result that would equal `mark` is moved to the next value, and counted in `tally`.
         """
@@ -117,7 +120,7 @@ class HoleEvaluator:
     def _without_holes(self, primitive: Primitive, block: Array, box: Box) -> Array:
         values = self.plain.values(_unwrapped([primitive]), block, box)
         if isinstance(primitive, AroundHoles) and primitive.midpoint and is_wide(values.dtype):
-            # Round as a block with holes does, or tiles could change a pixel.
+            # Round as a block with holes does, or the tiling could change a pixel.
             return self._convert(values, primitive.dtype_after(values.dtype, self.plain.work))
         return values
 
@@ -140,15 +143,16 @@ class HoleEvaluator:
     def _derivative(
         self, primitive: AroundHoles, values: Array, valid: Array, box: Box
     ) -> tuple[Array, Array]:
-        """The usual sums, and as valid only those whose window holds no hole."""
+        """Return the usual sums, and a mask that is valid only where the window has no hole."""
         sums = self.plain.values(primitive.primitives, self.backend.filled(values, valid, 0), box)
-        holes = self.plain.values(_summing(primitive.primitives), 1 - valid, box)
+        counting = _with_cval(primitive.primitives, 0.0, unit_weights=True)
+        holes = self.plain.values(counting, 1 - valid, box)
         return sums, valid[slices(box)] & (holes < 0.5)
 
     def _window(self, primitive: AroundHoles, values: Array, valid: Array, box: Box) -> Array:
         first = primitive.primitives[0]
         if isinstance(first, Bilateral):
-            return self.plain.values([_skipping(first)], self._as_nan(values, valid), box)
+            return self.plain.values([_skipping_nan(first)], self._as_nan(values, valid), box)
         if isinstance(first, Rank):
             return self._rank(primitive, first, values, valid, box)
         sums = self.plain.values(primitive.primitives, self.backend.filled(values, valid, 0), box)
@@ -156,7 +160,7 @@ class HoleEvaluator:
         if any((each.weights < 0).any() for each in lines):
             missing = self.plain.values(_with_cval(primitive.primitives, 0.0), 1 - valid, box)
             return self.backend.with_centre(sums, missing, values[slices(box)])
-        counting, full = _counting(primitive, self.plain, namespace(values))
+        counting, full = _weight_sums(primitive, self.plain, namespace(values))
         weights = self.plain.values(counting, valid, box)
         result = self.backend.renormalised(sums, weights, full)
         by_fft = any(each.by_fft for each in lines)
@@ -173,13 +177,12 @@ class HoleEvaluator:
         values = self.backend.filled(block, valid, math.inf * (-1 if first.extreme == "max" else 1))
         result = self.plain.values(primitive.primitives, values, box)
         if not first.extreme:
-            todo = valid[slices(box)] > self.plain.values(_whole_box(first), valid, box)
+            todo = valid[slices(box)] > self.plain.values(_bounding_box_minimum(first), valid, box)
             each, ranks = Pass(first, values.shape, box), _ranks(first, bool(primitive.midpoint))
             dtype = primitive.dtype_after(values.dtype, self.plain.work)
             result = self.backend.rank_among_valid(each, values, valid, todo, result, ranks, dtype)
-        if not all(
-            map(_holds_centre, primitive.primitives)
-        ):  # with no valid pixel in its window, one stays
+        if not all(map(_holds_centre, primitive.primitives)):
+            # A pixel with no valid pixel in its window keeps its value.
             some = self.plain.values([_any_of(each) for each in primitive.primitives], valid, box)
             result = namespace(block).where(some, result, block[slices(box)])
         return result
@@ -207,39 +210,34 @@ def _unwrapped(primitives: Sequence[Primitive]) -> list[Primitive]:
     return plain
 
 
-# What is derived from a primitive is remembered, since the back ends remember by identity.
+# The primitives derived below are cached, because the back ends cache by a primitive's identity.
 
 
 @functools.lru_cache(maxsize=64)
-def _with_cval(primitives: tuple[Primitive, ...], cval: float) -> tuple[Primitive, ...]:
-    def changed(primitive: Primitive) -> Primitive:
-        if isinstance(primitive, Combine):
-            return Combine(tuple(_with_cval(branch, cval) for branch in primitive.branches))
-        assert isinstance(primitive, Window)
-        return dataclasses.replace(primitive, cval=cval)
-
-    return tuple(map(changed, primitives))
-
-
-@functools.lru_cache(maxsize=64)
-def _summing(primitives: tuple[Primitive, ...]) -> tuple[Primitive, ...]:
-    """The same windows with weights of 1, and with 0 beyond a constant edge."""
+def _with_cval(
+    primitives: tuple[Primitive, ...], cval: float, *, unit_weights: bool = False
+) -> tuple[Primitive, ...]:
+    """Return the same correlations with another `cval`, and optionally with weights of 1."""
 
     def changed(primitive: Primitive) -> Primitive:
         if isinstance(primitive, Combine):
-            return Combine(tuple(map(_summing, primitive.branches)))
+            branches = primitive.branches
+            return Combine(tuple(_with_cval(b, cval, unit_weights=unit_weights) for b in branches))
         assert isinstance(primitive, Correlation)
-        return dataclasses.replace(primitive, weights=primitive.window.astype(np.float64), cval=0.0)
+        weights = primitive.window.astype(np.float64) if unit_weights else primitive.weights
+        return dataclasses.replace(primitive, weights=weights, cval=cval)
 
     return tuple(map(changed, primitives))
 
 
 @functools.lru_cache(maxsize=64)
-def _counting(
+def _weight_sums(
     primitive: AroundHoles, plain: Evaluator, xp: Any
 ) -> tuple[tuple[Primitive, ...], float]:
-    """Primitives that sum the weights of the valid pixels, and the very bits that they give where
-    all are valid. So each line takes, as its constant, what the one before makes of ones.
+    """Return primitives that sum the weights of valid pixels, and that sum for a full window.
+
+    The second must match the first bit for bit where all pixels are valid. So the constant beyond
+    the edge for each 1-D pass is what the pass before it makes of an image of ones.
     """
     counting, full = list[Primitive](), 1.0
     for each in primitive.primitives:
@@ -251,13 +249,13 @@ def _counting(
 
 
 @functools.lru_cache(maxsize=64)
-def _skipping(primitive: Bilateral) -> Bilateral:
+def _skipping_nan(primitive: Bilateral) -> Bilateral:
     return dataclasses.replace(primitive, skips_nan=True)
 
 
 @functools.lru_cache(maxsize=64)
-def _whole_box(primitive: Rank) -> tuple[Rank, ...]:
-    """The minimum of the box around the window."""
+def _bounding_box_minimum(primitive: Rank) -> tuple[Rank, ...]:
+    """Return the 1-D passes that take the minimum over the window's bounding box."""
     lines = []
     for axis in primitive.reach:
         window = np.ones(
@@ -275,9 +273,9 @@ def _any_of(primitive: Rank) -> Rank:
 
 @functools.lru_cache(maxsize=64)
 def _ranks(primitive: Rank, averages: bool) -> Array:
-    """For each count of valid pixels, the two ranks whose values are averaged."""
+    """Return the two ranks whose values are averaged, for each count of valid pixels."""
     ranks = np.array([0, *map(primitive.rank_among, range(1, primitive.taps + 1))], np.int32)
     pairs = np.stack([ranks, ranks], axis=1)
-    if averages:  # but an even window with no hole keeps SciPy's higher value
+    if averages:  # an even window with no hole still takes the higher value, as in SciPy
         pairs[2 : primitive.taps : 2, 0] -= 1
     return pairs

@@ -1,4 +1,4 @@
-"""Integer results with no float on the way, which would round large 64-bit values."""
+"""Integer arithmetic that never passes through floats, which would round large 64-bit values."""
 
 import math
 
@@ -18,7 +18,7 @@ def convert(values: Array, dtype: DType, tally: Array | None) -> Array:
 
 
 def clip(values: Array, low: float, high: float) -> Array:
-    """Each bound is a value of the dtype, or lies beyond its range on its own side."""
+    """Clip exactly. Each bound must be a value of the dtype, or too far out to have any effect."""
     limits, own = np.iinfo(values.dtype), values.dtype.type
     return values.clip(own(int(max(low, limits.min))), own(int(min(high, limits.max))))
 
@@ -31,13 +31,13 @@ def above(values: Array, bound: float) -> Array:
 
 
 def midpoint(low: Array, high: Array) -> Array:
-    """The mean of two arrays of integers, rounded half to even. It cannot overflow."""
+    """Return the mean of two integer arrays, rounded half to even, without overflow."""
     floor = (low >> 1) + (high >> 1) + (low & high & 1)
     return floor + ((low ^ high) & floor & 1)
 
 
 def is_difference(each: Pass, values: Array) -> bool:
-    """Whether this pass subtracts 64-bit integers, as a top-hat does."""
+    """Return whether this pass subtracts 64-bit integers, as a top-hat does."""
     primitive = each.primitive
     return (
         isinstance(primitive, Blend)
@@ -48,7 +48,10 @@ def is_difference(each: Pass, values: Array) -> bool:
 
 
 def difference(each: Pass, values: Array, dtype: DType, tally: Array | None) -> Array:
-    """The blend's other array less `values`. It can need 65 bits, so sign and size go apart."""
+    """Subtract `values` from the blend's other array, and clip the result to `dtype`.
+
+    The difference can need 65 bits, so its sign and its magnitude are kept separately.
+    """
     assert isinstance(each.primitive, Blend)
     xp, other = namespace(values), each.primitive.other
     negative = other < values

@@ -23,11 +23,14 @@ class Node(NamedTuple):
 
 class Network(NamedTuple):
     nodes: tuple[Node, ...]
-    outputs: tuple[int, ...]  # for each pixel, going down, the node that is its result
+    outputs: tuple[int, ...]  # the node that holds each pixel's result, from top to bottom
 
 
 def network(window: NDArray[np.bool_], rank: int, pixels: int) -> Network:
-    """`window` has the axes plane, row and column."""
+    """Build the network that selects `rank` for a column of `pixels` pixels.
+
+    The axes of `window` are plane, row and column.
+    """
     taps = frozenset((y, z, x) for z, y, x in np.argwhere(window).tolist())
     return _network(taps, rank, pixels)
 

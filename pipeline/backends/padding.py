@@ -1,4 +1,4 @@
-"""What a window reads, gathered into an array of its own. For NumPy and CuPy alike."""
+"""Extend a NumPy or CuPy array beyond its edges, so that it holds all that a window reads."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from pipeline.core.primitives import Mode, Window
 
 
 def padded(primitive: Window, values: Array, box: Box, dtype: DType) -> Array:
-    """All that the windows of `box` hold, continued past the edges by the mode. May be a view."""
+    """Return the pixels that the windows of `box` read, padded by the mode. It may be a view."""
     xp = namespace(values)
     crop, outside = [], {}
     for axis, (span, length) in enumerate(zip(box, values.shape, strict=True)):
@@ -33,7 +33,7 @@ def padded(primitive: Window, values: Array, box: Box, dtype: DType) -> Array:
 
 
 def scalar(value: float, dtype: DType) -> np.generic:
-    """`value` in `dtype`, or the nearest that it holds."""
+    """Return `value` as a scalar of `dtype`, or the nearest value that `dtype` holds."""
     if dtype.kind != "f" and value == value:
         saturated: np.generic = dtype.type(
             min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)

@@ -17,7 +17,7 @@ MOST_INTERLEAVED = 16
 
 @dataclass(frozen=True)
 class Pass:
-    """`primitive` reads an array of `shape` and yields the part `box` of its result."""
+    """One primitive's work: it reads an array of `shape`, and yields the region `box` of it."""
 
     primitive: Primitive
     shape: Shape
@@ -26,14 +26,14 @@ class Pass:
 
 @dataclass(frozen=True, eq=False)
 class Blend(Pointwise):
-    """One fold of a `Combine`: x with the same pixel of `other`. A sum is a * x + b * other."""
+    """Merges a `Combine` branch x with the total so far, `other`. A sum is a * x + b * other."""
 
     how: Blending = "sum"
     other: Array = None
 
 
 def constants(primitive: Pointwise, dtype: DType) -> tuple[Any, Any]:
-    """Its two constants in `dtype`. A threshold is rounded down, which keeps x > a exact."""
+    """Return a and b as `dtype`. A threshold is rounded down, which keeps x > a exact."""
     with np.errstate(over="ignore"):
         a, b = dtype.type(primitive.a), dtype.type(primitive.b)
     if isinstance(primitive, Threshold) and float(a) > primitive.a:
@@ -42,10 +42,11 @@ def constants(primitive: Pointwise, dtype: DType) -> tuple[Any, Any]:
 
 
 def trace(primitives: Sequence[Primitive], shape: Shape, want: Box) -> tuple[Box, list[Pass]]:
-    """Work back from `want`: the part of the block that is read, and the passes over it.
+    """Return the region of the block that is needed to compute `want`, and the passes over it.
 
-    Each pass yields only what later ones read, so the halo melts away along the chain. A window
-    leaves the array it reads only at the block's border, which is then the image's edge.
+    This works backwards from `want`. Each pass yields only what later ones read, so the halo
+    shrinks along the chain. A window leaves its input only at the block's border, which is then the
+    image's edge.
     """
     passes = []
     for primitive in reversed(primitives):
@@ -73,7 +74,7 @@ class Dim(NamedTuple):
 
     @property
     def first(self) -> int:
-        """Where out[0] has its first tap."""
+        """The input index of the first tap of out[0]."""
         return self.start - self.before
 
 
@@ -81,7 +82,10 @@ UNIT = Dim(1, 0, 1)
 
 
 def dims_of(*passes: Pass) -> list[Dim]:
-    """The axes of windows along different axes, with unfiltered neighbours merged."""
+    """Return the axes as a kernel sees them, with adjacent unfiltered axes merged.
+
+    The windows of `passes` must lie along different axes.
+    """
     dims: list[Dim] = []
     for axis, length in enumerate(passes[0].shape):
         for each in passes:
@@ -98,7 +102,7 @@ def dims_of(*passes: Pass) -> list[Dim]:
 
 
 def as_rows(dims: Sequence[Dim]) -> tuple[list[Dim], Dim, int]:
-    """See `dims` as contiguous rows: the axes above a row, the one along it, values per pixel."""
+    """View `dims` as contiguous rows: return the outer axes, the row axis and values per pixel."""
     *above, last = dims
     if above and last.taps == 1 and last.length <= MOST_INTERLEAVED:
         return above[:-1], above[-1], last.length
@@ -106,7 +110,7 @@ def as_rows(dims: Sequence[Dim]) -> tuple[list[Dim], Dim, int]:
 
 
 def as_line(dims: Sequence[Dim]) -> tuple[int, Dim, int]:
-    """See `dims`, of which one is filtered, as the values before it, that one, and those after."""
+    """View `dims` as (outer size, filtered axis, inner size). Exactly one axis must be filtered."""
     (index,) = (index for index, dim in enumerate(dims) if dim.taps > 1)
     outer, inner = (math.prod(d.length for d in part) for part in (dims[:index], dims[index + 1 :]))
     return outer, dims[index], inner

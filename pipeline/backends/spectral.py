@@ -12,11 +12,13 @@ from pipeline.core.geometry import Box, piece_shape, pieces, shape_of, slices, w
 from pipeline.core.primitives import Correlation
 
 _PIECE = {"cpu": 2**20, "gpu": 2**24}  # values in one transform, where the window leaves a choice
-_SAFE = 2.0**60  # magnitudes from its inverse up to this neither overflow nor underflow in float32
+_SAFE_MAGNITUDE = (
+    2.0**60
+)  # magnitudes from 1 / this up to this neither overflow nor underflow in float32
 
 
 def fast_length(least: int) -> int:
-    """The first even length from `least` on whose prime factors are 2, 3 and 5."""
+    """Return the first even length from `least` on whose only prime factors are 2, 3 and 5."""
     odd: list[int] = [3**a * 5**b for a in range(6) for b in range(4)]
     return min(factor << max(1, (-(-least // factor) - 1).bit_length()) for factor in odd)
 
@@ -28,7 +30,10 @@ def correlate(
     work: DType,
     convert: Callable[[Array, DType], Array],
 ) -> Array:
-    """`convert` is the back end's change of dtype. CuPy's own would flush subnormal values."""
+    """Correlate `values` by FFT, and return the region `box` in the float type `work`.
+
+    `convert` is the back end's dtype conversion, since CuPy's would flush subnormal values to zero.
+    """
     xp = namespace(values)
     size = _PIECE["gpu" if is_cupy(values) else "cpu"]
     axes = tuple(primitive.reach)
@@ -44,13 +49,13 @@ def correlate(
     piece = list(piece_shape(tuple(piece), least, size // growth))
 
     def prepared(weights: Array, dtype: DType) -> Callable[[Array], Array]:
-        """A function that correlates a padded piece, with the result starting at its corner."""
+        """Return a function that correlates a padded piece. Its result starts at index 0."""
         spectrum = xp.fft.rfftn(xp.asarray(weights, dtype=dtype), lengths, axes).conj()
 
         def apply(part: Array) -> Array:
-            output_format = xp.fft.rfftn(part.astype(dtype, copy=False), lengths, axes)
-            output_format *= spectrum
-            return xp.fft.irfftn(output_format, lengths, axes)
+            product = xp.fft.rfftn(part.astype(dtype, copy=False), lengths, axes)
+            product *= spectrum
+            return xp.fft.irfftn(product, lengths, axes)
 
         return apply
 
@@ -64,7 +69,7 @@ def correlate(
         part = padded(primitive, values, each, work)
         corner = tuple(slice(len(span)) for span in each)
         peak = float(xp.abs(part).max())
-        if is_robust and 1 / _SAFE < peak < _SAFE:
+        if is_robust and 1 / _SAFE_MAGNITUDE < peak < _SAFE_MAGNITUDE:
             out = with_weights(work)(part)[corner]
         else:
             part = convert(part, FLOAT64)
@@ -73,21 +78,22 @@ def correlate(
             with np.errstate(over="ignore"):
                 out = with_weights(FLOAT64)(finite / scale)[corner] * scale
             if not math.isfinite(peak):
-                out = _spoil(out, part, corner, *with_signs())
+                out = _propagate_non_finite(out, part, corner, *with_signs())
             out = convert(out, work)
         result[slices(within(each, box))] = out
     return result
 
 
-def _spoil(
+def _propagate_non_finite(
     out: Array,
     part: Array,
     corner: tuple[slice, ...],
     positive: Callable[[Array], Array],
     negative: Callable[[Array], Array],
 ) -> Array:
-    """Give each window that holds a NaN or an infinity what a direct sum would. A NaN counts as
-    both infinities, whose sum it is.
+    """Give each window that holds a NaN or an infinity the result that a direct sum would give.
+
+    A NaN is counted as both +inf and -inf, since their sum is NaN.
     """
     xp = namespace(out)
     up, down = ~(part < np.inf), ~(part > -np.inf)

@@ -1,7 +1,7 @@
-"""Many sweeps over one block, and the largest change in each.
+"""Run many sweeps of `iterate` over one block, and measure the largest change in each.
 
-The block is taken for a whole image. Where its border is not the image's, what is wrong there
-creeps inwards by one reach a sweep, and so never gets through the halo.
+The block is treated as a whole image. Where its border is not the image's edge, the pixels there
+are wrong. Each sweep spreads that error inwards by one kernel radius, so it never crosses the halo.
 """
 
 import enum
@@ -16,11 +16,11 @@ from pipeline.core.geometry import Box, slices, whole
 from pipeline.core.holes import Holes
 from pipeline.core.primitives import Sweeps, spreads_holes
 
-_BETWEEN_LOOKS = 64  # sweeps
+_CHECK_INTERVAL = 64  # sweeps between two checks for convergence
 
 
 class NaNs(enum.IntEnum):
-    """What a NaN means when a sweep's change is measured. A hole has no change."""
+    """What a NaN means when a sweep's change is measured. A hole does not count as a change."""
 
     DIVERGED = 0
     OLD_ARE_HOLES = 1
@@ -31,10 +31,13 @@ class SweepBackend(Protocol):
     def settle(
         self, old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: Array
     ) -> None:
-        """Give `new` the old values outside `free`. change[0] gets the largest in `counted`."""
+        """Finish a sweep: restore the old values outside `free`, and measure the change.
+
+        The largest absolute change within `counted` is written to `change[0]`.
+        """
 
     def fused(self, primitive: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
-        """The block after a sweep for each of `changes`, if there is a faster way for them."""
+        """Run `len(changes)` sweeps in a fused kernel, or return None if there is none."""
 
 
 def run(
@@ -44,7 +47,10 @@ def run(
     backend: SweepBackend,
     once: Callable[[Stage, Array], Array],
 ) -> tuple[Array, tuple[float, ...]]:
-    """The part `want` as a new array, and the changes there. `once` filters a whole block."""
+    """Run the stage's sweeps, and return the region `want` as a new array with their changes.
+
+    `once` applies an ordinary stage to a whole block.
+    """
     primitive, xp = stage.sweeps, namespace(block)
     assert primitive
     counted = whole(block.shape) if primitive.tol is not None else want
@@ -59,7 +65,7 @@ def run(
             return result, changes.tolist()
         for sweep in range(count):
             old = values
-            for each in _of_one_sweep(stage):
+            for each in _stages_of_one_sweep(stage):
                 values = once(each, values)
             backend.settle(old, values, free, counted, nans, changes[sweep:])
         return values, changes.tolist()
@@ -70,7 +76,9 @@ def run(
         and (count := primitive.n - len(history))
         and not (primitive.decides and primitive.is_over(history))
     ):
-        after, changes = advance(values, min(count, _BETWEEN_LOOKS) if primitive.decides else count)
+        after, changes = advance(
+            values, min(count, _CHECK_INTERVAL) if primitive.decides else count
+        )
         if primitive.decides and (needed := primitive.needed(changes, len(history))) < len(changes):
             after, changes = advance(values, needed)
         values = after
@@ -80,7 +88,7 @@ def run(
 
 
 @functools.lru_cache(maxsize=16)
-def _of_one_sweep(stage: Stage) -> tuple[Stage, ...]:
+def _stages_of_one_sweep(stage: Stage) -> tuple[Stage, ...]:
     assert stage.sweeps
     holes = stage.holes and Holes(math.nan, math.nan, stage.holes.alpha)
     dtypes = {"source": stage.work, "result": stage.work}

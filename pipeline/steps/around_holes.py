@@ -49,9 +49,8 @@ def is_median(recipe: Sequence[Primitive]) -> bool:
 
 
 def _window_kind(primitive: Primitive) -> str | None:
-    if (
-        isinstance(primitive, Combine) and primitive.how == "sum" and not primitive.factors
-    ):  # a sum of the parts of one kernel counts as one window
+    if isinstance(primitive, Combine) and primitive.how == "sum" and not primitive.factors:
+        # A sum of the parts of one kernel counts as one window.
         return "sum" if all(isinstance(each, Correlation) for each in primitive.inner) else None
     if isinstance(primitive, Rank):
         return primitive.extreme or "rank"

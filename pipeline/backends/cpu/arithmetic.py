@@ -26,7 +26,7 @@ _BILATERAL_PIECE = 2**16  # values; each tap goes over them several times
 def arithmetic(
     passes: Sequence[Pass], block: Array, work: DType, dtype: DType, tally: Array | None
 ) -> Array:
-    # With nothing to do, a float that is wider than `work` must reach the rounding as it is.
+    # With no passes, a float that is wider than `work` must be rounded only once, to `dtype`.
     values = loops.plain(block, work if passes else np.promote_types(work, block.dtype))
     with np.errstate(all="ignore"):
         for each in passes:
@@ -99,7 +99,7 @@ def _pointwise(primitive: Pointwise, values: Array) -> Array:
 
 
 def _bilateral(primitive: Bilateral, values: Array, box: Box) -> Array:
-    """In NumPy, whose exponential is vectorised where Numba's is not."""
+    """Run the bilateral filter in NumPy, whose exponential is vectorised while Numba's is not."""
     total = primitive.sum_dtype(values.dtype)
     scale = total.type(0.5**0.5 / primitive.sigma_range)
     result = np.empty(shape_of(box), values.dtype)
@@ -113,7 +113,7 @@ def _bilateral(primitive: Bilateral, values: Array, box: Box) -> Array:
         shift, mass, difference, weight = np.zeros((4, *shape), total)
         for index, log_weight in np.ndenumerate(np.log(primitive.weights).astype(total)):
             np.subtract(taps[index], centre, out=difference)
-            if primitive.skips_nan:  # as far away as can be, where it gets no weight
+            if primitive.skips_nan:  # the largest difference gives a NaN no weight
                 np.copyto(difference, np.finfo(total).max, where=difference != difference)
             loops.log_weights(difference.ravel(), weight.ravel(), log_weight, scale)
             np.exp(weight, out=weight)

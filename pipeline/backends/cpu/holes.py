@@ -1,4 +1,4 @@
-"""The CPU's part of `pipeline.backends.holes`."""
+"""The CPU kernels of `pipeline.backends.holes.HoleBackend`."""
 
 import dataclasses
 

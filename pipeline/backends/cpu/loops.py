@@ -23,14 +23,14 @@ _WIDE, _NARROW = 512 if get_host_cpu_features().get("avx512f") else 256, 64
 
 
 def plain(values: Array, dtype: DType) -> Array:
-    """`values` as the one kind of array that the loops are compiled for. Copies only if it must."""
+    """Return `values` as a contiguous, aligned, writable array, as the loops require."""
     with np.errstate(over="ignore"):
         return np.require(values, dtype, ("C", "A", "W"))
 
 
 @helper
 def _source_index(index: int, length: int, mode: int) -> int:
-    """Where `index` lands on an axis of `length`; -1 for the constant."""
+    """Map `index` into an axis of `length` by the edge mode. Return -1 for the constant."""
     if 0 <= index < length:
         return index
     if mode == _CONSTANT:
@@ -46,7 +46,7 @@ def _source_index(index: int, length: int, mode: int) -> int:
 
 @helper
 def _source_row(above: Array, out_row: int, tap_row: int, mode: int) -> int:
-    """The input row that a row of the window reads for an output row; -1 for the constant."""
+    """Return the input row that window row `tap_row` reads for `out_row`; -1 for the constant."""
     row, stride = 0, 1
     for axis in range(len(above) - 1, -1, -1):
         out_row, position = divmod(out_row, above[axis, _OUT])
@@ -62,7 +62,7 @@ def _source_row(above: Array, out_row: int, tap_row: int, mode: int) -> int:
 
 @helper
 def _corner_row(above: Array, out_row: int, mode: int) -> int:
-    """The input row under the first row of the window, if all of its rows are inside; else -1."""
+    """Return the input row under the window's first row, or -1 if any of its rows is outside."""
     rest = out_row
     for axis in range(len(above) - 1, -1, -1):
         rest, position = divmod(rest, above[axis, _OUT])
@@ -85,7 +85,7 @@ def _pad_row(
     padded: Array,
     to: int,
 ) -> None:
-    """Copy `pixels` pixels of a row, from `first` on, to padded[to:], continuing past its ends."""
+    """Copy `pixels` pixels of a row, from `first` on, to padded[to:], padding by the mode."""
     start = row * length * pitch
     inside_from = pixels if row < 0 else min(max(-first, 0), pixels)
     inside_to = max(min(length - first, pixels), inside_from)
@@ -145,7 +145,7 @@ def correlate(
                 for tap in range(firsts[k], firsts[k + 1]):
                     taps[tap] = address + offsets[tap] * size
             target = np.int64(result.ctypes.data) + (out_row * out_width + left * pitch) * size
-            # A last vector that would stick out overlaps the one before it instead.
+            # The last vector overlaps the one before it, so that it does not run past the row.
             if count * size >= _WIDE:
                 for at in range(0, count, _WIDE // size):
                     weighted_sum(target, taps, weights, min(at, count - _WIDE // size), _WIDE)
@@ -187,7 +187,7 @@ BLENDS = {"sum": _sum, "length": _length, "root": _root}
 
 @compiled
 def log_weights(differences: Array, result: Array, log_weight: float, scale: float) -> None:
-    floor = np.float32(-80)  # below it, exp gives subnormals, which are slow and count for nothing
+    floor = np.float32(-80)  # Below this, exp gives subnormals, which are slow and add nothing.
     for i in range(len(result)):
         scaled = differences[i] * scale
         value = log_weight - scaled * scaled
@@ -207,9 +207,9 @@ def add_weighted(differences: Array, weights: Array, shift: Array, mass: Array) 
 def round_to_integers(
     source: Array, result: Array, low: int, high: int, lowest: float, too_high: float
 ) -> tuple[int, int]:
-    """Round half to even and clip; NaN becomes 0. Returns how many were clipped, and NaN.
+    """Round half to even and clip, with NaN as 0. Return the numbers of clipped and NaN values.
 
-    `too_high` is `high` + 1, a power of two, which a float holds exactly where `high` it may not.
+    `too_high` is `high` + 1. That is a power of two, so a float holds it exactly, unlike `high`.
     """
     clipped = nans = 0
     for i in range(len(source)):
@@ -224,7 +224,7 @@ def round_to_integers(
 
 @functools.lru_cache(maxsize=64)
 def network_loop(program: str, pixels: int) -> Callable[..., None]:
-    """A loop that runs a selection network (see `select`) for `pixels` rows at a time."""
+    """Return a loop that runs a selection network (see `select`) on `pixels` rows at a time."""
 
     @compiled
     def run(
@@ -239,8 +239,10 @@ def network_loop(program: str, pixels: int) -> Callable[..., None]:
         rows: Array,
         padded: Array,
     ) -> None:
-        """`rows` has the window's plane and row for each row that the network reads. `padded` has a
-        row for each of those, and then one for each result that cannot be written in its place.
+        """Run the network over `source`.
+
+        `rows` holds the window's plane and row for each row that the network reads. `padded` has a
+        scratch row for each of those, and then one for each result that cannot be written in place.
         """
         size, length, out_width = source.itemsize, x[_LENGTH], x[_OUT] * pitch
         lanes, spare, slot = SELECT_BYTES // size, padded.ravel(), padded.shape[1]
@@ -284,7 +286,7 @@ def network_loop(program: str, pixels: int) -> Callable[..., None]:
 
 
 def padded_rows(rows: int, along: Dim, pitch: int, dtype: DType) -> Array:
-    """Room for pieces of rows with their halos, and for a vector that sticks out."""
+    """Allocate scratch rows with room for a piece, its halo and one vector past its end."""
     width = (min(along.out, _PIECE // pitch) + along.taps - 1) * pitch + SELECT_BYTES
     return np.zeros((rows, width), dtype)
 
@@ -301,9 +303,9 @@ def slide_histogram(
     levels: int,
     last_is_nan: bool,
 ) -> None:
-    """found[r, i] = the key of `rank` among keys[starts[r] + i + window].
+    """Set found[r, i] to the key at `rank` among keys[starts[r] + i + window].
 
-    A coarse histogram is walked from where the last answer lay, and a fine one within that bin.
+    The search walks a coarse histogram from the last answer's bin, and then a fine one within it.
     """
     shift = np.uint32(3 if levels <= 256 else 5)
     fine = np.zeros(levels, np.int32)
@@ -313,7 +315,7 @@ def slide_histogram(
         for offset in window:
             fine[keys[at + offset]] += 1
             coarse[keys[at + offset] >> shift] += 1
-        index = below = 0  # a coarse bin, and the keys in those before it
+        index = below = 0  # the current coarse bin, and the number of keys in lower bins
         for i in range(found.shape[1]):
             if i:
                 for k in range(len(leaving)):
@@ -347,9 +349,10 @@ def slide_histogram(
 def select_among_valid(
     values: Array, valid: Array, corners: Array, offsets: Array, ranks: Array, found: Array
 ) -> None:
-    """found[:, i] = the values at ranks[n] among the n valid ones at corners[i] + offsets, if any.
+    """Set found[:, i] to the values at ranks[n] among the n valid pixels at corners[i] + offsets.
 
-    The first of the two ranks is the second, or the one before it.
+    A window with no valid pixel is skipped. The first of the two ranks must equal the second, or be
+    one less.
     """
     some = np.empty(len(offsets), values.dtype)
     for i in range(len(corners)):

@@ -1,4 +1,8 @@
-"""Ranks: a network for a small window, doubling for a line's extremum, else a histogram."""
+"""Rank filters on the CPU.
+
+Small windows use a selection network, the minimum or maximum of a long line uses doubling, and the
+rest use a sliding histogram.
+"""
 
 import functools
 import json
@@ -13,8 +17,8 @@ from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, piece_shape, pieces, shape_of, slices, whole, within
 from pipeline.core.primitives import MODES, Rank
 
-_MOST_NETWORK_TAPS = 81  # a larger network would be faster still, but takes long to compile
-_MOST_NETWORK_LINE = 15
+_MAX_NETWORK_TAPS = 81  # a larger network would be faster still, but takes long to compile
+_MAX_NETWORK_LINE = 15
 _NETWORK_ROWS = 4
 _DOUBLING_PIECE = 2**18
 _HISTOGRAM_PIECE = 2**14
@@ -23,19 +27,19 @@ _HISTOGRAM_PIECE = 2**14
 def rank(each: Pass, primitive: Rank, block: Array) -> Array:
     values = loops.plain(block, block.dtype)
     result = np.empty(shape_of(each.box), values.dtype)
-    if primitive.extreme and primitive.is_line and primitive.taps > _MOST_NETWORK_LINE:
+    if primitive.extreme and primitive.is_line and primitive.taps > _MAX_NETWORK_LINE:
         _by_doubling(primitive, values, each.box, result)
-    elif primitive.taps <= _MOST_NETWORK_TAPS:
+    elif primitive.taps <= _MAX_NETWORK_TAPS:
         _by_network(each, primitive, values, result)
     else:
         _by_histogram(primitive, values, each.box, result)
     if result.dtype.kind == "f":
-        result += 0  # which of 0 and -0 a method picks must not show
+        result += 0  # turns -0 into 0, since the methods differ in which they pick
     return result
 
 
 def _by_doubling(primitive: Rank, values: Array, box: Box, result: Array) -> None:
-    """The extremum of 2n pixels is that of two runs of n."""
+    """Take a 1-D minimum or maximum by doubling: that of 2n pixels comes from two runs of n."""
     (axis,) = primitive.reach
     pick = np.minimum if primitive.extreme == "min" else np.maximum
     least = [8 * primitive.taps if other == axis else 1 for other in range(values.ndim)]
@@ -52,7 +56,7 @@ def _by_doubling(primitive: Rank, values: Array, box: Box, result: Array) -> Non
 
 @functools.lru_cache(maxsize=64)
 def _program(net: Network, pitch: int) -> tuple[str, Array]:
-    """The network as `vectors.select` takes it, and the (plane, row) of each row that it reads."""
+    """Return the network as `vectors.select` takes it, and each input row's (plane, row)."""
     rows = sorted({(of[1], of[0]) for kind, of in net.nodes if kind == "tap"})
     nodes = [
         (kind, rows.index((of[1], of[0])), of[2] * pitch) if kind == "tap" else (kind, *of)
@@ -83,7 +87,10 @@ def _by_network(each: Pass, primitive: Rank, values: Array, result: Array) -> No
 
 
 def _by_histogram(primitive: Rank, values: Array, box: Box, result: Array) -> None:
-    """Slide a histogram along the window's longest axis. Wide values are ranked first."""
+    """Slide a histogram along the window's longest axis.
+
+    Values wider than a byte are first replaced by their ranks, which keeps the histogram small.
+    """
     axis = max(primitive.reach, key=lambda axis: (primitive.window.shape[axis], axis))
     window = np.moveaxis(primitive.window, axis, -1)
     edges = np.diff(window.astype(np.int8), axis=-1, prepend=0, append=0)

@@ -1,4 +1,4 @@
-"""The CPU's part of `pipeline.backends.sweeps`."""
+"""The CPU kernels of `pipeline.backends.sweeps.SweepBackend`."""
 
 import numpy as np
 
@@ -18,9 +18,9 @@ def settle(old: Array, new: Array, free: Box, counted: Box, nans: NaNs, change: 
         differences = new[slices(counted)] - was
     if nans is not NaNs.DIVERGED:
         differences[np.isnan(was if nans is NaNs.OLD_ARE_HOLES else new[slices(counted)])] = 0
-    change[0] = np.maximum(differences.max(), -differences.min()) + 0  # never -0
+    change[0] = np.maximum(differences.max(), -differences.min()) + 0  # adding 0 turns -0 into 0
 
 
 def fused(primitive: Sweeps, block: Array, want: Box, changes: Array) -> Array | None:
-    """There is none: a piece that fits the cache already goes through a whole round."""
+    """Return None. The CPU needs no fused kernel, since it runs a round on a cached piece."""
     return None

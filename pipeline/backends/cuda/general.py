@@ -36,13 +36,16 @@ def rank(primitive: Rank, dims: Sequence[Dim], types: Types) -> Launch:
 
 
 def rank_among_valid(primitive: Rank, dims: Sequence[Dim], types: Types, *arrays: Any) -> Launch:
-    """bisect.cu says what `arrays` are."""
+    """Plan a rank filter that skips holes.
+
+    `arrays` are valid, todo, usual, ranks: see bisect.cu.
+    """
     own = scalar(primitive.cval, types.source), *arrays
     return _launch("bisect", primitive, dims, types, 1, *own, HOLES=1)
 
 
 def _order(primitive: Window) -> Any:
-    """The taps in the order in which march.cu adds them: row by row, each through all planes."""
+    """Return an index that orders the taps as march.cu adds them: by row, and then by plane."""
     if not isinstance(primitive, Correlation) or len(primitive.reach) < 3:
         return slice(None)
     return np.argsort(np.nonzero(primitive.window)[sorted(primitive.reach)[-2]], kind="stable")

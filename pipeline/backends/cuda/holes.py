@@ -1,4 +1,4 @@
-"""The GPU's part of `pipeline.backends.holes`."""
+"""The GPU kernels of `pipeline.backends.holes.HoleBackend`."""
 
 from typing import Any
 

@@ -14,14 +14,14 @@ from pipeline.core.dtypes import DType
 
 OPTIONS = ("--std=c++17",)
 WIDEST_ACCESS = 16  # bytes
-PLAIN_SHARED_BYTES = 48 * 1024  # what a block may have on any GPU without asking
-MOST_INDEX = 2**30  # for what the fast kernels count in 32 bits
+PLAIN_SHARED_BYTES = 48 * 1024  # the shared memory that a block gets on any GPU without opting in
+MOST_INDEX = 2**30  # the fast kernels index with 32 bits
 
 Defines = tuple[tuple[str, int | str], ...]
 
 
 class Types(NamedTuple):
-    """What every kernel is specialised for; common.cuh explains each."""
+    """The types and options that every kernel is specialised for. common.cuh explains each."""
 
     source: DType
     total: DType
@@ -33,7 +33,7 @@ class Types(NamedTuple):
 
     @property
     def widest_written(self) -> int:
-        """Bytes in the wider of the two arrays that go by the result's index."""
+        """The item size of the wider of `result` and `other`, which are indexed alike."""
         return max(self.result.itemsize, self.other.itemsize)
 
 
@@ -47,7 +47,7 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        """What a profiler shows, such as `march_17x17_u16_f32`."""
+        """The name that a profiler shows, such as `march_17x17_u16_f32`."""
         parts = (self.template, self.label, _ctype(self.types.source), _ctype(self.types.result))
         return "_".join(part for part in parts if part)
 
@@ -78,8 +78,10 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """`configure` is told how many blocks the GPU runs at once, and returns how many to start and
-    the kernel's own arguments.
+    """A kernel and how to launch it.
+
+    `configure` takes the number of blocks that the GPU can run at once. It returns the number of
+    blocks to launch, and the kernel's own arguments.
     """
 
     kernel: Kernel
@@ -92,7 +94,7 @@ class Launch:
 
 
 def by_value(values: ArrayLike, dtype: DType | type = np.int64) -> np.ndarray[Any, Any]:
-    """`values` as an argument for a C struct that holds just those."""
+    """Pack `values` as a kernel argument for a C struct that holds exactly those values."""
     flat = np.ascontiguousarray(values, dtype).reshape(-1)
     return flat.view(_struct(flat.dtype, flat.size))
 
@@ -108,7 +110,7 @@ def _ctype(dtype: DType) -> str:
 
 @functools.cache
 def _read(name: str) -> str:
-    """A file with its headers pasted in: CuPy's cache would not see an included file change."""
+    """Read a kernel file with its headers pasted in, since CuPy's cache ignores included files."""
     text = (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")
 
     def paste(line: re.Match[str]) -> str:

@@ -22,10 +22,10 @@ NULL: Any = np.uint64(0)
 
 @contextlib.contextmanager
 def on_device(block: Array) -> Iterator[Array]:
-    """`block` on a GPU, with that GPU current.
+    """Yield `block` as a CuPy array, with its GPU current.
 
-    A CuPy array stays on the caller's stream. Others go to this thread's own stream, so that a
-    worker's threads do not wait for each other.
+    A CuPy array stays on the caller's stream. A NumPy array is copied on this thread's own stream,
+    so that a worker's threads do not wait for each other.
     """
     try:
         if is_cupy(block):
@@ -64,7 +64,7 @@ def rank(each: Pass, primitive: Rank, block: Array) -> Array:
     return start(launch, values, shape_of(each.box))
 
 
-# Choosing a launch can take as long as running it.
+# These are cached because choosing a launch can take as long as running it.
 _remembered_schedule = functools.lru_cache(maxsize=32)(schedule)
 
 
@@ -112,10 +112,10 @@ def _attributes(device: int) -> Any:
 
 @functools.cache
 def compiled(kernel: Kernel, device: int) -> tuple[Any, int]:
-    """The kernel, and how many of its blocks the current GPU runs at once."""
+    """Compile the kernel, and return it with the number of its blocks that the GPU runs at once."""
     function = cupy.RawKernel(kernel.source, kernel.name, options=OPTIONS)
     card = _attributes(device)
-    if kernel.template == "sorted_tile":  # the one that asks for more than the default
+    if kernel.template == "sorted_tile":  # the only kernel that needs extra shared memory
         spare = card["MaxSharedMemoryPerBlockOptin"] - function.shared_size_bytes
         function.max_dynamic_shared_size_bytes = spare
     each = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(

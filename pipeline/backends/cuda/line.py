@@ -1,4 +1,4 @@
-"""Launches of the kernel for long lines."""
+"""Plan launches of line.cu, which correlates with a long 1-D kernel."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,8 @@ from pipeline.backends.passes import MOST_INTERLEAVED, Dim, as_line
 from pipeline.core.geometry import ceil_div, round_up
 from pipeline.core.primitives import Correlation
 
-MOST_MARCHED_TAPS = (
-    129  # longer lines always come here, since this kernel has its own order of sums
-)
+# Longer lines must always use this kernel, because it adds its taps in an order of its own.
+MOST_MARCHED_TAPS = 129
 _RUN = 16  # as in line.cu
 _COLUMN_THREADS = 256
 

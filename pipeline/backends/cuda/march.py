@@ -1,4 +1,4 @@
-"""When the fast correlation kernel applies, and how it is tiled. Tuned on an H100."""
+"""Decide when the fast correlation kernel, march.cu, applies and how to tile it. Tuned on H100."""
 
 import functools
 import math
@@ -21,12 +21,12 @@ from pipeline.backends.passes import UNIT, Dim, as_rows
 from pipeline.core.geometry import ceil_div
 from pipeline.core.primitives import Correlation
 
-_MOST_SUM_REGISTERS = 136  # of a thread's 255; the window and the rows in flight need the rest
-_MOST_MASK_REGISTERS = 200  # a mask also holds a whole row of its window at once
-_MOST_ROW_HALO = 512  # values
-_MOST_WEIGHT_BYTES = 3600  # weights are kernel arguments, of which there can be 4 KB
-_MOST_FUSED_TAPS = 33
-_MOST_PLANES = 7
+_MAX_SUM_REGISTERS = 136  # of 255 per thread; the window and prefetched rows need the rest
+_MAX_MASK_REGISTERS = 200  # a mask also holds a whole row of its window at once
+_MAX_ROW_HALO = 512  # values
+_MAX_WEIGHT_BYTES = 3600  # the weights are kernel arguments, which are limited to 4 KB
+_MAX_FUSED_TAPS = 33
+_MAX_PLANES = 7
 
 
 class Tiling(NamedTuple):
@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 def plan(
     primitives: Sequence[Correlation], dims: Sequence[Dim], types: Types, aligned: bool
 ) -> Launch | None:
-    """A launch for one correlation, or for a row's line and then a column's; None if none fits."""
+    """Plan one correlation, or a fused row pass and column pass. Return None if nothing fits."""
     above, x, pitch = as_rows(dims)
     *outer, y = above or [UNIT]
     deep = [index for index, dim in enumerate(outer) if dim.taps > 1]
@@ -46,10 +46,10 @@ def plan(
     fused = len(primitives) == 2
     weights = np.concatenate([primitive.weights.ravel() for primitive in primitives])
     if (
-        (deep and (fused or len(deep) > 1 or z.taps > _MOST_PLANES or 1 in (y.taps, x.taps)))
+        (deep and (fused or len(deep) > 1 or z.taps > _MAX_PLANES or 1 in (y.taps, x.taps)))
         or not 0 <= x.before < x.taps
-        or weights.size * types.total.itemsize > _MOST_WEIGHT_BYTES
-        or (fused and max(x.taps, y.taps) > _MOST_FUSED_TAPS)
+        or weights.size * types.total.itemsize > _MAX_WEIGHT_BYTES
+        or (fused and max(x.taps, y.taps) > _MAX_FUSED_TAPS)
     ):
         return None
     in_width, first_column, out_width = x.length * pitch, x.start * pitch, x.out * pitch
@@ -101,22 +101,23 @@ def plan(
 def _tiling(
     window: tuple[int, int, int], pitch: int, fused: bool, width: int, step: int, types: Types
 ) -> Tiling | None:
-    """Every input row starts at a multiple of `step` values."""
+    """Choose a tiling, or return None if none fits. Input rows start at multiples of `step`."""
     kz, ky, kx = window
     words = types.total.itemsize // 4
     halo = (kx - 1) * pitch
-    values = next((v for v in (4 // words, 2, 1) if v * ky * words <= _MOST_SUM_REGISTERS), 0)
+    values = next((v for v in (4 // words, 2, 1) if v * ky * words <= _MAX_SUM_REGISTERS), 0)
     is_mask = not fused and ky > 1 and kx > 1
     if (
         not values
-        or halo > _MOST_ROW_HALO
-        or (is_mask and (halo + values * ky) * words > _MOST_MASK_REGISTERS)
+        or halo > _MAX_ROW_HALO
+        or (is_mask and (halo + values * ky) * words > _MAX_MASK_REGISTERS)
     ):
         return None
     work = kx + ky if fused else kx * ky
     threads = 128 if width > 256 * values or halo > 64 else 32
     if is_mask and work <= 25 and words == types.source.itemsize == 1 and step % 8 == 0:
-        threads, values = max(threads // 2, 32), 8  # bytes cost instructions, not bandwidth
+        # 8-bit input is limited by instructions, not by bandwidth.
+        threads, values = max(threads // 2, 32), 8
     if kz > 1:
         rows = kz
     elif kx == 1:
@@ -131,7 +132,10 @@ def _tiling(
 
 
 def _band_rows(rows: int, taps: int, columns: int, resident: int) -> int:
-    """Rows for each block. Long bands repeat less of the window; short ones share work evenly."""
+    """Choose the number of rows for each block.
+
+    Long bands reread fewer rows for the window, while short ones balance the work better.
+    """
 
     def cost(bands: int) -> float:
         waves = ceil_div(columns * bands, resident)

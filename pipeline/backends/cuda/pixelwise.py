@@ -1,4 +1,4 @@
-"""Launches of the kernels that look at one pixel at a time."""
+"""Plan launches of the kernels that look at one pixel at a time."""
 
 from typing import Any
 

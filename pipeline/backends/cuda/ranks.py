@@ -1,6 +1,6 @@
-"""Which kernel finds a rank, and how it is tiled. Tuned on an H100.
+"""Choose the kernel for a rank filter, and its tiling. Tuned on an H100.
 
-All are exact, so any that fits may be chosen.
+All the kernels are exact, so any that fits may be chosen.
 """
 
 import functools
@@ -27,9 +27,9 @@ from pipeline.core.dtypes import FLOAT32, DType
 from pipeline.core.geometry import Shape, ceil_div
 from pipeline.core.primitives import MODES, Rank
 
-_MOST_NETWORK_REGISTERS = 125  # for the window's values
-_MOST_NETWORK_LINE = 5
-_MOST_NETWORK_SPAN = 25  # a sparse footprint's length along any axis
+_MAX_NETWORK_REGISTERS = 125  # for the window's values
+_MAX_NETWORK_LINE = 5
+_MAX_NETWORK_SPAN = 25  # a sparse footprint's length along any axis
 _NETWORK_THREADS = 128
 _NETWORK_BAND = 32  # rows
 _EXTREMUM_THREADS = 128
@@ -42,9 +42,9 @@ _TILE_MASK_BYTES = 13 * 1024
 def plan(
     primitive: Rank, dims: Sequence[Dim], dtype: DType, aligned: bool, shared_bytes: int
 ) -> Launch:
-    """`shared_bytes` is the most shared memory that this GPU gives a block."""
+    """Plan a rank filter. `shared_bytes` is the most shared memory that this GPU gives a block."""
     types = Types(dtype, FLOAT32, FLOAT32, dtype, dtype)
-    if primitive.extreme and primitive.is_line and primitive.taps > _MOST_NETWORK_LINE:
+    if primitive.extreme and primitive.is_line and primitive.taps > _MAX_NETWORK_LINE:
         return _extremum(primitive, dims, types, aligned)
     return (
         _network(primitive, dims, types)
@@ -63,8 +63,8 @@ def _network(primitive: Rank, dims: Sequence[Dim], types: Types) -> Launch | Non
     bands = ceil_div(y.out, _NETWORK_BAND)
     blocks = math.prod(dim.out for dim in outer) * strips * bands
     if (
-        registers > _MOST_NETWORK_REGISTERS
-        or max(window.shape) > _MOST_NETWORK_SPAN
+        registers > _MAX_NETWORK_REGISTERS
+        or max(window.shape) > _MAX_NETWORK_SPAN
         or max(x.length * pitch * types.source.itemsize, blocks, *(dim.length for dim in dims))
         > MOST_INDEX
     ):
@@ -172,14 +172,14 @@ def _sorted_tile(
 
 @functools.lru_cache(maxsize=64)
 def _tile(taps: tuple[int, ...], most_entries: int) -> tuple[tuple[int, ...], int] | None:
-    """The tile with the least work for each pixel, and the length of its sorted list."""
+    """Return the tile shape with the least work per pixel, and the length of its sorted list."""
     options = []
     for tile in itertools.product(*((1, 2, 4, 8, 16, 32) if n > 1 else (1,) for n in taps)):
         pixels = math.prod(tile)
         held = math.prod(length + n - 1 for length, n in zip(tile, taps, strict=True))
         entries = max(1024, 1 << (held - 1).bit_length())
         if _TILE_THREADS <= pixels <= 8 * _TILE_THREADS and entries <= most_entries:
-            # Instructions: sorting and masks are shared by the tile, and the walk is each pixel's.
+            # Count instructions. The tile shares the sort and the masks; each pixel walks the list.
             shared = entries * (3 * math.log2(entries) ** 2 + 3 * sum(tile))
             options.append((shared / pixels + held / 5, -tile[2], tile, entries))
     return min(options)[2:] if options else None

@@ -15,14 +15,14 @@ from pipeline.core.dtypes import FLOAT64, DType, can_overflow
 from pipeline.core.geometry import Shape, shape_of, whole
 from pipeline.core.primitives import Affine, Bilateral, Correlation, Pointwise
 
-_MOST_FUSED = 8
+_MAX_FUSED = 8
 _IDENTITY = Affine(1.0, -0.0)  # adding -0.0 changes nothing, not even the sign of a zero
 
 
 @dataclass(frozen=True)
 class Scheduled:
     launch: Launch
-    finish: tuple[Pointwise, ...]  # what the kernel does to each of its own results
+    finish: tuple[Pointwise, ...]  # the pointwise primitives that are fused into the kernel
     shape: Shape
 
 
@@ -36,14 +36,15 @@ def schedule(
     aligned: bool,
     count: bool,
 ) -> list[Scheduled]:
-    """The launches in order. `aligned` says whether the block starts at a multiple of 16 bytes."""
+    """Return the launches in order. `aligned` says whether the block is 16-byte aligned."""
     rest = list(passes) or [Pass(_IDENTITY, shape, whole(shape))]
     if not passes and source == FLOAT64:
-        work = FLOAT64  # a float that is wider than `work` must reach the rounding as it is
+        work = FLOAT64  # so that the values are rounded only once, to `dtype`
     launches = []
     while rest:
         if isinstance(rest[0].primitive, Pointwise) and not isinstance(rest[0].primitive, Affine):
-            rest.insert(0, Pass(_IDENTITY, shape, whole(shape)))  # a kernel for it to finish
+            # It can only be fused into a kernel, so give it one that does nothing.
+            rest.insert(0, Pass(_IDENTITY, shape, whole(shape)))
         for taken in (2, 1) if _are_row_then_column(rest[:2], work) else (1,):
             finish = _fusable(rest[taken:], work)
             following = rest[taken + len(finish) :]
@@ -88,9 +89,9 @@ def _are_row_then_column(passes: Sequence[Pass], work: DType) -> bool:
 
 
 def _fusable(passes: Sequence[Pass], work: DType) -> tuple[Pointwise, ...]:
-    """The pointwise passes at the start, with at most one blend."""
+    """Return the leading pointwise primitives that can be fused. At most one may be a blend."""
     primitives: list[Pointwise] = []
-    for each in passes[:_MOST_FUSED]:
+    for each in passes[:_MAX_FUSED]:
         primitive = each.primitive
         second_blend = isinstance(primitive, Blend) and any(
             isinstance(other, Blend) for other in primitives
@@ -106,7 +107,7 @@ def _fusable(passes: Sequence[Pass], work: DType) -> tuple[Pointwise, ...]:
 
 
 def _launch(passes: Sequence[Pass], types: Types, aligned: bool) -> Launch | None:
-    """One launch for all of `passes`. There always is one for a single pass."""
+    """Plan one launch for all of `passes`, or return None. A single pass always has one."""
     primitive = passes[0].primitive
     if isinstance(primitive, Affine):
         return pixelwise.affine(primitive, math.prod(passes[0].shape), types, aligned)
@@ -115,9 +116,8 @@ def _launch(passes: Sequence[Pass], types: Types, aligned: bool) -> Launch | Non
         return general.bilateral(primitive, dims, types)
     assert isinstance(primitive, Correlation)
     if primitive.is_line and primitive.taps > line.MOST_MARCHED_TAPS:
-        total = (
-            FLOAT64 if primitive.is_delicate else types.work
-        )  # it sums in parts, so length is no harm
+        # line.cu adds partial sums, so a long kernel does not need float64.
+        total = FLOAT64 if primitive.is_delicate else types.work
         return line.plan(primitive, dims, types._replace(total=total)) if len(passes) == 1 else None
     primitives = [each.primitive for each in passes if isinstance(each.primitive, Correlation)]
     fast = march.plan(primitives, dims, types, aligned)

@@ -1,4 +1,4 @@
-"""Launches of the kernels that iterate, and the sweeps that can share one."""
+"""Plan launches of the kernels for `iterate`, and decide which sweeps can be fused into one."""
 
 import functools
 import math
@@ -15,10 +15,10 @@ from pipeline.core.geometry import Box, Shape, ceil_div, round_up
 from pipeline.core.primitives import Affine, Correlation, Primitive, Sweeps
 
 _COLUMNS, _THREADS, _CHANGE_THREADS, _RUN = 4, 64, 256, 2048
-_MOST_TAPS, _MOST_REACH = 27, 4
-# On an H100, more sweeps than these gain nothing, and more registers than these for them spill.
-_MOST_SWEEPS, _REGISTERS = 8, 150
-_LEAST_BAND = 4  # rows
+_MAX_TAPS, _MAX_REACH = 27, 4
+# On an H100, fusing more sweeps gains nothing, and using more registers for them causes spills.
+_MAX_SWEEPS, _REGISTERS = 8, 150
+_MIN_BAND_ROWS = 4  # rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,10 @@ class Stencil:
     @classmethod
     @functools.lru_cache(maxsize=16)
     def of(cls, primitive: Sweeps, work: DType) -> Self | None:
-        """That depends on the image and the steps alone, so no tile can change a pixel."""
+        """Return the stencil of a sweep, or None if the sweep cannot be written as one.
+
+        The answer depends only on the image and the steps, so the tiling cannot change a pixel.
+        """
         masks = [each for each in primitive.primitives if isinstance(each, Correlation)]
         rest, ndim = primitive.primitives[len(masks) :], len(primitive.shape)
         if ndim < 2 or not masks or not all(isinstance(each, Affine) for each in rest):
@@ -47,8 +50,8 @@ class Stencil:
             or len(set(axes)) < len(axes)
             or min(axes, default=0) < ndim - 2
             or (len(masks) > 1 and masks[0].mode == "constant" and masks[0].cval != 0)
-            or max(reach) > _MOST_REACH
-            or math.prod(2 * r + 1 for r in reach) > _MOST_TAPS
+            or max(reach) > _MAX_REACH
+            or math.prod(2 * r + 1 for r in reach) > _MAX_TAPS
             or not all(r < n < MOST_INDEX for r, n in zip(reach, primitive.shape[-2:], strict=True))
         ):
             return None
@@ -62,12 +65,12 @@ class Stencil:
         return cls(weights, window, offset, edge, masks[0].cval)
 
     def most_sweeps(self, work: DType) -> int:
-        """Of one launch."""
+        """Return the number of sweeps that one launch can fuse."""
         high, wide = self.weights.shape
         is_folded = self.edge in ("reflect", "mirror", "nearest")
         kept = (high - 1 + is_folded / 2) * (_COLUMNS + wide - 1) + 1
         fitting = _REGISTERS // (kept * work.itemsize // 4)
-        return int(max(min(fitting, _MOST_SWEEPS, 16 // max(wide // 2, 1)), 1))
+        return int(max(min(fitting, _MAX_SWEEPS, 16 // max(wide // 2, 1)), 1))
 
     def launch(self, sweeps: int, shape: Shape, want: Box, work: DType, aligned: bool) -> Launch:
         (ry, rx), (rows, columns) = (n // 2 for n in self.weights.shape), shape[-2:]
@@ -83,9 +86,9 @@ class Stencil:
         numbers = by_value([*self.weights.ravel(), self.offset, self.cval], work)
 
         def configure(resident: int) -> tuple[int, Sequence[Any]]:
-            """As many bands as fill the GPU once."""
+            """Split the rows into as many bands as fill the GPU once."""
             bands = max(resident * _THREADS // 32 // strips, 1)
-            band = max(ceil_div(rows, bands), _LEAST_BAND)
+            band = max(ceil_div(rows, bands), _MIN_BAND_ROWS)
             sizes = [
                 planes,
                 rows,

@@ -1,4 +1,4 @@
-"""The GPU's part of `pipeline.backends.sweeps`."""
+"""The GPU kernels of `pipeline.backends.sweeps.SweepBackend`."""
 
 import cupy
 
@@ -22,7 +22,8 @@ def fused(primitive: Sweeps, block: Array, want: Box, changes: Array) -> Array |
     done, most, launches = 0, mask.most_sweeps(block.dtype), dict[int, Launch]()
     aligned = is_aligned(block)
     while left := len(changes) - done:
-        count = most if left >= most else 1 << (left.bit_length() - 1)  # so that few are compiled
+        # The remainder runs in powers of two, so that few kernels are compiled.
+        count = most if left >= most else 1 << (left.bit_length() - 1)
         if count not in launches:
             launches[count] = mask.launch(count, block.shape, want, block.dtype, aligned)
         result = cupy.empty_like(block)

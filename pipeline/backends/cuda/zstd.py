@@ -28,7 +28,10 @@ class _Options(ctypes.Structure):
 
 @functools.cache
 def library() -> Any:
-    """None if nvCOMP 6 is not installed. Other versions have other signatures."""
+    """Load nvCOMP 6, or return None if it is not installed.
+
+    Other versions have other signatures.
+    """
     try:
         from nvidia import libnvcomp
 
@@ -38,16 +41,16 @@ def library() -> Any:
 
 
 def encode(pixels: Array, chunk: Shape, fill: Any) -> list[Array | None]:
-    """A frame on the device for each chunk of `pixels`, in C order; None if it is all `fill`.
+    """Encode each chunk of `pixels`, and return the zstd frames on the device, in C order.
 
-    Chunks that stick out of `pixels` are padded.
+    A chunk that is all `fill` gives None. Chunks that extend past `pixels` are padded.
     """
     gpu, blank = pixels.device.id, bits(np.array(0 if fill is None else fill, pixels.dtype)).item()
     with kernels(gpu):
         chunks = _by_chunk(bits(pixels), chunk, blank)
         wanted = np.arange(len(chunks))
         if fill is not None:
-            wanted = np.flatnonzero(_differing(chunks, blank).get())
+            wanted = np.flatnonzero(_has_data(chunks, blank).get())
     frames: list[Array | None] = [None] * len(chunks)
     if len(wanted):
         for index, frame in zip(wanted, _encode_rows(chunks, wanted), strict=True):
@@ -56,7 +59,10 @@ def encode(pixels: Array, chunk: Shape, fill: Any) -> list[Array | None]:
 
 
 def _encode_rows(chunks: Array, wanted: Array) -> list[Array]:
-    """On a lane's stream: a batch leaves much of the GPU free, for kernels and other batches."""
+    """Encode the `wanted` rows of `chunks` as one batch.
+
+    It runs on a lane's stream, since a batch leaves much of the GPU free for other work.
+    """
     gpu, size, options = chunks.device.id, chunks[0].nbytes, _Options()
     count, each, total = c_size_t(len(wanted)), c_size_t(size), c_size_t(len(wanted) * size)
     most, scratch_size = c_size_t(), c_size_t()
@@ -67,7 +73,7 @@ def _encode_rows(chunks: Array, wanted: Array) -> list[Array]:
         scratch = allocate((scratch_size.value,), _BYTE, gpu)
         room = allocate((len(wanted), round_up(most.value, _ALIGNMENT)), _BYTE, gpu)
 
-        # For each chunk: where it is, its size, where its frame goes, the frame's size, a status.
+        # The table holds each chunk's address and size, its frame's address and size, and a status.
         rows = own.staging((5, len(wanted)), np.dtype(np.int64))
         rows[0], rows[1], rows[3:] = chunks.data.ptr + wanted * size, size, 0
         rows[2] = room.data.ptr + np.arange(len(wanted)) * room.shape[1]
@@ -76,7 +82,8 @@ def _encode_rows(chunks: Array, wanted: Array) -> list[Array]:
         sources, sizes, targets, lengths, statuses = (c_void_p(row.data.ptr) for row in table)
         inputs = sources, sizes, each, count, c_void_p(scratch.data.ptr), scratch_size
         _call("Async", *inputs, targets, lengths, options, statuses, stream)
-        own.settle()  # a copy that waited for it instead could hold up those of other streams
+        # Wait here, since a copy that did the waiting could hold up other streams' copies.
+        own.settle()
         own.download(table, rows)
         if rows[4].any():
             raise RunError("nvCOMP could not encode a chunk.")
@@ -84,7 +91,7 @@ def _encode_rows(chunks: Array, wanted: Array) -> list[Array]:
 
 
 def _by_chunk(pixels: Array, chunk: Shape, blank: int) -> Array:
-    """A row for each chunk."""
+    """Rearrange `pixels` into one row for each chunk, padded with `blank`."""
     counts = tuple(map(ceil_div, pixels.shape, chunk))
     padded = tuple(count * length for count, length in zip(counts, chunk, strict=True))
     if padded != pixels.shape:
@@ -95,13 +102,13 @@ def _by_chunk(pixels: Array, chunk: Shape, blank: int) -> Array:
     return cupy.ascontiguousarray(split.transpose(order)).reshape(math.prod(counts), -1)
 
 
-def _differing(chunks: Array, blank: int) -> Array:
+def _has_data(chunks: Array, blank: int) -> Array:
     found = cupy.zeros(len(chunks), np.bool_)
     _MARK(chunks, chunks.dtype.type(blank), np.int64(chunks.shape[1]), found)
     return found
 
 
-# A reduction over a few long rows would leave most of the GPU idle.
+# This finds the chunks with data. A reduction over a few long rows would leave the GPU mostly idle.
 _MARK = cupy.ElementwiseKernel(
     "T value, T blank, int64 length",
     "raw bool found",

@@ -1,4 +1,4 @@
-// A rank of any window, a thread for each pixel and no memory of its own. Each pass over the
+// A rank of any window, with a thread for each pixel and no scratch memory. Each pass over the
 // window counts the values below the middle of a range, and shrinks the range to values that occur.
 //
 //   HOLES      whether the rank depends on how many of the window's pixels are valid. The others
@@ -21,8 +21,8 @@ template <class T> INLINE Out midpoint(T a, T b) {
 extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const In cval,
 #if HOLES
-     const u8* __restrict__ valid,  // by the input's index
-     const u8* __restrict__ todo,   // by the output's; where it is 0, the result is `usual`
+     const u8* __restrict__ valid,  // indexed like the input
+     const u8* __restrict__ todo,  // indexed like the output; where 0, the result is `usual`
      const In* __restrict__ usual,
      const int2* __restrict__ ranks) {  // by the count of valid pixels: the two ranks to average
 #else

@@ -1,7 +1,7 @@
 // The end of one sweep: pixels outside the box `free` get their old values back, and the largest
 // change within the box `counted` is noted. A warp takes up to RUN pixels of one row.
 //
-//   AXES    of the two arrays
+//   AXES    the number of axes of the two arrays
 //   NANS    which NaNs are holes, and so have no change: 0 none, 1 old ones, 2 new ones too
 
 #include "magnitude.cuh"

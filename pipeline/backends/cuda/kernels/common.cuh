@@ -150,10 +150,10 @@ __host__ __device__ constexpr bool blends(int i = 0) {
 
 constexpr bool BLENDS = blends();
 
-// Two for each step of FINISH, and a spare one since no array may be empty.
+// Two constants for each step of FINISH, and a spare one since an array may not be empty.
 struct Constants { Real of[2 * FINISHES + 1]; };
 
-// What every kernel's own parameters come after. `other` has the shape of `out`.
+// The parameters that every kernel takes before its own. `other` has the shape of `out`.
 #define ARRAYS                                                                              \
   const In* __restrict__ in, Out* __restrict__ out, const Other* __restrict__ other, u64* tally, \
       const Constants constants

@@ -87,7 +87,7 @@ struct Row {
 
 // A thread's V values of each row: one pack, or single values 32 apart.
 struct Columns {
-  int offsets[V / PACK];  // one past the row's end repeats the first, to no effect
+  int offsets[V / PACK];  // an offset past the row's end repeats the first, which is harmless
 
   INLINE Row read(const In* row) const {
     In pixels[V];
@@ -116,8 +116,8 @@ struct Columns {
   }
 };
 
-// A thread makes one segment. It sweeps back over the segment, leaving the extrema of its ends in
-// `out`, and then forward over the next.
+// A thread computes one segment. It scans the segment backwards, leaving the extremum of each
+// suffix in `out`, and then scans the next one forwards.
 extern "C" __global__ void __launch_bounds__(THREADS) NAME(ARRAYS, const Frame frame, const In cval) {
   const i64 packs = frame.inner / PACK;
   const i64 across = PACK == V ? packs : packs / (32 * V) * 32 + min(packs % (32 * V), i64(32));

@@ -26,7 +26,7 @@ NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const Sum* __restrict_
   for (int p = 0; p < PIXELS; ++p) {
     const Window window(axes, taps, first + p * THREADS);
     inside[p] = window.inside && first + p * THREADS < size;
-    // If any window fits, so does the one at the array's start: a safe place for the others.
+    // Windows that cross an edge read the array's start instead, which is safe if any window fits.
     corners[p] = in + (inside[p] ? window.offset : 0);
     any_inside |= inside[p];
   }

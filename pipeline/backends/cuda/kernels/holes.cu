@@ -69,8 +69,8 @@ template <class T> INLINE Out rounded(T x, Finisher& finish, const Constants& co
   else return finish(to_float<Sum>(x), constants, Real(0), counts);
 }
 
-// With no `valid`, every pixel is. A result that would equal `mark` goes to `below` or `above`,
-// which both equal it if there is no mark.
+// If `valid` is null, every pixel is valid. A result that would equal `mark` becomes `below` or
+// `above`, which both equal `mark` if there is no mark.
 KERNEL(const u8* __restrict__ valid, const Out mark, const Out below, const Out above) {
   Finisher finish;
   u32 moved = 0;

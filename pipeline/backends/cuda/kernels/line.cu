@@ -69,7 +69,7 @@ NAME(ARRAYS, const Frame frame, const Sum* __restrict__ weights, const Sum cval)
   const auto write = [&](i64 at, Sum sum) { out[at] = finish(sum, constants, other_at(other, at)); };
 
   if constexpr (ALONG_ROW) {
-    // A spare value after each run puts the threads' runs in different banks.
+    // A padding value after each run avoids bank conflicts between the threads.
     extern __shared__ __align__(16) u8 memory[];
     Sum* staged = reinterpret_cast<Sum*>(memory);
     const u32 channels = frame.inner;

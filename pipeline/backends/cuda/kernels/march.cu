@@ -48,7 +48,7 @@ struct Batch {
 // The columns that one thread fetches from each row.
 struct Reader {
   const In* planes[KZ];
-  bool beyond[KZ];  // whether a plane is the constant
+  bool beyond[KZ];  // whether a plane is outside the image, and so reads as cval
   i64 strip;
   int body[LOADS];  // from the strip's start; a thread past its end reads column 0, to no effect
   i64 halo[HALO_LOADS + 1];  // from the row's start; -1 for the constant
@@ -212,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const Frame frame, const Weights weights, const Sum cval) {
   static_assert(KZ == 1 || ROWS == KZ, "a batch is a row of each plane");
   static_assert(KX > 1 || LOAD == STORE, "in registers, a thread writes the columns that it read");
-  // Two batches, so that one barrier for each is enough.
+  // Double buffering, so that each batch needs only one barrier.
   __shared__ __align__(16) Sum shared[KX > 1 ? 2 : 1][ROWS][KX > 1 ? SHARED_ROW : 1];
 
   const u32 strips = frame.strips, bands = frame.bands;

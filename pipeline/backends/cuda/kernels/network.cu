@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) NAME(ARRAYS, const Frame f
     }
     planes[z] = outside ? -1 : start;
   }
-  int columns[PAIR][KX];  // in bytes, which leaves a load one addition to do
+  int columns[PAIR][KX];  // byte offsets, so that a load needs only one addition
 #pragma unroll
   for (int p = 0; p < PAIR; ++p) {
     const int column = min(left + p * THREADS, out_width - 1);

@@ -1,15 +1,15 @@
-// Comparing values of type In: what the rank kernels share.
+// Helpers that the rank kernels share for comparing values of type In.
 
 template <bool CONDITION, class A, class B> struct Choose { typedef A type; };
 template <class A, class B> struct Choose<false, A, B> { typedef B type; };
 
-// -0 becomes 0, so that it cannot show which of the two a method picks.
+// Turns -0 into 0, since the kernels differ in which of the two they pick.
 template <class T> INLINE T tidy(T x) {
   if constexpr (is_float<T>) return multiply_add(x, T(1), T(0));
   else return x;
 }
 
-// An unsigned key in the order of the values. NaN is 0, which no other float is.
+// An unsigned key that sorts like the values. NaN, and no other float, has the key 0.
 typedef Choose<sizeof(In) == 8, u64, u32>::type Key;
 constexpr Key SIGN = Key(1) << (8 * sizeof(In) - 1);
 

@@ -50,7 +50,7 @@ INLINE void sort(Entry* list) {
     }
     __syncthreads();
     for (int step = half / 2; step > 0; step /= 2) {
-      if (step >= 32) {  // closer together, the eights would crowd into few banks
+      if (step >= 32) {  // smaller steps would cause bank conflicts in halve_thrice
         step /= 4;
         for (int group = threadIdx.x; group < SORTED / 8; group += THREADS)
           halve_thrice(list + 8 * group - 7 * (group & (step - 1)), step);
@@ -82,7 +82,7 @@ NAME(ARRAYS, const Frame frame, const int rank, const Mode mode, const In cval) 
   extern __shared__ __align__(16) u8 memory[];
   Entry* list = reinterpret_cast<Entry*>(memory);
   __shared__ u32 masks[CHUNK][T0 + T1 + T2];
-  __shared__ int nans;  // they sort first
+  __shared__ int nans;  // the number of NaNs, which sort first
 
   constexpr int TILE[3] = {T0, T1, T2};
   u32 block = blockIdx.x;
@@ -105,7 +105,7 @@ NAME(ARRAYS, const Frame frame, const int rank, const Mode mode, const In cval) 
   if (threadIdx.x == 0) nans = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < SORTED; i += THREADS) {
-    Entry entry = ~Entry(0);  // after every real one, so no walk gets there
+    Entry entry = ~Entry(0);  // padding sorts last, so no walk reaches it
     if (i < E0 * E1 * E2) {
       const int position[3] = {i / (E1 * E2), i / E2 % E1, i % E2};
       i64 at = in_base;

@@ -52,7 +52,8 @@ NAME(const Real* __restrict__ in, Real* __restrict__ out, Bits* changes, const N
   const bool meets_edge = left < 0 || left + STRIP + RX > columns;
 
   int sources[COLUMNS];
-  bool counts[COLUMNS], is_apart[COLUMNS];  // held, or with CONSTANT outside
+  // Is_apart: in the fixed border, or else outside the image.
+  bool counts[COLUMNS], is_apart[COLUMNS];
 #pragma unroll
   for (int c = 0; c < COLUMNS; c++) {
     const int rim = FIXED ? RX : 0;
@@ -94,7 +95,7 @@ NAME(const Real* __restrict__ in, Real* __restrict__ out, Bits* changes, const N
 #pragma unroll
     for (int sweep = 0; sweep < SWEEPS; sweep++) {
       auto& window = windows[sweep];
-      const int y = arrived - (sweep + 1) * RY;  // of the row that this sweep yields
+      const int y = arrived - (sweep + 1) * RY;  // the index of the row that this sweep yields
       if (EDGE == CONSTANT) {
 #pragma unroll
         for (int c = 0; c < COLUMNS; c++) {

@@ -20,7 +20,7 @@ struct Window {
   const Axes& axes;
   const Taps& taps;
   i64 corner[DIMS];
-  i64 offset = 0;  // of the corner
+  i64 offset = 0;  // the flat index of the corner
   bool inside = true;  // whether the window's whole box is within the array
 
   // The window of the output at flat index `at`.
