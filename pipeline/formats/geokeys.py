@@ -1,4 +1,4 @@
-"""GeoTIFF's keys, which say in what coordinate system an image lies."""
+"""GeoTIFF's GeoKeys, which state an image's coordinate reference system (CRS)."""
 
 import contextlib
 import functools
@@ -13,13 +13,14 @@ Tag = tuple[int, int, int, Any]  # code, type, count, value
 Keys = dict[int, int | tuple[float, ...] | bytes]
 
 TAGS = _DIRECTORY, _DOUBLES, _TEXTS = 34735, 34736, 34737
-ASCII, SHORT, DOUBLE = 2, 3, 12  # types of tags
+ASCII, SHORT, DOUBLE = 2, 3, 12  # TIFF's codes for the types of tags
 _MODEL, _RASTER, _GEOGRAPHIC_CODE, _PROJECTED_CODE, _VERTICAL_CODE = 1024, 1025, 2048, 3072, 4096
 _CITATION, _UNIT, _UNIT_SIZE = 3073, 3076, 3077
-_PROJECTED, _GEOGRAPHIC, _AREA, _POINT, _BY_USER = 1, 2, 1, 2, 32767
-_METRES = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937, 9036: 1000.0}  # by EPSG code
-_WKT = b"ESRI PE String = "  # how GDAL and ArcGIS cite a system that has no code
-_LONGEST_CITATION = 2399  # that GDAL reads
+_PROJECTED, _GEOGRAPHIC, _AREA, _POINT, _USER_DEFINED = 1, 2, 1, 2, 32767
+# Metres in a unit, by its EPSG code.
+_METRES = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937, 9036: 1000.0}
+_WKT = b"ESRI PE String = "  # how GDAL and ArcGIS cite a CRS that has no code
+_LONGEST_CITATION = 2399  # GDAL reads no longer one
 
 
 def read(tags: Iterable[Tag]) -> Keys:
@@ -56,12 +57,12 @@ def written(keys: Keys) -> list[Tag]:
 
 
 def is_point(keys: Keys) -> bool:
-    """Whether whole coordinates are the pixels' centres, and not their corners."""
+    """Return whether integer coordinates are the pixels' centres, not their corners."""
     return keys.get(_RASTER) == _POINT
 
 
 def for_pixels(keys: Keys, *, are_points: bool) -> Keys:
-    """Without a system, there are no keys unless they must say that pixels are points."""
+    """Return `keys` with the raster type set. With no CRS, keys are needed only for points."""
     return keys | {_RASTER: _POINT if are_points else _AREA} if keys or are_points else {}
 
 
@@ -76,7 +77,7 @@ def is_in_degrees(keys: Keys) -> bool:
 
 
 def metres(keys: Keys) -> float | None:
-    """In one unit of the map."""
+    """Return the length of one map unit in metres, or None if it is in degrees or unknown."""
     if is_in_degrees(keys):
         return None
     unit, size = keys.get(_UNIT), keys.get(_UNIT_SIZE)
@@ -84,7 +85,7 @@ def metres(keys: Keys) -> float | None:
         return _METRES[unit]
     if isinstance(size, tuple) and size:
         return size[0]
-    if isinstance(unit, int) and unit != _BY_USER:
+    if isinstance(unit, int) and unit != _USER_DEFINED:
         from pyproj.database import get_units_map
 
         units = get_units_map("EPSG", "linear").values()
@@ -95,36 +96,36 @@ def metres(keys: Keys) -> float | None:
     return float(system.axis_info[0].unit_conversion_factor)
 
 
-@functools.lru_cache(maxsize=16)  # the planes of a stack say the same
+@functools.lru_cache(maxsize=16)  # the planes of a stack share one CRS
 def describing(text: str) -> Keys | None:
-    """For a system in WKT or as EPSG:code. None if it is unknown, or if keys cannot say it."""
+    """Return the keys for a CRS in WKT or as EPSG:code, or None if it cannot be written as keys."""
     from pyproj.exceptions import CRSError
 
     if (system := _system(text)) is None:
         return None
     flat, *heights = system.sub_crs_list or [system]
-    codes = [each.to_epsg(90) or _BY_USER for each in (flat, *heights)]
-    if max(codes) < _BY_USER and (flat.is_projected or flat.is_geographic):
+    codes = [each.to_epsg(90) or _USER_DEFINED for each in (flat, *heights)]
+    if max(codes) < _USER_DEFINED and (flat.is_projected or flat.is_geographic):
         model = _PROJECTED if flat.is_projected else _GEOGRAPHIC
         names = _PROJECTED_CODE if flat.is_projected else _GEOGRAPHIC_CODE, _VERTICAL_CODE
         return {_MODEL: model, **dict(zip(names, codes, strict=False))}
-    # ArcGIS's dialect is the usual one here, but leaves out what it has no word for.
+    # ArcGIS's dialect is the usual one here, but it drops what it cannot express.
     for dialect in ("WKT1_ESRI", "WKT1_GDAL"):
         with contextlib.suppress(CRSError):
             wkt = system.to_wkt(dialect).replace("|", " ")
             citation, understood = _WKT + wkt.encode(), _system(wkt)
             if len(citation) <= _LONGEST_CITATION and _are_alike(system, understood):
-                return {_MODEL: _BY_USER, _CITATION: citation}
+                return {_MODEL: _USER_DEFINED, _CITATION: citation}
     return None
 
 
 def hides_heights(keys: Keys) -> bool:
-    """GDAL reads only the flat part of a system that is cited, not given by codes."""
+    """Return whether GDAL will miss the vertical part of the CRS, as it does in a citation."""
     return _CITATION in keys and bool(getattr(_system_of(keys), "is_compound", False))
 
 
 def _are_alike(system: Any, other: Any) -> bool:
-    """A GeoTIFF has its own order of axes."""
+    """Return whether two CRSs are equal but for their order of axes, which GeoTIFF fixes anyway."""
     from pyproj import CRS
 
     def ordered(part: dict[str, Any]) -> dict[str, Any]:
@@ -139,7 +140,7 @@ def _are_alike(system: Any, other: Any) -> bool:
 
 def _system_of(keys: Keys) -> Any:
     code, citation = keys.get(_PROJECTED_CODE), keys.get(_CITATION)
-    if isinstance(code, int) and code != _BY_USER:
+    if isinstance(code, int) and code != _USER_DEFINED:
         return _system(f"EPSG:{code}")
     if isinstance(citation, bytes) and citation.startswith(_WKT):
         return _system(citation.removeprefix(_WKT).decode(errors="replace"))
@@ -148,7 +149,7 @@ def _system_of(keys: Keys) -> Any:
 
 @functools.lru_cache(maxsize=16)  # parsing is slow, and each plane of a stack asks again
 def _system(text: str) -> Any:
-    """pyproj takes more notations, but some of them name files."""
+    """Parse WKT or EPSG:code, or return None. pyproj's other notations can name files to open."""
     from pyproj import CRS
     from pyproj.exceptions import CRSError
 

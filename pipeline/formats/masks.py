@@ -20,6 +20,7 @@ _SIX_DIGITS = 3e-6  # how far printing with %g can move a float's limit
 
 
 def beside(file: Folder) -> Reader | None:
+    """Return a reader for the .msk file beside `file`, or None if there is none."""
     if not (place := sidecars.beside(file, f"{file.name}.msk")):
         return None
     with tiff_reader.parsed(place) as (tiff, companions):
@@ -29,7 +30,10 @@ def beside(file: Folder) -> Reader | None:
 
 
 def source(reader: Reader, axes: str, metadata: Metadata, mask: Reader | None) -> Source:
-    """In `axes`, Y and X are a page's and S are its bands."""
+    """Return a source with the holes that GDAL would see: by mask, or by joint nodata values.
+
+    In `axes`, Y and X are the rows and columns of a page, and S is its bands.
+    """
     extras = dict(metadata.extras)
     joint = extras.pop(JOINT_NODATA, None)
     if mask:
@@ -38,17 +42,17 @@ def source(reader: Reader, axes: str, metadata: Metadata, mask: Reader | None) -
             raise ValueError("its mask is not one plane of its size, for all the bands")
         mask = Rearranged(mask, plane)
     elif joint:
-        mask = _Unlike(reader, axes.index("S"), joint)
+        mask = _JointNodataMask(reader, axes.index("S"), joint)
     if reader.dtype.kind == "f" and metadata.nodata and metadata.record is None:
         limits = (float(np.finfo(dtype).max) for dtype in (np.float32, np.float64))
         is_at_limit = any(abs(abs(metadata.nodata) / each - 1) < _SIX_DIGITS for each in limits)
         if is_at_limit and (nodata := held(metadata.nodata, reader.dtype)):
-            reader = _Snapped(reader, nodata)
+            reader = _SnappedToNodata(reader, nodata)
     return Source(reader, metadata=dataclasses.replace(metadata, extras=extras), valid=mask)
 
 
-class _Unlike(Wrapped):
-    """0 where every band has its own one of `values`."""
+class _JointNodataMask(Wrapped):
+    """A mask that is 0 where every band equals its own entry of `values`."""
 
     def __init__(self, inner: Reader, axis: int, values: Sequence[float]) -> None:
         super().__init__(inner)
@@ -70,9 +74,11 @@ class _Unlike(Wrapped):
         return decoded
 
 
-class _Snapped(Wrapped):
-    """A float's limit is often printed with too few digits, in the file's tag or on the way to its
-    pixels. So all that it may have become is read as `nodata`.
+class _SnappedToNodata(Wrapped):
+    """Reads values near the float type's limit as `nodata`.
+
+    That limit is often printed with too few digits, in the file's tag or on the way to its pixels,
+    so the two may not match exactly.
     """
 
     def __init__(self, inner: Reader, nodata: float) -> None:

@@ -1,4 +1,4 @@
-"""OME-XML: what an OME-TIFF says about an image. ElementTree keeps every name mere text."""
+"""Read and write the OME-XML of an OME-TIFF. ElementTree escapes names, so none becomes markup."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ def parsed(text: str | bytes) -> Element | None:
 
 
 def other_files(root: Element, own: str) -> list[str]:
-    """The names of those that hold some of the planes."""
+    """Return the names of the other files that hold some of the planes."""
     named = {
         each.get("FileName", ""): each.text for each in root.iterfind(".//{*}TiffData/{*}UUID")
     }
@@ -42,7 +42,7 @@ def other_files(root: Element, own: str) -> list[str]:
 
 
 def metadata(root: Element, image: Element, names: Sequence[str | None]) -> dict[str, Any]:
-    """Fields of `Metadata`."""
+    """Return the fields of `Metadata` that the XML states for `image`."""
     pixels = image.find("{*}Pixels")
     stated = {} if pixels is None else pixels.attrib
     channels = image.findall("{*}Pixels/{*}Channel")
@@ -81,7 +81,10 @@ def written(
     interval: float | None,
     channels: Sequence[tuple[str | None, str | None]],
 ) -> bytes:
-    """`sizes` are by axis, from the slowest of the pages to x. A channel is a name and a colour."""
+    """Return the OME-XML for a new image.
+
+    `sizes` is by axis letter, from the slowest axis to x. Each channel is a name and a colour.
+    """
     root = Element("OME", {"xmlns": _NAMESPACE, _SCHEMA: f"{_NAMESPACE} {_NAMESPACE}/ome.xsd"})
     image = SubElement(root, "Image", {"ID": "Image:0"} | ({"Name": legal(name)} if name else {}))
     order = "".join(dict.fromkeys([*reversed(sizes), *"czt"])).upper()
@@ -116,7 +119,7 @@ class Changes(NamedTuple):
     spacing: Mapping[str, Length] = {}
 
     def applied(self, xml: bytes) -> bytes:
-        """Only attributes of `Pixels` are edited. Every other byte stays as it is."""
+        """Return `xml` with the attributes of `Pixels` updated, and every other byte unchanged."""
         stated = {"Type": TYPES.get(self.dtype.name, "double")} if self.dtype else {}
         for letter in sorted(self.spacing.keys() & set("xyz")):
             key, length = f"PhysicalSize{letter.upper()}", self.spacing[letter]
@@ -136,5 +139,5 @@ class Changes(NamedTuple):
 
 
 def legal(name: str) -> str:
-    """XML has no way to write some characters."""
+    """Replace the characters that XML cannot represent."""
     return _ILLEGAL.sub("\N{REPLACEMENT CHARACTER}", name)

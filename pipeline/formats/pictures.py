@@ -1,4 +1,4 @@
-"""Reading PNG and JPEG, which can only be decoded whole."""
+"""Read PNG and JPEG files, which can only be decoded whole."""
 
 import contextlib
 import functools
@@ -23,13 +23,13 @@ from pipeline.storage.reader import FileReader
 JPEG_START = b"\xff\xd8\xff"
 PROFILE, EXIF, TEXT = "the colour profile", "EXIF data", "the picture's text"
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
-_KEPT_BYTES = 2**28  # of a picture that stays decoded for the next tile
+_KEPT_BYTES = 2**28  # up to this size, a picture stays decoded for the next tile
 _ORIENTATION = 274
 _decoding = threading.Lock()
 
 
 class PictureReader(FileReader):
-    is_shared = True  # by the tiles; not so the many planes of a stack
+    is_shared = True  # whether tiles share one decoded copy; false for the planes of a stack
     companions: Sequence[Folder] = ()
 
     def places(self) -> list[Folder]:
@@ -52,7 +52,7 @@ def _kept(file: Folder, entry: Entry) -> Array:
 
 
 def _parsed(stream: Any) -> tuple[Any, int, int]:
-    """The picture, its bits and its channels. `Image.open` would refuse a large one."""
+    """Return the picture with its bit depth and channel count. `Image.open` refuses large ones."""
     from PIL import JpegImagePlugin, PngImagePlugin
 
     start = stream.read(26)

@@ -1,4 +1,4 @@
-"""Pixels that lie in a file just as they would in memory: .npy, and plain TIFF."""
+"""Read pixels that are stored just as they lie in memory: .npy and uncompressed TIFF."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from pipeline.storage.folders import File
 from pipeline.storage.reader import FileReader, Rearranged
 
 NPY_START = b"\x93NUMPY"
-_CHUNK_BYTES = 2**18  # worth a request of their own
-_MOST_WASTE, _SMALL_BYTES = 4, 2**14
+_CHUNK_BYTES = 2**18  # large enough to be worth a request
+_MAX_WASTE, _SMALL_BYTES = 4, 2**14
 
 
 class RawReader(FileReader):
@@ -42,13 +42,13 @@ def row_chunks(shape: Shape, dtype: DType) -> Shape:
 
 
 def read_raw(file: File, offset: int, shape: Shape, dtype: DType, box: Box, out: Array) -> None:
-    """In as few runs as do not hold much more than is wanted."""
+    """Read `box` into `out`, in as few contiguous reads as possible without wasting many bytes."""
     strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
     cut = next(
         axis
         for axis, stride in enumerate(strides)
         if stride
-        <= max(_MOST_WASTE * math.prod(out.shape[axis + 1 :]) * dtype.itemsize, _SMALL_BYTES)
+        <= max(_MAX_WASTE * math.prod(out.shape[axis + 1 :]) * dtype.itemsize, _SMALL_BYTES)
     )
     for index in itertools.product(*map(range, out.shape[:cut])):
         corner = [*(span[i] for span, i in zip(box, index, strict=False)), box[cut].start]

@@ -1,12 +1,11 @@
-"""What GDAL and ArcGIS keep beside an image: its .aux.xml, a world file and a .prj.
+"""Read the sidecars that GDAL and ArcGIS keep beside an image: .aux.xml, a world file and .prj.
 
-As in GDAL, the .aux.xml counts before the image's own tags, and those before a world file.
-A GeoTIFF holds a transform or control points, and of both the transform is kept.
+As in GDAL, the .aux.xml overrides the image's own tags, and those override a world file. A GeoTIFF
+holds either a transform or control points, so if there are both, the transform is kept.
 """
 
 import contextlib
 import dataclasses
-import errno
 import math
 import struct
 import uuid
@@ -24,19 +23,22 @@ from pipeline.formats import geokeys, geotiff
 from pipeline.formats.geotiff import Stated
 from pipeline.storage import Folder
 from pipeline.storage.faults import is_transient, retry, wrap_errors
+from pipeline.storage.side_files import is_file
 from pipeline.util import values
 
-_MOST_BYTES = 2**27  # an attribute table can be long
-_OF_BAND = "Description", "UnitType", "Offset", "Scale", "ColorInterp"  # as items of those roles
+_MAX_BYTES = 2**27  # an attribute table can be long
+# A band's elements that become metadata items with the role of the same name.
+_OF_BAND = "Description", "UnitType", "Offset", "Scale", "ColorInterp"
 _READ = {"SRS", "GeoTransform", "GCPList", "Metadata", "PAMRasterBand", "NoDataValue", *_OF_BAND}
-_READ |= {"ColorTable", "Histograms"}  # the second tell of the old values
-_UNREAD_DOMAINS = "RPC", "GEOLOCATION"  # they would have to move with a crop
+# Histograms describe the old values, so they are dropped silently.
+_READ |= {"ColorTable", "Histograms"}
+_UNREAD_DOMAINS = "RPC", "GEOLOCATION"  # a crop would have to adjust these
 _CONTROL_POINTS = "the control points"
-_DAMAGE = ValueError, KeyError, struct.error
+_PARSE_ERRORS = ValueError, KeyError, struct.error
 
 
 def beside(file: Folder, *names: str) -> Folder | None:
-    """The first that there is."""
+    """Return the first of `names` that exists beside `file`, or None."""
     return next(_existing(file, names), None)
 
 
@@ -46,14 +48,15 @@ def _existing(file: Folder, names: Iterable[str]) -> Iterator[Folder]:
 
 
 def _exists(place: Folder, image: Folder) -> bool:
-    """Some stores answer 403 or a login page for any name that they do not have."""
+    """Return whether a sidecar of `image` exists, or warn and return False if we cannot tell.
+
+    Some stores answer 403 or a login page for any name that they do not have.
+    """
     with wrap_errors(AccessError, "look for", place):
         try:
-            return retry(place.is_file)
+            return is_file(place, strict=True)
         except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:
-                return False
-            if is_transient(error) or not place.is_remote or _tells_absence(place.parent):
+            if is_transient(error) or not place.is_remote or _reports_missing_files(place.parent):
                 raise
     warnings.warn(
         f"The store does not say whether files such as .aux.xml or .msk lie beside {image}, so "
@@ -64,15 +67,18 @@ def _exists(place: Folder, image: Folder) -> bool:
     return False
 
 
-def _tells_absence(folder: Folder) -> bool:
-    """If it does, a refusal means that the file is there but that we may not read it."""
+def _reports_missing_files(folder: Folder) -> bool:
+    """Return whether the store reports a made-up name as absent.
+
+    If it does, then a refusal means that the file exists but that we may not read it.
+    """
     with contextlib.suppress(OSError):
         return not retry((folder / f"{uuid.uuid4().hex}.aux.xml").is_file)
     return False
 
 
 def described(file: Folder, metadata: Metadata, stated: Stated) -> Metadata:
-    """`metadata`, with what the image's own tags have `stated` and what lies beside it."""
+    """Return `metadata`, completed from the image's own tags (`stated`) and from its sidecars."""
     points = None
     if aux := beside(file, *_named(file, file.name, "aux.xml")):
         if (root := _parsed(aux)) is None:
@@ -88,7 +94,11 @@ def described(file: Folder, metadata: Metadata, stated: Stated) -> Metadata:
 
 
 def _named(file: Folder, stem: str, *suffixes: str) -> list[str]:
-    """On a store each name costs a request, so its suffix is taken in the case of the image's."""
+    """Return the names to try for a sidecar, in the letter cases that it may have.
+
+    On a remote store each name costs a request, so only the case of the image's suffix and lower
+    case are tried.
+    """
     cases = [str.upper if file.name.rpartition(".")[2].isupper() else str.lower]
     cases += [str.lower] if file.is_remote else [str.lower, str.upper]
     names = [f"{stem}.{case(suffix)}" for suffix in suffixes for case in cases]
@@ -98,7 +108,7 @@ def _named(file: Folder, stem: str, *suffixes: str) -> list[str]:
 
 def _content(sidecar: Folder) -> bytes:
     with wrap_errors(AccessError, "read", sidecar):
-        return retry(sidecar.parent.read, sidecar.name, _MOST_BYTES) or b""
+        return retry(sidecar.parent.read, sidecar.name, _MAX_BYTES) or b""
 
 
 def _text(sidecar: Folder) -> str:
@@ -106,7 +116,7 @@ def _text(sidecar: Folder) -> str:
 
 
 def _parsed(aux: Folder) -> Element | None:
-    """The root of an .aux.xml, or None if the file is something else, such as an error page.
+    """Parse an .aux.xml, or return None if the file is something else, such as an error page.
 
     A damaged one is refused, because it may state the nodata value, which changes the result.
     """
@@ -158,7 +168,7 @@ def _in_system(
 
 
 def _with_world_file(file: Folder, metadata: Metadata, stated: Stated) -> tuple[Metadata, Stated]:
-    """A .prj is read only with a world file. Alone, it may belong to a shapefile."""
+    """Apply the world file and its .prj. A .prj alone is ignored, as it may be a shapefile's."""
     stem, _, suffix = file.name.rpartition(".")
     suffixes = (f"{suffix[0]}{suffix[-1]}w", f"{suffix}w", "wld") if stem and suffix else ()
     for world in _existing(file, _named(file, stem, *suffixes)):
@@ -170,7 +180,7 @@ def _with_world_file(file: Folder, metadata: Metadata, stated: Stated) -> tuple[
             x, y = x - (a + b) / 2, y - (d + e) / 2
             metadata, stated = _transformed(metadata, stated, x, a, b, y, d, e)
             break
-        except _DAMAGE:
+        except _PARSE_ERRORS:
             metadata = _ignoring(
                 metadata, world, fault="does not start with the six numbers of a transform"
             )
@@ -195,7 +205,7 @@ def _with_aux(
         if text := root.findtext("GeoTransform"):
             x, a, b, y, d, e = _finite(text.split(","))
             metadata, stated = _transformed(metadata, stated, x, a, b, y, d, e)
-    except _DAMAGE:
+    except _PARSE_ERRORS:
         metadata = _ignoring(metadata, aux, "The position")
     if system := root.findtext("SRS", "").strip():
         metadata, stated = _in_system(aux, system, metadata, stated)
@@ -217,7 +227,7 @@ def _is_read(metadata: Element) -> bool:
 
 
 def _items(owner: Element, band: int | None) -> Iterator[Element]:
-    """As a TIFF's tag would hold them."""
+    """Yield an .aux.xml element's metadata as the items that GDAL's TIFF tag would hold."""
 
     def item(text: str | None, **names: str | None) -> Element:
         names["sample"] = None if band is None else str(band)
@@ -229,17 +239,18 @@ def _items(owner: Element, band: int | None) -> Iterator[Element]:
         for each in metadata.iterfind("MDI[@key]"):
             yield item(each.text, name=each.get("key"), domain=metadata.get("domain"))
     is_scaled = owner.findtext("Offset") or owner.findtext("Scale")
-    usual = {"Offset": "0", "Scale": "1"} if is_scaled else {}  # the two count as one
+    # If either is given, both replace the TIFF's own.
+    usual = {"Offset": "0", "Scale": "1"} if is_scaled else {}
     for name in _OF_BAND if band is not None else ():
         if text := owner.findtext(name) or usual.get(name):
             yield item(text, name=name.upper(), role=name.lower())
 
 
 def _nodata(band: Element | None) -> str | None:
-    """Its text has 15 digits, so GDAL adds the bytes where those are too few."""
+    """Return a band's nodata value as text, from the exact bytes if 15 digits were too few."""
     if band is None or (stated := band.find("NoDataValue")) is None:
         return None
-    with contextlib.suppress(*_DAMAGE):
+    with contextlib.suppress(*_PARSE_ERRORS):
         return repr(struct.unpack("<d", bytes.fromhex(stated.attrib["le_hex_equiv"]))[0])
     return stated.text
 
@@ -247,7 +258,10 @@ def _nodata(band: Element | None) -> str | None:
 def _with_control_points(
     aux: Folder, points: Element, metadata: Metadata, stated: Stated
 ) -> tuple[Metadata, Stated]:
-    """They have a system of their own, or none."""
+    """Apply ground control points, unless there is a transform.
+
+    They bring their own CRS, or none.
+    """
     if stated.has_transform:
         return _dropping(metadata, _CONTROL_POINTS), stated
     rows = (
@@ -256,7 +270,7 @@ def _with_control_points(
     )
     try:
         tags = geotiff.control_points(_finite(text for row in rows for text in row))
-    except _DAMAGE:
+    except _PARSE_ERRORS:
         return _ignoring(metadata, aux, "The position"), stated
     stated, system = stated.placed(tags).in_system({}), points.get("Projection", "").strip()
     return _in_system(aux, system, metadata, stated) if system else (metadata, stated)
@@ -269,7 +283,7 @@ def _with_classes(aux: Folder, band: Element, metadata: Metadata) -> Metadata:
     metadata = dataclasses.replace(metadata, categorical=True)
     try:
         colours = [[int(each.attrib[f"c{n}"]) for each in entries] for n in (1, 2, 3)]
-    except _DAMAGE:
+    except _PARSE_ERRORS:
         return _ignoring(metadata, aux, "The palette")
     if entries:
         extras[PALETTE] = np.clip(colours, 0, 255).astype(np.uint16) * 257

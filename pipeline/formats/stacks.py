@@ -1,4 +1,4 @@
-"""Files of one plane each, as one image."""
+"""Read a series of files, with one plane each, as one image."""
 
 import dataclasses
 import glob
@@ -19,7 +19,7 @@ from pipeline.storage.reader import head
 from pipeline.util.text import natural_key, plural, shape_text
 
 SUFFIXES = ".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy"
-_MOST_CHECKED = 1000  # when it is opened; the others are when they are read
+_MAX_CHECKED = 1000  # planes that are checked on opening; the rest are checked when read
 
 Opener = Callable[[Folder], Source]
 
@@ -56,7 +56,7 @@ class StackReader(Reader):
             return sum(
                 self.plane(n).read(box[1:], each) for n, each in zip(box[0], out, strict=True)
             )
-        except PipelineError as error:  # the job has begun
+        except PipelineError as error:  # this is a failure of a running job, not a refusal
             raise ReadError(str(error)) from error
 
     def fingerprint(self) -> str:
@@ -87,7 +87,7 @@ def planes_like(pattern: Folder) -> list[Folder]:
 
 
 def _check_order(place: Folder, names: list[str]) -> None:
-    """A dot or a dash before digits may part two numbers, or belong to one."""
+    """Refuse names whose order depends on whether a dot or a dash is part of a number."""
     common = len(os.path.commonprefix(names).rstrip("0123456789."))  # noqa: RUF071
     numbers = [re.fullmatch(r"(-?\d+(?:\.\d+)?)\D*", name[common:]) for name in names]
     read = [float(found[1]) for found in numbers if found]
@@ -102,10 +102,10 @@ def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
     first = opener(files[0])
     assert first.reader
     if len(files) > 1 and set(files) <= set(first.reader.places()):
-        return first  # the files of one OME-TIFF
+        return first  # they are the files of one OME-TIFF
     _check_order(place, [str(file) for file in files])
     reader, metadata = StackReader(place, files, first, opener), first.metadata
-    checked = range(0, len(files), ceil_div(len(files), _MOST_CHECKED))
+    checked = range(0, len(files), ceil_div(len(files), _MAX_CHECKED))
     waiting.for_each(reader.plane, checked[:: 1 + 99 * place.is_remote], remote=False)
     letter = next((each for each in "ztc" if each not in (metadata.names or ())), "i")
     names = metadata.names and (letter, *metadata.names)

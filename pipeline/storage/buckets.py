@@ -18,7 +18,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.storage import waiting
 from pipeline.storage.folders import Entry, File, Folder, within_limit
 
-# scheme: the package that speaks it, and our extra that brings that
+# For each URL scheme: the fsspec package that implements it, and the extra that installs that.
 SCHEMES = {
     "s3": ("s3fs", "s3"),
     **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
@@ -34,7 +34,7 @@ class Bucket(Folder):
 
     @staticmethod
     def at(url: str, options: Mapping[str, Any]) -> "Bucket":
-        """SCHEME://BUCKET/PREFIX, or s3://KEY:SECRET@BUCKET/PREFIX."""
+        """Parse SCHEME://BUCKET/PREFIX, or s3://KEY:SECRET@BUCKET/PREFIX."""
         scheme, _, path = url.partition("://")
         package, extra = SCHEMES[scheme := scheme.lower()]
         if importlib.util.find_spec(package) is None:
@@ -54,7 +54,7 @@ class Bucket(Folder):
         return (S3Bucket if scheme == "s3" else Bucket)("/".join(names), options, usual)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker learns the secrets to redact as it receives them."""
+        """Unpickle, and register the credentials so that this process redacts them too."""
         vars(self).update(state)
         redaction.register_options(self.options)
 
@@ -104,12 +104,12 @@ class Bucket(Folder):
         yield entry and _Object(self._store, f"{self.path}/{key}", entry.size)
 
     def read(self, key: str, most: int) -> bytes | None:
-        """In one request, where opening would take two."""
+        """Read the file in one request, where opening it first would take two."""
         try:
             data: bytes = self._store.cat_file(f"{self.path}/{key}", start=0, end=most + 1)
         except FileNotFoundError:
             return None
-        except Exception:  # an empty object has no range
+        except Exception:  # a range request fails on an empty object
             return super().read(key, most)
         within_limit(len(data), most)
         return data
@@ -144,7 +144,7 @@ class Bucket(Folder):
         Path(temporary).unlink()
 
     def settle(self, keys: Iterable[str]) -> None:
-        """An object is durable once the store has taken it."""
+        """Do nothing, since an object is durable once the store has accepted it."""
 
     def remove(self, keys: Iterable[str]) -> None:
         def one(key: str) -> None:
@@ -155,7 +155,7 @@ class Bucket(Folder):
 
 
 class S3Bucket(Bucket):
-    """With fewer requests, and a listing that is never held whole."""
+    """A bucket that calls S3 directly, to make fewer requests and to list page by page."""
 
     def _about(self) -> Any:
         about = self._store.call_s3("head_object", **self.parent._address(self.name))
@@ -168,7 +168,7 @@ class S3Bucket(Bucket):
             page = self._store.call_s3("list_objects_v2", **query)
             for each in page.get("Contents", ()):
                 key = each["Key"].removeprefix(address["Key"])
-                if key and not key.endswith("/"):  # some tools mark folders so
+                if key and not key.endswith("/"):  # some tools create such keys as folder markers
                     yield _entry(key, {**each, "size": each["Size"]})
             if not page.get("IsTruncated"):
                 return
@@ -190,7 +190,7 @@ class S3Bucket(Bucket):
 
 
 def _entry(key: str, about: Mapping[str, Any]) -> Entry:
-    """Each store has its own words."""
+    """Build an `Entry` from an object's details, whose field names differ between stores."""
     when = next(filter(None, map(about.get, ("LastModified", "mtime", "last_modified"))), None)
     stamp = str(about.get("ETag") or about.get("etag") or when).encode()
     modified = when.timestamp() if isinstance(when, datetime.datetime) else 0.0

@@ -1,4 +1,4 @@
-"""A Zarr array as its files: which holds what, and how it is encoded."""
+"""A Zarr array as a set of files: which file holds which pixels, and how they are encoded."""
 
 import dataclasses
 import math
@@ -14,13 +14,13 @@ from pipeline.core.geometry import Box, Shape, ceil_div, cell_index, cells, cut_
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, most_encoded, numcodecs_config
 from pipeline.storage.folders import File, Folder, within_limit
 
-NO_CHUNK = 2**64 - 1  # in a shard's index
+NO_CHUNK = 2**64 - 1  # marks an absent chunk in a shard's index
 _INDEX_CODECS = Codecs([{"id": "crc32c"}])
 
 
 @dataclass(frozen=True, eq=False)
 class ChunkFiles:
-    """A file's number is its place in the grid of files, counted in C order."""
+    """The chunk or shard files of one array. They are numbered through their grid in C order."""
 
     folder: Folder
     shape: Shape
@@ -28,13 +28,13 @@ class ChunkFiles:
     chunks: Shape
     shards: Shape | None
     fill: Any  # None if a v2 array states none
-    keys: tuple[str, str]  # what comes before a file's indices, and between them
+    keys: tuple[str, str]  # a key's prefix, and the separator between its indices
     codecs: Codecs | None  # None if only zarr-python can decode the files
-    order: Shape | None = None  # the axes as the files have them, if not as here
+    order: Shape | None = None  # the order of the axes in the files, if it differs from `shape`
 
     @classmethod
     def of(cls, array: Any, folder: Folder) -> "ChunkFiles":
-        """From an array that zarr-python has opened, and so has found valid."""
+        """Describe an array that zarr-python has opened, and has therefore validated."""
         first = array.metadata.encode_chunk_key((0,))
         separator = array.metadata.encode_chunk_key((0, 0))[len(first)]
         return cls(
@@ -49,7 +49,7 @@ class ChunkFiles:
         )
 
     def turned(self, order: Shape | None) -> "ChunkFiles":
-        """For an image whose axes, taken in `order`, are these."""
+        """Return these files as seen by an image whose axes are stored transposed by `order`."""
         if order is None:
             return self
         back = tuple(np.argsort(order).tolist())
@@ -73,17 +73,20 @@ class ChunkFiles:
 
     @cached_property
     def most_bytes(self) -> int:
-        """Of an encoded chunk."""
+        """The largest size that an encoded chunk may have."""
         return most_encoded(math.prod(self.chunks) * self.dtype.itemsize)
 
     def key(self, cell: Box) -> str:
-        """The file that holds the first pixel of `cell`; with fewer axes, its folder."""
+        """Return the key of the file that holds the first pixel of `cell`.
+
+        If `cell` has only the leading axes, return the key of the folder for those.
+        """
         prefix, separator = self.keys
         indices = self._stored(cell_index(cell, self.unit[: len(cell)]))
         return prefix + separator.join(map(str, indices))
 
     def number_of(self, key: str) -> int | None:
-        """None if `key` is not one of the files."""
+        """Return the number of the file `key`, or None if it is not one of the array's files."""
         prefix, separator = self.keys
         indices, number = key[len(prefix) :].split(separator), 0
         if not key.startswith(prefix) or len(indices) != len(self.shape):
@@ -97,12 +100,12 @@ class ChunkFiles:
         return number
 
     def cell(self, number: int) -> Box:
-        """The pixels of a file."""
+        """Return the box of pixels that file `number` holds."""
         places = zip(np.unravel_index(number, self.counts), self.unit, self.shape, strict=True)
         return tuple(range(n)[int(index) * step :][:step] for index, step, n in places)
 
     def maybe_stored(self, box: Box, known: Box = ()) -> Iterator[Box]:
-        """`box` cut into files, less those whose folder is missing."""
+        """Split `box` at file boundaries, and skip the parts whose folder does not exist."""
         if len(known) == len(box):
             yield known
         elif not known or self.keys[1] != "/" or (self.folder / self.key(known)).exists():
@@ -110,13 +113,13 @@ class ChunkFiles:
                 yield from self.maybe_stored(box, (*known, span))
 
     def new_index(self) -> Array:
-        """For each chunk of a shard, its offset and length."""
+        """Return an empty shard index, which has an offset and a length for each chunk."""
         return np.full(
             (*self._stored(tuple(map(ceil_div, self.unit, self.chunks))), 2), NO_CHUNK, "<u8"
         )
 
     def place(self, cell: Box) -> Shape:
-        """Where the chunk that holds `cell` stands in its shard's index."""
+        """Return the position, in its shard's index, of the chunk that holds `cell`."""
         return self._stored(cell_index(folded(cell, self.unit), self.chunks))
 
     def read_index(self, shard: File) -> Array:
@@ -128,7 +131,10 @@ class ChunkFiles:
         return index
 
     def encoded(self, cell: Box, gaps: list[Box]) -> Iterator[tuple[Box, Any]]:
-        """The parts of `cell`, which lies in one file, each with its chunk's bytes or None."""
+        """Yield each chunk's part of `cell` with its encoded bytes, or with None if it is absent.
+
+        `cell` must lie within one file. If that file is missing, `cell` is appended to `gaps`.
+        """
         if not self.shards:
             if (data := self.folder.read(self.key(cell), self.most_bytes)) is None:
                 gaps.append(cell)
@@ -155,7 +161,7 @@ class ChunkFiles:
 
 
 def _plain_codecs(array: Any) -> Codecs | None:
-    """The codecs, if a chunk is just its pixels in C order and this machine's byte order."""
+    """Return the array's codecs if a decoded chunk is plain C-order, native-endian pixels."""
     metadata = array.metadata
     if metadata.zarr_format == 2:
         if array.filters or metadata.order != "C" or not array.dtype.isnative:

@@ -20,16 +20,20 @@ from pipeline.storage.folders import Folder
 
 LOCK, LEASE = "lock", "lease"
 LEASE_FILE = re.compile(r"lease|(lease|beat)-[0-9a-f]{32}")
-BEAT, PATIENCE = 3.0, 20.0  # seconds between heartbeats, and without one until a lease expires
-_MOST_BYTES = 2**12
+# Seconds between heartbeats, and seconds without one until a lease expires.
+BEAT, PATIENCE = 3.0, 20.0
+_MAX_BYTES = 2**12
 
 
 class Taken(Exception):
-    """Another job has the claim. The text says which."""
+    """Another job holds the claim. The message says which."""
 
 
 def lock(path: Path) -> "Lock | None":
-    """A lock on a file, which the system lifts when the process ends. None if it has no locks."""
+    """Lock a file until it is released or the process ends. Raise `Taken` if it is locked already.
+
+    Return None if the file system does not support locks.
+    """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
     with contextlib.ExitStack() as undo:
         undo.callback(os.close, descriptor)
@@ -40,14 +44,14 @@ def lock(path: Path) -> "Lock | None":
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Taken(_who(os.read(descriptor, _MOST_BYTES))) from None
+            raise Taken(_describe_holder(os.read(descriptor, _MAX_BYTES))) from None
         except OSError as error:
             if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
                 return None
             raise
         if not os.path.samestat(os.fstat(descriptor), path.stat()):
             raise FileNotFoundError(errno.ENOENT, "its last holder has removed it")
-        with contextlib.suppress(OSError):  # a full disk is reported by what needs the room
+        with contextlib.suppress(OSError):  # a later write will report a full disk
             os.write(descriptor, json.dumps(_this_process()).ljust(512).encode())
         undo.pop_all()
     return Lock(path, descriptor)
@@ -96,7 +100,11 @@ class Lease:
     """
 
     def __init__(self, folder: Folder, *, has_lock: bool = False) -> None:
-        """`has_lock` tells that no other job on this machine can hold the lease."""
+        """Acquire the lease, or raise `Taken`.
+
+        `has_lock` says that the caller holds the file lock, so that no other job on this machine
+        can hold the lease.
+        """
         self._folder, self._released = folder, threading.Event()
         while (chain := self._chain()) and not self._expires(chain[-1], has_lock):
             pass
@@ -104,28 +112,30 @@ class Lease:
         self._own = _Holder(chain[-1].successor if chain else LEASE, data)
         try:
             retry(folder.create, self._own.key, data)
-        except OSError:  # stores differ in how they say that it exists, and a retry finds our own
+        # Stores differ in how they report an existing file, and a retry may find our own.
+        except OSError:
             if self._read(self._own.key) is None:
                 raise
         if self._own not in (chain := self._chain())[-1:]:
-            if self._read(self._own.key) == data:  # it arrived after its chain was released
+            if self._read(self._own.key) == data:  # the chain was released before our link arrived
                 folder.remove([self._own.key])
-            raise Taken(_who(chain[-1].data if chain else b""))
+            raise Taken(_describe_holder(chain[-1].data if chain else b""))
         self._thread = threading.Thread(target=self._beat, name="pipeline-lease", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
-        """Fail if the lease has been lost."""
+        """Raise `StoreError` if the lease has been lost."""
         if self._own not in self._chain()[-1:]:
             raise StoreError(f"{self._folder} was removed, or another job has taken it over.")
 
     def release(self) -> None:
         self._released.set()
         self._thread.join()
-        with contextlib.suppress(Exception):  # it will expire
+        with contextlib.suppress(Exception):  # if this fails, the lease will expire
             names = set(filter(LEASE_FILE.fullmatch, self._folder.children()))
             if self._own in self._chain()[-1:]:
-                self._folder.remove([LEASE])  # first, as that voids the whole chain in one step
+                # This goes first, since it voids the whole chain in one step.
+                self._folder.remove([LEASE])
                 self._folder.remove(names - {LEASE})
             else:
                 self._folder.remove(names & {self._own.heartbeat})
@@ -138,8 +148,11 @@ class Lease:
         return chain
 
     def _expires(self, holder: _Holder, has_lock: bool) -> bool:
-        """Wait for the lease to expire. False if it is released; `Taken` if its holder lives."""
-        if has_lock and _stated(holder.data).get("host") == platform.node():
+        """Wait for `holder`'s lease to expire, and return True.
+
+        Return False if it is released first, and raise `Taken` if the holder is alive.
+        """
+        if has_lock and _parsed(holder.data).get("host") == platform.node():
             return True
         heartbeat, deadline = self._read(holder.heartbeat), time.monotonic() + PATIENCE
         while not _has_died(holder.data) and time.monotonic() < deadline:
@@ -148,7 +161,7 @@ class Lease:
             if signs[1] is None:
                 return False
             if signs != (heartbeat, holder.data):
-                raise Taken(_who(holder.data))
+                raise Taken(_describe_holder(holder.data))
         return True
 
     def _beat(self) -> None:
@@ -157,11 +170,11 @@ class Lease:
                 self._folder.write(self._own.heartbeat, uuid.uuid4().hex.encode())
 
     def _read(self, key: str) -> bytes | None:
-        return retry(self._folder.read, key, _MOST_BYTES)
+        return retry(self._folder.read, key, _MAX_BYTES)
 
 
 def _this_process() -> dict[str, Any]:
-    """`among` is the same for processes that can see each other."""
+    """Identify this process. `among` is equal for processes that can see each other's PIDs."""
     among = None
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -169,18 +182,18 @@ def _this_process() -> dict[str, Any]:
     return {"host": platform.node(), "pid": os.getpid(), "among": among}
 
 
-def _stated(data: bytes) -> dict[str, Any]:
+def _parsed(data: bytes) -> dict[str, Any]:
     with contextlib.suppress(ValueError, TypeError):
         return dict(json.loads(data))
     return {}
 
 
-def _who(data: bytes) -> str:
-    stated = _stated(data)
+def _describe_holder(data: bytes) -> str:
+    stated = _parsed(data)
     return f"process {stated.get('pid')} on {stated.get('host')}" if stated else "just started"
 
 
 def _has_died(data: bytes) -> bool:
-    stated, among = _stated(data), _this_process()["among"]
+    stated, among = _parsed(data), _this_process()["among"]
     near = among is not None and stated.get("among") == among
     return near and not Path(f"/proc/{stated.get('pid')}").exists()

@@ -23,7 +23,7 @@ from pipeline.storage.folders import Disk, Folder
 RECORD_ATTRIBUTE = "halo_pipeline"
 MEMBERS = "members"  # the record's key for the list
 WEIGHTS_FILE = re.compile(r"weights-[0-9a-f]{16}\.npy")
-PROBE = "tmp-"  # the start of the name of a file that a killed job may have left in an output
+PROBE = "tmp-"  # the prefix of probe files, which a killed job may leave in an output
 
 # Beside its chunks, an array's folder holds its metadata and what file browsers leave behind.
 _OWN = re.compile(
@@ -32,23 +32,25 @@ _OWN = re.compile(
 )
 _OWN_IN_GROUP = re.compile(rf"{_OWN.pattern}|\.zgroup|\.zmetadata|METADATA\.ome\.xml")
 _ANY_CHUNK = re.compile(r"(c/)?\d+([./]\d+)*")
-# The end of a key that any unfinished group may have: levels, chunks, metadata or an image's work.
+# Matches the end of a key that any unfinished group may hold: levels, chunks, metadata, or the
+# workspace of one of its images.
 _UNFINISHED = re.compile(rf"(/c|/[\d.]+)*(/({_OWN_IN_GROUP.pattern})|/\.[^/]+\.partial/.*)?$")
-_COMPARED_PIXELS = 2**22  # at a time
+_COMPARED_PIXELS = 2**22  # pixels that are compared at a time
 _DIGESTED_BYTES = 2**22
 
 
 class _Member(NamedTuple):
     path: str
-    is_image: bool  # of a plate or a series, with a record and members of its own
+    is_image: bool  # whether it is an image of a plate or series, with its own record and members
 
 
 def inventory(
     group: Folder, documents: Mapping[str, bytes], own: str | None
 ) -> dict[str, str | None]:
-    """The members of a new output, each with a digest of its files if it has pixels.
+    """Return the members of a new output, each with a digest of its files if it has pixels.
 
-    `documents` holds the group's metadata, which is not yet written. `own` is the filtered array.
+    `documents` holds the group's metadata, which is not yet written. `own` is the path of the
+    filtered array, which gets no digest.
     """
     stated = json.loads(documents.get("zarr.json") or documents[".zattrs"])
     stated = stated["attributes"] if "zarr.json" in documents else stated
@@ -60,35 +62,38 @@ def inventory(
 
 
 class Contents:
-    """Finds what must not be deleted with an old output, and says it as the end of a sentence."""
+    """Finds anything in an old output that overwriting it must not delete.
+
+    Its methods return an objection, such as "it also holds notes.txt", or None if there is none.
+    """
 
     def __init__(self, folder: Folder, inputs: Sequence[Folder] | None) -> None:
         """`inputs` is None for an image within an unfinished plate or series."""
         self._folder, self._inputs = folder, inputs
-        self._copies: set[tuple[Folder, str | None]] = set()  # found equal to the input's
+        self._copies: set[tuple[Folder, str | None]] = set()  # members known to equal the input's
 
     def added(self, marks: Collection[str]) -> str | None:
-        """For a finished output. A group counts as one if it has one of the attributes `marks`."""
+        """Check a finished output. A group must have one of the attributes `marks` to be one."""
         folder = self._folder
         chunk_key, stated = _chunk_key(folder), zarr_metadata.attributes(folder) or {}
         if chunk_key is None and stated.keys() & marks:
-            return _stranger_in_group(folder) or self._added_member("")
-        return _stranger(folder, chunk_key)
+            return _foreign_file_in_group(folder) or self._added_member("")
+        return _foreign_file(folder, chunk_key)
 
     def added_to_unfinished(self, is_group: bool) -> str | None:
-        """For an output that grows in place, and has no metadata to tell what belongs to it."""
+        """Check an output that is being written in place, and has no metadata yet."""
         if not is_group:
-            return _stranger(self._folder, _ANY_CHUNK)
+            return _foreign_file(self._folder, _ANY_CHUNK)
         keys = {_UNFINISHED.sub("", f"/{key}", count=1)[1:]: key for key in _keys(self._folder)}
         for path in sorted(keys.keys() - {""}) if self._inputs is not None else ():
-            # On a web server, a plate's row that has no metadata shows only by its wells.
+            # On a web server, a plate's row that has no metadata can be found only by its wells.
             child = "/".join(keys[path].split("/")[: path.count("/") + 2])
             if not (self._originals(path) or self._originals(child)):
                 return f"it also holds {path}, which the input has not"
         return None
 
     def _added_member(self, image: str) -> str | None:
-        """A member may go if the input has it too, and it is as a job copied it from there."""
+        """Check the members of `image`. Each must be an unchanged copy of one in the input."""
         stated = zarr_metadata.attributes(self._folder / image) or {}
         listed = _record(stated).get(MEMBERS)
         for name, is_image in _members(self._folder / image, stated):
@@ -111,7 +116,10 @@ class Contents:
         return [each / path for each in self._inputs or () if _exists(each / path)]
 
     def _is_from_input(self, path: str, stated: Mapping[str, Any]) -> bool:
-        """With no list of members, as in format 1 or another program's store, the pixels decide."""
+        """Return whether a member was copied from the input, by comparing their pixels.
+
+        This is for outputs that list no members: those of record format 1, or of another program.
+        """
         member, originals = self._folder / path, self._originals(path)
         is_dataset = isinstance(stated.get(RECORD_ATTRIBUTE), str)
         is_filtered_variable = is_dataset and any(o in (self._inputs or ()) for o in originals)
@@ -125,7 +133,7 @@ class Contents:
 
 
 def _members(group: Folder, stated: Mapping[str, Any], path: str = "") -> Iterator[_Member]:
-    """Those below `path`, whose attributes are `stated`."""
+    """Yield the members below `path`, whose own attributes are `stated`."""
     ome, levels = _ome(stated), {level.split("/")[0] for level in _levels(stated)}
     for name in sorted(set((group / path).children()) - levels):
         if _OWN_IN_GROUP.fullmatch(name):
@@ -139,7 +147,7 @@ def _members(group: Folder, stated: Mapping[str, Any], path: str = "") -> Iterat
 
 
 def _names_image(ome: Mapping[str, Any], name: str) -> bool:
-    """Whether the metadata of a well or a series makes its child `name` one of its images."""
+    """Return whether a well's or a series' metadata lists its child `name` as an image."""
     with contextlib.suppress(LookupError, TypeError):
         return any(str(image["path"]) == name for image in ome["well"]["images"])
     return "bioformats2raw.layout" in ome and name.isdecimal()
@@ -158,14 +166,14 @@ def _levels(stated: Mapping[str, Any]) -> list[str]:
 
 def _record(stated: Mapping[str, Any]) -> Mapping[str, Any]:
     record = stated.get(RECORD_ATTRIBUTE)
-    if isinstance(record, str):  # as in an xarray store
+    if isinstance(record, str):  # an xarray store keeps the record as JSON text
         with contextlib.suppress(ValueError):
             record = json.loads(record)
     return record if isinstance(record, dict) else {}
 
 
 def _array_of(member: Folder) -> Folder | None:
-    """The member itself if it is an array, or its first level if it has levels."""
+    """Return the member itself if it is an array, or its first level if it is a pyramid."""
     if _chunk_key(member):
         return member
     levels = _levels(zarr_metadata.attributes(member) or {})
@@ -173,7 +181,7 @@ def _array_of(member: Folder) -> Folder | None:
 
 
 def _digest(member: Folder) -> str | None:
-    """Of its attributes and the bytes of its chunks, which stay the same when it is copied."""
+    """Return a digest of a member's attributes and chunk bytes, which copying does not change."""
     if not (array := _array_of(member)):
         return None
 
@@ -192,7 +200,7 @@ def _digest(member: Folder) -> str | None:
 
 
 def _annotations(member: Folder) -> list[Any]:
-    """The colours and properties of a label image, which annotation tools add to."""
+    """Return the colours and properties of a label image, which annotation tools add to."""
     stated = _ome(zarr_metadata.attributes(member) or {}).get("image-label")
     return [
         stated.get(key) if isinstance(stated, dict) else None for key in ("colors", "properties")
@@ -206,7 +214,7 @@ def _are_equal(one: Folder, other: Folder | None) -> bool:
 
     if other is None:
         return False
-    with contextlib.suppress(Exception):  # what cannot be read is not known to be a copy
+    with contextlib.suppress(Exception):  # an unreadable array does not count as a copy
         with zarr_metadata.quietly():
             a, b = (
                 bounded(zarr.open_array(each.zarr_store(), mode="r"), each) for each in (one, other)
@@ -225,7 +233,7 @@ def _exists(member: Folder) -> bool:
     return False
 
 
-def _stranger(folder: Folder, chunk_key: re.Pattern[str] | None) -> str | None:
+def _foreign_file(folder: Folder, chunk_key: re.Pattern[str] | None) -> str | None:
     for key in _keys(folder):
         if chunk_key is None:
             return "it is not a Zarr array"
@@ -234,8 +242,8 @@ def _stranger(folder: Folder, chunk_key: re.Pattern[str] | None) -> str | None:
     return None
 
 
-def _stranger_in_group(folder: Folder) -> str | None:
-    """A file that is neither a group's metadata nor belongs to the outermost array around it."""
+def _foreign_file_in_group(folder: Folder) -> str | None:
+    """Object to any file that is neither group metadata nor part of its outermost array."""
     keys = list(_keys(folder))
     paths = (key.rpartition("/") for key in keys)
     nodes = {
@@ -256,7 +264,7 @@ def _stranger_in_group(folder: Folder) -> str | None:
 
 
 def _keys(folder: Folder) -> Iterator[str]:
-    """Those of the files, the links, and the folders that cannot be looked into."""
+    """Yield the keys of all files, links and unreadable folders."""
     if not isinstance(folder, Disk):
         yield from (entry.key for entry in folder.entries())
         return
@@ -266,7 +274,7 @@ def _keys(folder: Folder) -> Iterator[str]:
 
 
 def _chunk_key(folder: Folder) -> re.Pattern[str] | None:
-    """What the chunks of the array in `folder` are called; None if there is no array."""
+    """Return a pattern for the chunk keys of the array in `folder`, or None if it has no array."""
     for name in ("zarr.json", ".zarray"):
         with contextlib.suppress(TypeError, LookupError, AttributeError):
             stated = zarr_metadata.document(folder, name) or {}

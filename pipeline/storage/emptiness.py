@@ -1,4 +1,4 @@
-"""Warning of a Zarr input that has no chunks. That is valid, but seldom what the user meant."""
+"""Warn about a Zarr input that has no chunks. That is valid, but seldom what the user meant."""
 
 import contextlib
 import math
@@ -17,11 +17,11 @@ from pipeline.storage.faults import retry
 from pipeline.storage.reader import Reader, Wrapped
 from pipeline.storage.zarr_reader import ZarrReader
 
-_MOST_PROBES = 1024  # requests to a store that cannot list its files
+_MAX_PROBES = 1024  # requests to a store that cannot list its files
 
 
 def warn_if_empty(reader: Reader | None) -> None:
-    """For the input of a job that is about to start."""
+    """Warn if the input of a job that is about to start is a Zarr array with no chunks."""
     while isinstance(reader, Wrapped):
         reader = reader.inner
     if not isinstance(reader, ZarrReader) or not all(reader.shape):
@@ -36,13 +36,13 @@ def warn_if_empty(reader: Reader | None) -> None:
 
 
 def _of_files(files: ChunkFiles) -> str | None:
-    """What shows that the array is empty. None if it has a chunk, or if that cannot be told."""
+    """Return a phrase such as "has no chunks", or None if it has one or we cannot tell."""
 
     def exists(index: Shape) -> bool:
         key = files.key(files.cell(int(np.ravel_multi_index(index, files.counts))))
         return retry((files.folder / key).exists)
 
-    with contextlib.suppress(Exception):  # reading the pixels will report it
+    with contextlib.suppress(Exception):  # reading the pixels will report the error
         if not files.folder.can_list:
             return _probed(files.counts, exists)
         if files.folder.is_remote and (files.folder / files.key(files.cell(0))).entry():
@@ -53,7 +53,7 @@ def _of_files(files: ChunkFiles) -> str | None:
 
 
 def _of_array(array: Any) -> str | None:
-    """The same for an array in a store that only zarr-python can reach."""
+    """Like `_of_files`, for an array in a store that only zarr-python can reach."""
     from zarr.core.sync import sync
 
     def exists(index: Shape) -> bool:
@@ -65,15 +65,15 @@ def _of_array(array: Any) -> str | None:
 
 
 def _probed(counts: Shape, exists: Callable[[Shape], bool]) -> str | None:
-    """Asks for the first chunk file, and then for a random sample of all until one is found."""
+    """Look for the first chunk file, and then through a random sample until one is found."""
     if exists((0,) * len(counts)):
         return None
     total = math.prod(counts)
-    numbers = random.Random(0).sample(range(total), min(total, _MOST_PROBES))
+    numbers = random.Random(0).sample(range(total), min(total, _MAX_PROBES))
     indices = [tuple(map(int, np.unravel_index(number, counts))) for number in numbers]
     for start in range(0, len(indices), waiting.AT_ONCE):
         if any(waiting.for_each(exists, indices[start : start + waiting.AT_ONCE], remote=True)):
             return None
-    if total > _MOST_PROBES:
-        return f"seems to have no chunks (none in a sample of {_MOST_PROBES:,} of {total:,})"
+    if total > _MAX_PROBES:
+        return f"seems to have no chunks (none in a sample of {_MAX_PROBES:,} of {total:,})"
     return "has no chunks"

@@ -1,4 +1,4 @@
-"""A store's errors: those that may pass are tried again, and the others get the file's name."""
+"""Handle a store's errors: retry transient ones, and add the file's name to the others."""
 
 import contextlib
 import errno
@@ -10,23 +10,32 @@ from pipeline.errors import PipelineError, brief, causes
 
 T = TypeVar("T")
 
-PAUSES = (0.1, 0.4, 1.5, 4, 9)  # seconds
-_PASSING = "EIO ESTALE EAGAIN EBUSY EMFILE ENFILE ENOTCONN ENETDOWN ENETUNREACH EHOSTUNREACH"
-_NUMBERS = {getattr(errno, name, -1) for name in (*_PASSING.split(), "EHOSTDOWN", "EREMOTEIO")}
-_NAMES = {"ConnectionError", "TimeoutError", "Timeout", "HTTPClientError", "ClientPayloadError"}
-_NAMES |= {"ChunkedEncodingError"}  # a reply that broke off
+PAUSES = (0.1, 0.4, 1.5, 4, 9)  # seconds before each retry
+_TRANSIENT = "EIO ESTALE EAGAIN EBUSY EMFILE ENFILE ENOTCONN ENETDOWN ENETUNREACH EHOSTUNREACH"
+_TRANSIENT_ERRNOS = {
+    getattr(errno, name, -1) for name in (*_TRANSIENT.split(), "EHOSTDOWN", "EREMOTEIO")
+}
+_TRANSIENT_CLASSES = {
+    "ConnectionError",
+    "TimeoutError",
+    "Timeout",
+    "HTTPClientError",
+    "ClientPayloadError",
+}
+_TRANSIENT_CLASSES |= {"ChunkedEncodingError"}  # a reply that broke off
 
 
 def is_transient(error: BaseException) -> bool:
-    """Network libraries have classes of their own, which go by these names."""
+    """Return whether a retry may help. Network libraries' errors are recognised by class name."""
     return any(
-        getattr(each, "errno", None) in _NUMBERS
-        or _NAMES.intersection(kind.__name__ for kind in type(each).__mro__)
+        getattr(each, "errno", None) in _TRANSIENT_ERRNOS
+        or _TRANSIENT_CLASSES.intersection(kind.__name__ for kind in type(each).__mro__)
         for each in causes(error)
     )
 
 
 def retry(action: Callable[..., T], *arguments: Any) -> T:
+    """Call `action`, and retry after each of `PAUSES` for as long as its error is transient."""
     for pause in PAUSES:
         try:
             return action(*arguments)
@@ -39,7 +48,7 @@ def retry(action: Callable[..., T], *arguments: Any) -> T:
 
 @contextlib.contextmanager
 def wrap_errors(kind: type[PipelineError], verb: str, *place: object) -> Iterator[None]:
-    """Raises `kind`: "Cannot `verb` `place`: the cause"."""
+    """Re-raise other libraries' errors as `kind`, saying "Cannot `verb` `place`: the cause"."""
     try:
         yield
     except PipelineError:

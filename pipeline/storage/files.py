@@ -1,7 +1,7 @@
-"""Files by as few system calls as can be.
+"""Read and write local files with as few system calls as possible.
 
-Each call gives up the GIL and queues for it again. With many threads that, and not the codecs, is
-what limits a worker; Python's file objects make twice the calls.
+Each call releases the GIL and then queues for it again. With many threads, that limits a worker
+more than the codecs do, and Python's file objects make twice as many calls.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ class LocalFile:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[LocalFile | None]:
-    """None if there is no such file. A link that leads nowhere is a lost file, and an error."""
+    """Open a file for reading, or yield None if it is absent. A dangling link is an error."""
     descriptor = None
     try:
         try:
@@ -52,7 +52,7 @@ def opened(path: str) -> Iterator[LocalFile | None]:
 
 
 def is_missing(path: str) -> bool:
-    """Unlike `os.path.lexists`, this does not take a lack of permission for absence."""
+    """Return whether `path` is absent. Unlike `os.path.lexists`, raise if permission is denied."""
     try:
         os.lstat(path)
     except FileNotFoundError:
@@ -61,7 +61,7 @@ def is_missing(path: str) -> bool:
 
 
 def write(path: str, data: Any, offset: int = 0, *, sync: bool = False) -> None:
-    """With `sync`, the whole file is on the disk when this returns."""
+    """Write `data` at `offset`. With `sync`, the whole file is durable when this returns."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
     try:
         if offset:
@@ -76,7 +76,7 @@ def write(path: str, data: Any, offset: int = 0, *, sync: bool = False) -> None:
 
 
 def sync_folder(path: str | Path) -> None:
-    """Put the names in a folder on the disk."""
+    """Make a folder's entries durable, with fsync."""
     if sys.platform != "win32":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -89,12 +89,16 @@ def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that has no such call
+        # These two mean that the file system does not support fsync.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
 
 
 def exchange(one: Path, other: Path) -> bool:
-    """Swap two names in one step. False if that failed, as it does where the system cannot."""
+    """Swap two paths atomically.
+
+    Return False on failure, as where the system does not support it.
+    """
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
     return swap is not None and swap(*names, _RENAME_EXCHANGE) == 0

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 from pipeline.storage import files
 
-_MOST_HOPS = 40  # from link to link
-_DEEPEST = 34  # folders below an array; links could go round in a circle
+_MAX_HOPS = 40  # symbolic links that are followed in a row
+_MAX_DEPTH = 34  # levels of folders that are walked, since links can form a cycle
 
 
 class File(Protocol):
@@ -30,11 +30,14 @@ class Entry(NamedTuple):
     size: int
     stamp: int  # changes when the file is written again
     modified: float  # seconds since 1970
-    identity: int = 0  # on a disk, tells it from another file of the same size and time
+    identity: int = 0  # on a disk, distinguishes files of the same size and time
 
 
 class Folder(abc.ABC):
-    """Travels to the workers. Its text holds no credentials."""
+    """A path on a disk, in an object store or on a server. It may also name a file.
+
+    It is pickled to the workers. Its `str` holds no credentials.
+    """
 
     can_list = True
 
@@ -48,7 +51,7 @@ class Folder(abc.ABC):
 
     @abc.abstractmethod
     def resolved(self) -> "Folder":
-        """The same place by a name that holds in any process, with no links in it."""
+        """Return this place as an absolute path with no links, which is valid in any process."""
 
     @abc.abstractmethod
     def __truediv__(self, name: str) -> "Folder": ...
@@ -56,26 +59,26 @@ class Folder(abc.ABC):
     @property
     @abc.abstractmethod
     def parent(self) -> "Folder":
-        """The topmost is its own."""
+        """The enclosing folder. The root is its own parent."""
 
     @abc.abstractmethod
     def zarr_store(self) -> Any:
-        """For zarr-python to read from."""
+        """Return a read-only store for zarr-python."""
 
     @abc.abstractmethod
     def exists(self) -> bool: ...
 
     @abc.abstractmethod
     def entry(self) -> Entry | None:
-        """If this place is itself a file."""
+        """Return this place's entry if it is a file, and otherwise None."""
 
     def is_file(self) -> bool:
-        """Raises `OSError` if the store's answer leaves that open."""
+        """Return whether this is a file. Raise `OSError` if the store's answer is ambiguous."""
         return self.entry() is not None
 
     @abc.abstractmethod
     def opened(self, key: str) -> AbstractContextManager[File | None]:
-        """None if there is no such file."""
+        """Open the file `key` for reading. The context yields None if there is no such file."""
 
     def read(self, key: str, most: int) -> bytes | None:
         with self.opened(key) as file:
@@ -83,19 +86,19 @@ class Folder(abc.ABC):
 
     @abc.abstractmethod
     def entries(self) -> Iterator[Entry]:
-        """Every file, however deep, as far as there is permission to look."""
+        """Yield every file below this folder, at any depth, where there is permission to look."""
 
     def children(self) -> list[str]:
-        """The names of the files and folders just below."""
+        """Return the names of the files and folders directly in this folder."""
         return sorted({entry.key.partition("/")[0] for entry in self.entries()})
 
     @abc.abstractmethod
     def temporary(self) -> str:
-        """A new name on a local disk, from which `put_file` can move a file near here."""
+        """Return a new local path for a file that `put_file` will then move to this store."""
 
     @abc.abstractmethod
     def put(self, key: str, data: Any, scratch: "Folder") -> None:
-        """The file appears whole or not at all. It outlasts a power cut once it is settled."""
+        """Write a file atomically. It is durable only after `settle`."""
 
     @abc.abstractmethod
     def put_file(self, key: str, temporary: str) -> None: ...
@@ -111,25 +114,25 @@ class Folder(abc.ABC):
         self.settle([key])
 
     def create(self, key: str, data: bytes) -> None:
-        """Write a file only if there is none of that name. Otherwise raise an `OSError`."""
+        """Write a file only if none of that name exists. Otherwise raise an `OSError`."""
         raise PermissionError(f"{self} can only be read")
 
     def copy(self, key: str, target: "Folder") -> None:
-        """Have an object store copy a file to the same key in `target`, another of its folders."""
+        """Copy a file to the same key in `target` on the server side. Only object stores can."""
         raise NotImplementedError
 
     def make(self, within: "Folder") -> None:  # noqa: B027
-        """Where folders have to be made. `within` is not made anew if it has gone."""
+        """Create this folder, if the store needs that. `within` is not recreated if it has gone."""
 
     def link_targets(self) -> Iterator["Folder"]:
-        """The place of each link on the way to it and its files, and where each leads.
+        """Yield each symbolic link on the way to this folder or its files, and where each leads.
 
-        There is no link in their parents.
+        The parents of the yielded paths hold no links.
         """
         return iter(())
 
     def lineage(self) -> Iterator["Folder"]:
-        """This, and each folder that it is in."""
+        """Yield this folder, and then each of its ancestors."""
         yield self
         if self.parent != self:
             yield from self.parent.lineage()
@@ -198,19 +201,22 @@ class Disk(Folder):
                     yield _entry(key, found.stat())
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-        """Files, folders and links. It follows links, as a reader would."""
+        """Yield every file, folder and link below `prefix`.
+
+        Links are followed, as a reader would.
+        """
         gone = FileNotFoundError, PermissionError, NotADirectoryError
         with contextlib.suppress(*gone), os.scandir(f"{self.path}/{prefix}") as listing:
             for found in listing:
                 yield prefix + found.name, found
-                if found.is_dir() and prefix.count("/") < _DEEPEST and not _leads_back(found):
+                if found.is_dir() and prefix.count("/") < _MAX_DEPTH and not _is_cycle(found):
                     yield from self.walk(f"{prefix}{found.name}/")
 
     def link_targets(self) -> Iterator["Disk"]:
         seen: set[Path] = set()
         links = (self.path / key for key, found in self.walk() if found.is_symlink())
         for path in itertools.chain([self.path.absolute()], links):
-            yield from map(Disk, _stops(path, seen))
+            yield from map(Disk, _links_on_path(path, seen))
 
     def make(self, within: Folder) -> None:
         if self != within and self != self.parent and not self.exists():
@@ -241,7 +247,7 @@ class Disk(Folder):
             raise
 
     def put_file(self, key: str, temporary: str) -> None:
-        """This folder itself is not made anew if it has gone."""
+        """Rename `temporary` to `key`, creating any subfolders but never this folder itself."""
         try:
             os.replace(temporary, f"{self.path}/{key}")  # noqa: PTH105 (a Path costs too much)
         except FileNotFoundError:
@@ -268,21 +274,21 @@ class Disk(Folder):
 
 
 def _entry(key: str, about: os.stat_result) -> Entry:
-    """Programs can set a file's modification time, but neither its inode nor its change time."""
+    """Build an `Entry`. Its identity uses the inode and change time, which programs cannot set."""
     identity = about.st_ino * 0x9E3779B97F4A7C15 + about.st_ctime_ns * 0xBF58476D1CE4E5B9
     return Entry(key, about.st_size, about.st_mtime_ns, about.st_mtime, identity % 2**64)
 
 
-def _leads_back(found: os.DirEntry[str]) -> bool:
+def _is_cycle(found: os.DirEntry[str]) -> bool:
     here = Path(found.path)
     return found.is_symlink() and here.parent.resolve().is_relative_to(here.resolve())
 
 
-def _stops(path: Path, seen: set[Path], hops: int = 0) -> Iterator[Path]:
+def _links_on_path(path: Path, seen: set[Path], hops: int = 0) -> Iterator[Path]:
     for step in (*reversed(path.parents), path):
-        if step not in seen and hops < _MOST_HOPS:
+        if step not in seen and hops < _MAX_HOPS:
             seen.add(step)
             if step.is_symlink():
                 link = Path(os.path.realpath(step.parent), step.name)
                 yield from (link, Path(os.path.realpath(link)))
-                yield from _stops(link.parent / link.readlink(), seen, hops + 1)
+                yield from _links_on_path(link.parent / link.readlink(), seen, hops + 1)

@@ -1,4 +1,4 @@
-"""How a Zarr array is cut up and encoded, and the layout that an output gets."""
+"""How a Zarr array is chunked and encoded, and how an output's layout is chosen."""
 
 import base64
 import dataclasses
@@ -30,8 +30,8 @@ AXES_ATTRIBUTE = "dimension_names"
 _DEFAULT_CODEC = "blosc-lz4"
 CHECKSUM = "crc32c"  # the one checksum that every reader of Zarr v3 knows
 _DEFAULT_CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 256, 256)}  # by number of space axes
-_MOST_CHUNK_BYTES = 2**31 - 64  # Blosc's limit
-_MOST_CHUNKS_IN_A_SHARD = 2**22  # its index lists every one
+_MAX_CHUNK_BYTES = 2**31 - 64  # Blosc's limit
+_MAX_CHUNKS_IN_A_SHARD = 2**22  # a shard's index has an entry for each
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Layout:
     chunks: Shape
     shards: Shape | None = None
     zarr_format: Literal[2, 3] = 3
-    # Codecs as they stand in the array's metadata. None means that nobody has chosen yet.
+    # The codecs as they appear in the array's metadata. None means that they are not yet chosen.
     compressors: tuple[Mapping[str, Any], ...] | None = None
     separator: str = "/"
     fill_value: Any = 0
@@ -48,11 +48,11 @@ class Layout:
 
     @property
     def unit(self) -> Shape:
-        """What one file holds, and therefore what one task must write whole."""
+        """The shape that one file holds, and therefore that one task must write whole."""
         return self.shards or self.chunks
 
     def nodata(self, *, by_fill: bool = True) -> list[float]:
-        """The values that mark holes, where xarray keeps them. NaN, which always does, is last."""
+        """Return the nodata values, from the places where xarray stores them. NaN comes last."""
         is_xarrays = by_fill and self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in self.attributes
         stated = [self.fill_value] * is_xarrays
         stated += map(self.attributes.get, ("_FillValue", "missing_value"))
@@ -60,7 +60,10 @@ class Layout:
         return sorted(found.values(), key=math.isnan)
 
     def named(self, shape: Shape, axes: str, names: tuple[str | None, ...] | None) -> "Layout":
-        """With dimension names from which `axes` is read back: the input's, if those still do."""
+        """Return the layout with dimension names that are read back as `axes`.
+
+        The input's `names` are kept if they still mean that.
+        """
         if names is None or not means(names, shape, axes):
             names = tuple(axes)
         attributes = dict(self.attributes)
@@ -74,7 +77,7 @@ class Layout:
         return dataclasses.replace(self, attributes=attributes, dimension_names=names)
 
     def without_checksum(self) -> "Layout":
-        """As a job has it that began before every Zarr v3 output got a checksum."""
+        """Return the layout without CRC-32C, for jobs begun before Zarr v3 outputs all had it."""
         kept = tuple(each for each in self.compressors or () if each.get("name") != CHECKSUM)
         return dataclasses.replace(self, compressors=kept)
 
@@ -120,11 +123,11 @@ def output_layout(
     nodata: float | None = None,
     zarr_format: Literal[2, 3] | None = None,
 ) -> Layout:
-    """The input's layout, changed where the user asks."""
+    """Return an output's layout: that of the input, `like`, changed where the user asks."""
     layout = like or Layout(default_chunks(shape, axes), fill_value=nodata or 0)
     inner = layout.chunks if chunks is None else values.lengths(chunks, "chunks", len(shape))
     if chunks is not None and shards is None and len(values.shape(chunks, "chunks")) < len(shape):
-        inner = _clipped(inner, shape)  # "1024" does not mean 1024 colours
+        inner = _clipped(inner, shape)  # chunks=1024 should not make a chunk 1024 channels long
     outer = None if zarr_format == 2 else layout.shards
     if shards is None and outer is not None:
         outer = tuple(map(round_up, outer, inner))
@@ -162,14 +165,14 @@ def output_layout(
 
 
 def check_limits(chunks: Shape, shards: Shape | None, dtype: DType, fix: str) -> None:
-    """`fix` has a gap for the word chunks or shards."""
-    if math.prod(chunks) * dtype.itemsize > _MOST_CHUNK_BYTES:
+    """Refuse chunks or shards that are too large. `fix` is advice, with {} for either word."""
+    if math.prod(chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
         raise InvalidValueError(
             f"A chunk of {chunks} {dtype} is over 2 GiB. {fix.format('chunks')}"
         )
-    if shards and math.prod(shards) // math.prod(chunks) > _MOST_CHUNKS_IN_A_SHARD:
+    if shards and math.prod(shards) // math.prod(chunks) > _MAX_CHUNKS_IN_A_SHARD:
         raise InvalidValueError(
-            f"A shard of {shards} has over {_MOST_CHUNKS_IN_A_SHARD:,} chunks of {chunks}. "
+            f"A shard of {shards} has over {_MAX_CHUNKS_IN_A_SHARD:,} chunks of {chunks}. "
             f"{fix.format('shards')}"
         )
 
@@ -183,7 +186,7 @@ def default_chunks(shape: Shape, axes: str) -> Shape:
 
 
 def fitted(layout: Layout, shape: Shape) -> Layout:
-    """With no chunk or shard longer than an array of `shape` needs."""
+    """Return `layout` with its chunks and shards cut down to what an array of `shape` needs."""
     chunks = _clipped(layout.chunks, shape)
     shards = layout.shards and tuple(map(round_up, _clipped(layout.shards, shape), chunks))
     return dataclasses.replace(layout, chunks=chunks, shards=shards)
@@ -199,7 +202,7 @@ def _largest_divisor(shard: int, at_most: int) -> int:
 
 
 def read_codec(codec: object) -> tuple[str, int]:
-    """The name and level in "zstd" or "zstd:9"."""
+    """Parse "zstd" or "zstd:9" as a codec's name and level."""
     name, _, given = str(codec).partition(":")
     name = values.choice(list(CODECS))("gzip" if name.lower() == "deflate" else name, "codec")
     default, low, high = CODECS[name]
@@ -222,7 +225,10 @@ def _compressors(codec: object, zarr_format: int) -> tuple[Mapping[str, Any], ..
 
 
 def _suits_any_dtype(codec: Mapping[str, Any]) -> bool:
-    """Others, such as zfp or a shuffle, are lossy or are set up for the input's dtype."""
+    """Return whether a codec works on plain bytes, so that an output can inherit it.
+
+    Others, such as zfp or a shuffle, are lossy or are configured for the input's dtype.
+    """
     return numcodecs_config(codec)["id"] in BYTE_CODECS
 
 
@@ -233,7 +239,7 @@ def _for_dtype(codec: Mapping[str, Any], dtype: DType) -> Mapping[str, Any]:
 
 
 def _held(value: Any, dtype: DType) -> Any:
-    """`value` in `dtype`, or None if that cannot hold it."""
+    """Return `value` cast to `dtype`, or None if `dtype` cannot hold it exactly."""
     if value is None:
         return None
     with np.errstate(all="ignore"):
@@ -242,7 +248,7 @@ def _held(value: Any, dtype: DType) -> Any:
 
 
 def _fill(layout: Layout, zarr_format: int, dtype: DType, nodata: float | None) -> dict[str, Any]:
-    """The output's fill value and attributes. They declare `nodata`, or that there is none."""
+    """Return the output's fill value and attributes, which declare `nodata` or its absence."""
     fill, attributes = _held(layout.fill_value, dtype), dict(layout.attributes)
     attributes.pop("_FillValue", None)
     if attributes.get("missing_value") != nodata:

@@ -1,4 +1,4 @@
-"""A place to save to, checked against everything that saving there could harm."""
+"""The destination of a save, and the checks that keep saving there from destroying any data."""
 
 import contextlib
 import os
@@ -42,7 +42,10 @@ def kind_of(place: Folder) -> Kind:
 
 
 class Output:
-    """Its name decides its kind, unless it is an image within a plate or a series."""
+    """A place to save to. Its suffix decides its format.
+
+    Only an image within a plate or a series is given its `kind`, since it has no suffix.
+    """
 
     def __init__(
         self, place: Place, inputs: Sequence[Folder], *, overwrite: bool, kind: Kind | None = None
@@ -64,7 +67,11 @@ class Output:
             raise InvalidValueError(f"The output's name is too long: over {_LONGEST_NAME} bytes.")
 
     def check_apart_from(self, source: Folder, real: Folder | None = None) -> None:
-        """`real` is a place that `source` depends on, by default its own."""
+        """Refuse an output or workspace that overlaps the input `source`.
+
+        `real` is a place that `source` depends on, such as a link's target. By default it is
+        `source` itself.
+        """
         real = real or source.resolved()
         if _within(real, self.folder):
             relation = "is" if _within(self.folder, real) else "holds"
@@ -79,7 +86,7 @@ class Output:
         )
 
     def check(self) -> None:
-        """Refuse unless the place is free, or holds nothing but what this job may replace."""
+        """Refuse the output unless its place is free, or holds only what this job may replace."""
         with self.wrap_errors():
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
@@ -99,28 +106,28 @@ class Output:
                 self._check_links()
 
     def finish_swap(self) -> None:
-        """Put an earlier job's complete result in place, if that job was stopped while doing so."""
+        """Finish publishing an earlier job's complete result, if that job was interrupted."""
         with self.wrap_errors():
             if self.workspace.is_swapping():
-                with self.workspace.claimed():  # which finishes it
+                with self.workspace.claimed():  # taking the claim finishes the swap
                     pass
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the claim, after the last checks before any work."""
+        """Hold the claim on the output, and run the last checks before any work starts."""
         with self.workspace.claimed():
             if self.folder.exists():
-                self.check()  # again, since another job may have ended in the meantime
+                self.check()  # again, since another job may have finished in the meantime
                 self._probe()
             yield
 
     def _probe(self) -> None:
-        """Write a small file with the old output, look for it by the input's name, and remove it.
+        """Write a small file beside the old output, look for it through the inputs, and remove it.
 
-        That finds an input which is the output under another name, such as its HTTP address or a
+        This detects an input that is the output under another name, such as its HTTP address or a
         mounted bucket. It also shows whether an object store lets the old output be replaced.
         """
-        # A bucket that a Zarr array names comes without its endpoint and credentials.
+        # A bucket that was taken from a Zarr array lacks its endpoint and credentials.
         sources = [each for each in self._inputs if not isinstance(each, Bucket)]
         if not any(each.is_remote for each in (self.folder, *sources)):
             return
@@ -174,7 +181,10 @@ class Output:
             )
 
     def _objection(self) -> str | None:
-        """Only an image of the output's own kind, with nothing else in it, may be replaced."""
+        """Return why the existing output may not be replaced, or None if it may.
+
+        Only an image of the output's own kind, with nothing else in it, may be replaced.
+        """
         folder = self.folder
         if self.is_file:
             name, starts = ("PNG", PNG_START) if self.kind == "png" else ("TIFF", TIFF_STARTS)
@@ -195,7 +205,7 @@ class Output:
             )
 
     def _check_links(self) -> None:
-        """An input may consist of links to the files that are about to be replaced."""
+        """Refuse an input that has symbolic links to files that are about to be replaced."""
         for source in self._inputs:
             for target in source.link_targets():
                 self.check_apart_from(source, target)
@@ -205,7 +215,11 @@ class Output:
 
 
 def _within(inner: Folder, outer: Folder) -> bool:
-    """By identity too, for disks that ignore letter case and for folders mounted twice."""
+    """Return whether `inner` is `outer` or lies within it.
+
+    On a disk, inodes are compared too, for case-insensitive names and folders that are mounted
+    twice.
+    """
     if outer in inner.lineage():
         return True
     if not (isinstance(inner, Disk) and isinstance(outer, Disk) and outer.path.exists()):
@@ -215,13 +229,13 @@ def _within(inner: Folder, outer: Folder) -> bool:
 
 
 def _holds(place: Folder, key: str, data: bytes) -> bool:
-    with contextlib.suppress(Exception):  # a server may refuse, or answer with a page
+    with contextlib.suppress(Exception):  # a server may refuse, or answer with a web page
         return place.read(key, len(data)) == data
     return False
 
 
 def _protection(old: Folder) -> str | None:
-    """Why an old output on a disk cannot be removed, or is marked not to be."""
+    """Return why an old output on a disk is protected from removal, or None if it is not."""
     if not isinstance(old, Disk):
         return None
     folders = (old.path / key for key, found in old.walk() if found.is_dir(follow_symlinks=False))

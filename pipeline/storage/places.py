@@ -1,4 +1,4 @@
-"""From what a user calls a place to its folder."""
+"""Turn a user's path or URL into a `Folder`."""
 
 import contextlib
 import os
@@ -20,7 +20,10 @@ Place = str | os.PathLike[str] | Folder
 def locate(
     place: Place, base: Path | None = None, options: Mapping[str, Any] | None = None
 ) -> Folder:
-    """A relative path starts at `base`. `options` are for a remote store."""
+    """Return the folder for a path or URL.
+
+    A relative path is resolved against `base`. `options` are for a remote store.
+    """
     if not isinstance(options, Mapping | None):
         raise InvalidTypeError(f"storage_options is a mapping, not a {type(options).__name__}.")
     if isinstance(place, Folder):
@@ -47,13 +50,13 @@ def locate(
 
 
 def query_digest(folder: Folder | None) -> str | None:
-    """What tells `folder` from others with the same text: a digest of its URL's query, if any."""
+    """Return a digest of the query in `folder`'s URL, if any, since its `str` leaves that out."""
     around = folder.lineage() if folder else ()  # a member of a zip file has the file's query
     return next((each.query_digest for each in around if isinstance(each, Web)), None)
 
 
 def folder_of(array: Any) -> Disk | None:
-    """Where a Zarr array is, if that is on a disk."""
+    """Return the folder of a Zarr array if it is on a disk, and otherwise None."""
     store: Any = getattr(array, "store", None)
     root = getattr(store, "root", None)
     if "file" in getattr(getattr(store, "fs", None), "protocol", ()):  # through fsspec
@@ -62,7 +65,7 @@ def folder_of(array: Any) -> Disk | None:
 
 
 def bucket_of(array: Any) -> Bucket | None:
-    """Where a Zarr array is, if that is in a bucket. Only the array knows how to get there."""
+    """Return the location of a Zarr array if it is in a bucket, without endpoint or credentials."""
     store: Any = getattr(array, "store", None)
     system = getattr(store, "fs", None)
     system = getattr(system, "fs", system)  # behind a cache, as with simplecache::
@@ -74,7 +77,7 @@ def bucket_of(array: Any) -> Bucket | None:
 
 
 def inside(folder: Folder, path: object) -> Folder:
-    """For a path that a file states, which may not lead out of `folder`."""
+    """Join a path from a file's metadata to `folder`, and refuse one that leads outside it."""
     text = str(path) if isinstance(path, str | int) else ".."
     names = [name for name in text.split("/") if name not in ("", ".")]
     if ".." in names or text.startswith(("/", "~")) or re.search(r"[\\\0]|^\w+:", text):

@@ -1,4 +1,4 @@
-"""What the folders that cannot be written have in common."""
+"""The base class of folders that can only be read."""
 
 from collections.abc import Iterable
 from typing import Any, NoReturn

@@ -11,7 +11,7 @@ from pipeline.storage import streams, waiting
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.folders import Disk, Folder
 
-# What GDAL and ArcGIS look for beside a.tif, after "a.tif" and after "a".
+# The endings that GDAL and ArcGIS look for beside a.tif: appended to "a.tif", and to "a".
 _AFTER_NAME = ".aux.xml", ".aux", ".msk", ".ovr", ".vat.dbf"
 _AFTER_STEM = ".wld", ".prj", ".aux", ".rrd", ".tab", ".rpb", ".rpc", "_rpc.txt", ".imd"
 # Other programs use these suffixes too, so such a file counts only if it starts like this.
@@ -19,7 +19,7 @@ _STARTS = {"aux": b"ehfa_header_tag", "tab": b"!table"}
 
 
 def sidecars(image: Folder) -> list[Folder]:
-    """The files beside `image` that are named as its sidecars would be."""
+    """Return the files beside `image` that have the names of its sidecars."""
     stem, _, suffix = image.name.rpartition(".")
     world_files = f".{suffix[:1]}{suffix[-1:]}w", f".{suffix}w"
     pairs = [(image.name, ending) for ending in _AFTER_NAME]
@@ -28,33 +28,40 @@ def sidecars(image: Folder) -> list[Folder]:
     names = [start + case(ending) for start, ending in pairs for case in cases]
     names += [] if image.is_remote else [case(name) for name in names for case in cases]
     places = [image.parent / name for name in dict.fromkeys(names)]
-    found = waiting.for_each(_is_file, places, remote=image.is_remote)
+    found = waiting.for_each(is_file, places, remote=image.is_remote)
     return [place for place, is_there in zip(places, found, strict=True) if is_there]
 
 
 def stale_sidecar(image: Folder, inputs: Sequence[Folder]) -> Folder | None:
-    """A file that readers would take the position, mask or overviews of a new `image` from."""
+    """Return a leftover sidecar that readers would apply to a new `image`, or None.
+
+    They would take its position, mask or overviews from that file.
+    """
     stem = image.name.rpartition(".")[0]
     for place in sidecars(image):
         kind = place.name.rpartition(".")[2].lower()
         if kind == "prj" and _has_namesake(image, stem, inputs):
-            continue  # it is that file's, and says nothing of an image that has no world file
+            continue  # it belongs to that file, and is not applied without a world file
         if kind not in _STARTS or _start(place).lower().startswith(_STARTS[kind]):
             return place
     return None
 
 
 def _has_namesake(image: Folder, stem: str, inputs: Sequence[Folder]) -> bool:
-    """Whether a shapefile or an input has the same name but for its suffix."""
+    """Return whether a shapefile or an input in the same folder has the same stem."""
     folder = image.parent.resolved()
-    return _is_file(folder / f"{stem}.shp") or any(
+    return is_file(folder / f"{stem}.shp") or any(
         each.name.rpartition(".")[0] == stem and each.parent.resolved() == folder for each in inputs
     )
 
 
-def _is_file(place: Folder) -> bool:
+def is_file(place: Folder, *, strict: bool = False) -> bool:
+    """Return whether a sidecar exists. One whose name is too long for the file system does not.
+
+    With `strict`, an ambiguous answer such as a login page raises `OSError`.
+    """
     try:
-        return retry(place.entry) is not None
+        return retry(place.is_file) if strict else retry(place.entry) is not None
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             raise
@@ -73,7 +80,10 @@ def check_side_file(
     images: Sequence[Folder],
     is_one: Callable[[Disk], bool],
 ) -> None:
-    """Such a file may replace only one of its kind, which `is_one` recognises."""
+    """Refuse a path for a report, preview or job file if writing there is unsafe or impossible.
+
+    It must lie outside `images`, and may replace only a file of its own kind, as `is_one` decides.
+    """
     if path.suffix.lower() not in suffixes:
         raise InvalidValueError(f"The {what} {path} must end in {suffixes[0]}.")
     real = Disk(path).resolved()

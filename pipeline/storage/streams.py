@@ -1,4 +1,4 @@
-"""A file anywhere, as the stream that other libraries parse."""
+"""Open a file in any store, for ranged reads or as a stream that other libraries can parse."""
 
 import contextlib
 import io
@@ -21,6 +21,7 @@ def opened(place: Folder) -> Iterator[File]:
 
 
 def exactly(file: File, offset: int, length: int) -> bytes:
+    """Read `length` bytes at `offset`, and raise `ValueError` if the file is too short."""
     data = retry(file.read, offset, length) if offset + length <= file.size else b""
     if len(data) != length:
         raise ValueError(f"it is cut short: {file.size:,} bytes, of at least {offset + length:,}")

@@ -1,4 +1,4 @@
-"""Replacing a Zarr output in an object store, which cannot rename, by copying a staged one over it.
+"""Replace a Zarr output in an object store, which cannot rename, by copying a staged one over it.
 
 The old metadata is removed before any chunk changes, and the new metadata is copied after the last
 one, so no reader can open a mixture. The staged output stays whole until the swap is over, and a
@@ -19,7 +19,7 @@ from pipeline.storage.folders import Folder
 
 # Compressed JSON: the new output's `attributes` and number of `files`, and old files to `remove`.
 _NOTE = "swap"
-_MOST_NOTE_BYTES = 2**30
+_MAX_NOTE_BYTES = 2**30
 _BATCH = 1000  # files between two checks of the claim
 
 
@@ -35,15 +35,18 @@ class Swap:
 
     def run(self) -> None:
         new = _sizes(self.staged)
-        old = [key for key in _sizes(self.place) if _opens(key) or key not in new]
+        old = [key for key in _sizes(self.place) if _is_metadata(key) or key not in new]
         note = {"attributes": _attributes(self.staged), "files": len(new), "remove": old}
         self.check_claim()
         retry(self.workspace.write, _NOTE, zlib.compress(json.dumps(note).encode()))
         self._replace(old, new)
 
     def resume(self) -> bool:
-        """Finish an interrupted swap. False if the old output is still whole, or both are gone."""
-        data = retry(self.workspace.read, _NOTE, _MOST_NOTE_BYTES)
+        """Finish an interrupted swap, and return whether the new output is in place.
+
+        The swap is abandoned if the old output is still whole, or if both outputs are gone.
+        """
+        data = retry(self.workspace.read, _NOTE, _MAX_NOTE_BYTES)
         note = json.loads(zlib.decompress(data or b""))
         if _attributes(self.place) == note["attributes"]:
             return True
@@ -65,12 +68,12 @@ class Swap:
         retry(self.workspace.remove, [_NOTE])
 
     def _replace(self, old: list[str], new: dict[str, int]) -> None:
-        chunks = [key for key in new if not _opens(key)]
+        chunks = [key for key in new if not _is_metadata(key)]
         for keys in self._batches(_in_removal_order(old)):
             retry(self.place.remove, keys)
         self._copy([chunks])
         retry(self._check_arrived, chunks, new)
-        self._copy(_in_copying_order(filter(_opens, new)))
+        self._copy(_in_copying_order(filter(_is_metadata, new)))
 
     def _copy(self, stages: Iterable[list[str]]) -> None:
         for keys in self._batches(stages):
@@ -79,7 +82,7 @@ class Swap:
             )
 
     def _check_arrived(self, keys: list[str], sizes: dict[str, int]) -> None:
-        """Azure may answer before it has made a copy."""
+        """Check that the copies are complete, since Azure may answer before it has made one."""
         found = _sizes(self.place)
         for key in keys:
             if found.get(key) != sizes[key]:
@@ -93,18 +96,20 @@ class Swap:
 
 
 def remove_all(folder: Folder) -> None:
-    """Empty a folder in such an order that no part of it opens with chunks missing."""
+    """Empty a folder, metadata first, so that no array in it can be opened with chunks missing."""
     for keys in _in_removal_order(_sizes(folder)):
         retry(folder.remove, keys)
 
 
 def _in_removal_order(keys: Iterable[str]) -> list[list[str]]:
-    """Metadata from the top down, and then all other files."""
-    return _stages(keys, lambda key: (0, key.count("/"), _is_main(key)) if _opens(key) else (1,))
+    """Group keys for removal: metadata from the top down, and then all other files."""
+    return _stages(
+        keys, lambda key: (0, key.count("/"), _is_main(key)) if _is_metadata(key) else (1,)
+    )
 
 
 def _in_copying_order(keys: Iterable[str]) -> list[list[str]]:
-    """Metadata from the bottom up."""
+    """Group metadata keys for copying, from the bottom up."""
     return _stages(keys, lambda key: (-key.count("/"), _is_main(key)))
 
 
@@ -112,12 +117,15 @@ def _stages(keys: Iterable[str], rank: Callable[[str], tuple[int, ...]]) -> list
     return [list(stage) for _, stage in itertools.groupby(sorted(keys, key=rank), rank)]
 
 
-def _opens(key: str) -> bool:
+def _is_metadata(key: str) -> bool:
     return key.rpartition("/")[2] in zarr_metadata.OPENING
 
 
 def _is_main(key: str) -> bool:
-    """Consolidated metadata goes first both ways, so the other file tells how far a swap is."""
+    """Return False for consolidated metadata, which is both removed and copied first.
+
+    The main metadata file then shows how far a swap has got.
+    """
     return not key.endswith(".zmetadata")
 
 
@@ -126,5 +134,8 @@ def _sizes(folder: Folder) -> dict[str, int]:
 
 
 def _attributes(folder: Folder) -> str:
-    """They hold the id of the job that wrote them. As text, since NaN does not equal itself."""
+    """Return a folder's attributes, which hold the id of the job that wrote them.
+
+    They are returned as text for comparison, since NaN does not equal itself.
+    """
     return json.dumps(zarr_metadata.attributes(folder))

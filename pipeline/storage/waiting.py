@@ -1,4 +1,4 @@
-"""Threads that only wait for a remote store, so that few cores still make many requests."""
+"""A thread pool for requests to remote stores, so that few cores can keep many in flight."""
 
 import functools
 import os
@@ -22,7 +22,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def for_each(action: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
-    """`action` may not call this in turn. None is still at work when this fails."""
+    """Map `action` over `items`, in the pool if they are `remote`.
+
+    `action` must not call this function, or the pool could deadlock. If one call fails, the others
+    are cancelled or awaited before the error is raised.
+    """
     items = list(items)
     if not remote or len(items) < 2:
         return list(map(action, items))

@@ -24,15 +24,17 @@ from pipeline.storage.folders import Entry, File, Folder, within_limit
 from pipeline.storage.read_only import ReadOnly
 
 _TIMEOUT = 15, 60  # seconds to connect, and between bytes
-_MOST_WHOLE_BYTES = 2**28  # of a file on a server that cannot send a part
-_MOST_DRAINED_BYTES = 2**16  # of an unwanted body; closing the connection is cheaper beyond that
+_MAX_WHOLE_BYTES = 2**28  # the largest file that is read from a server without range requests
+# Up to this size an unwanted body is read to its end. Closing the connection is cheaper beyond it.
+_MAX_DRAINED_BYTES = 2**16
 _SNIFFED_BYTES = 1024
 _FIRST_TAG = re.compile(
     rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|(?><!--.*?-->))*+<(!doctype html|\w+)[\s>/]",
     re.IGNORECASE | re.DOTALL,
 )
 _PAGE_TAGS = {b"!doctype html", b"html", b"head", b"body", b"script", b"meta", b"form", b"title"}
-_SHORT_TAGS = {b"a", b"p", b"h1", b"h2", b"br", b"div", b"pre"}  # pixels might spell these
+# Tags so short that raw pixels might spell them.
+_SHORT_TAGS = {b"a", b"p", b"h1", b"h2", b"br", b"div", b"pre"}
 # The fields of a presigned URL for S3, Google Cloud Storage, CloudFront or Azure.
 _SIGNATURE = re.compile(r"(^|&)(X-Amz-Signature|X-Goog-Signature|Signature|sig)=")
 _SIGNING_FIELD = re.compile(
@@ -43,12 +45,12 @@ _local = threading.local()
 
 
 class _WebPageError(OSError):
-    """The server has sent a page for people in place of a file."""
+    """The server has sent an HTML page, such as a login form, in place of a file."""
 
 
 @dataclass(frozen=True)
 class Web(ReadOnly):
-    """Two are equal only if their queries and credentials are, though their text shows neither."""
+    """An HTTP address. Equality includes the query and credentials, though `str` shows neither."""
 
     site: str
     names: tuple[str, ...]
@@ -80,7 +82,7 @@ class Web(ReadOnly):
         return cls(site, names, parts.query, options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker learns the secrets to redact as it receives them."""
+        """Unpickle, and register the secrets so that this process redacts them too."""
         vars(self).update(state)
         redaction.register_query(self.query)
         redaction.register_options(self.options)
@@ -104,7 +106,7 @@ class Web(ReadOnly):
 
     @property
     def query_digest(self) -> str | None:
-        """Stands for the query, which may hold a secret, wherever that would be written down.
+        """A digest that is recorded in place of the query, since that may hold a secret.
 
         It leaves out the signature of a presigned URL, which has to be renewed for a long job.
         """
@@ -121,7 +123,7 @@ class Web(ReadOnly):
             return True
 
     def entry(self) -> Entry | None:
-        """None for a web page too, which is what a server sends for a folder."""
+        """Return the file's entry. A web page gives None, since servers send one for a folder."""
         with contextlib.suppress(_WebPageError):
             if resource := self._resource():
                 return resource.entry
@@ -142,7 +144,10 @@ class Web(ReadOnly):
             return None if reply is None else b"".join(_body(reply, most))
 
     def _resource(self) -> "_Resource | None":
-        """Asks for the first bytes, because a signed URL does not allow HEAD."""
+        """Look the file up, or return None if it is absent.
+
+        This requests the first bytes, because a signed URL does not allow HEAD.
+        """
         with self._get(Range=f"bytes=0-{_SNIFFED_BYTES - 1}") as reply:
             if reply is None:
                 return None
@@ -155,7 +160,7 @@ class Web(ReadOnly):
             with self._get() as reply:
                 if reply is None:
                     raise ValueError("it has changed while it was read")
-                size = sum(map(len, _body(reply, _MOST_WHOLE_BYTES)))
+                size = sum(map(len, _body(reply, _MAX_WHOLE_BYTES)))
         # A file with no validator counts as new each time its URL is given, so that no cache
         # serves what an earlier `open` has read.
         stamp = _stamp(reply)
@@ -166,7 +171,7 @@ class Web(ReadOnly):
 
     @contextlib.contextmanager
     def _get(self, **headers: str) -> Iterator[Any]:
-        """The reply, or None if there is no such file."""
+        """Send a GET request, and yield the reply, or None if there is no such file."""
         import requests
 
         if not hasattr(_local, "session"):
@@ -218,7 +223,7 @@ def _check_headers(headers: Mapping[Any, Any]) -> None:
 class _Resource:
     place: Web
     entry: Entry
-    has_ranges: bool  # False if it is of no use to ask for one
+    has_ranges: bool  # False if range requests are useless, as with a content encoding
 
     @property
     def size(self) -> int:
@@ -240,7 +245,7 @@ class _Resource:
                             f"the server sends {sent!r} when asked for bytes {span}/{self.size}"
                         )
                     return self._checked(reply, b"".join(_body(reply, length)), length)
-                if self.size > _MOST_WHOLE_BYTES:
+                if self.size > _MAX_WHOLE_BYTES:
                     raise ValueError("the server cannot send a part of a file; download it")
                 kept[:] = [self._checked(reply, b"".join(_body(reply, self.size)), self.size)]
         return kept[0][offset : offset + length]
@@ -254,25 +259,28 @@ class _Resource:
 
 @functools.lru_cache(maxsize=4)
 def _whole(resource: _Resource) -> list[bytes]:
-    """Holds the file, once its server has answered with all of it."""
+    """Return a list that caches the file's content, once its server has sent all of it."""
     return []
 
 
 def _stamp(reply: Any) -> int:
-    """0 exactly if the server gives no validator."""
+    """Return a hash of the ETag or Last-Modified header. It is 0 only if there is neither."""
     validator = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
     return (zlib.crc32(validator.encode()) or 1) if validator else 0
 
 
 def _stated_size(reply: Any) -> int | None:
-    """The size of the whole file, from the reply to a request for its first bytes."""
+    """Return the size of the whole file, from the reply to a request for its first bytes."""
     header = "Content-Length" if reply.status_code == 200 else "Content-Range"
     size = reply.headers.get(header, "").rpartition("/")[2]
     return int(size) if size.isdecimal() else None
 
 
 def _body(reply: Any, most: int) -> Iterator[bytes]:
-    """urllib3 undoes a content encoding piece by piece, so the limit bounds that too."""
+    """Yield the reply's body, and fail if it exceeds `most` bytes.
+
+    urllib3 decompresses a content encoding piece by piece, so the limit bounds that too.
+    """
     start, size = b"", 0
     for piece in reply.iter_content(2**20):
         if size < _SNIFFED_BYTES and reply.status_code == 200:
@@ -282,7 +290,10 @@ def _body(reply: Any, most: int) -> Iterator[bytes]:
 
 
 def _refuse_page(reply: Any, start: bytes) -> None:
-    """Goes by the content, because many servers call any file without a suffix text/html."""
+    """Raise `_WebPageError` if the body, which begins with `start`, is an HTML page.
+
+    The content decides, because many servers label any file without a suffix as text/html.
+    """
     tag = found[1].lower() if (found := _FIRST_TAG.match(start)) else None
     is_html = "html" in reply.headers.get("Content-Type", "")
     if tag in _PAGE_TAGS or (is_html and tag in _SHORT_TAGS):
@@ -293,14 +304,14 @@ def _refuse_page(reply: Any, start: bytes) -> None:
 
 
 def _skip_redirect_body(reply: Any, **_: Any) -> None:
-    """requests would unpack all of it into memory."""
+    """Discard the body of a redirect, which requests would decompress whole into memory."""
     if reply.is_redirect:
         _release(reply)
 
 
 def _release(reply: Any) -> None:
-    """Reading a short body to its end keeps the connection open for the next request."""
-    if (reply.raw.length_remaining or 0) <= _MOST_DRAINED_BYTES:
+    """Close a reply. A short body is read first, which keeps the connection open for reuse."""
+    if (reply.raw.length_remaining or 0) <= _MAX_DRAINED_BYTES:
         with contextlib.suppress(Exception):  # nothing depends on these bytes
-            reply.raw.read(_MOST_DRAINED_BYTES, decode_content=True)
+            reply.raw.read(_MAX_DRAINED_BYTES, decode_content=True)
     reply.close()

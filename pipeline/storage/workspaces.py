@@ -1,9 +1,10 @@
-"""Where an unfinished output is kept: the hidden folder .NAME.partial beside its place.
+"""The workspace of an unfinished output: the hidden folder .NAME.partial beside its final place.
 
-A Zarr output gets its metadata last, so until then it opens in no reader. On a disk it grows in
-that folder and is renamed. An object store cannot rename, so there it grows in place if the place
-is empty. Otherwise it grows in that folder too, and is swapped in by copying.
-A TIFF or a PNG is put together at the end, from an array in that folder.
+A Zarr output gets its metadata last, so no reader can open it before it is complete. On a disk it
+is written in the workspace and then renamed. An object store cannot rename, so there it is written
+in place if the place is empty. Otherwise it is written in the workspace, and swapped in by copying.
+
+A TIFF or a PNG is assembled at the end, from an array in the workspace.
 """
 
 import abc
@@ -24,20 +25,23 @@ from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.swaps import Swap, remove_all
 from pipeline.storage.writer import PERMIT
 
-RECORD, STATE = "record.json", "state-"  # the start of a checkpoint's name
-_STAGING = "staging"  # names the folder in which the array grows, in an object store
+RECORD, STATE = "record.json", "state-"  # STATE is the prefix of a checkpoint's name
+_STAGING = "staging"  # in an object store, this file names the folder that the array is written in
 _OWN = re.compile(
     r"lock|lease|record\.json|array|old|staging|swap|\.nfs\w+"
     r"|(array|beat|done|lease|scratch|state|trash|tmp)-[\w-]+"
 )
 _LONGEST_NAME = 200  # bytes
-_MOST_JOURNAL_BYTES = 2**30
+_MAX_JOURNAL_BYTES = 2**30
 
 
 class Workspace(abc.ABC):
-    """Only the holder of the claim may change it."""
+    """A job's unfinished output, record and journal.
 
-    least_gap: float  # seconds between entries of the journal
+    Only the holder of the claim may change them.
+    """
+
+    least_gap: float  # the shortest time between journal entries, in seconds
 
     def __init__(self, place: Folder) -> None:
         name = place.name
@@ -45,12 +49,12 @@ class Workspace(abc.ABC):
             name = f"{name[:40]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
         self.place, self.folder = place, place.parent / f".{name}.partial"
         self.scratch = self.folder / f"scratch-{uuid.uuid4().hex}"
-        self.array = self.folder / "array"  # where the output grows
+        self.array = self.folder / "array"  # where the output is written
         self.is_complete = False
-        self.has_finished_swap = False  # that an earlier job was interrupted in
+        self.has_finished_swap = False  # whether this job finished an earlier job's swap
         self._lock: claims.Lock | None = None
         self._lease: claims.Lease | None = None
-        self._journal = ""  # this run's
+        self._journal = ""  # the name of this run's journal
 
     @staticmethod
     def of(place: Folder, *, for_file: bool = False) -> "Workspace":
@@ -59,30 +63,33 @@ class Workspace(abc.ABC):
         return _InBucket(place, for_file)
 
     def check(self) -> None:
-        """Refuse a folder of this name that no job made."""
-        if (stranger := self._stranger()) is not None:
+        """Refuse an existing folder of the workspace's name that no job has made."""
+        if (foreign := self._foreign_content()) is not None:
             raise OutputExistsError(
-                f"{self.folder} is where this job would keep its work, but {stranger}. "
+                f"{self.folder} is where this job would keep its work, but {foreign}. "
                 "Move it away, or choose another output."
             )
 
     def has_work_in_place(self) -> bool:
-        """Whether the output's place holds an unfinished job's chunks, and no old output."""
+        """Return whether the output's place holds an unfinished job's chunks, not an old output."""
         return False
 
     def is_swapping(self) -> bool:
-        """Whether a job has begun to swap its result in, and has not yet cleaned up."""
+        """Return whether a job has begun to swap its result in, and has not yet cleaned up."""
         return False
 
     def find_array(self) -> None:  # noqa: B027
-        """Set `array` to where the unfinished job keeps it."""
+        """Set `array` to the folder that the unfinished job was writing in."""
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Repairs what a killed job left half done. The folder stays only if it holds work."""
+        """Hold the claim, after repairing whatever a killed job left half done.
+
+        On exit the folder is removed, unless it holds work.
+        """
         try:
             try:
-                self._take()
+                self._acquire()
             except claims.Taken as holder:
                 raise OutputExistsError(
                     f"Another job ({holder}) is writing {self.place}. Wait for it, or stop it."
@@ -90,18 +97,18 @@ class Workspace(abc.ABC):
             self._recover()
             yield
         finally:
-            self._leave()
+            self._release()
 
     def reset(self) -> None:
-        """Forget all work, and choose `array` for a new job."""
+        """Discard all work, and choose `array` for a new job."""
         self.clear()
 
     def begin(self) -> None:
-        """Shut out the tasks of earlier runs, and let in those of this one."""
+        """Start a run: revoke the write permits of earlier runs, and issue one for this run."""
         self.end()
         runs = (name.split("-")[1] for name in self._names("done-"))
         self._journal = f"done-{max(map(int, filter(str.isdecimal, runs)), default=0) + 1:06}"
-        self._permit()
+        self._issue_permit()
 
     def check_claim(self) -> None:
         for claim in (self._lock, self._lease):
@@ -109,65 +116,65 @@ class Workspace(abc.ABC):
                 claim.check()
 
     def journal(self) -> Iterator[bytes]:
-        """The lines of every run, the newest first."""
+        """Yield the journal lines of every run, newest first."""
         for key in sorted(self._names("done-"), reverse=True):
-            yield from reversed((self.folder.read(key, _MOST_JOURNAL_BYTES) or b"").splitlines())
+            yield from reversed((self.folder.read(key, _MAX_JOURNAL_BYTES) or b"").splitlines())
 
     @abc.abstractmethod
     def append(self, line: bytes) -> None:
-        """Add to the journal, durably."""
+        """Append a line to the journal, durably."""
 
     @abc.abstractmethod
     def end(self) -> None:
-        """Dask cannot interrupt a task. One that is still at work fails after this."""
+        """Revoke the write permit, so that tasks that Dask cannot interrupt fail instead."""
 
     @abc.abstractmethod
     def clear(self) -> None:
-        """Forget all work."""
+        """Discard all work."""
 
     @abc.abstractmethod
     def drop_states(self, but: str | None = None) -> None: ...
 
     def add(self, documents: Mapping[str, bytes]) -> None:
-        """Write these files in the array's folder, in their order."""
+        """Write these files to the array's folder, durably and in order."""
         self.check_claim()
         for key, data in documents.items():
             retry(self.array.put, key, data, self.scratch)
             self.array.settle([key])
 
     def complete(self, documents: Mapping[str, bytes]) -> None:
-        """Write the metadata that opens the output."""
+        """Write the metadata that makes the output readable."""
         self.add(documents)
         self.is_complete = True
 
     @abc.abstractmethod
     def publish(self) -> None:
-        """Put the complete array in its place, and forget the work."""
+        """Move the complete array to its final place, and clear the workspace."""
 
     def publish_file(self, temporary: str) -> None:
-        """Put this file in the place, and forget the work."""
+        """Move the file `temporary` to the final place, and clear the workspace."""
         self.check_claim()
         retry(self.place.parent.put_file, self.place.name, temporary)
         self.place.parent.settle([self.place.name])
         self.clear()
 
     @abc.abstractmethod
-    def _permit(self) -> None: ...
+    def _issue_permit(self) -> None: ...
 
     @abc.abstractmethod
     def _names(self, start: str) -> list[str]: ...
 
     @abc.abstractmethod
-    def _stranger(self) -> str | None: ...
+    def _foreign_content(self) -> str | None: ...
 
     @abc.abstractmethod
-    def _take(self) -> None: ...
+    def _acquire(self) -> None: ...
 
     @abc.abstractmethod
     def _recover(self) -> None: ...
 
     @abc.abstractmethod
-    def _leave(self) -> None: ...
+    def _release(self) -> None: ...
 
 
 class _OnDisk(Workspace):
@@ -176,12 +183,12 @@ class _OnDisk(Workspace):
     def __init__(self, place: Disk) -> None:
         super().__init__(place)
         self._path, self._target = Path(str(self.folder)), place.path
-        self._length = 0  # of this run's journal
+        self._length = 0  # bytes in this run's journal
 
     def _names(self, start: str) -> list[str]:
         return [path.name for path in self._path.iterdir() if path.name.startswith(start)]
 
-    def _stranger(self) -> str | None:
+    def _foreign_content(self) -> str | None:
         if not self.folder.exists():
             return None
         if self._path.is_symlink() or not self._path.is_dir():
@@ -196,10 +203,10 @@ class _OnDisk(Workspace):
                 return f"it holds the link {key}"
         return None
 
-    def _take(self) -> None:
-        """A lease backs the lock, since some network file systems lock within one machine only."""
+    def _acquire(self) -> None:
+        """Take a lock and a lease, since some network file systems lock within one machine only."""
         for _ in range(9):
-            with contextlib.suppress(FileNotFoundError):  # its last holder is just leaving
+            with contextlib.suppress(FileNotFoundError):  # the last holder is removing the folder
                 new = [each for each in (self._path, *self._path.parents) if not each.exists()]
                 self._path.mkdir(parents=True, exist_ok=True)
                 for each in new:
@@ -215,7 +222,7 @@ class _OnDisk(Workspace):
         if (self._path / "old").exists() and not self.place.exists():
             (self._path / "old").rename(self._target)
 
-    def _leave(self) -> None:
+    def _release(self) -> None:
         if self._lease:
             self._lease.release()
         with contextlib.suppress(OSError):
@@ -227,7 +234,7 @@ class _OnDisk(Workspace):
         with contextlib.suppress(OSError):
             self._path.rmdir()
 
-    def _permit(self) -> None:
+    def _issue_permit(self) -> None:
         (self._path / "array").mkdir(exist_ok=True)
         (self._path / self.scratch.name).mkdir()
         files.write(f"{self.scratch}/{PERMIT}", b"")
@@ -267,14 +274,18 @@ class _OnDisk(Workspace):
         self.clear()
 
     def _discard(self, *names: str) -> None:
-        """Renamed first, so that nobody can add to it and no half of it opens as an array."""
+        """Delete files and folders from the workspace.
+
+        A folder loses its metadata and is renamed first, so that no task can add to it and no
+        reader can open what is left of it.
+        """
         for name in names:
             path, trash = self._path / name, self._path / f"trash-{uuid.uuid4().hex}"
             if path.is_dir():
                 for opening in zarr_metadata.OPENING:
                     with contextlib.suppress(OSError):
                         (path / opening).unlink()
-                with contextlib.suppress(OSError):  # on a full disk, even a name can be too much
+                with contextlib.suppress(OSError):  # on a full disk, even a rename can fail
                     path = path.rename(trash)
                 shutil.rmtree(path, ignore_errors=name != "array" or path == trash)
             else:
@@ -287,7 +298,8 @@ class _InBucket(Workspace):
     def __init__(self, place: Folder, for_file: bool) -> None:
         super().__init__(place)
         self._is_for_file = for_file
-        self._usual = self.array = self.array if for_file else place  # if `staging` names no other
+        # The array is written here unless the file `staging` names another folder.
+        self._usual = self.array = self.array if for_file else place
         self._entries = 0
 
     def has_work_in_place(self) -> bool:
@@ -315,10 +327,10 @@ class _InBucket(Workspace):
     def _names(self, start: str) -> list[str]:
         return [name for name in retry(self.folder.children) if name.startswith(start)]
 
-    def _stranger(self) -> str | None:
+    def _foreign_content(self) -> str | None:
         return next((f"it holds {n}" for n in self._names("") if not _OWN.fullmatch(n)), None)
 
-    def _take(self) -> None:
+    def _acquire(self) -> None:
         self._lease = claims.Lease(self.folder)
 
     def _recover(self) -> None:
@@ -329,18 +341,18 @@ class _InBucket(Workspace):
         elif self.array == self.place and self._read(RECORD) and not self.has_work_in_place():
             self.clear()  # the place holds a finished output, which no job may write in
 
-    def _leave(self) -> None:
+    def _release(self) -> None:
         if self._lease:
             self._lease.release()
         self._lease = None
 
     def reset(self) -> None:
-        """A job that follows another gets a folder of its own, which no late task knows of."""
+        """Clear the workspace. Any job but the first gets a new folder, unknown to late tasks."""
         is_first = not (self._is_for_file or self._names(RECORD) or self.place.exists())
         self.clear()
         self.array = self.place if is_first else self.folder / f"array-{uuid.uuid4().hex}"
 
-    def _permit(self) -> None:
+    def _issue_permit(self) -> None:
         if self.array != self._usual:
             retry(self.folder.write, _STAGING, self.array.name.encode())
         retry(self.scratch.write, PERMIT, b"1")
@@ -353,7 +365,7 @@ class _InBucket(Workspace):
         self._entries += 1
 
     def clear(self) -> None:
-        """Chunks in place go before the record, which alone shows that they are a job's."""
+        """Remove chunks in place before the record, since only it shows that they are a job's."""
         self.folder.remove(self._names("done-"))
         self.end()
         if self.has_work_in_place():

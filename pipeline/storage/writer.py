@@ -1,4 +1,4 @@
-"""Writing the chunk files of a new Zarr array."""
+"""Write the chunk files of a new Zarr array."""
 
 import contextlib
 import threading
@@ -21,25 +21,27 @@ from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.files import write
 from pipeline.storage.folders import Folder
 
-PERMIT = "permit"  # a file in `scratch`, for as long as the job may write
-PERMIT_SECONDS = 1.0  # for which a task may write to an object store after it last saw the permit
-_SENDING_BYTES = 2**24  # of a tile
+PERMIT = "permit"  # a file that exists in `scratch` for as long as the job may write
+PERMIT_SECONDS = 1.0  # How long a task may write to an object store after it last saw the permit.
+_SENDING_BYTES = 2**24  # the most that one tile has in flight to a remote store
 
 
 @dataclass(frozen=True, eq=False)
 class Writer:
-    """Travels to the workers. A file appears whole or not at all, so a task that dies or runs twice
-    tears nothing.
+    """Writes an array's files from any worker.
 
-    A task can outlive its job. On a disk each file is made in `scratch`, so none appears once that
-    has gone. In an object store a task stops when it no longer finds the permit there.
+    Each file is written atomically, so a task that dies or runs twice corrupts nothing.
+
+    A task can outlive its job. On a disk each file is first written in `scratch`, so none can
+    appear once that folder is gone. In an object store a task stops when it no longer finds the
+    permit there.
     """
 
     files: ChunkFiles
     scratch: Folder
 
     def check(self) -> None:
-        """Fail unless this process sees the job's folder, and the job is still on."""
+        """Fail unless this process can see the job's folder, and the job is still running."""
         with wrap_errors(StoreError, "write in", self.scratch):
             if retry(self.scratch.read, PERMIT, 1) is None:
                 raise ValueError("there is no such folder")
@@ -50,7 +52,10 @@ class Writer:
             retry(self.scratch.put, "trial", b"1", self.scratch)
 
     def is_fill(self, pixels: Array) -> bool:
-        """Whether these pixels need no file. With no fill value, an absent chunk is undefined."""
+        """Return whether all pixels equal the fill value, so that their chunk can be left out.
+
+        With no fill value, an absent chunk is undefined, so every chunk is written.
+        """
         if self.files.fill is None:
             return False
         bits = pixels.view(f"u{pixels.itemsize}")
@@ -59,7 +64,7 @@ class Writer:
 
     @contextlib.contextmanager
     def tile(self) -> Iterator["TileWriter"]:
-        """For the chunks of some whole files, which are durable when the body has ended well."""
+        """Yield a writer for a tile of whole files. They are durable once the block succeeds."""
         tile = TileWriter(self)
         tile.check_permit()
         try:
@@ -82,12 +87,12 @@ class _Shard:
 
 @dataclass
 class TileWriter:
-    """Takes chunks in any order, from many threads at once."""
+    """Writes the chunks of one tile. They may come in any order, from many threads at once."""
 
     writer: Writer
     shards: dict[str, _Shard] = field(default_factory=dict)
     sending: deque[futures.Future[None]] = field(default_factory=deque)
-    _sizes: dict[str, int] = field(default_factory=dict)  # of the files that have been put
+    _sizes: dict[str, int] = field(default_factory=dict)  # the size of each file written
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _permit_lock: threading.Lock = field(default_factory=threading.Lock)
     _permit_expires: float = float("-inf")
@@ -99,7 +104,7 @@ class TileWriter:
                 self._permit_expires = now + PERMIT_SECONDS
 
     def chunks(self, box: Box, pixels: Array) -> Iterator[tuple[Box, Array]]:
-        """The chunks that need writing, each contiguous and padded to its full shape."""
+        """Yield the chunks that need writing, each contiguous and padded to its full shape."""
         files = self.writer.files
         for cell in cells(box, files.chunks):
             chunk = pixels[slices(within(cell, box))]
@@ -112,7 +117,7 @@ class TileWriter:
             yield cell, np.ascontiguousarray(chunk.transpose(files.order) if files.order else chunk)
 
     def encode(self, data: Array, first: int = 0) -> Any:
-        """A chunk through the codecs. If `first` is 1, the first has been applied."""
+        """Encode a chunk. With `first=1`, the first codec has been applied already."""
         codecs = self.writer.files.codecs
         assert codecs is not None, "every layout that an output can get has plain codecs"
         return codecs.encode(data, first)
@@ -121,7 +126,8 @@ class TileWriter:
         files, scratch = self.writer.files, self.writer.scratch
         key, size = files.key(cell), memoryview(encoded).nbytes
         if not files.shards:
-            data = bytes(memoryview(encoded)) if files.folder.is_remote else encoded  # it is reused
+            # A remote write is asynchronous and the caller reuses its buffer, so it needs a copy.
+            data = bytes(memoryview(encoded)) if files.folder.is_remote else encoded
             self._send(key, size, files.folder.put, data, scratch)
             return
         with wrap_errors(StoreError, "write", files.folder, key):
@@ -134,7 +140,7 @@ class TileWriter:
             retry(write, shard.temporary, encoded, offset)
 
     def _send(self, key: str, size: int, put: Callable[..., None], *what: Any) -> None:
-        """To a remote store, a few files are on their way at a time."""
+        """Write one file. To a remote store this is asynchronous, with a few files in flight."""
         folder = self.writer.files.folder
 
         def attempt() -> None:
@@ -162,7 +168,7 @@ class TileWriter:
         for key, shard in self.shards.items():
             with wrap_errors(StoreError, "write", files.folder, key):
                 index = files.encode_index(shard.index)
-                # Not tried again: after a failed sync, the next reports success for lost data.
+                # This is not retried: after a failed fsync, the next reports success for lost data.
                 write(shard.temporary, index, shard.size, sync=True)
             size = shard.size + memoryview(index).nbytes
             self._send(key, size, files.folder.put_file, shard.temporary)
@@ -173,6 +179,6 @@ class TileWriter:
 
     @property
     def digest(self) -> int:
-        """Of the files that were written."""
+        """A digest of the numbers and sizes of the files that were written."""
         numbers = [self.writer.files.number_of(key) or 0 for key in self._sizes]
         return listing.digest(numbers, list(self._sizes.values()))

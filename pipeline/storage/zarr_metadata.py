@@ -14,20 +14,21 @@ from pipeline.storage.folders import Folder
 from pipeline.storage.layout import Layout
 
 MOST_BYTES = 2**26
-OPENING = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")  # with one, readers take it for whole
+# Readers can open a folder that has one of these files, and assume that it is complete.
+OPENING = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")
 _filters = threading.RLock()
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Without zarr-python's warnings about codecs and metadata, which a user cannot change."""
+    """Suppress zarr-python's warnings about codecs and metadata, which a user cannot act on."""
     with _filters, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
 
 def new_array(shape: Shape, dtype: DType, layout: Layout) -> tuple[Any, dict[str, bytes]]:
-    """An empty array in memory, and its files. The one that opens it is the last."""
+    """Return an empty array in memory, and its metadata files in the order to write them."""
     import zarr
 
     v2 = layout.zarr_format == 2
@@ -57,7 +58,7 @@ def new_array(shape: Shape, dtype: DType, layout: Layout) -> tuple[Any, dict[str
 
 
 def document(folder: Folder, key: str) -> dict[str, Any] | None:
-    """A JSON object. None if the file is absent or holds something else."""
+    """Read a JSON object. Return None if the file is absent or holds something else."""
     with contextlib.suppress(ValueError, RecursionError, NotADirectoryError, IsADirectoryError):
         found = json.loads(retry(folder.read, key, MOST_BYTES) or b"")
         return found if isinstance(found, dict) else None
@@ -65,7 +66,7 @@ def document(folder: Folder, key: str) -> dict[str, Any] | None:
 
 
 def attributes(folder: Folder) -> dict[str, Any] | None:
-    """Those of the array or group in `folder`. None if there is neither."""
+    """Return the attributes of the array or group in `folder`, or None if there is neither."""
     if (v3 := document(folder, "zarr.json")) is not None:
         found = v3.get("attributes")
         return found if isinstance(found, dict) else {}
@@ -75,7 +76,7 @@ def attributes(folder: Folder) -> dict[str, Any] | None:
 
 
 def new_group(zarr_format: int, attributes: Mapping[str, Any], **more: Any) -> dict[str, bytes]:
-    """Its files. The one that opens it is the last."""
+    """Return the metadata files of a new group, in the order to write them."""
     stated: dict[str, Any] = {".zattrs": attributes, ".zgroup": {"zarr_format": 2}}
     if zarr_format == 3:
         own = {"zarr_format": 3, "node_type": "group", "attributes": attributes, **more}

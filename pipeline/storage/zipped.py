@@ -16,17 +16,17 @@ from pipeline.storage.folders import Entry, File, Folder, within_limit
 from pipeline.storage.read_only import ReadOnly
 from pipeline.storage.reader import entry_of
 
-_HEADER = struct.Struct("<26xHH")  # the lengths of what lies between it and the data
-_MOST_PACKED_BYTES = 2**31  # of a compressed member, which is unpacked from its start
-_MOST_HELD_BYTES = 2**23  # of one that is kept unpacked while parts of it are read
-_STEP = 2**20  # bytes that a larger one is unpacked by
-_MOST_MARKS = 128  # each holds a copy of the decompressor, of about 40 kB
+_HEADER = struct.Struct("<26xHH")  # a member's local header, for the lengths of its name and extra
+_MAX_PACKED_BYTES = 2**31  # the largest member that is read whole or decompressed
+_MAX_HELD_BYTES = 2**23  # up to this size, a member is kept decompressed between reads
+_STEP = 2**20  # bytes of a larger member that are decompressed at a time
+_MAX_SEEK_POINTS = 128  # seek points; each holds a copy of the decompressor, about 40 kB
 
 
 @dataclass(frozen=True)
 class Zipped(ReadOnly):
     archive: Folder
-    version: Entry  # of the archive
+    version: Entry  # the archive's entry when it was opened
     path: str = ""
 
     @classmethod
@@ -91,7 +91,10 @@ class Zipped(ReadOnly):
 
 @functools.lru_cache(maxsize=8)
 def _members(archive: Folder, version: Entry) -> tuple[dict[str, zipfile.ZipInfo], list[str]]:
-    """Of two with one name, the later counts. A name that leads out of its folder does not."""
+    """Return the archive's members by name, and their sorted names.
+
+    Of two members with one name, the later wins. Names that lead out of the archive are ignored.
+    """
     with streams.streamed(archive) as stream, zipfile.ZipFile(stream) as opened:
         members = {each.filename.removeprefix("./"): each for each in opened.infolist()}
     members = {k: each for k, each in members.items() if not {"", ".."} & set(k.split("/"))}
@@ -99,7 +102,7 @@ def _members(archive: Folder, version: Entry) -> tuple[dict[str, zipfile.ZipInfo
 
 
 class _Member:
-    """zipfile would have all threads take turns at one open file."""
+    """One file in the archive. It is read directly, since zipfile makes threads take turns."""
 
     def __init__(self, file: File, about: zipfile.ZipInfo) -> None:
         if about.flag_bits & 1 or about.compress_type not in (0, zipfile.ZIP_DEFLATED):
@@ -111,11 +114,13 @@ class _Member:
     def read(self, offset: int, length: int) -> bytes:
         length = max(min(length, self.size - offset), 0)
         is_packed = self._about.compress_type
-        if length == self.size or (is_packed and self.size <= _MOST_HELD_BYTES):
+        if length == self.size or (is_packed and self.size <= _MAX_HELD_BYTES):
             return self._whole[offset : offset + length]
         if not is_packed:
             return streams.exactly(self._file, self._start + offset, length)
-        mark = self._marks[bisect.bisect_right(self._marks, offset, key=lambda m: m.unpacked) - 1]
+        mark = self._seek_points[
+            bisect.bisect_right(self._seek_points, offset, key=lambda m: m.unpacked) - 1
+        ]
         pieces, start = [], mark.unpacked
         for piece, _, _ in self._inflated(mark):
             pieces.append(piece[max(offset - start, 0) : offset + length - start])
@@ -124,21 +129,21 @@ class _Member:
         return b"".join(pieces)
 
     @functools.cached_property
-    def _marks(self) -> list["_Mark"]:
-        """Places to unpack from, found in one pass that also checks the whole member."""
-        within_limit(self.size, _MOST_PACKED_BYTES)
-        marks, size, crc = [_Mark(0, 0, zlib.decompressobj(-zlib.MAX_WBITS))], 0, 0
+    def _seek_points(self) -> list["_SeekPoint"]:
+        """Seek points into the deflate stream, found in one pass that also verifies the CRC."""
+        within_limit(self.size, _MAX_PACKED_BYTES)
+        marks, size, crc = [_SeekPoint(0, 0, zlib.decompressobj(-zlib.MAX_WBITS))], 0, 0
         for piece, packed, stream in self._inflated(marks[0]):
             size, crc = size + len(piece), zlib.crc32(piece, crc)
             if size > self.size:
                 break
-            if size - marks[-1].unpacked > self.size // _MOST_MARKS:
-                marks.append(_Mark(size, packed, stream.copy()))
+            if size - marks[-1].unpacked > self.size // _MAX_SEEK_POINTS:
+                marks.append(_SeekPoint(size, packed, stream.copy()))
         self._check(size, crc)
         return marks
 
-    def _inflated(self, mark: "_Mark") -> Iterator[tuple[bytes, int, Any]]:
-        """Pieces from `mark` on, each with the packed bytes used so far and the decompressor."""
+    def _inflated(self, mark: "_SeekPoint") -> Iterator[tuple[bytes, int, Any]]:
+        """Decompress from `mark` on. Yield each piece, the compressed offset and the stream."""
         packed, stream, rest = mark.packed, mark.stream.copy(), b""
         while not stream.eof:
             if not rest and (length := min(_STEP, self._about.compress_size - packed)):
@@ -151,7 +156,7 @@ class _Member:
 
     @functools.cached_property
     def _whole(self) -> bytes:
-        within_limit(self.size, _MOST_PACKED_BYTES)
+        within_limit(self.size, _MAX_PACKED_BYTES)
         data = streams.exactly(self._file, self._start, self._about.compress_size)
         if self._about.compress_type:
             data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self.size + 1)
@@ -163,8 +168,8 @@ class _Member:
             raise ValueError("it is damaged: its checksum in the zip file does not match")
 
 
-class _Mark(NamedTuple):
-    """A place in a deflated member, as offsets, with the decompressor as it was there."""
+class _SeekPoint(NamedTuple):
+    """A seek point in a deflated member: its two offsets, and the decompressor's state there."""
 
     unpacked: int
     packed: int
