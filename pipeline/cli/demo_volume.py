@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from pipeline.core.geometry import Shape
 
 SHAPE = (64, 512, 512)
-_PHOTONS = 14  # in the brightest parts; few enough for the noise to be plain to see
+_PHOTONS = 14  # per pixel in the brightest parts; few enough to make the noise visible
 _GAIN = 60
 
 
 def nuclei(shape: Shape = SHAPE, seed: int = 0) -> NDArray[np.uint16]:
-    """Textured ellipsoids with bright rims, under shot noise and read noise."""
+    """Return a volume of textured ellipsoids with bright rims, under shot noise and read noise."""
     rng = np.random.default_rng(seed)
     light = np.full(shape, 0.06, np.float32)
     placed: list[tuple[NDArray[Any], float]] = []

@@ -1,4 +1,4 @@
-"""The files behind --report and --performance-report."""
+"""Check and write the files of --report and --performance-report."""
 
 import json
 from argparse import Namespace

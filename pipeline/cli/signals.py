@@ -10,13 +10,15 @@ from collections.abc import Iterator
 
 from pipeline.cli.terminal import FAILED
 
-_TO_CLEAN_UP = 10  # seconds
+_CLEANUP_SECONDS = 10  # seconds to clean up before a second signal ends the process
 
 
 @contextlib.contextmanager
 def stopping_once() -> Iterator[None]:
-    """The first raises `KeyboardInterrupt`. One that comes while the command cleans up is ignored,
-    unless that has taken long: then it ends the process, which costs a job no more than a kill.
+    """Raise `KeyboardInterrupt` on the first signal, and ignore more while the command cleans up.
+
+    If cleaning up takes too long, another signal ends the process. That costs a job no more than
+    being killed would.
     """
     first: list[float] = []
 
@@ -24,12 +26,12 @@ def stopping_once() -> Iterator[None]:
         if not first:
             first.append(time.monotonic())
             raise KeyboardInterrupt
-        if time.monotonic() - first[0] > _TO_CLEAN_UP:
+        if time.monotonic() - first[0] > _CLEANUP_SECONDS:
             os._exit(FAILED)
 
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # but not one that nohup has turned off
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # a signal that nohup has turned off stays off
             number = getattr(signal, name, None)
             if number and signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 before[number] = signal.signal(number, stop)
@@ -37,7 +39,7 @@ def stopping_once() -> Iterator[None]:
         yield
     finally:
         for number, handler in before.items():
-            if first:  # Python drops its handlers as it exits
+            if first:  # keep ignoring them at exit, when Python drops its handlers
                 atexit.register(signal.signal, number, signal.SIG_IGN)
             else:
                 signal.signal(number, handler)

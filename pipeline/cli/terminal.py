@@ -1,4 +1,4 @@
-"""Messages and exit statuses. All that a command prints is redacted here."""
+"""Messages and exit statuses. Everything that a command prints is redacted here."""
 
 import contextlib
 import json
@@ -80,7 +80,10 @@ def say_how_to_resume(words: Sequence[str]) -> None:
 
 
 def _masked(before: str, word: str) -> str:
-    """`word`, without its value if it is a store's option that holds a secret, however short."""
+    """Return `word`, with its value masked if it is a store option that holds a secret.
+
+    This goes by the option's name, so it also catches secrets that are too short for `redacted`.
+    """
     flag, _, pair = word.partition("=") if word.startswith("--") else (before, "", word)
     if flag not in ("--input-option", "--output-option") or "=" not in pair:
         return word

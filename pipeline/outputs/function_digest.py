@@ -1,8 +1,9 @@
-"""A digest of a Python function that changes whenever its result may.
+"""A digest of a Python function that changes whenever its result may change.
 
-Pickle knows a module's functions by name, which stays the same when they are edited. Here the
-user's own count by their code and by all that it refers to or imports, and installed packages count
-by version. A function that reaches beyond that, to a file or through `eval`, has no digest.
+Pickle refers to a module's functions by name, which stays the same when they are edited. Here the
+user's own functions are hashed by their code and by all that it refers to or imports, and installed
+packages by their versions. A function that reaches beyond that, to a file or through `eval`, has no
+digest.
 """
 
 import dis
@@ -21,9 +22,16 @@ from typing import Any, NamedTuple
 from pipeline.outputs import module_origins
 from pipeline.outputs.module_origins import is_users
 
-FORMAT_1_LENGTH = 16  # format 1 stored only this much of a digest
+FORMAT_1_LENGTH = 16  # record format 1 stored only this many characters of a digest
 
-_MACHINERY = {"__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__", "_abc_impl"}
+_CLASS_INTERNALS = {
+    "__dict__",
+    "__doc__",
+    "__firstlineno__",
+    "__slotnames__",
+    "__weakref__",
+    "_abc_impl",
+}
 # The parts of the standard library that read nothing from outside the program.
 _SELF_CONTAINED = """
     __future__ abc array bisect builtins cmath collections colorsys concurrent contextlib copy
@@ -58,7 +66,7 @@ _LONGEST_PATH = 4096
 
 class Identity(NamedTuple):
     digest: str | None
-    packages: dict[str, str]  # the versions of the installed ones that it uses
+    packages: dict[str, str]  # the versions of the installed packages that it uses
     why_unknown: str | None = None  # completes "the function ...", if there is no digest
 
 
@@ -68,23 +76,23 @@ class _UnknownError(Exception):
 
 def identify(function: object) -> Identity:
     try:
-        return _Walk().identity(function)
+        return _Digester().identity(function)
     except _UnknownError as error:
         return Identity(None, {}, str(error))
     except Exception:
         return Identity(None, {}, "refers to something that cannot be pickled")
 
 
-class _Walk:
-    """Pickles a function into a hash, and notes on the way what a pickle leaves out."""
+class _Digester:
+    """Pickles a function into a hash, and collects on the way what a pickle would leave out."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
-        self._numbers: dict[int, int] = {}  # of what has been met; a function may refer to itself
-        self._details: list[Any] = []  # for the second half of the digest
-        self._names = {"__getattr__"}  # all that the user's code may look up
-        self._modules: dict[str, types.ModuleType] = {}  # the user's, whose attributes count
-        self._defined: dict[str, set[str]] = {}  # what is pickled by name, by its module
+        self._numbers: dict[int, int] = {}  # objects seen so far, since references can be cyclic
+        self._details: list[Any] = []  # hashed into the second half of the digest
+        self._names = {"__getattr__"}  # every name that the user's code may look up
+        self._modules: dict[str, types.ModuleType] = {}  # the user's modules that were reached
+        self._defined: dict[str, set[str]] = {}  # the names pickled by reference, by module
         self._packages: set[str] = set()
 
     def identity(self, function: object) -> Identity:
@@ -122,13 +130,13 @@ class _Walk:
         return {(home, name) for home, each in modules for name in self._names & vars(each).keys()}
 
     def _inspect(self, value: Any) -> Any:
-        """Sees every object that is pickled. What it returns, if anything, takes its place."""
+        """Inspect each object that is pickled. Return a stand-in for it, or None to keep it."""
         if isinstance(value, str):
             _check_text(value)
         elif isinstance(value, os.PathLike):
             raise _UnknownError(f"refers to the path {os.fspath(value)}")
         elif isinstance(value, set | frozenset) and len(value) > 1:
-            if all(type(each) is str for each in value):  # their order differs between processes
+            if all(type(each) is str for each in value):  # set order differs between processes
                 return sorted(value)
             if all(type(each) is tuple for each in value):
                 return sorted(value, key=repr)
@@ -160,7 +168,7 @@ class _Walk:
         if not (isinstance(home, str) and (module := sys.modules.get(home))):
             return
         if is_users(vars(module)):
-            if "<" not in name:  # a lambda or a nested function travels to the workers as code
+            if "<" not in name:  # a lambda or a nested function is sent to the workers as code
                 self._defined.setdefault(home, set()).add(name.partition(".")[0])
             return
         if _FETCHING_CALLS.fullmatch(name) or (home == "builtins" and name in _DYNAMIC_BUILTINS):
@@ -178,7 +186,7 @@ class _Walk:
         return tuple, (parts,)
 
     def _parts(self, value: Any) -> list[Any] | None:
-        """What stands for `value`. None if its pickle does."""
+        """Return the parts to hash in place of `value`, or None if its usual pickle will do."""
         if isinstance(value, types.CodeType):
             self._details.append(_signature(value))
             constants = [
@@ -192,7 +200,7 @@ class _Walk:
         if isinstance(value, type) and is_users(vars(sys.modules.get(value.__module__, sys))):
             return [
                 value.__bases__,
-                *(item for item in vars(value).items() if item[0] not in _MACHINERY),
+                *(item for item in vars(value).items() if item[0] not in _CLASS_INTERNALS),
             ]
         inner = getattr(value, "__wrapped__", None) if callable(value) else None
         if isinstance(inner, types.FunctionType) and is_users(inner.__globals__):
@@ -209,10 +217,15 @@ class _Walk:
         for each in _nested(code):
             used += self._imports(each, space)
             _check_names(each, space)
-        return [code, function.__defaults__, function.__kwdefaults__, *self._opened(used, names)]
+        return [
+            code,
+            function.__defaults__,
+            function.__kwdefaults__,
+            *self._expand_modules(used, names),
+        ]
 
     def _imports(self, code: types.CodeType, space: dict[str, Any]) -> Iterator[types.ModuleType]:
-        """The user's modules that the body imports. Installed ones are noted, but not imported."""
+        """Yield the user's modules that `code` imports. Installed ones are noted, not imported."""
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname != "IMPORT_NAME":
@@ -229,8 +242,8 @@ class _Walk:
                 raise _UnknownError(f"imports {name}, which cannot be imported here") from None
             self._note_library(name)
 
-    def _opened(self, values: list[Any], names: list[str]) -> Iterator[Any]:
-        """With each of the user's modules replaced by what the code may take from it."""
+    def _expand_modules(self, values: list[Any], names: list[str]) -> Iterator[Any]:
+        """Yield `values`, with each of the user's modules replaced by its attributes in `names`."""
         seen = set()
         while values:
             value = values.pop()
@@ -243,7 +256,7 @@ class _Walk:
 
 
 def _check_names(code: types.CodeType, space: dict[str, Any]) -> None:
-    """Refuses calls that read files or run text, as far as their names tell."""
+    """Raise `_UnknownError` if the code uses a name that suggests reading files or `eval`."""
     for step in dis.get_instructions(code):
         name = step.argval
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name not in space:
@@ -257,14 +270,14 @@ def _check_names(code: types.CodeType, space: dict[str, Any]) -> None:
 
 
 def _check_text(text: str) -> None:
-    """Any library may open a path or a URL that it is given."""
+    """Raise `_UnknownError` for a string that is a path or a URL, which any library may open."""
     if re.match(r"[\w:+]+://", text):
         raise _UnknownError("refers to a URL")
     is_like_a_path = len(text) < _LONGEST_PATH and re.search(r"[./\\]\w|\w/", text)
     path = os.path.expanduser(text) if is_like_a_path else ""  # noqa: PTH111
     if os.path.exists(path) and not module_origins.is_installed(path):  # noqa: PTH110
         raise _UnknownError(f"refers to the path {text}")
-    if found := _DATA_FILE.search(text):  # the function may put the rest of the path together
+    if found := _DATA_FILE.search(text):  # the function may assemble the rest of the path
         raise _UnknownError(f"refers to a {found[0]} file")
 
 
@@ -274,7 +287,10 @@ def _signature(code: types.CodeType) -> str:
 
 
 def _decorator_settings(wrapper: Any) -> Any:
-    """A library's wrapper also holds caches, so of that only the plain, public values count."""
+    """Return the state of a decorator's wrapper that can affect the result.
+
+    A library's wrapper also holds caches, so only its plain, public values are taken.
+    """
     kind, state = type(wrapper), getattr(wrapper, "__dict__", {})
     if isinstance(wrapper, types.MethodType):
         return wrapper.__func__, wrapper.__self__

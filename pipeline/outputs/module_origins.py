@@ -22,9 +22,9 @@ def is_installed(path: str) -> bool:
 
 
 def is_users(module: Mapping[str, Any]) -> bool:
-    """Whether a module, given by its globals, can change without a change of version.
+    """Return whether a module, given by its globals, is the user's own code.
 
-    That holds for scripts, notebooks and editable installs.
+    Such code can change without a change of version: scripts, notebooks and editable installs.
     """
     name = str(module.get("__name__"))
     package = name.partition(".")[0]
@@ -37,7 +37,10 @@ def is_users(module: Mapping[str, Any]) -> bool:
 
 
 def is_users_package(name: str) -> bool | None:
-    """For a top-level module, which this does not import. None if there is no such module."""
+    """Like `is_users` for a top-level module, without importing it.
+
+    Return None if it is missing.
+    """
     if (module := sys.modules.get(name)) is not None:
         return is_users(vars(module))
     if (spec := importlib.util.find_spec(name)) is None:
@@ -54,13 +57,13 @@ def _distributions() -> Mapping[str, list[str]]:
 
 
 def versions(packages: Iterable[str]) -> dict[str, str]:
-    """Of the distributions that provide these top-level modules."""
+    """Return the versions of the distributions that provide these top-level modules."""
     names = {name for package in packages for name in _distributions().get(package, ())}
     return {name: _installed(name)[0] for name in sorted(names)}
 
 
 def with_requirements(distributions: Iterable[str]) -> dict[str, str]:
-    """The versions of these, and of all that they depend on."""
+    """Return the versions of these distributions, and of all that they depend on."""
     found, waiting = dict[str, str](), list(distributions)
     while waiting:
         if (name := waiting.pop()) not in found:
@@ -71,11 +74,12 @@ def with_requirements(distributions: Iterable[str]) -> dict[str, str]:
 
 @functools.cache
 def _installed(name: str) -> tuple[str, tuple[str, ...]]:
-    """A distribution's version and requirements."""
+    """Return a distribution's version and requirements."""
     if (found := next(iter(metadata.distributions(name=name)), None)) is None:
         return "absent", ()
     version = found.version
-    if found.read_text("direct_url.json"):  # from a folder or git, where code outruns its version
+    # An install from a folder or git can change while its version stays the same.
+    if found.read_text("direct_url.json"):
         files = (found.read_text("RECORD") or "").encode()
         version += f" ({hashlib.sha256(files).hexdigest()[:8]})"
     needed = (each for each in found.requires or () if "extra" not in each.partition(";")[2])
@@ -83,9 +87,9 @@ def _installed(name: str) -> tuple[str, tuple[str, ...]]:
 
 
 def source_behind(path: str, names: Iterable[str]) -> bytes:
-    """The statements of a module's file that give these names their values, less the comments.
+    """Return the statements of a module's file that `names` depend on, without comments.
 
-    Of a compiled module, it is the whole file.
+    For a compiled module, return the whole file.
     """
     content = Path(path).read_bytes()
     if not path.endswith(".py"):

@@ -1,4 +1,4 @@
-"""From a plane's values to colours. A plane is channels, rows and columns, with NaN for holes."""
+"""Turn a plane's values into colours. A plane is (channel, row, column), with NaN for holes."""
 
 import io
 import math
@@ -17,23 +17,23 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 MOST_CHANNELS = 6
-_USUAL = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
+_DEFAULT_COLOURS = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
 _NAMED = dict(zip(RGBA, RGB_COLOURS, strict=False))
 _BELOW, _ABOVE = np.array([33, 102, 172]), np.array([178, 24, 43])
-_CUT = 0.2  # per cent of the pixels, at each end of a contrast
-_MOST_SAMPLED = 2**16
+_SATURATED_PERCENT = 0.2  # the percentage of pixels that saturate at each end of the display range
+_MAX_SAMPLED = 2**16
 _UNITS = {3: "km", 0: "m", -3: "mm", -6: "µm", -9: "nm", -12: "pm"}
 
 
 @dataclass(frozen=True)
 class Inks:
-    """How some channels of an image are shown."""
+    """The colours in which some channels of an image are shown."""
 
     channels: tuple[int, ...]
     names: tuple[str, ...]
-    colours: Array  # red, green and blue for each, from 0 to 1
+    colours: Array  # each channel's red, green and blue, from 0 to 1
     is_rgb: bool
-    labels: Array | None  # a colour for each value, if those are no measurements
+    labels: Array | None  # a colour for each value, if the image is categorical
 
     @classmethod
     def of(cls, reading: Reading, channels: tuple[int, ...] | None = None) -> Self:
@@ -48,7 +48,7 @@ class Inks:
         stated = stated or tuple(_NAMED.get(name.lower()) for name in names)
         given = [stated[c] if c < len(stated) else None for c in channels]
         if len(set(given)) < len(given) or None in given:
-            given = [*(_USUAL * len(channels) if len(channels) > 1 else ("FFFFFF",))]
+            given = [*(_DEFAULT_COLOURS * len(channels) if len(channels) > 1 else ("FFFFFF",))]
         colours = np.array([list(bytes.fromhex(str(each))) for each in given[: len(channels)]])
         labels = None
         if reading.is_categorical:
@@ -59,10 +59,10 @@ class Inks:
         return cls(channels, own, colours / 255, is_rgb and channels == (0, 1, 2), labels)
 
     def contrast(self, *planes: Array) -> Array:
-        """For each channel, the values that are black and brightest in all of `planes`."""
-        ends = np.array([[_ends(channel) for channel in plane] for plane in planes])
+        """Return each channel's display range, as (low, high), to cover all of `planes`."""
+        ends = np.array([[_display_range(channel) for channel in plane] for plane in planes])
         low, high = np.fmin.reduce(ends[..., 0]), np.fmax.reduce(ends[..., 1])
-        if self.is_rgb:  # or its hues would change
+        if self.is_rgb:  # the channels share one range, so that hues do not change
             low[:], high[:] = np.fmin(np.fmin.reduce(low), 0), np.fmax.reduce(high)
         return np.nan_to_num(np.stack([low, high], axis=1))
 
@@ -71,25 +71,30 @@ class Inks:
             indices = np.nan_to_num(plane[0], posinf=0, neginf=0) % len(self.labels)
             return _with_holes(self.labels[indices.astype(int)], plane)
         low, high = contrast.T[..., None, None]
-        with np.errstate(all="ignore"):  # a flat channel is black, or else full
+        with np.errstate(all="ignore"):  # a constant channel is black or fully bright
             shares = np.where(high > low, (plane - low) / (high - low), plane > np.minimum(low, 0))
         light = np.tensordot(np.nan_to_num(shares).clip(0, 1), self.colours, (0, 0))
         return _with_holes(255 * light, plane)
 
 
-def _ends(values: Array) -> tuple[float, float]:
+def _display_range(values: Array) -> tuple[float, float]:
     values = values[np.isfinite(values)]
     if not values.size:
         return math.nan, math.nan
-    low, high = np.percentile(values[:: values.size // _MOST_SAMPLED | 1], (_CUT, 100 - _CUT))
+    low, high = np.percentile(
+        values[:: values.size // _MAX_SAMPLED | 1], (_SATURATED_PERCENT, 100 - _SATURATED_PERCENT)
+    )
     return (low, high) if high > low else (values.min(), values.max())
 
 
 def paint_difference(plane: Array) -> tuple[Array, float]:
-    """Each pixel shows the channel that has changed most. Also gives the value of a full colour."""
+    """Paint a difference in blue and red, and return it with the value of a full colour.
+
+    Each pixel shows the channel that has changed most.
+    """
     sizes = np.nan_to_num(np.abs(plane), nan=-1)
     largest = np.take_along_axis(plane, sizes.argmax(axis=0)[None], 0)[0]
-    limit = float(np.nan_to_num(_ends(np.abs(largest))[1]))
+    limit = float(np.nan_to_num(_display_range(np.abs(largest))[1]))
     shares = np.nan_to_num(largest / (limit or 1)).clip(-1, 1)[..., None]
     ink = np.where(shares < 0, _BELOW, _ABOVE)
     return _with_holes(255 + np.abs(shares) * (ink - 255), plane), limit
@@ -103,7 +108,7 @@ def _with_holes(rgb: Array, plane: Array) -> Array:
 
 
 def scaled(rgb: Array, sizes: list[Length | None], least: int, most: int) -> "Picture":
-    """In the proportions that pixels of these `sizes` have, with its longer side within bounds."""
+    """Resize to the aspect ratio of pixels of these `sizes`, with the longer side within bounds."""
     from PIL import Image
 
     stretch = min(max(sizes[0] / sizes[1], 1 / 50), 50) if sizes[0] and sizes[1] else 1
@@ -117,7 +122,7 @@ def scaled(rgb: Array, sizes: list[Length | None], least: int, most: int) -> "Pi
 
 
 def scale_bar(pixels: int, size: Length | None) -> tuple[float, str]:
-    """A round length of up to a quarter of so many pixels: its share of them, and its text."""
+    """Choose a round length of up to a quarter of `pixels`. Return its fraction and its label."""
     width = pixels * (size.to(0) if size else 1)
     power = math.floor(math.log10(width / 4 if size else max(width / 4, 1)))
     length = max(n for n in (1, 2, 5) if n == 1 or n * 10.0**power <= width / 4) * 10.0**power

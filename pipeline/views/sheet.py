@@ -15,12 +15,12 @@ from pipeline.views.painting import Inks
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
-_LEAST_SIDE, _MOST_SIDE, _LEAST_COLUMN = 512, 1024, 360
+_MIN_SIDE, _MAX_SIDE, _MIN_COLUMN = 512, 1024, 360
 _GAP, _LINE, _TITLE = 10, 32, 42
-_LARGE, _SMALL = 26, 22  # letters; a notebook shows the picture at about half its size
+_LARGE, _SMALL = 26, 22  # font sizes; a notebook shows the picture at about half its size
 _BLACK, _GREY = (20, 20, 20), (90, 96, 104)
-_ROUNDING = 1e-6  # of a value; a smaller change is shown as none
-_LEAST_SHARE = 0.03  # of a shared contrast; values that span less would look flat in it
+_ROUNDING = 1e-6  # a smaller relative change is shown as none
+_MIN_SHARE = 0.03  # a panel that spans less of the shared display range gets its own
 
 
 def draw(
@@ -30,14 +30,14 @@ def draw(
 
     own, shared = [inks.contrast(each) for each in (before, after)], inks.contrast(before, after)
     spans = [np.diff(each).ravel() for each in (*own, shared)]
-    is_shared = not any(((span > 0) & (span < _LEAST_SHARE * spans[2])).any() for span in spans[:2])
+    is_shared = not any(((span > 0) & (span < _MIN_SHARE * spans[2])).any() for span in spans[:2])
     contrasts = [shared, shared] if is_shared else own
     with np.errstate(all="ignore"):
         difference = after - before
         difference[np.abs(difference) < _ROUNDING * np.abs(before)] = 0
         changes, limit = painting.paint_difference(difference)
     panels = [
-        painting.scaled(rgb, sizes, _LEAST_SIDE, _MOST_SIDE)
+        painting.scaled(rgb, sizes, _MIN_SIDE, _MAX_SIDE)
         for rgb in (*map(inks.paint, (before, after), contrasts), changes)
     ]
     scale = f"blue -{_number(limit)}, red +{_number(limit)}" if limit else "no change"
@@ -46,7 +46,7 @@ def draw(
     titles = "before", "after" if is_shared else "after, at its own contrast", "after - before"
 
     width, height = panels[0].size
-    column, below = max(width, _LEAST_COLUMN) + _GAP, _TITLE + height + _GAP // 2
+    column, below = max(width, _MIN_COLUMN) + _GAP, _TITLE + height + _GAP // 2
     bottom = below + _LINE * max(map(len, legends))
     sheet = Image.new("RGB", (3 * column + _GAP, bottom + _LINE + _GAP), "white")
     pen = ImageDraw.Draw(sheet)
@@ -94,7 +94,7 @@ def _scale_bar(
 
 
 def _write(pen: Any, at: tuple[int, int], text: str, colour: Any, size: int, room: int) -> None:
-    """In the font's own letters, and cut short where there is no room."""
+    """Draw text, reduced to the characters that the font has, and shortened to fit `room`."""
     letters = unicodedata.normalize("NFKD", printable(text[:400]).replace("µ", "u"))
     text = "".join(_spelled(c) for c in letters if not unicodedata.combining(c))
     while len(text) > 4 and _font(size).getlength(text) > room:
