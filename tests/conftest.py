@@ -1,9 +1,12 @@
 import os
+import uuid
 from pathlib import Path
 
+import object_store
 import pytest
 from hardware import why_no_gpu
 from paths import ROOT
+from ports import CLOSED
 
 import pipeline as pl
 
@@ -16,13 +19,16 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
     del os.environ[name]
 os.environ.update(
-    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_ENDPOINT_URL=f"http://{CLOSED}",
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    # GDAL has its own settings for the endpoint and for the instance metadata service.
+    AWS_S3_ENDPOINT=CLOSED,
+    CPL_AWS_EC2_API_ROOT_URL=f"http://{CLOSED}",
 )
 
 
@@ -70,7 +76,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capfd, monkeypatch, in_an_empty_folder):
-    """Run a command in an empty folder: (exit status, standard output, standard error)."""
+    """Run a command in an empty folder, and return its exit status, output and error output."""
     from pipeline.cli import main
 
     monkeypatch.setattr("signal.signal", lambda *_: None)
@@ -80,3 +86,17 @@ def cli(capfd, monkeypatch, in_an_empty_folder):
         return status, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """An S3 server on loopback, to which s3:// leads for the rest of the module."""
+    with object_store.running() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3):
+    """The URL of a new, empty bucket."""
+    s3.mkdir(name := uuid.uuid4().hex)
+    return f"s3://{name}"

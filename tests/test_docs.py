@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from marks import slow
 from paths import ROOT
 
 
@@ -22,7 +23,11 @@ def test_the_filter_reference_is_fresh():
 
 @pytest.mark.parametrize(
     ("page", "made"),
-    [("python.md", "edges.zarr"), ("notebooks.md", "job.yaml"), ("iterate.md", "plate.zarr")],
+    [
+        ("python.md", "edges.zarr"),
+        slow("notebooks.md", "job.yaml"),
+        slow("iterate.md", "plate.zarr"),
+    ],
 )
 def test_the_examples_of_a_page_run(page, made, tmp_path):
     subprocess.run([sys.executable, "-c", python_in(page)], cwd=tmp_path, check=True)

@@ -38,7 +38,7 @@ def test_every_dtype(device, dtype):
         check(device, (14, 33), step, dtype=dtype, nodata=nodata)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", generate.seeds(24, quick=8))
 def test_any_chain(device, seed):
     rng = np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(rng)

@@ -3,6 +3,7 @@
 import generate
 import numpy as np
 import pytest
+from marks import slow_except
 from reference import MODES, assert_right, assert_same_bits
 
 import pipeline as pl
@@ -59,7 +60,7 @@ def piece_size(request, monkeypatch):
 
 
 @pytest.mark.usefixtures("piece_size")
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", slow_except(MODES, "constant"))
 @pytest.mark.parametrize(
     ("shape", "window"), [((230, 210), (55, 58)), ((40, 45, 50), (12, 11, 13))]
 )

@@ -1,3 +1,5 @@
+"""The `pipeline` command: its options, its output and its exit status."""
+
 import json
 import os
 import pty
@@ -13,6 +15,7 @@ import pytest
 import zarr
 from generate import load, snapshot, store
 from PIL import Image
+from ports import with_closed_port
 from reference import assert_right, reference
 
 from pipeline.errors import PipelineWarning
@@ -38,31 +41,9 @@ def test_a_real_confocal_volume_on_a_local_cluster(device, samples, tmp_path):
 
 def test_options_and_the_report(cli):
     store("in.zarr", IMAGE)
-    status, out, _ = cli(
-        *[
-            "run",
-            "in.zarr",
-            "out.zarr",
-            "uniform:size=3",
-            "--cluster",
-            "none",
-            "linear:scale=2",
-            "--dtype",
-            "int8",
-        ],
-        *[
-            "--chunks",
-            "5,5",
-            "--shards",
-            "10,15",
-            "--codec",
-            "zstd:1",
-            "--tile",
-            "10,15",
-            "--report",
-            "r.json",
-        ],
-    )
+    words = "run in.zarr out.zarr uniform:size=3 --cluster none linear:scale=2 --dtype int8"
+    layout = "--chunks 5,5 --shards 10,15 --codec zstd:1 --tile 10,15"
+    status, out, _ = cli(*words.split(), *layout.split(), "--report", "r.json")
     steps = [{"uniform": {"size": 3}}, {"linear": {"scale": 2}}]
     assert status == 0
     assert_right(load("out.zarr"), IMAGE, steps, "yx")
@@ -96,7 +77,7 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
         ("run in.zarr . --overwrite", "holds the input"),
         ("run in.zarr out.jpg", "end the name in .zarr"),
         ("run in.zarr out.zarr --ome-version 0.4", "ome_version is not for"),
-        ("run in.zarr ftp://127.0.0.1/out.zarr", "not supported"),
+        ("run in.zarr ftp://CLOSED/out.zarr", "not supported"),
         ("run in.zarr complex.zarr/zarr.json/out.zarr", "not a folder"),
         ("run in.zarr out.zarr --dtype uint12", "uint12 is not supported"),
         ("run in.zarr out.zarr --axes czyx", "4 axes"),
@@ -132,7 +113,7 @@ def test_a_refusal_is_one_line_and_status_2_and_writes_nothing(cli, tmp_path, ar
     store("in.zarr", IMAGE)
     store("complex.zarr", IMAGE.astype("complex64"))
     before = snapshot(tmp_path)
-    status, _, error = cli(*arguments.split())
+    status, _, error = cli(*with_closed_port(arguments).split())
     assert status == 2
     assert error.startswith("error: ") and says in error and error.count("\n") == 1
     assert snapshot(tmp_path) == before

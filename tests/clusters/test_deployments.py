@@ -6,16 +6,17 @@ import os
 import shutil
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import generate
 import psutil
 import pytest
+from deployments import joined_networks, run_under_mpi, scheduler, write_certificates
 from distributed import Security
 from generate import load, store
 from hardware import why_no_gpu
 from paths import ROOT
+from ports import with_closed_port
 from processes import dask, python, until
 from reference import assert_same_bits
 
@@ -39,44 +40,13 @@ def assert_as_by_one_worker(device="auto"):
 
 @pytest.fixture
 def tls(folder):
-    trustme = pytest.importorskip("trustme")
-    authority = trustme.CA()
-    issued = authority.issue_cert("127.0.0.1")
-    authority.cert_pem.write_to_path("ca.pem")
-    issued.cert_chain_pems[0].write_to_path("cert.pem")
-    issued.private_key_pem.write_to_path("key.pem")
-    return "--tls-ca-file ca.pem --tls-cert cert.pem --tls-key key.pem".split()
+    return write_certificates()
 
 
 @pytest.fixture
 def two_networks():
-    """Two network namespaces, joined to each other and to nothing else: (prefix, address) each."""
-    names = [f"halo-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-
-    def ip(command, check=True):
-        return subprocess.run(["ip", *command.split()], check=check, capture_output=True)
-
-    try:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-            ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"needs the right to make network namespaces: {error}")
-        for number, name in enumerate(names, 1):
-            ip(f"-n {name} address add 192.0.2.{number}/24 dev wire")
-            ip(f"-n {name} link set wire up")
-            ip(f"-n {name} link set lo up")
-        yield [(("ip", "netns", "exec", name), f"192.0.2.{n}") for n, name in enumerate(names, 1)]
-    finally:
-        for name in names:
-            with contextlib.suppress(OSError):
-                ip(f"netns delete {name}", check=False)
-
-
-def scheduler(host, *more, **options):
-    where = ("--host", host, "--port", 0, "--dashboard-address", "127.0.0.1:0")
-    return dask("scheduler", "--scheduler-file", "s.json", *where, *more, **options)
+    with joined_networks() as networks:
+        yield networks
 
 
 @pytest.mark.slow
@@ -117,8 +87,8 @@ def test_a_local_cluster_with_tls_and_options(cli, tls, monkeypatch):
         ("--tls-cert cert.pem", "needs --tls-ca-file and --tls-key too"),
         ("--tls-ca-file ca.pem --tls-cert cert.pem --tls-key no.pem", "no.pem does not exist"),
         ("--tls-ca-file ca.pem --tls-cert key.pem --tls-key key.pem", "cannot be loaded"),
-        ("TLS --cluster tcp://127.0.0.1:1", "is not tls://"),
-        ("--cluster tls://127.0.0.1:1", "needs --tls-ca-file"),
+        ("TLS --cluster tcp://CLOSED", "is not tls://"),
+        ("--cluster tls://CLOSED", "needs --tls-ca-file"),
         ("--cluster absent.json", "absent.json does not exist"),
         ("--cluster in.zarr/zarr.json", "not a scheduler file"),
         ("--cluster none --cluster-option rmm_async=true", "for a local or MPI cluster"),
@@ -127,7 +97,7 @@ def test_a_local_cluster_with_tls_and_options(cli, tls, monkeypatch):
     ],
 )
 def test_a_setting_that_is_not_whole_is_refused(cli, tls, options, says):
-    status, _, errors = cli(*RUN, *options.replace("TLS", " ".join(tls)).split())
+    status, _, errors = cli(*RUN, *with_closed_port(options).replace("TLS", " ".join(tls)).split())
     assert status == 2 and says in errors
     assert not Path("out.zarr").exists()
 
@@ -147,15 +117,7 @@ def mpirun():
     pytest.importorskip("dask_mpi")
     if not shutil.which("mpirun"):
         pytest.skip("needs mpirun")
-    lenient = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    }
-    return lambda ranks, *words: python(
-        "-m", "pipeline", *words, "--cluster", "mpi", before=("mpirun", "-n", str(ranks)), **lenient
-    )
+    return run_under_mpi
 
 
 @pytest.mark.parametrize("own_keys", [False, True])
@@ -171,6 +133,10 @@ def test_a_job_under_mpirun(mpirun, own_keys, request):
 def test_a_refusal_under_mpirun_is_said_once_and_ends_every_rank(mpirun):
     refused = mpirun(3, "run", "absent.zarr", "out.zarr")
     assert refused.returncode == 2 and refused.stderr.count("does not exist") == 1
+
+
+@pytest.mark.slow
+def test_too_few_ranks_are_refused(mpirun):
     assert "-n 3 or more" in mpirun(2, *RUN).stderr
 
 

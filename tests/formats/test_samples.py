@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BLUR = [{"gaussian": {"sigma": 1}}]
 
 
+@pytest.mark.slow
 def test_a_confocal_volume_keeps_its_channels_apart_and_clips_at_zero(samples, device, tmp_path):
     source, out = samples / "idr-6001240/6001240_labels_v0.5.zarr", tmp_path / "out.ome.zarr"
     report = pl.open(source).subtract_background("40um").save(out, device=device)
@@ -35,6 +36,7 @@ def test_a_hyperstack_has_its_axes_and_calibration(cli, samples):
     assert [size and round(size, 3) for size in figures["spacing"]] == [0.499, None, 0.512, 0.512]
 
 
+@pytest.mark.slow
 def test_every_geotiff(samples, device, tmp_path):
     pytest.importorskip("rasterio")
     paths = sorted(samples.glob("geotiff-*/*.tif"))
@@ -99,6 +101,7 @@ def test_a_plate_a_converted_image_and_an_xarray_store(samples, tmp_path):
     assert_right(after.values, before.values, BLUR, "tyx", before.notnull().values, np.nan)
 
 
+@pytest.mark.slow
 def test_every_zarr_array_is_filtered_or_refused_in_one_line(samples, tmp_path):
     def arrays(names):
         return sorted({n.rpartition("/")[0] for n in names if n.endswith((".zarray", "zarr.json"))})

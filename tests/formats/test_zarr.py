@@ -218,6 +218,7 @@ def test_damaged_metadata_is_refused(source):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_arrays_written_by_other_libraries(samples, tmp_path):
     paths = [*samples.glob("zarrs/v[23]*/*.zarr"), *samples.glob("zarrita-js/v[23].zarr/[123]d.*")]
     done = 0

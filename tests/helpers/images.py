@@ -15,7 +15,9 @@ SIZES = {"t": 2.0, "c": 1.0, "z": 2.0, "y": 0.5, "x": 0.5}
 TYPES = {"t": {"type": "time", "unit": "second"}, "c": {"type": "channel"}}
 
 
-def ome_zarr(path, values, axes, version="0.4", levels=1, labels=None, shift=None, **more):
+def ome_zarr(
+    path, values, axes, version="0.4", levels=1, labels=None, shift=None, chunk=16, **more
+):
     """Write an OME-Zarr image.
 
     Its smaller levels halve y and x. They hold only ones, so a job that copies them is caught.
@@ -36,7 +38,7 @@ def ome_zarr(path, values, axes, version="0.4", levels=1, labels=None, shift=Non
     )
     for level in range(levels):
         pixels = values[tuple(slice(None, None, 2 ** (level * (a in "yx"))) for a in axes)]
-        layout = {"chunks": tuple(16 if a in "yx" else 2 for a in axes)}
+        layout = {"chunks": tuple(chunk if a in "yx" else 2 for a in axes)}
         layout |= {"dimension_names": list(axes)} if is_v3 else {}
         group.create_array(f"s{level}", data=np.ones_like(pixels) if level else pixels, **layout)
     if labels is not None:

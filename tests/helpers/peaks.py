@@ -1,8 +1,10 @@
-"""The peak memory of an action, as the kernel counts it, so with what C libraries allocate."""
+"""The peak memory of an action."""
 
 import ctypes
 import re
 import sys
+import time
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -15,10 +17,13 @@ def _bytes(name):
 
 
 def peak_of(action):
-    """How many bytes it adds to this process at most, and the `PipelineError` that ends it."""
+    """Return the most bytes that the action adds to this process, and its `PipelineError` if any.
+
+    The figure is the kernel's, so it includes what C libraries allocate.
+    """
     if sys.platform != "linux":
         pytest.skip("reads the peak from /proc")
-    ctypes.CDLL(None).malloc_trim(0)  # or freed memory could be used again unseen
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise the reuse of freed memory would not show.
     Path("/proc/self/clear_refs").write_text("5")
     before, error = _bytes("VmRSS"), None
     try:
@@ -26,3 +31,15 @@ def peak_of(action):
     except pl.PipelineError as raised:
         error = raised
     return _bytes("VmHWM") - before, error
+
+
+def cheaply(action):
+    """Return the action's result, and fail if Python used 20 MB or 10 s of CPU time for it."""
+    started = time.process_time()
+    tracemalloc.start()
+    try:
+        return action()
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 20e6 and time.process_time() - started < 10

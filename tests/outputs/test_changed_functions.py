@@ -1,6 +1,5 @@
 """A job with a Python function is skipped or resumed only if its result is known to be the same."""
 
-import importlib
 import sys
 import textwrap
 from pathlib import Path
@@ -8,7 +7,9 @@ from pathlib import Path
 import generate
 import pytest
 from generate import load, stopped, store
+from ports import CLOSED
 from reference import assert_same_bits
+from user_modules import HELPER, forget, imported_function
 
 import pipeline as pl
 from pipeline.errors import PipelineWarning
@@ -17,32 +18,13 @@ from pipeline.outputs.function_digest import identify
 
 IMAGE = generate.image((32, 32), "float32")
 HOW = {"tile": 16, "device": "cpu", "resume": True}
-HELPER = "GAIN = {0}\ndef scale(block):\n    return block * {0}\n"
 
 
 @pytest.fixture
 def function(tmp_path, monkeypatch, in_an_empty_folder):
-    """Writes the user's modules, and gives `mine.f` as a new process would import it."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-
-    def forget():
-        for name in [n for n in sys.modules if n.partition(".")[0] in ("mine", "helper", "lab")]:
-            del sys.modules[name]
-        importlib.invalidate_caches()
-
-    def written(text, gain=2):
-        Path("lab").mkdir(exist_ok=True)  # a package without __init__.py
-        for path in ("helper.py", "lab/tools.py"):
-            Path(path).write_text(HELPER.format(gain))
-        Path("lab/steps.py").write_text(
-            "def f(b):\n    from .tools import scale\n    return scale(b)"
-        )
-        Path("mine.py").write_text(textwrap.dedent(text).replace("$", str(gain)))
-        forget()
-        return importlib.import_module("mine").f
-
-    yield written
+    yield imported_function
     forget()
 
 
@@ -127,7 +109,7 @@ UNKNOWN = {
     "the path ./gain": "import numpy as np\nf = lambda b: np.any_reader('./gain')",
     "the path gain": "import pathlib\nP = pathlib.Path('gain')\nf = lambda b: str(P)",
     "a .onnx file": "import numpy as np\nf = lambda b: np.any_model(f'{b.ndim}d.onnx')",
-    "a URL": "import numpy as np\nf = lambda b: np.any_model('https://127.0.0.1:1/?key=hunter2')",
+    "a URL": f"import numpy as np\nf = lambda b: np.any_model('https://{CLOSED}/?key=hunter2')",
     "uses os": "from os import environ\nf = lambda b: b * float(environ['GAIN'])",
     "uses subprocess": "def f(b):\n  import subprocess\n  return b",
     "uses eval": "f = lambda b: eval('b * GAIN')",
@@ -149,7 +131,7 @@ def test_a_function_that_reaches_outside_has_none(function, why):
 
 
 def test_a_file_that_is_newer_than_its_module_counts_too(function):
-    """Workers would import the new one."""
+    """Workers would import the edited file, although this process still has the old module."""
     f = function("from helper import scale as f")
     before = identify(f)
     Path("helper.py").write_text(HELPER.format(3))

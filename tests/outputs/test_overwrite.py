@@ -1,9 +1,7 @@
 """What an overwrite may delete, and what is refused before any work."""
 
-import http.server
 import json
 import shutil
-import threading
 from pathlib import Path
 
 import generate
@@ -12,7 +10,9 @@ import pytest
 import zarr
 from generate import load, snapshot, store
 from images import ome_zarr, plate
+from marks import slow
 from reference import assert_same_bits
+from web_server import serving
 
 import pipeline as pl
 
@@ -25,7 +25,7 @@ OUT = "out.ome.zarr"
 
 @pytest.fixture(params=["with a list of members", "as in format 1"])
 def save(request):
-    """Saves the old output."""
+    """Return a function that saves the old output, as this release or as format 1 would."""
 
     def save(source, output):
         pl.open(source).save(output, ome_version="0.5" if output == OUT else None)
@@ -58,7 +58,7 @@ def test_an_added_array_is_kept_whatever_lies_by_the_input(save, namesake, added
     assert_refused("in.zarr", OUT, "also holds (0/)?segmentation")
 
 
-@pytest.mark.parametrize("where", ["segmentation", "A/1/segmentation", "A/1/0/labels"])
+@pytest.mark.parametrize("where", ["segmentation", slow("A/1/segmentation"), "A/1/0/labels"])
 def test_so_is_one_in_a_plate(save, where):
     save(plate("in.zarr", {"A/1/0": IMAGE}, "0.5"), OUT)
     pl.open("in.zarr").linear(2).save(OUT, overwrite=True)
@@ -155,15 +155,12 @@ def test_a_read_only_output_is_refused(protected):
 def test_an_output_that_a_web_server_gives_as_the_input_is_refused(name):
     pl.open(IMAGE).save(name)
     pl.open(IMAGE).save(f"other/{name}")
-    before, address = snapshot(Path()), ("127.0.0.1", 0)
-    with http.server.ThreadingHTTPServer(address, http.server.SimpleHTTPRequestHandler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            image = pl.open(f"http://127.0.0.1:{server.server_port}/{name}").linear(2)
-            with pytest.raises(ValueError, match="under another name"):
-                image.save(name, overwrite=True)
-            assert snapshot(Path()) == before
-            image.save(f"other/{name}", overwrite=True)
-        finally:
-            server.shutdown()
+    before = snapshot(Path())
+    with serving(Path.cwd()) as server:
+        server.has_ranges = False
+        image = pl.open(f"{server.url}/{name}").linear(2)
+        with pytest.raises(ValueError, match="under another name"):
+            image.save(name, overwrite=True)
+        assert snapshot(Path()) == before
+        image.save(f"other/{name}", overwrite=True)
     assert_same_bits(pl.open(f"other/{name}").compute(), IMAGE * 2)

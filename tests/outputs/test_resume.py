@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 import zarr
 from generate import load, snapshot, stopped, store
+from marks import slow
 from planning import choose_windows
 from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.core.regions import Region
 from pipeline.storage import files, workspaces
 
 IMAGE = generate.image((80, 100), "uint16")
@@ -35,26 +35,6 @@ def source(tmp_path):
 
 def blur(source, sigma=1):
     return pl.open(source).gaussian(sigma)
-
-
-@pytest.mark.parametrize("ndim", [1, 2, 3])
-def test_a_region_is_the_union_of_its_boxes(ndim):
-    rng = random.Random(ndim)
-
-    def any_box():
-        return tuple(range(*sorted(rng.sample(range(10), 2))) for _ in range(ndim))
-
-    def cover(boxes):
-        times = np.zeros((9,) * ndim, int)
-        for box in boxes:
-            times[np.ix_(*box)] += 1
-        return times
-
-    for _ in range(200):
-        boxes, asked = [any_box() for _ in range(rng.randrange(5))], any_box()
-        region, inside = Region(boxes), cover(boxes) > 0
-        assert (cover(region.boxes()) == inside).all() and region.size == inside.sum()
-        assert (cover(region.missing(asked)) == cover([asked]) * ~inside).all()
 
 
 @pytest.mark.parametrize("route", ["overlap", "own-halo"])
@@ -73,7 +53,7 @@ def test_a_job_that_was_nine_tenths_done_does_the_last_tenth(device, route, sour
     assert not work.exists()
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", generate.seeds(16, quick=4))
 def test_any_stops_with_any_tiles_give_the_unbroken_result(seed, tmp_path, out, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(workspaces._OnDisk, "least_gap", 0)
@@ -139,7 +119,7 @@ def another(source):
 )
 @pytest.mark.filterwarnings("ignore:This job cannot be resumed")
 def test_another_job_is_refused_and_the_difference_named(source, out, work, image, options, says):
-    stopped(blur(source), out, 0.5, tile=1)
+    stopped(blur(source), out, 0.5, tile=(40, 50))
     kept = snapshot(work / "array")
     with pytest.raises(ValueError, match=says):
         image(source).save(out, resume=True, **options)
@@ -155,7 +135,7 @@ def test_another_job_is_refused_and_the_difference_named(source, out, work, imag
     ],
 )
 def test_a_record_that_does_not_suit_is_refused(source, out, work, change, says):
-    stopped(blur(source), out, 0.5, tile=1, **CPU)
+    stopped(blur(source), out, 0.5, tile=(40, 50), **CPU)
     record = work / "record.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | change))
     with pytest.raises(ValueError, match=says):
@@ -274,7 +254,9 @@ def test_an_input_that_changes_under_the_job_is_noticed(source, out):
     assert not out.exists()
 
 
-@pytest.mark.parametrize("layout", [{}, {"shards": (16, 20)}, {"zarr_format": 2, "order": "F"}])
+@pytest.mark.parametrize(
+    "layout", [{}, slow({"shards": (16, 20)}), slow({"zarr_format": 2, "order": "F"})]
+)
 @pytest.mark.parametrize("route", ["overlap", "own-halo"])
 @pytest.mark.parametrize("whole_folder", [False, True])
 def test_a_file_that_is_away_for_a_while_is_not_taken_for_fill(
@@ -345,7 +327,7 @@ def test_a_tile_is_on_the_disk_before_the_journal_has_it(source, out, work, shar
 
 
 @pytest.mark.parametrize("can_swap", [True, False])
-@pytest.mark.parametrize("call", ["rename", "unlink", "fsync", "rmdir"])
+@pytest.mark.parametrize("call", ["rename", slow("unlink"), slow("fsync"), "rmdir"])
 def test_a_job_may_end_at_any_point_of_replacing(source, tmp_path, call, can_swap, monkeypatch):
     """The folders are copied as they stand before each call, which is what a kill would leave."""
     out, states, real = store(tmp_path / "0/out.zarr", IMAGE[:9]), [], getattr(os, call)

@@ -1,16 +1,11 @@
-"""A token is planted in each way that one can be given, and all that a job leaves is searched."""
+"""A token is passed in every possible way, and must not show in anything that a job leaves."""
 
-import base64
-import functools
 import html
-import http.server
 import json
 import logging
 import os
 import pickle
 import shlex
-import threading
-import traceback
 import uuid
 import warnings
 from pathlib import Path
@@ -20,8 +15,12 @@ import generate
 import pytest
 import requests
 from generate import load, store
+from leaks import Token, quote_credentials, shown, written
+from marks import slow
+from ports import CLOSED, with_closed_port
 from processes import python
 from reference import assert_same_bits
+from web_server import serving
 
 import pipeline as pl
 from pipeline import errors, redaction
@@ -30,74 +29,23 @@ from pipeline.storage import faults
 IMAGE = generate.image((32, 32), "uint16")
 
 
-class Token(str):
-    """New in each test, so that no earlier test can have registered it."""
-
-    def is_in(self, *things):
-        """Whether either end of it is, whatever has become of the signs in the middle."""
-        text = " ".join(map(str, things)).lower()
-        in_login = base64.b64encode(f"me:{self}".encode()).decode().lower()[4:16]
-        return self[:8] in text or self[-8:] in text or in_login in text
-
-
 @pytest.fixture
 def token():
-    return Token(f"{uuid.uuid4().hex[:10]}/+{uuid.uuid4().hex[:10]}")
-
-
-class Handler(http.server.SimpleHTTPRequestHandler):
-    """When it refuses, it quotes the credentials with nothing to tell them by, as servers may."""
-
-    def do_GET(self):
-        login = self.headers.get("Authorization", "").rpartition(" ")[2]
-        if self.headers.get("Authorization", "").startswith("Basic"):
-            login += " " + base64.b64decode(login).decode().partition(":")[2]
-        signature = self.path.partition("?")[2].rpartition("=")[2]
-        others = (self.headers.get(name, "") for name in ("X-Lab", "X-Amz-Security-Token"))
-        self.server.got = " ".join([signature, login, *others])
-        if self.server.refuses and self.server.refuses in self.path:
-            self.send_error(400, f"no good: {self.server.got}")
-        else:
-            super().do_GET()
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(http.server.ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def handle_error(self, *_):  # a client may hang up on a whole file
-        pass
+    return Token.random()
 
 
 @pytest.fixture
 def server(tmp_path_factory, monkeypatch, in_an_empty_folder):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    """A server that quotes credentials. Its `url` is that of an image."""
     monkeypatch.setattr(faults, "PAUSES", (0.01,))
     store((root := tmp_path_factory.mktemp("served")) / "in.zarr", IMAGE, chunks=(8, 8))
-    with Server(("127.0.0.1", 0), functools.partial(Handler, directory=root)) as server:
-        server.refuses, server.url = None, f"http://127.0.0.1:{server.server_port}/in.zarr"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(root) as server:
+        server.has_ranges, server.refuses, server.objection = False, None, quote_credentials
+        server.url += "/in.zarr"
         yield server
-        server.shutdown()
 
 
-def written():
-    """The names and contents of all files here, but for the job file that the test wrote."""
-    files = (path for path in Path().rglob("*") if path.is_file() and path.name != "job.yaml")
-    return {str(path): path.read_bytes() for path in files}
-
-
-def shown(error):
-    """All that Python, a notebook or a debugger would show of an exception."""
-    chain = [error]
-    while earlier := chain[-1].__cause__ or chain[-1].__context__:
-        chain.append(earlier)
-    return "".join(traceback.format_exception(error)) + repr([(e, e.args) for e in chain])
-
-
-# Each gives the input's URL and its headers.
+# Each way to pass a token returns the input's URL and its headers.
 WAYS = {
     "signed URL": lambda url, token: (f"{url}?expires=1&sig={quote(token, safe='')}", {}),
     "plain query": lambda url, token: (f"{url}?t={token}", {}),
@@ -107,8 +55,13 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("command", ["run", "batch"])
+@pytest.mark.parametrize(
+    ("command", "way"),
+    [
+        *(("run", way) for way in WAYS),
+        *(("batch", way) if way == "bearer" else slow("batch", way) for way in WAYS),
+    ],
+)
 def test_a_command_that_fails_and_then_succeeds(cli, server, token, way, command, caplog):
     caplog.set_level(logging.DEBUG)
     url, headers = WAYS[way](server.url, token)
@@ -186,7 +139,7 @@ def test_a_clusters_logs_and_dashboard(server, monkeypatch):
         raise ValueError(f"denied: {os.environ['LAB_API_TOKEN']}")
 
     monkeypatch.setenv("LAB_API_TOKEN", other := Token(uuid.uuid4().hex))
-    tokens = [Token(f"{uuid.uuid4().hex[:10]}/+{uuid.uuid4().hex[:10]}") for _ in WAYS]
+    tokens = [Token.random() for _ in WAYS]
     given = [way(server.url, token) for way, token in zip(WAYS.values(), tokens, strict=True)]
     images = [pl.open(url, storage_options={"headers": headers}) for url, headers in given]
     images.append(pl.open(da.ones(4).map_blocks(careless, dtype="f4")))
@@ -211,7 +164,7 @@ def test_a_clusters_logs_and_dashboard(server, monkeypatch):
     [
         "secret=TOKEN",
         "client_kwargs={aws_secret_access_key: TOKEN}",
-        "config_kwargs={proxies: {ftp: 'http://me:TOKEN@127.0.0.1:1'}}",
+        "config_kwargs={proxies: {ftp: 'http://me:TOKEN@CLOSED'}}",
         "s3_additional_kwargs={SSECustomerKey: TOKEN}",
         "connection_string=AccountName=me;AccountKey=TOKEN",
         "secert=TOKEN",
@@ -226,7 +179,7 @@ def test_the_command_to_go_on_with(cli, token, option, joined, monkeypatch):
     monkeypatch.setattr("pipeline.execution.execute.run", interrupt)
     store("in.zarr", IMAGE)
     words = ["run", "in.zarr", "out.zarr", "--cluster=none", "--input-option", "anon=true"]
-    given = ["--output-option", option.replace("TOKEN", token)]
+    given = ["--output-option", with_closed_port(option).replace("TOKEN", token)]
     masked = ["--output-option", option.partition("=")[0] + "=***"]
     if joined:
         given, masked = ["=".join(given)], ["=".join(masked)]
@@ -237,8 +190,8 @@ def test_the_command_to_go_on_with(cli, token, option, joined, monkeypatch):
 
 def test_the_command_to_go_on_with_shows_where_a_query_was(cli, server, token):
     server.refuses = "/c/3/1"
-    open_options = cli("run", f"{server.url}?id=1", "out.zarr", "--cluster=none", "--tile=8")[2]
-    assert f"'{server.url}?***'" in open_options.splitlines()[-1]
+    error = cli("run", f"{server.url}?id=1", "out.zarr", "--cluster=none", "--tile=8")[2]
+    assert f"'{server.url}?***'" in error.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -249,16 +202,16 @@ def test_the_command_to_go_on_with_shows_where_a_query_was(cli, server, token):
         "run in.zarr out.zarr --input-option key TOKEN",
         "run in.zarr out.zarr --input-option headers={Authorization: Bearer TOKEN}",
         "run in.zarr out.zarr --input-option 'client_kwargs={secret: !TOKEN x}'",
-        "run ftp://me:TOKEN@127.0.0.1:1/in.zarr out.zarr",
-        "run http://me:TOKEN@127.0.0.1:1/in.zarr out.zarr",
-        "run in.zarr out.zarr --dtype http://127.0.0.1:1/in.zarr?sig=TOKEN",
-        "run in.zarr out.zarr --workers http://127.0.0.1:1/in.zarr?sig=TOKEN",
+        "run ftp://me:TOKEN@CLOSED/in.zarr out.zarr",
+        "run http://me:TOKEN@CLOSED/in.zarr out.zarr",
+        "run in.zarr out.zarr --dtype http://CLOSED/in.zarr?sig=TOKEN",
+        "run in.zarr out.zarr --workers http://CLOSED/in.zarr?sig=TOKEN",
         "batch job.yaml",
     ],
 )
 def test_a_slip_is_refused_without_the_secret(cli, token, words):
     Path("job.yaml").write_text(f"version: 1\noutput_options:\n  secret: !{token}\n")
-    result = cli(*shlex.split(words.replace("TOKEN", token)), "--debug")
+    result = cli(*shlex.split(with_closed_port(words).replace("TOKEN", token)), "--debug")
     assert result[0] == 2 and not token.is_in(result)
 
 
@@ -286,14 +239,14 @@ def test_a_header_that_cannot_be_sent(server, token, header, says):
         ("AWS_SESSION_TOKEN", "TOKEN"),
         ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=me;AccountKey=TOKEN"),
         ("FSSPEC_GCS", '{"token": {"refresh_token": "TOKEN"}}'),
-        ("FTP_PROXY", "http://me:TOKEN@127.0.0.1:1"),
+        ("FTP_PROXY", "http://me:TOKEN@CLOSED"),
     ],
 )
 def test_a_credential_in_the_environment(token, name, value, monkeypatch):
     def careless(*_):
         raise KeyError(token)
 
-    monkeypatch.setenv(name, value.replace("TOKEN", token))
+    monkeypatch.setenv(name, with_closed_port(value).replace("TOKEN", token))
     with pytest.raises(pl.PipelineError) as wrapped:
         pl.open(IMAGE).map(careless).compute()
     assert not token.is_in(shown(wrapped.value))
@@ -307,8 +260,8 @@ def test_a_variable_that_is_set_or_changed_later_is_noticed(monkeypatch):
 
 
 def test_the_end_of_a_password_that_was_taken_for_a_path():
-    redaction.register_url(f"http://me:12/{(end := uuid.uuid4().hex)}@127.0.0.1:1/a.tif")
-    assert end not in redaction.redacted(f"with url: /{end}%40127.0.0.1:1/a.tif")
+    redaction.register_url(f"http://me:12/{(end := uuid.uuid4().hex)}@{CLOSED}/a.tif")
+    assert end not in redaction.redacted(f"with url: /{end}%40{CLOSED}/a.tif")
 
 
 @pytest.mark.parametrize(
@@ -386,12 +339,30 @@ def test_every_error_and_warning_of_ours_and_those_of_others(token):
 @pytest.mark.parametrize(
     "given",
     [
-        {"input": "http://127.0.0.1:1/in.zarr?id=1"},
+        {"input": f"http://{CLOSED}/in.zarr?id=1"},
         {"output_options": ["secret=TOKEN"]},
-        {"output_options": {"endpoint_url": "http://me:TOKEN@127.0.0.1:1"}},
+        {"output_options": {"endpoint_url": f"http://me:TOKEN@{CLOSED}"}},
     ],
 )
 def test_write_job_refuses_credentials(in_an_empty_folder, given):
     with pytest.raises(ValueError, match="credentials"):
         pl.open(store("in.zarr", IMAGE)).write_job("job.yaml", output="out.zarr", **given)
     assert not Path("job.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://a:b@host/p", "s3://a:b/c@host/p", "s3://token@host/p", "s3://host/p?sig=a&b=c"]
+)
+def test_every_form_of_credentials_is_left_out(url):
+    assert redaction.redacted(f"at {url} it failed") == "at s3://host/p it failed"
+
+
+def test_so_are_those_of_a_url_that_was_taken_for_a_path(cli):
+    url = "s3://key:hunter2@host/file"
+    store("in.zarr", IMAGE)
+    run = ["run", "in.zarr", "out.zarr"]
+    for words in (["batch", url], [*run, f"convolve:weights={url}.csv"], [*run, "--report", url]):
+        status, _, error = cli(*words)
+        assert status == 2 and "host/file" in error and "hunter" not in error
+    with pytest.raises(FileNotFoundError, match=r"file s3:/host/file\.csv does not exist"):
+        pl.open(IMAGE).convolve(f"{url}.csv")

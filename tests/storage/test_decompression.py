@@ -1,20 +1,19 @@
-"""A small file that unpacks to far more than it should is refused in little memory."""
+"""A chunk or a zipped file that unpacks to far too much is refused in little memory."""
 
-import functools
 import json
 import shutil
 import struct
 import zipfile
-import zlib
 from pathlib import Path
 
 import generate
 import numcodecs
 import numpy as np
 import pytest
-import tifffile
 import zarr
+from bombs import BOMB_BYTES, LITTLE, assert_refused, bomb, shard
 from generate import store
+from marks import slow
 from peaks import peak_of
 from reference import assert_same_bits
 from zarr.codecs import (
@@ -34,27 +33,6 @@ pytestmark = [
 ]
 
 IMAGE = generate.image((16, 32), "uint16")
-BOMB_BYTES, LITTLE = 10**8, 25e6
-
-
-@functools.cache
-def bomb(name):
-    def zeros(count):
-        codec = numcodecs.get_codec({"id": name, **({"preset": 0} if name == "lzma" else {})})
-        return bytes(codec.encode(np.zeros(count, "u1")))
-
-    if name == "zstd, no stated size":  # blocks that each repeat one byte 128 Ki times
-        block = (2**17 << 3 | 2).to_bytes(3, "little") + b"\0"
-        return bytes.fromhex("28b52ffd0058") + block * (BOMB_BYTES >> 17) + b"\x0b\0\0\0"
-    if name == "zstd, a small frame first":
-        return numcodecs.Zstd().encode(bytes(8)) + bomb("zstd")
-    return zeros(BOMB_BYTES // 50) * 50 if name in ("bz2", "lzma") else zeros(BOMB_BYTES)
-
-
-def assert_refused(source, says="Cannot read", **options):
-    peak, error = peak_of(lambda: pl.open(source).compute(device="cpu", **options))
-    assert says in str(error)
-    assert peak < LITTLE
 
 
 def assert_read(source, values=IMAGE):
@@ -131,12 +109,6 @@ def test_an_array_that_zarr_python_has_opened():
     assert_read(array)
     files["c/1/1"] = type(files["c/1/1"]).from_bytes(bomb("zstd"))
     assert_refused(array)
-
-
-def shard(data, *, index_first, length=None):
-    """Of one chunk, with an index that has no checksum."""
-    index = struct.pack("<2Q", 16 * index_first, length or len(data))
-    return index + data if index_first else data + index
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -246,7 +218,7 @@ def test_coordinates(name, version):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"filters": TURNED}, {"chunks": (4, 4), "shards": (8, 16)}],
+    [{}, slow({"filters": TURNED}), slow({"chunks": (4, 4), "shards": (8, 16)})],
     ids=["plain", "transposed", "sharded"],
 )
 def test_a_member_of_a_zip_file(layout):
@@ -283,73 +255,3 @@ def test_a_large_deflated_member_is_read_in_parts():
     Path("b.zip").write_bytes(data)
     with pytest.raises(pl.PipelineError, match=r"b.zip"):
         pl.open("b.zip/a.npy")[:1].compute(device="cpu")
-
-
-@functools.cache
-def large_segment(name, samples):
-    imagecodecs = pytest.importorskip("imagecodecs")
-    pixels = np.zeros((4000, 4000, 3) if samples == 3 else (7000, 7000), "u1")
-    if name == "lerc and zstd":
-        return bomb("zstd")
-    if name == "packbits":
-        return b"\x81\0" * 500
-    options = {"jpegxl": {"effort": 1}, "lzma": {"level": 0}, "webp": {"method": 0}}.get(name, {})
-    return bytes(getattr(imagecodecs, f"{name}_encode")(pixels, **options))
-
-
-@pytest.mark.parametrize("is_tiled", [True, False], ids=["tiles", "strips"])
-@pytest.mark.parametrize(
-    "name",
-    [*"zlib zstd lzma lzw jpeg jpeg2k png webp jpegxl jpegxr lerc".split(), "lerc and zstd"],
-)
-def test_a_tile_or_strip_of_a_tiff(name, is_tiled):
-    pytest.importorskip("imagecodecs")
-    samples = 3 if name == "webp" else 1
-    values = generate.image((20, 30, samples), "uint8").squeeze()
-    layout = {"tile": (16, 16)} if is_tiled else {"rowsperstrip": 16}
-    layout["compression"] = {"jpeg2k": "jpeg2000", "lerc and zstd": "lerc"}.get(name, name)
-    if name == "lerc and zstd":
-        layout["compressionargs"] = {"compression": "zstd"}
-    tifffile.imwrite("in.tif", values, **layout)
-    assert_read("in.tif", tifffile.imread("in.tif"))
-
-    # Tiles this large may have as many encoded bytes as the bomb has.
-    layout |= {"tile": (1024, 1024)} if is_tiled else {"rowsperstrip": 1024}
-    stated = {"shape": (1024, 1024, *values.shape[2:]), "dtype": "u1"}
-    tifffile.imwrite("bomb.tif", iter([large_segment(name, samples)]), **stated, **layout)
-    peak, error = peak_of(lambda: pl.open("bomb.tif").compute(device="cpu"))
-    assert peak < LITTLE
-    assert "bomb.tif" in str(error) or name in ("lzma", "lzw")  # these stop at the tile's size
-
-
-def test_a_tiff_whose_tiles_dwarf_the_image():
-    stated = {"shape": (16, 16), "dtype": "u1", "tile": (10**4, 10**4), "compression": "zlib"}
-    tifffile.imwrite("in.tif", iter([bomb("zlib")]), **stated)
-    assert_refused("in.tif", "far larger than the image")
-
-
-def png(side, *chunks):
-    header = b"IHDR" + struct.pack(">2I5B", side, side, 8, 0, 0, 0, 0)
-    parts = (
-        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each))
-        for each in (header, *chunks, b"IEND")
-    )
-    Path("in.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts))
-    return "in.png"
-
-
-def test_a_png():
-    pixels = b"IDAT" + zlib.compress(bytes(17 * 16))
-    assert_read(png(16, pixels), np.zeros((16, 16), "u1"))
-    for start in (b"zTXtComment\0\0", b"iCCPprofile\0\0"):
-        assert_refused(png(16, start + bomb("zlib"), pixels), "in.png")
-    png(16, b"IDAT" + bomb("zlib"))
-    assert peak_of(lambda: pl.open("in.png").compute(device="cpu"))[0] < LITTLE
-
-
-@pytest.mark.parametrize("kind", ["png", "jpeg"])
-def test_a_picture_that_is_too_large_for_the_memory(kind):
-    Path(f"in.{kind}").write_bytes(large_segment(kind, 1))
-    for image in (pl.open(f"in.{kind}"), pl.open(f"in.{kind}")[:8, :8]):
-        peak, error = peak_of(lambda: image.save("out.zarr", device="cpu", memory="40MB"))  # noqa: B023
-        assert isinstance(error, MemoryError) and peak < LITTLE

@@ -53,19 +53,11 @@ def test_the_command_warns_in_one_line():
     assert result.returncode == 0 and line.startswith("warning: ")
 
 
-def test_in_an_object_store():
-    s3fs = pytest.importorskip("s3fs")
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        options = {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
-        s3fs.S3FileSystem(**options).mkdir("bucket")
-        array = empty("s3://bucket/in.zarr", storage_options=options)
-        images = pl.open("s3://bucket/in.zarr", storage_options=options), pl.open(array)
-        for image in images:
-            with pytest.warns(PipelineWarning, match="has no chunks"):
-                image.compute(device="cpu")
-        array[7, 9] = 9
-        assert [image.compute(device="cpu").max() for image in images] == [9, 9]
-    finally:
-        server.stop()
+def test_in_an_object_store(bucket):
+    array = empty(f"{bucket}/in.zarr")
+    images = pl.open(f"{bucket}/in.zarr"), pl.open(array)
+    for image in images:
+        with pytest.warns(PipelineWarning, match="has no chunks"):
+            image.compute(device="cpu")
+    array[7, 9] = 9
+    assert [image.compute(device="cpu").max() for image in images] == [9, 9]

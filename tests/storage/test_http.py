@@ -1,15 +1,10 @@
 """Inputs behind a real HTTP server, on loopback."""
 
 import base64
-import functools
 import gzip
-import http.server
 import re
 import shutil
-import threading
 import time
-import zipfile
-from collections import Counter
 from pathlib import Path
 
 import generate
@@ -19,8 +14,10 @@ import tifffile
 import zarr
 from generate import load, snapshot, store
 from images import by_gdal, geotiff, nodata_beside, ome_zarr, plate, validated
+from marks import slow, slow_except
 from peaks import peak_of
 from reference import assert_same_bits
+from web_server import downloads, gzipped, serving
 
 import pipeline as pl
 from pipeline.errors import PipelineWarning
@@ -29,58 +26,14 @@ from pipeline.storage import faults, locate
 IMAGE = generate.image((64, 96), "uint16")
 
 
-class Handler(http.server.SimpleHTTPRequestHandler):
-    def do_GET(self):
-        server, path = self.server, Path(self.translate_path(self.server.route(self.path)))
-        server.seen[self.path] += 1
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        answer = server.objection(self)  # a status, or that with headers and a body
-        if isinstance(answer, tuple):
-            self.answer(*answer)
-        elif answer:
-            self.send_error(answer)
-        elif span and server.has_ranges and path.is_file():
-            data, first = path.read_bytes(), int(span[1])
-            part = data[first : int(span[2]) + 1]
-            sent = f"bytes {first}-{first + len(part) - 1}/{len(data)}"
-            self.answer(206, {"Content-Range": sent, **server.headers}, part)
-        elif server.headers and path.is_file():
-            self.answer(200, server.headers, path.read_bytes())
-        else:
-            super().do_GET()
-
-    def answer(self, status, headers, body):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(http.server.ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def handle_error(self, *_):  # a client may hang up on a whole file
-        pass
-
-
 @pytest.fixture
 def server(tmp_path, monkeypatch, in_an_empty_folder):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(faults, "PAUSES", (0.01,) * 5)
-    with Server(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
-        server.seen, server.has_ranges, server.objection = Counter(), True, lambda _: None
-        server.headers, server.route = {}, str
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(tmp_path) as server:
         yield server
-        server.shutdown()
 
 
-@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("has_ranges", [True, slow(False)])
 def test_every_kind_of_input(cli, server, has_ranges):
     server.has_ranges = has_ranges
     store("a b.zarr", IMAGE, chunks=(16, 16), shards=(32, 48))
@@ -186,7 +139,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_files_that_are_served_as_html_give_their_pixels(device, server, layout, has_ranges):
     server.headers, server.has_ranges, values = HTML, has_ranges, IMAGE.copy()
-    values[0, 0], values[32:, 48:] = ord("<"), 0  # the second has no files
+    values[0, 0], values[32:, 48:] = ord("<"), 0  # The zeros get no files.
     store("in.zarr", values, chunks=(16, 16), **layout)
     assert_same_bits(pl.open(f"{server.url}/in.zarr").compute(device=device, tile=16), values)
 
@@ -206,9 +159,9 @@ ANSWERS = {
 
 
 @pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "raw", "sharded"))
 def test_any_other_answer_for_a_chunk_is_an_error(server, layout, answer):
-    store("in.zarr", IMAGE, chunks=(16, 16), **layout)
+    store("in.zarr", IMAGE, chunks=(16, 16), **LAYOUTS[layout])
     server.objection = lambda r: {
         "/in.zarr/c/1/1": answer,
         "/login": ANSWERS["a login page as long as a chunk"],
@@ -246,13 +199,6 @@ def test_a_range_of_raw_pixels_is_the_one_that_was_asked_for(server, fault):
         image.compute(device="cpu")
 
 
-def gzipped(request):
-    """As a store answers for objects that were uploaded with a content encoding."""
-    if (path := Path(request.path[1:])).is_file():
-        return 200, {"Content-Encoding": "gzip"}, gzip.compress(path.read_bytes())
-    return None
-
-
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_a_content_encoding_is_undone(server, layout):
     store("in.zarr", IMAGE, chunks=(16, 16), **layout)
@@ -273,26 +219,6 @@ def test_a_content_encoding_is_undone_in_little_memory(server, layout, status):
     assert peak < 30e6 and ("in.zarr/1.1: it is over" in str(error)) == (status == 200)
 
 
-def downloads(server, suffix):
-    """Three files of one size and with the same first bytes, at /download?id=N."""
-    images = [np.full((96, 96), 7, "uint8") for _ in range(3)]
-    for number, image in enumerate(images):
-        image[-1] = number
-        path = Path(f"{number}{suffix}")
-        if suffix == ".png":
-            pytest.importorskip("PIL.Image").fromarray(image).save(path, compress_level=0)
-        elif suffix == ".zip":
-            stored = store(f"{number}.zarr", image, compressors=None, chunks=image.shape)
-            with zipfile.ZipFile(path, "w") as archive:
-                for key in ("zarr.json", "c/0/0"):
-                    archive.write(f"{stored}/{key}", key)
-        else:
-            tifffile.imwrite(path, image, tile=(16, 16))
-    server.headers = {"Content-Type": "application/octet-stream"}
-    server.route = lambda path: re.sub(r"^/download\?id=(\d).*", rf"/\1{suffix}", path)
-    return images, [f"{server.url}/download?id={n}&token=hunter2" for n in range(3)]
-
-
 @pytest.mark.parametrize("has_ranges", [True, False])
 @pytest.mark.parametrize("suffix", [".tif", ".png", ".zip"])
 def test_urls_that_differ_in_their_query_are_different_images(device, server, suffix, has_ranges):
@@ -301,7 +227,7 @@ def test_urls_that_differ_in_their_query_are_different_images(device, server, su
     for image, opened in zip(images, [pl.open(url) for url in urls], strict=True):
         assert_same_bits(opened.compute(device=device), image)
     assert len({locate(url) for url in urls + urls}) == 3
-    shutil.copy(f"2{suffix}", f"0{suffix}")  # and the server has no validator to tell of that
+    shutil.copy(f"2{suffix}", f"0{suffix}")  # No validator shows this change.
     assert_same_bits(pl.open(urls[0]).compute(device=device), images[2])
 
 

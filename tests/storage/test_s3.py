@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import uuid
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -15,11 +14,12 @@ import tifffile
 import zarr
 from generate import load, stopped, store
 from images import plate, validated
+from marks import slow
+from ports import CLOSED
 from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.redaction import redacted
 from pipeline.storage import buckets, faults
 
 s3fs = pytest.importorskip("s3fs")
@@ -27,24 +27,17 @@ s3fs = pytest.importorskip("s3fs")
 IMAGE = generate.image((20, 30), "uint16")
 
 
-@pytest.fixture(scope="module")
-def s3():
-    with object_store.running() as server:
-        yield server
-
-
 @pytest.fixture
-def bucket(s3):
-    s3.mkdir(name := uuid.uuid4().hex)
-    store(f"s3://{name}/in.zarr", IMAGE, chunks=(10, 10))
-    return f"s3://{name}"
+def bucket(bucket):
+    store(f"{bucket}/in.zarr", IMAGE, chunks=(10, 10))
+    return bucket
 
 
 def names(s3, bucket):
     return {key.split("/")[1] for key in s3.find(bucket)}
 
 
-@pytest.mark.parametrize("shards", ["none", (10, 20)])
+@pytest.mark.parametrize("shards", ["none", slow((10, 20))])
 def test_an_unfinished_output_does_not_open_and_is_resumed(cli, s3, bucket, shards):
     image, out = pl.open(f"{bucket}/in.zarr").uniform(3), f"{bucket}/out.zarr"
     stopped(image, out, 0.5, tile=1, shards=shards)
@@ -92,7 +85,7 @@ def test_a_passing_error_is_tried_again_and_a_lasting_one_named(bucket, monkeypa
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
         monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
         monkeypatch.setattr(faults, "PAUSES", (0.01,) * 5)
-        url = bucket.replace("://", "://proxy:dummy@")  # other credentials make another session
+        url = bucket.replace("://", "://proxy:dummy@")  # New credentials make a new session.
         image = pl.open(f"{url}/in.zarr")
         image.save(f"{url}/a.zarr")
         assert min(n for (_, path), n in seen.items() if "/a.zarr/c/" in path) == 4
@@ -141,30 +134,12 @@ def test_credentials_are_in_no_record_report_or_message(cli, s3, bucket):
     assert "hunter" not in f"{results} {stored} {Path('r.json').read_text()}"
 
 
-@pytest.mark.parametrize(
-    "url", ["s3://a:b@host/p", "s3://a:b/c@host/p", "s3://token@host/p", "s3://host/p?sig=a&b=c"]
-)
-def test_every_form_of_credentials_is_left_out(url):
-    assert redacted(f"at {url} it failed") == "at s3://host/p it failed"
-
-
-def test_so_are_those_of_a_url_that_was_taken_for_a_path(cli):
-    url = "s3://key:hunter2@host/file"
-    store("in.zarr", IMAGE)
-    run = ["run", "in.zarr", "out.zarr"]
-    for words in (["batch", url], [*run, f"convolve:weights={url}.csv"], [*run, "--report", url]):
-        status, _, error = cli(*words)
-        assert status == 2 and "host/file" in error and "hunter" not in error
-    with pytest.raises(FileNotFoundError, match=r"file s3:/host/file\.csv does not exist"):
-        pl.open(IMAGE).convolve(f"{url}.csv")
-
-
 @pytest.mark.parametrize("kind", [buckets.S3Bucket, buckets.Bucket])
 @pytest.mark.slow
 def test_a_plate_with_pyramids_does_not_open_until_it_is_resumed(
     cli, s3, bucket, kind, monkeypatch, tmp_path
 ):
-    """`Bucket` alone is what Google's and Azure's stores get."""
+    """The plain `Bucket` is the class that serves Google Cloud Storage and Azure."""
     monkeypatch.setattr(buckets, "S3Bucket", kind)
     s3.put(
         str(plate(tmp_path / "p.zarr", {"A/1/0": IMAGE, "A/2/0": IMAGE[::-1]})),
@@ -202,7 +177,7 @@ def test_a_tiff_from_and_to_a_bucket(cli, s3, bucket):
 
 def test_each_side_has_its_own_options(cli, bucket, monkeypatch):
     endpoint = f"endpoint_url={os.environ['AWS_ENDPOINT_URL']}"
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{CLOSED}")
     words = [f"{bucket}/in.zarr", f"{bucket}/out.zarr", "--input-option", endpoint]
     words += [
         "--output-option",

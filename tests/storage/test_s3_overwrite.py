@@ -3,10 +3,7 @@
 import contextlib
 import itertools
 import os
-import threading
 import time
-import uuid
-from concurrent import futures
 
 import dask
 import dask.array as da
@@ -16,28 +13,18 @@ import pytest
 import zarr
 from generate import load, stopped, store
 from images import ome_zarr, plate
+from marks import slow
+from object_store import http_address, killed, late_claim, make_public
 from paths import ROOT
 from reference import assert_same_bits
 
 import pipeline as pl
 from pipeline.formats.output_format import new_files
-from pipeline.storage import Layout, Writer, buckets, claims, locate, workspaces, writer
+from pipeline.storage import Layout, Writer, claims, locate, workspaces, writer
 
 OLD = generate.image((20, 20), "uint8", seed=1) // 4 + 1
 NEW = generate.image((20, 20), "uint8", seed=2) // 4 + 100
-NEW[:10, :10] = 0  # a chunk with no file, where the old output has one
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with object_store.running() as server:
-        yield server
-
-
-@pytest.fixture
-def bucket(s3):
-    s3.mkdir(name := uuid.uuid4().hex)
-    return f"s3://{name}"
+NEW[:10, :10] = 0  # This chunk gets no file, where the old output has one.
 
 
 @pytest.fixture
@@ -57,30 +44,6 @@ def if_it_opens(path):
     with contextlib.suppress(FileNotFoundError, zarr.errors.NodeNotFoundError):
         return load(path)
     return None
-
-
-@contextlib.contextmanager
-def killed(is_fatal):
-    """From the first change to the store for which `is_fatal(method, key)`, none gets through."""
-    dead = []
-
-    def mortal(name):
-        real = getattr(buckets.S3Bucket, name)
-
-        def method(folder, key, *rest):
-            keys = list(key) if name == "remove" else [key]
-            for each in keys:  # one by one, since a batch is not atomic
-                if dead or ("beat-" not in each and is_fatal(name, f"{folder}/{each}")):
-                    dead.append(True)
-                    raise RuntimeError("killed")
-                real(folder, [each] if name == "remove" else each, *rest)
-
-        return method
-
-    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(OSError, RuntimeError):
-        for name in ("put", "copy", "remove"):
-            patch.setattr(buckets.S3Bucket, name, mortal(name))
-        yield dead
 
 
 @pytest.fixture
@@ -121,17 +84,9 @@ def through_a_cache(out):
     return zarr.open_array(f"simplecache::{out}", mode="r")
 
 
-def http_address(out):
-    return out.replace("s3:/", os.environ["AWS_ENDPOINT_URL"])
-
-
 @pytest.fixture
 def public(s3, bucket):
-    policy = (
-        '{"Statement": [{"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", '
-        f'"Resource": "arn:aws:s3:::{bucket[5:]}/*"}}], "Version": "2012-10-17"}}'
-    )
-    s3.call_s3("put_bucket_policy", Bucket=bucket[5:], Policy=policy)
+    make_public(s3, bucket)
 
 
 @pytest.mark.filterwarnings("ignore:fs .* was not created with")
@@ -160,7 +115,7 @@ def test_the_outputs_http_address_is_refused_as_the_input(s3, bucket, public):
     assert_same_bits(load(f"{out}/0"), OLD * 2)
 
 
-@pytest.mark.parametrize("moment", [("copy", "c/1/0"), ("remove", "record.json")])
+@pytest.mark.parametrize("moment", [("copy", "c/1/0"), slow(("remove", "record.json"))])
 def test_an_input_that_was_half_swapped_is_not_filtered_twice(s3, bucket, short_leases, moment):
     out = store(f"{bucket}/out.zarr", OLD)
     image, is_swapping = pl.open(through_a_loader(out)).linear(2), []
@@ -308,25 +263,6 @@ def test_a_task_that_outlives_its_job_writes_nothing_more(s3, bucket, monkeypatc
         pl.open(NEW).save(out, overwrite=True, chunks=10)
         tile.put((range(10), range(10)), tile.encode(OLD[:10, :10].copy()))
     assert_same_bits(load(out), NEW)
-
-
-@contextlib.contextmanager
-def late_claim(folder):
-    """A claim whose first PUT is held up until the body asks for the outcome."""
-    sent, go_on = threading.Event(), threading.Event()
-
-    def delay(method, _):
-        if method == "PUT" and not sent.is_set():
-            sent.set()
-            go_on.wait(60)
-
-    with object_store.proxy(delay) as endpoint, futures.ThreadPoolExecutor() as pool:
-        late = pool.submit(claims.Lease, locate(folder, options={"endpoint_url": endpoint}))
-        assert sent.wait(60)
-        try:
-            yield lambda: go_on.set() or late.result()
-        finally:
-            go_on.set()
 
 
 DEAD = b'{"host": "node7", "pid": 1, "token": "a", "beat": 1.0}'  # as format 1 wrote it

@@ -4,6 +4,7 @@ import shutil
 import time
 
 import pytest
+from jupyter_kernel import running_kernel
 from paths import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -25,27 +26,9 @@ def test_it_runs_without_a_complaint(path, tmp_path):
 
 @pytest.fixture
 def kernel(tmp_path):
-    pytest.importorskip("ipykernel")
-    from jupyter_client.manager import start_new_kernel
-
-    manager, client = start_new_kernel(cwd=tmp_path)
-
-    def run(code, on_display=lambda text: None):
-        """The cell's error if it has one, and the texts of its displays."""
-        shown = []
-
-        def hear(message):
-            if "display_data" in message["msg_type"]:
-                shown.append(message["content"]["data"]["text/html"])
-                on_display(shown[-1])
-
-        reply = client.execute_interactive(code, output_hook=hear, timeout=200, stop_on_error=False)
-        return " ".join(reply["content"].get(key, "") for key in ("ename", "evalue")).strip(), shown
-
-    yield manager, run
-    run("client.close()")
-    client.stop_channels()
-    manager.shutdown_kernel()
+    with running_kernel(tmp_path) as (manager, run):
+        yield manager, run
+        run("client.close()")
 
 
 START = """

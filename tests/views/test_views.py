@@ -72,7 +72,7 @@ def test_a_thumbnail_reads_a_few_chunks_or_none():
 
 
 def test_a_pyramid_gives_its_small_level():
-    ome_zarr("in.zarr", generate.image((1100, 1200), "uint8"), "yx", levels=4)
+    ome_zarr("in.zarr", generate.image((1100, 1200), "uint8"), "yx", levels=4, chunk=256)
     assert "level of 275x300 at y 0:275, x 0:300" in pl.open("in.zarr")._repr_html_()
 
 
