@@ -20,7 +20,7 @@ interface=${INTERFACE:-ib0}
 scheduler_file=$PWD/scheduler-$SLURM_JOB_ID.json
 workers=$((SLURM_JOB_NUM_NODES * SLURM_GPUS_ON_NODE))
 
-keys=$(mktemp -d "$PWD/.keys-$SLURM_JOB_ID-XXXXXX") # no other account can enter it
+keys=$(mktemp -d "$PWD/.keys-$SLURM_JOB_ID-XXXXXX") # No other account can enter it.
 trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$scheduler_file" "$keys"' EXIT
 
 if [[ -z ${TLS_CA_FILE:-}${TLS_CERT:-}${TLS_KEY:-} ]]; then
@@ -38,9 +38,9 @@ Path(sys.argv[2]).write_text(made.tls_client_key)
 PYTHON
   )
 fi
-# `dask cuda worker` would take a part of these for none, so all three are required.
+# All three are required, because `dask cuda worker` silently runs without TLS if one is missing.
 tls=(--tls-ca-file "${TLS_CA_FILE:?}" --tls-cert "${TLS_CERT:?}" --tls-key "${TLS_KEY:?}")
-# HTTP pages are served on loopback, and to you alone.
+# HTTP pages are served on loopback, and only to your account.
 private=(--dashboard-address 127.0.0.1:0 --preload pipeline.clusters.privacy)
 
 host=$(python -c "from distributed.utils import get_ip_interface as ip; print(ip('$interface'))")

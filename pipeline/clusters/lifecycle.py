@@ -1,4 +1,7 @@
-"""Start a local cluster, or join one. Imported late, since it needs `distributed`."""
+"""Starts a local cluster, or joins a running one.
+
+This module is imported late, because importing `distributed` is slow.
+"""
 
 import contextlib
 import copy
@@ -26,10 +29,10 @@ from pipeline.util.values import expanded, read_text
 
 LOOPBACK = "127.0.0.1"
 _DASHBOARD_PORT = 8787
-_CORES_PER_CPU_WORKER = 8  # more threads than this fight over one interpreter
-_MOST_THREADS_PER_GPU_WORKER = 16
+_CORES_PER_CPU_WORKER = 8  # More threads than this contend for the GIL.
+_MAX_THREADS_PER_GPU_WORKER = 16
 _WAIT_FOR_WORKERS = 600  # seconds
-_MOST_SCHEDULER_FILE_BYTES = 2**26
+_MAX_SCHEDULER_FILE_BYTES = 2**26
 
 
 class _OwningClient(Client):
@@ -79,6 +82,7 @@ def _sigint_blocked() -> Iterator[None]:
 def start(
     device: DeviceChoice, workers: int | None, workers_per_gpu: int, options: dict[str, Any]
 ) -> Client:
+    """Start a local cluster and return its client. `auto` uses the CPU if no GPU works."""
     if is_importing_main():
         raise DeviceError(
             "Each worker imports your script, so pl.cluster() must be called under "
@@ -87,12 +91,16 @@ def start(
     reason = "the cluster was started for the CPU"
     if device != "cpu":
         try:
-            return _probed(gpu_cluster(_gpu_entries(), workers, workers_per_gpu, options))
+            return _checked_gpu_client(
+                gpu_cluster(_gpu_entries(), workers, workers_per_gpu, options)
+            )
         except DeviceError as error:
             if device == "gpu":
                 raise DeviceError(f"Cannot use a GPU: {error}.") from error
             reason = str(error)
-        options = {name: value for name, value in options.items() if not _is_for_gpus(name, value)}
+        options = {
+            name: value for name, value in options.items() if not _is_gpu_option(name, value)
+        }
     try:
         return _OwningClient(_cpu_cluster(workers, reason, options))
     except (OSError, RuntimeError) as error:
@@ -100,7 +108,7 @@ def start(
 
 
 def join(where: str, workers: int | None = None) -> Client:
-    """`where` is a scheduler's address or file. Waits until it has `workers`."""
+    """Connect to the scheduler at an address or in a scheduler file, and wait for `workers`."""
     address = _address_in(expanded(where)) if is_scheduler_file(where) else where
     secure, scheme = tls.is_set_up(["client"]), address.partition("://")[0]
     if scheme == "tls" and not secure:
@@ -121,25 +129,25 @@ def join(where: str, workers: int | None = None) -> Client:
         if workers:
             client.wait_for_workers(workers, timeout=_WAIT_FOR_WORKERS)
     except TimeoutError:
-        came = len(client.nthreads())
+        joined = len(client.nthreads())
         client.close()
         raise DeviceError(
-            f"Only {came} of {workers} workers came in {_WAIT_FOR_WORKERS} s."
+            f"Only {joined} of {workers} workers came in {_WAIT_FOR_WORKERS} s."
         ) from None
     dashboard.add_page(client)
     return client
 
 
 def _address_in(path: Path) -> str:
-    text = read_text(path, "scheduler file", _MOST_SCHEDULER_FILE_BYTES)
+    text = read_text(path, "scheduler file", _MAX_SCHEDULER_FILE_BYTES)
     try:
         return str(json.loads(text)["address"])
     except (ValueError, LookupError, TypeError):
         raise InvalidValueError(f"{path} is not a scheduler file: it gives no address.") from None
 
 
-def _is_for_gpus(option: str, value: object) -> bool:
-    """Whether only dask-cuda knows this option. `auto` drops those when it falls back."""
+def _is_gpu_option(option: str, value: object) -> bool:
+    """Whether only dask-cuda knows this option, so that a fallback to the CPU must drop it."""
     if option == "protocol":
         return str(value).startswith("ucx")
     return option.startswith(
@@ -148,6 +156,7 @@ def _is_for_gpus(option: str, value: object) -> bool:
 
 
 def _gpu_entries() -> list[str]:
+    """The visible GPUs, as entries of CUDA_VISIBLE_DEVICES. CuPy and dask-cuda must be there."""
     entries = list(gpus.visible())
     gpus.require("cupy", "CuPy")
     gpus.require("dask_cuda", "dask-cuda")
@@ -158,8 +167,8 @@ def _gpu_entries() -> list[str]:
 def gpu_cluster(
     entries: list[str], workers: int | None, workers_per_gpu: int, options: dict[str, Any]
 ) -> Any:
-    """A `LocalCUDACluster` on the GPUs with these entries in CUDA_VISIBLE_DEVICES."""
-    options = _private(options)
+    """Start a `LocalCUDACluster` on the GPUs that have these entries in CUDA_VISIBLE_DEVICES."""
+    options = _with_privacy(options)
     entries = options.pop("CUDA_VISIBLE_DEVICES", entries)
     entries = entries.split(",") if isinstance(entries, str) else list(entries)
     workers = workers or len(entries) * workers_per_gpu
@@ -170,8 +179,8 @@ def gpu_cluster(
         )
     defaults = {
         "n_workers": min(workers, len(entries)),
-        # For the tiles in work and the reads ahead of them, and for the user's own tasks.
-        "threads_per_worker": min(max(CPU_COUNT // workers, 1), _MOST_THREADS_PER_GPU_WORKER),
+        # The threads process tiles, read ahead, and run the user's own tasks.
+        "threads_per_worker": min(max(CPU_COUNT // workers, 1), _MAX_THREADS_PER_GPU_WORKER),
         "memory_limit": MEMORY_LIMIT // workers,
     }
     try:
@@ -182,11 +191,11 @@ def gpu_cluster(
         raise InvalidValueError(f"dask-cuda refuses these options: {brief(error)}") from error
     except Exception as error:
         raise DeviceError(f"dask-cuda did not start: {brief(root_cause(error))}") from error
-    # dask-cuda itself starts no second worker on a GPU.
-    firsts = list(cluster.worker_spec.items())
-    for extra in range(len(firsts), workers):
-        name, spec = firsts[extra % len(firsts)]
-        cluster.worker_spec[f"{name}-{extra // len(firsts)}"] = copy.deepcopy(spec)
+    # dask-cuda starts one worker for each GPU, so further workers get copies of those specs.
+    specs = list(cluster.worker_spec.items())
+    for extra in range(len(specs), workers):
+        name, spec = specs[extra % len(specs)]
+        cluster.worker_spec[f"{name}-{extra // len(specs)}"] = copy.deepcopy(spec)
     try:
         cluster.scale(workers)
         cluster.wait_for_workers(workers, timeout=120)
@@ -196,7 +205,8 @@ def gpu_cluster(
     return cluster
 
 
-def _probed(cluster: Any) -> Client:
+def _checked_gpu_client(cluster: Any) -> Client:
+    """Return a client of the cluster if its workers can use their GPUs, or else close it."""
     client = _OwningClient(cluster)
     try:
         if reason := why_no_gpu(ask(client, want_gpu=True)):
@@ -211,7 +221,7 @@ def _probed(cluster: Any) -> Client:
 def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> LocalCluster:
     workers = workers or -(-CPU_COUNT // _CORES_PER_CPU_WORKER)
     sizes = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}
-    settings: dict[str, Any] = {**sizes, **_private(options)}
+    settings: dict[str, Any] = {**sizes, **_with_privacy(options)}
     if settings.get("processes", True):
         settings["env"] = {gpus.CPU_ONLY: reason, **options.get("env", {})}
         settings.setdefault("memory_limit", MEMORY_LIMIT // workers)
@@ -222,22 +232,24 @@ def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> L
 
 
 def dashboard_address() -> str:
+    """The dashboard's address on loopback: Dask's usual port if that is free, or else any."""
     # Another cluster can take the port before this one does. Dask then finds a free one.
     warnings.filterwarnings("ignore", f"Port {_DASHBOARD_PORT} is already in use")
-    with socket.socket() as trial:
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            trial.bind((LOOPBACK, _DASHBOARD_PORT))
+            probe.bind((LOOPBACK, _DASHBOARD_PORT))
         except OSError:
             return f"{LOOPBACK}:0"
     return f"{LOOPBACK}:{_DASHBOARD_PORT}"
 
 
-def _private(options: dict[str, Any]) -> dict[str, Any]:
-    """The user's options, with those that keep other accounts and other machines out."""
+def _with_privacy(options: dict[str, Any]) -> dict[str, Any]:
+    """Add the settings that keep other accounts and other machines out to the user's options."""
     settings = {"dashboard_address": dashboard_address(), "silence_logs": logging.ERROR}
     if "interface" in options or "host" in options:
-        settings["worker_dashboard_address"] = f"{LOOPBACK}:0"  # or it would follow the worker
+        # By default, a worker serves HTTP on the interface on which it listens for the cluster.
+        settings["worker_dashboard_address"] = f"{LOOPBACK}:0"
     else:
         settings["host"] = LOOPBACK
     scheduler = dict(options.get("scheduler_kwargs") or {})

@@ -22,9 +22,10 @@ _FIRST_WORKER = 2
 
 @contextlib.contextmanager
 def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
-    """On the client, the scheduler's address and the number of workers.
+    """Run this rank's part of the cluster.
 
-    On other ranks it is None, and comes when the client is done.
+    On the client's rank, this yields the scheduler's address and the number of workers. On the
+    other ranks it serves until the client has finished, and then yields `None`.
     """
     try:
         import dask_mpi
@@ -40,13 +41,13 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
         )
     has_tls = not tls.is_declined(options)
     hosts = world.allgather(platform.node())
-    beside = [r for r in range(_FIRST_WORKER, world.size) if hosts[r] == hosts[world.rank]]
-    if world.rank in beside:
-        _take_gpu(beside.index(world.rank))
-    share = max(len(beside), 1)
+    local_workers = [r for r in range(_FIRST_WORKER, world.size) if hosts[r] == hosts[world.rank]]
+    if world.rank in local_workers:
+        _assign_gpu(local_workers.index(world.rank))
+    workers_on_node = max(len(local_workers), 1)
     settings = {
-        "nthreads": max(CPU_COUNT // share, 1),
-        "memory_limit": MEMORY_LIMIT // share,
+        "nthreads": max(CPU_COUNT // workers_on_node, 1),
+        "memory_limit": MEMORY_LIMIT // workers_on_node,
         "dashboard_address": lifecycle.dashboard_address(),
         "interface": "lo" if len(set(hosts)) == 1 and platform.system() == "Linux" else None,
         **options,
@@ -56,7 +57,7 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
             **options.get("worker_options", {}),
         },
     }
-    with _private(world, has_tls):
+    with _privacy_configured(world, has_tls):
         try:
             is_client = dask_mpi.initialize(**settings, exit=False)
         except TypeError as error:
@@ -69,13 +70,14 @@ def cluster(options: Mapping[str, Any]) -> Iterator[tuple[str, int] | None]:
             yield address, workers
         finally:
             with Client(address) as client:
-                client.wait_for_workers(workers, timeout=60)  # or one would be left
+                # A worker that has not joined yet would miss the shutdown and keep running.
+                client.wait_for_workers(workers, timeout=60)
                 client.shutdown()
 
 
 @contextlib.contextmanager
-def _private(world: Any, has_tls: bool) -> Iterator[None]:
-    """Configure Dask to admit only these ranks. Throw-away keys go through MPI, not by a file."""
+def _privacy_configured(world: Any, has_tls: bool) -> Iterator[None]:
+    """Configure Dask to admit only these ranks. Throw-away keys are sent over MPI, never saved."""
     needs_keys = has_tls and not tls.is_set_up(tls.ROLES)
     keys = world.bcast(tls.throw_away_keys() if needs_keys and world.rank == 0 else None)
     preloads = {f"distributed.{r}.preload": privacy.preloads(r) for r in ("scheduler", "worker")}
@@ -83,8 +85,8 @@ def _private(world: Any, has_tls: bool) -> Iterator[None]:
         yield
 
 
-def _take_gpu(place: int) -> None:
-    """The workers of a node take its GPUs in turn. This must come before CUDA starts."""
+def _assign_gpu(local_rank: int) -> None:
+    """Assign a node's GPUs to its workers round-robin. This must run before CUDA starts."""
     with contextlib.suppress(DeviceError):
         entries = list(gpus.visible())
-        os.environ["CUDA_VISIBLE_DEVICES"] = entries[place % len(entries)]
+        os.environ["CUDA_VISIBLE_DEVICES"] = entries[local_rank % len(entries)]

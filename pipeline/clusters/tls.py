@@ -2,7 +2,7 @@
 
 Whoever connects to a scheduler, a worker or a nanny can run code as its owner. So each cluster that
 we start has TLS, with the user's keys or with throw-away ones, unless the user names another
-transport. A partial set-up is refused, since Dask would silently take it for none.
+transport. A partial set-up is refused, since Dask would silently run without TLS.
 """
 
 import contextlib
@@ -20,7 +20,10 @@ _FLAGS = ("--tls-ca-file", "--tls-cert", "--tls-key")
 
 @contextlib.contextmanager
 def configured(ca_file: Path | None, cert: Path | None, key: Path | None) -> Iterator[None]:
-    """Within this, all that Dask starts or joins uses these files. With none, nothing changes."""
+    """Check the files of the TLS flags, and configure Dask to use them within this block.
+
+    If no file is given, the configuration is left as it is.
+    """
     files = dict(zip(_FLAGS, (ca_file, cert, key), strict=True))
     if not any(files.values()):
         yield
@@ -47,15 +50,15 @@ def using(ca: str, cert: str, key: str) -> Iterator[None]:
 
 
 def throw_away_keys() -> tuple[str, str, str]:
-    """A new CA certificate, certificate and key, as PEM text for `using`."""
+    """Make a new CA certificate, certificate and key, as PEM text for `using`."""
     from distributed import Security
 
-    made = Security.temporary()
-    return made.tls_ca_file, made.tls_client_cert, made.tls_client_key
+    security = Security.temporary()
+    return security.tls_ca_file, security.tls_client_cert, security.tls_client_key
 
 
 def secured(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A local cluster's options with TLS: the user's set-up, or else throw-away keys."""
+    """Add TLS to a local cluster's options, with the user's keys or else throw-away ones."""
     if is_declined(options):
         return {**options, "security": None}
     security = options.get("security")
@@ -67,7 +70,7 @@ def secured(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_declined(options: Mapping[str, Any]) -> bool:
-    """Whether the user has chosen a transport that has no TLS, such as UCX. If so, it warns."""
+    """Whether the user has chosen a transport that has no TLS, such as UCX. Warn if so."""
     ucx = ("enable_tcp_over_ucx", "enable_infiniband", "enable_nvlink", "enable_rdmacm")
     unsafe = [f"{name}=true" for name in ucx if options.get(name)]
     if options.get("security") is False:
@@ -87,11 +90,14 @@ def is_declined(options: Mapping[str, Any]) -> bool:
 
 
 def is_set_up(roles: Sequence[str], security: Any = None) -> bool:
-    """Whether `security`, or else Dask's configuration, has TLS for these roles."""
+    """Whether `security`, or else Dask's configuration, has TLS for these roles.
+
+    A set-up that is incomplete, or whose files cannot be loaded, raises an error.
+    """
     from distributed import Security
 
     if security is True:
-        return True  # Dask makes its own certificates
+        return True  # Dask makes its own certificates.
     security = security if isinstance(security, Security) else Security()
     settings = {role: security.get_tls_config_for_role(role) for role in roles}
     stated = [each[name] for each in settings.values() for name in ("ca_file", "cert", "key")]

@@ -1,4 +1,4 @@
-"""Opening a TIFF of any flavour: which of its images is meant, and what the file says about it."""
+"""Opens a TIFF of any flavour: chooses one of its images, and reads that image's metadata."""
 
 import contextlib
 import dataclasses
@@ -17,12 +17,13 @@ from pipeline.formats.source import Source
 from pipeline.formats.zarr_input import refuse_several
 from pipeline.storage import Folder, Reader
 
-RECORD_TAG, PROFILE_TAG = 65112, 34675  # the first is in the range for private use
+RECORD_TAG, PROFILE_TAG = 65112, 34675  # The first is in the range for private use.
+# Keys of `Metadata.extras`. Each is worded for the message that lists what an output has dropped.
 TAGS, DESCRIPTION, COLOUR_SPACE = "descriptive TIFF tags", "the description", "the colour space"
 PREMULTIPLIED, PRINT_SIZE = "that alpha is premultiplied", "the size in print"
 
-_DESCRIPTIVE = 269, 271, 272, 274, 285, 306, 315, 316, 700, 33432
-_OF_LAYOUT = {
+_DESCRIPTIVE_TAGS = 269, 271, 272, 274, 285, 306, 315, 316, 700, 33432
+_LAYOUT_TAGS = {
     *range(254, 267),
     270,
     273,
@@ -34,20 +35,21 @@ _OF_LAYOUT = {
     320,
     *range(322, 326),
 }
-_OF_LAYOUT |= {330, *range(338, 342), 347, 530, 531, 532, 32997, 32998, 50838, 50839}
-_KNOWN = {*_OF_LAYOUT, *_DESCRIPTIVE, *geotiff.PLACING_TAGS, RECORD_TAG, PROFILE_TAG}
-_KNOWN |= {geotiff.METADATA_TAG, geotiff.NODATA_TAG}
-_ASIDES = "thumbnail", "label", "macro", "overview"  # of a slide
+_LAYOUT_TAGS |= {330, *range(338, 342), 347, 530, 531, 532, 32997, 32998, 50838, 50839}
+_KNOWN_TAGS = {*_LAYOUT_TAGS, *_DESCRIPTIVE_TAGS, *geotiff.PLACING_TAGS, RECORD_TAG, PROFILE_TAG}
+_KNOWN_TAGS |= {geotiff.METADATA_TAG, geotiff.NODATA_TAG}
+_AUXILIARY_NAMES = "thumbnail", "label", "macro", "overview"  # A slide scan comes with such images.
 _MINISBLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6
 _JPEG, _INCH, _CENTIMETRE = (6, 7, 34892), 2, 3
 
 
 def open_tiff(file: Folder, member: str = "") -> Source:
+    """Open the image whose index is `member`, or else the file's only main image."""
     with tiff_reader.parsed(file) as (tiff, companions):
-        every = list(enumerate(tiff.series))
-        of_masks = [number for number, series in every if series.keyframe.is_mask]
-        images = [number for number, _ in every if number not in of_masks]
-        main = [n for n in images if not _is_aside(tiff.series[n])] or images
+        numbered = list(enumerate(tiff.series))
+        mask_series = [number for number, series in numbered if series.keyframe.is_mask]
+        images = [number for number, _ in numbered if number not in mask_series]
+        main = [n for n in images if not _is_auxiliary(tiff.series[n])] or images
         if not images:
             raise ValueError("it holds no image")
         if member not in map(str, images) and (member or len(main) > 1):
@@ -56,7 +58,7 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         series = tiff.series[number]
         if series.dtype != bool:
             dtypes.supported(series.dtype, "The image's dtype")
-        metadata = _facts(file, tiff, number)
+        metadata = _metadata(file, tiff, number)
         if not member and len(images) > 1:
             metadata = dataclasses.replace(
                 metadata, extras={**metadata.extras, "the file's other images": None}
@@ -67,7 +69,7 @@ def open_tiff(file: Folder, member: str = "") -> Source:
             (file / member, f"{file}/{member}") if member else (file, str(file))
         )
         plane = series.keyframe.shaped[2:4]
-        own = (n for n in of_masks if tiff.series[n].keyframe.shaped[2:4] == plane)
+        own = (n for n in mask_series if tiff.series[n].keyframe.shaped[2:4] == plane)
         mask: Reader | None = next(
             (tiff_reader.series_reader(file, tiff, n, [], 0) for n in own), None
         )
@@ -77,17 +79,21 @@ def open_tiff(file: Folder, member: str = "") -> Source:
 
 
 def _record(page: Any) -> object:
+    """The record of the job that wrote the file, or `None` if there is none."""
     with contextlib.suppress(TypeError, ValueError):
         return json.loads(page.tags.valueof(RECORD_TAG))
     return None
 
 
-def _is_aside(series: Any) -> bool:
-    return bool(series.keyframe.is_reduced or series.name.lower().split(" ")[0] in _ASIDES)
+def _is_auxiliary(series: Any) -> bool:
+    return bool(series.keyframe.is_reduced or series.name.lower().split(" ")[0] in _AUXILIARY_NAMES)
 
 
-def _names(axes: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
-    """tifffile has I or Q for pages that stand for it knows not what."""
+def _axis_names(axes: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
+    """Translate tifffile's axes into axis names, and notes for the user.
+
+    tifffile uses I or Q for an axis of pages whose meaning is unknown. One such axis is taken as z.
+    """
     unknown = sum(letter in "IQ" for letter in axes)
     if unknown > 1 or (unknown and "Z" in axes):
         return None, ()
@@ -96,9 +102,9 @@ def _names(axes: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
     return tuple(letters.get(letter, letter.lower()) for letter in axes), notes
 
 
-def _facts(file: Folder, tiff: Any, number: int) -> Metadata:
+def _metadata(file: Folder, tiff: Any, number: int) -> Metadata:
     series = tiff.series[number]
-    page, (names, notes) = series.keyframe, _names(series.axes)
+    page, (names, notes) = series.keyframe, _axis_names(series.axes)
     samples, kinds = page.samplesperpixel, list(page.extrasamples)
     is_rgb = page.photometric == _RGB or (page.photometric == _YCBCR and page.compression in _JPEG)
     alphas = [samples - len(kinds) + index for index, kind in enumerate(kinds) if kind]
@@ -108,7 +114,7 @@ def _facts(file: Folder, tiff: Any, number: int) -> Metadata:
         if is_rgb or page.photometric in (_MINISBLACK, _PALETTE)
         else page.photometric,
         PREMULTIPLIED: True if 1 in kinds else None,
-        TAGS: _tags(tiff, page, _DESCRIPTIVE) or None,
+        TAGS: _tags(tiff, page, _DESCRIPTIVE_TAGS) or None,
         PROFILE: page.tags.valueof(PROFILE_TAG),
         DESCRIPTION: _description(series) or None,
     }
@@ -116,7 +122,7 @@ def _facts(file: Folder, tiff: Any, number: int) -> Metadata:
     if unit == _INCH and len(sizes) == 2 and series.kind not in ("ome", "imagej"):
         extras[PRINT_SIZE] = 1 / sizes["x"], 1 / sizes["y"]
     extras = {kind: value for kind, value in extras.items() if value is not None}
-    if others := [tag.name for tag in page.tags.values() if tag.code not in _KNOWN]:
+    if others := [tag.name for tag in page.tags.values() if tag.code not in _KNOWN_TAGS]:
         extras[f"the tags {', '.join(others[:6])}"] = None
     if series.kind == "shaped" and tiff.shaped_metadata[0].keys() - {"shape", "axes", "truncated"}:
         extras["tifffile's notes"] = None
@@ -144,7 +150,7 @@ def _facts(file: Folder, tiff: Any, number: int) -> Metadata:
         note = "Its OME or ImageJ metadata does not fit its pages, and is ignored."
         metadata = dataclasses.replace(metadata, notes=(*notes, note))
     stated = geotiff.Stated.of(page, _tags(tiff, page, geotiff.PLACING_TAGS))
-    if number == 0:  # GDAL's sidecars are the first image's
+    if number == 0:  # GDAL's sidecar files describe only the first image.
         metadata = sidecars.described(file, metadata, stated)
     else:
         metadata = geotiff.described(metadata, stated)
@@ -156,7 +162,7 @@ def _facts(file: Folder, tiff: Any, number: int) -> Metadata:
 
 
 def _description(series: Any) -> str:
-    """The one that a person has written. tifffile's own may stand before or after it."""
+    """The free-text description. The one that tifffile generates may come before or after it."""
     page = series.keyframe
     texts = (page.description, page.description1) if series.kind not in ("ome", "imagej") else ()
     return next((text for text in texts if text != page.shaped_description), "")
@@ -165,7 +171,7 @@ def _description(series: Any) -> str:
 def _with_ome(metadata: Metadata, tiff: Any, number: int) -> Metadata:
     root = ome_xml.parsed(tiff.ome_metadata)
     images = [] if root is None else root.findall("{*}Image")
-    if len(images) != len(tiff.series):  # tifffile has left some out
+    if len(images) != len(tiff.series):  # tifffile has left some images out.
         images, number = [i for i in images if i.get("Name") == tiff.series[number].name], 0
         if len(images) != 1:
             raise InvalidValueError("Its OME-XML lists other images than it holds.")
@@ -176,7 +182,10 @@ def _with_ome(metadata: Metadata, tiff: Any, number: int) -> Metadata:
 
 
 def _tags(tiff: Any, page: Any, codes: tuple[int, ...]) -> list[Tag]:
-    """Text is taken as it lies in the file: GeoTIFF's keys point into it."""
+    """Read the tags with these codes.
+
+    Text is copied byte for byte, because GeoTIFF's keys hold offsets into it.
+    """
     found = []
     for tag in (page.tags[code] for code in codes if code in page.tags):
         value = tag.value

@@ -1,4 +1,4 @@
-"""The pixels of a TIFF, tile by tile or strip by strip. tifffile parses and decodes."""
+"""Reads the pixels of a TIFF by tiles or strips. tifffile parses the file."""
 
 import contextlib
 import functools
@@ -33,10 +33,10 @@ _SIGNS_OF_DAMAGE = (
     "missing",
     "OME series failed",
 )
-_MOST_EXPANSION = 2  # LZW and PackBits can make data longer
+_MAX_EXPANSION = 2  # LZW and PackBits can make data longer.
 _JPEG = 7
-_MOST_PADDING_BYTES = 2**26  # by which a tile may be larger than its whole image
-_parsing = threading.Lock()
+_MAX_PADDING_BYTES = 2**26  # A tile may be this much larger than its whole image.
+_parse_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -58,7 +58,10 @@ def parsed(file: Folder) -> Iterator[tuple[Any, list[Folder]]]:
 
 
 def _companions(tiff: Any, file: Folder) -> list[Folder]:
-    """tifffile would open whatever path the OME-XML names."""
+    """The other files of an OME-TIFF, which must lie in its folder or below.
+
+    They are checked here because tifffile would open whatever path the OME-XML names.
+    """
     root = ome_xml.parsed(tiff.ome_metadata) if len(tiff.pages[:1]) and tiff.is_ome else None
     names = [] if root is None else ome_xml.other_files(root, file.name)
     if names and not isinstance(file, Disk):
@@ -68,13 +71,15 @@ def _companions(tiff: Any, file: Folder) -> list[Folder]:
 
 @dataclass(frozen=True)
 class _Page:
+    """Where a page's tiles or strips lie, and how to decode them."""
+
     file: Folder
     offsets: Array
     counts: Array
     decode: tiff_codecs.Decoder
 
 
-def _page(page: Any, file: Folder, tiff: Any) -> _Page:
+def _locate_page(page: Any, file: Folder, tiff: Any) -> _Page:
     if page is None:
         raise ValueError("some of its planes are missing")
     if page.parent is not tiff:
@@ -85,33 +90,41 @@ def _page(page: Any, file: Folder, tiff: Any) -> _Page:
 
 @functools.lru_cache(maxsize=64)
 def _pages(file: Folder, entry: Entry, series: int) -> list[_Page]:
+    """Parse the pages of a series. `entry` is in the cache's key, so a changed file is reread."""
     with parsed(file) as (tiff, _):
-        return [_page(page, file, tiff) for page in tiff.series[series]]
+        return [_locate_page(page, file, tiff) for page in tiff.series[series]]
 
 
-class _Segments(FileReader):
-    """Its axes count pages, and then a page's planes, depth, rows, columns and samples."""
+class _SegmentReader(FileReader):
+    """Reads tiles or strips.
 
-    def __init__(self, file: Folder, number: int, counting: Shape, page: Any, fill: float) -> None:
+    The leading axes index the pages. The last five are a page's planes, depth, rows, columns and
+    samples.
+    """
+
+    def __init__(
+        self, file: Folder, number: int, page_shape: Shape, page: Any, fill: float
+    ) -> None:
         shaped, segment = page.shaped, (1, *tiff_codecs.segment_shape(page))
         self._raw: DType | None = None
-        if not page.is_tiled and page.is_final and page.dtype != bool:  # one strip may be all of it
+        # Uncompressed strips are read by rows, since a single strip may hold the whole image.
+        if not page.is_tiled and page.is_final and page.dtype != bool:
             self._raw = page.dtype.newbyteorder(page.parent.byteorder)
         dtype = np.dtype("uint8") if page.dtype == bool else page.dtype
         if self._raw is None:
             check_limits(segment, None, dtype, "Save the input in tiles.")
-        if (math.prod(segment) - math.prod(shaped)) * dtype.itemsize > _MOST_PADDING_BYTES:
+        if (math.prod(segment) - math.prod(shaped)) * dtype.itemsize > _MAX_PADDING_BYTES:
             raise ValueError(f"its tiles of {segment[2:4]} are far larger than the image")
-        chunks = (1,) * len(counting) + (
+        chunks = (1,) * len(page_shape) + (
             segment if self._raw is None else row_chunks(shaped, dtype)
         )
-        super().__init__(file, counting + shaped, dtype, chunks)
+        super().__init__(file, page_shape + shaped, dtype, chunks)
         self._number, self._segment, self.fill = number, segment, fill
         self.makes_copies = file.is_remote or self._raw is not None
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         with self.wrap_errors():
-            with _parsing:
+            with _parse_lock:
                 pages = _pages(self.file, self.entry, self._number)
             for index in itertools.product(*box[:-5]):
                 page = pages[int(np.ravel_multi_index(index, self.shape[:-5])) if index else 0]
@@ -123,21 +136,21 @@ class _Segments(FileReader):
     def _read_page(self, file: Any, page: _Page, box: Box, out: Array) -> None:
         shaped, segment = self.shape[-5:], self._segment
         counts = tuple(map(ceil_div, shaped, segment))
-        most = _MOST_EXPANSION * most_encoded(math.prod(segment) * self.dtype.itemsize)
+        max_bytes = _MAX_EXPANSION * most_encoded(math.prod(segment) * self.dtype.itemsize)
 
         def read(cell: Box) -> None:
             number = int(np.ravel_multi_index(cell_index(cell, segment), counts))
-            target, own = out[slices(within(cell, box))], folded(cell, segment)
+            target, in_segment = out[slices(within(cell, box))], folded(cell, segment)
             if number >= min(len(page.offsets), len(page.counts)):
                 raise ValueError("it lists too few tiles or strips")
             offset, count = int(page.offsets[number]), int(page.counts[number])
-            if not (offset and count):  # GDAL leaves out what is all nodata
+            if not (offset and count):  # GDAL leaves out tiles that hold only nodata.
                 target[...] = self.fill
             elif self._raw is not None:
-                read_raw(file, offset, segment[2:], self._raw, own[2:], target[0, 0])
+                read_raw(file, offset, segment[2:], self._raw, in_segment[2:], target[0, 0])
             else:
-                data = streams.exactly(file, offset, within_limit(count, most))
-                pixels = page.decode(data, number)[slices(own[1:])]
+                data = streams.exactly(file, offset, within_limit(count, max_bytes))
+                pixels = page.decode(data, number)[slices(in_segment[1:])]
                 if pixels.shape != target.shape[1:]:
                     raise ValueError(f"tile or strip {number} is too small")
                 target[0] = pixels
@@ -146,6 +159,8 @@ class _Segments(FileReader):
 
 
 class TiffReader(Rearranged):
+    """One series of a TIFF, in the shape that tifffile gives it."""
+
     def __init__(self, inner: Reader, shape: Shape, companions: list[Folder]) -> None:
         super().__init__(inner, shape)
         self.companions = companions
@@ -160,6 +175,10 @@ class TiffReader(Rearranged):
 def series_reader(
     file: Folder, tiff: Any, number: int, companions: list[Folder], fill: float
 ) -> TiffReader:
+    """Check that a series is complete and can be decoded, and make its reader.
+
+    Tiles that the file leaves out are read as `fill`.
+    """
     series = tiff.series[number]
     page, shape = series.keyframe, tuple(series.shape)
     is_sparse = not (all(page.dataoffsets) and all(page.databytecounts))
@@ -168,20 +187,22 @@ def series_reader(
         return TiffReader(RawReader(file, series.dataoffset, shape, dtype), shape, companions)
     try:
         page.decode(None, 0)
-        if page.compression == _JPEG and page.shaped[0] > 1:  # some such bands fail, some do not
+        # Only some JPEGs that store each band in its in_segment plane can be decoded, so try one.
+        if page.compression == _JPEG and page.shaped[0] > 1:
             first = page.dataoffsets[:1], page.databytecounts[:1]
             if data := next(page.parent.filehandle.read_segments(*first))[0]:
                 tiff_codecs.decoder(page)(data, 0)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"no library here decodes it: {error}") from error
-    pages = [_page(each, file, tiff) for each in series]
-    cut = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) == len(pages)), None)
-    if cut is None:
+    pages = [_locate_page(each, file, tiff) for each in series]
+    page_axes = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) == len(pages)), None)
+    if page_axes is None:
         raise ValueError(f"its {len(pages)} pages do not make up its shape, {shape}")
-    reader = _Segments(file, number, shape[:cut], page, fill)
-    for each in (each for each in pages if each.file == file):
-        if (
-            end := int((each.offsets + each.counts[: len(each.offsets)]).max())
-        ) > reader.entry.size:
+    reader = _SegmentReader(file, number, shape[:page_axes], page, fill)
+    for each in pages:
+        if each.file != file:
+            continue
+        end = int((each.offsets + each.counts[: len(each.offsets)]).max())
+        if end > reader.entry.size:
             raise ValueError(f"it is cut short: {reader.entry.size:,} bytes, of at least {end:,}")
     return TiffReader(reader, shape, companions)

@@ -1,4 +1,4 @@
-"""Redacts the text that other code prints: that of exceptions, log records and warnings."""
+"""Redacts the exceptions, log records and warnings of other libraries."""
 
 import contextlib
 import functools
@@ -11,36 +11,36 @@ from pipeline.redaction.text import redacted
 
 
 def redact_error(error: BaseException | None) -> None:
-    """Redact an exception in place, with all that its traceback would show of other exceptions.
+    """Redact an exception in place, along with every exception that it holds or was raised from.
 
     Each keeps its type, so that it is caught and retried as before.
     """
-    waiting, seen = [error], set[int]()
-    while waiting:
-        if (each := waiting.pop()) is not None and id(each) not in seen:
+    pending, seen = [error], set[int]()
+    while pending:
+        if (each := pending.pop()) is not None and id(each) not in seen:
             seen.add(id(each))
             held = [*each.args, *vars(each).values(), *getattr(each, "exceptions", ())]
-            waiting += [each.__cause__, each.__context__]
-            waiting += [other for other in held if isinstance(other, BaseException)]
+            pending += [each.__cause__, each.__context__]
+            pending += [other for other in held if isinstance(other, BaseException)]
             _redact_one(each)
 
 
 def _redact_one(error: BaseException) -> None:
     error.args = tuple(map(_redacted_value, error.args))
-    # The built-in types keep these outside of `vars`.
+    # The built-in exceptions keep the four named attributes outside of `vars`.
     for name in (*vars(error), "strerror", "filename", "filename2", "msg"):
         with contextlib.suppress(Exception):
             if isinstance(text := getattr(error, name), str) and (clean := redacted(text)) != text:
                 setattr(error, name, clean)
     if hasattr(error, "__notes__"):
         error.__notes__ = list(map(_redacted_value, error.__notes__))
-    with contextlib.suppress(Exception):  # a library's `__str__` may fail
+    with contextlib.suppress(Exception):  # A library's `__str__` may fail.
         if redacted(text := f"{error} {error!r}") != text:
             error.__class__ = _with_redacted_text(type(error))
 
 
 def _redacted_value(value: Any) -> Any:
-    """The value itself unless it shows a secret, and otherwise its redacted text."""
+    """Return the value's redacted text if it shows a secret, and otherwise the value itself."""
     if isinstance(value, BaseException):
         return value
     with contextlib.suppress(Exception):
@@ -51,7 +51,10 @@ def _redacted_value(value: Any) -> Any:
 
 
 def _with_redacted_text(kind: Any) -> Any:
-    """A subclass for an exception that builds its text from other objects, such as a request."""
+    """Make a subclass of an exception type whose `str` and `repr` are redacted.
+
+    This is for exceptions that build their text from other objects, such as an HTTP request.
+    """
     members = {
         "__slots__": (),
         "__module__": kind.__module__,
@@ -82,7 +85,7 @@ def protect_logs() -> None:
 
     def make_redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = make_record(*arguments, **options)
-        with contextlib.suppress(Exception):  # logging reports a faulty format itself
+        with contextlib.suppress(Exception):  # logging reports a faulty format string itself.
             _redact_record(record)
         return record
 

@@ -11,17 +11,18 @@ from urllib.parse import unquote
 
 from pipeline.internals import environment
 
-# A password may hold a slash, and a token may stand alone. A URL that was taken for a path has lost
-# one of its slashes.
+# The login in a URL. A password may contain a slash, and a token may stand alone. The scheme may be
+# followed by a single slash, because that is what is left of a URL that was parsed as a path.
 URL_USER = re.compile(r"(\w\w://?)([^\s/]*|[^\s/:]*:[^\s@]*)@")
-# The name in `name=value`, where it can hardly be anything but a credential's.
+# A name in `name=value` that almost certainly belongs to a credential.
 SECRET_NAME = (
     r"(?:secret|token|passw(?:or)?d|signature|credential|authorization|cookie|connection_string"
     r"|(?:access|account|api|customer|private)[_-]?key)[\w-]{0,40}"
 )
 
 _CREDENTIAL_OPTION = re.compile(r"(?i)key|secret|token|pass|header|string|cred|auth|sig")
-# Any other option's text counts as secret, since the name of a credential may be misspelt.
+# Options that are known to be harmless. The text of any other option counts as secret, since the
+# name of a credential may be misspelt.
 _PUBLIC_OPTION = re.compile(
     r"(?i)url|endpoint|region|location|profile|project|account_name|bucket|requester|access$"
     r"|verify|timeout|size|style|mode|type|class|acl|consistency|encryption$|signature_version"
@@ -32,12 +33,13 @@ _CREDENTIAL_VARIABLE = re.compile(
 _ASSIGNMENT = re.compile(rf"(?i)(?:{SECRET_NAME}|\bkey)['\"]?[ \t]*[:=][ \t]*([^\n,}}]+)")
 _FILE_OR_HOST = re.compile(r".*\.[a-z]{2,4}")
 
-# Replacing a shorter secret wherever it occurs would garble ordinary words and numbers. Such a one
-# is still removed from a URL, and from beside its name.
-_SHORTEST = 6
-_SHORTEST_UNNAMED = 12  # for a part of a query, cookie or connection string with an ordinary name
+# Replacing a shorter secret wherever it occurs would garble ordinary words and numbers. A shorter
+# one is still removed from a URL, and wherever it follows its name.
+_MIN_LENGTH = 6
+# The same limit for a part of a query, cookie or connection string whose name looks harmless.
+_MIN_UNNAMED_LENGTH = 12
 
-# Each secret, with its longest run of letters and digits, which no escaping changes.
+# Maps each secret to its longest run of letters and digits, which no escaping changes.
 _secrets: dict[str, str] = {}
 _scanned_environment: object = None
 
@@ -55,7 +57,7 @@ def register_url(url: str) -> None:
     if found := URL_USER.search(url):
         user, colon, password = found[2].partition(":")
         _register(password if colon else user)
-        _register(password.partition("/")[2])  # a parser takes what follows a slash for the path
+        _register(password.partition("/")[2])  # URL parsers take this part for the path.
         _register_login(unquote(user), unquote(password))
     if ":/" in url:
         register_query(url.partition("?")[2])
@@ -81,11 +83,11 @@ def register_options(options: object) -> None:
 
 
 def register_text(text: str) -> None:
-    """Register what looks secret in text that is yet to be parsed. A syntax error may quote it."""
+    """Register what looks secret in unparsed text, because a syntax error may quote that text."""
     for word in re.split(r'[\s"]+', text):
         register_url(word.strip("',[]{}"))
     for value in _ASSIGNMENT.findall(URL_USER.sub(r"\1", text)):
-        _register(value.strip(" '\"*!&"))  # without quotes, or the signs that YAML would take off
+        _register(value.strip(" '\"*!&"))  # YAML would strip these quotes and indicators too.
 
 
 def secrets_in(options: object) -> list[str]:
@@ -98,7 +100,7 @@ def secrets_in(options: object) -> list[str]:
 
 
 def has_credentials(options: object) -> bool:
-    """Whether storage options hold what is a credential for certain, by its name or in a URL."""
+    """Whether storage options certainly hold a credential, judged by their names and URLs."""
     return any(
         _is_credential(name) or re.match(r"\w+://.*[@?]", str(value))
         for name, value in _leaves(options)
@@ -114,7 +116,7 @@ def _is_public(name: str) -> bool:
 
 
 def _leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
-    """Each text or number in nested options, with a dotted name such as headers.Cookie."""
+    """Yield each string or number in nested options, with a dotted name like headers.Cookie."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _leaves(item, f"{name}.{key}")
@@ -138,10 +140,10 @@ def _register(secret: str) -> None:
             found.append(value)
         else:
             value = value if value.strip("=") else part
-            if len(value) >= _SHORTEST_UNNAMED and not _FILE_OR_HOST.fullmatch(value):
+            if len(value) >= _MIN_UNNAMED_LENGTH and not _FILE_OR_HOST.fullmatch(value):
                 found.append(value)
     for each in (*found, *map(unquote, found)):
-        if len(each) >= _SHORTEST:
+        if len(each) >= _MIN_LENGTH:
             _secrets[each] = max(re.split(r"[^A-Za-z0-9]", each), key=len).lower()
 
 
@@ -161,10 +163,10 @@ def _register_environment() -> None:
 
 @functools.cache
 def _register_variable(name: str, value: str) -> None:
-    if name.startswith("FSSPEC_") and value.startswith("{"):  # a store's options, as JSON
+    if name.startswith("FSSPEC_") and value.startswith("{"):  # These are a store's options.
         with contextlib.suppress(ValueError):
             register_options(json.loads(value))
     elif _CREDENTIAL_VARIABLE.search(name) and not os.path.exists(value):  # noqa: PTH110
         _register(value)
-    elif re.match(r"\w+://", value):  # such as a proxy's
+    elif re.match(r"\w+://", value):  # A proxy's URL may hold a login.
         register_url(value.partition("?")[0])

@@ -1,4 +1,7 @@
-"""Removes secrets from text: the registered ones however they are escaped, and others by shape."""
+"""Removes secrets from text.
+
+Registered secrets are found however they are escaped. Others are found by patterns.
+"""
 
 import functools
 import html
@@ -13,10 +16,10 @@ MASK = "***"
 
 _URL_QUERY = re.compile(r"(\w\w:/[^\s?]*)\?(?:[^\s'\"]|['\"](?=\w))*")
 _VALUE = r"""(?:(?<=')[^'\n]+|(?<=")[^"\n]+|[^\s'"&;,)}]+)"""
-# Each keeps its first group, and the rest is masked.
-_SHAPES = tuple(
-    re.compile(shape, re.IGNORECASE)
-    for shape in (
+# The first group of each pattern is kept, and the rest of the match is masked.
+_SECRET_PATTERNS = tuple(
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
         r"(\s/[^\s?]*\?)[\w.%-]+=[^\s'\"]*",  # a request's path, as HTTP libraries quote it
         rf"(?<!/)({registry.SECRET_NAME}(?:=b?['\"]?|['\"]: ?b?['\"])){_VALUE}",
         r"((?<![\w/.-])(?:authorization|cookie|x-amz-security-token): ?)[^\n'\"}]+",
@@ -28,15 +31,15 @@ _SHAPES = tuple(
 
 
 def redacted(text: str, *, mark_urls: bool = False) -> str:
-    """`text` with `MASK` in place of each secret.
+    """Return `text` with `MASK` in place of each secret.
 
     A URL loses its login and its query. With `mark_urls`, `MASK` shows where they were.
     """
     for secret in registry.candidates(text):
         text = _spellings(secret).sub(MASK, text)
     text = without_url_credentials(text, mark=mark_urls)
-    for shape in _SHAPES:
-        text = shape.sub(rf"\1{MASK}", text)
+    for pattern in _SECRET_PATTERNS:
+        text = pattern.sub(rf"\1{MASK}", text)
     return text
 
 
@@ -51,7 +54,7 @@ def without_url_credentials(text: str, *, mark: bool = False) -> str:
 
 
 def redacted_data(value: Any) -> Any:
-    """A copy of JSON data with each string redacted. Redacting its text could break the syntax."""
+    """Copy JSON data with each string redacted. Redacting the JSON text could break its syntax."""
     if isinstance(value, Mapping):
         return {key: redacted_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -61,6 +64,7 @@ def redacted_data(value: Any) -> Any:
 
 @functools.cache
 def _spellings(secret: str) -> re.Pattern[str]:
+    """A pattern that matches the secret with any of its characters escaped."""
     return re.compile("".join(map(_character_spellings, secret)), re.IGNORECASE)
 
 

@@ -1,4 +1,4 @@
-"""Codecs, called through numcodecs with no copy in between and a limit on what they unpack."""
+"""Calls codecs through numcodecs, without extra copies and with a limit on the decoded size."""
 
 import contextlib
 import math
@@ -13,23 +13,24 @@ import numpy as np
 
 from pipeline.core.dtypes import Array
 
-# These suit any dtype and lose nothing. zarr-python is left to read the others.
+# These codecs are lossless and suit any dtype. Arrays with other codecs are read by zarr-python.
 BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 _ZSTD_MAGIC = bytes.fromhex("28b52ffd")
-_BLOSC_HEADER = struct.Struct("<4xI4xI")  # the decoded and the encoded size
+_BLOSC_HEADER = struct.Struct("<4xI4xI")  # It holds the decoded and the encoded size.
 _BLOSC_BLOCK = 2**21
-_ZSTD_TABLES = (3, 2**20), (6, 2**22), (9, 2**24), (19, 84 * 2**20), (22, 660 * 2**20)  # by level
+# The bytes of an encoder's tables. For zstd, each pair is a level and the size up to that level.
+_ZSTD_TABLES = (3, 2**20), (6, 2**22), (9, 2**24), (19, 84 * 2**20), (22, 660 * 2**20)
 _OTHER_TABLES = {"bz2": 2**23, "lzma": 100 * 2**20}
 
 
 def numcodecs_config(codec: Mapping[str, Any]) -> dict[str, Any]:
-    """A codec as it stands in v2 or v3 metadata, in numcodecs' terms."""
+    """Translate a codec's entry in Zarr v2 or v3 metadata into a numcodecs configuration."""
     if "id" in codec:
         return dict(codec)
     config = {**codec.get("configuration", {}), "id": codec["name"].removeprefix("numcodecs.")}
     if codec["name"] == "blosc":
-        config.pop("typesize", None)  # numcodecs takes it from the array
+        config.pop("typesize", None)  # numcodecs takes it from the array.
         config["shuffle"] = _SHUFFLES[config["shuffle"]]
     return config
 
@@ -61,6 +62,8 @@ class _Crc32c:
 
 @dataclass(frozen=True)
 class Codecs:
+    """A chain of byte codecs, given as numcodecs configurations in the order of encoding."""
+
     configs: Sequence[Mapping[str, Any]]
 
     @cached_property
@@ -73,13 +76,13 @@ class Codecs:
         ]
 
     def encode(self, data: Any, first: int = 0) -> Any:
-        """`data`, a contiguous array, through the codecs from `first` on."""
+        """Encode the contiguous array `data`, skipping the codecs before index `first`."""
         for codec in self._codecs[first:]:
             data = codec.encode(data)
         return data
 
     def decode(self, data: Any, chunk: Array) -> None:
-        """Fill the contiguous array `chunk`.
+        """Decode `data` into the contiguous array `chunk`.
 
         Data of any other size is an error, which is found before it takes much more memory.
         """
@@ -96,12 +99,12 @@ class Codecs:
 
 
 def most_encoded(size: int) -> int:
-    """The most that a compressor or a checksum can make of `size` bytes."""
+    """An upper bound on the size of `size` bytes after a compressor or a checksum."""
     return size + size // 4 + 2**16
 
 
 def most_encoded_by(codec: Any, size: int) -> int:
-    """The same for any numcodecs codec, which may be a filter that widens the values."""
+    """Like `most_encoded` for any numcodecs codec, including filters that widen the values."""
     if codec.codec_id in _CONVERSIONS:
         encoded, decoded = _itemsizes(codec)
         size = size * encoded // decoded
@@ -109,23 +112,27 @@ def most_encoded_by(codec: Any, size: int) -> int:
 
 
 def _itemsizes(codec: Any) -> list[int]:
+    """The bytes per value that a converting filter has when encoded and when decoded."""
     return [max(getattr(codec, name).itemsize, 1) for name in _CONVERSIONS[codec.codec_id]]
 
 
 def _may_decode_in_place(codec: Any, data: Any, size: int) -> bool:
-    """Data that states a smaller size would fill a part of the chunk, with no error."""
+    """Whether the codec can decode straight into a buffer of `size` bytes.
+
+    It cannot if the data states a smaller size, since it would silently fill only a part.
+    """
     stated_size = _STATED_SIZES.get(codec.codec_id)
     return stated_size is not None and stated_size(data) in (size, None)
 
 
 def can_bound(codec_id: str) -> bool:
     """Whether we know how to keep this codec's output to a limit."""
-    known = {*BYTE_CODECS, *_STATED_SIZES, *_CONVERSIONS, *_NEVER_LONGER, "packbits", "pcodec"}
+    known = {*BYTE_CODECS, *_STATED_SIZES, *_CONVERSIONS, *_NEVER_EXPANDING, "packbits", "pcodec"}
     return codec_id in known or codec_id.startswith("imagecodecs_")
 
 
 def decode_within(codec: Any, data: Any, most: int) -> Any:
-    """Decode with a numcodecs codec. Over `most` bytes are an error, found before they are made."""
+    """Decode with a numcodecs codec, but raise an error rather than allocate over `most` bytes."""
     kind = codec.codec_id
     stated = _STATED_SIZES[kind](data) if kind in _STATED_SIZES else None
     if kind in _CONVERSIONS:
@@ -136,9 +143,9 @@ def decode_within(codec: Any, data: Any, most: int) -> Any:
     if stated is not None and stated > most:
         raise ValueError(f"it holds {stated:,} bytes, where a chunk has {most:,}")
     if kind in _STREAMS:
-        return _unpacked(codec, data, most)
+        return _decompress_streams(codec, data, most)
     if kind == "zstd":
-        return _unpacked_zstd(codec, data, stated, most)
+        return _decompress_zstd(codec, data, stated, most)
     if kind.startswith("imagecodecs_"):
         return codec.decode(data, out=bytearray(most))
     return codec.decode(data)
@@ -148,18 +155,21 @@ def _length(data: Any) -> int:
     return int(getattr(data, "nbytes", None) or len(data))
 
 
-def _unpacked_zstd(codec: Any, data: Any, stated: int | None, most: int) -> Any:
-    """numcodecs keeps to a limit only if that is the exact size, which one frame usually states."""
+def _decompress_zstd(codec: Any, data: Any, stated: int | None, most: int) -> Any:
+    """Decompress zstd within a limit.
+
+    numcodecs needs the exact size, which a single frame usually states. imagecodecs does the rest.
+    """
     if stated:
-        with contextlib.suppress(ValueError):  # there are more frames
+        with contextlib.suppress(ValueError):  # More frames follow the first.
             return codec.decode(data, np.empty(stated, np.uint8))
     import imagecodecs
 
     return imagecodecs.zstd_decode(data, out=most)
 
 
-def _unpacked(codec: Any, data: Any, most: int) -> bytes:
-    """By a codec that does not state the size. Several streams may follow each other."""
+def _decompress_streams(codec: Any, data: Any, most: int) -> bytes:
+    """Decompress data that does not state its size. It may hold several streams in a row."""
     found = b""
     while len(data) or not found:
         stream = _STREAMS[codec.codec_id](codec)
@@ -196,7 +206,7 @@ def _zstd_size(data: Any) -> int | None:
 
 
 def _blosc_size(data: Any) -> int:
-    """Blosc trusts its header, and would read past the end of a torn file."""
+    """The decoded size. Truncated data is refused here, since Blosc would read past its end."""
     if len(data) < _BLOSC_HEADER.size:
         raise ValueError(f"it is cut short: {len(data)} bytes")
     decoded, encoded = _BLOSC_HEADER.unpack_from(data)
@@ -214,10 +224,11 @@ def _zfp_size(data: Any) -> int:
 
 
 def _pointers_size(data: Any) -> int:
-    """Strings of any length begin with their number, and get an array of as many pointers."""
+    """Variable-length strings start with their count, and decode to that many pointers."""
     return 8 * int.from_bytes(bytes(data[:4]), "little")
 
 
+# For each codec whose data states its decoded size, the function that reads that size.
 _STATED_SIZES: Mapping[str, Callable[[Any], int | None]] = {
     "blosc": _blosc_size,
     "zstd": _zstd_size,
@@ -231,7 +242,7 @@ _CONVERSIONS = {
     "astype": ("encode_dtype", "decode_dtype"),
     **dict.fromkeys(("delta", "fixedscaleoffset", "quantize", "categorize"), ("astype", "dtype")),
 }
-_NEVER_LONGER = "shuffle", "bitround", "base64", "jenkins_lookup3"
+_NEVER_EXPANDING = "shuffle", "bitround", "base64", "jenkins_lookup3"
 _STREAMS: Mapping[str, Callable[[Any], Any]] = {
     "gzip": lambda codec: zlib.decompressobj(31),
     "zlib": lambda codec: zlib.decompressobj(),
@@ -241,7 +252,7 @@ _STREAMS: Mapping[str, Callable[[Any], Any]] = {
 
 
 def encoder_bytes(config: Mapping[str, Any], chunk: int) -> int:
-    """At most what one thread's encoder keeps in tables, for a chunk of so many bytes."""
+    """An upper bound on the memory of one thread's encoder, for a chunk of `chunk` bytes."""
     level = config.get("level") or 0
     if config["id"] == "blosc" and config.get("cname") == "zstd":
         level, chunk = 2 * config.get("clevel", 5), min(chunk, _BLOSC_BLOCK)

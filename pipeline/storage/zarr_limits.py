@@ -1,7 +1,10 @@
-"""Limits on what zarr-python unpacks, for the layouts that only it reads. Imported late.
+"""Limits how much zarr-python decompresses, for the layouts that only it can read.
 
-Its codecs decode whatever a file holds and check the size afterwards. Here each is replaced by one
-that knows how large a chunk can be.
+Its codecs decode whatever a file holds, and check the size afterwards. So an array is opened again
+with codecs that know how large a chunk can be. These are ordinary custom codecs: `_decode_single`
+is the method that zarr-python documents for them, despite its underscore.
+
+This module is imported late, because importing zarr is slow.
 """
 
 import asyncio
@@ -33,79 +36,80 @@ from pipeline.storage.folders import Folder
 from pipeline.storage.layout import check_limits
 from pipeline.storage.zarr_store import FolderStore
 
-_MOST_WIDENING = 16  # a filter may store a one-byte pixel in the widest dtype
-_TEXT_BYTES = 2**10  # on average, of a string in an array whose strings have no fixed length
-_OVERHEAD_BYTES = 256  # of a chunk: its entry in a shard's index, and its codecs' headers
-_MOST_TEXT_BYTES = 2**26  # of a chunk of such an array
+_MAX_WIDENING = 16  # A filter may store a one-byte pixel in the widest dtype.
+_OVERHEAD_BYTES = 256  # This allows for a chunk's entry in a shard's index and its codecs' headers.
+# For arrays of variable-length strings: the average size allowed for a string, and a chunk's limit.
+_TEXT_BYTES = 2**10
+_MAX_TEXT_BYTES = 2**26
 
 
 def bounded(array: Any, folder: Folder | None = None) -> Any:
-    """The same array, to read from. A chunk that unpacks to more than its shape is an error.
+    """Reopen an array for reading, so that a chunk that decodes to more than its shape is an error.
 
-    With `folder`, which is where the array is, so is a file that is too large to be such a chunk.
+    If the array's `folder` is given, a file that is too large to be a chunk is an error as well.
     """
-    stated = array.metadata
+    metadata = array.metadata
     with zarr_metadata.quietly():
-        if stated.zarr_format == 2:
-            stated, most = _bounded_v2(stated, array.dtype)
+        if metadata.zarr_format == 2:
+            metadata, limit = _bounded_v2(metadata, array.dtype)
         else:
-            codecs, most = _bounded_v3(stated.codecs, array.shards or array.chunks, array.dtype)
-            stated = dataclasses.replace(stated, codecs=codecs)
-    path = StorePath(FolderStore(folder, most)) if folder else array.store_path
-    return zarr.Array(zarr.AsyncArray(stated, path))
+            codecs, limit = _bounded_v3(metadata.codecs, array.shards or array.chunks, array.dtype)
+            metadata = dataclasses.replace(metadata, codecs=codecs)
+    path = StorePath(FolderStore(folder, limit)) if folder else array.store_path
+    return zarr.Array(zarr.AsyncArray(metadata, path))
 
 
 def _chunk_bytes(shape: Shape, dtype: DType) -> int:
     if dtype.kind in "OT":
-        return min(math.prod(shape) * _TEXT_BYTES + 2**16, _MOST_TEXT_BYTES)
+        return min(math.prod(shape) * _TEXT_BYTES + 2**16, _MAX_TEXT_BYTES)
     return math.prod(shape) * dtype.itemsize
 
 
-def _bounded_v2(stated: Any, dtype: DType) -> tuple[Any, int]:
-    """The metadata with limits, and the most bytes that a chunk's file can have."""
-    most = _chunk_bytes(stated.chunks, dtype)
-    ceiling, codecs = most_encoded(_MOST_WIDENING * most), []
-    for codec in (*(stated.filters or ()), *filter(None, [stated.compressor])):
-        codecs.append(_Limited(_checked(codec), most, dtype))
-        most = min(most_encoded_by(codec, most), ceiling)
+def _bounded_v2(metadata: Any, dtype: DType) -> tuple[Any, int]:
+    """Return the metadata with bounded codecs, and the largest size of a chunk's file."""
+    limit = _chunk_bytes(metadata.chunks, dtype)
+    ceiling, codecs = most_encoded(_MAX_WIDENING * limit), []
+    for codec in (*(metadata.filters or ()), *filter(None, [metadata.compressor])):
+        codecs.append(_BoundedV2(_checked(codec), limit, dtype))
+        limit = min(most_encoded_by(codec, limit), ceiling)
         dtype = getattr(codec, "astype", getattr(codec, "encode_dtype", dtype))
-    compressor = codecs.pop() if stated.compressor else None
-    return dataclasses.replace(stated, filters=codecs, compressor=compressor), most
+    compressor = codecs.pop() if metadata.compressor else None
+    return dataclasses.replace(metadata, filters=codecs, compressor=compressor), limit
 
 
 def _bounded_v3(codecs: Iterable[Any], shape: Shape, dtype: DType) -> tuple[list[Any], int]:
-    """The codecs with limits, and the most bytes that they can make of a chunk of `shape`."""
+    """Return bounded codecs, and the largest size to which they can encode a chunk of `shape`."""
     result: list[Any] = []
-    most = _chunk_bytes(shape, dtype)
-    ceiling = most_encoded(_MOST_WIDENING * most)
+    limit = _chunk_bytes(shape, dtype)
+    ceiling = most_encoded(_MAX_WIDENING * limit)
     for codec in codecs:
         if isinstance(codec, ShardingCodec):
             check_limits(codec.chunk_shape, shape, dtype, "Save the input with smaller {}.")
             inner, each = _bounded_v3(codec.codecs, codec.chunk_shape, dtype)
             count = math.prod(shape) // math.prod(codec.chunk_shape)
-            # Twice, since a writer that updates a shard in place leaves unused bytes in it.
-            most = 2 * min(count * each, ceiling) + count * _OVERHEAD_BYTES
+            # The size is doubled, since updating a shard in place leaves unused bytes in it.
+            limit = 2 * min(count * each, ceiling) + count * _OVERHEAD_BYTES
             result.append(dataclasses.replace(codec, codecs=tuple(inner)))
         elif isinstance(codec, BytesCodec):
             result.append(codec)
         elif isinstance(codec, ArrayArrayCodec):
-            if hasattr(codec, "codec_config"):  # one from numcodecs
-                most = min(most_encoded_by(_checked_filter(_loaded(codec)), most), ceiling)
+            if hasattr(codec, "codec_config"):  # It wraps a filter from numcodecs.
+                limit = min(most_encoded_by(_checked_filter(_as_numcodecs(codec)), limit), ceiling)
             elif not isinstance(codec, TransposeCodec):
-                most = ceiling
+                limit = ceiling
             result.append(codec)
         else:
             if not isinstance(codec, ArrayBytesCodec):
-                result.append(_Compressor(_loaded(codec), most))
+                result.append(_Compressor(_as_numcodecs(codec), limit))
             elif dtype.kind in "OT":
-                result += [codec, _Trial(_loaded(codec), most)]
+                result += [codec, _SizeCheck(_as_numcodecs(codec), limit)]
             else:
-                result.append(_Serializer(_loaded(codec), most))
-            most = min(most_encoded(most), max(most, ceiling) + _OVERHEAD_BYTES)
-    return result, most
+                result.append(_Serializer(_as_numcodecs(codec), limit))
+            limit = min(most_encoded(limit), max(limit, ceiling) + _OVERHEAD_BYTES)
+    return result, limit
 
 
-def _loaded(codec: Any) -> Any:
+def _as_numcodecs(codec: Any) -> Any:
     """The numcodecs codec that does the work of a Zarr v3 codec."""
     config = numcodecs_config(codec.to_dict())
     try:
@@ -119,6 +123,7 @@ def _loaded(codec: Any) -> Any:
 
 
 def _checked(codec: Any) -> Any:
+    """Refuse a codec whose output cannot be bounded."""
     if not can_bound(codec.codec_id):
         raise InvalidValueError(
             f"The input has the codec {codec.codec_id}, which could unpack to any size. If you "
@@ -128,68 +133,70 @@ def _checked(codec: Any) -> Any:
 
 
 def _checked_filter(codec: Any) -> Any:
-    """zarr-python checks the number of values that a v3 filter is given, but not their width."""
+    """Refuse a v3 filter with very wide values. zarr-python checks only how many there are."""
     for name in ("dtype", "astype", "encode_dtype", "decode_dtype"):
-        if np.dtype(getattr(codec, name, None)).itemsize > _MOST_WIDENING:
+        if np.dtype(getattr(codec, name, None)).itemsize > _MAX_WIDENING:
             raise InvalidValueError(f"The input's filter {codec.codec_id} is not for numbers.")
     return codec
 
 
-def _decode(codec: Any, data: Any, most: int, dtype: DType) -> Any:
+def _decode(codec: Any, data: Any, limit: int, dtype: DType) -> Any:
     if codec.codec_id != "pcodec":
-        return decode_within(codec, data, most)
+        return decode_within(codec, data, limit)
     from pcodec import standalone  # type: ignore[import-not-found]
 
-    values = np.empty(most // dtype.itemsize, dtype)
+    values = np.empty(limit // dtype.itemsize, dtype)
     progress = standalone.simple_decompress_into(bytes(data), values)
     if not progress.finished:
-        raise ValueError(f"it holds over {most:,} bytes, which is more than a chunk")
+        raise ValueError(f"it holds over {limit:,} bytes, which is more than a chunk")
     return values[: progress.n_processed]
 
 
-class _Limited(numcodecs.abc.Codec):  # type: ignore[misc]
-    """A filter or the compressor of a Zarr v2 array."""
+class _BoundedV2(numcodecs.abc.Codec):  # type: ignore[misc]
+    """Bounds a filter or the compressor of a Zarr v2 array."""
 
     codec_id = "limited"
 
-    def __init__(self, codec: Any, most: int, dtype: DType) -> None:
-        self._codec, self._most, self._dtype = codec, most, dtype
+    def __init__(self, codec: Any, limit: int, dtype: DType) -> None:
+        self._codec, self._limit, self._dtype = codec, limit, dtype
 
     def encode(self, buf: Any) -> Any:
         raise NotImplementedError
 
     def decode(self, buf: Any, out: Any = None) -> Any:
-        return _decode(self._codec, buf, self._most, self._dtype)
+        return _decode(self._codec, buf, self._limit, self._dtype)
 
 
 @dataclass(frozen=True, eq=False)
-class _LimitedV3:
+class _BoundedV3:
+    """The base of the Zarr v3 codecs that decode with a numcodecs codec, up to a limit."""
+
     codec: Any
-    most: int
+    limit: int
     is_fixed_size = False
 
     def compute_encoded_size(self, input_byte_length: int, chunk_spec: Any) -> int:
         raise NotImplementedError
 
     async def _decoded(self, data: Any, spec: Any) -> Any:
-        given = data.as_numpy_array(), self.most, spec.dtype.to_native_dtype()
+        given = data.as_numpy_array(), self.limit, spec.dtype.to_native_dtype()
         return await asyncio.to_thread(_decode, self.codec, *given)
 
 
-class _Compressor(_LimitedV3, BytesBytesCodec):
+class _Compressor(_BoundedV3, BytesBytesCodec):
     async def _decode_single(self, chunk_data: Any, chunk_spec: Any) -> Any:
         data = await self._decoded(chunk_data, chunk_spec)
         return chunk_spec.prototype.buffer.from_array_like(np.frombuffer(data, np.uint8))
 
 
-class _Serializer(_LimitedV3, ArrayBytesCodec):
+class _Serializer(_BoundedV3, ArrayBytesCodec):
     async def _decode_single(self, chunk_data: Any, chunk_spec: Any) -> Any:
         values = (await self._decoded(chunk_data, chunk_spec)).reshape(chunk_spec.shape)
         return chunk_spec.prototype.nd_buffer.from_ndarray_like(values)
 
 
-class _Trial(_LimitedV3, BytesBytesCodec):
-    """Checks the bytes and passes them on, since zarr-python insists on its own codec for text."""
+class _SizeCheck(_BoundedV3, BytesBytesCodec):
+    """Checks the decoded size and passes the bytes on, since only zarr's codec may decode text."""
 
     async def _decode_single(self, chunk_data: Any, chunk_spec: Any) -> Any:
         await self._decoded(chunk_data, chunk_spec)

@@ -1,4 +1,7 @@
-"""A folder as a store for zarr-python to read. Imported late."""
+"""Presents a folder to zarr-python as a read-only store.
+
+This module is imported late, because importing zarr is slow.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -10,17 +13,17 @@ from pipeline.storage import streams, zarr_metadata
 from pipeline.storage.faults import retry
 from pipeline.storage.folders import Folder, within_limit
 
-_MOST_BYTES = 2**28  # for a reader that states no limit: enough for metadata and coordinates
+_DEFAULT_LIMIT = 2**28  # This is enough for metadata and coordinates.
 
 
 class FolderStore(Store):
-    """It refuses to read over `most` bytes at once, which a zip or a server may have to unpack."""
+    """Refuses to read over `limit` bytes at once, as a zip or an HTTP reply may be compressed."""
 
     supports_writes = supports_deletes = False
 
-    def __init__(self, folder: Folder, most: int = _MOST_BYTES) -> None:
+    def __init__(self, folder: Folder, limit: int = _DEFAULT_LIMIT) -> None:
         super().__init__(read_only=True)
-        self._folder, self._most = folder, most
+        self._folder, self._limit = folder, limit
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FolderStore) and other._folder == self._folder
@@ -36,27 +39,31 @@ class FolderStore(Store):
         data = await asyncio.to_thread(retry, self._read, key, byte_range)
         return None if data is None else prototype.buffer.from_bytes(data)
 
-    def _read(self, key: str, wanted: Any) -> bytes | None:
-        """zarr-python would take an empty answer for a shard or a chunk that is absent."""
-        if wanted is None:
+    def _read(self, key: str, byte_range: Any) -> bytes | None:
+        """Read a file or a range of it, or return `None` if the file is absent.
+
+        Missing bytes raise an error, since zarr-python would take an empty result for an absent
+        chunk and silently fill it.
+        """
+        if byte_range is None:
             is_metadata = key.rpartition("/")[2] in (*zarr_metadata.OPENING, ".zattrs")
-            data = self._folder.read(key, zarr_metadata.MOST_BYTES if is_metadata else self._most)
+            data = self._folder.read(key, zarr_metadata.MOST_BYTES if is_metadata else self._limit)
             if data == b"" and not is_metadata:
                 raise ValueError("it is empty")
             return data
         with self._folder.opened(key) as file:
             if file is None:
                 return None
-            if isinstance(wanted, RangeByteRequest):
-                start, length = wanted.start, wanted.end - wanted.start
-            elif isinstance(wanted, OffsetByteRequest):
-                start, length = wanted.offset, max(file.size - wanted.offset, 0)
+            if isinstance(byte_range, RangeByteRequest):
+                start, length = byte_range.start, byte_range.end - byte_range.start
+            elif isinstance(byte_range, OffsetByteRequest):
+                start, length = byte_range.offset, max(file.size - byte_range.offset, 0)
             else:
-                start, length = max(file.size - wanted.suffix, 0), wanted.suffix
-            return streams.exactly(file, start, within_limit(length, self._most))
+                start, length = max(file.size - byte_range.suffix, 0), byte_range.suffix
+            return streams.exactly(file, start, within_limit(length, self._limit))
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> list[Any]:
-        return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
+        return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
 
     async def exists(self, key: str) -> bool:
         return await asyncio.to_thread((self._folder / key).entry) is not None

@@ -1,4 +1,7 @@
-"""Host memory: scratch stays in the C heap for reuse, and tiles go straight back to the system."""
+"""Controls how host memory is allocated.
+
+Scratch arrays stay in the C heap for reuse, while the memory of tiles goes back to the system.
+"""
 
 import contextlib
 import ctypes
@@ -17,10 +20,11 @@ _SMALLEST_MAPPED = 2**20
 
 @functools.cache
 def reuse_freed_memory() -> None:
-    """Fresh pages cost more than filtering or decoding what is put in them.
+    """Make glibc keep freed arrays of up to 32 MiB for reuse.
 
-    glibc moves to these limits by itself once a program frees an array of this size, but not
-    before, and never in a Dask worker, whose nanny fixes them far lower.
+    Faulting in fresh pages costs more than filtering or decoding the pixels in them. glibc raises
+    its thresholds this far by itself, but only after the program has freed such an array. In a Dask
+    worker it never does, because the nanny fixes them far lower.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -29,7 +33,10 @@ def reuse_freed_memory() -> None:
 
 
 def unpooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """An empty array outside the heap, where each thread would keep the most that it ever held."""
+    """Allocate an empty array whose memory goes back to the system as soon as it is freed.
+
+    In the heap, each thread's arena would stay as large as it had ever been.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_MAPPED or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty(shape, dtype)

@@ -1,4 +1,8 @@
-"""Python drops an interrupt that arrives inside a finaliser, and Dask runs one for every task."""
+"""Recovers interrupts that Python drops.
+
+Python ignores a `KeyboardInterrupt` that is raised inside a finaliser, and Dask runs a finaliser
+for every task. Such exceptions are passed to `sys.unraisablehook`, where they can be noted.
+"""
 
 import contextlib
 import sys
@@ -9,24 +13,24 @@ from typing import Any
 
 @contextlib.contextmanager
 def keeping_interrupts() -> Iterator[Callable[[], None]]:
-    """Gives a function that raises `KeyboardInterrupt` if one has been dropped."""
-    if threading.current_thread() is not threading.main_thread():  # no other is interrupted
+    """Yield a function that raises `KeyboardInterrupt` if one was dropped within this block."""
+    if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
         yield lambda: None
         return
-    before, dropped = sys.unraisablehook, threading.Event()
+    previous_hook, dropped = sys.unraisablehook, threading.Event()
 
-    def hear(unraisable: Any) -> None:
+    def note_interrupt(unraisable: Any) -> None:
         if issubclass(unraisable.exc_type, KeyboardInterrupt):
             dropped.set()
         else:
-            before(unraisable)
+            previous_hook(unraisable)
 
     def check() -> None:
         if dropped.is_set():
             raise KeyboardInterrupt
 
-    sys.unraisablehook = hear
+    sys.unraisablehook = note_interrupt
     try:
         yield check
     finally:
-        sys.unraisablehook = before
+        sys.unraisablehook = previous_hook

@@ -1,7 +1,8 @@
 """The innermost loops, written in LLVM's vector types so that their values stay in registers.
 
-Numba's own vectoriser cannot keep sums across a loop over taps. These take raw addresses, in arrays
-of int64, and the caller sees to it that all they touch exists.
+Numba's own vectoriser cannot keep sums in registers across a loop over taps, so these use its
+low-level extension API. They take raw addresses in arrays of int64, and check no bounds: the caller
+must make sure that all the memory they touch is valid.
 """
 
 import json
@@ -13,24 +14,29 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-# Numba's hints do not know that it supplies the first argument itself.
+# Numba's type hints do not know that it supplies an intrinsic's first argument itself.
 _intrinsic: Callable[[Any], Callable[..., Any]] = intrinsic
 
 SELECT_BYTES = 64
 
 
-def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+def _data_pointer(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    """The pointer to an array's first element."""
     return context.make_array(kind)(context, builder, array).data
 
 
 def _vector_at(builder: Any, address: Any, index: Any, vector: Any) -> Any:
+    """A pointer to the vector that starts `index` elements after an integer address."""
     start = builder.inttoptr(address, vector.element.as_pointer())
     return builder.bitcast(builder.gep(start, [index]), vector.as_pointer())
 
 
 @_intrinsic
 def weighted_sum(_: Any, target: Any, taps: Any, weights: Any, at: Any, size: Any) -> Any:
-    """target[at:] = the sum over k of weights[k] * taps[k][at:], for `size` bytes or one value."""
+    """Set target[at:] to the sum over k of weights[k] * taps[k][at:].
+
+    The constant `size` says how many bytes are computed. At least one value always is.
+    """
     if not isinstance(size, types.IntegerLiteral):
         return None
 
@@ -39,19 +45,22 @@ def weighted_sum(_: Any, target: Any, taps: Any, weights: Any, at: Any, size: An
         lanes = max(8 * size.literal_value // bits, 1)
         vector = ir.VectorType(context.get_data_type(weights.dtype), lanes)
         kind = ir.FunctionType(vector, [vector] * 3)
-        name = f"llvm.fmuladd.v{lanes}f{bits}"  # fused, or not, alike at every width
+        # LLVM either fuses this at every vector width or at none, so all widths give the same bits.
+        name = f"llvm.fmuladd.v{lanes}f{bits}"
         multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
-        addresses = _data(context, builder, taps, arguments[1])
+        addresses = _data_pointer(context, builder, taps, arguments[1])
         factors = context.make_array(weights)(context, builder, arguments[2])
         total = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
         with cgutils.for_range(builder, factors.nitems) as loop:
             address = builder.load(builder.gep(addresses, [loop.index]))
             values = builder.load(_vector_at(builder, address, arguments[3], vector), align=1)
             weight = builder.load(builder.gep(factors.data, [loop.index]))
-            spread = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
-            firsts = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None)
-            spread = builder.shuffle_vector(spread, spread, firsts)
-            builder.store(builder.call(multiply_add, [spread, values, builder.load(total)]), total)
+            broadcast = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
+            lane_zero = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None)
+            broadcast = builder.shuffle_vector(broadcast, broadcast, lane_zero)
+            builder.store(
+                builder.call(multiply_add, [broadcast, values, builder.load(total)]), total
+            )
         to = _vector_at(builder, arguments[0], arguments[3], vector)
         builder.store(builder.load(total), to, align=1)
         return context.get_dummy_value()
@@ -73,28 +82,30 @@ def select(_: Any, program: Any, like: Any, rows: Any, targets: Any, at: Any) ->
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(context.get_data_type(kind), 8 * SELECT_BYTES // kind.bitwidth)
-        sources = _data(context, builder, rows, arguments[2])
-        sinks = _data(context, builder, targets, arguments[3])
-        number = ir.IntType(64)
+        sources = _data_pointer(context, builder, rows, arguments[2])
+        sinks = _data_pointer(context, builder, targets, arguments[3])
+        int64 = ir.IntType(64)
 
-        def place(table: Any, row: int, offset: int) -> Any:
-            address = builder.load(builder.gep(table, [number(row)]))
-            return _vector_at(builder, address, builder.add(arguments[4], number(offset)), vector)
+        def pointer(table: Any, row: int, offset: int) -> Any:
+            address = builder.load(builder.gep(table, [int64(row)]))
+            return _vector_at(builder, address, builder.add(arguments[4], int64(offset)), vector)
 
         values: list[Any] = []
-        for what, a, b in nodes:
-            if what == "tap":
-                values.append(builder.load(place(sources, a, b), align=1))
+        for operation, a, b in nodes:
+            if operation == "tap":
+                values.append(builder.load(pointer(sources, a, b), align=1))
                 continue
-            x, y, order = values[a], values[b], "<" if what == "min" else ">"
-            if isinstance(kind, types.Float):  # a NaN on either side wins
+            x, y, order = values[a], values[b], "<" if operation == "min" else ">"
+            if isinstance(kind, types.Float):  # A NaN on either side is propagated.
                 nan = builder.fcmp_unordered("!=", x, x)
-                wins = builder.or_(builder.fcmp_ordered(order, x, y), nan)
+                takes_x = builder.or_(builder.fcmp_ordered(order, x, y), nan)
             else:
-                wins = (builder.icmp_signed if kind.signed else builder.icmp_unsigned)(order, x, y)
-            values.append(builder.select(wins, x, y))
+                takes_x = (builder.icmp_signed if kind.signed else builder.icmp_unsigned)(
+                    order, x, y
+                )
+            values.append(builder.select(takes_x, x, y))
         for row, node in enumerate(outputs):
-            builder.store(values[node], place(sinks, row, 0), align=1)
+            builder.store(values[node], pointer(sinks, row, 0), align=1)
         return context.get_dummy_value()
 
     return types.none(program, like, rows, targets, at), emit
@@ -102,11 +113,11 @@ def select(_: Any, program: Any, like: Any, rows: Any, targets: Any, at: Any) ->
 
 @_intrinsic
 def copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
-    """target[to:][:count] = source[start:][:count], as one memcpy."""
+    """Set target[to:][:count] to source[start:][:count], with one memcpy."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        into = builder.gep(_data(context, builder, target, arguments[0]), [arguments[1]])
-        out_of = builder.gep(_data(context, builder, source, arguments[2]), [arguments[3]])
+        into = builder.gep(_data_pointer(context, builder, target, arguments[0]), [arguments[1]])
+        out_of = builder.gep(_data_pointer(context, builder, source, arguments[2]), [arguments[3]])
         cgutils.raw_memcpy(builder, into, out_of, arguments[4], target.dtype.bitwidth // 8)
         return context.get_dummy_value()
 

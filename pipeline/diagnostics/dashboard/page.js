@@ -1,4 +1,4 @@
-// Draws what the scheduler knows of the jobs. Text from there is only ever set as text.
+// Draws the jobs that the scheduler reports. Its strings are inserted as text, never as HTML.
 "use strict";
 
 const STAGES = ["read", "upload", "kernel", "download", "encode", "write"];

@@ -16,21 +16,27 @@ _TITLE = b"<title>Dask Performance Report</title>"
 
 
 def check(path: str | os.PathLike[str] | None, images: Sequence[Folder], has_cluster: bool) -> None:
+    """Raise an error before the job starts if its report could not be saved at `path`."""
     if path is None:
         return
     if not has_cluster:
         raise InvalidValueError("A performance report is made by a cluster, and there is none.")
-    check_side_file(expanded(path), "performance report", (".html",), images, _is_one)
+    check_side_file(
+        expanded(path), "performance report", (".html",), images, _is_performance_report
+    )
 
 
-def _is_one(file: Disk) -> bool:
+def _is_performance_report(file: Disk) -> bool:
     with file.path.open("rb") as opened:
         return _TITLE in opened.read(4096)
 
 
 @contextlib.contextmanager
 def recorded(path: str | os.PathLike[str] | None) -> Iterator[None]:
-    """It is saved however the job ends, and never changes how that does."""
+    """Record a report of the block, and save it even if the job fails.
+
+    A failure to save the report gives only a warning.
+    """
     if path is None:
         yield
         return
