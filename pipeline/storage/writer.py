@@ -22,7 +22,7 @@ from pipeline.storage.files import write
 from pipeline.storage.folders import Folder
 
 PERMIT = "permit"  # a file that exists in `scratch` for as long as the job may write
-PERMIT_SECONDS = 1.0  # How long a task may write to an object store after it last saw the permit.
+PERMIT_SECONDS = 1.0  # how long a task may write to an object store after it last saw the permit
 _SENDING_BYTES = 2**24  # the most that one tile has in flight to a remote store
 
 

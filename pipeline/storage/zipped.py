@@ -16,11 +16,11 @@ from pipeline.storage.folders import Entry, File, Folder, within_limit
 from pipeline.storage.read_only import ReadOnly
 from pipeline.storage.reader import entry_of
 
-_HEADER = struct.Struct("<26xHH")  # a member's local header, for the lengths of its name and extra
+_HEADER = struct.Struct("<26xHH")  # a member's local header: the lengths of two variable fields
 _MAX_PACKED_BYTES = 2**31  # the largest member that is read whole or decompressed
 _MAX_HELD_BYTES = 2**23  # up to this size, a member is kept decompressed between reads
 _STEP = 2**20  # bytes of a larger member that are decompressed at a time
-_MAX_SEEK_POINTS = 128  # seek points; each holds a copy of the decompressor, about 40 kB
+_MAX_SEEK_POINTS = 128  # each holds a copy of the decompressor, about 40 kB
 
 
 @dataclass(frozen=True)

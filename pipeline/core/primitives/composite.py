@@ -179,8 +179,7 @@ class Sweeps(Primitive):
         return is_settled or len(changes) >= self.n
 
     def needed(self, changes: Sequence[float], before: int) -> int:
-        """Return how many sweeps of a round to keep: all, or those up to the first that meets
-        `tol`.
+        """Return how many sweeps of a round to keep: up to the first that meets `tol`, or all.
 
         `changes` holds the largest change in each sweep, and `before` counts the earlier sweeps. A
         change that is not finite raises `DivergedError`.
