@@ -37,6 +37,19 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {why_no_gpu()}")
 
 
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(request):
+    """Make `os.fsync` only check its descriptor, since quick tests call it many thousand times.
+
+    Only a power cut could show the difference. The calls are still made, so a test can watch them.
+    Slow tests, and the processes that any test starts, keep the real function.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("slow"):
+            patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -45,7 +45,7 @@ PROCESSES.set_forkserver_preload(["__main__", "pipeline.clusters.lifecycle", "da
 
 
 def client_process(words, pipe):
-    """Its output goes through a pipe, since the disk may be full."""
+    """Run the command. Its errors go through a pipe, since the disk may be full."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(pipe.fileno(), 2)
     sys.exit(command(words))
@@ -59,7 +59,7 @@ class Job:
         theirs.close()
 
     def end(self):
-        """The exit status and the standard error."""
+        """Wait for the job, and return its exit status and its standard error."""
         self.process.join(120)
         if self.process.is_alive():
             self.process.kill()
@@ -80,7 +80,7 @@ class Round:
             store(self.out, OLD)
 
     def start(self, *extra):
-        """Each run has tiles and a route of its own."""
+        """Start the job, with a tile shape and a route that are drawn anew for each run."""
         rng = self.rng
         words = ["run", self.source, self.out, *STEPS, "--chunks", CHUNKS, *extra]
         words += ["--shards", SHARDS] * self.sharded + ["--overwrite"] * self.replaces
@@ -93,7 +93,7 @@ class Round:
         time.sleep(self.rng.uniform(0, self.seconds))
 
     def check_nothing_half_done(self):
-        """Whatever opens is the old output or the whole new one."""
+        """Check that whatever opens is either the old output or the whole new one."""
         for path in (self.out, self.work, self.work / "array"):
             try:
                 found = zarr.open_array(path, mode="r")[...]
@@ -104,7 +104,7 @@ class Round:
                 assert_same_bits(found, OLD if old else self.expected)
 
     def resume(self):
-        """How far the job had come."""
+        """Resume the job, and say in words how far it had come."""
         self.check_nothing_half_done()
         report = self.folder / "report.json"
         status, errors = self.start("--resume", "--report", report).end()
@@ -114,7 +114,7 @@ class Round:
         return {0: "began again", 1: "found all done"}.get(share, "kept some tiles")
 
     def killed_half_way(self):
-        """The chunk files that a killed job has left."""
+        """Kill a job once it has written some chunk files, and return their paths."""
 
         def files():
             return [path for path in self.work.glob("array/c/*/*/*") if path.is_file()]

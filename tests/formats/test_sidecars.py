@@ -12,6 +12,7 @@ from images import by_gdal, geotiff, nodata_beside
 from reference import assert_same_bits
 
 import pipeline as pl
+from pipeline.errors import InvalidValueError
 
 rasterio = pytest.importorskip("rasterio")
 pytestmark = [
@@ -35,7 +36,7 @@ def band(number, text):
 
 
 def converted(name):
-    """What GDAL makes of it, and of our TIFF of it."""
+    """Convert the file to a TIFF, and return the metadata that GDAL finds in each of the two."""
     pl.open(name).save("out.tif", overwrite=True)
     return by_gdal(name)[2], by_gdal("out.tif")[2]
 
@@ -374,3 +375,28 @@ def test_no_job_goes_on_with_other_holes():
     aux("in.tif", "".join(band(n, "<NoDataValue>0</NoDataValue>") for n in (1, 2, 3)))
     with pytest.raises(pl.PipelineError, match="its holes"):
         pl.open("in.tif").gaussian(1).save("out.zarr", resume=True, chunks=16, tile=16)
+
+
+ACCENTED_AUX = '<PAMDataset><PAMRasterBand band="1"><Description>Höhe</Description></PAMRasterBand>'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("in.tfw", "1\n0\n0\n-1\n0\n0\n", "utf-16"),
+        ("in.prj", 'LOCAL_CS["Réseau"]', "cp1252"),
+        ("in.tif.aux.xml", f"{ACCENTED_AUX}</PAMDataset>", "cp1252"),
+        (
+            "in.tif.aux.xml",
+            f"<?xml version='1.0' encoding='ANSI'?>{ACCENTED_AUX}</PAMDataset>",
+            "utf-8",
+        ),
+        ("in.tif.aux.xml", ACCENTED_AUX, "utf-8"),
+    ],
+)
+def test_a_side_file_that_cannot_be_decoded_is_refused(name, text, encoding):
+    tifffile.imwrite("in.tif", np.ones((4, 4), "uint8"))
+    Path("in.tfw").write_text("1\n0\n0\n-1\n0\n0\n", "utf-8-sig")
+    Path(name).write_text(text, encoding)
+    with pytest.raises(InvalidValueError, match=rf"{name}.* Save it .* UTF-8"):
+        pl.open("in.tif")

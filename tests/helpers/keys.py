@@ -12,7 +12,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 
 def tls_flags(security):
-    """The options that `pipeline` and `dask worker` need to join."""
+    """Return the options that `pipeline` and `dask worker` need to join the cluster."""
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
     cert, key = folder / "cert.pem", folder / "key.pem"
     cert.write_text(security.tls_client_cert)
@@ -32,7 +32,7 @@ def is_answered(address, **connection):
 
 
 def assert_needs_its_keys(client):
-    """Of the scheduler, and of each worker and nanny."""
+    """Check that the scheduler and each worker and nanny answer only to the cluster's keys."""
     workers = client.scheduler_info()["workers"]
     addresses = [client.scheduler.address, *workers, *(w["nanny"] for w in workers.values())]
     # These two trust the server, so that it is the server that turns them away.

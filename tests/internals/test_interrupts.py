@@ -14,7 +14,7 @@ HOW = {"device": "cpu", "tile": 10}
 
 
 def in_a_finaliser(action):
-    """A progress function that does this once, a quarter of the way."""
+    """Return a progress function that runs the action in a finaliser, a quarter of the way in."""
 
     class Finalised:
         def __del__(self):

@@ -1,4 +1,4 @@
-"""Job files and weights files."""
+"""Job files, and the batches that they describe."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from generate import load, snapshot, store
 from reference import assert_right
 
 import pipeline as pl
+from pipeline.errors import InvalidValueError
 from pipeline.jobs.job import Job
 
 IMAGE = generate.image((12, 15), "uint8")
@@ -146,54 +147,26 @@ def test_a_fault_in_the_job_is_refused_before_any_work(cli, job, tmp_path, old, 
     assert snapshot(tmp_path) == before
 
 
-def weights_in(path):
-    """What `convolve` makes of a single point is its weights."""
-    point = np.zeros((2, 3))
-    point[1, 1] = 1
-    return pl.open(point).convolve(path, mode="constant").compute().tolist()
+ACCENTED_JOB = "version: 1\ninput: é.npy\noutput: out.zarr\nsteps:\n  - linear: {scale: 2}\n"
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"1,-2.5,0.001\n4,5,6",
-        b"1, -2.5, 1e-3,\r\n\r\n4, 5, 6,\r\n,,,\r\n",
-        b"\xef\xbb\xbf1;-2,5;0,001\n4;5;6\n",
-        b"# my kernel\n 1  -2.5 1E-3\n 4   5   6 # last\n",
-        b"Sobel 2 x 3\n1 -2.5 0.001\n4 5 6\n",
-        b'Kernel 2 of my set\n"1","-2.5","0.001"\n"4","5","6"\n',
-        "a\tb\tc\n1\t\N{MINUS SIGN}2.5\t.001\n4\t5\t6\n".encode(),
-    ],
-)
-def test_weights_files_as_people_save_them(content, tmp_path):
-    (tmp_path / "K.CSV").write_bytes(content)
-    assert weights_in(tmp_path / "K.CSV") == [[1, -2.5, 0.001], [4, 5, 6]]
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.usefixtures("in_an_empty_folder")
+def test_a_job_file_in_an_encoding_of_yaml(encoding, newline):
+    np.save("é.npy", np.ones((2, 2)))
+    Path("job.yaml").write_text("\ufeff" + ACCENTED_JOB, encoding, newline=newline)
+    assert pl.read_job("job.yaml").compute().tolist() == [[2, 2], [2, 2]]
+    Path("job.yaml").write_text(
+        "\ufeff" + ACCENTED_JOB.replace("scale", "sale"), encoding, newline=newline
+    )
+    with pytest.raises(InvalidValueError, match=r"job\.yaml, line 5"):
+        pl.read_job("job.yaml")
 
 
-@pytest.mark.parametrize(
-    ("content", "says"),
-    [
-        ("1,2,3\n4,5\n", "line 2 has 2 values"),
-        ("1,,3\n4,5,6\n", "line 1 has an empty cell"),
-        ("l,2,3\n4,5,6\n", "line 1: 'l' is not a number"),
-        ("1/9 1/9 1/9\n4 5 6\n", "'1/9' is not a number"),
-        ("0,5 0,5\n1,5 2,5\n", "could be decimal"),
-        ("0,25\n0,5\n0,25\n", "could be decimal"),
-        ("0,3\n0,4\n0,3\n", "could be decimal"),
-        ("1,000;2\n3;4\n", "thousands"),
-        ("#DIV/0!,2,3\n4,5,6\n", "'#DIV/0!' is not a number"),
-        ("title only\n", "no row of numbers"),
-    ],
-)
-def test_a_weights_file_that_could_be_misread_is_refused(content, says, tmp_path):
-    (tmp_path / "k.txt").write_text(content)
-    with pytest.raises(ValueError, match=says):
-        weights_in(tmp_path / "k.txt")
-
-
-def test_npy_weights_are_never_unpickled(tmp_path):
-    np.save(tmp_path / "k.npy", np.arange(6).reshape(2, 3))
-    assert weights_in(tmp_path / "k.npy") == [[0, 1, 2], [3, 4, 5]]
-    np.save(tmp_path / "k.npy", np.array([{}]), allow_pickle=True)
-    with pytest.raises(ValueError, match="Cannot read the kernel"):
-        weights_in(tmp_path / "k.npy")
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+@pytest.mark.usefixtures("in_an_empty_folder")
+def test_a_job_file_in_another_encoding_is_refused(encoding):
+    Path("job.yaml").write_text(ACCENTED_JOB, encoding)
+    with pytest.raises(InvalidValueError, match=r"job\.yaml.* Save it .* UTF-8"):
+        pl.read_job("job.yaml")

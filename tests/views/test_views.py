@@ -36,7 +36,7 @@ def cells():
 
 
 def panels(preview):
-    """The three pictures, found by their frames."""
+    """Return the three pictures of a preview, which are found by their frames."""
     sheet = np.asarray(PIL.Image.open(io.BytesIO(preview._repr_png_())))
     frame = (sheet == 200).all(axis=-1)
     top, *_, bottom = np.flatnonzero(frame.sum(axis=1) > 400)

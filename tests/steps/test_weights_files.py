@@ -1,10 +1,9 @@
-"""Kernel files as other programs save them, and the encodings of kernel, job and side files."""
+"""Files of weights, as people and other programs save them."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tifffile
 
 import pipeline as pl
 from pipeline.errors import InvalidValueError
@@ -140,43 +139,54 @@ def test_a_kernel_file_must_be_utf_8(encoding):
         read_weights("k.csv", "weights")
 
 
-JOB = "version: 1\ninput: é.npy\noutput: out.zarr\nsteps:\n  - linear: {scale: 2}\n"
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_a_job_file_in_an_encoding_of_yaml(encoding, newline):
-    np.save("é.npy", np.ones((2, 2)))
-    Path("job.yaml").write_text("\ufeff" + JOB, encoding, newline=newline)
-    assert pl.read_job("job.yaml").compute().tolist() == [[2, 2], [2, 2]]
-    Path("job.yaml").write_text("\ufeff" + JOB.replace("scale", "sale"), encoding, newline=newline)
-    with pytest.raises(InvalidValueError, match=r"job\.yaml, line 5"):
-        pl.read_job("job.yaml")
-
-
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
-def test_a_job_file_in_another_encoding_is_refused(encoding):
-    Path("job.yaml").write_text(JOB, encoding)
-    with pytest.raises(InvalidValueError, match=r"job\.yaml.* Save it .* UTF-8"):
-        pl.read_job("job.yaml")
-
-
-AUX = '<PAMDataset><PAMRasterBand band="1"><Description>Höhe</Description></PAMRasterBand>'
+def weights_in(path):
+    """Convolve a single point, which gives back the weights that were read."""
+    point = np.zeros((2, 3))
+    point[1, 1] = 1
+    return pl.open(point).convolve(path, mode="constant").compute().tolist()
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "encoding"),
+    "content",
     [
-        ("in.tfw", "1\n0\n0\n-1\n0\n0\n", "utf-16"),
-        ("in.prj", 'LOCAL_CS["Réseau"]', "cp1252"),
-        ("in.tif.aux.xml", f"{AUX}</PAMDataset>", "cp1252"),
-        ("in.tif.aux.xml", f"<?xml version='1.0' encoding='ANSI'?>{AUX}</PAMDataset>", "utf-8"),
-        ("in.tif.aux.xml", AUX, "utf-8"),
+        b"1,-2.5,0.001\n4,5,6",
+        b"1, -2.5, 1e-3,\r\n\r\n4, 5, 6,\r\n,,,\r\n",
+        b"\xef\xbb\xbf1;-2,5;0,001\n4;5;6\n",
+        b"# my kernel\n 1  -2.5 1E-3\n 4   5   6 # last\n",
+        b"Sobel 2 x 3\n1 -2.5 0.001\n4 5 6\n",
+        b'Kernel 2 of my set\n"1","-2.5","0.001"\n"4","5","6"\n',
+        "a\tb\tc\n1\t\N{MINUS SIGN}2.5\t.001\n4\t5\t6\n".encode(),
     ],
 )
-def test_a_side_file_that_cannot_be_decoded_is_refused(name, text, encoding):
-    tifffile.imwrite("in.tif", np.ones((4, 4), "uint8"))
-    Path("in.tfw").write_text("1\n0\n0\n-1\n0\n0\n", "utf-8-sig")
-    Path(name).write_text(text, encoding)
-    with pytest.raises(InvalidValueError, match=rf"{name}.* Save it .* UTF-8"):
-        pl.open("in.tif")
+def test_weights_files_as_people_save_them(content, tmp_path):
+    (tmp_path / "K.CSV").write_bytes(content)
+    assert weights_in(tmp_path / "K.CSV") == [[1, -2.5, 0.001], [4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        ("1,2,3\n4,5\n", "line 2 has 2 values"),
+        ("1,,3\n4,5,6\n", "line 1 has an empty cell"),
+        ("l,2,3\n4,5,6\n", "line 1: 'l' is not a number"),
+        ("1/9 1/9 1/9\n4 5 6\n", "'1/9' is not a number"),
+        ("0,5 0,5\n1,5 2,5\n", "could be decimal"),
+        ("0,25\n0,5\n0,25\n", "could be decimal"),
+        ("0,3\n0,4\n0,3\n", "could be decimal"),
+        ("1,000;2\n3;4\n", "thousands"),
+        ("#DIV/0!,2,3\n4,5,6\n", "'#DIV/0!' is not a number"),
+        ("title only\n", "no row of numbers"),
+    ],
+)
+def test_a_weights_file_that_could_be_misread_is_refused(content, says, tmp_path):
+    (tmp_path / "k.txt").write_text(content)
+    with pytest.raises(ValueError, match=says):
+        weights_in(tmp_path / "k.txt")
+
+
+def test_npy_weights_are_never_unpickled(tmp_path):
+    np.save(tmp_path / "k.npy", np.arange(6).reshape(2, 3))
+    assert weights_in(tmp_path / "k.npy") == [[0, 1, 2], [3, 4, 5]]
+    np.save(tmp_path / "k.npy", np.array([{}]), allow_pickle=True)
+    with pytest.raises(ValueError, match="Cannot read the kernel"):
+        weights_in(tmp_path / "k.npy")
