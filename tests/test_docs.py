@@ -36,8 +36,8 @@ def test_the_examples_of_a_page_run(page, made, tmp_path):
 
 def test_the_guide_adds_a_filter_that_works():
     script = f"""
-from pipeline.filters.rank import *
-from pipeline.filters.rank import _Sized
+from pipeline.steps.rank import *
+from pipeline.steps.rank import _Sized
 {python_in("adding-a-filter.md")}
 import pipeline as pl
 print(pl.apply(np.array([1, 1, 5, 2, 2], "uint8"), "morphological_gradient:size=3").tolist())
