@@ -24,6 +24,7 @@ IMAGE = generate.image((20, 30), "uint8")
 COMMAND = [sys.executable, "-m", "pipeline"]
 
 
+@pytest.mark.slow
 def test_a_real_confocal_volume_on_a_local_cluster(device, samples, tmp_path):
     source = samples / "idr-6001240/6001240_labels_v0.5.zarr/2"
     choice = ["--device", "cpu"] if device == "cpu" else []

@@ -102,6 +102,7 @@ def test_an_input_that_reads_the_output_unseen_gives_the_right_result(device, bu
         assert_same_bits(load(out), OLD * 2)
 
 
+@pytest.mark.slow
 def test_the_outputs_http_address_is_refused_as_the_input(s3, bucket, public):
     out = f"{bucket}/out.ome.zarr"
     pl.open(OLD).save(out)
