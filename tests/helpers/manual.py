@@ -1,0 +1,98 @@
+"""Find the code blocks of a manual page, supply the files that they name, and run them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tifffile
+import zarr
+from images import geotiff, ome_zarr
+from paths import ROOT
+
+# Shell lines that a test cannot run, by a pattern that matches them, with the reason.
+CANNOT_RUN = {
+    r"^make |^pip install ": "needs a remote host: it installs from a package index",
+    r"^jupyter lab ": "needs a remote host: it serves with JupyterLab, installed from an index",
+    r"rmm_|protocol=ucx|^pytest -m gpu|^compute-sanitizer ": "needs a GPU",
+    r"scheduler\.json|^--tls-ca-file ": "needs remote hosts: it belongs to a cluster of GPU nodes",
+    r"^mpirun .*interface=ib0": "needs remote hosts: it runs on nodes joined by InfiniBand",
+}
+
+
+class Block(NamedTuple):
+    language: str
+    code: str
+
+
+def blocks(page):
+    text = page.read_text(encoding="utf-8")
+    return [Block(*found) for found in re.findall(r"^```(\w*)\n(.*?)^```$", text, re.S | re.M)]
+
+
+def shell_lines(page):
+    lines = (line for b in blocks(page) if b.language == "bash" for line in b.code.splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def why_not(line):
+    """Return the reason why a shell line cannot run here, or None if it can."""
+    return next((why for pattern, why in CANNOT_RUN.items() if re.search(pattern, line)), None)
+
+
+def run(blocks):
+    """Run the blocks in order on the CPU, in the current folder, and return what they print.
+
+    The Python blocks share one interpreter, as in a notebook. A YAML block is saved as job.yaml
+    and run as a batch. Shell lines that cannot run here are left out.
+    """
+    script = ["import subprocess as _subprocess"]
+    for language, code in blocks:
+        if language == "yaml":
+            Path("job.yaml").write_text(code, encoding="utf-8")
+            language, code = "bash", "pipeline batch job.yaml"
+        if language == "bash":
+            lines = "\n".join(line for line in code.splitlines() if not why_not(line))
+            script.append(f"_subprocess.run(['bash', '-ec', {lines!r}], check=True)")
+        elif language in ("python", "py"):
+            script.append(code)
+        else:
+            assert language == "text", f"a block in an unknown language: {language!r}"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-u", "-c", "\n".join(script)]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+def supply_inputs(page, configs=ROOT / "configs"):
+    """Make, in the current folder, the files that the page's examples read but do not write."""
+    code = "\n".join(block.code for block in blocks(page))
+    volume = np.random.default_rng(0).integers(0, 999, (120, 32, 32), "uint16")
+    if ".venv/bin/activate" in code:  # `run` has already put this environment on the path
+        Path(".venv/bin").mkdir(parents=True)
+        Path(".venv/bin/activate").touch()
+    if "make demo" in code:  # what it does once it has installed the package
+        run([Block("bash", "pipeline demo --cluster none")])
+    if "configs/" in code:
+        supply_configs(configs)
+    if "cells.ome.zarr" in code and 'save("cells.ome.zarr")' not in code:
+        ome_zarr("cells.ome.zarr", volume, "zyx")
+    if "volume.zarr" in code:
+        zarr.create_array("volume.zarr", data=volume)
+    if "raw/*.zarr" in code:
+        zarr.create_array("raw/a.zarr", data=volume)
+        Path("kernel.csv").write_text("1,0,-1\n2,0,-2\n1,0,-1\n", encoding="utf-8")
+    if "slide.ome.tif" in code:
+        tifffile.imwrite("slide.ome.tif", volume[:2], metadata={"axes": "CYX"})
+    if "radar.tif" in code:
+        geotiff("radar.tif", volume[:1], pixel=(200.0, 200.0))
+
+
+def supply_configs(configs):
+    """Copy a folder of example job files to the current folder, with the image that they read."""
+    shutil.copytree(configs, "configs", ignore=shutil.ignore_patterns("out"))
+    shutil.copytree(ROOT / "configs/test-card.zarr", "configs/test-card.zarr", dirs_exist_ok=True)
