@@ -1,6 +1,6 @@
 """What the journal of a job with a million tiles costs. A SIMULATION: no pixel is filtered.
 
-The files, the ledger and its journal are real. Receipts come as from 64 workers that each take a
+The files, the journal are real. Tile results come as from 64 workers that each take a
 block of tiles, and a line is written for every 100, as in a job of about 13 hours.
 
 python benchmarks/bookkeeping.py /var/tmp
@@ -20,8 +20,9 @@ from harness import print_table
 
 import pipeline as pl
 from pipeline.backends import Counts
-from pipeline.execution.work import TileResult
-from pipeline.outputs.journal import Journal, input_listing
+from pipeline.diagnostics.meter import TileResult
+from pipeline.outputs.job_input import JobInput
+from pipeline.outputs.journal import Journal
 from pipeline.storage import Disk, listing
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.workspaces import Workspace
@@ -50,25 +51,25 @@ def main(folder: Path) -> None:
     layout = {"shape": (SIDE,) * 3, "chunks": (1, 1, 1), "dtype": "uint8", "compressors": None}
     array = zarr.create_array(folder / "in.zarr", **layout)
     image, workspace = pl.open(array).uniform(3), Workspace.of(Disk(folder / "out.zarr"))
-    chain, source = image._filtering.chain(), image._filtering.origin
+    source = JobInput(image._node)
     with workspace.claimed():
         workspace.begin()
         for each in (folder / "in.zarr", Path(str(workspace.array))):
             one_byte_files(each)
         files, before = ChunkFiles.of(array, workspace.array), peak()
-        ledger, started = Journal(workspace, files, chain, source), time.perf_counter()
-        ledger._input = input_listing(source)
+        journal, started = Journal(workspace, files, source), time.perf_counter()
+        journal._input = source.listing()
         listed, noting = time.perf_counter() - started, 0.0
         for count, index in enumerate(tiles(), 1):
             box = tuple(range(i, i + 1) for i in index)
             written = listing.digest([files.number_of(files.key(box))], [1])
             started = time.perf_counter()
-            ledger.add(TileResult(box, Counts(), {}, False, None, written))
+            journal.add(TileResult(box, Counts(), {}, written=written))
             if count % TILES_A_LINE == 0:
-                ledger._note_pending()
+                journal._note_pending()
             noting += time.perf_counter() - started
-        resumed, started = Journal(workspace, files, chain, source), time.perf_counter()
-        resumed.take_up(input_listing(source))
+        resumed, started = Journal(workspace, files, source), time.perf_counter()
+        resumed.take_up(source.listing())
         resuming, grown = time.perf_counter() - started, peak() - before
         assert resumed.done.size == SIDE**3
         size = sum(map(len, workspace.journal()))

@@ -15,9 +15,11 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import dask.array
 import numpy as np
@@ -27,12 +29,12 @@ from harness import print_table
 
 import pipeline as pl
 from pipeline.backends import Counts
-from pipeline.core.chain import Chain
-from pipeline.core.geometry import Box, ceil_div, shape_of
-from pipeline.execution import crews
-from pipeline.execution.sweep import Sweep
-from pipeline.execution.work import TileResult, Work
-from pipeline.plan import Problem, Resources, make_plan
+from pipeline.core.geometry import Box, ceil_div, shape_of, size_of
+from pipeline.diagnostics.meter import TileResult
+from pipeline.diagnostics.monitor import Monitor
+from pipeline.execution import runner
+from pipeline.execution.work import Work
+from pipeline.plan import Pass, Resources, Target, fused, make_plan
 
 SHAPE, CHUNKS = (8192, 8192, 8192), (64, 256, 256)
 IMAGE = pl.open(zarr.create_array({}, shape=SHAPE, chunks=CHUNKS, dtype="uint16")).gaussian(2)
@@ -53,34 +55,46 @@ class Pixels:
     def __getitem__(self, region: tuple[slice, ...]) -> "Pixels":
         return Pixels(tuple(len(range(n)[s]) for n, s in zip(self.shape, region, strict=True)))
 
+    def __sizeof__(self) -> int:
+        return 2 * math.prod(self.shape)  # Dask places tasks by the sizes of their inputs
+
     def __array_function__(self, function: Any, types: Any, given: Any, options: Any) -> "Pixels":
-        if function is np.copy:  # a face that leaves for another worker
-            time.sleep(NETWORK * gigabytes(self.shape))
-            return self
         assert function is np.concatenate
         blocks, axis = given[0], options["axis"]
         length = sum(block.shape[axis] for block in blocks)
         return Pixels((*blocks[0].shape[:axis], length, *blocks[0].shape[axis + 1 :]))
 
 
+class SlowNetwork(Worker):
+    """It sends pixels to other workers no faster than the network would."""
+
+    async def get_data(self, comm: Any, keys: Any, who: Any = None, serializers: Any = None) -> Any:
+        sent = (self.data.get(key) for key in keys)
+        sizes = [gigabytes(each.shape) for each in sent if isinstance(each, Pixels)]
+        await asyncio.sleep(NETWORK * sum(sizes))
+        return await super().get_data(comm, keys, who, serializers)
+
+
 class StandIn(Work):
-    def read(self, box: Box, *, to_host: bool = False) -> Pixels:
+    def read(self, key: int, box: Box, *, to_host: bool = False) -> Pixels:
         wait_until(queue_for_cores(reading(box)))
         return Pixels(shape_of(box))
 
-    def filter(self, box: Box, block: Any = None, out: Any = None, **_: Any) -> TileResult:
-        """Part by part, with the next always queued, as the real one does."""
-        around = self.chain.around(box)
-        assert block is None or block.shape == shape_of(around)
-        parts = math.prod(map(ceil_div, shape_of(box), self.setting.part))
-        on_cores = WRITING * gigabytes(shape_of(box)) + (reading(around) if block is None else 0)
-        time.sleep(GPU * gigabytes(self.setting.part))
-        done = 0.0
-        for _ in range(parts):
-            before, done = done, queue_for_cores(on_cores / parts)
-            wait_until(before)
-        wait_until(done)
-        return TileResult(box, Counts(), {}, False, None)
+    def run(self, box: Box, blocks: Any = (), out: Any = None, may_split: bool = True) -> Any:
+        """Sub-tile by sub-tile, with the next always queued, as the real one does."""
+        (around,) = self.root.op.required(box)
+        assert all(block.pixels.shape == shape_of(around) for block in blocks)
+        parts = math.prod(map(ceil_div, shape_of(box), self.setting.sub_tile))
+        on_cores = WRITING * gigabytes(shape_of(box)) + (0 if blocks else reading(around))
+        slots = threading.Semaphore(self.setting.tiles_at_once)
+        with vars(get_worker()).setdefault(self.job, slots):
+            time.sleep(GPU * gigabytes(self.setting.sub_tile))
+            done = 0.0
+            for _ in range(parts):
+                before, done = done, queue_for_cores(on_cores / parts)
+                wait_until(before)
+            wait_until(done)
+        return TileResult(box, Counts(), {})
 
 
 def reading(box: Box) -> float:
@@ -107,7 +121,7 @@ def wait_until(moment: float) -> None:
 def serve(address: str, count: int) -> None:
     async def run() -> None:
         options = {"nthreads": 16, "memory_limit": 0, "silence_logs": logging.ERROR, **LOOPBACK}
-        workers = [await Worker(address, **options) for _ in range(count)]
+        workers = [await SlowNetwork(address, **options) for _ in range(count)]
         await asyncio.gather(*(worker.finished() for worker in workers))
 
     # Many workers share this process, and each would profile and monitor all of it.
@@ -138,20 +152,21 @@ def stand_ins(count: int) -> Iterator[Client]:
 
 def planned(names: tuple[str, ...], route: Any) -> pl.Plan:
     resources = Resources("gpu", "stand-in", names, 16, 64 * 10**9, 64 * 10**9)
-    problem = Problem(
-        Chain(IMAGE._filtering.stages(), SHAPE, IMAGE.dtype), resources, CHUNKS, CHUNKS, CHUNKS
-    )
-    return make_plan(problem, axes="zyx", steps=[], route=route)
+    pass_ = Pass(fused(IMAGE._node), resources, Target(CHUNKS, CHUNKS))
+    return make_plan(IMAGE._node, pass_, route)
 
 
 def job(client: Client, route: str) -> tuple[float, pl.Plan]:
-    names, done = tuple(client.nthreads()), []
+    names, done = tuple(client.nthreads()), list[TileResult]()
     started = time.perf_counter()
     plan = planned(names, route)
-    work = StandIn.of(plan, IMAGE._filtering.origin.reader)
-    crew = crews.Cluster(client, names, work.job, admit=print)
-    Sweep(IMAGE._filtering.origin, plan, work, crew, done.append).run()
-    assert sum(math.prod(shape_of(receipt.box)) for receipt in done) == math.prod(SHAPE)
+    with (
+        warnings.catch_warnings(action="ignore", category=pl.PipelineWarning),  # it has no chunks
+        mock.patch.object(runner, "Work", StandIn),
+        runner.Runner(plan, client, Monitor(plan, "", None), None) as passes,
+    ):
+        passes.run_pass(plan._main, done.append)
+    assert sum(size_of(result.box) for result in done) == math.prod(SHAPE)
     return time.perf_counter() - started, plan
 
 
@@ -162,7 +177,7 @@ def main(counts: list[int]) -> None:
             timed = {route: job(client, route) for route in ("overlap", "own-halo")}
             choice = planned(tuple(client.nthreads()), "auto")
             picked = timed[choice.route]
-            if picked[1]._setting != choice._setting:
+            if picked[1]._main.setting != choice._main.setting:
                 picked = job(client, "auto")
         alone = alone or picked[0] * count
         row = [str(count), picked[1].route]

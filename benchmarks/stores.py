@@ -177,7 +177,7 @@ class Bench:
             volumes.create(self.out, self.shape, "uint16", "blosc-lz4", chunks=CHUNKS)
             blocks = da.from_zarr(str(self.volume), chunks=(256, 512, 512))[:, :depth, :depth]
             result = gaussian_filter(blocks.map_blocks(cupy.asarray), 2)
-            on_host = result.map_blocks(cupy.asnumpy, meta=blocks._meta)
+            on_host = result.map_blocks(cupy.asnumpy, meta=da.utils.meta_from_array(blocks))
             da.store(on_host, zarr.open_array(self.out), lock=False)
 
         with plain_cluster(threads_per_worker=8):

@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from pipeline import graph
 from pipeline.backends import Counts, filter_block
 from pipeline.clusters.workers import DeviceChoice, current_client, local_device, read_device
 from pipeline.core.dtypes import is_cupy
+from pipeline.core.geometry import whole
 from pipeline.core.holes import NONE
 from pipeline.errors import DeviceMemoryError, InvalidTypeError
 from pipeline.execution import computing
-from pipeline.filtering import Filtering, RunOptions
+from pipeline.execution.planning import RunOptions, device_for
 from pipeline.formats import is_dask, is_xarray, open_source
-from pipeline.formats.scaling import true_attributes
+from pipeline.graph import Node, OpenOptions
+from pipeline.graph.evaluate import evaluate
+from pipeline.graph.metadata import coordinates
 from pipeline.image import Image
 from pipeline.jobs.options import MOST_WORKERS
-from pipeline.reading import OpenOptions, Reading
+from pipeline.plan import fused
 from pipeline.steps import StepLike, parse_steps
 from pipeline.util import values
 
@@ -57,7 +61,7 @@ def open(
     <Image 2x64x64 uint16 cyx gaussian:sigma=2>
     """
     opened = open_source(source, variable, storage_options)
-    return Image(Filtering(Reading.of(opened, OpenOptions(axes, spacing, nodata, categorical))))
+    return Image(graph.opened(opened, OpenOptions(axes, spacing, nodata, categorical)))
 
 
 def apply(
@@ -84,52 +88,46 @@ def apply(
             f"pl.apply takes a NumPy, CuPy, Dask or xarray array, not a {type(array).__name__}. "
             "For a path or a Zarr array, use pl.open."
         )
-    image = open(array, axes=axes, nodata=nodata)._filtering
-    if is_xarray(array) and nodata is None and _has_no_holes(image):
-        image = open(array, axes=axes, nodata=NONE)._filtering
-    image = image.then(parse_steps(steps))
-    if is_dask(image.origin.pixels):
-        result: Any = image.lazy(current_client(), dtype, RunOptions(device))
+    node = open(array, axes=axes, nodata=nodata)._node
+    if is_xarray(array) and nodata is None and _has_no_holes(node):
+        node = open(array, axes=axes, nodata=NONE)._node
+    node = graph.finished(graph.with_steps(node, parse_steps(steps)), dtype)
+    if is_dask(graph.origin(node).source.pixels):
+        result: Any = computing.lazy(node, current_client(), RunOptions(device))
     else:
-        result, counts = _at_once(image, device, dtype)
-        counts.warn(image.stages(dtype)[-1], stacklevel=2)
-        result = image.masked(result)
-    if is_xarray(array):
-        result = cast(Any, array).copy(data=result)
-        result.attrs = true_attributes(result.attrs, image.outdates)
-        result.encoding = {}  # or xarray would save it in the input's dtype
-        holes = image.stages(dtype)[-1].holes
-        mark = holes.mark if holes else None
-        if mark is not None and (mark == mark or "_FillValue" in result.attrs):  # NaN needs none
-            result.attrs["_FillValue"] = result.dtype.type(mark)
-    return cast(A, result)
+        result, counts = _at_once(node, device)
+        counts.warn(graph.last_stage(node), stacklevel=2)
+    return cast(A, coordinates.like(array, node, result) if is_xarray(array) else result)
 
 
-def _has_no_holes(image: Filtering) -> bool:
+def _has_no_holes(node: Node) -> bool:
     """Whether only a NaN would be a hole, and there is none. Then no value need be kept for one."""
-    pixels, nodata = image.origin.pixels, image.reading.nodata
-    if is_dask(pixels) or nodata is None or nodata.masked or nodata.value == nodata.value:
+    source, holes = graph.origin(node).source, node.spec.holes
+    if is_dask(source.pixels) or holes is None or holes.masked or holes.value == holes.value:
         return False
-    return "_FillValue" not in image.origin.metadata.frame.attrs and not np.isnan(pixels).any()
+    return "_FillValue" not in source.metadata.frame.attrs and not np.isnan(source.pixels).any()
 
 
-def _at_once(image: Filtering, device: DeviceChoice, dtype: DTypeLike | None) -> tuple[Any, Counts]:
-    source = image.input(dtype, None, RunOptions(device))
-    stages = image.stages(dtype)
-    choice = image.device(device)
+def _at_once(node: Node, device: DeviceChoice) -> tuple[Any, Counts]:
+    """Compute the whole image as one block in this thread, if that is the fastest way."""
+    source, choice = graph.origin(node).source, device_for(node, device)
     backend = "gpu" if source.on_gpu else local_device(choice)
+    is_masked, op = node.spec.holes and node.spec.holes.masked, node.op
+    assert isinstance(op, graph.Filter)
     # A large array takes longer to copy than to filter, so its copies are made to overlap.
     if source.on_gpu or backend == "cpu" or source.pixels.nbytes < _WORTH_OVERLAPPING:
         pixels = source.pixels
+        if is_masked and all(source.shape):
+            pixels, _ = evaluate(fused(node).inputs[0], whole(source.shape), (), "cpu")
         try:
-            for stage in stages:
-                pixels, counts = filter_block(stage, pixels, backend, count=stage is stages[-1])
-            return pixels, counts
+            for stage in op.chain.stages:
+                last = stage is op.chain.stages[-1]
+                pixels, counts = filter_block(stage, pixels, backend, count=last)
+            return computing.masked(node.spec, pixels), counts
         except DeviceMemoryError:
             if source.on_gpu:
                 raise
-    plan = image.plan(None, dtype, RunOptions(backend), source=source, every_gpu=False)
-    return computing.compute(source, plan, None)
+    return computing.compute(node, None, RunOptions(backend), every_gpu=False)
 
 
 def cluster(

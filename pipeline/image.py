@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pipeline import labelling, slicing
+from pipeline import graph
 from pipeline.clusters.workers import DeviceChoice, current_client
 from pipeline.core import dtypes
 from pipeline.core.geometry import Shape
@@ -16,11 +16,16 @@ from pipeline.diagnostics.dashboard import performance
 from pipeline.diagnostics.progress import OnProgress, following
 from pipeline.diagnostics.report import Report
 from pipeline.errors import InvalidTypeError, InvalidValueError, MissingPackageError
-from pipeline.filtering import Filtering, RunOptions
-from pipeline.formats import WriteOptions
+from pipeline.execution import computing
+from pipeline.execution.halo_check import check_halo
+from pipeline.execution.planning import RunOptions
+from pipeline.formats import WriteOptions, format_for
+from pipeline.graph import Node
+from pipeline.graph.crop import read_index
+from pipeline.graph.metadata import coordinates
 from pipeline.jobs import job_writing
-from pipeline.map_check import check_halo
 from pipeline.outputs.save_jobs import save_job
+from pipeline.outputs.saving import plan_save
 from pipeline.plan import Plan, RouteChoice
 from pipeline.steps import Map, Step, StepLike, StepMethods, parse_steps
 from pipeline.storage import Output, Place, locate
@@ -57,22 +62,22 @@ class Image(StepMethods):
         which is called with the pixels done and the pixels in all.
     """
 
-    _filtering: Filtering
+    _node: Node
 
     @property
     def shape(self) -> Shape:
         """Of a plate or a series, that of its first image."""
-        return self._filtering.shape
+        return self._node.spec.shape
 
     @property
     def dtype(self) -> dtypes.DType:
         """The result's dtype."""
-        return self._filtering.dtype
+        return self._node.spec.dtype
 
     @property
     def axes(self) -> str:
         """One letter for each axis, such as "czyx"."""
-        return self._filtering.axes
+        return self._node.spec.axes
 
     @property
     def steps(self) -> list[dict[str, Any]]:
@@ -80,22 +85,21 @@ class Image(StepMethods):
 
         Those of a sliced image are for the whole one: if it is a plane, they keep to planes.
         """
-        return job_writing.written_steps(self._filtering)
+        return job_writing.written_steps(self._node)
 
     def __repr__(self) -> str:
-        steps = "".join(f" {step}" for step in self._filtering.texts())
+        steps = "".join(f" {step}" for step in graph.texts(self._node))
         return f"<Image {shape_text(self.shape)} {self.dtype} {self.axes}{steps}>"
 
     def _repr_html_(self) -> str:
-        return summary.html(self._filtering)
+        return summary.html(self._node)
 
     def __getitem__(self, index: Any) -> Self:
         """A crop of the result, by whole numbers and slices as in NumPy.
 
         It takes only that region of the input, and its halo. To later steps it is the whole image.
         """
-        crop = slicing.read_index(index, self.shape, self.axes)
-        return type(self)(slicing.cropped(self._filtering, crop))
+        return type(self)(graph.with_crop(self._node, read_index(index, self.shape, self.axes)))
 
     def apply(self, steps: StepLike | Iterable[StepLike]) -> Self:
         """Add steps that are written as text or as mappings, such as another image's `steps`."""
@@ -126,7 +130,7 @@ class Image(StepMethods):
         step = Map(function, halo, dtype, along=along, channels=channels)
         mapped = self._then(step)
         if check:
-            check_halo(self._filtering, step, current_client(), "auto" if check is True else check)
+            check_halo(self._node, step, current_client(), "auto" if check is True else check)
         return mapped
 
     def plan(
@@ -138,21 +142,24 @@ class Image(StepMethods):
         chunks: Lengths | None = None,
         shards: Lengths | None = None,
         codec: str | None = None,
+        levels: int | None = None,
         tile: Lengths | None = None,
         route: RouteChoice = "auto",
         memory: int | str | None = None,
+        gpu_memory: int | str | None = None,
     ) -> Plan:
         """The halo, tiles, route, memory and device that `save` would use with these options.
 
         output: only its suffix counts. With none, that is .zarr, or for a plate .ome.zarr.
         """
-        image = self._filtering
-        usual: Kind = "ome-zarr" if image.origin.collection else "zarr"
+        node = graph.finished(self._node, dtype)
+        usual: Kind = "ome-zarr" if graph.origin(node).source.collection else "zarr"
         kind = usual if output is None else kind_of(locate(output))
-        output_format = image.output_format(kind, dtype, WriteOptions(chunks, shards, codec))
-        return image.plan(
-            current_client(), dtype, RunOptions(device, tile, memory, route), output_format
+        output_format = format_for(
+            kind, node.spec, WriteOptions(chunks, shards, codec, None, levels)
         )
+        options = RunOptions(device, tile, memory, route, gpu_memory)
+        return plan_save(node, output_format, current_client(), options)
 
     def preview(
         self,
@@ -168,7 +175,7 @@ class Image(StepMethods):
             or, along y and x, the region's centre. By default that is the middle of the image.
         size: the region's side, where no slice gives it.
         """
-        return preview(self._filtering, current_client(), dtype, RunOptions(device), size, position)
+        return preview(self._node, current_client(), dtype, RunOptions(device), size, position)
 
     def explore(
         self,
@@ -187,10 +194,10 @@ class Image(StepMethods):
         except ImportError as error:
             raise MissingPackageError("explore needs ipywidgets: pip install ipywidgets") from error
 
-        def show(image: Filtering, position: Mapping[str, Any]) -> Preview:
+        def show(image: Node, position: Mapping[str, Any]) -> Preview:
             return preview(image, current_client(), dtype, RunOptions(device), size, position)
 
-        return Explorer(self._filtering, position, show, type(self))
+        return Explorer(self._node, position, show, type(self))
 
     def to_dask(
         self,
@@ -201,8 +208,10 @@ class Image(StepMethods):
         memory: int | str | None = None,
     ) -> "dask.array.Array":
         """The result as a lazy Dask array. Its blocks are NumPy, unless the input's were CuPy."""
-        self._filtering.check_is_one()
-        lazy = self._filtering.lazy(current_client(), dtype, RunOptions(device, tile, memory))
+        graph.check_is_one(self._node)
+        lazy = computing.lazy(
+            graph.finished(self._node, dtype), current_client(), RunOptions(device, tile, memory)
+        )
         return cast("dask.array.Array", lazy)
 
     def to_xarray(
@@ -215,7 +224,7 @@ class Image(StepMethods):
     ) -> "xarray.DataArray":
         """`to_dask` in a `DataArray`, with the input's coordinates or ones from its calibration."""
         lazy = self.to_dask(device=device, dtype=dtype, tile=tile, memory=memory)
-        array = labelling.labelled(self._filtering, lazy, self._filtering.nodata(dtype))
+        array = coordinates.data_array(graph.finished(self._node, dtype), lazy)
         return cast("xarray.DataArray", array)
 
     def write_job(
@@ -232,7 +241,7 @@ class Image(StepMethods):
         input: a path, a glob or a list of them; by default this image's.
         options: further keys of the file, such as dtype or codec.
         """
-        job_writing.write_job(self._filtering, values.expanded(path), input, output, options)
+        job_writing.write_job(self._node, values.expanded(path), input, output, options)
 
     def compute(
         self,
@@ -242,6 +251,7 @@ class Image(StepMethods):
         tile: Lengths | None = None,
         route: RouteChoice = "auto",
         memory: int | str | None = None,
+        gpu_memory: int | str | None = None,
         out: NDArray[Any] | None = None,
         progress: OnProgress | bool | None = None,
     ) -> NDArray[Any]:
@@ -252,18 +262,19 @@ class Image(StepMethods):
         out: an array of the result's shape and dtype to put it in. A GPU copies straight from a
             pinned input and into a pinned `out`.
         """
-        image, how = self._filtering, RunOptions(device, tile, memory, route)
-        image.check_is_one()
-        result = image.stages(dtype)[-1].dtype
+        graph.check_is_one(self._node)
+        node, options = (
+            graph.finished(self._node, dtype),
+            RunOptions(device, tile, memory, route, gpu_memory),
+        )
         if out is not None:
-            self._check_out(out, result)
-        with following(result.itemsize, progress, quiet_for=_QUICK) as update:
-            title = (
-                f"{image.origin.reader.name if image.origin.reader else 'an array'}, into memory"
-            )
-            pixels, counts = image.compute(current_client(), dtype, how, out, update, title)
-        counts.warn(image.stages(dtype)[-1], stacklevel=2)
-        return pixels
+            self._check_out(out, node.spec.dtype)
+        reader = graph.origin(node).reader
+        title = f"{reader.name if reader else 'an array'}, into memory"
+        with following(node.spec.dtype.itemsize, progress, quiet_for=_QUICK) as update:
+            pixels, counts = computing.compute(node, current_client(), options, out, update, title)
+        counts.warn(graph.last_stage(node), stacklevel=2)
+        return cast(NDArray[Any], pixels)
 
     def save(
         self,
@@ -273,10 +284,12 @@ class Image(StepMethods):
         chunks: Lengths | None = None,
         shards: Lengths | None = None,
         codec: str | None = None,
+        levels: int | None = None,
         device: DeviceChoice = "auto",
         tile: Lengths | None = None,
         route: RouteChoice = "auto",
         memory: int | str | None = None,
+        gpu_memory: int | str | None = None,
         overwrite: bool = False,
         resume: bool = False,
         progress: OnProgress | bool | None = None,
@@ -298,20 +311,20 @@ class Image(StepMethods):
         performance_report: an .html file for Dask's report of the job, which needs a cluster.
         """
         overwrite, resume = values.flag(overwrite, "overwrite"), values.flag(resume, "resume")
-        image, client = self._filtering, current_client()
-        place, inputs = locate(output, options=storage_options), image.origin.folders()
+        node, client = self._node, current_client()
+        place, inputs = locate(output, options=storage_options), graph.origin(node).source.folders()
         saving = save_job(
-            image,
+            node,
             Output(place, inputs, overwrite=overwrite),
             resume,
             dtype,
-            WriteOptions(chunks, shards, codec, ome_version),
-            RunOptions(device, tile, memory, route),
+            WriteOptions(chunks, shards, codec, ome_version, levels),
+            RunOptions(device, tile, memory, route, gpu_memory),
         )
         performance.check(performance_report, [*inputs, place], client is not None)
         with (
             performance.recorded(performance_report),
-            following(image.stages(dtype)[-1].dtype.itemsize, progress) as update,
+            following(graph.finished(node, dtype).spec.dtype.itemsize, progress) as update,
         ):
             return saving.run(client, update)
 
@@ -319,14 +332,15 @@ class Image(StepMethods):
         return self._with([step])
 
     def _with(self, steps: Sequence[Step]) -> Self:
-        longer = self._filtering.then(steps)
-        longer.stages()  # a step that does not suit the image fails here, not at the end
-        return type(self)(longer)
+        return type(self)(graph.with_steps(self._node, steps))
 
     def _check_out(self, out: object, dtype: dtypes.DType) -> None:
         if not isinstance(out, np.ndarray):
             raise InvalidTypeError(f"out must be a NumPy array, not a {type(out).__name__}.")
         if (out.shape, out.dtype) != (self.shape, dtype) or not out.flags.writeable:
             raise InvalidValueError(f"out must be a writable {shape_text(self.shape)} {dtype}.")
-        if any(np.may_share_memory(out, array) for array in self._filtering.origin.host_arrays()):
+        if any(
+            np.may_share_memory(out, array)
+            for array in graph.origin(self._node).source.host_arrays()
+        ):
             raise InvalidValueError("out shares memory with the input, which halos are read from.")

@@ -138,6 +138,7 @@ def _output_options(parser: argparse.ArgumentParser) -> None:
     add("--shards", metavar="N,N,...|none")
     add("--codec", metavar="NAME[:LEVEL]", help=", ".join(CODECS))
     add("--ome-version", metavar="0.4|0.5", help="of an OME-Zarr output")
+    add("--levels", metavar="N", help="of an OME-Zarr output's pyramid, the largest included")
 
 
 def _store_options(parser: argparse.ArgumentParser, *sides: str) -> None:
@@ -175,6 +176,7 @@ def _work_options(parser: argparse.ArgumentParser) -> None:
     _store_options(parser, "input", "output")
     add = parser.add_argument_group("how it runs").add_argument
     add("--memory", metavar="SIZE", help="host memory for a worker's tiles, such as 8GB")
+    add("--gpu-memory", metavar="SIZE", help="the most that a job allocates on each GPU")
     add("--tile", metavar="N,N,...", help="a tile shape in place of the planner's")
     add("--route", metavar="auto|overlap|own-halo", help="halos by map_overlap, or from the input")
     add("--overwrite", action="store_true", default=None, help="replace an existing image")

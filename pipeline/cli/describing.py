@@ -1,6 +1,7 @@
 """The command that says what an image is."""
 
 import contextlib
+import dataclasses
 import math
 from argparse import Namespace
 from typing import Any
@@ -9,14 +10,15 @@ from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, say, show_json
 from pipeline.core.holes import NONE
 from pipeline.core.metadata import NODATA_BY_BAND
+from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source, open_source
 from pipeline.formats.ome_zarr import PYRAMID
 from pipeline.formats.zarr_input import SeveralImagesError
+from pipeline.graph import OpenOptions, opened
 from pipeline.jobs.options import read_options
 from pipeline.outputs import provenance
-from pipeline.reading import OpenOptions, Reading
 from pipeline.util.text import shape_text, size_text
 
 _MOST_NAMED = 8
@@ -47,13 +49,12 @@ def _figures(source: Source, axes: str | None) -> dict[str, Any]:
     assert reader
     nodata = NONE if NODATA_BY_BAND in metadata.extras else None  # a note tells of those
     try:
-        reading = Reading.of(source, OpenOptions(axes, nodata=nodata))
+        spec = opened(source, OpenOptions(axes, nodata=nodata)).spec
     except InvalidValueError:
         if axes is not None:
             raise
-        reading = Reading(source, "", notes=metadata.notes)
+        spec = dataclasses.replace(ImageSpec.plain(shape, source.dtype, ""), metadata=metadata)
     spacing = metadata.spacing or (None,) * len(shape)
-    channels = reading.channels
     pyramid, record = metadata.extras.get(PYRAMID), None
     with contextlib.suppress(InvalidValueError):  # the pixels are no worse for that
         record = provenance.read(metadata.record, reader.name)
@@ -61,13 +62,13 @@ def _figures(source: Source, axes: str | None) -> dict[str, Any]:
         "format": metadata.format,
         "images": list(source.collection.images) if source.collection else None,
         "shape": shape,
-        "axes": reading.axes or None,
+        "axes": spec.axes or None,
         "spacing": [length and length.value for length in spacing],
         "units": [length and length.unit for length in spacing],
         "interval": metadata.interval,
         "dtype": source.dtype.name,
         "bytes": math.prod(shape) * source.dtype.itemsize,
-        "channels": metadata.channel_names(channels),
+        "channels": spec.channels,
         "alpha": metadata.alpha,
         "levels": [shape, *metadata.levels],
         "labels": list(pyramid.labels()) if pyramid else [],
@@ -75,11 +76,11 @@ def _figures(source: Source, axes: str | None) -> dict[str, Any]:
         "shards": layout and layout.shards,
         "codec": metadata.codec,
         "fill": _plain(layout and layout.fill_value),
-        "nodata": _plain(reading.nodata.value if reading.nodata else metadata.nodata),
+        "nodata": _plain(metadata.nodata if spec.nodata is None else spec.nodata),
         "mask": source.valid is not None,
         "categorical": metadata.categorical,
         "metadata": list(metadata.extras),
-        "notes": reading.notes,
+        "notes": spec.metadata.notes,
         "record": record,
     }
 

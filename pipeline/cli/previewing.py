@@ -9,6 +9,7 @@ from pipeline.cli.running import given
 from pipeline.cli.terminal import DONE, show
 from pipeline.core.axes import CHANNEL
 from pipeline.errors import InvalidValueError
+from pipeline.graph import origin
 from pipeline.jobs.options import OF_INPUT, read_options
 from pipeline.util.text import printable
 from pipeline.views.preview import check_place
@@ -22,7 +23,7 @@ def preview(arguments: Namespace) -> int:
     open_options = {name: options[name] for name in OF_INPUT if name in options}
     image = api.open(arguments.input, storage_options=options.get("input_options"), **open_options)
     image = image.apply(arguments.steps)
-    check_place(arguments.output, image._filtering.origin.folders())
+    check_place(arguments.output, origin(image._node).source.folders())
     how = {name: options[name] for name in ("device", "dtype") if name in options}
     shown = image.preview(size=arguments.size, **how, **position)
     shown.save(arguments.output)

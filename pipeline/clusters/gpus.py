@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import sys
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,9 @@ from pipeline.errors import DeviceError, DeviceMemoryError, brief
 
 # Set on the workers of a CPU cluster, to the reason why it is one.
 CPU_ONLY = "HALO_PIPELINE_CPU_ONLY"
+
+_caps: dict[int, dict[str | None, int]] = {}  # by GPU and by job
+_limiting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,29 @@ def free_unused(gpu: int) -> None:
     gc.collect()
     with cupy.cuda.Device(gpu):
         cupy.get_default_memory_pool().free_all_blocks()
+
+
+def limit_pool(job: str, size: int | None, gpu: int | None = None) -> None:
+    """Cap what a job may add to CuPy's memory pool on a GPU, or with None lift its cap.
+
+    Jobs that run side by side share the pool, so the tightest of their caps holds for all.
+    """
+    import cupy
+
+    from pipeline.backends.cuda import transfer
+
+    with _limiting, cupy.cuda.Device(gpu) as device:
+        pool = cupy.get_default_memory_pool()
+        caps = _caps.setdefault(device.id, {})
+        before = caps.pop(None, pool.get_limit())  # the user's own limit, where 0 is none
+        if size is None:
+            caps.pop(job, None)
+        else:
+            caps.setdefault(job, pool.used_bytes() - transfer.buffer_bytes(device.id) + size)
+            pool.free_all_blocks()
+        if caps:
+            caps[None] = before
+        pool.set_limit(size=min(filter(None, [before, *caps.values()]), default=0))
 
 
 def has_nvcomp() -> bool:

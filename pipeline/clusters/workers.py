@@ -4,6 +4,8 @@ import functools
 import os
 import platform
 import sys
+import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +14,11 @@ from typing import Any, Literal, TypeGuard
 
 from pipeline._version import __version__
 from pipeline.clusters import gpus
-from pipeline.errors import DeviceError, brief
-from pipeline.execution import helpers
+from pipeline.errors import ClusterError, DeviceError, PipelineWarning, brief
+from pipeline.internals.adaptive import is_adaptive
 from pipeline.plan import Resources
 from pipeline.redaction import protect_logs
+from pipeline.util import threads as helper_threads
 from pipeline.util import values
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
@@ -24,7 +27,7 @@ DEVICES = ("auto", "gpu", "cpu")
 _HOST_SHARE = 0.5  # Dask starts to spill a worker's data not far above this
 _MOST_CORES_PER_GPU = 32
 _GPU_SHARE = 0.8
-_WAIT_FOR_A_WORKER = 60  # seconds
+WAIT_FOR_A_WORKER = 60  # seconds
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,39 @@ class Answer:
     seat: tuple[str, frozenset[int]] = ("", frozenset())  # the same for workers that share those
 
 
+class WorkerTimeout:
+    """Ends a job that has had no worker for too long, unless the cluster is still getting some."""
+
+    def __init__(self, client: Any, *, has_begun: bool) -> None:
+        self._client, self._has_begun, self._since = client, has_begun, time.monotonic()
+        self._has_warned = False
+
+    def check(self, workers: int) -> None:
+        if workers:
+            self._since = time.monotonic()
+        elif time.monotonic() - self._since > WAIT_FOR_A_WORKER:
+            text = f"The cluster had no usable worker for {WAIT_FOR_A_WORKER} s."
+            if not self._expects_workers():
+                raise (ClusterError if self._has_begun else DeviceError)(text)
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(f"{text} The job waits for one.", PipelineWarning, stacklevel=1)
+
+    def _expects_workers(self) -> bool:
+        """A scheduler that was joined by its address does not say what is in a batch queue."""
+        from distributed import LocalCluster
+
+        if (cluster := self._client.cluster) is None:
+            return not self._has_begun
+        is_queued = not isinstance(cluster, LocalCluster) and bool(getattr(cluster, "plan", None))
+        return is_adaptive(cluster) or is_queued
+
+
+def check_connected(client: Any) -> None:
+    if client.status != "running":
+        raise ClusterError("The connection to the scheduler was lost.")
+
+
 def read_device(device: object) -> DeviceChoice:
     choice: DeviceChoice = values.choice(DEVICES)(device, "device")
     return choice
@@ -50,7 +86,7 @@ def is_scheduler_file(where: object) -> TypeGuard[str]:
 
 def current_client() -> Any:
     """The `distributed.Client` that Dask would use, if any. A job within a job uses none."""
-    if "distributed" not in sys.modules or helpers.depth():
+    if "distributed" not in sys.modules or helper_threads.depth():
         return None
     from distributed import Client
 
@@ -105,10 +141,8 @@ def run_on(
 
 
 def ask(client: Any, want_gpu: bool, names: Sequence[str] | None = None) -> dict[str, Answer]:
-    try:
-        client.wait_for_workers(1, timeout=_WAIT_FOR_A_WORKER)
-    except TimeoutError:
-        raise DeviceError(f"The cluster had no worker for {_WAIT_FOR_A_WORKER} s.") from None
+    if names is None:
+        _wait_for_a_worker(client)
     answers: dict[str, Answer] = run_on(client, functools.partial(answer, want_gpu), names)
     if not answers:
         raise DeviceError("The workers left before they answered.")
@@ -118,6 +152,21 @@ def ask(client: Any, want_gpu: bool, names: Sequence[str] | None = None) -> dict
                 f"Worker {name} has halo-pipeline {reply.version}, but this is {__version__}."
             )
     return answers
+
+
+def _wait_for_a_worker(client: Any) -> None:
+    check_connected(client)
+    if client.nthreads():
+        return
+    # An adaptive cluster starts a worker only for a task.
+    demand, timeout = client.submit(int, pure=False), WorkerTimeout(client, has_begun=False)
+    try:
+        while not client.nthreads():
+            timeout.check(0)
+            time.sleep(0.1)
+            check_connected(client)
+    finally:
+        demand.release()
 
 
 def _ask_here(want_gpu: bool, every_gpu: bool) -> dict[str, Answer]:
@@ -150,17 +199,25 @@ def why_no_gpu(answers: dict[str, Answer]) -> str | None:
 
 
 def resources(
-    client: Any, device: DeviceChoice, memory: int | None = None, *, every_gpu: bool = False
+    client: Any,
+    device: DeviceChoice,
+    memory: int | None = None,
+    gpu_memory: int | None = None,
+    *,
+    every_gpu: bool = False,
 ) -> Resources:
     """With no client, `every_gpu` takes all of this process's GPUs, and not just the current."""
     want_gpu = device != "cpu"
     answers = _ask_here(want_gpu, every_gpu) if client is None else ask(client, want_gpu)
     each = list(answers.values())
     memory = memory or int(min(one.memory for one in each) * _HOST_SHARE)
+    kind: dict[str, Any] = {"is_local": client is None}
+    kind["is_adaptive"] = client is not None and is_adaptive(client.cluster)
     if reason := why_no_gpu(answers):
         if device == "gpu":
             raise DeviceError(f"Cannot use a GPU: {reason}.")
-        return Resources("cpu", reason, tuple(answers), min(one.threads for one in each), memory)
+        threads = min(one.threads for one in each)
+        return Resources("cpu", reason, tuple(answers), threads, memory, **kind)
     # dask-cuda gives a worker one thread, but a GPU needs its share of the cores to keep it fed.
     seated = Counter(one.seat for one in each)
     threads = min(
@@ -169,9 +226,11 @@ def resources(
     cards = [one.gpu for one in each if one.gpu]
     names = ", ".join(dict.fromkeys(card.name for card in cards))
     sharing = Counter(card.identity for card in cards)
-    free = int(min(card.free / sharing[card.identity] for card in cards) * _GPU_SHARE)
+    free = min(card.free // sharing[card.identity] for card in cards)
+    limit = gpu_memory and gpu_memory // max(sharing.values())
+    usable = int(min(free, limit or free) * _GPU_SHARE)
     nvcomp = all(one.nvcomp for one in each)
-    return Resources("gpu", names, tuple(answers), threads, memory, free, nvcomp)
+    return Resources("gpu", names, tuple(answers), threads, memory, usable, nvcomp, limit, **kind)
 
 
 @functools.cache

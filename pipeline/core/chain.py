@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.core.dtypes import FLOAT64, DType, working_float
-from pipeline.core.geometry import Box, Shape, shape_of
+from pipeline.core.geometry import Box, Shape
 from pipeline.core.holes import Holes
 from pipeline.core.primitives import Primitive, Sweeps, nested
 
@@ -77,34 +77,6 @@ class Chain:
         dtype = np.promote_types(dtype, last.work) if holes else dtype
         last = dataclasses.replace(last, dtype=dtype, holes=holes)
         return dataclasses.replace(self, stages=(*others, last))
-
-    def on_part(self, box: Box) -> "Chain":
-        """For `box` as an image of its own, in which channels have other numbers."""
-        axis = self.stages[0].channel_axis
-        channels = [] if axis is None else [c % self.shape[axis] for c in box[axis]]
-
-        def renumbered(primitive: Primitive) -> Primitive:
-            own = (number for number, c in enumerate(channels) if c in (primitive.channels or ()))
-            if isinstance(primitive, Sweeps):
-                return dataclasses.replace(
-                    primitive, primitives=tuple(map(renumbered, primitive.primitives))
-                )
-            return (
-                primitive
-                if primitive.channels is None
-                else dataclasses.replace(primitive, channels=frozenset(own))
-            )
-
-        def part(stage: Stage) -> Stage:
-            holes = stage.holes
-            alpha = channels.index(holes.alpha) if holes and holes.alpha in channels else None
-            primitives, holes = (
-                tuple(map(renumbered, stage.primitives)),
-                holes and holes._replace(alpha=alpha),
-            )
-            return dataclasses.replace(stage, primitives=primitives, holes=holes)
-
-        return Chain(tuple(map(part, self.stages)), shape_of(box), self.source)
 
     def cut_at_sweeps(self) -> list["Chain"]:
         """In turn, ordinary stages and one that iterates. It starts and ends with the former."""

@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 Box = tuple[range, ...]
 
@@ -16,6 +18,28 @@ def whole(shape: Shape) -> Box:
 
 def shape_of(box: Box) -> Shape:
     return tuple(len(span) for span in box)
+
+
+def size_of(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def contains(outer: Box, box: Box) -> bool:
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, box, strict=True))
+
+
+def hull(one: Box, other: Box) -> Box:
+    """The smallest box that contains both."""
+    pairs = zip(one, other, strict=True)
+    return tuple(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs)
+
+
+def widened(box: Box, by: Sequence[int]) -> Box:
+    return tuple(range(s.start - step, s.stop + step) for s, step in zip(box, by, strict=True))
+
+
+def moved(box: Box, by: Sequence[int]) -> Box:
+    return tuple(range(s.start + step, s.stop + step) for s, step in zip(box, by, strict=True))
 
 
 def slices(box: Box) -> tuple[slice, ...]:
@@ -49,6 +73,36 @@ def merge_thin(lengths: Sequence[int], least: int) -> Shape:
         return (pending,)
     merged[-1] += pending
     return tuple(merged)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A NumPy index of whole numbers and slices."""
+
+    box: Box
+    kept: tuple[int, ...]  # the axes that stay; the box is one pixel long along the others
+
+    @property
+    def index(self) -> tuple[int | slice, ...]:
+        return tuple(
+            slice(span.start, span.stop) if axis in self.kept else span.start
+            for axis, span in enumerate(self.box)
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return self.of_axes(shape_of(self.box))
+
+    def of_axes(self, items: Sequence[T]) -> tuple[T, ...]:
+        """The items that belong to the axes that stay."""
+        return tuple(items[axis] for axis in self.kept)
+
+    def uncropped(self, box: Box) -> Box:
+        """Where a box of the selected part lies in the whole image."""
+        spans = list(self.box)
+        for axis, part in zip(self.kept, slices(box), strict=True):
+            spans[axis] = spans[axis][part]
+        return tuple(spans)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.core.geometry import Shape
 from pipeline.core.units import Length
-from pipeline.storage import Folder
+
+if TYPE_CHECKING:
+    from pipeline.storage import Folder
 
 # The kinds of metadata, as a user is told of those that an output drops.
 SPACING, INTERVAL = "the size of a pixel", "the time between frames"
@@ -38,7 +40,7 @@ class Metadata:
     levels: tuple[Shape, ...] = ()  # the smaller ones
     notes: tuple[str, ...] = ()
     record: object = None  # of how it was made, if by us
-    group: Folder | None = None  # that holds the array, if that was what was opened
+    group: "Folder | None" = None  # that holds the array, if that was what was opened
     frame: Any = None  # the DataArray that the pixels came in
     # What only some formats have a place for, by kind. With None, that is none of them.
     extras: Mapping[str, Any] = field(default_factory=dict)

@@ -15,7 +15,7 @@ _MANY_DECODES, _MUCH_HALO = 1.5, 0.5
 def bottleneck(plan: Plan, stages: Mapping[str, float], seconds: float) -> str:
     """`stages` has the seconds that all threads of all workers have spent in each."""
     spent = {stage: stages.get(stage, 0.0) for stage in STAGES}
-    total, workers, setting = sum(spent.values()), plan._problem.resources.workers, plan._setting
+    total, workers, setting = sum(spent.values()), plan._resources.workers, plan._main.setting
     if not total:
         return "No tile has been filtered yet."
     stage = max(spent, key=spent.__getitem__)
@@ -38,24 +38,24 @@ def bottleneck(plan: Plan, stages: Mapping[str, float], seconds: float) -> str:
 
 
 def _for_waiting(plan: Plan, seconds: float) -> str:
-    if plan._problem.by_dask:
+    if plan._passes[0].pass_.by_dask:
         return (
             "the tasks that make the input are not timed here, so see Dask's status page for those"
         )
     if seconds < _SHORT_JOB:
         return "in so short a run, that is mostly its start, and there is nothing to change"
-    if plan.tiles < plan._problem.resources.workers:
+    if plan.tiles < plan._resources.workers:
         return "there are fewer tiles than workers, so use smaller output chunks or fewer workers"
     return "tasks are too small or halos slow to arrive, so try larger tiles or the route own-halo"
 
 
 def _for_reading(plan: Plan) -> str:
-    problem = plan._problem
+    reader = plan._passes[0].pass_.source.reader
     if plan.decodes > _MANY_DECODES:
         return (
             f"each chunk is decoded {plan.decodes:.1f} times, so allow more memory or larger tiles"
         )
-    if math.prod(problem.read_chunk or ()) * problem.chain.source.itemsize < _SMALL_CHUNK:
+    if reader and math.prod(reader.chunks) * reader.dtype.itemsize < _SMALL_CHUNK:
         return "store the input in chunks of some megabytes, on a fast disk"
     return "add cores, or store the input on a faster disk with a light codec such as blosc-lz4"
 
@@ -69,12 +69,14 @@ def _for_kernels(plan: Plan) -> str:
 
 
 def _for_encoding(plan: Plan) -> str:
-    if plan._problem.plain_zstd and plan.device == "gpu" and not plan._problem.resources.nvcomp:
+    target = plan._main.pass_.target
+    if target and target.plain_zstd and plan.device == "gpu" and not plan._resources.nvcomp:
         return "install the nvcomp extra, which encodes zstd on the GPU"
     return "add cores, or choose a lighter codec or level"
 
 
 def _for_writing(plan: Plan) -> str:
-    if math.prod(plan._problem.write_unit or ()) * plan.dtype.itemsize < _SMALL_CHUNK:
+    target = plan._main.pass_.target
+    if target and math.prod(target.unit) * plan.dtype.itemsize < _SMALL_CHUNK:
         return "the files are small, so ask for larger chunks or for shards"
     return "write to a faster disk, or choose a codec that packs tighter"

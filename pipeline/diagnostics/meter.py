@@ -1,34 +1,47 @@
-"""What a worker has to tell of a job: where its time goes, and where the input has no file."""
+"""What a worker reports about its tiles: their results, and where its time went."""
 
 import contextlib
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from pipeline.backends import Counts
+from pipeline.clusters import gpus
+from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box
 
 STAGES = ("read", "upload", "kernel", "download", "encode", "write")
 DECODED = "decoded"  # chunks
 
 
-def worker_name(gpu: int | None) -> str:
-    """That of the worker whose task this thread runs, as the plan has it."""
-    with contextlib.suppress(KeyError, AttributeError):
-        return str(sys.modules["distributed.worker"].thread_state.execution_state["worker"].address)
+class TileResult(NamedTuple):
+    """What a worker sends back for one tile."""
+
+    box: Box
+    counts: Counts
+    figures: dict[str, float]  # what the worker's meter has summed since its last result
+    gaps: Sequence[Box] = ()  # where the worker has found no input file since then
+    worker: str = ""
+    gpu_memory: tuple[int, int] | None = None  # in use, and in all
+    was_split: bool = False  # whether GPU memory ran out, so that it was taken in portions
+    pixels: Array = None  # the tile, if there was no other place for it
+    written: int = 0  # a digest of the files that it wrote
+    summary: Any = None  # of the tile, if the pass ends in a reduction
+
+
+def _worker_name(gpu: int | None) -> str:
+    """The name that the plan has for the worker whose task this thread runs."""
+    if distributed := sys.modules.get("distributed"):
+        with contextlib.suppress(ValueError):
+            return str(distributed.get_worker().address)
     return "cpu" if gpu is None else f"gpu {gpu}"
 
 
-def tell_dask(figures: Mapping[str, float]) -> None:
-    """For its fine performance metrics, which take what a task's own thread says."""
-    if metrics := sys.modules.get("distributed.metrics"):
-        for stage in figures.keys() & STAGES:
-            metrics.context_meter.digest_metric(stage, figures[stage], "seconds")
-
-
 class Meter:
-    """Sums over all threads. Each stage is also an NVTX range, for Nsight Systems."""
+    """Sums each stage's time over all threads. A stage is also an NVTX range, for Nsight."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -53,14 +66,13 @@ class Meter:
         with self._lock:
             self._sums[name] += amount
 
-    def take(self) -> dict[str, float]:
-        """The sums since they were last taken."""
+    def result(self, gpu: int | None, box: Box, counts: Counts) -> TileResult:
+        """A tile's result, with all that has been measured since the last one."""
         with self._lock:
-            sums, self._sums = self._sums, defaultdict(float)
-        return dict(sums)
-
-    def take_gaps(self) -> list[Box]:
-        with self._lock:
-            gaps = self.gaps[:]
-            del self.gaps[: len(gaps)]  # others may be adding to it
-        return gaps
+            sums, self._sums, gaps = dict(self._sums), defaultdict(float), self.gaps[:]
+            del self.gaps[: len(gaps)]  # other threads may be adding to it
+        # Dask's fine performance metrics take only what a task's own thread tells them.
+        if metrics := sys.modules.get("distributed.metrics"):
+            for stage in sums.keys() & STAGES:
+                metrics.context_meter.digest_metric(stage, sums[stage], "seconds")
+        return TileResult(box, counts, sums, gaps, _worker_name(gpu), gpus.memory(gpu))

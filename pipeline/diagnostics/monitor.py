@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.geometry import Box, ceil_div, shape_of
+from pipeline.core.geometry import Box, shape_of
 from pipeline.diagnostics.bottleneck import bottleneck
-from pipeline.diagnostics.meter import DECODED, STAGES
-from pipeline.execution.work import TileResult
+from pipeline.diagnostics.meter import DECODED, STAGES, TileResult
 from pipeline.plan import Plan
 from pipeline.plan.drawing import shown_axes
 from pipeline.util.text import plural, shape_text
@@ -22,7 +21,7 @@ _SECONDS_BETWEEN_POSTS = 0.4
 
 
 class Monitor:
-    """`post` gets the figures now and then, and at the end."""
+    """Follows one job. `post` is given its figures a few times a second, and at the end."""
 
     def __init__(
         self, plan: Plan, title: str, post: Callable[[dict[str, Any]], None] | None
@@ -32,23 +31,21 @@ class Monitor:
         self.total = math.prod(plan.shape)
         self.done = self.kept = self.tiles = self.splits = 0
         self.sums: defaultdict[str, float] = defaultdict(float)
-        self._workers = {name: Counter[str]() for name in plan._problem.resources.names}
+        self._workers = {name: Counter[str]() for name in plan._resources.names}
         self.gpu_memory: dict[str, int] = {}  # the most that was in use on each worker's GPU
         self._on_gpu: dict[str, tuple[int, int]] = {}  # in use now, and in all
         self._running: Sequence[Box] = ()
-        self._axes = shown_axes(plan._grid.counts, plan.axes)
+        self._axes = shown_axes(plan._main.grid.counts, plan.axes)
         self._edges = [self._cuts(axis) for axis in self._axes]
         self._map = np.zeros([len(edges) - 1 for edges in self._edges])
         self._ended: float | None = None
-        # How often a tile's pixels count in a pass that leads up to the last; None in that one.
-        self.weight: int | None = None
-        self._sweeps = sum(leg.sweeps.n for leg in plan._legs)  # at most
+        self._sweeps = sum(loop.sweeps.n for loop in plan._loops)  # at most
         self._swept = self._swept_before = 0  # pixels times sweeps
         self._last_sweep = ""
 
     def _cuts(self, axis: int | None) -> Any:
         """Where the map's cells meet, which is where tiles do."""
-        edges = np.cumsum([0, *((1,) if axis is None else self._plan._grid.lengths[axis])])
+        edges = np.cumsum([0, *((1,) if axis is None else self._plan._main.grid.lengths[axis])])
         return edges[np.unique(np.linspace(0, len(edges) - 1, _MOST_CELLS + 1).round().astype(int))]
 
     def _spans(self, box: Box) -> list[range]:
@@ -64,31 +61,32 @@ class Monitor:
             self.done += size
 
     def keep(self, box: Box) -> None:
-        """An earlier run has done it."""
+        """Count a box that an earlier run has done."""
         self._fill(box)
         self.kept = self.done
 
-    def add(self, receipt: TileResult) -> None:
-        if self.weight is None:
-            self._fill(receipt.box)
+    def add(self, result: TileResult, weight: int | None) -> None:
+        """`weight` is how often the tile's pixels count, or None if it is of the main pass."""
+        if weight is None:
+            self._fill(result.box)
             self.tiles += 1
-        self._swept += (self.weight or 0) * math.prod(shape_of(receipt.box))
-        self.splits += receipt.split
-        own = self._workers.setdefault(receipt.worker, Counter())
-        own.update(receipt.figures, tiles=1)
-        for name, amount in receipt.figures.items():
+        self._swept += (weight or 0) * math.prod(shape_of(result.box))
+        self.splits += result.was_split
+        own = self._workers.setdefault(result.worker, Counter())
+        own.update(result.figures, tiles=1)
+        for name, amount in result.figures.items():
             self.sums[name] += amount
-        if receipt.gpu_memory:
-            self._on_gpu[receipt.worker] = receipt.gpu_memory
-            most = max(self.gpu_memory.get(receipt.worker, 0), receipt.gpu_memory[0])
-            self.gpu_memory[receipt.worker] = most
+        if result.gpu_memory:
+            self._on_gpu[result.worker] = result.gpu_memory
+            most = max(self.gpu_memory.get(result.worker, 0), result.gpu_memory[0])
+            self.gpu_memory[result.worker] = most
 
     def has_swept(self, histories: list[list[float]], *, before_this_run: bool = False) -> None:
-        """With the largest change in each sweep, for each leg that has begun."""
-        legs, done = self._plan._legs, sum(map(len, histories))
-        ended = zip(legs, histories, strict=False)
-        spared = sum(leg.sweeps.n - len(h) for leg, h in ended if leg.sweeps.is_over(h))
-        self._sweeps, self._swept = sum(leg.sweeps.n for leg in legs) - spared, done * self.total
+        """Note the largest change in each sweep so far, for each loop that has begun."""
+        loops, done = self._plan._loops, sum(map(len, histories))
+        ended = zip(loops, histories, strict=False)
+        spared = sum(loop.sweeps.n - len(h) for loop, h in ended if loop.sweeps.is_over(h))
+        self._sweeps, self._swept = sum(loop.sweeps.n for loop in loops) - spared, done * self.total
         self._swept_before = self._swept if before_this_run else self._swept_before
         if histories and histories[-1]:
             self._last_sweep = f"sweep {done:,} changed a pixel by {histories[-1][-1]:.3g}"
@@ -97,6 +95,10 @@ class Monitor:
     def progress(self) -> tuple[int, int]:
         """The pixels done and in all. Each sweep counts them again."""
         return self.done + self._swept, self.total * (1 + self._sweeps)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.done == self.total
 
     @property
     def resumed(self) -> float:
@@ -128,9 +130,11 @@ class Monitor:
 
     @property
     def decodes(self) -> float:
-        chunk, shape = self._plan._problem.read_chunk or (), self._plan.shape
-        chunks = math.prod(map(ceil_div, shape, chunk))
-        return self.sums[DECODED] / max(chunks, 1)
+        """The chunks that were decoded, over those that the job needs."""
+        first = self._plan._passes[0].pass_
+        reader, held = first.source.reader, first.held(first.shape)
+        boxes = (box for node, box in held if node is first.root.sources[0])
+        return self.sums[DECODED] / max(sum(map(reader.chunks_in, boxes)) if reader else 0, 1)
 
     @property
     def bottleneck(self) -> str:
@@ -152,7 +156,7 @@ class Monitor:
             "image": f"{shape_text(plan.shape)} {plan.dtype}, axes {plan.axes}",
             "steps": plan._steps,
             "last_sweep": self._last_sweep,
-            "device": plan._problem.resources.description if plan.device == "gpu" else "CPU",
+            "device": plan._resources.description if plan.device == "gpu" else "CPU",
             "plan": _summary(plan),
             "share": done / total if total else 1,
             "tiles": self.tiles,
@@ -178,7 +182,7 @@ class Monitor:
 
 
 def _summary(plan: Plan) -> str:
-    if plan._legs:
-        sweeps = ". Then ".join(map(str, plan._legs))
+    if plan._loops:
+        sweeps = ". Then ".join(map(str, plan._loops))
         return f"Sweeps: {sweeps}. The map fills after the last"
     return f"{plural(plan.tiles, 'tile')} of {shape_text(plan.tile)}, by {plan.route}"

@@ -1,1 +1,1 @@
-"""Clusters, devices, Dask graphs, and running them."""
+"""Running a plan: the executor, the task graphs of its passes, and the work on one tile."""

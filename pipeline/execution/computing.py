@@ -1,32 +1,87 @@
-"""A job whose result is an array in this process."""
+"""Jobs whose result is an array: a NumPy array in this process, or a lazy Dask array."""
 
 from typing import Any
 
+import numpy as np
+
 from pipeline.backends import Counts
 from pipeline.core.dtypes import Array
+from pipeline.core.spec import ImageSpec
 from pipeline.diagnostics import dashboard
 from pipeline.diagnostics.progress import OnProgress
-from pipeline.execution import execute, iteration
-from pipeline.execution.iteration.states import Made, States
+from pipeline.execution import iteration
+from pipeline.execution.iteration.states import State, States, empty_result
+from pipeline.execution.planning import RunOptions, plan_for
+from pipeline.execution.runner import Runner
+from pipeline.execution.windows import lazy_array
 from pipeline.execution.work import Work
 from pipeline.formats import Source
-from pipeline.plan import Plan
+from pipeline.graph import Node, OpenOptions, finished, opened, origin
+from pipeline.storage import Reader
+from pipeline.storage.emptiness import warn_if_empty
 
 
 def compute(
-    source: Source,
-    plan: Plan,
+    graph: Node,
     client: Any,
+    options: RunOptions,
     out: Array | None = None,
     on_progress: OnProgress | None = None,
     title: str | None = None,
+    *,
+    every_gpu: bool = True,
 ) -> tuple[Array, Counts]:
-    """The result, and the counts of the values that its dtype could not hold."""
-    made = Made(execute.empty_result(plan) if out is None else out)
-    execute.admit(plan, Work.of(plan, source.reader), client)
-    with dashboard.watching(plan, title, client) as watch:
-        if plan._legs:
-            source, _ = iteration.run(source, plan, client, States(plan), watch, on_progress)
-        work, direct = Work.of(plan, source.reader), made.array if client is None else None
-        execute.run(source, plan, work, client, made.add, watch, on_progress, out=direct)
-    return made.array, made.counts
+    """The result of a `finished` graph, and the counts of the values that its dtype lost.
+
+    With a `title`, the dashboard shows it as a job.
+    """
+    plan = plan_for(graph, client, options, every_gpu=every_gpu)
+    result = State(empty_result(plan.shape, plan.dtype) if out is None else out)
+    with (
+        dashboard.watching(plan, title, client) as monitor,
+        Runner(plan, client, monitor, on_progress) as runner,
+    ):
+        main, _ = iteration.run_earlier_passes(runner, States(plan))
+        runner.run_pass(main, result.add, out=result.array)
+    return masked(graph.spec, result.array, client), result.counts
+
+
+def lazy(graph: Node, client: Any, options: RunOptions) -> Any:
+    """The result of a `finished` graph as a Dask array. Any reductions run now."""
+    import dask.array as da
+
+    plan = plan_for(graph, client, options, is_lazy=True)
+    main, spec = plan._main, graph.spec
+    if plan._reductions:
+        with dashboard.watching(plan, None, client) as m, Runner(plan, client, m, None) as runner:
+            runner.run_reductions()
+        main = runner.with_values(main)
+    else:
+        warn_if_empty(origin(graph).reader)
+    result = lazy_array(main, Work.of(main, plan._name))
+    if not (spec.holes and spec.holes.masked):
+        return result
+    valid = spec.valid
+    valid = lazy(_mask(spec), client, RunOptions("cpu")) if isinstance(valid, Reader) else valid
+    holes = da.broadcast_to(da.asarray(valid) == 0, result.shape).rechunk(result.chunks)
+    return da.ma.masked_array(result, _with_new_holes(spec, holes, result))
+
+
+def masked(spec: ImageSpec, result: Array, client: Any = None) -> Array:
+    """The result as a masked array, if the input has a mask."""
+    if not (spec.holes and spec.holes.masked):
+        return result
+    valid = spec.valid
+    if isinstance(valid, Reader):
+        valid, _ = compute(_mask(spec), client, RunOptions("cpu"))
+    holes = np.broadcast_to(np.asarray(valid) == 0, result.shape).copy()
+    return np.ma.MaskedArray(result, _with_new_holes(spec, holes, result))
+
+
+def _mask(spec: ImageSpec) -> Node:
+    return finished(opened(Source(spec.valid), OpenOptions(spec.axes)))
+
+
+def _with_new_holes(spec: ImageSpec, holes: Any, result: Any) -> Any:
+    """The input's mask, and the pixels that a derivative has marked as holes."""
+    return holes if spec.is_masked else holes | (result != result) | (result == spec.nodata)

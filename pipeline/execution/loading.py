@@ -1,49 +1,88 @@
-"""A block that is filled piece by piece, as its parts come to be wanted."""
+"""The input blocks of one tile, which helper threads fill as its sub-tiles come to need them."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Box, Shape, cut_at_multiples, folded, slices, within
-from pipeline.execution.helpers import Jobs
+from pipeline.core.geometry import Box, Shape, cut_at_multiples, folded, shape_of, slices, within
+from pipeline.execution.cpu import Cpu
+from pipeline.graph import Node, origin
+from pipeline.graph.evaluate import Block, fetch, holds
+from pipeline.util.threads import Helpers
 
 
-class Loading:
-    """`fetch(box, target)` is called once for each piece, on a helper thread."""
+class Inputs:
+    """`blocks` are on the device. Each comes from one that was `given`, or else from the store."""
 
     def __init__(
         self,
-        block: Array,
-        held: Box,
-        spans: list[list[range]],
-        fetch: Callable[[Box, Array], None],
-        jobs: Jobs,
+        root: Node,
+        needed: Sequence[tuple[Node, Box]],
+        given: Sequence[Block],
+        device: Cpu,
+        helpers: Helpers,
     ) -> None:
-        self._block, self._held, self._spans = block, held, spans
-        self._fetch, self._jobs = fetch, jobs
-        self._started: dict[Box, Future[None]] = {}
+        self.blocks: list[Block] = []
+        self._root, self._device, self._helpers = root, device, helpers
+        # For each block that has to be filled: its node, where each axis is cut, and its pixels on
+        # the host.
+        self._filling: list[tuple[Block, Node, list[list[range]], Array | None]] = []
+        self._started: dict[tuple[int, Box], Future[None]] = {}
+        for node, held in needed:
+            own = [block for block in given if block.key == node.key]
+            pixels = fetch(own, node, held) if own else None
+            if pixels is not None and device.has(pixels):
+                self.blocks.append(Block(node.key, held, pixels))
+                continue
+            batch = device.setting.read_batches[root.sources.index(node)]
+            if pixels is None:
+                cuts = _along_chunks(held, batch, node.spec.shape)
+            else:
+                steps = zip(held, device.batch(pixels, batch), strict=True)
+                cuts = [[span[at : at + n] for at in range(0, len(span), n)] for span, n in steps]
+            self.blocks.append(
+                Block(node.key, held, device.allocate(shape_of(held), node.spec.dtype))
+            )
+            self._filling.append((self.blocks[-1], node, cuts, pixels))
 
-    def start(self, box: Box) -> list[Future[None]]:
-        """The jobs that `box` needs. Where it wraps around the block, that is the whole axis."""
-        touched = (
-            spans
-            if want.start < held.start or want.stop > held.stop
-            else [span for span in spans if span.start < want.stop and want.start < span.stop]
-            for spans, want, held in zip(self._spans, box, self._held, strict=True)
-        )
-        wanted = list(itertools.product(*touched))
-        for piece in wanted:
-            if piece not in self._started:
-                target = self._block[slices(within(piece, self._held))]
-                self._started[piece] = self._jobs.start(self._fetch, piece, target)
-        return [self._started[piece] for piece in wanted]
+    def start(self, wanted: Mapping[Node, list[Box]]) -> list[Future[None]]:
+        """Start loading these boxes, and return all the calls that they wait for."""
+        calls = []
+        for number, (block, node, cuts, _) in enumerate(self._filling):
+            for box in wanted.get(node, ()):
+                is_held = [holds(b.box, box, node) for b in self.blocks if b.key == node.key]
+                if holds(block.box, box, node) or not any(is_held):
+                    for batch in itertools.product(*map(_touched, cuts, box, block.box)):
+                        if (number, batch) not in self._started:
+                            self._started[number, batch] = self._helpers.start(
+                                self._fill, number, batch
+                            )
+                        calls.append(self._started[number, batch])
+        return calls
+
+    def _fill(self, number: int, batch: Box) -> None:
+        block, node, _, pixels = self._filling[number]
+        place, reader = slices(within(batch, block.box)), origin(node).reader
+        if pixels is not None:
+            self._device.upload(pixels[place], block.pixels[place])
+        else:
+            assert reader
+            is_main = node is self._root.sources[0]
+            self._device.read(reader, folded(batch, node.spec.shape), block.pixels[place], is_main)
 
 
-def along_chunks(held: Box, piece: Shape, image: Shape) -> list[list[range]]:
-    """For each axis, `held` cut where the image repeats, and at multiples of `piece` in it."""
+def _touched(cuts: list[range], wanted: range, held: range) -> list[range]:
+    """Where a box wraps around its block, it needs the whole axis."""
+    if wanted.start < held.start or wanted.stop > held.stop:
+        return cuts
+    return [span for span in cuts if span.start < wanted.stop and wanted.start < span.stop]
+
+
+def _along_chunks(held: Box, batch: Shape, image: Shape) -> list[list[range]]:
+    """For each axis, `held` cut where the image repeats, and at multiples of `batch` within it."""
     cuts = []
-    for span, step, length in zip(held, piece, image, strict=True):
+    for span, step, length in zip(held, batch, image, strict=True):
         spans = []
         for lap in cut_at_multiples(span, length):
             (inside,) = folded((lap,), (length,))
@@ -53,10 +92,3 @@ def along_chunks(held: Box, piece: Shape, image: Shape) -> list[list[range]]:
             ]
         cuts.append(spans)
     return cuts
-
-
-def evenly(held: Box, piece: Shape) -> list[list[range]]:
-    return [
-        [span[start : start + step] for start in range(0, len(span), step)]
-        for span, step in zip(held, piece, strict=True)
-    ]

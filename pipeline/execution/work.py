@@ -1,10 +1,11 @@
 """What a worker does with one tile.
 
-The tile is taken part by part. While one part is filtered, helper threads decode and upload what
-the next needs, and download, encode and write the last.
+The tile is taken sub-tile by sub-tile. While one is computed, helper threads decode and upload what
+the next ones need, and download, encode and write the one before.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import threading
@@ -13,157 +14,131 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from pipeline.backends import Counts, Device, filter_part, gather
+from pipeline.backends import Counts
 from pipeline.clusters import gpus
-from pipeline.core.chain import Chain
+from pipeline.clusters.admission import Admission
 from pipeline.core.dtypes import Array, is_cupy
-from pipeline.core.geometry import (
-    Box,
-    Shape,
-    ceil_div,
-    folded,
-    pieces,
-    round_up,
-    shape_of,
-    slices,
-    within,
-)
-from pipeline.diagnostics.meter import Meter, tell_dask, worker_name
+from pipeline.core.geometry import Box, Shape, ceil_div, pieces, round_up, shape_of
+from pipeline.core.spec import ImageSpec
+from pipeline.diagnostics.meter import Meter, TileResult
 from pipeline.errors import DeviceMemoryError, RunError
-from pipeline.execution import helpers, loading
-from pipeline.execution.blank import Blank, is_predictable
-from pipeline.execution.helpers import Jobs, finish
-from pipeline.execution.host_site import Host, Job
-from pipeline.plan import Plan, Setting
-from pipeline.plan.memory import PARTS_IN_FLIGHT
-from pipeline.storage import Reader, TileWriter, Writer
-from pipeline.util.heap import unpooled
+from pipeline.execution import sinks
+from pipeline.execution.cpu import Cpu
+from pipeline.execution.loading import Inputs
+from pipeline.graph import Node, Reduction, origin
+from pipeline.graph.blank import Blank
+from pipeline.graph.evaluate import Block, blank_result, demands, reads
+from pipeline.plan import PassPlan, Setting
+from pipeline.plan.memory import SUB_TILES_IN_FLIGHT
+from pipeline.storage import Writer
+from pipeline.util import threads
 from pipeline.util.text import shape_text
+from pipeline.util.threads import Helpers, finish
 
-if TYPE_CHECKING:
-    from pipeline.execution.gpu_site import Gpu
-
-
-_PARTS_AHEAD = 4  # whose pixels are on their way
+_SUB_TILES_AHEAD = 4  # whose pixels are on their way
 _SMALLEST_SPLIT = 2**14  # pixels
 
 
-class TileResult(NamedTuple):
-    box: Box
-    counts: Counts
-    figures: dict[str, float]  # what the worker's meter has summed since its last receipt
-    split: bool  # whether the tile was taken in smaller ones, for want of GPU memory
-    pixels: Array | None  # the result, if there was no place for it
-    written: int = 0  # a digest of the files
-    gaps: Sequence[Box] = ()  # where the worker has found no file, since its last receipt
-    worker: str = ""
-    gpu_memory: tuple[int, int] | None = None  # in use, and in all
-
-
 class _Shared:
-    """What the tasks of one job share in one process, or on one GPU of it."""
+    """What the tasks of one pass share in one process, or on one GPU of it."""
 
-    def __init__(self, lanes: int) -> None:
-        self.meter = Meter()
-        self.lanes = threading.Semaphore(lanes)
-        self.alone = threading.Lock()  # once GPU memory has run out, one tile at a time
+    def __init__(self, tiles_at_once: int) -> None:
+        self.meter, self.slots = Meter(), threading.Semaphore(tiles_at_once)
+        self.alone = threading.Lock()  # once GPU memory has run out, one tile runs at a time
         self.halvings = 0
-        self.lock = threading.Lock()
         self.blank: list[Blank | None] = []
+        self.lock = threading.Lock()
 
 
 _lock = threading.Lock()
 
 
 @functools.lru_cache(maxsize=256)
-def _shared(job: str, gpu: int | None, lanes: int) -> _Shared:
-    return _Shared(lanes)
+def _shared(job: str, gpu: int | None, tiles_at_once: int) -> _Shared:
+    return _Shared(tiles_at_once)
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """Travels with every task, so it holds nothing that grows with the image."""
+    """One pass as the workers see it. It travels with every task, so it does not hold the image."""
 
-    chain: Chain
-    device: Device
+    root: Node
+    levels: tuple[Node, ...]
+    reduction: Reduction | None
+    halo: Shape
+    on_gpu: bool
     setting: Setting
-    reader: Reader | None
-    writer: Writer | None
-    label: str = "filter"  # of its tasks
+    writers: tuple[Writer, ...]  # of the result, and of each of the levels
+    label: str  # of its tasks
+    admission: Admission | None = None
     job: str = field(default_factory=lambda: uuid.uuid4().hex)
-    depth: int = field(default_factory=helpers.depth)
+    depth: int = field(default_factory=threads.depth)
 
     @classmethod
-    def of(cls, plan: Plan, reader: Reader | None, writer: Writer | None = None) -> "Work":
-        label = plan._name + "-and-write" * (writer is not None)
-        return cls(plan._problem.chain, plan.device, plan._setting, reader, writer, label)
+    def of(
+        cls,
+        plan: PassPlan,
+        name: str,
+        writers: Sequence[Writer] = (),
+        admission: Admission | None = None,
+    ) -> "Work":
+        def bare(node: Node) -> Node:
+            spec = ImageSpec.plain(node.spec.shape, node.spec.dtype, node.spec.axes)
+            return Node(node.op.for_workers(), node.inputs, spec, node.key)
 
-    def is_blank(self, box: Box, gaps: list[Box] | None = None) -> bool:
+        pass_, setting = plan.pass_, plan.setting
+        nodes = [pass_.root.rewritten(bare)]
+        for level in pass_.levels[: setting.levels]:
+            nodes.append(bare(dataclasses.replace(level.node, inputs=(nodes[-1],))))
+        on_gpu, label = pass_.resources.device == "gpu", name + "-and-write" * bool(writers)
+        what = nodes[0], tuple(nodes[1:]), pass_.reduction, pass_.halo
+        return cls(*what, on_gpu, setting, tuple(writers[: len(nodes)]), label, admission)
+
+    def is_absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
         """Whether the store holds nothing that `box` depends on."""
-        if self.reader is None or not is_predictable(self.chain):
+        (source, *others), reader = self.root.sources, origin(self.root).reader
+        if others or reader is None or not all(box):
             return False
-        return self.reader.absent(self.chain.around(box), gaps if self.writer else None)
+        return all(reader.absent(each, gaps) for each in demands(self.root, box)[source])
 
-    def read(self, box: Box, *, to_host: bool = False) -> Array:
-        """The input's pixels in `box`, on the device that will filter them."""
-        assert self.reader is not None
-        self.reader.check()
-        gpu = self._gpu(None)
-        site = self._site(None if to_host else gpu, self._shared(gpu))
-        with self._jobs(gpu) as jobs:
-            block, filling = self._block(site, None, box, box, jobs)
-            assert filling is not None
-            filling.start(box)
-        return block
+    def is_on_gpu(self, blocks: Sequence[Block]) -> bool:
+        return any(is_cupy(block.pixels) for block in blocks)
 
-    def filter_in_place(self, box: Box, block: Array) -> tuple[Array, Counts]:
-        """The result of a CuPy block, which stays on its GPU."""
-        held = self._held(box, block)
-        with self._shared(self._gpu(block)).lanes:
-            return filter_part(self.chain, block, held, box, "gpu", count=True)
+    def read(self, key: int, box: Box, *, to_host: bool = False) -> Array:
+        """A source's pixels in `box`, on the device that will compute with them."""
+        gpu = self._begin(())
+        with self._helpers(gpu) as helpers:
+            node = next(node for node in self.root.sources if node.key == key)
+            device = self._device(None if to_host else gpu, self._shared(gpu))
+            inputs = Inputs(self.root, [(node, box)], (), device, helpers)
+            inputs.start({node: [box]})
+        return inputs.blocks[0].pixels
 
-    def filter_and_keep(self, box: Box, block: Array) -> tuple[Array, TileResult]:
-        """The result of a block that is on the device already, and stays there."""
-        held, gpu, counts = self._held(box, block), self._gpu(block), list[Counts]()
-        site, parts = self._site(gpu, self._shared(gpu)), list(pieces(box, self.setting.part))
-        result = site.allocate(shape_of(box), self.chain.dtype) if len(parts) > 1 else None
-        with self._jobs(gpu) as jobs:
-            for part in parts:
-                values, own = site.filter(block, held, part, jobs)
-                counts.append(own)
-                if result is not None:
-                    result[slices(within(part, box))] = values
-        return values if result is None else result, self._receipt(gpu, box, Counts.total(counts))
+    def run_in_place(self, box: Box, blocks: Sequence[Block]) -> TileResult:
+        """Compute a tile from blocks that are on the device, and leave the result there."""
+        gpu = self._begin(blocks)
+        shared = self._shared(gpu)
+        with shared.slots, self._helpers(gpu) as helpers:
+            pixels, counts = self._device(gpu, shared).assemble(self.root, box, blocks, helpers)
+        return shared.meter.result(gpu, box, counts)._replace(pixels=pixels)
 
-    def _receipt(self, gpu: int | None, box: Box, counts: Counts) -> TileResult:
-        meter = self._shared(gpu).meter
-        tell_dask(figures := meter.take())
-        where = worker_name(gpu), gpus.memory(gpu)
-        return TileResult(box, counts, figures, False, None, 0, meter.take_gaps(), *where)
-
-    def filter(
+    def run(
         self,
         box: Box,
-        block: Array | None = None,
+        blocks: Sequence[Block] = (),
         out: Array | None = None,
-        *,
         may_split: bool = True,
     ) -> TileResult:
-        """Filter the tile `box`, and write it, or put it in `out`, or return it.
+        """Compute the tile `box` and write it, reduce it, put it in `out` or else return it.
 
-        `block` holds the tile with its halo. With none, that is read from the input.
+        What `blocks` do not hold of its inputs is read. If GPU memory runs out and the tile
+        `may_split`, it is taken in ever smaller portions.
         """
-        held = self.chain.around(box) if block is None else self._held(box, block)
-        if self.reader:
-            self.reader.check()
-        returned = None
-        if out is None and self.writer is None:
-            out = returned = unpooled(shape_of(box), self.chain.dtype)
-        gpu = self._gpu(block)
+        gpu = self._begin(blocks)
         shared = self._shared(gpu)
-        with shared.lanes:
+        with shared.slots:
             while True:
                 halvings = shared.halvings
                 portion = self._halved(halvings)
@@ -171,11 +146,8 @@ class Work:
                     if halvings != shared.halvings:
                         continue
                     try:
-                        counts, written = self._attempt(gpu, box, portion, block, held, out)
-                        receipt = self._receipt(gpu, box, counts)
-                        return receipt._replace(
-                            split=halvings > 0, pixels=returned, written=written
-                        )
+                        result = self._attempt(gpu, box, portion, blocks, out)
+                        return result._replace(was_split=halvings > 0)
                     except MemoryError as error:
                         if gpu is None or not gpus.is_out_of_memory(error):
                             raise
@@ -188,148 +160,104 @@ class Work:
                 gpus.free_unused(gpu)
 
     def _attempt(
-        self,
-        gpu: int | None,
-        box: Box,
-        portion: Shape,
-        block: Array | None,
-        held: Box,
-        out: Array | None,
-    ) -> tuple[Counts, int]:
-        shared = self._shared(gpu)
-        site, counts = self._site(gpu, shared), list[Counts]()
-        with self.writer.tile() if self.writer else contextlib.nullcontext() as writer:
+        self, gpu: int | None, box: Box, portion: Shape, blocks: Sequence[Block], out: Array | None
+    ) -> TileResult:
+        shared, counts = self._shared(gpu), list[Counts]()
+        device = self._device(gpu, shared)
+        with contextlib.ExitStack() as stack:
+            sink: sinks.Sink
+            if self.writers:
+                writers = [stack.enter_context(writer.tile()) for writer in self.writers]
+                sink = sinks.Store(device, box, (self.root, *self.levels), writers)
+            elif self.reduction:
+                sink = sinks.Reduce(self.reduction)
+            else:
+                sink = sinks.Memory(device, box, self.root.spec.dtype, out)
             for each in pieces(box, portion):
-                target = writer or out[slices(within(each, box))]  # type: ignore[index]
-                with self._jobs(gpu) as jobs:
-                    counts += self._parts(site, shared, each, block, held, target, jobs)
-        return Counts.total(counts), writer.digest if writer else 0
+                with self._helpers(gpu) as helpers:
+                    counts += self._sub_tiles(device, shared, each, blocks, sink, helpers)
+            with self._helpers(gpu) as helpers:
+                sink.finish(helpers)
+        return shared.meter.result(gpu, box, Counts.total(counts))._replace(**sink.outcome())
 
-    def _parts(
+    def _sub_tiles(
         self,
-        site: Host,
+        device: Cpu,
         shared: _Shared,
         box: Box,
-        given: Array | None,
-        given_box: Box,
-        target: TileWriter | Array,
-        jobs: Jobs,
+        given: Sequence[Block],
+        sink: sinks.Sink,
+        helpers: Helpers,
     ) -> Iterator[Counts]:
-        def deliver(part: Box, result: Array) -> Iterator[Job]:
-            if isinstance(target, TileWriter):
-                return site.to_store(result, part, target)
-            return site.to_memory(result, target[slices(within(part, box))])
-
-        parts = []
-        for part in pieces(box, self.setting.part):
-            if self.is_blank(part, shared.meter.gaps) and (blank := self._blank(shared)):
-                for job in self._blank_jobs(site, blank, part, box, target):
-                    jobs.start(job)
-            else:
-                parts.append(part)
-        if not parts:
+        sub_tiles = []
+        for each in pieces(box, self.setting.sub_tile):
+            is_absent = self.is_absent(each, shared.meter.gaps if self.writers else None)
+            blank = self._blank(shared) if is_absent else None
+            if not (blank and sink.put_blank(each, blank, helpers)):
+                sub_tiles.append(each)
+        if not sub_tiles:
             return
-
-        held = self.chain.around(box)
-        block, filling = self._block(site, given, given_box, held, jobs)
-        leaving: deque[list[Future[None]]] = deque()
+        inputs = Inputs(self.root, reads(demands(self.root, box)), given, device, helpers)
         arriving: deque[list[Future[None]]] = deque()
-        for number, part in enumerate(parts):
-            if filling:
-                for coming in parts[number + len(arriving) : number + _PARTS_AHEAD]:
-                    arriving.append(filling.start(self.chain.around(coming)))
-                finish(arriving.popleft())
-            if len(leaving) == PARTS_IN_FLIGHT:
+        leaving: deque[list[Future[None]]] = deque()
+        for number, each in enumerate(sub_tiles):
+            for coming in sub_tiles[number + len(arriving) : number + _SUB_TILES_AHEAD]:
+                arriving.append(inputs.start(demands(self.root, coming)))
+            finish(arriving.popleft())
+            if len(leaving) == SUB_TILES_IN_FLIGHT:
                 finish(leaving.popleft())
-            result, counts = site.filter(block, held, part, jobs)
-            leaving.append([jobs.start(job) for job in deliver(part, result)])
-            del result
+            pixels, counts = device.compute(self.root, each, inputs.blocks, helpers)
+            leaving.append(sink.put(each, pixels, helpers))
+            del pixels
             yield counts
 
-    def _block(
-        self, site: Host, given: Array | None, given_box: Box, held: Box, jobs: Jobs
-    ) -> tuple[Array, loading.Loading | None]:
-        """An array for the pixels of `held` at `site`, and what fills it if they are not there."""
-        chain, reader = self.chain, self.reader
-        if given is None:
-            assert reader is not None
-
-            def read(piece: Box, target: Array) -> None:
-                site.read(reader, folded(piece, chain.shape), target)
-
-            block = site.allocate(shape_of(held), chain.source)
-            spans = loading.along_chunks(held, self.setting.read_piece, chain.shape)
-            return block, loading.Loading(block, held, spans, read, jobs)
-
-        pixels = gather(given, given_box, held)
-        if self.device == "cpu" or is_cupy(pixels):
-            return pixels, None
-        gpu: Gpu = site  # type: ignore[assignment]
-
-        def upload(piece: Box, target: Array) -> None:
-            gpu.upload(pixels[slices(within(piece, held))], target)
-
-        block = gpu.allocate(shape_of(held), chain.source)
-        spans = loading.evenly(held, gpu.piece(pixels, self.setting.read_piece))
-        return block, loading.Loading(block, held, spans, upload, jobs)
-
     def _blank(self, shared: _Shared) -> Blank | None:
-        assert self.reader is not None
         with shared.lock:
             if not shared.blank:
-                shared.blank.append(Blank.of(self.chain, self.reader.fill, self.device))
+                shared.blank.append(blank_result(self.root, "gpu" if self.on_gpu else "cpu"))
             return shared.blank[0]
-
-    def _blank_jobs(
-        self, site: Host, blank: Blank, part: Box, box: Box, target: TileWriter | Array
-    ) -> Iterator[Job]:
-        def deliver(piece: Box) -> None:
-            if isinstance(target, TileWriter):
-                site.write(piece, blank.within(piece), target)
-            else:
-                target[slices(within(piece, box))] = blank.within(piece)
-
-        if not (self.writer and self.writer.is_fill(blank.distinct(part))):
-            for piece in pieces(part, self.setting.write_piece):
-                yield functools.partial(deliver, piece)
-
-    def _held(self, box: Box, block: Array) -> Box:
-        held = self.chain.around(box)
-        if block.shape != shape_of(held):
-            raise RunError(
-                f"A block has shape {block.shape} with its halo, not {shape_of(held)}. "
-                "The Dask array's chunks do not match its blocks."
-            )
-        return held
 
     def _halved(self, times: int) -> Shape:
         """The tile with its longest side halved so many times, in whole chunks of the output."""
         tile = list(self.setting.tile)
-        unit = self.writer.files.chunks if self.writer else (1,) * len(tile)
+        unit = self.writers[0].files.chunks if self.writers else (1,) * len(tile)
         for _ in range(times):
             halves = [round_up(ceil_div(n, 2), step) for n, step in zip(tile, unit, strict=True)]
-            useful = [a for a, h in enumerate(self.chain.halo) if h <= halves[a] < tile[a]]
+            useful = [a for a, halo in enumerate(self.halo) if halo <= halves[a] < tile[a]]
             if not useful or math.prod(tile) <= _SMALLEST_SPLIT:
                 break
-            axis = max(useful, key=lambda a: tile[a] / max(self.chain.halo[a], 0.1))
+            axis = max(useful, key=lambda a: tile[a] / max(self.halo[a], 0.1))
             tile[axis] = halves[axis]
         return tuple(tile)
 
-    def _jobs(self, gpu: int | None) -> Jobs:
-        return Jobs(helpers.pool(gpu, self.setting.threads, self.depth), self.job)
-
-    def _gpu(self, block: Any) -> int | None:
-        if self.device == "cpu":
+    def _begin(self, blocks: Sequence[Block]) -> int | None:
+        """Check that this worker sees what it should, and return the GPU that the task runs on."""
+        if self.admission:
+            self.admission.check_here()
+        for reader in filter(None, (origin(node).reader for node in self.root.sources)):
+            reader.check()
+        for _, box, pixels in blocks:
+            if pixels.shape != shape_of(box):
+                raise RunError(
+                    f"A block has shape {pixels.shape} with its halo, not {shape_of(box)}. "
+                    "The Dask array's chunks do not match its blocks."
+                )
+        on_device: list[Any] = [block.pixels for block in blocks if is_cupy(block.pixels)]
+        if not self.on_gpu:
             return None
-        return int(block.device.id) if is_cupy(block) else gpus.current()
+        return int(on_device[0].device.id) if on_device else gpus.current()
+
+    def _helpers(self, gpu: int | None) -> Helpers:
+        return Helpers(threads.pool(gpu, self.setting.threads, self.depth), self.job)
 
     def _shared(self, gpu: int | None) -> _Shared:
         with _lock:
-            return _shared(self.job, gpu, self.setting.lanes)
+            return _shared(self.job, gpu, self.setting.tiles_at_once)
 
-    def _site(self, gpu: int | None, shared: _Shared) -> Host:
+    def _device(self, gpu: int | None, shared: _Shared) -> Cpu:
+        common = self.root.spec.shape, self.setting, shared.meter, bool(self.writers)
         if gpu is None:
-            return Host(self.chain, self.setting, shared.meter, self.writer is not None)
-        from pipeline.execution.gpu_site import Gpu
+            return Cpu(*common)
+        from pipeline.execution.gpu import Gpu
 
-        return Gpu(self.chain, self.setting, shared.meter, self.writer is not None, gpu)
+        return Gpu(*common, gpu)

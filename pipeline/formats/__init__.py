@@ -2,14 +2,13 @@
 
 from pipeline.core.metadata import Metadata
 from pipeline.formats.opening import open_source, stored_attributes
-from pipeline.formats.output_format import OutputFormat, Result, WriteOptions
+from pipeline.formats.output_format import OutputFormat, WriteOptions
 from pipeline.formats.source import Source, is_dask, is_xarray
 from pipeline.formats.writing import format_for
 
 __all__ = [
     "Metadata",
     "OutputFormat",
-    "Result",
     "Source",
     "WriteOptions",
     "format_for",

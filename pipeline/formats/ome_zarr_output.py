@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -13,17 +12,19 @@ import numpy as np
 from pipeline.core import metadata as kinds
 from pipeline.core.axes import CHANNEL, SPACE, letter_of
 from pipeline.core.geometry import Shape, shape_of
+from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import ome_zarr, ome_zarr_members, pyramids
 from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
-from pipeline.formats.output_format import Copy, Result, WriteOptions, ZarrArray, new_files
+from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, axis_order, new_files
 from pipeline.formats.pyramids import Derivation, SpecialChannels
 from pipeline.storage import Folder, Layout, zarr_metadata
 from pipeline.storage.layout import default_chunks, fitted
 from pipeline.storage.zarr_reader import ChunkReader
 from pipeline.util import values
+from pipeline.util.text import shape_text
 
 VERSIONS: Mapping[str, Literal[2, 3]] = {"0.4": 2, "0.5": 3}
 _SAMPLE_SIDE = 256
@@ -33,13 +34,16 @@ def read_version(value: object, name: str) -> str:
     return str(values.choice(list(VERSIONS))(str(value), name))
 
 
+read_levels = values.integer(1, 64)
+
+
 class OmeZarr(ZarrArray):
     """The filtered level, smaller ones made from that, and copies of the labels."""
 
     key = "0"
 
-    def __init__(self, result: Result, write_options: WriteOptions) -> None:
-        self.result, metadata = result, result.source.metadata
+    def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
+        self.result, metadata = result, result.metadata
         others = "".join(letter for letter in result.axes if letter not in ome_zarr.AXIS_TYPES)
         if sum(letter in SPACE for letter in result.axes) < 2 or len(others) > (
             CHANNEL not in result.axes
@@ -48,18 +52,20 @@ class OmeZarr(ZarrArray):
                 f"OME-Zarr holds two or three space axes, time and channels, but the axes are "
                 f"{result.axes}. Name others with --axes, or end the output in plain .zarr."
             )
-        self.order = result.order(f"t{others}{CHANNEL}{SPACE}")
+        self.order = axis_order(result, f"t{others}{CHANNEL}{SPACE}")
         self._axes = [*(self.order or range(len(result.axes)))]
         self._letters = "".join(result.axes[axis] for axis in self._axes)
         self._given: Pyramid | None = metadata.extras.get(ome_zarr.PYRAMID)
         if self._given and "image-label" in self._given.group.ome and result.is_categorical:
             _check_stays_integer(result)
 
+        if write_options.levels is not None:
+            self.levels = read_levels(write_options.levels, "levels")
         version = (
             write_options.ome_version
             and VERSIONS[read_version(write_options.ome_version, "ome_version")]
         )
-        like = result.source.layout
+        like = result.layout
         if like is None:
             lengths = default_chunks(tuple(map(result.length, self._letters)), self._letters)
             chunks = tuple(lengths[self._letters.index(letter)] for letter in result.axes)
@@ -80,6 +86,8 @@ class OmeZarr(ZarrArray):
             self._members = ome_zarr_members.of_image(
                 self._given, self._labels, 1 + len(self._levels), layout.zarr_format, changes
             )
+        if self.levels:
+            _ = self._levels  # too many are refused before any work
         self.keeps = frozenset(
             {kinds.SPACING, kinds.INTERVAL, kinds.CHANNELS, kinds.COLOURS, kinds.NODATA}
             | {kinds.LEVELS, kinds.ATTRIBUTES, ome_zarr.PYRAMID, ome_zarr.POSITION, ome_zarr.LABELS}
@@ -104,23 +112,30 @@ class OmeZarr(ZarrArray):
 
     @cached_property
     def _levels(self) -> list[pyramids.Level]:
-        """The smaller ones: those of an OME-Zarr input, and at least as many as its labels have."""
-        shape, given = self.stored()[0], self._given
+        """The smaller levels. If the user asks for more than the usual ones, halving goes on."""
         known = {letter: length.to(0) for letter, length in self.result.spacing.items()}
         usual = min(known.values(), default=1.0)
         sizes = [known.get(a, usual) if a in SPACE else None for a in self._letters]
+        shape, levels = self.stored()[0], self._usual_levels(sizes)
+        if self.levels is None:
+            return levels
+        levels = pyramids.continued(shape, sizes, levels[: self.levels - 1], self.levels - 1)
+        if len(distinct := {shape, *(level.shape for level in levels)}) < self.levels:
+            raise InvalidValueError(
+                f"levels is {self.levels}, but halving {shape_text(shape)} gives only "
+                f"{len(distinct)} that differ."
+            )
+        return levels
+
+    def _usual_levels(self, sizes: list[float | None]) -> list[pyramids.Level]:
+        """Those of an OME-Zarr input, and at least as many as its labels have."""
+        shape, given = self.stored()[0], self._given
         if not (given and all(shape)) or given.is_part:
             return list(pyramids.planned(shape, sizes)) if all(shape) else []
         shapes = [tuple(each[axis] for axis in self._axes) for each in given.shapes]
         levels = list(pyramids.like(shapes or [shape], [a in SPACE for a in self._letters]))
-        shape = levels[-1].shape if levels else shape
-        for _, factors in levels:
-            sizes = [size and size * factor for size, factor in zip(sizes, factors, strict=True)]
         wanted = max((len(each.shapes) - 1 for each in self._labels.values()), default=0)
-        return [
-            *levels,
-            *itertools.islice(pyramids.halvings(shape, sizes), max(wanted - len(levels), 0)),
-        ]
+        return pyramids.continued(shape, sizes, levels, wanted)
 
     def _level_layout(self, shape: Shape) -> Layout:
         return fitted(self.stored()[1], shape)
@@ -128,7 +143,9 @@ class OmeZarr(ZarrArray):
     @property
     def _special(self) -> SpecialChannels:
         axis = self._letters.index(CHANNEL) if CHANNEL in self._letters else None
-        return SpecialChannels(axis, self.result.masks, self.result.transparent_by)
+        return SpecialChannels(
+            axis, self.result.masks, holes.alpha if (holes := self.result.holes) else None
+        )
 
     @property
     def has_special_levels(self) -> bool:
@@ -159,7 +176,7 @@ class OmeZarr(ZarrArray):
         return files | group.documents(self.layout.zarr_format, record, **stated)
 
     def _axis(self, axis: int) -> Document:
-        result, letter, metadata = self.result, self.result.axes[axis], self.result.source.metadata
+        result, letter, metadata = self.result, self.result.axes[axis], self.result.metadata
         stated = self._given.axes(len(result.axes))[axis] if self._given else {}
         is_same = bool(metadata.names) and letter_of((metadata.names or ())[axis]) in (letter, None)
         stated = stated if is_same and letter_of(stated.get("name")) in (letter, None) else {}
@@ -172,7 +189,7 @@ class OmeZarr(ZarrArray):
 
     def _new_size(self, axis: int) -> tuple[float | None, str | None]:
         """That of a pixel and its unit, unless an OME-Zarr input has said so itself."""
-        letter, metadata = self.result.axes[axis], self.result.source.metadata
+        letter, metadata = self.result.axes[axis], self.result.metadata
         length = self.result.spacing.get(letter)
         if self._given and metadata.spacing and length == metadata.spacing[axis]:
             return None, None
@@ -229,7 +246,7 @@ class OmeZarr(ZarrArray):
 
     def _omero(self, folder: Folder, group: Group) -> Document | None:
         """Each channel has to have a colour, and a window of four numbers."""
-        result, metadata = self.result, self.result.source.metadata
+        result, metadata = self.result, self.result.metadata
         omero, count = mapping(group.ome.get("omero")), result.length(CHANNEL)
         channels = [mapping(each) for each in sequence(omero.get("channels"))]
         colours = [
@@ -270,8 +287,8 @@ class OmeZarr(ZarrArray):
         return {"min": lowest, "max": highest, "start": start, "end": end}
 
 
-def _check_stays_integer(result: Result) -> None:
-    if result.dtype.kind == "f" and result.source.dtype.kind != "f":
+def _check_stays_integer(result: ImageSpec) -> None:
+    if result.dtype.kind == "f" and result.content.origin.kind != "f":
         raise InvalidValueError(
             f"OME-Zarr labels must be integers, but the result is {result.dtype}. Give an integer "
             "dtype, or categorical=False if the values are now measurements."

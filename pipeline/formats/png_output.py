@@ -12,9 +12,10 @@ import numpy as np
 from pipeline.core import metadata as kinds
 from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.geometry import whole
+from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats import pictures
-from pipeline.formats.output_format import FileFormat, Result, WriteOptions
+from pipeline.formats.output_format import FileFormat, WriteOptions, axis_order
 from pipeline.storage import Folder, Layout, files
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.codecs import Codecs
@@ -31,9 +32,9 @@ _WITH_PALETTE = 3
 class Png(FileFormat):
     format = "PNG"
 
-    def __init__(self, result: Result, write_options: WriteOptions) -> None:
-        write_options.refuse("PNG", "chunks", "shards", "codec", "ome_version")
-        self.result, shape, extras = result, result.shape, result.source.metadata.extras
+    def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
+        write_options.refuse("PNG", "chunks", "shards", "codec", "ome_version", "levels")
+        self.result, shape, extras = result, result.shape, result.metadata.extras
         space = [a for a in result.axes if a in SPACE and (result.length(a) > 1 or a in "yx")]
         channels = result.length(CHANNEL)
         plane = math.prod(map(result.length, space))
@@ -52,14 +53,16 @@ class Png(FileFormat):
                 f"A PNG is made in memory, so only up to {size_text(MOST_BYTES)}. "
                 "End the output in .tif."
             )
-        is_bare = result.axes[-1] == CHANNEL and not (result.source.reader or result.channels)
+        is_bare = result.axes[-1] == CHANNEL and not (
+            result.metadata.format != "array" or result.channels
+        )
         if channels in (2, 4) and result.alpha != channels - 1 and not is_bare:
             raise InvalidValueError(
                 f"A PNG would show the last of {channels} channels as alpha. "
                 "End the output in .tif."
             )
         self._plane = (*map(result.length, sorted(space, reverse=True)), channels)
-        self.order = result.order(SPACE + CHANNEL)
+        self.order = axis_order(result, SPACE + CHANNEL)
         self.layout = Layout(tuple(min(length, _CHUNK) for length in shape), compressors=())
         is_indexed = result.is_categorical and result.dtype == np.uint8 and channels == 1
         self._palette = extras.get(kinds.PALETTE) if is_indexed else None
@@ -89,7 +92,7 @@ class Png(FileFormat):
         files.write(path, data[:8] + stated + data[_HEADER_END:], sync=True)
 
     def _chunks(self, record: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
-        extras = self.result.source.metadata.extras
+        extras = self.result.metadata.extras
         if profile := extras.get(pictures.PROFILE):
             yield b"iCCP", b"profile\0\0" + zlib.compress(profile)
         if self._palette is not None:

@@ -1,23 +1,17 @@
-"""The smaller levels of an image: their geometry, and their pixels."""
+"""The smaller levels of an image: their shapes, and the rule by which each is made."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from pipeline.core.dtypes import FLOAT32, FLOAT64, Array
-from pipeline.core.geometry import Box, Shape, ceil_div, cells, shape_of, slices, within
-from pipeline.core.holes import neighbours
+from pipeline.core.geometry import Shape, ceil_div
 from pipeline.storage import Reader
 from pipeline.storage.chunk_files import ChunkFiles
 
 _SMALL_ENOUGH = 256  # pixels along the longest axis of the last level
 _AS_FINE = math.sqrt(2)  # halving a coarser axis would take the pixels further from a cube
-_CHUNKS_IN_WORK = 12  # as stored, decoded, summed and counted in wider floats, and encoded
 
 
 class Level(NamedTuple):
@@ -45,6 +39,16 @@ def planned(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
             return
         shape = level.shape
         yield level
+
+
+def continued(
+    shape: Shape, sizes: Sequence[float | None], levels: Sequence[Level], count: int
+) -> list[Level]:
+    """The smaller `levels` of an image, and further halvings until there are `count` in all."""
+    for level in levels:
+        shape = level.shape
+        sizes = [size and size * factor for size, factor in zip(sizes, level.factors, strict=True)]
+    return [*levels, *itertools.islice(halvings(shape, sizes), max(count - len(levels), 0))]
 
 
 def like(shapes: Sequence[Shape], is_space: Sequence[bool]) -> Iterator[Level]:
@@ -88,10 +92,7 @@ class SpecialChannels(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Derivation:
-    """A pyramid level, each of whose pixels comes from a box of the level before.
-
-    It is the mean of the box's valid pixels, or the first pixel if the level does not average.
-    """
+    """An array of an output that is made by downsampling another: a level, or a copy of labels."""
 
     source: Reader
     files: ChunkFiles
@@ -99,131 +100,3 @@ class Derivation:
     averages: bool = False
     nodata: float | None = None
     special: SpecialChannels = field(default_factory=SpecialChannels)
-
-    @property
-    def thread_bytes(self) -> int:
-        chunks = max(
-            math.prod(self._piece) * math.prod(self.factors), math.prod(self.source.chunks)
-        )
-        return (
-            _CHUNKS_IN_WORK * max(chunks, math.prod(self.files.chunks)) * self.files.dtype.itemsize
-        )
-
-    @functools.cached_property
-    def _piece(self) -> Shape:
-        """What one chunk of the source gives, where that is a whole number of pixels."""
-        lengths = zip(self.source.chunks, self.factors, self.files.chunks, strict=True)
-        return tuple(own if n % factor else min(n // factor, own) for n, factor, own in lengths)
-
-    def pixels(self, box: Box) -> Array:
-        result = np.empty(shape_of(box), self.files.dtype)
-        for cell in cells(box, self._piece):
-            for piece, is_mask in self._by_kind(cell):
-                result[slices(within(piece, box))] = (
-                    self._maximum(piece) if is_mask else self._reduced(piece)
-                )
-        return result
-
-    def _by_kind(self, box: Box) -> Iterator[tuple[Box, bool]]:
-        """The box cut into runs of channels, each with whether those are masks."""
-        axis, masks, _ = self.special
-        if axis is None or not masks:
-            yield box, bool(masks)
-            return
-        for is_mask, group in itertools.groupby(box[axis], masks.__contains__):
-            run = list(group)
-            yield _on_channels(box, axis, range(run[0], run[-1] + 1)), is_mask
-
-    def _read(self, box: Box, *, with_rest: bool = False) -> Array:
-        """The source's pixels for `box`. The rest is what no whole box covers at an axis's end."""
-        needed = tuple(
-            range(s.start * f, n if with_rest and s.stop == own else min(s.stop * f, n))
-            for s, f, n, own in zip(
-                box, self.factors, self.source.shape, self.files.shape, strict=True
-            )
-        )
-        block = np.empty(shape_of(needed), self.source.dtype)
-        self.source.read(needed, block)
-        return block
-
-    def _maximum(self, box: Box) -> Array:
-        block, shape = self._read(box, with_rest=True), shape_of(box)
-        if self.nodata is None:
-            return _maxima(block, self.factors, shape)
-        nodata = block.dtype.type(self.nodata)
-        valid = (block == block) & (block != nodata)
-        lowest = block.dtype.type(-np.inf if block.dtype.kind == "f" else np.iinfo(block.dtype).min)
-        maxima = _maxima(np.where(valid, block, lowest), self.factors, shape)
-        return np.where(_maxima(valid, self.factors, shape), maxima, nodata)
-
-    def _reduced(self, box: Box) -> Array:
-        block, (axis, _, alpha) = self._read(box), self.special
-        if not self.averages:
-            return block[tuple(slice(None, None, factor) for factor in self.factors)]
-        if axis is None or alpha is None:
-            return self._mean(block, None)
-        is_alpha = np.array(box[axis]).reshape(-1, *[1] * (block.ndim - axis - 1)) == alpha
-        opacity = self._read(_on_channels(box, axis, range(alpha, alpha + 1)))
-        return self._mean(block, is_alpha | (opacity != 0))
-
-    def _mean(self, block: Array, valid: Array | None) -> Array:
-        dtype, nodata = block.dtype, self.nodata
-        is_exact = dtype.kind != "f" and math.prod(self.factors) * 256**dtype.itemsize <= 2**24
-        work = FLOAT32 if is_exact else FLOAT64
-        if nodata is not None:
-            has_data = (block == block) & (block != dtype.type(nodata))
-            valid = has_data if valid is None else valid & has_data
-        if valid is None:
-            lines = zip(block.shape, self.factors, strict=True)
-            sizes = [_sums(np.ones(n), (factor,), work) for n, factor in lines]
-            sizes = [each[:1] if each[0] == each[-1] else each for each in sizes]
-            counts = functools.reduce(np.multiply, np.ix_(*sizes))
-        else:
-            block, counts = np.where(valid, block, 0), _sums(valid, self.factors, work)
-        with np.errstate(all="ignore"):
-            mean = _sums(block, self.factors, work) / counts
-            if dtype.kind == "f":
-                result = mean.astype(dtype)
-            else:
-                highest = np.iinfo(dtype).max if dtype.itemsize < 8 else np.iinfo(dtype).max - 2**11
-                result = np.minimum(np.rint(mean), highest).astype(dtype)
-        if nodata is not None:
-            own = dtype.type(nodata)
-            result = np.where(
-                result == own, np.where(mean < own, *neighbours(nodata, dtype)), result
-            )
-        if valid is not None:
-            result[counts == 0] = nodata or 0
-        return result
-
-
-def _on_channels(box: Box, axis: int, channels: range) -> Box:
-    return (*box[:axis], channels, *box[axis + 1 :])
-
-
-def _maxima(values: Array, factors: Shape, shape: Shape) -> Array:
-    """The last box along each axis takes all the pixels that remain."""
-    for axis, (factor, length) in enumerate(zip(factors, shape, strict=True)):
-        if factor > 1:
-            lines = np.moveaxis(values, axis, 0)
-            boxed, rest = lines[: length * factor], lines[length * factor :]
-            most = boxed[::factor].copy(order="K")
-            for start in range(1, factor):
-                more = boxed[start::factor]
-                np.maximum(most[: len(more)], more, out=most[: len(more)])
-            for line in rest:
-                most[-1] = np.maximum(most[-1], line)
-            values = np.moveaxis(most, 0, axis)
-    return values
-
-
-def _sums(values: Array, factors: Shape, work: np.dtype[np.floating]) -> Array:
-    for axis, factor in enumerate(factors):
-        if factor > 1:
-            lines = np.moveaxis(values, axis, 0)
-            total = lines[::factor].astype(work)
-            for start in range(1, factor):
-                more = lines[start::factor]
-                total[: len(more)] += more
-            values = np.moveaxis(total, 0, axis)
-    return values.astype(work, copy=False)

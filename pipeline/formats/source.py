@@ -1,7 +1,6 @@
 """Anything that `pl.open` accepts, as one type."""
 
 import contextlib
-import dataclasses
 import io
 import sys
 from dataclasses import dataclass, field
@@ -10,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.core import dtypes
-from pipeline.core.geometry import Box, Grid, Shape, shape_of, slices
+from pipeline.core.geometry import Grid, Shape
 from pipeline.core.metadata import Metadata
 from pipeline.errors import InvalidValueError
 from pipeline.storage import Folder, Layout, Reader
 from pipeline.storage.places import bucket_of, folder_of
-from pipeline.storage.reader import Wrapped
 
 if TYPE_CHECKING:
     from pipeline.formats.plates import Collection
@@ -81,41 +79,6 @@ class Source:
         """The NumPy arrays that the pixels come from, as far as can be told."""
         arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
         return [array for array in arrays if isinstance(array, np.ndarray)]
-
-    def with_nan(self) -> "Source":
-        """In the working float, with NaN where it is not `valid`."""
-        work = dtypes.working_float(self.dtype)
-        if self.reader:
-            pixels: Any = _WithNan(self.reader, self.valid)
-        else:
-            pixels = np.where(self.valid, self.pixels.astype(work), work.type(np.nan))
-        return dataclasses.replace(self, pixels=pixels, valid=None)
-
-    def part(self, box: Box) -> "Source":
-        """The pixels in `box`. Those of a stored image are read now."""
-        if self.reader is None:
-            return Source(self.pixels[slices(box)])
-        pixels = np.empty(shape_of(box), self.dtype)
-        self.reader.check()
-        self.reader.read(box, pixels)
-        return Source(pixels)
-
-
-class _WithNan(Wrapped):
-    def __init__(self, inner: Reader, valid: Reader) -> None:
-        super().__init__(inner)
-        self._valid, self.dtype, self.makes_copies = valid, dtypes.working_float(inner.dtype), True
-
-    def read(self, box: Box, out: dtypes.Array, gaps: list[Box] | None = None) -> int:
-        lengths = zip(box, self._valid.shape, strict=True)
-        own = tuple(span if length > 1 else range(1) for span, length in lengths)
-        valid = np.empty(shape_of(own), self._valid.dtype)
-        pixels = np.empty(out.shape, self.inner.dtype)
-        self._valid.read(own, valid)
-        decoded = self.inner.read(box, pixels)
-        np.copyto(out, pixels, "unsafe")
-        np.copyto(out, np.nan, where=valid == 0)
-        return decoded
 
 
 def _arrays_in(lazy: Any) -> list[Any]:

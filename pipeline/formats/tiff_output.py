@@ -15,9 +15,10 @@ from pipeline._version import __version__
 from pipeline.core import metadata as kinds
 from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.geometry import Box, Shape, ceil_div, cells, round_up, shape_of, whole
+from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats import geotiff, imagej, ome_xml, pictures, tiff_input
-from pipeline.formats.output_format import FileFormat, Result, WriteOptions
+from pipeline.formats.output_format import FileFormat, WriteOptions, axis_order
 from pipeline.storage import Folder, Layout, Reader, read_codec, waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.codecs import Codecs
@@ -58,9 +59,11 @@ class _TileCodecs(Codecs):
 
 
 class Tiff(FileFormat):
-    def __init__(self, result: Result, write_options: WriteOptions, *, must_be_ome: bool) -> None:
-        write_options.refuse("TIFF", "shards", "ome_version")
-        self.result, metadata, axes = result, result.source.metadata, result.axes
+    def __init__(
+        self, result: ImageSpec, write_options: WriteOptions, *, must_be_ome: bool
+    ) -> None:
+        write_options.refuse("TIFF", "shards", "ome_version", "levels")
+        self.result, metadata, axes = result, result.metadata, result.axes
         self._plane = "yx" if {"y", "x"} <= set(axes) else "".join(a for a in axes if a in SPACE)
         if len(self._plane) != 2 or not all(result.shape):
             raise InvalidValueError(
@@ -86,7 +89,7 @@ class Tiff(FileFormat):
             "".join(sorted(pages, key="tzc".find)) if self.format == "ImageJ TIFF" else pages
         )
         self._stored = self._pages + self._plane + CHANNEL * self._is_interleaved
-        self.order = result.order(self._stored)
+        self.order = axis_order(result, self._stored)
 
         name, level = read_codec(write_options.codec or "gzip")
         if name not in _COMPRESSIONS:
@@ -109,7 +112,7 @@ class Tiff(FileFormat):
         stated = () if name == "none" else ({"id": name, "level": level},)
         self.layout = Layout(chunks, shards if are_many else None, compressors=stated)
 
-        valid = result.source.valid if result.is_masked else None
+        valid = result.valid if result.is_masked else None
         self._valid = valid if isinstance(valid, Reader) and self.format == "GeoTIFF" else None
         has_samples = self._is_interleaved or self._is_planar
         kept = {
@@ -124,7 +127,7 @@ class Tiff(FileFormat):
         self.keeps = frozenset({*_COMMON, *_KEEPS[self.format], *(k for k in kept if kept[k])})
 
     def _flavour(self, pages: str, must_be_ome: bool) -> str:
-        result, metadata = self.result, self.result.source.metadata
+        result, metadata = self.result, self.result.metadata
         is_usual = set(pages) <= set("tzc") and self._plane == "yx"
         can_be_ome = is_usual and result.dtype.name in ome_xml.TYPES
         if must_be_ome and not can_be_ome:
@@ -150,7 +153,7 @@ class Tiff(FileFormat):
         is_ome = can_be_ome and (is_calibrated or metadata.format == "OME-TIFF")
         has_holes = result.is_masked or result.nodata is not None
         is_geo = metadata.extras.keys() & {geotiff.GEO, geotiff.GDAL} or isinstance(
-            result.source.valid, Reader
+            result.valid, Reader
         )
         if pages in ("", CHANNEL) and (is_geo or (has_holes and not is_ome)):
             return "GeoTIFF"
@@ -171,10 +174,10 @@ class Tiff(FileFormat):
         return tile
 
     def _colormap(self) -> Any:
-        result, metadata = self.result, self.result.source.metadata
+        result, metadata = self.result, self.result.metadata
         palette = metadata.extras.get(kinds.PALETTE)
         is_wanted = result.is_categorical or not metadata.categorical
-        if palette is None or not is_wanted or result.dtype != result.source.dtype:
+        if palette is None or not is_wanted or result.dtype != result.content.origin:
             return None
         if result.dtype not in (np.uint8, np.uint16) or self._is_interleaved or self._is_planar:
             return None
@@ -206,7 +209,7 @@ class Tiff(FileFormat):
             os.fsync(file.fileno())
 
     def _options(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        result, metadata, codecs = self.result, self.result.source.metadata, self._codecs
+        result, metadata, codecs = self.result, self.result.metadata, self._codecs
         tags = [*metadata.extras.get(tiff_input.TAGS, ())]
         tags.append((tiff_input.RECORD_TAG, 2, 0, json.dumps(record)))
         if result.nodata is not None:
@@ -227,7 +230,7 @@ class Tiff(FileFormat):
         return options | self._colours() | self._description()
 
     def _colours(self) -> dict[str, Any]:
-        result, extras = self.result, self.result.source.metadata.extras
+        result, extras = self.result, self.result.metadata.extras
         photometric = 2 if self._is_rgb else 1
         if tiff_input.COLOUR_SPACE in self.keeps:
             photometric = extras.get(tiff_input.COLOUR_SPACE, photometric)
@@ -246,7 +249,7 @@ class Tiff(FileFormat):
         }
 
     def _description(self) -> dict[str, Any]:
-        result, metadata = self.result, self.result.source.metadata
+        result, metadata = self.result, self.result.metadata
         axes = self._stored.upper()
         if self._is_interleaved or self._is_planar:
             axes = axes.replace("C", "S")

@@ -168,7 +168,7 @@ class TiffReader(Rearranged):
     def places(self) -> list[Folder]:
         return self.inner.places() + self.companions
 
-    def listing(self, stop: threading.Event | None = None) -> Any:
+    def listing(self, *_: Any, **__: Any) -> Any:
         return Reader.listing(self)
 
 

@@ -1,20 +1,27 @@
 """From the kind of an output to what writes it."""
 
+import dataclasses
+
+from pipeline.core.holes import held
+from pipeline.core.spec import ImageSpec
 from pipeline.formats.ome_zarr_output import OmeZarr
-from pipeline.formats.output_format import OutputFormat, Result, WriteOptions, ZarrArray
+from pipeline.formats.output_format import OutputFormat, WriteOptions, ZarrArray
 from pipeline.formats.png_output import Png
 from pipeline.formats.tiff_output import Tiff
 from pipeline.formats.xarrays import DATASET, XarrayStore
 from pipeline.storage.output import Kind
 
 
-def format_for(kind: Kind, result: Result, write_options: WriteOptions) -> OutputFormat:
+def format_for(kind: Kind, result: ImageSpec, write_options: WriteOptions) -> OutputFormat:
+    if result.holes is None and (stated := result.metadata.nodata) is not None:
+        # The input's dtype cannot hold the value that it declares, but the result's may.
+        result = dataclasses.replace(result, nodata=held(stated, result.dtype))
     if kind == "ome-zarr":
         return OmeZarr(result, write_options)
     if kind == "png":
         return Png(result, write_options)
     if kind != "zarr":
         return Tiff(result, write_options, must_be_ome=kind == "ome-tiff")
-    return (XarrayStore if result.source.metadata.extras.get(DATASET) else ZarrArray)(
+    return (XarrayStore if result.metadata.extras.get(DATASET) else ZarrArray)(
         result, write_options
     )

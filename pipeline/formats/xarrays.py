@@ -14,10 +14,11 @@ import numpy as np
 from pipeline.core.axes import CHANNEL, letter_of
 from pipeline.core.geometry import ceil_div
 from pipeline.core.metadata import Metadata
+from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, PipelineError, suggest
 from pipeline.formats import ome_zarr, zarr_input
-from pipeline.formats.output_format import Copy, Result, WriteOptions, ZarrArray
+from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.output import RECORD_ATTRIBUTE
@@ -164,10 +165,10 @@ class XarrayStore(ZarrArray):
 
     format = "xarray"
 
-    def __init__(self, result: Result, write_options: WriteOptions) -> None:
+    def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
         super().__init__(result, write_options)
-        like = result.source.layout
-        self._dataset: Dataset = result.source.metadata.extras[DATASET]
+        like = result.layout
+        self._dataset: Dataset = result.metadata.extras[DATASET]
         assert like
         if self.layout.zarr_format != like.zarr_format:
             raise InvalidValueError("This xarray store is Zarr v2, which has no shards.")

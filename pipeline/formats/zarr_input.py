@@ -89,7 +89,7 @@ def _with_record(metadata: Metadata, shape: tuple[int, ...]) -> Metadata:
     """A plain array of ours has some facts in its record alone."""
     found: Any = metadata.record
     with contextlib.suppress(LookupError, TypeError, AttributeError):
-        if tuple(found["input"]["shape"]) == shape:
+        if tuple(found["output"].get("shape") or found["input"]["shape"]) == shape:
             lengths = (Length.parse(found["spacing"].get(letter)) for letter in found["axes"])
             image = found.get("image", {})
             return dataclasses.replace(

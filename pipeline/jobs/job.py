@@ -8,8 +8,9 @@ from pipeline import api
 from pipeline.clusters.workers import current_client
 from pipeline.diagnostics.progress import OnProgress
 from pipeline.diagnostics.report import Report
-from pipeline.filtering import RunOptions
+from pipeline.execution.planning import RunOptions
 from pipeline.formats import WriteOptions
+from pipeline.graph import origin
 from pipeline.image import Image
 from pipeline.jobs.options import OF_INPUT
 from pipeline.outputs.collecting import Collecting
@@ -48,8 +49,8 @@ class Job:
         return self._saving().run(current_client(), progress)
 
     def _saving(self) -> Saving | Collecting:
-        image, get = self.image()._filtering, self.options.get
-        inputs = [self.input, *image.origin.folders()]
+        image, get = self.image()._node, self.options.get
+        inputs = [self.input, *origin(image).source.folders()]
         return save_job(
             image,
             Output(self.output, list(dict.fromkeys(inputs)), overwrite=get("overwrite", False)),

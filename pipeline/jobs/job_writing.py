@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import yaml
 
-from pipeline import redaction
+from pipeline import graph, redaction
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, ParameterNameError, suggest
-from pipeline.filtering import Filtering
 from pipeline.formats import Source, xarrays
 from pipeline.formats.stacks import StackReader
+from pipeline.graph import Crop, Node
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
 from pipeline.outputs import provenance
 from pipeline.steps import Map, Step
@@ -29,9 +29,9 @@ _MOST_BYTES = 2**20
 _MOST_INLINE_WEIGHTS = 1024
 
 
-def written_steps(image: Filtering, files: dict[str, bytes] | None = None) -> list[dict[str, Any]]:
+def written_steps(image: Node, files: dict[str, bytes] | None = None) -> list[dict[str, Any]]:
     """With `files`, large weights go there and are named."""
-    return [_mapping(step, files) for step in image.on_input()]
+    return [_mapping(step, files) for step in graph.steps_on_input(image)]
 
 
 def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
@@ -58,18 +58,16 @@ def _scalar(value: Any) -> Any:
     return str(value) if isinstance(value, Length | np.dtype) else value
 
 
-def write_job(
-    image: Filtering, path: Path, given: Any, output: Any, options: Mapping[str, Any]
-) -> None:
-    if image.handover:
+def write_job(image: Node, path: Path, given: Any, output: Any, options: Mapping[str, Any]) -> None:
+    if any(isinstance(node.op, Crop) for node in image.nodes):
         raise InvalidValueError(
             "A job filters whole images, and this one is sliced. Put its steps on the whole one "
             "first: pl.open(...).apply(sliced.steps).write_job(...)."
         )
     for name in options.keys() - OPTIONS.keys():
         raise ParameterNameError(f"A job has no option {name!r}. {suggest(name, OPTIONS)}")
-    origin, base, files = image.origin, path.resolve().parent, dict[str, bytes]()
-    given = _own_input(image.origin) if given is None else given
+    origin, base, files = graph.origin(image).source, path.resolve().parent, dict[str, bytes]()
+    given = _own_input(origin) if given is None else given
     place = locate(output)
     check_braces(str(place))
     Output(place, origin.folders(), overwrite=False)  # refuses a wrong suffix, and the input
@@ -118,13 +116,13 @@ def _option(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else _scalar(value)
 
 
-def _of_input(image: Filtering) -> dict[str, Any]:
+def _of_input(image: Node) -> dict[str, Any]:
     """What `pl.open` was told."""
-    reading = image.links()[0].reading
+    read = graph.origin(image)
     open_options = {
-        name: value for name, value in reading.open_options._asdict().items() if value is not None
+        name: value for name, value in read.options._asdict().items() if value is not None
     }
-    if dataset := reading.source.metadata.extras.get(xarrays.DATASET):
+    if dataset := read.source.metadata.extras.get(xarrays.DATASET):
         open_options["variable"] = dataset.variable
     return {name: _option(name, OPTIONS[name](value, name)) for name, value in open_options.items()}
 

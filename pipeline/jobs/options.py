@@ -9,7 +9,7 @@ from pipeline.core import dtypes
 from pipeline.core.axes import letters
 from pipeline.core.holes import read_nodata
 from pipeline.errors import InvalidValueError
-from pipeline.formats.ome_zarr_output import read_version
+from pipeline.formats.ome_zarr_output import read_levels, read_version
 from pipeline.plan import ROUTES
 from pipeline.steps.calibration import read_spacing
 from pipeline.storage import read_codec
@@ -79,12 +79,14 @@ OPTIONS: Mapping[str, values.Reader] = {
     "shards": _shape,
     "codec": lambda value, name: "{}:{}".format(*read_codec(value)),
     "ome_version": read_version,
+    "levels": read_levels,
     "device": lambda value, name: read_device(value),
     "cluster": _cluster,
     "workers": values.integer(1, MOST_WORKERS),
     "workers_per_gpu": values.integer(1, MOST_WORKERS),
     "route": values.choice(ROUTES),
     "memory": values.byte_count,
+    "gpu_memory": values.byte_count,
     "tile": _shape,
     "overwrite": values.flag,
     "resume": values.flag,

@@ -59,7 +59,7 @@ class Collecting:
         started, plan, output = time.perf_counter(), self.plan(), self.output
         workspace, first = output.workspace, self._jobs[0].output_format
         results = [job.output_format.result for job in self._jobs]
-        dtype = next((each.dtype for each in results if each.dtype != each.source.dtype), None)
+        dtype = next((each.dtype for each in results if each.dtype != each.content.origin), None)
         changes = Changes(dtype, {k: v for each in results for k, v in each.new_spacing.items()})
         members = ome_zarr_members.of_collection(self.collection, first.layout.zarr_format, changes)
         with contextlib.ExitStack() as stack:
@@ -68,7 +68,7 @@ class Collecting:
                 record = self._begin(plan)
             try:
                 reports = self._run_each(plan, client, on_progress)
-                finishing.add_members(workspace, members, plan, client)
+                finishing.copy_members(workspace, members.copies())
                 report = self._total(plan, reports, time.perf_counter() - started, members.dropped)
                 record |= {
                     "finished": provenance.now(),
@@ -136,9 +136,7 @@ class Collecting:
 
     def _begin(self, plan: Plan) -> Record:
         output, workspace = self.output, self.output.workspace
-        record = self._recipe.record(
-            output.folder, plan.device, plan._problem.resources.description
-        )
+        record = self._recipe.record(output.folder, plan.device, plan._resources.description)
         if begun := self._unfinished(plan.device):
             workspace.begin()
             workspace.array.remove(zarr_metadata.OPENING)

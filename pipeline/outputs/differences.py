@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.formats import Source
 from pipeline.outputs import fingerprints, function_digest, provenance
+from pipeline.outputs.job_input import JobInput
 from pipeline.outputs.provenance import Recipe, Record, value_text
 from pipeline.storage.folders import Entry
 from pipeline.storage.layout import CHECKSUM
@@ -33,6 +34,8 @@ def difference(recipe: Recipe, record: Record) -> str | None:
         return revision.removesuffix(".")
     if was["version"] == 1 and "finished" in was and recipe.output_format.has_special_levels:
         return "an earlier release made its pyramid, which averaged masks and transparent pixels"
+    if was["version"] == 1 and was["input"].get("path") is None:
+        return "an earlier release made it from an array, or from a slice that followed steps"
     if was["axes"] != now["axes"]:
         return f"its axes are {was['axes']}, not {now['axes']}"
     steps = _as_format_1(now["steps"]) if was["version"] == 1 else now["steps"]
@@ -42,20 +45,23 @@ def difference(recipe: Recipe, record: Record) -> str | None:
         return f"its spacing is {_contrast(was.get('spacing'), now['spacing'])}"
     if was.get("nodata", now["nodata"]) != now["nodata"]:
         return f"its holes are {_contrast(was['nodata'], now['nodata'])}"
+    given, output = now["input"], dict(now["output"])
+    if was["version"] == 1:  # see `provenance.result_shape`
+        given = given | {"shape": output.pop("shape")}
     for key in ("shape", "dtype", "metadata"):
-        if was["input"].get(key) != now["input"][key]:
+        if was["input"].get(key) != given[key]:
             return f"its input, {was['input'].get('path')}, had another {key}"
     if was["input"].get("query") != now["input"]["query"]:  # format 1 could not tell them apart
         return f"its input, {was['input'].get('path')}, may have had another query in its URL"
     for key, value in was["image"].items() if isinstance(was.get("image"), dict) else ():
         if value != now["image"].get(key):
             return f"its image has {key} {_contrast(value, now['image'].get(key))}"
-    for key, value in now["output"].items():
+    for key, value in (output | {"levels": output.get("levels")}).items():
         if _without_checksum(stored := was["output"].get(key)) != _without_checksum(value):
             return f"its layout has {key} {_contrast(stored, value)}"
     if was["version"] > 1:
         return _other_fingerprint(recipe, record)
-    return _written_since(recipe.source, was["finished"]) if "finished" in was else None
+    return _written_since(recipe.input, was["finished"]) if "finished" in was else None
 
 
 def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> str:
@@ -74,8 +80,9 @@ def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> s
     )
 
 
-def _written_since(source: Source, finished: str) -> str | None:
+def _written_since(job_input: JobInput, finished: str) -> str | None:
     """Format 1 has no digest of side files, attributes or labels, so their times have to tell."""
+    source = job_input.source
     since = datetime.datetime.fromisoformat(finished).timestamp() + 1  # it is in whole seconds
     entries: list[Iterable[Entry | None]] = [
         (each.entry() for each in sidecars(place)) if place.is_file() else place.entries()
@@ -83,7 +90,7 @@ def _written_since(source: Source, finished: str) -> str | None:
         if place.can_list
     ]
     if source.reader and source.reader.is_probed:
-        entries.append([source.reader.listing().newest])
+        entries.append([job_input.listing().newest])
     for entry in itertools.chain(*entries):
         if entry and entry.modified > since:
             return f"its input has changed: {entry.key} was written since"

@@ -46,11 +46,11 @@ def stamps(source: Source, listing: Listing | Stamp) -> tuple[str, str]:
     return f"{listing.digest:016x}{sample}", f"{listing.as_format_1().digest:016x}{sample}"
 
 
-def of_output(output_format: OutputFormat) -> dict[str, str]:
+def of_output(source: Source, output_format: OutputFormat) -> dict[str, str]:
     """The fingerprint of an output whose input is a path."""
-    source = output_format.result.source
     assert source.reader
-    result = {name: value for name, value in vars(output_format.result).items() if name != "source"}
+    spec = output_format.result
+    result = [spec.axes, spec.spacing, spec.dtype, spec.nodata, spec.holes, spec.masks]
     metadata = dataclasses.replace(source.metadata, notes=(), record=None, extras={})
     # The keys of the extras are wording for users, and None marks what no output keeps.
     extras = sorted(
@@ -79,9 +79,9 @@ def of_output(output_format: OutputFormat) -> dict[str, str]:
     }
 
 
-def of_collection(collection: Collection, first: OutputFormat) -> dict[str, str]:
+def of_collection(collection: Collection, source: Source, first: OutputFormat) -> dict[str, str]:
     """The fingerprint of a plate or a series. Each of its images has its own as well."""
-    version, own = first.layout.zarr_format, of_output(first)
+    version, own = first.layout.zarr_format, of_output(source, first)
     members = ome_zarr_members.of_collection(collection, version, Changes())
     documents = _parsed(members.documents | collection.groups[""].documents(version))
     return own | {

@@ -1,45 +1,19 @@
-"""From a job's finished array to its output in place: smaller levels, copies and metadata."""
+"""From a job's finished array to its output in place: copied members and metadata."""
 
-import functools
-import itertools
-import math
-import uuid
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
 
-from pipeline.core.geometry import Box, cells, grown, whole
 from pipeline.errors import PipelineError, ReadError, StoreError, brief
-from pipeline.execution import crews, execute, helpers
 from pipeline.formats.output_format import Copy, FileFormat
-from pipeline.formats.pyramids import Derivation
 from pipeline.outputs.provenance import Record
-from pipeline.plan import Plan, Resources
-from pipeline.storage import Folder, Output, Writer, contents, waiting
+from pipeline.storage import Output, contents, waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.workspaces import Workspace
 
-_TASK_BYTES = 2**27
-_TASKS_FOR_A_WORKER = 2
 
-
-class Members(Protocol):
-    def derivations(self, folder: Folder) -> Iterable[Derivation]: ...
-
-    def copies(self) -> Iterable[Copy]: ...
-
-
-def add_members(workspace: Workspace, members: Members, plan: Plan, client: Any) -> None:
-    """They are made anew after a resume."""
-    with execute.as_run_error():
-        for derivation in members.derivations(workspace.array):
-            folder = derivation.files.folder
-            with wrap_errors(StoreError, "write", folder):
-                folder.make(workspace.array)
-                folder.remove([entry.key for entry in folder.entries()])
-            _derive(derivation, workspace, plan._problem.resources, client)
+def copy_members(workspace: Workspace, copies: Iterable[Copy]) -> None:
+    """Copy the input's files that go into the output as they are. A resumed job does so again."""
 
     def copy(each: Copy) -> str | None:
         with wrap_errors(ReadError, "read", each.folder, each.key):
@@ -49,52 +23,9 @@ def add_members(workspace: Workspace, members: Members, plan: Plan, client: Any)
                 retry(workspace.array.put, each.target, data, workspace.scratch)
         return None if data is None else each.target
 
-    copied = waiting.for_each(copy, members.copies(), remote=workspace.array.is_remote)
+    copied = waiting.for_each(copy, copies, remote=workspace.array.is_remote)
     with wrap_errors(StoreError, "write in", workspace.array):
         workspace.array.settle(filter(None, copied))
-
-
-def _derive(
-    derivation: Derivation, workspace: Workspace, resources: Resources, client: Any
-) -> None:
-    files = derivation.files
-    pixels = _TASK_BYTES // files.dtype.itemsize
-    pixels = min(pixels, math.prod(files.shape) // resources.workers + 1)
-    boxes = cells(whole(files.shape), grown(files.unit, files.shape, pixels))
-    threads = max(min(resources.threads, resources.memory // derivation.thread_bytes), 1)
-    job, writer = workspace.scratch.name, Writer(files, workspace.scratch)
-    task = functools.partial(_make, derivation, writer, threads, job, helpers.depth())
-    if client is None:
-        for box in boxes:
-            task(box)
-        return
-    where = {"workers": resources.names, "allow_other_workers": True}
-    numbers = itertools.count()
-    name = f"pyramid-{uuid.uuid4().hex}"
-    running: deque[Any] = deque()
-    try:
-        for box in boxes:
-            running.append(crews.submit(client, task, box, key=(name, next(numbers)), **where))
-            if len(running) > _TASKS_FOR_A_WORKER * resources.workers:
-                crews.result(client, running.popleft())
-        while running:
-            crews.result(client, running.popleft())
-    except BaseException:
-        crews.stop_on_workers(client, job)
-        raise
-
-
-def _make(
-    derivation: Derivation, writer: Writer, threads: int, job: str, depth: int, box: Box
-) -> None:
-    def write(cell: Box) -> None:
-        for each, chunk in tile.chunks(cell, derivation.pixels(cell)):
-            tile.put(each, tile.encode(chunk))
-
-    derivation.source.check()
-    with writer.tile() as tile, helpers.Jobs(helpers.pool(None, threads, depth), job) as jobs:
-        for cell in cells(box, derivation.files.chunks):
-            jobs.start(write, cell)
 
 
 def publish(

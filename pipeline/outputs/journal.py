@@ -1,4 +1,4 @@
-"""What of a job is done, written down as it goes, so that another run can do the rest.
+"""The journal records which tiles of a job are done, so that another run can do the rest.
 
 A line of the journal covers the tiles that ended since the line before it, and holds digests of the
 files that they wrote and read. It counts for as long as those files are as they were.
@@ -14,13 +14,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.backends import Counts
-from pipeline.core.chain import Chain
 from pipeline.core.geometry import Box
 from pipeline.core.regions import Region
+from pipeline.diagnostics.meter import TileResult
 from pipeline.errors import ReadError, StoreError
-from pipeline.execution.work import TileResult
-from pipeline.formats import Source
 from pipeline.outputs import fingerprints
+from pipeline.outputs.job_input import JobInput
 from pipeline.storage import listing
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import retry, wrap_errors
@@ -54,11 +53,6 @@ def lines(workspace: Workspace) -> Iterator[Line]:
             yield json.loads(text)
 
 
-def input_listing(source: Source, stop: threading.Event | None = None) -> Listing | Stamp:
-    assert source.reader
-    return source.reader.listing(stop)
-
-
 class Journal:
     """Counts the tiles, checks that an input on a path stays the same, and keeps the journal.
 
@@ -69,14 +63,14 @@ class Journal:
         self,
         workspace: Workspace,
         files: ChunkFiles,
-        chain: Chain,
-        source: Source,
+        job_input: JobInput,
         why_not_resumable: str | None = None,
     ) -> None:
         self.done, self.counts = Region(), Counts()  # the region is that of earlier runs only
         self.stamp: str | None = None  # the input's
         self.has_work = False  # whether the journal holds any
-        self._workspace, self._files, self._chain = workspace, files, chain
+        self._workspace, self._files, self._job_input = workspace, files, job_input
+        source = job_input.source
         self._source = source if source.reader and source.reader.folder else None
         self._has_journal = not why_not_resumable
         self._stamps: tuple[str, ...] = ()  # all that stand for the input as it is
@@ -86,7 +80,7 @@ class Journal:
         self._stirred, self._ending, self._hurry = (threading.Event() for _ in range(3))
         self._is_in_doubt = False  # whether pending tiles may have read something else
         self._failure: Exception | None = None
-        self._clerk = threading.Thread(target=self._keep, name="pipeline-ledger", daemon=True)
+        self._clerk = threading.Thread(target=self._keep, name="pipeline-journal", daemon=True)
 
     def take_up(self, inputs: Listing | Stamp) -> None:
         """Count what earlier runs have done and still holds, and remove what else they wrote."""
@@ -107,11 +101,11 @@ class Journal:
         if self._source:
             self._clerk.start()
 
-    def add(self, receipt: TileResult) -> None:
+    def add(self, result: TileResult) -> None:
         """For a tile whose files are durable."""
-        self._count(receipt.counts, receipt.written)
+        self._count(result.counts, result.written)
         if self._source:
-            self._pending.append(receipt)
+            self._pending.append(result)
             self._stirred.set()
         if self._failure:
             raise self._failure
@@ -127,10 +121,10 @@ class Journal:
             raise StoreError(f"Files in {self._files.folder} were changed while the job ran.")
         return len(outputs)
 
-    def check_read(self, receipts: list[TileResult]) -> None:
+    def check_read(self, results: list[TileResult]) -> None:
         """For a job that has now read all that it will of the input, in these tiles."""
         if self._is_stamped():
-            self._check_read(receipts)
+            self._check_read(results)
 
     def note_state(self, line: Line) -> None:
         """Of a checkpoint that is durable."""
@@ -151,12 +145,12 @@ class Journal:
             raise self._failure
         return self.stamp is not None
 
-    def _check_read(self, receipts: list[TileResult]) -> None:
+    def _check_read(self, results: list[TileResult]) -> None:
         if self._source:
-            self._check_gaps(receipts)
+            self._check_gaps(results)
         # Probing a web server a second time would cost as much again.
         if self._source and self._source.reader and not self._source.reader.is_probed:
-            now = input_listing(self._source)
+            now = self._job_input.listing()
             self._check_input(now, f"its newest file is {now.newest and now.newest.key}")
 
     def note_all(self) -> None:
@@ -189,7 +183,7 @@ class Journal:
         started = time.monotonic()
         try:
             if self._input is None:
-                self._input = input_listing(self._source, self._hurry)
+                self._input = self._job_input.listing(self._hurry)
             if self._hurry.is_set():
                 return
             self._stamps = fingerprints.stamps(self._source, self._input)
@@ -205,26 +199,26 @@ class Journal:
             self._failure = error
 
     def _note_pending(self) -> None:
-        if receipts := self._pending[:]:
+        if results := self._pending[:]:
             assert self._input is not None
-            self._check_gaps(receipts)
-            boxes = Region(receipt.box for receipt in receipts).boxes()
+            self._check_gaps(results)
+            boxes = Region(result.box for result in results).boxes()
             line = {
                 "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
-                "wrote": f"{listing.total(receipt.written for receipt in receipts):x}",
+                "wrote": f"{listing.total(result.written for result in results):x}",
                 "read": self._read_for(boxes, self._input),
-                "counts": stated_counts(Counts.total(receipt.counts for receipt in receipts)),
+                "counts": stated_counts(Counts.total(result.counts for result in results)),
             }
             self._note(line)
-            del self._pending[: len(receipts)]
+            del self._pending[: len(results)]
             self.has_work = self._has_journal
 
-    def _check_gaps(self, receipts: list[TileResult]) -> None:
+    def _check_gaps(self, results: list[TileResult]) -> None:
         """A file that is away for a moment reads as the fill value, and leaves no other trace."""
         listed, reader = self._input, self._source and self._source.reader
         if not (isinstance(listed, Listing) and reader and reader.files):
             return
-        gaps = Region(gap for receipt in receipts for gap in receipt.gaps).boxes()
+        gaps = Region(gap for result in results for gap in result.gaps).boxes()
         if gaps and listed.digest_of(gaps):
             lost = reader.files.key(reader.files.cell(listed.numbers[listed.touched(gaps)][0]))
             self._check_input(listed.without(gaps), f"{reader.name}/{lost} was missing")
@@ -259,11 +253,13 @@ class Journal:
 
     def _has_read(self, line: Line, boxes: list[Box], inputs: Listing | Stamp) -> bool:
         """Whether the line's tiles were made from these files. Either format may have noted it."""
-        forms = inputs, inputs.as_format_1()
+        # For a slice, format 1 took the digest of the whole input.
+        forms = inputs, inputs.as_format_1(), Stamp.of(inputs).as_format_1()
         return any(line["read"] == self._read_for(boxes, form) for form in forms)
 
     def _read_for(self, boxes: list[Box], inputs: Listing | Stamp) -> str:
-        return f"{inputs.digest_of(map(self._chain.around, boxes)):x}"
+        needed = (each for box in boxes for each in self._job_input.needed(box))
+        return f"{inputs.digest_of(needed):x}"
 
     def _count(self, counts: Counts, written: int) -> None:
         self.counts = Counts.total((self.counts, counts))

@@ -22,12 +22,15 @@ import numpy as np
 
 from pipeline._version import __version__
 from pipeline.core.axes import CHANNEL
+from pipeline.core.geometry import Selection, Shape
 from pipeline.core.holes import Nodata, read_nodata
 from pipeline.errors import InvalidValueError
 from pipeline.formats import OutputFormat, Source
 from pipeline.formats.plates import Collection
+from pipeline.graph import Crop, Filter, Node, Op, last_stage, lineage, origin
 from pipeline.outputs import fingerprints, function_digest
-from pipeline.steps import AxesStep, GaussianStep, Iterate, Map, Step, parse_steps
+from pipeline.outputs.job_input import JobInput
+from pipeline.steps import AxesStep, GaussianStep, Iterate, Map, Step, parse_steps, since_format_1
 from pipeline.storage import Disk, Folder
 from pipeline.storage.codecs import numcodecs_config
 from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
@@ -48,35 +51,30 @@ _HOLES_WERE_DATA = "Holes are now left out of every window, where they were filt
 class Recipe:
     """All that decides an output, but for the input's pixels and the back end."""
 
+    graph: Node
     output_format: OutputFormat
     stated: Record
-    files: Mapping[str, bytes]  # that go with it
+    files: Mapping[str, bytes]  # the weights that are too many for the record itself
     why_not_resumable: str | None  # if set, no earlier work counts, finished or not
+    # A sentence for each way in which the result differs from what format 1 gave. With any, a
+    # format-1 output is not skipped and a format-1 job is not resumed.
     revised: tuple[str, ...] = ()
     collection: Collection | None = None  # the plate or series, if it is the recipe of one
 
     @classmethod
-    def of(
-        cls,
-        output_format: OutputFormat,
-        written: list[Record],
-        files: Mapping[str, bytes],
-        nodata: Nodata | None,
-        revised: tuple[str, ...] = (),
-    ) -> "Recipe":
-        """`written` are the steps as `stated_step` gives them.
-
-        `revised` has a sentence for each way in which this job's result differs from what format 1
-        gave. With any, a format-1 output is not skipped and a format-1 job is not resumed.
-        """
-        result, layout = output_format.result, output_format.layout
-        source, axes, spacing, dtype = result.source, result.axes, result.spacing, result.dtype
+    def of(cls, graph: Node, output_format: OutputFormat) -> "Recipe":
+        """The recipe for saving a `finished` graph in this format."""
+        result, layout, files = graph.spec, output_format.layout, dict[str, bytes]()
+        source, holes = origin(graph).source, result.holes
         reader, masks = source.reader, [c in result.masks for c in range(result.length(CHANNEL))]
+        if holes and holes.value is None and not (holes.masked or last_stage(graph).holes):
+            holes = None  # no step has looked at alpha
+        steps = [each for node in lineage(graph) for each in _stated_op(node.op, files)]
         stated = {
-            "steps": written,
-            "axes": axes,
-            "spacing": {letter: str(length) for letter, length in spacing.items()},
-            "nodata": nodata and {"value": _text_or_none(nodata.value), "masked": nodata.masked},
+            "steps": steps,
+            "axes": result.axes,
+            "spacing": {letter: str(length) for letter, length in result.spacing.items()},
+            "nodata": holes and {"value": _text_or_none(holes.value), "masked": holes.masked},
             "image": {
                 "channels": list(result.channels),
                 "alpha": result.alpha,
@@ -95,14 +93,17 @@ class Recipe:
             "output": {
                 "format": output_format.format,
                 "order": output_format.order and list(output_format.order),
-                "dtype": dtype.name,
+                "shape": list(result.shape),
+                "dtype": result.dtype.name,
                 "zarr_format": layout.zarr_format,
                 "chunks": list(layout.chunks),
                 "shards": layout.shards and list(layout.shards),
                 "codecs": [_codec(codec) for codec in layout.compressors or ()],
+                **({"levels": output_format.levels} if output_format.levels else {}),
             },
         }
-        return cls(output_format, stated, files, _why_not_resumable(source, written), revised)
+        why = _why_not_resumable(graph, steps)
+        return cls(graph, output_format, stated, files, why, revisions(graph))
 
     def of_collection(self, collection: Collection) -> "Recipe":
         """The recipe of the plate or series whose first image has this one."""
@@ -112,7 +113,11 @@ class Recipe:
 
     @property
     def source(self) -> Source:
-        return self.output_format.result.source
+        return self.input.source
+
+    @property
+    def input(self) -> JobInput:
+        return JobInput(self.graph)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str] | None:
@@ -120,8 +125,8 @@ class Recipe:
         if self.why_not_resumable:
             return None
         if self.collection:
-            return fingerprints.of_collection(self.collection, self.output_format)
-        return fingerprints.of_output(self.output_format)
+            return fingerprints.of_collection(self.collection, self.source, self.output_format)
+        return fingerprints.of_output(self.source, self.output_format)
 
     def record(self, output: Folder, backend: str, device: str) -> Record:
         """For a job that starts now."""
@@ -140,6 +145,21 @@ class Recipe:
         }
 
 
+def revisions(graph: Node) -> tuple[str, ...]:
+    """A sentence for each way in which the release that wrote format 1 gave other pixels."""
+    filters, dtype = (
+        (n.op for n in graph.nodes if isinstance(n.op, Filter)),
+        origin(graph).source.dtype,
+    )
+    changes = (since_format_1(op.steps, op.axes, op.chain.stages, dtype) for op in filters)
+    return tuple(dict.fromkeys(sentence for each in changes for sentence in each))
+
+
+def result_shape(record: Record) -> Shape:
+    """Format 1 gave the shape of a slice as that of its input, and none for the output."""
+    return tuple(record["output"].get("shape") or record["input"].get("shape") or ())
+
+
 def revision(record: Record, revised: tuple[str, ...], *, has_holes: bool) -> str | None:
     """Why this release would not give the pixels behind `record`. None if it would.
 
@@ -152,10 +172,10 @@ def revision(record: Record, revised: tuple[str, ...], *, has_holes: bool) -> st
     return f"an earlier release made it, with other results. {' '.join(revised)}"
 
 
-def _why_not_resumable(source: Source, steps: list[Record]) -> str | None:
-    reader = source.reader
-    if reader is None and any(CROP in step for step in steps[1:]):
-        return "it slices a result, where it would have to slice the input"
+def _why_not_resumable(graph: Node, steps: list[Record]) -> str | None:
+    reader = origin(graph).reader
+    if not all(isinstance(node.op, Crop | Filter) for node in graph.nodes[1:]):
+        return "the record describes only steps and slices of one input"
     if reader is None or reader.folder is None:
         return "only an input that is a path can be told from another"
     for function in functions(steps):
@@ -193,8 +213,8 @@ def read(found: object, where: object) -> Record:
     return found
 
 
-def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
-    """None if one of them was the user's function."""
+def steps_of(record: Record, folder: Folder) -> tuple[Step | Crop, ...] | None:
+    """The steps and crops of a record. None if one of them was the user's function."""
     if any(Map.name in step for step in record["steps"]):
         return None
 
@@ -217,15 +237,32 @@ def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
             raise InvalidValueError(f"{folder / value['file']} is missing or damaged.")
         return np.load(io.BytesIO(data), allow_pickle=False)
 
-    return parsed(record["steps"])
+    return tuple(
+        _crop(step[CROP]) if CROP in step else parsed([step])[0] for step in record["steps"]
+    )
+
+
+def _crop(stated: Record) -> Crop:
+    items = list(stated.values())
+    box = tuple(range(*item) if isinstance(item, list) else range(item, item + 1) for item in items)
+    kept = tuple(axis for axis, item in enumerate(items) if isinstance(item, list))
+    return Crop(Selection(box, kept), "".join(stated))
+
+
+def _stated_op(op: Op, files: dict[str, bytes]) -> list[Record]:
+    if isinstance(op, Crop):
+        items = ([i.start, i.stop] if isinstance(i, slice) else i for i in op.selection.index)
+        return [{CROP: dict(zip(op.axes, items, strict=True))}]
+    return (
+        [stated_step(step, op.axes, files) for step in op.steps] if isinstance(op, Filter) else []
+    )
 
 
 def nodata_of(record: Record) -> Nodata | None:
     if not isinstance(stated := record.get("nodata"), dict):
         return None
     value = read_nodata(stated.get("value"), "The record's nodata")
-    alpha = record["image"].get("alpha") if isinstance(record.get("image"), dict) else None
-    return Nodata(None if isinstance(value, str) else value, bool(stated.get("masked")), alpha)
+    return Nodata(None if isinstance(value, str) else value, bool(stated.get("masked")))
 
 
 def _text_or_none(value: float | None) -> str | None:

@@ -1,21 +1,24 @@
 """A region of a result, made again on the CPU, and how far another back end may be from it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from pipeline.backends import filter_part
 from pipeline.core import primitives
-from pipeline.core.chain import Chain
-from pipeline.core.dtypes import FLOAT64, Array, DType, working_float
-from pipeline.core.geometry import Box, cells, folded, shape_of, slices, within
-from pipeline.core.holes import Nodata, neighbours
+from pipeline.core.dtypes import FLOAT64, Array, DType
+from pipeline.core.geometry import Box, cells, folded
+from pipeline.core.holes import neighbours
 from pipeline.errors import InvalidValueError
-from pipeline.formats import Source
-from pipeline.steps import Content, GaussianStep, Step, lower, since_format_1
+from pipeline.graph import Crop, Filter, Node, finished, last_stage
+from pipeline.graph.evaluate import Block, demands, evaluate, read_blocks
+from pipeline.outputs import provenance
+from pipeline.plan import fused
+from pipeline.steps import GaussianStep, Step
 from pipeline.steps.pointwise import Threshold
 
 _TOLERANCE = 2e-5  # of a step, since each of two back ends may be 1e-5 from the exact result
@@ -23,47 +26,57 @@ _TOLERANCE = 2e-5  # of a step, since each of two back ends may be 1e-5 from the
 
 @dataclass(frozen=True)
 class Recomputation:
-    source: Source
-    steps: Sequence[Step]
-    axes: str
+    input: Node
+    steps: Sequence[Step | Crop]  # as the record has them, so in pixels
     dtype: DType
     same_back_end: bool
-    nodata: Nodata | None = None
-    content: Content | None = None  # of the input
+
+    def graph(self, steps: Sequence[Step | Crop], dtype: DType) -> Node:
+        node = self.input
+        for is_crop, run in itertools.groupby(steps, lambda each: isinstance(each, Crop)):
+            ops: list[Any] = list(run)
+            for op in ops if is_crop else [Filter.of(node.spec, ops)]:
+                node = Node.of(op, node)
+        return finished(node, dtype)
 
     def revisions(self) -> tuple[str, ...]:
         """The ways in which the release that wrote format 1 gave other pixels for these steps."""
         try:
-            stages = self._chain(self.steps, self.dtype).stages
+            return provenance.revisions(self.graph(self.steps, self.dtype))
         except InvalidValueError as error:
             return (f"Its steps are now refused: {error}",)
-        return since_format_1(self.steps, self.axes, stages, self.source.dtype)
 
     def wrong(self, box: Box, found: Array) -> Array:
         """Which of the pixels `found` in `box` the steps cannot have given."""
-        chain = self._chain(self.steps, self.dtype)
-        held, holes = chain.around(box), chain.stages[-1].holes
-        block = self._read(held, is_marked=holes is not None)
-        given = next((stage.holes.given for stage in chain.stages if stage.holes), math.nan)
+        graph = self.graph(self.steps, self.dtype)
+        blocks, holes = read_blocks(graph, box), last_stage(graph).holes
+        filters = [node.op for node in graph.nodes if isinstance(node.op, Filter)]
+        given = self.input.spec.nodata if holes and self.input.spec.nodata is not None else math.nan
 
-        def result(steps: Sequence[Step], dtype: DType) -> Array:
-            return filter_part(self._chain(steps, dtype), block, held, box, "cpu", count=False)[0]
+        def result(steps: Sequence[Step | Crop], dtype: DType) -> Array:
+            root = fused(self.graph(steps, dtype)).rewritten(_unchecked)
+            return evaluate(root, box, blocks, "cpu")[0]
 
         expected = result(self.steps, self.dtype)
         wrong = (found != expected) & ((found == found) | (expected == expected))
         by_fft = any(
             isinstance(primitive, primitives.Correlation) and primitive.by_fft
-            for primitive in chain.primitives
+            for op in filters
+            for primitive in op.chain.primitives
         )
         if not wrong.any() or (self.same_back_end and not by_fft):
             return wrong
 
         # The error grows step by step. At a threshold, it moves the value either way instead.
-        error, size = 0.0, _largest(block, given)
+        error, size = 0.0, _largest_input(graph, box, blocks, given)
+        axes = self.input.spec.axes
         lowered, raised = list(self.steps), list(self.steps)
         for number, step in enumerate(self.steps):
-            before, size = size, _largest(result(self.steps[: number + 1], FLOAT64), given)
-            recipe = step.recipe(self.axes)
+            if isinstance(step, Crop):
+                axes = "".join(step.selection.of_axes(axes))
+                continue
+            before, size = size, _largest(result(self._up_to(number), FLOAT64), given)
+            recipe = step.recipe(axes)
             error *= max(_gain(recipe), step.channels is not None)
             if isinstance(step, Threshold):
                 lowered[number] = dataclasses.replace(step, value=step.value - error)
@@ -85,26 +98,31 @@ class Recomputation:
             low, high = (np.clip(np.rint(end), limits.min, limits.max) for end in (low, high))
             return wrong & ~((found >= low) & (found <= high))
 
-    def _chain(self, steps: Sequence[Step], dtype: DType) -> Chain:
-        shape, source = self.source.shape, self.source.dtype
-        stages = tuple(  # without the checks that the job has passed, or that it never had
-            dataclasses.replace(stage, has_labels=False, keeps_wide=False)
-            for stage in lower(steps, self.axes, shape, source, dtype, self.nodata, self.content)
-        )
-        is_masked = self.nodata and self.nodata.masked and stages[-1].holes
-        return Chain(stages, shape, working_float(source) if is_masked else source)
+    def _up_to(self, number: int) -> list[Step | Crop]:
+        """The steps up to this one, and then only the crops."""
+        later = self.steps[number + 1 :]
+        return [*self.steps[: number + 1], *(each for each in later if isinstance(each, Crop))]
 
-    def _read(self, box: Box, *, is_marked: bool) -> Array:
-        is_masked = is_marked and self.nodata and self.nodata.masked
-        reader, shape = (
-            (self.source.with_nan() if is_masked else self.source).reader,
-            self.source.shape,
-        )
-        assert reader
-        block = np.empty(shape_of(box), reader.dtype)
-        for lap in cells(box, shape):
-            reader.read(folded(lap, shape), block[slices(within(lap, box))])
-        return block
+
+def _unchecked(node: Node) -> Node:
+    """Without the checks of labels and wide integers, which the job has passed or never had."""
+    if not isinstance(op := node.op, Filter):
+        return node
+    stages = (dataclasses.replace(s, has_labels=False, keeps_wide=False) for s in op.chain.stages)
+    chain = dataclasses.replace(op.chain, stages=tuple(stages))
+    return dataclasses.replace(node, op=dataclasses.replace(op, chain=chain))
+
+
+def _largest_input(graph: Node, box: Box, blocks: Sequence[Block], nodata: float) -> float:
+    """The largest magnitude among the valid pixels that `box` is computed from."""
+    ((node, boxes), *_) = (
+        (node, boxes)
+        for node, boxes in demands(fused(graph), box).items()
+        if isinstance(node.op, Filter)
+    )
+    needed = (node.op.required(each)[0] for each in boxes)
+    laps = (folded(lap, node.spec.shape) for each in needed for lap in cells(each, node.spec.shape))
+    return max(_largest(evaluate(node.inputs[0], lap, blocks, "cpu")[0], nodata) for lap in laps)
 
 
 def _per_unit(step: Step, recipe: Sequence[primitives.Primitive]) -> float:

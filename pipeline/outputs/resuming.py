@@ -61,8 +61,8 @@ def unfinished(
     check_may_resume(output, recipe, record, resume, backend)
     if record["output"].get("codecs") != recipe.stated["output"]["codecs"]:
         raise _refusal(output, "its chunks have other codecs")  # see `as_begun`
-    inputs = journal.input_listing(recipe.source)
-    # After a fault in the input, a change is its repair. The ledger drops what that outdates.
+    inputs = recipe.input.listing()
+    # After a fault in the input, a change is its repair. The journal drops what that outdates.
     latest = next((line for line in lines if not line.keys() & _WORK), {})
     if "input" in latest and latest["input"] not in fingerprints.stamps(recipe.source, inputs):
         raise _refusal(output, differences.changed_input(record, inputs, recipe.source))
@@ -147,7 +147,7 @@ def _finished(
                 return record
             difference = "some of its images, or of the input's, have changed"
         elif difference is None:
-            inputs = journal.input_listing(recipe.source)
+            inputs = recipe.input.listing()
             if record["input"].get("files") in fingerprints.stamps(recipe.source, inputs):
                 return record
             difference = differences.changed_input(record, inputs, recipe.source)

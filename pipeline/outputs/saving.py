@@ -2,44 +2,49 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.chain import Chain
+from pipeline.clusters.workers import current_client
 from pipeline.diagnostics import dashboard
 from pipeline.diagnostics.meter import STAGES
 from pipeline.diagnostics.progress import OnProgress
 from pipeline.diagnostics.report import Report
 from pipeline.errors import DivergedError, OutputExistsError, StoreError
-from pipeline.execution import execute, iteration
-from pipeline.execution.iteration.states import Checkpoints
-from pipeline.execution.work import Work
+from pipeline.execution import iteration
+from pipeline.execution.planning import RunOptions, plan_for
+from pipeline.execution.runner import Runner
 from pipeline.formats import OutputFormat, Source
 from pipeline.formats.output_format import FileFormat, ZarrArray
-from pipeline.outputs import finishing, provenance, resuming
+from pipeline.formats.pyramids import Derivation
+from pipeline.graph import Node
+from pipeline.outputs import finishing, levels, provenance, resuming
+from pipeline.outputs.checkpoints import Checkpoints
 from pipeline.outputs.journal import Journal, stated_counts
 from pipeline.outputs.provenance import Recipe, Record
-from pipeline.plan import Plan
-from pipeline.storage import Output, Writer, zarr_metadata
+from pipeline.plan import Level, PassPlan, Plan, Target
+from pipeline.storage import Disk, Output, Writer, zarr_metadata
 from pipeline.storage.faults import retry, wrap_errors
-from pipeline.storage.workspaces import RECORD
+from pipeline.storage.workspaces import RECORD, Workspace
 
 # A note on whatever ends a job whose work is kept.
 RESUMABLE = "The finished tiles are kept. To go on, save again with resume=True."
 
 
 def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
-    """For an output that is found finished."""
+    """The report for an output that is found finished."""
     if tidy:
         resuming.tidy(output, record)
     return Report(
         output=str(output.shown),
-        shape=tuple(record["input"]["shape"]),
+        shape=provenance.result_shape(record),
         dtype=record["output"]["dtype"],
         device=record["device"].get("backend", ""),
         workers=0,
@@ -58,17 +63,34 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
     )
 
 
+def plan_save(graph: Node, output_format: OutputFormat, client: Any, options: RunOptions) -> Plan:
+    """Plan the job that saves a `finished` graph. Where it will write plays no part."""
+    layout, nowhere = output_format.layout, Disk(Path("output"))
+    encoder_bytes = layout.encoder_bytes(graph.spec.dtype)
+    target = Target(layout.chunks, layout.unit, output_format.takes_nvcomp, encoder_bytes)
+
+    def as_levels(root: Node) -> tuple[Level, ...]:
+        if (first := next(derivations := output_format.derivations(nowhere), None)) is None:
+            return ()
+        every = itertools.chain([first], derivations)
+        return levels.as_levels(root, levels.following(output_format.files(nowhere), every))
+
+    return plan_for(graph, client, options, target, as_levels, output_format.dropped)
+
+
 @dataclass(frozen=True, eq=False)
 class Saving:
     recipe: Recipe
-    output_format: OutputFormat
-    chain: Chain
     output: Output
     resume: bool
-    prepare: Callable[[], tuple[Source, Plan]]  # for the current cluster
+    options: RunOptions
+
+    @property
+    def output_format(self) -> OutputFormat:
+        return self.recipe.output_format
 
     def plan(self) -> Plan:
-        return self.prepare()[1]
+        return plan_save(self.recipe.graph, self.output_format, current_client(), self.options)
 
     def check(self, *, dry_run: bool = False) -> Report | None:
         """Refuses what it can without a cluster. Gives a report if there is nothing left to do."""
@@ -84,61 +106,59 @@ class Saving:
         self.output.finish_swap()
         if record := resuming.examine(self.output, self.recipe, self.resume):
             return skipped(self.output, record)
-        return _save(self, *self.prepare(), client, on_progress)
+        return _save(self, self.plan(), client, on_progress)
 
 
-def _save(
-    job: Saving, source: Source, plan: Plan, client: Any, on_progress: OnProgress | None
-) -> Report:
+def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) -> Report:
     recipe, output_format, output = job.recipe, job.output_format, job.output
-    workspace, resume = output.workspace, job.resume
+    workspace, nodata = output.workspace, output_format.result.nodata
     with contextlib.ExitStack() as stack:
-        watch = stack.enter_context(dashboard.watching(plan, str(output.shown), client))
+        monitor = stack.enter_context(dashboard.watching(plan, str(output.shown), client))
         with output.wrap_errors():
             stack.enter_context(output.claimed())
-            _check_not_filtered_twice(job, source)
-            left = resuming.unfinished(output, recipe, resume, plan.device)
+            _check_not_filtered_twice(job, recipe.source)
+            left = resuming.unfinished(output, recipe, job.resume, plan.device)
             if left is None:
                 workspace.reset()
-        files, nodata = output_format.files(workspace.array), output_format.result.nodata
-        ledger = Journal(workspace, files, job.chain, source, recipe.why_not_resumable)
-        ledger.has_work = left is not None
-        stack.push(lambda _, error, __: _abandon(output, ledger, error) if error else None)
-        record = recipe.record(output.folder, plan.device, plan._problem.resources.description)
+        files = output_format.files(workspace.array)
+        journal = Journal(workspace, files, recipe.input, recipe.why_not_resumable)
+        journal.has_work = left is not None
+        stack.push(lambda _, error, __: _abandon(output, journal, error) if error else None)
+        record = recipe.record(output.folder, plan.device, plan._resources.description)
         with output.wrap_errors():
-            record = _begin(output, ledger, record, left)
-        work = Work.of(plan, source.reader, Writer(files, workspace.scratch))
-        execute.admit(plan, work, client)
+            record = _begin(output, journal, record, left)
+        writer = Writer(files, workspace.scratch)
+        runner = stack.enter_context(Runner(plan, client, monitor, on_progress, writer))
         with wrap_errors(StoreError, "write", output.shown):
             files.folder.make(workspace.array)
-        ledger.start()
-        histories: list[list[float]] = []
-        if plan._legs:
-            states = Checkpoints(plan, workspace, ledger)
-            source, histories = iteration.run(source, plan, client, states, watch, on_progress)
-            work = dataclasses.replace(work, reader=source.reader)
+        journal.start()
+        main, histories = iteration.run_earlier_passes(
+            runner, Checkpoints(plan, workspace, journal)
+        )
+        derivations = list(output_format.derivations(workspace.array))
+        made = _main_pass(runner, main, writer, journal, workspace, derivations)
+        if plan._loops:
             record |= {"sweeps": list(map(len, histories))}
             record |= {"converged": _has_converged(plan, histories)}
-        gave_up_overlap = execute.run(
-            source, plan, work, client, ledger.add, watch, on_progress, done=ledger.done
-        )
+        record |= {"files": journal.finish(), "tile": list(plan.tile)}
+        record |= stated_counts(journal.counts)
         record |= {
-            "files": ledger.finish(),
-            "tile": list(plan.tile),
+            "finished": provenance.now(),
+            "input": record["input"] | {"files": journal.stamp},
         }
-        record |= stated_counts(ledger.counts)
-        record |= {"finished": provenance.now(), "input": record["input"] | {"files": ledger.stamp}}
         if output_format.format:
-            ledger.note_all()
+            journal.note_all()
         if isinstance(output_format, FileFormat):
             finishing.as_file(output, output_format, files, record)
         else:
             assert isinstance(output_format, ZarrArray)
-            finishing.add_members(workspace, output_format, plan, client)
+            levels.derive(runner, workspace, derivations[made:])
+            finishing.copy_members(workspace, output_format.copies())
+            documents = functools.partial(output_format.documents, workspace.array)
             finishing.publish(
                 output,
                 record,
-                lambda record: {**recipe.files, **output_format.documents(workspace.array, record)},
+                lambda stated: {**recipe.files, **documents(stated)},
                 output_format.key,
             )
 
@@ -147,27 +167,47 @@ def _save(
         shape=plan.shape,
         dtype=plan.dtype.name,
         device=plan.device,
-        workers=plan._problem.resources.workers,
-        tiles=watch.tiles,
-        seconds=watch.seconds,
-        clipped=ledger.counts.clipped,
-        nans=ledger.counts.nans,
-        moved=ledger.counts.moved,
+        workers=plan._resources.workers,
+        tiles=monitor.tiles,
+        seconds=monitor.seconds,
+        clipped=journal.counts.clipped,
+        nans=journal.counts.nans,
+        moved=journal.counts.moved,
         route=plan.route,
-        decodes=watch.decodes,
-        out_of_gpu_memory=gave_up_overlap or watch.splits > 0,
-        stage_seconds={name: watch.sums[name] for name in STAGES},
-        resumed=watch.resumed,
+        decodes=monitor.decodes,
+        out_of_gpu_memory=monitor.splits > 0,
+        stage_seconds={name: monitor.sums[name] for name in STAGES},
+        resumed=monitor.resumed,
         nodata=nodata if nodata is None or math.isfinite(nodata) else str(nodata),
         dropped=output_format.dropped,
-        bytes_per_second=watch.bytes_per_second,
-        worker_seconds=watch.worker_seconds,
-        gpu_memory=watch.gpu_memory,
-        bottleneck=watch.bottleneck,
+        bytes_per_second=monitor.bytes_per_second,
+        worker_seconds=monitor.worker_seconds,
+        gpu_memory=monitor.gpu_memory,
+        bottleneck=monitor.bottleneck,
         sweeps=sum(map(len, histories)),
         changes=tuple(change for history in histories for change in history),
         converged=record.get("converged"),
     )
+
+
+def _main_pass(
+    runner: Runner,
+    plan: PassPlan,
+    writer: Writer,
+    journal: Journal,
+    workspace: Workspace,
+    derivations: list[Derivation],
+) -> int:
+    """Write the tiles that are not done yet, and return how many smaller levels that has made.
+
+    The journal does not cover the levels, so a job that has kept tiles leaves them to later passes.
+    """
+    if kept := journal.done.boxes():
+        plan = dataclasses.replace(plan, setting=dataclasses.replace(plan.setting, levels=0))
+    for box in kept:
+        runner.monitor.keep(box)
+    writers = [writer, *levels.writers(workspace, derivations[: plan.setting.levels])]
+    return runner.run_pass(plan, journal.add, writers=writers, done=journal.done).setting.levels
 
 
 def _check_not_filtered_twice(job: Saving, source: Source) -> None:
@@ -182,13 +222,13 @@ def _check_not_filtered_twice(job: Saving, source: Source) -> None:
 
 
 def _has_converged(plan: Plan, histories: list[list[float]]) -> bool | None:
-    tols = zip((leg.sweeps.tol for leg in plan._legs), histories, strict=True)
+    tols = zip((loop.sweeps.tol for loop in plan._loops), histories, strict=True)
     met = [bool(history) and history[-1] <= tol for tol, history in tols if tol is not None]
     return all(met) if met else None
 
 
 def _begin(
-    output: Output, ledger: Journal, record: Record, left: resuming.Unfinished | None
+    output: Output, journal: Journal, record: Record, left: resuming.Unfinished | None
 ) -> Record:
     workspace = output.workspace
     workspace.begin()
@@ -196,17 +236,17 @@ def _begin(
         retry(workspace.folder.write, RECORD, json.dumps(record).encode())
         return record
     workspace.array.remove(zarr_metadata.OPENING)
-    ledger.take_up(left.inputs)
+    journal.take_up(left.inputs)
     return record | {key: left.record[key] for key in ("job", "started")}
 
 
-def _abandon(output: Output, ledger: Journal, error: BaseException) -> None:
+def _abandon(output: Output, journal: Journal, error: BaseException) -> None:
     workspace = output.workspace
     with contextlib.suppress(Exception):  # the store may be what failed
         workspace.check_claim()
         workspace.end()
-    ledger.abandon(error)
-    if ledger.has_work and not isinstance(error, DivergedError):
+    journal.abandon(error)
+    if journal.has_work and not isinstance(error, DivergedError):
         error.add_note(RESUMABLE)
     elif not workspace.is_complete:
         with contextlib.suppress(Exception):

@@ -1,18 +1,29 @@
 """Whether an output is whole, and is what its record says that it is."""
 
+import dataclasses
 import itertools
 import json
 import math
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pipeline.core.axes import CHANNEL, letter_of, letters
-from pipeline.core.geometry import Box, Shape, box_text, ceil_div, cells, grown, shape_of, whole
+from pipeline.core.geometry import (
+    Box,
+    Shape,
+    box_text,
+    ceil_div,
+    cells,
+    contains,
+    grown,
+    shape_of,
+    whole,
+)
 from pipeline.core.holes import NONE, held
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
 from pipeline.formats import Source, open_source
@@ -20,10 +31,13 @@ from pipeline.formats.ome_zarr import PYRAMID, Pyramid, mapping
 from pipeline.formats.opening import holding_file
 from pipeline.formats.pyramids import Derivation, SpecialChannels
 from pipeline.formats.stacks import planes_like
-from pipeline.outputs import fingerprints, journal, provenance
+from pipeline.graph import Crop, OpenOptions, opened
+from pipeline.graph.evaluate import compute_box
+from pipeline.outputs import fingerprints, levels, provenance
+from pipeline.outputs.job_input import JobInput
 from pipeline.outputs.provenance import ATTRIBUTE, Record
 from pipeline.outputs.recompute import Recomputation
-from pipeline.reading import OpenOptions, Reading
+from pipeline.steps import Iterate
 from pipeline.storage import Disk, Folder, Reader, locate
 from pipeline.storage.faults import wrap_errors
 from pipeline.storage.listing import Listing
@@ -116,7 +130,7 @@ def _verify(
 
 def _as_the_input(stored: Reader, record: Record, output: Folder) -> Reader:
     """A format may have its own order of axes, and none of length one."""
-    shape, order = tuple(record["input"].get("shape") or ()), record["output"].get("order")
+    shape, order = provenance.result_shape(record), record["output"].get("order")
     if not record["output"].get("format") or (order is None and shape == stored.shape):
         return stored
     with wrap_errors(InvalidValueError, "match its record with", output):
@@ -153,7 +167,9 @@ def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
                 spans = zip(corner, level.chunks, level.shape, strict=True)
                 box = tuple(range(n)[at // step * step :][:step] for at, step, n in spans)
                 level.read(box, found := np.empty(shape_of(box), level.dtype))
-                if not np.array_equal(found, again.pixels(box), equal_nan=True):
+                if not np.array_equal(
+                    found, compute_box(levels.graph_of(again), box), equal_nan=True
+                ):
                     findings.faults.append(f"{level.name} is not made from the level before it.")
                     break
         except PipelineError as error:
@@ -169,9 +185,7 @@ def _recomputation(
     stated, cause, steps = record["input"], None, None
     if output.entry() and '"file": "weights-' in json.dumps(record["steps"]):
         cause = "its weights were too many to be kept in the file"
-    elif any(provenance.CROP in step for step in record["steps"]):
-        cause = "it is of a slice"
-    elif "sweeps" in record:
+    elif any(Iterate.name in step for step in record["steps"]):
         cause = "each depends on too many others after the sweeps of iterate"
     elif (steps := provenance.steps_of(record, output)) is None:
         cause = "a step was a Python function"
@@ -188,20 +202,35 @@ def _recomputation(
         raise type(error)(
             f"{error} Say where it is with --input, or only read the chunks with --samples 0."
         ) from None
-    if (source.shape, source.dtype.name) != (reader.shape, stated.get("dtype")):
+    # The first crop names the axes that the input had.
+    axes = next((step.axes for step in steps if isinstance(step, Crop)), record["axes"])
+    is_alike = source.shape == tuple(stated.get("shape") or ()) or (
+        record["version"] == 1 and _fits(steps, source.shape)  # see `provenance.result_shape`
+    )
+    if not is_alike or source.dtype.name != stated.get("dtype"):
         raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
+    labels, holes = mapping(record.get("image")).get("categorical"), provenance.nodata_of(record)
+    node = opened(source, OpenOptions(letters(axes, "axes"), nodata=NONE, categorical=bool(labels)))
+    holes = holes and holes._replace(alpha=node.spec.alpha)
+    spec = dataclasses.replace(node.spec, holes=holes, nodata=holes.value if holes else None)
+    node, on_cpu = dataclasses.replace(node, spec=spec), record["device"].get("backend") == "cpu"
+    again = Recomputation(node, steps, reader.dtype, on_cpu)
     is_listed = source.reader and not source.reader.is_probed
-    stamps = fingerprints.stamps(source, journal.input_listing(source)) if is_listed else None
-    if stamps and stated.get("files") not in stamps:
+    if is_listed and stated.get("files") not in fingerprints.stamps(
+        source, JobInput(node).listing()
+    ):
         findings.notes.append("The input's files have been copied or changed since it was made.")
-    on_cpu, nodata = record["device"].get("backend") == "cpu", provenance.nodata_of(record)
-    axes, labels = letters(record["axes"], "axes"), mapping(record.get("image")).get("categorical")
-    content = Reading.of(source, OpenOptions(axes, nodata=NONE, categorical=bool(labels))).content
-    again = Recomputation(source, steps, axes, reader.dtype, on_cpu, nodata, content)
     if revision := provenance.revision(record, again.revisions(), has_holes=_has_holes(source)):
         findings.notes.append(f"No pixel was recomputed, since {revision}")
         return None
     return again
+
+
+def _fits(steps: Sequence[object], shape: Shape) -> bool:
+    """Whether the steps have a crop, and the first one lies within an input of this shape."""
+    if (crop := next((step for step in steps if isinstance(step, Crop)), None)) is None:
+        return False
+    return len(crop.axes) == len(shape) and contains(whole(shape), crop.selection.box)
 
 
 def _has_holes(source: Source) -> bool:

@@ -1,29 +1,43 @@
-"""The plan of a chain that iterates: where the image stays between sweeps, and for how many."""
+"""Planning `iterate`: where the image stays between sweeps, and how many sweeps make a round."""
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+
+import numpy as np
 
 from pipeline.core.chain import Chain
-from pipeline.core.geometry import Shape, ceil_div, round_up
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Box, Shape, ceil_div, round_up
 from pipeline.core.primitives import Sweeps
 from pipeline.errors import TooLargeError
-from pipeline.plan.model import LoopPlan, Plan, Problem
+from pipeline.formats import Source
+from pipeline.graph import Filter, Node, OpenOptions, opened
+from pipeline.plan.model import LoopPlan, PassPlan, RouteChoice
+from pipeline.plan.passes import Pass, Target
+from pipeline.plan.search import plan_pass
+from pipeline.storage import Reader
 
-Planner = Callable[..., Plan]  # `make_plan`, with what the user has said
-
-_OF_INPUT = "read_chunk", "by_dask", "makes_copies"
 _MOST_DEPTH = 256
-# The deepest halo that pays, by the number of axes that have one. A CPU works on small pieces, and
-# each of those has it.
+# The deepest halo that pays, by the number of axes that have one. A CPU works on small blocks, and
+# each of those has the halo.
 _DEEPEST = {"gpu": {1: 256, 2: 64, 3: 16}, "cpu": {1: 64, 2: 24, 3: 4}}
 _HALOS_IN_A_TILE = 8
 _STATE_CHUNK, _LEAST_SLABS = 2**19, 16  # pixels; chunks along the first axis that is long enough
 
 
+class _Checkpoint(Reader):
+    """Stands for a checkpoint while the passes that will read it are planned."""
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape, self.dtype, self.chunks = shape, dtype, state_chunks(shape)
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        raise AssertionError("the checkpoint has not been written")
+
+
 def state_chunks(shape: Shape) -> Shape:
-    """Those of a checkpoint. They depend on nothing else, so that any later run can read it."""
+    """A checkpoint's chunks. They depend only on its shape, so that any later run can read it."""
     chunks = [max(length, 1) for length in shape]
     for axis in [axis for axis, length in enumerate(shape) if length >= 2 * _LEAST_SLABS][:1]:
         chunks[axis] = ceil_div(shape[axis], _LEAST_SLABS)
@@ -33,89 +47,107 @@ def state_chunks(shape: Shape) -> Shape:
     return tuple(chunks)
 
 
-def iterated_plan(problem: Problem, planner: Planner, tile: Shape | None) -> Plan:
-    """That of the last pass, with the legs before it. A job that saves has checkpoints."""
-    chunks = problem.write_chunk and state_chunks(problem.chain.shape)
-    *chains, last = problem.chain.cut_at_sweeps()
-    legs = []
+def plan_loops(pass_: Pass, route: RouteChoice, tile: Shape | None) -> tuple[list[LoopPlan], Pass]:
+    """Cut the last steps at each `iterate`, and return the loops and the pass that follows them.
+
+    A job that saves keeps checkpoints between its passes, and any other keeps arrays.
+    """
+    root, shape, loops = pass_.root, pass_.shape, list[LoopPlan]()
+    if not isinstance(root.op, Filter) or pass_.is_lazy or not all(shape):
+        return loops, pass_
+    *chains, last = root.op.chain.cut_at_sweeps()
+    (source,), chunks = root.inputs, state_chunks(shape)
+    between = Pass(root, pass_.resources, pass_.target and Target(chunks, chunks))
     for before, swept in zip(chains[::2], chains[1::2], strict=True):
-        between = Problem(swept, problem.resources, chunks, chunks, chunks)
-        inputs = {name: getattr(problem, name) for name in _OF_INPUT}
-        first = planner(dataclasses.replace(between, chain=before, **inputs), tile=tile)
-        legs.append(_leg(first, between, planner, tile))
-        problem = dataclasses.replace(problem, **{n: getattr(between, n) for n in _OF_INPUT})
-    plan = planner(dataclasses.replace(problem, chain=last), tile=tile)
-    every = [plan, *(each for leg in legs for each in (leg.before, leg.usual))]
-    return dataclasses.replace(
-        plan,
-        memory=max(each.memory for each in every),
-        device_memory=max(each.device_memory for each in every),
-        _legs=tuple(legs),
-    )
+        first = plan_pass(with_chain(between, before, source), route, tile)
+        state: Array = np.broadcast_to(np.zeros((), swept.source), shape)
+        state = _Checkpoint(shape, swept.source) if pass_.target else state
+        source = opened(Source(state), OpenOptions(root.spec.axes))
+        loops.append(_loop(first, with_chain(between, swept, source), route, tile))
+    return loops, with_chain(pass_, last, source) if loops else pass_
 
 
-def _leg(before: Plan, problem: Problem, planner: Planner, tile: Shape | None) -> LoopPlan:
-    primitive, resident, streaming = problem.chain.stages[0].sweeps, None, None
-    assert primitive
+def with_chain(pass_: Pass, chain: Chain, source: Node | None = None) -> Pass:
+    """The pass with another chain in place of its last steps."""
+    root = pass_.root
+    assert isinstance(root.op, Filter)
+    op, spec = dataclasses.replace(root.op, chain=chain), root.spec
+    inputs = (source,) if source else root.inputs
+    node = Node(op, inputs, dataclasses.replace(spec, dtype=chain.dtype), root.key)
+    return dataclasses.replace(pass_, root=node)
+
+
+def chain_of(pass_: Pass) -> Chain:
+    assert isinstance(pass_.root.op, Filter)
+    return pass_.root.op.chain
+
+
+def _loop(before: PassPlan, pass_: Pass, route: RouteChoice, tile: Shape | None) -> LoopPlan:
+    sweeps, resident, streaming = chain_of(pass_).stages[0].sweeps, None, None
+    assert sweeps
     with contextlib.suppress(TooLargeError):
-        resident = _resident(primitive, problem, planner, tile)
-    depth = _depth(primitive, problem, tile, streams=True)
+        resident = _resident(sweeps, pass_, tile)
+    depth = _depth(sweeps, pass_, tile, streams=True)
     while streaming is None:
         try:
-            plan = planner(_in_rounds(primitive, problem, depth), tile=tile)
-            is_lean = plan.halo_overhead <= 1 or primitive.depth or depth == 1
+            plan = plan_pass(_in_rounds(sweeps, pass_, depth), route, tile)
+            is_lean = plan.halo_overhead <= 1 or sweeps.depth or depth == 1
             streaming = plan if is_lean else None
         except TooLargeError:
-            if depth == 1 or primitive.depth:
+            if depth == 1 or sweeps.depth:
                 if resident is None:
                     raise
                 break
         depth //= 2
-    return LoopPlan(primitive, before, resident, streaming)
+    return LoopPlan(sweeps, before, resident, streaming)
 
 
-def _in_rounds(primitive: Sweeps, problem: Problem, depth: int) -> Problem:
-    (stage,), chain = problem.chain.stages, problem.chain
-    stage = dataclasses.replace(stage, primitives=(primitive.one_round(depth),))
-    return dataclasses.replace(problem, chain=Chain((stage,), chain.shape, chain.source))
+def _in_rounds(sweeps: Sweeps, pass_: Pass, depth: int) -> Pass:
+    chain = chain_of(pass_)
+    stage = dataclasses.replace(chain.stages[0], primitives=(sweeps.one_round(depth),))
+    return with_chain(pass_, dataclasses.replace(chain, stages=(stage,)))
 
 
-def _depth(primitive: Sweeps, problem: Problem, tile: Shape | None, *, streams: bool) -> int:
-    if primitive.depth:
-        return min(primitive.depth, max(primitive.n, 1))
-    device, reach = problem.resources.device, primitive.sweep_reach
-    bounds = [_MOST_DEPTH, primitive.n, primitive.checkpoint or primitive.n]
+def _depth(sweeps: Sweeps, pass_: Pass, tile: Shape | None, *, streams: bool) -> int:
+    """The number of sweeps between two exchanges of halos."""
+    if sweeps.depth:
+        return min(sweeps.depth, max(sweeps.n, 1))
+    device, reach = pass_.resources.device, sweeps.sweep_reach
+    bounds = [_MOST_DEPTH, sweeps.n, sweeps.checkpoint or sweeps.n]
     if reach and (streams or device == "cpu"):
         bounds.append(_DEEPEST[device][min(len(reach), 3)] // max(reach.values()))
     for axis, own in reach.items():
-        if tile and tile[axis] < primitive.shape[axis]:
+        if tile and tile[axis] < sweeps.shape[axis]:
             bounds.append(tile[axis] // (_HALOS_IN_A_TILE * own))
     return max(min(bounds), 1)
 
 
-def _resident(primitive: Sweeps, problem: Problem, planner: Planner, tile: Shape | None) -> Plan:
+def _resident(sweeps: Sweeps, pass_: Pass, tile: Shape | None) -> PassPlan:
     """A worker keeps its tiles as they were before a round and after it, beside what that takes."""
-    resources, shape = problem.resources, problem.chain.shape
-    tile = tile or _slab(primitive, problem)
-    rounds = _in_rounds(primitive, problem, _depth(primitive, problem, tile, streams=False))
+    resources, shape = pass_.resources, pass_.shape
+    tile = tile or _slab(sweeps, pass_)
+    rounds = _in_rounds(sweeps, pass_, _depth(sweeps, pass_, tile, streams=False))
     own = ceil_div(math.prod(map(ceil_div, shape, tile)), resources.workers)
-    kept = 2 * own * math.prod(map(min, tile, shape)) * problem.chain.dtype.itemsize
+    kept = 2 * own * pass_.pixels(tile) * pass_.dtype.itemsize
     on_host, on_gpu = (0, kept) if resources.device == "gpu" else (kept, 0)
     if on_host >= resources.memory or on_gpu > resources.device_memory:
         raise TooLargeError("The tiles cannot stay.")
     rest = dataclasses.replace(
         resources, memory=resources.memory - on_host, device_memory=resources.device_memory - on_gpu
     )
-    plan = planner(dataclasses.replace(rounds, resources=rest), tile=tile, route="own-halo")
+    plan = plan_pass(dataclasses.replace(rounds, resources=rest), "own-halo", tile)
     return dataclasses.replace(
         plan, memory=plan.memory + on_host, device_memory=plan.device_memory + on_gpu
     )
 
 
-def _slab(primitive: Sweeps, problem: Problem) -> Shape:
-    """One for each worker, along the axis that gives the most of them the least halo."""
-    shape, workers = tuple(max(n, 1) for n in primitive.shape), problem.resources.workers
-    unit, reach = problem.write_unit or (1,) * len(shape), primitive.one_round(1).reach
+def _slab(sweeps: Sweeps, pass_: Pass) -> Shape:
+    """One tile for each worker, cut along the axis that gives the most of them the least halo."""
+    shape, workers = tuple(max(n, 1) for n in sweeps.shape), pass_.resources.workers
+    unit, reach = (
+        pass_.target.unit if pass_.target else (1,) * len(shape),
+        sweeps.one_round(1).reach,
+    )
 
     def thickness(axis: int) -> int:
         least = _HALOS_IN_A_TILE * reach.get(axis, 0)

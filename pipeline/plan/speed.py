@@ -6,23 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.core.geometry import Grid, Shape, ceil_div
-from pipeline.plan.memory import pixels, with_halo
-from pipeline.plan.model import Problem, Setting
+from pipeline.plan.model import Setting
+from pipeline.plan.passes import Pass
 
 # Seconds for a byte on one core.
-_DECODE = 1 / 0.7e9
-_ENCODE = 1 / 0.4e9
-_COPY = 1 / 2e9
+_DECODE, _ENCODE, _COPY, _DOWNSAMPLE = 1 / 0.7e9, 1 / 0.4e9, 1 / 2e9, 1 / 0.4e9
 # Seconds for a pixel, and for a byte that crosses the bus or the network.
-_CPU_FILTER = 1 / 0.15e9
-_GPU_FILTER = 1 / 100e9
-_BUS = 1 / 25e9
-_NETWORK = 1 / 0.5e9
+_CPU_FILTER, _GPU_FILTER = 1 / 0.15e9, 1 / 100e9
+_BUS, _NETWORK = 1 / 25e9, 1 / 0.5e9
 # Seconds of Python, which more cores do not shorten.
-_TASK = 4e-3  # in the client and the scheduler
-_GRAPH_KEY = 0.1e-3  # in the client
+_TASK, _FACE = 4e-3, 1e-3  # in the client and the scheduler
 _TILE = 2e-3  # in a worker
-_PIECE = 1e-3  # in a worker, to take one to a GPU and back
+_BATCH = 1e-3  # in a worker, to take one to a GPU and back
 _LOCKSTEP = 1.2  # workers that share a window wait for each other
 _AS_FAST = 1.03
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
@@ -30,102 +25,92 @@ _AS_FAST = 1.03
 _HANDY_TILE, _BURDEN = {"cpu": 2**27, "gpu": 2**29}, 0.02
 
 
-def first_as_fast(problem: Problem, settings: Sequence[Setting]) -> Setting:
-    """The first that is about as fast as any."""
+def first_as_fast(pass_: Pass, settings: Sequence[Setting]) -> Setting:
+    """The first setting that is about as fast as any."""
     if len(settings) == 1:
         return settings[0]
-    times = [seconds(problem, setting) for setting in settings]
+    times = [seconds(pass_, setting) for setting in settings]
     return next(s for s, time in zip(settings, times, strict=True) if time <= _AS_FAST * min(times))
 
 
-def seconds(problem: Problem, setting: Setting) -> float:
-    chain, resources = problem.chain, problem.resources
-    counts = setting.tiling.counts
-    tiles, tile = math.prod(counts), pixels(chain, setting.tile)
-    workers = min(resources.workers, tiles)
-    source, result = chain.source.itemsize, chain.dtype.itemsize
-    block = with_halo(chain, setting.tile)
-    joined = sum(count > 1 for count in setting.window)
+def seconds(pass_: Pass, setting: Setting) -> float:
+    resources, counts = pass_.resources, setting.tiling.counts
+    tiles, tile = math.prod(counts), pass_.pixels(setting.tile)
+    workers, joined = min(resources.workers, tiles), sum(count > 1 for count in setting.window)
+    source, result = pass_.input_bytes_per_pixel, pass_.dtype.itemsize
+    block = pass_.input_bytes(setting.tile)
 
-    if problem.read_chunk:
-        decodes = math.prod(decodes_along(problem, setting, axis) for axis in range(len(counts)))
+    if pass_.read_chunk:
+        decodes = math.prod(decodes_along(pass_, setting, axis) for axis in range(len(counts)))
         on_cores = tile * source * _DECODE * decodes
     else:  # rows that are whole can be taken where they lie
         cut = [axis for axis, count in enumerate(counts) if count > 1]
-        slab = not cut or math.prod(map(min, setting.tile[: cut[-1]], chain.shape)) == 1
-        on_cores = 0 if slab else block * source * _COPY
-    if problem.write_chunk:
+        is_slab = not cut or math.prod(map(min, setting.tile[: cut[-1]], pass_.shape)) == 1
+        on_cores = 0 if is_slab else block * _COPY
+    if pass_.target:
         on_cores += tile * result * (_COPY if setting.nvcomp else _ENCODE)
-    unit = setting.grain if resources.device == "cpu" else setting.part
-    filtered = tile * with_halo(chain, unit) / pixels(chain, unit)
+    if setting.levels < len(pass_.levels):  # a later pass reads the last level that this one makes
+        on_cores += pass_.level_bytes(setting.tile, setting.levels) * (_DECODE + _DOWNSAMPLE)
+    unit = setting.cpu_block if resources.device == "cpu" else setting.sub_tile
+    filtered = tile * pass_.input_bytes(unit) / source / pass_.pixels(unit)
     serial = _TILE * (1 + joined)
     if resources.device == "cpu":
-        on_cores += filtered * _CPU_FILTER + bool(joined) * block * source * _COPY
-        jobs = ceil_div(pixels(chain, setting.part), pixels(chain, setting.grain))
+        on_cores += filtered * _CPU_FILTER + bool(joined) * block * _COPY
+        jobs = ceil_div(pass_.pixels(setting.sub_tile), pass_.pixels(setting.cpu_block))
     else:
-        serial += filtered * _GPU_FILTER + block * source * _BUS
-        jobs = ceil_div(tile, math.prod(map(min, setting.write_piece, setting.part)))
-        serial += jobs * _PIECE * bool(problem.write_chunk)
-    tasks = 1 + bool(joined)
-    shared = joined and workers > 1 and not setting.private
-    if shared:
-        tasks += 3**joined - 1  # a face from each neighbour, at worst
-        serial += (block - tile) * source * _NETWORK
-    on_cores /= min(setting.threads, setting.lanes * jobs)
+        serial += filtered * _GPU_FILTER + block * _BUS
+        jobs = ceil_div(tile, math.prod(map(min, setting.write_batch, setting.sub_tile)))
+        serial += jobs * _BATCH * bool(pass_.target)
+    is_shared = joined and workers > 1
+    serial += (block - tile * source) * _NETWORK if is_shared else 0
+    on_cores /= min(setting.threads, setting.tiles_at_once * jobs)
 
-    # What one lane or part waits for, another can do in the meantime.
-    at_once = setting.lanes * (1 if joined else ceil_div(tile, pixels(chain, setting.part)))
-    full = _overlapped(on_cores, serial) if at_once > 1 else on_cores + serial
-    mean = full * math.prod(chain.shape) / (tiles * tile)
+    # What one tile or sub-tile waits for, another can do in the meantime.
+    sub_tiles = 1 if joined else ceil_div(tile, pass_.pixels(setting.sub_tile))
+    is_pipelined = setting.tiles_at_once * sub_tiles > 1
+    full = _overlapped(on_cores, serial) if is_pipelined else on_cores + serial
+    mean = full * math.prod(pass_.shape) / (tiles * tile)
     working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
-    graph = (3**joined if joined else 0) * _GRAPH_KEY
-    scheduling = tiles * (tasks * _TASK + graph)
-    if shared:
-        working *= _LOCKSTEP
-    elif setting.private:  # the last worker starts late, and some end by taking others' tiles
-        window = math.prod(setting.window)
-        windows = math.prod(map(ceil_div, counts, setting.window))
-        working += workers * (window * graph + 16 * _TASK)
-        working += (-windows % workers) / workers * window * mean / 4
+    scheduling = tiles * (_TASK + bool(joined) * (_TASK + 3**joined * _FACE))
     doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE[resources.device]), 0)
-    if problem.read_chunk is None and problem.write_chunk is None and resources.device == "gpu":
+    if pass_.read_chunk is None and pass_.target is None and resources.device == "gpu":
         doublings = 0  # it is over in a moment
     burden = _BURDEN * doublings * (1 + 4 / tiles) / math.sqrt(resources.workers)
-    return _overlapped(working, scheduling) * (1 + burden)
+    return _overlapped(working * (_LOCKSTEP if is_shared else 1), scheduling) * (1 + burden)
 
 
 def _overlapped(one: float, other: float) -> float:
     return max(one, other) + min(one, other) / 4
 
 
-def decodes_along(problem: Problem, setting: Setting, axis: int) -> float:
-    """An estimate that takes no time. Only at a window's border is the halo read from the input."""
-    chain, window = problem.chain, setting.window[axis]
-    tile, count = setting.tiling.usual[axis], setting.tiling.counts[axis]
+def decodes_along(pass_: Pass, setting: Setting, axis: int) -> float:
+    """A quick estimate. Only at a window's border is the halo read from the input."""
+    (offset, scale, _, chunk), halo = pass_.input_axes[axis], pass_.halo[axis]
+    tile, count = setting.tiling.usual[axis] * scale, setting.tiling.counts[axis]
     if count == 1:
         return 1
-    chunk, halo = problem.read_chunk[axis] if problem.read_chunk else 1, chain.halo[axis]
-    on_line = math.gcd(tile, chunk) / chunk  # the share of cuts that part no chunk
-    borders = ceil_div(count, window) - 1 + chain.periodic[axis]
+    common = math.gcd(tile, chunk)
+    on_line = common / chunk * (offset % common == 0)  # the share of cuts that part no chunk
+    borders = ceil_div(count, setting.window[axis]) - 1 + pass_.wraps[axis]
     extra = (count - 1) * (1 - on_line)
     extra += borders * 2 * (on_line * ceil_div(halo, chunk) + (1 - on_line) * halo / chunk)
-    return 1 + extra / ceil_div(chain.shape[axis], chunk)
+    return 1 + extra / ceil_div(pass_.shape[axis] * scale, chunk)
 
 
-def reads_per_chunk(problem: Problem, grid: Grid, window: Shape, chunk: Shape) -> float:
-    """The exact mean. With chunks of one pixel and windows of one tile, it counts the halos."""
-    chain, mean = problem.chain, 1.0
+def reads_per_chunk(pass_: Pass, grid: Grid, window: Shape, *, of_pixels: bool = False) -> float:
+    """How often a chunk of the input is read, or with `of_pixels` a pixel. It is the exact mean."""
+    mean = 1.0
     for axis, lengths in enumerate(grid.lengths):
         if len(lengths) == 1:
             continue
-        length, halo, step = chain.shape[axis], chain.halo[axis], chunk[axis]
-        stops = np.cumsum(lengths)
-        starts, place = stops - lengths, np.arange(len(lengths)) % window[axis]
-        starts -= halo * (place == 0)
-        stops += halo * ((place == window[axis] - 1) | (stops == length))
-        touched = ceil_div(np.minimum(stops, length), step) - np.maximum(starts, 0) // step
-        total, chunks = int(touched.sum()), ceil_div(length, step)
-        if chain.periodic[axis]:
-            total += ceil_div(halo, step) + chunks - (length - halo) // step
-        mean *= total / chunks
+        (offset, scale, length, chunk), halo = pass_.input_axes[axis], pass_.halo[axis]
+        step, edges = 1 if of_pixels else chunk, offset + scale * np.cumsum([0, *lengths])
+        place = np.arange(len(lengths)) % window[axis]
+        starts = np.maximum(edges[:-1] - halo * (place == 0), 0)
+        is_last = (place == window[axis] - 1) | (edges[1:] == edges[-1])
+        stops = np.minimum(edges[1:] + halo * is_last, length)
+        total = int((ceil_div(stops, step) - starts // step).sum())
+        if pass_.wraps[axis]:
+            total += ceil_div(halo, step) + ceil_div(length, step) - (length - halo) // step
+        mean *= total / int(ceil_div(stops[-1], step) - starts[0] // step)
     return mean

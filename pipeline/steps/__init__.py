@@ -1,8 +1,7 @@
-"""What to compute: each step is a recipe over the primitives in `pipeline.ops`."""
+"""What to compute: each step is a recipe over the primitives in `pipeline.core.primitives`."""
 
 from pipeline.steps.calibration import Spacing, derivative_unit, in_pixels
 from pipeline.steps.channels import on_channels
-from pipeline.steps.content import Content
 from pipeline.steps.contrast import ContrastMethods
 from pipeline.steps.convolution import ConvolutionMethods
 from pipeline.steps.custom import Map
@@ -29,7 +28,6 @@ class StepMethods(
 
 __all__ = [
     "AxesStep",
-    "Content",
     "GaussianStep",
     "Iterate",
     "Lowered",

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.core.axes import CHANNEL
 from pipeline.core.chain import Stage, stages
+from pipeline.core.content import Content
 from pipeline.core.dtypes import DType, is_wide, working_float
 from pipeline.core.geometry import Shape
 from pipeline.core.holes import Holes, Nodata, spare_value
@@ -26,7 +27,7 @@ from pipeline.core.primitives import (
 from pipeline.errors import InvalidValueError
 from pipeline.steps.alpha import Alpha
 from pipeline.steps.around_holes import around_holes, is_median
-from pipeline.steps.content import Content
+from pipeline.steps.content import content_after
 from pipeline.steps.iteration import Iterate
 from pipeline.steps.step import Step
 
@@ -158,7 +159,7 @@ class _Lowering:
 
     def _step(self, step: Step, content: Content) -> tuple[list[Primitive], Content]:
         primitives = self.recipe(step)
-        after = content.after(step, primitives)
+        after = content_after(content, step, primitives)
         if self.midpoint == "integer":
             primitives = [*map(_with_whole_constants, primitives)]
         if after.of_kind("labels"):  # float32 holds only 24 bits of a renumbered label

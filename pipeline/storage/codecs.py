@@ -43,12 +43,15 @@ class _Crc32c:
 
     codec_id = "crc32c"
 
-    def encode(self, data: Any) -> Array:
+    def encode(self, data: Any) -> bytes:
+        return b"".join([data, self.checksum(data)])
+
+    @staticmethod
+    def checksum(data: Any) -> bytes:
         import google_crc32c
 
         payload = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8)
-        checksum = google_crc32c.value(payload).to_bytes(4, "little")
-        return np.concatenate([np.frombuffer(each, np.uint8) for each in (payload, checksum)])
+        return int(google_crc32c.value(payload)).to_bytes(4, "little")
 
     def decode(self, data: Any) -> memoryview:
         import google_crc32c
@@ -80,6 +83,14 @@ class Codecs:
         for codec in self._codecs[first:]:
             data = codec.encode(data)
         return data
+
+    def encode_in_parts(self, data: Any, first: int = 0) -> list[Any]:
+        """Like `encode`, but a final checksum is a buffer of its own, which saves a copy."""
+        if not (self.configs and isinstance(self._codecs[-1], _Crc32c)):
+            return [self.encode(data, first)]
+        for codec in self._codecs[first:-1]:
+            data = codec.encode(data)
+        return [data, _Crc32c.checksum(data)]
 
     def decode(self, data: Any, chunk: Array) -> None:
         """Decode `data` into the contiguous array `chunk`.

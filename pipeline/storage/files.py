@@ -61,14 +61,19 @@ def is_missing(path: str) -> bool:
 
 
 def write(path: str, data: Any, offset: int = 0, *, sync: bool = False) -> None:
-    """Write `data` at `offset`. With `sync`, the whole file is durable when this returns."""
+    """Write a buffer, or a list of them, at `offset`. With `sync`, the file becomes durable."""
+    parts = [memoryview(part).cast("B") for part in (data if isinstance(data, list) else [data])]
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
     try:
-        if offset:
-            os.lseek(descriptor, offset, os.SEEK_SET)
-        rest = memoryview(data).cast("B")
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]
+        # Each call gives up the GIL and has to wait for it again, so one call takes all if it can.
+        written = os.pwritev(descriptor, parts, offset) if hasattr(os, "pwritev") else 0
+        for part in parts:
+            rest, offset = part[written:], offset + min(written, len(part))
+            written = max(written - len(part), 0)
+            while rest:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                count = os.write(descriptor, rest)
+                rest, offset = rest[count:], offset + count
         if sync:
             _sync(descriptor)
     finally:

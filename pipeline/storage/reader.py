@@ -12,7 +12,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.core.dtypes import Array, DType
-from pipeline.core.geometry import Box, Shape, ceil_div, cells, folded, shape_of, slices, within
+from pipeline.core.geometry import (
+    Box,
+    Selection,
+    Shape,
+    ceil_div,
+    shape_of,
+    slices,
+)
 from pipeline.errors import ReadError
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import retry, wrap_errors
@@ -64,8 +71,10 @@ class Reader(abc.ABC):
         """Those that no output may harm."""
         return [self.folder] if self.folder else []
 
-    def listing(self, stop: threading.Event | None = None) -> Listing | Stamp:
-        """Its files as they are now."""
+    def listing(
+        self, stop: threading.Event | None = None, boxes: Sequence[Box] | None = None
+    ) -> Listing | Stamp:
+        """Its files as they are now. Where each takes a request, only `boxes` are asked for."""
         return Stamp(map(entry_of, self.places()))
 
     def why_changes_are_hidden(self) -> str | None:
@@ -125,36 +134,28 @@ class Wrapped(Reader):
     def places(self) -> list[Folder]:
         return self.inner.places()
 
-    def listing(self, stop: threading.Event | None = None) -> Listing | Stamp:
-        return self.inner.listing(stop)
+    def listing(
+        self, stop: threading.Event | None = None, boxes: Sequence[Box] | None = None
+    ) -> Listing | Stamp:
+        return self.inner.listing(stop, boxes)
 
     def why_changes_are_hidden(self) -> str | None:
         return self.inner.why_changes_are_hidden()
 
 
-class Cut(Wrapped):
-    """The part `box` of an image, which repeats beyond its ends."""
-
+class _Cut(Wrapped):
     def __init__(self, inner: Reader, box: Box) -> None:
         super().__init__(inner)
         self._box, self.shape = box, shape_of(box)
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
-        shape = self.inner.shape
         there = tuple(own[part] for own, part in zip(self._box, slices(box), strict=True))
-        return sum(
-            self.inner.read(folded(lap, shape), out[slices(within(lap, there))])
-            for lap in cells(there, shape)
-        )
+        return self.inner.read(there, out)
 
-    def listing(self, stop: threading.Event | None = None) -> Stamp:
-        return Stamp(()) if self.is_probed else Stamp.of(self.inner.listing(stop))
 
-    def why_changes_are_hidden(self) -> str | None:
-        """Asking for every file of the whole image could take far longer than a small slice."""
-        if self.is_probed:
-            return "it slices a store on a web server, whose files are not checked for changes"
-        return super().why_changes_are_hidden()
+def selected(reader: Reader, selection: Selection) -> Reader:
+    """A reader of one part of another's image."""
+    return Rearranged(_Cut(reader, selection.box), selection.shape)
 
 
 class Rearranged(Wrapped):

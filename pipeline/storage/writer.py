@@ -116,18 +116,18 @@ class TileWriter:
                 chunk = full
             yield cell, np.ascontiguousarray(chunk.transpose(files.order) if files.order else chunk)
 
-    def encode(self, data: Array, first: int = 0) -> Any:
+    def encode(self, data: Array, first: int = 0) -> list[Any]:
         """Encode a chunk. With `first=1`, the first codec has been applied already."""
         codecs = self.writer.files.codecs
         assert codecs is not None, "every layout that an output can get has plain codecs"
-        return codecs.encode(data, first)
+        return codecs.encode_in_parts(data, first)
 
-    def put(self, cell: Box, encoded: Any) -> None:
+    def put(self, cell: Box, encoded: list[Any]) -> None:
         files, scratch = self.writer.files, self.writer.scratch
-        key, size = files.key(cell), memoryview(encoded).nbytes
+        key, size = files.key(cell), sum(memoryview(part).nbytes for part in encoded)
         if not files.shards:
             # A remote write is asynchronous and the caller reuses its buffer, so it needs a copy.
-            data = bytes(memoryview(encoded)) if files.folder.is_remote else encoded
+            data = b"".join(encoded) if files.folder.is_remote else encoded
             self._send(key, size, files.folder.put, data, scratch)
             return
         with wrap_errors(StoreError, "write", files.folder, key):

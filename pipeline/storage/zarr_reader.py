@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +47,24 @@ class ChunkReader(Reader):
 
         remote = files.folder.is_remote
         return sum(waiting.for_each(read, cells(box, files.unit), remote=remote))
+
+    def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
+        files = self.files
+        if files is None or not isinstance(files.folder, Disk):
+            return False  # asking would take as long as reading
+        laps, present = [folded(lap, self.shape) for lap in cells(box, self.shape)], Region()
+        try:
+            for cell in (cell for lap in laps for cell in files.maybe_stored(lap)):
+                with files.folder.opened(files.key(cell)) as file:
+                    if file and _holds(files, file, cell):
+                        return False
+                    if file:
+                        present.add(cell)
+        except Exception:  # reading the pixels will report it
+            return False
+        if gaps is not None:
+            gaps += [gap for lap in laps for gap in present.missing(lap)]
+        return True
 
     def _read_file(self, cell: Box, out: Array, spare: list[Array], gaps: list[Box]) -> int:
         files, decoded = self.files, 0
@@ -101,7 +120,9 @@ class ZarrReader(ChunkReader):
     def places(self) -> list[Folder]:
         return [self._home] if self._home else []
 
-    def listing(self, stop: threading.Event | None = None) -> Listing | Stamp:
+    def listing(
+        self, stop: threading.Event | None = None, boxes: Sequence[Box] | None = None
+    ) -> Listing | Stamp:
         files = self.files
         assert files
 
@@ -111,7 +132,7 @@ class ZarrReader(ChunkReader):
             return Listing(files, wanted, stamped=True)
 
         with self.wrap_errors():
-            return ProbedListing(files, stop) if self.is_probed else retry(look)
+            return ProbedListing(files, stop, boxes) if self.is_probed else retry(look)
 
     def why_changes_are_hidden(self) -> str | None:
         if not (self.is_probed and self.folder):
@@ -138,24 +159,6 @@ class ZarrReader(ChunkReader):
             with contextlib.suppress(Exception):  # reading the pixels will report it
                 digest.update(retry(head, files.folder, key))
         return digest.hexdigest()
-
-    def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
-        files = self.files
-        if files is None or not isinstance(files.folder, Disk):
-            return False  # asking would take as long as reading
-        laps, present = [folded(lap, self.shape) for lap in cells(box, self.shape)], Region()
-        try:
-            for cell in (cell for lap in laps for cell in files.maybe_stored(lap)):
-                with files.folder.opened(files.key(cell)) as file:
-                    if file and _holds(files, file, cell):
-                        return False
-                    if file:
-                        present.add(cell)
-        except Exception:  # reading the pixels will report it
-            return False
-        if gaps is not None:
-            gaps += [gap for lap in laps for gap in present.missing(lap)]
-        return True
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         files = self.files

@@ -10,20 +10,20 @@ import numpy as np
 from pipeline.core.axes import CHANNEL
 from pipeline.core.holes import as_floats
 from pipeline.errors import PipelineError
-from pipeline.filtering import Filtering
+from pipeline.graph import Node
 from pipeline.util import markup
 from pipeline.views import knobs
 from pipeline.views.preview import Preview
 from pipeline.views.regions import View
 
-Show = Callable[[Filtering, Mapping[str, Any]], Preview]
+Show = Callable[[Node, Mapping[str, Any]], Preview]
 
 
 class Explorer(widgets.VBox):  # type: ignore[misc]
     """`image` is the `Image` as the sliders have it, and `preview` what is shown of it."""
 
     def __init__(
-        self, image: Filtering, position: Mapping[str, Any], show: Show, wrap: Callable[[Any], Any]
+        self, image: Node, position: Mapping[str, Any], show: Show, wrap: Callable[[Any], Any]
     ) -> None:
         self._first, self._position, self._show, self._wrap = image, position, show, wrap
         self.image, self.preview = wrap(image), show(image, position)
@@ -44,11 +44,13 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         pixels = pixels[np.isfinite(pixels)]
         return (float(pixels.min()), float(pixels.max())) if pixels.size else (0, 1)
 
-    def _place_sliders(self, view: View, image: Filtering) -> dict[str, Any]:
+    def _place_sliders(self, view: View, image: Node) -> dict[str, Any]:
         """Each sets where the region starts."""
         return {
             letter: self._slider(letter, span.start, 0, length - len(span), 1)
-            for letter, span, length in zip(image.axes, view.crop.box, image.shape, strict=True)
+            for letter, span, length in zip(
+                image.spec.axes, view.crop.box, image.spec.shape, strict=True
+            )
             if letter != CHANNEL and len(span) < length
         }
 

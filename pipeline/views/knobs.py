@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.core.units import Length
-from pipeline.filtering import Filtering
+from pipeline.graph import Filter, Node, replayed
 from pipeline.steps import Iterate, Step
 
 _OF_VALUES = "value", "min", "max"  # those that are compared with pixels
@@ -48,8 +48,10 @@ class Knob:
         return dataclasses.replace(step, **{self.name: new})
 
 
-def knobs(image: Filtering, darkest: float, brightest: float) -> Iterator[Knob]:
-    steps = [step for link in image.links() for step in _with_inner(link.written)]
+def knobs(image: Node, darkest: float, brightest: float) -> Iterator[Knob]:
+    steps = [
+        step for n in image.nodes if isinstance(n.op, Filter) for step in _with_inner(n.op.written)
+    ]
     names = [step.name for step in steps]
     for number, step in enumerate(steps, 1):
         title = f"{number}. {step.name}" if names.count(step.name) > 1 else step.name
@@ -96,7 +98,7 @@ def _bounds(
     return math.floor(low / tick) * tick, math.ceil(high / tick) * tick, tick
 
 
-def tuned(image: Filtering, settings: Mapping[Knob, float]) -> Filtering:
+def tuned(image: Node, settings: Mapping[Knob, float]) -> Node:
     def turned(written: Step) -> Step:
         step = written
         if isinstance(step, Iterate):
@@ -106,4 +108,4 @@ def tuned(image: Filtering, settings: Mapping[Knob, float]) -> Filtering:
                 step = knob.turned(step, value)
         return step
 
-    return image.on(image.links()[0].reading, lambda steps: [*map(turned, steps)])
+    return replayed(image, rewrite=lambda steps: [*map(turned, steps)])

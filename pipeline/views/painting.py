@@ -10,8 +10,8 @@ import numpy as np
 from pipeline.core.axes import CHANNEL
 from pipeline.core.dtypes import Array
 from pipeline.core.metadata import PALETTE, RGB_COLOURS, RGBA
+from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
-from pipeline.reading import Reading
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -36,14 +36,14 @@ class Inks:
     labels: Array | None  # a colour for each value, if the image is categorical
 
     @classmethod
-    def of(cls, reading: Reading, channels: tuple[int, ...] | None = None) -> Self:
-        metadata, axes, count = reading.source.metadata, reading.axes, reading.channels
+    def of(cls, spec: ImageSpec, channels: tuple[int, ...] | None = None) -> Self:
+        metadata, axes, count = spec.metadata, spec.axes, spec.length(CHANNEL)
         is_bare = (
             axes[-1] == CHANNEL and count in (3, 4) and not (metadata.channels or metadata.colours)
         )
         is_rgb = count >= 3 and (metadata.is_rgb or is_bare)
         usual = [c for c in range(3 if is_rgb else count) if not c or c != metadata.alpha]
-        channels = channels or tuple(usual[: 1 if reading.is_categorical else MOST_CHANNELS])
+        channels = channels or tuple(usual[: 1 if spec.is_categorical else MOST_CHANNELS])
         names, stated = metadata.channel_names(count), metadata.colours or RGB_COLOURS * is_rgb
         stated = stated or tuple(_NAMED.get(name.lower()) for name in names)
         given = [stated[c] if c < len(stated) else None for c in channels]
@@ -51,7 +51,7 @@ class Inks:
             given = [*(_DEFAULT_COLOURS * len(channels) if len(channels) > 1 else ("FFFFFF",))]
         colours = np.array([list(bytes.fromhex(str(each))) for each in given[: len(channels)]])
         labels = None
-        if reading.is_categorical:
+        if spec.is_categorical:
             labels = np.random.default_rng(0).integers(60, 256, (4096, 3))
             labels[0] = 0
             labels = metadata.extras[PALETTE].T // 257 if PALETTE in metadata.extras else labels

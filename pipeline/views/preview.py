@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from pipeline import graph
 from pipeline.core.holes import as_floats
-from pipeline.filtering import Filtering, RunOptions
-from pipeline.slicing import cropped
+from pipeline.execution.computing import compute
+from pipeline.execution.planning import RunOptions
+from pipeline.graph import Node
 from pipeline.storage import Disk, Folder
 from pipeline.storage.side_files import check_side_file, write_side_file
 from pipeline.util.values import expanded
@@ -32,7 +34,7 @@ class Preview:
     after: NDArray[Any]
     region: tuple[int | slice, ...]
     _view: View
-    _image: Filtering
+    _image: Node
     _nodata: tuple[float | None, float | None]
 
     @cached_property
@@ -44,7 +46,7 @@ class Preview:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture as a PNG. It replaces an earlier preview, and nothing else."""
-        check_place(path, self._image.origin.folders())
+        check_place(path, graph.origin(self._image).source.folders())
         write_side_file(expanded(path), "preview", self._repr_png_())
 
     def __repr__(self) -> str:
@@ -53,10 +55,10 @@ class Preview:
     def _repr_png_(self) -> bytes:
         from PIL.PngImagePlugin import PngInfo
 
-        view, reading = self._view, self._image.reading
+        view, spec = self._view, self._image.spec
         before, after = map(view.plane, (self.before, self.after), self._nodata)
-        sizes = [reading.spacing.get(letter) for letter in view.shown.rjust(2)]
-        caption = f"{view}     {' '.join(self._image.texts(as_written=True)) or 'no steps'}"
+        sizes = [spec.spacing.get(letter) for letter in view.shown.rjust(2)]
+        caption = f"{view}     {' '.join(graph.texts(self._image, as_written=True)) or 'no steps'}"
         (text := PngInfo()).add_text("Software", _MARK)
         return painting.png(sheet.draw(before, after, view.inks, sizes, caption), pnginfo=text)
 
@@ -70,21 +72,21 @@ def check_place(path: str | os.PathLike[str], inputs: list[Folder]) -> None:
 
 
 def preview(
-    image: Filtering,
+    image: Node,
     client: Any,
     dtype: DTypeLike | None,
-    how: RunOptions,
+    options: RunOptions,
     size: object,
     position: Mapping[str, Any],
 ) -> Preview:
-    image = image.first_image()
+    image = graph.first_image(image)
     view = View.of(image, size, position)
-    before, after = cropped(unfiltered(image), view.crop), cropped(image, view.crop)
-    pixels = before.compute(client, None, how)[0], after.compute(client, dtype, how)[0]
-    nodata = before.nodata(), after.nodata(dtype)
-    return Preview(*pixels, view.crop.index, view, image, nodata)
+    before = graph.finished(graph.with_crop(unfiltered(image), view.crop))
+    after = graph.finished(graph.with_crop(image, view.crop), dtype)
+    pixels = compute(before, client, options)[0], compute(after, client, options)[0]
+    return Preview(*pixels, view.crop.index, view, image, (before.spec.nodata, after.spec.nodata))
 
 
-def unfiltered(image: Filtering) -> Filtering:
-    """With its crops and no other step."""
-    return image.on(image.links()[0].reading, lambda steps: ())
+def unfiltered(image: Node) -> Node:
+    """The graph with its crops, and without its steps."""
+    return graph.replayed(image, rewrite=lambda steps: ())

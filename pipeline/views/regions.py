@@ -8,11 +8,12 @@ import numpy as np
 
 from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Selection
 from pipeline.core.holes import as_floats
 from pipeline.errors import InvalidValueError, ParameterNameError
-from pipeline.filtering import Filtering
-from pipeline.formats.cropping import Crop
-from pipeline.slicing import read_span
+from pipeline.graph import Node, with_steps
+from pipeline.graph.crop import read_span
+from pipeline.graph.filter import fitted
 from pipeline.steps import Step, parse_steps
 from pipeline.util import values
 from pipeline.util.text import shape_text
@@ -24,24 +25,26 @@ LONGEST_SIDE = 4096
 @dataclass(frozen=True)
 class View:
     axes: str
-    crop: Crop  # which keeps the channels, and the one or two axes of the picture
+    crop: Selection  # which keeps the channels, and the one or two axes of the picture
     inks: Inks
 
     @classmethod
-    def of(cls, image: Filtering, size: object, position: Mapping[str, Any]) -> Self:
+    def of(cls, image: Node, size: object, position: Mapping[str, Any]) -> Self:
         """A number is a plane, or along an axis of the picture its centre. The default is the
         middle of space, and the start of any other axis.
         """
-        axes, side = image.axes, values.integer(1, LONGEST_SIDE)(size, "size")
+        axes, side = image.spec.axes, values.integer(1, LONGEST_SIDE)(size, "size")
         given = {a: slice(*at) if _is_pair(a, at) else at for a, at in position.items()}
         given = {letter: at for letter, at in given.items() if at is not None}
         if strange := given.keys() - set(axes):
             raise ParameterNameError(f"There is no axis {min(strange)!r}. The axes are {axes}.")
-        if not all(image.shape):
-            raise InvalidValueError(f"An image of {shape_text(image.shape)} has nothing to show.")
-        inks, shown = Inks.of(image.reading, _channels(image, given)), _shown(image, given)
+        if not all(image.spec.shape):
+            raise InvalidValueError(
+                f"An image of {shape_text(image.spec.shape)} has nothing to show."
+            )
+        inks, shown = Inks.of(image.spec, _channels(image, given)), _shown(image, given)
         box = []
-        for letter, length in zip(axes, image.shape, strict=True):
+        for letter, length in zip(axes, image.spec.shape, strict=True):
             at = given.get(letter, length // 2 if letter in SPACE + shown else 0)
             if letter == CHANNEL:
                 at = slice(min(inks.channels), max(inks.channels) + 1)
@@ -55,7 +58,7 @@ class View:
                 )
             box.append(span)
         kept = tuple(axis for axis, letter in enumerate(axes) if letter in shown + CHANNEL)
-        return cls(axes, Crop(tuple(box), kept), inks)
+        return cls(axes, Selection(tuple(box), kept), inks)
 
     @property
     def shown(self) -> str:
@@ -81,9 +84,9 @@ def _is_pair(letter: str, at: object) -> bool:
     return letter != CHANNEL and isinstance(at, tuple | list) and len(at) == 2
 
 
-def _shown(image: Filtering, given: Mapping[str, Any]) -> str:
+def _shown(image: Node, given: Mapping[str, Any]) -> str:
     """The axes that are given as ranges, then x and y. A range along another makes a section."""
-    lengths = {a: n for a, n in zip(image.axes, image.shape, strict=True) if a != CHANNEL}
+    lengths = {a: n for a, n in zip(image.spec.axes, image.spec.shape, strict=True) if a != CHANNEL}
     ranges = {letter for letter in lengths if isinstance(given.get(letter), slice)}
     if len(ranges) > 2:
         raise InvalidValueError("A preview is one plane, so at most two axes can be ranges.")
@@ -97,16 +100,16 @@ def _shown(image: Filtering, given: Mapping[str, Any]) -> str:
     return "".join(sorted(lengths, key=rank)[-2:])
 
 
-def _channels(image: Filtering, given: Mapping[str, Any]) -> tuple[int, ...] | None:
+def _channels(image: Node, given: Mapping[str, Any]) -> tuple[int, ...] | None:
     if (chosen := given.get(CHANNEL)) is None:
         return None
-    count = image.reading.channels
+    count = image.spec.length(CHANNEL)
     if isinstance(chosen, slice):
         chosen = list(read_span(chosen, count, CHANNEL))
     try:
         probe: Step = parse_steps({"linear": {"channels": chosen}})[0]
-        image.then([probe]).stages()
+        with_steps(image, [probe])
     except InvalidValueError as error:
         raise InvalidValueError(str(error).replace("linear: ", "c: ", 1)) from None
-    indices: Any = image.reading.fitted(probe).channels
+    indices: Any = fitted(probe, image.spec).channels
     return tuple(indices)

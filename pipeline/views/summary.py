@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from pipeline.core.dtypes import Array, is_cupy
+from pipeline import graph
+from pipeline.core.dtypes import is_cupy
 from pipeline.core.geometry import whole
 from pipeline.errors import PipelineError
-from pipeline.filtering import Filtering
-from pipeline.formats import Source, cropping, is_dask, zarr_input
+from pipeline.formats import Source, is_dask, zarr_input
 from pipeline.formats.ome_zarr import PYRAMID
-from pipeline.reading import Reading
+from pipeline.graph import Node, Read
+from pipeline.graph.evaluate import compute_box, demands, reads
 from pipeline.storage import Reader
 from pipeline.util import markup
 from pipeline.util.text import shape_text, size_text
@@ -25,85 +25,86 @@ _MOST_DECODED_BYTES = 2**26
 _THUMBNAIL = 256
 
 
-def html(image: Filtering) -> str:
+def html(image: Node) -> str:
     try:
-        figure = _thumbnail(unfiltered(image.first_image()))
+        figure = _thumbnail(unfiltered(graph.first_image(image)))
     except (PipelineError, OSError) as error:
         figure = markup.captioned("", f"No thumbnail: {error}")
-    return markup.card(f"Image {shape_text(image.shape)} {image.dtype}", _rows(image), figure)
+    return markup.card(
+        f"Image {shape_text(image.spec.shape)} {image.spec.dtype}", _rows(image), figure
+    )
 
 
-def _rows(image: Filtering) -> Iterator[tuple[str, object]]:
-    reading, origin = image.reading, image.origin
-    lengths = dict(zip(image.axes, image.shape, strict=True))
+def _rows(image: Node) -> Iterator[tuple[str, object]]:
+    spec, origin = image.spec, graph.origin(image).source
+    lengths = dict(zip(image.spec.axes, image.spec.shape, strict=True))
     if found := origin.collection:
         yield "input", f"{found.folder}: the first of a {found.kind}'s {len(found.images)} images"
     elif origin.reader:
         yield "input", f"{origin.metadata.group or origin.reader.name} ({origin.metadata.format})"
     yield "axes", ", ".join(f"{letter} {length:,}" for letter, length in lengths.items())
     if sizes := [
-        f"{letter} {size.value:.4g} {size.symbol}" for letter, size in reading.spacing.items()
+        f"{letter} {size.value:.4g} {size.symbol}" for letter, size in spec.spacing.items()
     ]:
         yield "pixel", ", ".join(sizes)
-    if reading.source.metadata.interval:
-        yield "interval", f"{reading.source.metadata.interval:g} s"
-    if names := reading.source.metadata.channel_names(reading.channels):
+    if spec.metadata.interval:
+        yield "interval", f"{spec.metadata.interval:g} s"
+    if names := spec.channels:
         yield "channels", ", ".join(names)
-    yield "size", size_text(math.prod(image.shape) * image.dtype.itemsize)
+    yield "size", size_text(math.prod(image.spec.shape) * image.spec.dtype.itemsize)
     if origin.reader:
         yield "chunks", f"{shape_text(origin.reader.chunks)}, codec {origin.metadata.codec}"
-    if reading.nodata:
-        yield "holes", "masked" if reading.nodata.value is None else f"{reading.nodata.value:g}"
-    yield "steps", image.texts(as_written=True) or "none"
-    if reading.notes:
-        yield "notes", list(reading.notes)
+    if (holes := spec.holes) and (holes.masked or holes.value is not None):
+        yield "holes", "masked" if holes.value is None else f"{holes.value:g}"
+    yield "steps", graph.texts(image, as_written=True) or "none"
+    if spec.metadata.notes:
+        yield "notes", list(spec.metadata.notes)
 
 
-def _thumbnail(image: Filtering) -> str:
-    if is_dask(image.origin.pixels):
+def _thumbnail(image: Node) -> str:
+    if is_dask(graph.origin(image).source.pixels):
         return markup.captioned(
             "", "No thumbnail: any block of a Dask array may take long to make."
         )
     smaller = _smaller_level(image)
     image = smaller or image
-    source = image.reading.source
     for side in _SIDES:
         view = View.of(image, side, {})
-        if _cost(source, view) <= _MOST_DECODED_BYTES:
+        if _decoded_bytes(part := graph.with_crop(image, view.crop)) <= _MOST_DECODED_BYTES:
             break
     else:
         return markup.captioned("", "No thumbnail: the input's chunks are too large to glance at.")
-    part = cropping.cropped(source, image.axes, view.crop)
-    pixels = _read(part.pixels)
-    if part.valid is not None:
-        pixels = np.ma.MaskedArray(pixels, np.broadcast_to(_read(part.valid) == 0, pixels.shape))
-    plane = view.plane(pixels, image.nodata())
-    sizes = [image.reading.spacing.get(letter) for letter in view.shown.rjust(2)]
+    pixels = compute_box(part, whole(part.spec.shape))
+    pixels = pixels.get() if is_cupy(pixels) else pixels
+    if (valid := part.spec.valid) is not None:
+        valid = (
+            Read(Source(valid)).pixels_in(whole(valid.shape))
+            if isinstance(valid, Reader)
+            else valid
+        )
+        pixels = np.ma.MaskedArray(pixels, np.broadcast_to(valid == 0, pixels.shape))
+    plane = view.plane(pixels, image.spec.nodata)
+    sizes = [image.spec.spacing.get(letter) for letter in view.shown.rjust(2)]
     rgb = view.inks.paint(plane, view.inks.contrast(plane))
     picture = painting.png(painting.scaled(rgb, sizes, _THUMBNAIL, _THUMBNAIL))
-    level = f"'s level of {shape_text(image.shape)}" if smaller else ""
+    level = f"'s level of {shape_text(image.spec.shape)}" if smaller else ""
     return markup.captioned(markup.picture(picture), f"The input{level} at {view}")
 
 
-def _smaller_level(image: Filtering) -> Filtering | None:
+def _smaller_level(image: Node) -> Node | None:
     """The smallest of an OME-Zarr pyramid that fills a thumbnail."""
-    pyramid = image.reading.source.metadata.extras.get(PYRAMID)
+    pyramid = image.spec.metadata.extras.get(PYRAMID)
     if pyramid is None or pyramid.is_part:
         return None
     filling = [n for n, shape in enumerate(pyramid.shapes) if max(shape[-2:]) >= _THUMBNAIL]
     if not any(filling):
         return None
     source = zarr_input.image_source(pyramid.from_level(filling[-1]))
-    return Filtering(Reading.of(source, image.reading.open_options._replace(spacing=None)))
+    return graph.opened(source, graph.origin(image).options._replace(spacing=None))
 
 
-def _cost(source: Source, view: View) -> int:
-    if not (reader := source.reader):
+def _decoded_bytes(part: Node) -> int:
+    if not (reader := graph.origin(part).reader):
         return 0
-    return reader.chunks_in(view.crop.box) * math.prod(reader.chunks) * reader.dtype.itemsize
-
-
-def _read(pixels: Any) -> Array:
-    if isinstance(pixels, Reader):
-        return Source(pixels).part(whole(pixels.shape)).pixels
-    return pixels.get() if is_cupy(pixels) else pixels
+    chunks = sum(reader.chunks_in(box) for _, box in reads(demands(part, whole(part.spec.shape))))
+    return chunks * math.prod(reader.chunks) * reader.dtype.itemsize

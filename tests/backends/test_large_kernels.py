@@ -13,7 +13,7 @@ from pipeline.core.primitives import Combine
 
 def primitives(image, step):
     ((name, given),) = step.items()
-    return getattr(pl.open(image), name)(**given)._filtering.stages()[0].primitives
+    return getattr(pl.open(image), name)(**given)._node.op.chain.stages[0].primitives
 
 
 def check(device, image, step):

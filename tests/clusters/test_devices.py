@@ -65,7 +65,7 @@ def test_closing_the_client_stops_its_workers():
 
 def test_the_users_own_client_is_used():
     with Client(processes=False, n_workers=3, dashboard_address="127.0.0.1:0", **LOOPBACK):
-        assert pl.open(np.zeros(3)).plan(device="cpu")._problem.resources.workers == 3
+        assert pl.open(np.zeros(3)).plan(device="cpu")._resources.workers == 3
         assert pl.open(np.ones(9)).uniform(3).compute(tile=3, device="cpu").sum() == 9
 
 

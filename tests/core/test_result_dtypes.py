@@ -149,9 +149,9 @@ def test_clip_and_threshold_are_exact_for_64_bit_integers(device, dtype, nodata)
         lambda values: pl.open(values, axes="cx").iterate("maximum:size=3", n=2),
         lambda values: pl.open(values, axes="cx").sobel(channels=0),
         lambda values: pl.open(values, axes="cx").map(abs, channels=0),
-        lambda values: pl.open(values, axes="cx").gaussian(1, channels=0)[:, 1:],
+        lambda values: pl.open(values, axes="cx").gaussian(1, channels=0)[:, 1:].maximum(1),
     ],
-    ids=["masked", "iterated", "beside floats", "beside a function", "sliced"],
+    ids=["masked", "iterated", "beside floats", "beside a function", "across a slice"],
 )
 def test_64_bit_integers_are_exact_or_refused(device, steps):
     small, large = np.full((2, 5), 2**53 - 1), np.full((2, 5), 2**60 + 1)
@@ -159,3 +159,8 @@ def test_64_bit_integers_are_exact_or_refused(device, steps):
     with pytest.raises(pl.PipelineError, match=r"beyond 2\*\*53"):
         steps(large).compute(device=device)
     assert (steps(large.astype(float)).compute(device=device)[1] == 2.0**60).all()
+
+
+def test_a_slice_keeps_the_64_bit_integers_that_no_step_has_touched(device):
+    image = pl.open(np.full((2, 5), 2**60 + 1), axes="cx").gaussian(1, channels=0)
+    assert (image[:, 1:].compute(device=device)[1] == 2**60 + 1).all()

@@ -168,10 +168,10 @@ def test_a_finished_job_keeps_nothing_on_the_workers(client, source, out, tile):
 
 
 def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypatch):
-    def interrupt(front):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pipeline.execution.joining.Front.advance", interrupt)
+    monkeypatch.setattr("pipeline.execution.schedulers.DaskCluster.fetch", interrupt)
     with pytest.raises(KeyboardInterrupt) as kept:
         source.median(3).compute(tile=40, route="overlap")
     until(lambda: not client.cluster.scheduler.tasks, 10)
@@ -216,5 +216,5 @@ def test_on_a_scheduler_that_the_user_started(cli, source, tmp_path):
 )
 def test_the_sentence_names_the_stage_and_a_change(source, stages, says):
     plan = source.median(3).plan(device="cpu")
-    threads = plan._problem.resources.workers * plan._setting.threads
+    threads = plan._resources.workers * plan._main.setting.threads
     assert re.search(says, bottleneck(plan, {s: n * threads for s, n in stages.items()}, 10))

@@ -15,11 +15,11 @@ import zarr
 from generate import load, store
 from images import by_gdal, geotiff, plate
 from keys import tls_flags
-from planning import choose_windows
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
-from pipeline.execution import crews
+from pipeline.clusters.admission import Admission
+from pipeline.execution.schedulers import DaskCluster
 
 
 def test_the_cluster_is_of_the_kind_that_was_asked_for(client, request):
@@ -74,15 +74,12 @@ def test_workers_and_routes_give_the_same_bits(client, tmp_path):
     assert report.clipped == (unclipped >= 65535.5).sum() > 0
 
 
-@pytest.mark.parametrize("private", [False, True], ids=["a shared window", "windows of their own"])
-def test_halos_between_workers(client, private, tmp_path, monkeypatch):
-    choose_windows(monkeypatch, private)
+def test_halos_between_workers(client, tmp_path):
     values = generate.image((40, 30, 30), "uint16")
     image = pl.open(store(tmp_path / "in.zarr", values, chunks=(5, 10, 10))).uniform(3)
     plan = image.plan(tile=10, route="overlap")
-    assert ("on each worker" in str(plan)) == private
     report = image.save(tmp_path / "out.zarr", tile=10, route="overlap")
-    assert private or report.decodes == 1
+    assert report.decodes == 1
     whole = pl.apply(values, "uniform:size=3", device=plan.device)
     assert_same_bits(load(tmp_path / "out.zarr"), whole)
 
@@ -132,16 +129,20 @@ def test_the_command_joins_a_running_scheduler(client, cli):
 
 def test_giving_up_one_result_spoils_no_other(client):
     """Dask fetches all finished results in one request, which a cancellation must not break."""
-    workers = list(client.nthreads())
-    crew = crews.Cluster(client, workers, "job", admit=print)
+    from dask.task_spec import Task
+
+    resources = pl.open(np.zeros(3)).plan()._resources
+    cluster = DaskCluster(client, resources, Admission.of([], None, resources))
     for turn in range(60):
-        tasks = [crew.submit(workers[0], "one", lambda: 1) for _ in range(2)]
-        client.gather(tasks)
-        dropped, kept = map(crew.fetch, tasks)
+        keys = [("one", turn, number) for number in range(2)]
+        cluster.submit({key: Task(key, int, 1) for key in keys}, keys, resources.names[:1])
+        client.gather([cluster._futures[key] for key in keys])
+        dropped, kept = map(cluster.fetch, keys)
         time.sleep(turn * 2e-5)
         dropped.cancel()
-        crew.cancel(tasks[:1])
+        cluster.release(keys[:1])
         assert kept.result(30) == 1
+    cluster.close()
 
 
 def test_a_slice_and_a_preview(client, tmp_path, out):
@@ -177,3 +178,34 @@ def test_a_zipped_plate(client, tmp_path):
         assert_right(load(out / key / "0"), values, [{"median": {"size": 3}}], "yx")
         means = load(out / key / "0").reshape(15, 2, 20, 2).mean(axis=(1, 3))
         np.testing.assert_array_equal(load(out / key / "1"), np.rint(means))
+
+
+def test_the_scheduler_gets_the_graph_of_map_overlap_and_places_its_tasks(client, tmp_path, out):
+    from dask.utils import key_split
+
+    image = pl.open(store(tmp_path / "in.zarr", generate.image((400, 16)), chunks=(8, 16)))
+    edges, pins = set(), set()
+
+    def look(*_):
+        for task in list(client.cluster.scheduler.tasks.values()):
+            edges.update((key_split(d.key), key_split(task.key)) for d in list(task.dependencies))
+            pins.update(task.worker_restrictions or ())
+
+    report = image.uniform(3).save(out, tile=(8, 16), route="overlap", progress=look)
+    assert edges == {("read", "getitem"), ("getitem", "overlap-uniform-and-write")}
+    assert not pins and report.decodes == 1
+
+
+@pytest.mark.parametrize("kind", ["persisted", "shuffled", "with a mean"])
+def test_dask_arrays_whose_blocks_share_tasks(client, kind, out):
+    import dask.array as da
+
+    values = generate.image((60, 40), "float64")
+    lazy = da.from_array(values, (60, 5))
+    lazy = {
+        "persisted": lazy.persist,
+        "shuffled": lambda: lazy.rechunk((6, 40), method="p2p"),
+        "with a mean": lambda: lazy - lazy.mean(),
+    }[kind]()
+    pl.open(lazy).uniform(3).save(out, tile=1)
+    assert_right(load(out), lazy.compute(), [{"uniform": {"size": 3}}], "yx")

@@ -16,8 +16,8 @@ from processes import python, until
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.clusters import gpus
-from pipeline.execution import crews, sweep
+from pipeline.clusters import gpus, workers
+from pipeline.execution.schedulers import DaskCluster
 
 IMAGE = generate.image((40, 60), "uint16")
 
@@ -36,7 +36,7 @@ def test_a_few_seeded_rounds_of_every_fault_on_a_real_cluster():
 
 @pytest.mark.parametrize("gone", ["workers", "scheduler"])
 def test_a_job_whose_cluster_goes_fails_and_can_be_resumed(source, out, gone, monkeypatch):
-    monkeypatch.setattr(crews, "WAIT_FOR_A_WORKER", 1)
+    monkeypatch.setattr(workers, "WAIT_FOR_A_WORKER", 1)
     with pl.cluster(device="cpu", workers=1) as client:
         cluster = client.cluster
 
@@ -69,7 +69,7 @@ def test_a_worker_whose_context_breaks_is_replaced(device, source, out, tmp_path
         return block
 
     if device == "cpu":
-        monkeypatch.setattr(sweep.Sweep, "_on_gpus", True)
+        monkeypatch.setattr(DaskCluster, "_on_gpus", True)
         monkeypatch.setattr(gpus, "is_broken", lambda: "BROKEN" in os.environ)
     with pl.cluster(device=device, workers=1, silence_logs=100) as client:
         pl.open(source).map(once, dtype=IMAGE.dtype).save(out, tile=20, route="overlap")

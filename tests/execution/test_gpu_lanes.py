@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import zarr
 from generate import load, store
-from planning import choose_windows
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline import filtering
 from pipeline.clusters import gpus
+from pipeline.execution import planning
 from pipeline.plan import sizing
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +30,7 @@ def pool():
 def test_pinned_to_pinned(tile, monkeypatch):
     import cupyx
 
-    monkeypatch.setattr(sizing, "_GPU_PART", 2**22)
+    monkeypatch.setattr(sizing, "_GPU_SUB_TILE", 2**22)
     values, out = (cupyx.empty_pinned((40, 512, 1024), "uint16") for _ in range(2))
     values[...], out[...] = generate.image(values.shape, "uint16"), 7
     pl.open(values).uniform(5).compute(out=out, tile=tile)
@@ -79,13 +78,12 @@ def test_a_gpu_with_no_memory_at_all_gets_a_clear_error(pool, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("route", "private"), [("overlap", 0), ("overlap", 1), ("own-halo", 0)])
-def test_one_process_gives_each_gpu_its_threads(route, private, tmp_path, monkeypatch):
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+def test_one_process_gives_each_gpu_its_threads(route, tmp_path, monkeypatch):
     """On a machine with one GPU, that GPU is listed twice."""
-    choose_windows(monkeypatch, private)
     if len(gpus.local_names()) == 1:
         monkeypatch.setattr(gpus, "local_names", lambda: ["gpu 0", "gpu 0 again"])
-    monkeypatch.setattr(filtering, "_WORTH_EVERY_GPU", 0)
+    monkeypatch.setattr(planning, "_WORTH_EVERY_GPU", 0)
     values = generate.image((40, 50, 60), "uint16")
     image = pl.open(store(tmp_path / "in.zarr", values, chunks=(10, 10, 10))).uniform(5)
     report = image.save(tmp_path / "out.zarr", tile=20, route=route)
@@ -137,3 +135,27 @@ def test_the_stages_are_timed_and_marked_for_nsight(tmp_path, monkeypatch):
     report = pl.open(source).uniform(3).save(tmp_path / "out.zarr")
     assert marked == {"read", "upload", "kernel", "download", "encode", "write"}
     assert all(report.stage_seconds[stage] > 0 for stage in marked)
+
+
+@pytest.mark.parametrize("name", ["out.zarr", "out.ome.zarr"])
+def test_gpu_memory_caps_the_pool_for_the_job_alone(name, pool, tmp_path):
+    values = generate.image((128, 512, 512))
+    image = pl.open(store(tmp_path / "in.zarr", values, chunks=(16, 64, 64))).uniform(5)
+    assert image.plan(name, gpu_memory="100MB").device_memory < 10**8 < image.plan().device_memory
+    pool.free_all_blocks()
+    before, sizes = pool.total_bytes(), []
+    report = image.save(
+        tmp_path / name, gpu_memory="100MB", progress=lambda *_: sizes.append(pool.total_bytes())
+    )
+    assert before < max(sizes) <= before + 10**8 and not report.out_of_gpu_memory
+    assert pool.get_limit() == 0
+    assert_same_bits(pl.open(tmp_path / name).compute(), pl.apply(values, STEP))
+
+
+def test_gpu_memory_holds_a_greedy_function_to_it(pool):
+    import cupy
+
+    image = pl.open(np.ones((64, 64))).map(lambda block: block + cupy.zeros(2**28)[0])
+    with pytest.raises(MemoryError, match="ran out of memory"):
+        image.compute(gpu_memory="100MB")
+    assert (image.compute() == 1).all()

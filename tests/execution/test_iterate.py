@@ -151,7 +151,7 @@ def test_a_sweep_that_wraps_and_reflects_is_still_cut_into_tiles(device, depth, 
     image = pl.open(values).iterate(steps, n=6, depth=depth).uniform(5, mode="wrap")
     expected = pl.apply(values, image.steps, device=device)
     assert_right(expected, values, steps * 6 + image.steps[1:], "yx")
-    assert image.plan(tile=tile)._legs[0].usual.halo == (2 * depth,) * 2
+    assert image.plan(tile=tile)._loops[0].usual.pass_.halo == (2 * depth,) * 2
     assert_same_bits(image.compute(device=device, tile=tile), expected)
     assert_same_bits(image.to_dask(device=device, tile=tile).compute(), expected)
     assert_same_bits(image[:3, 58:].compute(device=device), expected[:3, 58:])

@@ -83,7 +83,7 @@ def test_a_gpu_that_runs_out_of_memory_streams(source, out, monkeypatch):
     def fail(*_):
         raise pl.errors.DeviceMemoryError
 
-    monkeypatch.setattr("pipeline.execution.iteration.shelves.sweep", fail)
+    monkeypatch.setattr("pipeline.execution.iteration.resident_tiles.sweep", fail)
     assert relaxed(source).save(out).out_of_gpu_memory
     assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps))
 

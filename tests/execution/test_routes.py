@@ -79,13 +79,12 @@ def test_the_overlap_route_takes_its_halos_from_map_overlap(tmp_path, monkeypatc
 def test_absent_regions_cost_no_decoding_and_no_kernel(
     device, route, layout, tmp_path, monkeypatch
 ):
-    from pipeline.execution import host_site
+    from pipeline.execution.cpu import Cpu as site
 
-    site = host_site.Host
     if device == "gpu":
-        from pipeline.execution.gpu_site import Gpu as site
-    parts, real = [], site.filter
-    monkeypatch.setattr(site, "filter", lambda *given: parts.append(given[3]) or real(*given))
+        from pipeline.execution.gpu import Gpu as site
+    parts, real = [], site.compute
+    monkeypatch.setattr(site, "compute", lambda *given: parts.append(given[2]) or real(*given))
     values = np.full((128, 128), 3, "uint8")
     values[40, 40] = 200
     source = store(tmp_path / "in.zarr", values, chunks=(16, 16), fill_value=3, **layout)

@@ -13,7 +13,6 @@ import pytest
 from generate import load, store
 from guest_workers import another_package, guest_address, guest_worker, noting_pid
 from marks import slow
-from planning import choose_windows
 from processes import until
 from reference import assert_same_bits
 
@@ -90,10 +89,8 @@ def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_pa
     assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(IMAGE, "uniform:size=5", device="cpu"))
 
 
-@pytest.mark.parametrize("private", [False, True], ids=["a shared window", "windows of their own"])
 @pytest.mark.slow
-def test_a_worker_that_holds_blocks_leaves(client, source, private, tmp_path, monkeypatch):
-    choose_windows(monkeypatch, private)
+def test_a_worker_that_holds_blocks_leaves(client, source, tmp_path):
     with guest_worker(client) as process:
         guest_address(client)
         pl.open(source).uniform(5).compute(tile=32, route="overlap")  # Both load their code.
@@ -152,9 +149,7 @@ def test_a_result_is_not_awaited_from_a_worker_that_has_died(client):
 
 
 def test_a_tile_that_kills_every_worker_ends_the_job(client, source, tmp_path, monkeypatch):
-    from pipeline.execution import sweep
-
-    monkeypatch.setattr(sweep, "_MOST_LOSSES", 1)
+    monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 1)
     with pytest.raises(pl.PipelineError, match=r"tile \[0:64, 0:96\] was lost 2 times"):
         pl.open(source).map(lambda block: os._exit(1)).save(tmp_path / "out.zarr")
     assert not list(tmp_path.glob("*out.zarr*"))

@@ -15,6 +15,7 @@ from reference import assert_right, assert_same_bits
 
 import pipeline as pl
 from pipeline.formats import pyramids
+from pipeline.storage import TileWriter
 
 CELLS = generate.image((2, 5, 37, 42), "uint16")
 LABELS = generate.image((1, 5, 37, 42), "int8")
@@ -252,16 +253,16 @@ def test_a_stopped_plate_does_not_open_and_is_resumed(tmp_path, out):
 
 def test_a_job_that_fails_in_its_pyramid_filters_nothing_twice(monkeypatch, tmp_path, out):
     image = pl.open(ome_zarr(tmp_path / "in.zarr", CELLS, "czyx", levels=3)).uniform(3)
-    usual = pyramids.Derivation.pixels
+    usual = TileWriter.put
 
-    def all_but_the_last_level(self, box):
-        if self.files.folder.name == "2":
+    def all_but_the_last_level(self, *given):
+        if self.writer.files.folder.name == "2":
             raise OSError("No space left on device")
-        return usual(self, box)
+        return usual(self, *given)
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="No space"):
-        patch.setattr(pyramids.Derivation, "pixels", all_but_the_last_level)
-        image.save(out)
+        patch.setattr(TileWriter, "put", all_but_the_last_level)
+        image.save(out, tile=1)  # such tiles leave the levels to later passes
     assert not out.exists()
     report = image.save(out, resume=True)
     image.save(tmp_path / "whole.ome.zarr")

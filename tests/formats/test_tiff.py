@@ -54,7 +54,7 @@ def test_any_region_of_any_layout(layout, shape, colour, tmp_path):
     if "planarconfig" in colour and "volumetric" not in layout:
         image = np.moveaxis(image, 0, 1)
     tifffile.imwrite(tmp_path / "in.tif", image, **layout, **colour)
-    reader = pl.open(tmp_path / "in.tif")._filtering.origin.reader
+    reader = pl.open(tmp_path / "in.tif")._node.op.reader
     for _ in range(8):
         box = tuple(range(*sorted(rng.choice(n + 1, 2, replace=False))) for n in image.shape)
         reader.read(box, found := np.empty([len(span) for span in box], "uint16"))

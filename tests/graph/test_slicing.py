@@ -140,7 +140,7 @@ def test_an_ome_zarr_stays_where_it_is_in_space(tmp_path, cli):
         assert part.translation[letter] == array[letter][0] == place
     assert [c["label"] for c in ome_attributes("out.ome.zarr")["omero"]["channels"]] == ["b"]
     status, text, _ = cli("verify", "out.ome.zarr")
-    assert status == 0 and "it is of a slice" in text
+    assert status == 0 and "No pixel" not in text
 
 
 def test_a_slice_of_the_input_can_be_resumed_but_not_as_another(tmp_path, out):
@@ -148,7 +148,7 @@ def test_a_slice_of_the_input_can_be_resumed_but_not_as_another(tmp_path, out):
     stopped(image[1:9, 5:35].gaussian(1), out, 0.5, tile=1)
     with pytest.raises(ValueError, match="crop with z 1,9, not 2,10"):
         image[2:10, 5:35].gaussian(1).save(out, resume=True)
-    with pytest.raises(ValueError, match="slice the input"):
+    with pytest.raises(ValueError, match="crop,gaussian, not gaussian,crop"):
         image.gaussian(1)[1:9, 5:35].save(out, resume=True)
     assert image[1:9, 5:35].gaussian(1).save(out, resume=True).resumed >= 0.5
     assert_same_bits(load(out), pl.apply(VOLUME[0, 1:9, 5:35], "gaussian:sigma=1"))

@@ -4,29 +4,21 @@ import pipeline as pl
 from pipeline.plan import Resources, sizing
 
 
-def choose_windows(monkeypatch, private):
-    """Make the planner give each worker windows of its own, or have all share one."""
-    both = sizing._with_windows
-    monkeypatch.setattr(
-        sizing, "_with_windows", lambda *given: [both(*given)[0 if private else -1]]
-    )
-
-
 def cut_finely(monkeypatch, rng):
     """Shrink the size limits, so that a small image has several windows, sub-tiles and batches."""
     for name in (
-        "_GPU_PART",
-        "_CPU_PART",
-        "_GRAIN",
-        "_CPU_PIECE",
-        "_GPU_PIECE",
-        "_MEMORY_PIECE",
+        "_GPU_SUB_TILE",
+        "_CPU_SUB_TILE",
+        "_CPU_BLOCK",
+        "_CPU_BATCH",
+        "_GPU_BATCH",
+        "_MEMORY_BATCH",
     ):
         monkeypatch.setattr(sizing, name, int(rng.choice([100, 600, 4000])))
     for name in (
         "_HALOS_IN_A_SLAB",
-        "_HALOS_IN_A_PART",
-        "_HALOS_IN_A_GRAIN",
+        "_HALOS_IN_A_SUB_TILE",
+        "_HALOS_IN_A_CPU_BLOCK",
         "_WINDOW_TILES_PER_WORKER",
     ):
         monkeypatch.setattr(sizing, name, 1)

@@ -160,8 +160,18 @@ def test_a_store_on_a_server_is_known_by_the_validator_of_each_chunk(server, cha
         image.save("out.zarr", resume=True, **HOW)
     with pytest.raises(ValueError, match="input has changed"):
         image.save("half.zarr", resume=True, **HOW)
-    with pytest.warns(PipelineWarning, match="slices a store"):
-        image[:4].save("slice.zarr", resume=True, **HOW)
+
+
+def test_a_slice_of_a_store_on_a_server_depends_only_on_its_own_chunks(server):
+    store("in.zarr", IMAGE, chunks=(4, 4))
+    image = pl.open(f"{server.url}/in.zarr").uniform(3)[:6, :6]
+    stopped(image, "out.zarr", 0.4, **HOW)
+    os.utime("in.zarr/c/0/2", (10**9, 10**9))
+    assert image.save("out.zarr", resume=True, **HOW).resumed >= 0.4
+    assert image.save("out.zarr", resume=True, **HOW).workers == 0
+    os.utime("in.zarr/c/0/1", (10**9, 10**9))
+    with pytest.raises(FileExistsError, match="input has changed"):
+        image.save("out.zarr", resume=True, **HOW)
 
 
 def test_a_plate_that_could_not_be_resumed_starts_again(server):

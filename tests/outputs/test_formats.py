@@ -64,6 +64,21 @@ def test_a_job_of_format_1_can_be_stopped_again_and_keeps_its_counts(cli):
     assert_same_bits(load("unfinished.zarr"), load("finished.zarr"))
 
 
+def test_the_slices_of_format_1(cli):
+    restore("v1-slices")
+    first, last = plain()[1, 4:20].uniform(3), plain().uniform(3)[1, 4:20]
+    skipped = first.save("first.zarr", resume=True)
+    assert (skipped.workers, skipped.shape) == (0, (16, 24))
+    assert first.save("half.zarr", resume=True, device="cpu").resumed == 0.75
+    assert_same_bits(load("half.zarr"), load("first.zarr"))
+    assert "recomputed 1 sample" in cli("verify", "first.zarr")[1]
+    assert cli("verify", "last.zarr")[0] == 0  # its record names no input
+    assert "recomputed 1 sample" in cli("verify", "last.zarr", "--input", "in.zarr")[1]
+    assert_same_bits(pl.open("last.zarr").compute(), last.compute(device="cpu"))
+    with pytest.raises(FileExistsError, match="a slice that followed steps"):
+        last.save("last.zarr", resume=True)
+
+
 def test_each_count_is_stored_by_name_and_a_missing_one_is_zero():
     names = [name for name in Counts._fields if name != "changes"]
     counts = Counts(**{name: number for number, name in enumerate(names, 1)})
@@ -133,7 +148,7 @@ def test_a_result_in_another_unit_or_dtype_is_not_skipped(cli):
     assert plain().linear(0.1).save("gain.zarr", resume=True, dtype="uint8").resumed == 1
     with pytest.raises(FileExistsError, match="pyramid"):
         pl.open("line.zarr").threshold(0).save("mask.ome.zarr", resume=True)
-    assert pl.open("mask.ome.zarr")._filtering.content.of_kind("mask") == (0,)
+    assert pl.open("mask.ome.zarr")._node.spec.masks == (0,)
 
 
 def test_an_output_of_format_1_is_not_skipped_after_a_side_file_has_changed(cli):

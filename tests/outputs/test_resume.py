@@ -16,7 +16,6 @@ import pytest
 import zarr
 from generate import load, snapshot, stopped, store
 from marks import slow
-from planning import choose_windows
 from processes import until
 from reference import assert_same_bits
 
@@ -57,7 +56,6 @@ def test_a_job_that_was_nine_tenths_done_does_the_last_tenth(device, route, sour
 def test_any_stops_with_any_tiles_give_the_unbroken_result(seed, tmp_path, out, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(workspaces._OnDisk, "least_gap", 0)
-    choose_windows(monkeypatch, rng.random() < 0.5)
     values = IMAGE.copy()
     values[20:70, :60] = 0  # chunks with no file
     source = store(tmp_path / "in.zarr", values, chunks=(7, 9), zarr_format=rng.choice([2, 3]))

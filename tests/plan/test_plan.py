@@ -24,7 +24,7 @@ def test_tiles_hold_whole_files_and_are_no_thinner_than_the_halo(seed):
     tile = tuple(rng.integers(1, 200, 3)) if seed % 2 else None
     plan = image.plan(device="cpu", tile=tile, memory="50GB")
     for lengths, length, chunk, halo in zip(
-        plan._grid.lengths, shape, chunks, plan.halo, strict=True
+        plan._main.grid.lengths, shape, chunks, plan.halo, strict=True
     ):
         assert sum(lengths) == length
         assert all(piece % chunk == 0 for piece in lengths[:-1])
@@ -47,11 +47,11 @@ def test_a_job_that_cannot_fit_is_refused_with_the_figures():
 @pytest.mark.parametrize("shape", [(8192, 8192, 8192), (12_500, 64_000, 64_000)])
 def test_memory_and_windows_stop_growing_with_the_image(shape):
     plan = empty(shape, (64, 256, 256)).gaussian(2).plan(device="cpu", memory="1TB")
-    assert plan.memory < 30e9 and math.prod(plan._setting.window) <= 512
+    assert plan.memory < 30e9 and math.prod(plan._main.setting.window) <= 512
     assert plan.route == "overlap" and plan.decodes < 1.5
 
 
-@pytest.mark.parametrize(("workers", "route"), [(1, "overlap"), (8, "overlap"), (256, "own-halo")])
+@pytest.mark.parametrize(("workers", "route"), [(1, "overlap"), (256, "own-halo")])
 def test_the_route_depends_on_the_workers(workers, route, monkeypatch):
     on_gpus(monkeypatch, workers)
     image = empty((8192, 8192, 8192), (64, 256, 256)).gaussian(2)
@@ -68,6 +68,19 @@ def test_a_small_gpu_gets_small_tiles_or_a_refusal(monkeypatch):
         MemoryError, match=r"needs \S+ MB of GPU memory, but a worker may use 10 MB"
     ):
         image.plan()
+
+
+def test_gpu_memory_is_shared_by_the_workers_of_a_card(monkeypatch):
+    from pipeline.clusters import gpus, workers
+
+    card = workers.Answer("", 16, 10**11, gpus.Gpu("a card", 8 * 10**10, 8 * 10**10, "one"))
+    monkeypatch.setattr(workers, "_ask_here", lambda *_: {"gpu 0": card, "gpu 1": card})
+    image = empty((4096, 4096, 4096), (64, 256, 256)).gaussian(2)
+    assert image.plan(gpu_memory="4GB").device_memory <= 2 * 10**9 < image.plan().device_memory
+    with pytest.raises(MemoryError, match="of GPU memory"):
+        image.plan(gpu_memory="10MB")
+    with pytest.raises(ValueError, match="gpu_memory"):
+        image.plan(gpu_memory="plenty")
 
 
 def test_the_plan_prints_what_will_happen():

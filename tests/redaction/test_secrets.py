@@ -176,7 +176,7 @@ def test_the_command_to_go_on_with(cli, token, option, joined, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pipeline.execution.execute.run", interrupt)
+    monkeypatch.setattr("pipeline.execution.runner.Runner.run_pass", interrupt)
     store("in.zarr", IMAGE)
     words = ["run", "in.zarr", "out.zarr", "--cluster=none", "--input-option", "anon=true"]
     given = ["--output-option", with_closed_port(option).replace("TOKEN", token)]

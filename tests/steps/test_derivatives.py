@@ -60,8 +60,8 @@ def test_a_derivative_per_unit_is_verified_and_is_not_its_equal_in_pixels(device
     source = store("in.zarr", np.random.default_rng(0).integers(999, 1002, (40, 40), "uint16"))
     image = pl.open(source, spacing="0.01um")
     image.gaussian_laplace("0.02um").save("out.zarr", device=device)
-    status, open_options, _ = cli("verify", "out.zarr")
-    assert status == 0 and "No pixel" not in open_options
+    status, printed, _ = cli("verify", "out.zarr")
+    assert status == 0 and "No pixel" not in printed
     with pytest.raises(FileExistsError, match="pixel_size"):
         image.gaussian_laplace(2).save("out.zarr", resume=True, device=device)
 

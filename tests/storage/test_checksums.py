@@ -55,7 +55,7 @@ def test_levels_and_labels_have_one_too():
 @pytest.mark.parametrize("version", [2, 3])
 def test_inherited_zstd_still_suits_nvcomp(version):
     image = pl.open(store("in.zarr", IMAGE, zarr_format=version, compressors="auto"))
-    assert image._filtering.output_format("zarr", None, output_format.WriteOptions()).takes_nvcomp
+    assert image.plan()._main.pass_.target.plain_zstd
 
 
 @pytest.mark.parametrize("is_plate", [False, True], ids=["array", "plate"])

@@ -41,7 +41,7 @@ def test_any_region_reads_as_zarr_reads_it_and_a_copy_is_the_same(name, tmp_path
     values[:16, :17] = 5
     layout = (PLAIN | LEFT_TO_ZARR)[name]
     image = pl.open(store(tmp_path / "a.zarr", values, chunks=(8, 4), fill_value=5, **layout))
-    reader, rng = image._filtering.origin.reader, np.random.default_rng(0)
+    reader, rng = image._node.op.reader, np.random.default_rng(0)
     assert (reader.files.codecs is not None) == (name in PLAIN)
     for _ in range(30):
         box = tuple(range(*np.sort(rng.choice(n + 1, 2, replace=False))) for n in values.shape)

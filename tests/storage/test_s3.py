@@ -189,6 +189,8 @@ def test_each_side_has_its_own_options(cli, bucket, monkeypatch):
     assert cli("run", *words, "--cluster=none")[0] == 0
     options = dict([endpoint.split("=")])
     assert_same_bits(pl.open(words[1], storage_options=options).compute(), IMAGE)
-    monkeypatch.setattr("pipeline.execution.execute.run", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(
+        "pipeline.execution.runner.Runner.run_pass", mock.Mock(side_effect=KeyboardInterrupt)
+    )
     error = cli("run", *words, "--cluster=none", "--overwrite")[2]
     assert endpoint in error and "hunter" not in error

@@ -8,6 +8,7 @@ of its own, and a pinned and a device buffer that it reuses.
 import contextlib
 import math
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ _LARGEST_KEPT = 2**28  # bytes of a lane's buffers, from one use to the next
 _GROWTH = 2**20
 _SHORTEST_RUN = 2**18
 _threads = threading.local()
+_lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -81,6 +83,7 @@ class Lane:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._done = _event()
         self._buffers: dict[bool, Array] = {}
+        _lanes.add(self)
 
     def staging(self, shape: Shape, dtype: DType) -> Array:
         """Pinned memory, which is the caller's until it next asks."""
@@ -135,6 +138,12 @@ def lane(gpu: int) -> Iterator[Lane]:
                 yield lanes[gpu]
             finally:
                 lanes[gpu].trim()
+
+
+def buffer_bytes(gpu: int) -> int:
+    """The device memory that the lanes to a GPU keep from one job to the next."""
+    buffers = (each._buffers.get(True) for each in list(_lanes) if each.gpu == gpu)
+    return sum(buffer.size for buffer in buffers if buffer is not None)
 
 
 def bits(array: Array) -> Array:

@@ -1,99 +1,100 @@
-"""Running the sweeps of a job, round by round. A round is the sweeps between two exchanges."""
+"""Running the loops of `iterate`, round by round. A round is the sweeps between two exchanges."""
 
 import contextlib
+import dataclasses
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.clusters import gpus
-from pipeline.diagnostics.monitor import Monitor
-from pipeline.diagnostics.progress import OnProgress
-from pipeline.execution import execute
-from pipeline.execution.iteration.engines import Engine, Passes, Streaming
-from pipeline.execution.iteration.resident import Resident, WorkerLostError
+from pipeline.execution.executor import WorkerLostError
+from pipeline.execution.iteration.rounds import Resident, Streaming, make_state
 from pipeline.execution.iteration.states import Histories, States
+from pipeline.execution.runner import MOST_RESTARTS, Runner, as_run_error
 from pipeline.formats import Source
-from pipeline.plan import Plan
+from pipeline.plan import PassPlan
 from pipeline.plan.model import LoopPlan
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _MOST_SHARE_FOR_CHECKPOINTS = 0.05
-_MOST_LOSSES = 3
 
 
-def run(
-    source: Source,
-    plan: Plan,
-    client: Any,
-    states: States,
-    watch: Monitor,
-    on_progress: OnProgress | None,
-) -> tuple[Source, Histories]:
-    """The input of the plan's own pass, and the changes in each sweep of each leg."""
-    passes = Passes(client, states, watch, on_progress)
-    state, histories = states.latest() or (source, [])
-    watch.has_swept(histories, before_this_run=True)
-    for number, leg in enumerate(plan._legs):
+def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histories]:
+    """Run the reductions and the loops that come before the main pass.
+
+    Returns that pass, ready to run, and the largest change in each sweep of each loop.
+    """
+    runner.run_reductions()
+    main, loops = runner.plan._main, runner.plan._loops
+    if not loops:
+        return main, []
+    state, histories = states.latest() or (None, [])
+    runner.monitor.has_swept(histories, before_this_run=True)
+    for number, loop in enumerate(loops):
         if number == len(histories):
-            made = passes.make(state, leg.before, weight=0)
+            made = make_state(runner, states, loop.before, state, weight=0)
             histories.append([])
             state = states.keep(made, histories)
         if number == len(histories) - 1:
-            with execute.as_run_error():
-                state = _Course(leg, passes, state, histories).run()
-        watch.has_swept(histories)
-    watch.weight = None
-    return state, histories
+            assert state
+            with as_run_error():
+                state = _Loop(loop, runner, states, state, histories).run()
+        runner.monitor.has_swept(histories)
+    assert state
+    return dataclasses.replace(main, pass_=main.pass_.reading(state)), histories
 
 
 @dataclass
-class _Course:
-    """`state` is the last checkpoint, and `histories` are as of that."""
+class _Loop:
+    """`state` is the last checkpoint, and `histories` end with the sweep that made it."""
 
-    leg: LoopPlan
-    passes: Passes
+    plan: LoopPlan
+    runner: Runner
+    states: States
     state: Source
     histories: Histories
 
     def run(self) -> Source:
-        stays, losses = self.leg.resident is not None, 0
-        while not self.leg.sweeps.is_over(self.histories[-1]):
-            engine: Callable[..., Engine] = Resident if stays else Streaming
-            before = len(self.histories[-1])
+        plan, stays, losses = self.plan, self.plan.resident is not None, 0
+        while not plan.sweeps.is_over(self.histories[-1]):
+            before, kind = len(self.histories[-1]), Resident if stays else Streaming
             try:
-                with contextlib.closing(engine(self.leg, self.passes, self.state)) as opened:
-                    self._sweep(opened)
+                with contextlib.closing(kind(plan, self.runner, self.states, self.state)) as rounds:
+                    self._sweep(rounds)
             except WorkerLostError:
                 losses = 1 + losses * (len(self.histories[-1]) == before)
-                stays = self.leg.streaming is None or (
-                    self.passes.is_staffed(self.leg) and losses < 2
-                )
-                if losses > _MOST_LOSSES:
+                if losses > MOST_RESTARTS:
                     raise
+                present = len(self.runner.executor.scheduler.workers()[0])
+                is_staffed = present >= plan.before.pass_.resources.workers
+                stays = plan.streaming is None or (is_staffed and losses < 2)
             except MemoryError as error:
-                if not (stays and self.leg.streaming and gpus.is_out_of_memory(error)):
+                if not (stays and plan.streaming and gpus.is_out_of_memory(error)):
                     raise
-                stays, self.passes.watch.splits = False, self.passes.watch.splits + 1
+                stays = False
+                self.runner.monitor.splits += 1
         return self.state
 
-    def _sweep(self, engine: Engine) -> None:
-        primitive, passes, history = self.leg.sweeps, self.passes, [*self.histories[-1]]
-        every = primitive.checkpoint if passes.states.are_stored and not engine.streams else None
+    def _sweep(self, rounds: Resident | Streaming) -> None:
+        sweeps, history, streams = (
+            self.plan.sweeps,
+            [*self.histories[-1]],
+            isinstance(rounds, Streaming),
+        )
+        every = sweeps.checkpoint if self.states.are_stored and not streams else None
         due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        while not primitive.is_over(history):
-            passes.watch.has_swept([*self.histories[:-1], history])
-            count = min(engine.depth, primitive.n - len(history))
+        while not sweeps.is_over(history):
+            self.runner.monitor.has_swept([*self.histories[:-1], history])
+            count = min(rounds.plan.sweeps, sweeps.n - len(history))
             count = min(count, every - len(history) % every) if every else count
-            changes = engine.sweep(count, weight=count)
-            if (needed := primitive.needed(changes, len(history))) < count:
-                changes = engine.sweep(needed, weight=0)
-            engine.accept()
+            changes = rounds.sweep(count, weight=count)
+            if (needed := sweeps.needed(changes, len(history))) < count:
+                changes = rounds.sweep(needed, weight=0)
+            rounds.accept()
             history += changes
             now = time.monotonic()
             is_due = len(history) % every == 0 if every else now >= due
-            if is_due or engine.streams or primitive.is_over(history):
-                self.state = passes.states.keep(engine.state(), [*self.histories[:-1], history])
+            if is_due or streams or sweeps.is_over(history):
+                self.state = self.states.keep(rounds.state(), [*self.histories[:-1], history])
                 self.histories[-1] = [*history]
                 pause = (time.monotonic() - now) / _MOST_SHARE_FOR_CHECKPOINTS
                 due = time.monotonic() + max(_SECONDS_BETWEEN_CHECKPOINTS, pause)

@@ -1,0 +1,167 @@
+"""The two ways to carry out a round: as a pass from one state to the next, or on resident tiles.
+
+Both can try a number of sweeps, `accept` the last try, and give the `state` that it has left.
+"""
+
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from pipeline.backends import Counts
+from pipeline.core.geometry import Box, hull, slices
+from pipeline.diagnostics.meter import TileResult
+from pipeline.execution.executor import TaskGraph, WorkerLostError
+from pipeline.execution.iteration import resident_tiles
+from pipeline.execution.iteration.resident_tiles import ResidentTiles
+from pipeline.execution.iteration.states import State, States
+from pipeline.execution.runner import Runner
+from pipeline.execution.schedulers import Key
+from pipeline.execution.work import Work
+from pipeline.formats import Source
+from pipeline.plan import PassPlan
+from pipeline.plan.iteration import chain_of, with_chain
+from pipeline.plan.model import LoopPlan
+
+
+def make_state(
+    runner: Runner, states: States, plan: PassPlan, source: Source | None, weight: int
+) -> State:
+    """Run a pass into a new state. `source` takes the place of its input."""
+    plan = dataclasses.replace(plan, pass_=plan.pass_.reading(source)) if source else plan
+    made = states.new()
+    runner.run_pass(plan, made.add, writers=made.writers, out=made.array, weight=weight)
+    return made
+
+
+def _of_sweeps(plan: PassPlan, count: int) -> PassPlan:
+    pass_ = with_chain(plan.pass_, chain_of(plan.pass_).of_sweeps(count))
+    return dataclasses.replace(plan, pass_=pass_)
+
+
+class Streaming:
+    def __init__(self, loop: LoopPlan, runner: Runner, states: States, source: Source) -> None:
+        assert loop.streaming
+        self.plan, self._runner, self._states, self._source = loop.streaming, runner, states, source
+
+    def sweep(self, count: int, weight: int) -> list[float]:
+        """Try so many sweeps, and return the largest change in each."""
+        plan = _of_sweeps(self.plan, count)
+        self._made = make_state(self._runner, self._states, plan, self._source, weight)
+        return list(self._made.counts.changes or [0.0] * count)
+
+    def accept(self) -> None:
+        self._source = self._made.source()
+
+    def state(self) -> State:
+        return self._made
+
+    def close(self) -> None:
+        pass
+
+
+class Resident:
+    """Each worker keeps its tiles in one task's result for the whole loop.
+
+    The tasks of a round depend only on those and on each other, so the scheduler forgets a round
+    when it is over.
+    """
+
+    def __init__(self, loop: LoopPlan, runner: Runner, states: States, source: Source) -> None:
+        assert loop.resident
+        self.plan = dataclasses.replace(loop.resident, pass_=loop.resident.pass_.reading(source))
+        self._runner, self._states = runner, states
+        self._work = Work.of(self.plan, runner.plan._name, (), runner.admission)
+        self._at = self._tried = 0  # sweeps since `source`
+        self._numbers = itertools.count()
+        self._tasks: dict[Key, Any] = {}  # of the graph that is being built
+        self._pins: dict[Key, str] = {}
+        self._holders: dict[str, Key] = {}
+
+    def _load(self) -> None:
+        while not (workers := self._runner.executor.scheduler.workers()[0]):
+            time.sleep(0.25)
+        grid, source = self.plan.grid, self.plan.pass_.source
+        boxes = list(map(grid.box, grid.indices()))
+        self._owners = {box: workers[n * len(workers) // len(boxes)] for n, box in enumerate(boxes)}
+        self._moves = resident_tiles.moves(chain_of(self.plan.pass_), grid, self._owners)
+        for name in dict.fromkeys(self._owners.values()):
+            own = {pair: moves for pair, moves in self._moves.items() if name in pair}
+            self._holders[name] = self._add(
+                name, "hold", functools.partial(ResidentTiles, name, own)
+            )
+        loads = {}
+        for box, name in self._owners.items():
+            pixels = None if source.reader else source.pixels[slices(box)]
+            loads[self._on(name, "read", resident_tiles.load, self._work, box, pixels)] = box
+        self._run(loads, lambda _: None, kept=list(self._holders.values()))
+
+    def sweep(self, count: int, weight: int) -> list[float]:
+        if not self._holders:
+            self._load()
+        work, at, counts, outputs = self._work, self._at, list[Counts](), {}
+        sweeping = dataclasses.replace(work, root=Work.of(_of_sweeps(self.plan, count), "").root)
+        for name in self._holders:
+            senders = [sender for sender, taker in self._moves if taker == name != sender]
+            faces = [self._on(s, "halo", resident_tiles.faces, work, at, name) for s in senders]
+            given = resident_tiles.sweep, sweeping, at, count, senders
+            own = (box for box, owner in self._owners.items() if owner == name)
+            outputs[self._on(name, work.label, *given, needs=faces)] = functools.reduce(hull, own)
+
+        def use(results: list[TileResult]) -> None:
+            for result in results:
+                counts.append(result.counts)
+                self._runner.monitor.add(result, weight)
+
+        self._run(outputs, use)
+        self._runner.tell_progress()
+        self._tried = at + count
+        return list(Counts.total(counts).changes or [0.0] * count)
+
+    def accept(self) -> None:
+        self._at = self._tried
+
+    def state(self) -> State:
+        made, pass_ = self._states.new(), self.plan.pass_.reading(Source(np.empty(0)))
+        copy = dataclasses.replace(self.plan, pass_=with_chain(pass_, chain_of(pass_).unchanged()))
+        work = dataclasses.replace(Work.of(copy, "", made.writers), job=self._work.job)
+
+        def use(result: TileResult) -> None:
+            made.add(result)
+            self._runner.monitor.add(result, 0)
+
+        given, owners = (resident_tiles.unload, work, self._at), self._owners.items()
+        self._run({self._on(name, "write", *given, box): box for box, name in owners}, use)
+        return made
+
+    def close(self) -> None:
+        self._runner.executor.release(self._holders.values())
+
+    def _on(
+        self, name: str, label: str, function: Callable[..., Any], *given: Any, needs: Any = ()
+    ) -> Key:
+        """Add a task that gets a worker's tiles, and then the results of `needs`."""
+        return self._add(
+            name, label, functools.partial(function, *given), self._holders[name], *needs
+        )
+
+    def _add(self, name: str, label: str, function: Callable[..., Any], *needs: Key) -> Key:
+        from dask.task_spec import Task, TaskRef
+
+        key = (f"{label}-{self._work.job}", next(self._numbers))
+        self._tasks[key], self._pins[key] = Task(key, function, *map(TaskRef, needs)), name
+        return key
+
+    def _run(
+        self, outputs: dict[Key, Box], use: Callable[[Any], None], kept: Iterable[Key] = ()
+    ) -> None:
+        graph = TaskGraph(self._tasks, outputs, self._pins, list(kept))
+        self._tasks, self._pins = {}, {}
+        try:
+            self._runner.executor.run([graph], self._work.job, lambda *_: len(outputs), use)
+        except resident_tiles.EmptyError as error:
+            raise WorkerLostError(f"A worker was lost with its tiles: {error}") from error

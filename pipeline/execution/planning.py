@@ -1,0 +1,62 @@
+"""Planning a graph for the workers that there are, with the options that the user gave."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pipeline.clusters import workers
+from pipeline.clusters.workers import DeviceChoice
+from pipeline.errors import InvalidValueError
+from pipeline.formats import is_dask
+from pipeline.graph import Node, origin
+from pipeline.plan import ROUTES, Level, Pass, Plan, Target, fused, make_plan
+from pipeline.util import values
+
+_WORTH_EVERY_GPU = 2**26  # pixels; starting up a GPU takes longer than filtering fewer
+
+
+class RunOptions(NamedTuple):
+    """The options that decide how a job runs, as the user gave them. None changes a pixel."""
+
+    device: Any = "auto"
+    tile: Any = None
+    memory: Any = None
+    route: Any = "auto"
+    gpu_memory: Any = None
+
+
+def device_for(graph: Node, device: object) -> DeviceChoice:
+    choice = workers.read_device(device)
+    if not origin(graph).source.on_gpu:
+        return choice
+    if choice == "cpu":
+        raise InvalidValueError(
+            "A CuPy array is filtered on its own GPU. For the CPU, give a NumPy array."
+        )
+    return "gpu"
+
+
+def plan_for(
+    graph: Node,
+    client: Any,
+    options: RunOptions,
+    target: Target | None = None,
+    levels: Callable[[Node], tuple[Level, ...]] = lambda root: (),
+    dropped: Sequence[str] = (),
+    *,
+    is_lazy: bool = False,
+    every_gpu: bool = True,
+) -> Plan:
+    """Plan a `finished` graph. Without a `target`, its result is an array."""
+    source, shape = origin(graph).source, graph.spec.shape
+    route = values.choice(ROUTES)(options.route, "route")
+    tile = None if options.tile is None else values.lengths(options.tile, "tile", len(shape))
+    sizes = {"memory": options.memory, "gpu_memory": options.gpu_memory}
+    memory, gpu_memory = (None if n is None else values.byte_count(n, k) for k, n in sizes.items())
+    is_tied = is_lazy or is_dask(source.pixels) or source.on_gpu  # to the current GPU
+    every_gpu = every_gpu and math.prod(shape) >= _WORTH_EVERY_GPU and not is_tied
+    device = device_for(graph, options.device)
+    resources = workers.resources(client, device, memory, gpu_memory, every_gpu=every_gpu)
+    root = fused(graph)
+    pass_ = Pass(root, resources, target, levels(root), is_lazy=is_lazy)
+    return make_plan(graph, pass_, route, tile, dropped)

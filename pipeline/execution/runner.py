@@ -1,0 +1,173 @@
+"""Running the passes of one job, on the current cluster or on this process's threads."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pipeline.clusters import admission, gpus
+from pipeline.clusters.admission import Admission
+from pipeline.core.dtypes import Array
+from pipeline.core.regions import Region
+from pipeline.diagnostics.meter import TileResult
+from pipeline.diagnostics.monitor import Monitor
+from pipeline.diagnostics.progress import OnProgress, in_notebook
+from pipeline.errors import PipelineError, RunError, brief
+from pipeline.execution.executor import Executor, WorkerLostError
+from pipeline.execution.schedulers import DaskCluster, Scheduler, Threads
+from pipeline.execution.windows import task_graphs
+from pipeline.execution.work import Work
+from pipeline.graph import Node, origin
+from pipeline.plan import PassPlan, Plan
+from pipeline.plan.memory import keeps_blocks_on_gpu
+from pipeline.storage import Writer
+from pipeline.storage.emptiness import warn_if_empty
+
+MOST_RESTARTS = 3  # of a pass or a loop, with no progress between them
+_BACKLOG = 128  # tiles for each worker of an adaptive cluster, which grows only if it sees them
+
+
+class Runner:
+    """Use it in a `with` block. Making one refuses the job if a worker cannot take part."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        client: Any,
+        monitor: Monitor,
+        on_progress: OnProgress | None,
+        writer: Writer | None = None,
+    ) -> None:
+        self.plan, self.monitor, self._on_progress = plan, monitor, on_progress
+        self.admission: Admission | None = None
+        self._values: dict[int, Any] = {}  # of the reductions, by the key of the node that needs it
+        first, resources = plan._passes[0].pass_.root, plan._resources
+        sources = [*first.sources, *plan._main.pass_.root.sources * (not plan._loops)]
+        readers = list(dict.fromkeys(filter(None, (origin(node).reader for node in sources))))
+        warn_if_empty(origin(first).reader)
+        scheduler: Scheduler
+        if client is None:
+            scheduler = Threads(resources)
+        else:
+            if in_notebook() and client.cluster is not None:
+                admission.shield(client)
+            self.admission = Admission.of(readers, writer, resources)
+            self.admission.check(client, resources.names)
+            scheduler = DaskCluster(client, resources, self.admission)
+        self.executor = Executor(scheduler, monitor.see)
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.executor.scheduler.close()
+
+    def run_pass(
+        self,
+        plan: PassPlan,
+        use: Callable[[TileResult], None],
+        *,
+        writers: Sequence[Writer] = (),
+        out: Array | None = None,
+        done: Region | None = None,
+        weight: int | None = None,
+        name: str | None = None,
+    ) -> PassPlan:
+        """Give the result of each tile that is not `done` to `use`, once and in this thread.
+
+        `weight` is how often a pixel counts in the progress of a pass that is not the main one.
+        If the pass had to go on with a leaner plan for lack of GPU memory, that plan is returned.
+        """
+        plan, done, restarts = self.with_values(plan), Region(done.boxes() if done else ()), 0
+
+        def on_tile(result: TileResult) -> None:
+            nonlocal restarts
+            use(result)
+            done.add(result.box)
+            restarts = 0
+            self.monitor.add(result, weight)
+            if weight != 0 or not self.monitor.is_complete:
+                self.tell_progress()
+
+        if weight != 0 or not self.monitor.is_complete:
+            self.tell_progress()
+        with as_run_error():
+            while True:
+                setting, resources = plan.setting, plan.pass_.resources
+                work = Work.of(plan, name or self.plan._name, writers, self.admission)
+                # A tile that reads its own halo can be split. Blocks that wait on a GPU cannot.
+                is_joined = setting.route == "overlap" and keeps_blocks_on_gpu(plan.pass_)
+                is_lean = not (is_joined or setting.levels)
+                direct = out if resources.is_local else None
+                function = functools.partial(work.run, out=direct, may_split=is_lean)
+                try:
+                    graphs = task_graphs(plan, work, function, done)
+                    limit = functools.partial(_tiles_in_work, plan, done)
+                    self.executor.run(graphs, work.job, limit, on_tile)
+                    return plan
+                except WorkerLostError:
+                    if (restarts := restarts + 1) > MOST_RESTARTS:
+                        raise
+                except MemoryError as error:
+                    if is_lean or not gpus.is_out_of_memory(error):
+                        raise
+                    self.monitor.splits += 1
+                    window = setting.window if plan.pass_.by_dask else (1,) * len(setting.window)
+                    lean = dataclasses.replace(setting, route="own-halo", window=window, levels=0)
+                    plan = dataclasses.replace(plan, setting=lean)
+
+    def reduce(self, plan: PassPlan) -> Any:
+        """Run a pass that ends in a reduction, and return its value."""
+        reduction, merged = plan.pass_.reduction, list[Any]()
+        assert reduction
+
+        def use(result: TileResult) -> None:
+            if result.summary is not None:
+                merged[:] = [functools.reduce(reduction.merge, [*merged, result.summary])]
+
+        self.run_pass(plan, use, weight=0, name="reduce")
+        return reduction.finish(merged[0] if merged else None)
+
+    def run_reductions(self) -> None:
+        """Find the values that later passes need."""
+        for key, plan in self.plan._reductions:
+            self._values[key] = self.reduce(plan)
+
+    def with_values(self, plan: PassPlan) -> PassPlan:
+        def change(node: Node) -> Node:
+            if node.key not in self._values:
+                return node
+            return dataclasses.replace(node, op=node.op.with_value(self._values[node.key]))
+
+        if not self._values:
+            return plan
+        return dataclasses.replace(plan, pass_=plan.pass_.rewritten(change))
+
+    def tell_progress(self) -> None:
+        if self._on_progress:
+            self._on_progress(*self.monitor.progress)
+
+
+def _tiles_in_work(plan: PassPlan, done: Region, workers: int, running: int) -> int:
+    """How many tiles are handed to Dask at a time."""
+    pass_, each = plan.pass_, plan.setting.tiles_at_once
+    if plan.setting.route == "overlap" and keeps_blocks_on_gpu(pass_):
+        return each * workers
+    if pass_.resources.is_adaptive:
+        return max(each, _BACKLOG) * workers
+    if workers > 1:  # or the first workers to come free would take all the last tiles
+        left = plan.grid.size * (1 - done.size / pass_.pixels(pass_.shape)) - running
+        each = min(each, max(math.ceil(left / workers), 1))
+    return each * workers
+
+
+@contextlib.contextmanager
+def as_run_error() -> Iterator[None]:
+    try:
+        yield
+    except PipelineError:
+        raise
+    except Exception as error:
+        raise RunError(f"The job failed: {type(error).__name__}: {brief(error)}") from error

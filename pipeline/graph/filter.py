@@ -1,0 +1,131 @@
+"""The op for a run of steps. Their primitives are fused into one chain with one halo."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.backends import Counts, Device, filter_part
+from pipeline.core import primitives
+from pipeline.core.axes import CHANNEL
+from pipeline.core.chain import Chain
+from pipeline.core.content import Content
+from pipeline.core.dtypes import Array, DType, is_wide, working_float
+from pipeline.core.geometry import Box, size_of, whole
+from pipeline.core.primitives import Correlation, Function, Sweeps, Window
+from pipeline.core.spec import ImageSpec
+from pipeline.graph import metadata
+from pipeline.graph.blank import Blank
+from pipeline.graph.node import Op
+from pipeline.steps import Iterate, Step, in_pixels, lowered, on_channels
+
+
+@dataclass(frozen=True, eq=False)
+class Filter(Op):
+    chain: Chain
+    axes: str
+    content: Content  # of the result
+    steps: tuple[Step, ...] = ()  # with lengths in pixels and channels as indices
+    written: tuple[Step, ...] = ()  # as the user gave them
+    is_last: bool = True  # whether it rounds to the result's dtype, and counts what that loses
+
+    @classmethod
+    def of(
+        cls,
+        spec: ImageSpec,
+        steps: Sequence[Step],
+        written: Sequence[Step] = (),
+        dtype: DType | None = None,
+    ) -> "Filter":
+        """The op that runs `steps`, which `fitted` has prepared, on an image with this spec."""
+        source = spec.dtype if spec.unrounded is None else spec.unrounded
+        given = spec.content._replace(is_carried=spec.unrounded is not None)
+        stages, content = lowered(steps, spec.axes, spec.shape, source, dtype, spec.holes, given)
+        if takes_mask(spec) and stages[-1].holes:
+            source = working_float(source)
+        return cls(Chain(stages, spec.shape, source), spec.axes, content, (*steps,), (*written,))
+
+    def infer(self, *inputs: ImageSpec) -> ImageSpec:
+        (spec,), holes = inputs, self.chain.stages[-1].holes
+        result = dataclasses.replace(
+            spec,
+            dtype=self.chain.dtype,
+            content=self.content,
+            nodata=holes.mark if holes else spec.nodata,
+            unrounded=None if self._is_exact else self.chain.unrounded().dtype,
+        )
+        return metadata.after_steps(spec, result, self.steps)
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether 64-bit integers come through as integers, so that there is nothing to round."""
+        source = self.chain.source
+        is_stored = is_wide(source) and not self.content.is_carried
+        return is_stored and primitives.keeps_integers(self.chain.primitives, source)
+
+    def unrounded(self) -> "Filter":
+        """This op where another follows it."""
+        chain = self.chain if self._is_exact else self.chain.unrounded()
+        return dataclasses.replace(self, chain=chain, is_last=False)
+
+    def required(self, box: Box) -> tuple[Box, ...]:
+        return (self.chain.around(box),)
+
+    def underlying(self, box: Box) -> tuple[Box, ...]:
+        return (box,)
+
+    @property
+    def halo(self) -> Mapping[str, int]:
+        return dict(zip(self.axes, self.chain.halo, strict=True))
+
+    def apply(self, box: Box, device: Device, *inputs: Array) -> tuple[Array, Counts]:
+        held = self.chain.around(box)
+        pixels, counts = filter_part(self.chain, inputs[0], held, box, device, count=self.is_last)
+        return pixels, counts if self.is_last else Counts()
+
+    def memory(self, box: Box, device: Device) -> int:
+        """A copy of the block, one primitive's input and result, and the most scratch of any."""
+        chain, sizes = self.chain, [size_of(self.chain.around(box))]
+        for each in chain.primitives:  # padding counts where a window is longer than an axis
+            is_window = device == "cpu" and isinstance(each, Window)
+            if each.by_fft if isinstance(each, Correlation) else is_window:
+                reaches = (each.reach.get(axis, 0) for axis in range(len(box)))
+                sizes.append(math.prod(len(s) + 2 * r for s, r in zip(box, reaches, strict=True)))
+        arrays = 3 + (len(chain.stages) > 1) + (chain.stages[-1].holes is not None)
+        arrays += max((each.scratch for each in chain.primitives), default=0)
+        return arrays * max(stage.work.itemsize for stage in chain.stages) * max(sizes)
+
+    def on_blank(self, blank: Blank, device: Device) -> Blank | None:
+        """Filters a constant image that is just large enough to show what happens at the edges."""
+        chain, value = self.chain, blank.value
+        if value is None or any(isinstance(each, Function | Sweeps) for each in chain.primitives):
+            return None
+        lengths = [min(n, 2 * halo + 1) for n, halo in zip(chain.shape, chain.halo, strict=True)]
+        if any(each.channels is not None for each in chain.primitives):
+            lengths[self.axes.index(CHANNEL)] = chain.shape[self.axes.index(CHANNEL)]
+        small = dataclasses.replace(self, chain=dataclasses.replace(chain, shape=tuple(lengths)))
+        image = np.full(lengths, value, chain.source)
+        pixels, counts = small.apply(whole(image.shape), device, image)
+        # The report counts every pixel that is clipped, so those have to be filtered.
+        return None if any(counts) else Blank(pixels, chain.shape, chain.halo)
+
+    def for_workers(self) -> "Filter":
+        return dataclasses.replace(self, steps=(), written=())
+
+
+def takes_mask(spec: ImageSpec) -> bool:
+    """Whether the holes of an image are known only from its mask, and are not yet NaN."""
+    return bool(spec.holes and spec.holes.masked) and spec.unrounded is None
+
+
+def fitted(step: Step, spec: ImageSpec) -> Step:
+    """The step with its lengths in pixels and its channels as indices."""
+    if isinstance(step, Iterate):  # its channels are the default of its steps'
+        inner = (dataclasses.replace(s, channels=s.channels or step.channels) for s in step.inner)
+        return dataclasses.replace(step, channels=None).with_inner([fitted(s, spec) for s in inner])
+    step, names = in_pixels(step, spec.axes, spec.shape, spec.spacing), spec.metadata.channels
+    if CHANNEL not in spec.axes and len(names) == 1 and step.channels == names:
+        return dataclasses.replace(step, channels=None)
+    return on_channels(step, spec.length(CHANNEL), spec.channels, spec.alpha)

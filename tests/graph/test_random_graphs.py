@@ -1,0 +1,55 @@
+"""Any graph of ops gives the whole image's result, and the same bits however it is tiled."""
+
+import generate
+import numpy as np
+import pytest
+from generate import load, store
+from planning import cut_finely
+from random_graphs import BelowTheMaximum, Subtract, is_lazy, random_graph
+from reference import assert_same_bits
+
+import pipeline as pl
+from pipeline.graph import Node
+from pipeline.storage.zarr_reader import ChunkReader
+
+
+def check_every_way(image, expected, rng, folder, **options):
+    whole = image.compute(tile=image.shape, **options)
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-12)
+    for route in ["overlap"] if is_lazy(image) else ["overlap", "own-halo"]:
+        tile, out = generate.tile(rng, image.shape), folder / f"{route}.zarr"
+        assert_same_bits(image.compute(tile=tile, route=route, **options), whole)
+        image.save(out, chunks=generate.tile(rng, image.shape), tile=1, route=route, **options)
+        assert_same_bits(load(out), whole)
+    lazy = image.to_dask(tile=generate.tile(rng, image.shape), **options)
+    assert_same_bits(lazy.compute(), whole)
+
+
+@pytest.mark.parametrize("seed", generate.seeds(120, quick=20))
+def test_every_tiling_of_a_random_graph(device, seed, tmp_path, monkeypatch):
+    rng = np.random.default_rng(seed)
+    image, expected = random_graph(rng, tmp_path)
+    cut_finely(monkeypatch, rng)
+    check_every_way(image, expected, rng, tmp_path, device=device)
+
+
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+def test_two_branches_share_one_read_and_a_reduction_takes_one_pass(route, tmp_path, monkeypatch):
+    values = generate.image((40, 40), "float64")
+    raw = pl.open(store(tmp_path / "in.zarr", values, chunks=(10, 10)))
+    pixels, read = [], ChunkReader.read
+    monkeypatch.setattr(
+        ChunkReader, "read", lambda *given: pixels.append(given[2].size) or read(*given)
+    )
+    detail = Node.of(Subtract(), raw._node, raw.uniform(3)._node)
+    once = {"overlap": 40**2, "own-halo": 42**2}[route]
+    pl.Image(detail).compute(tile=20, route=route, device="cpu")
+    assert sum(pixels) == once
+    pl.Image(Node.of(BelowTheMaximum(), detail)).compute(tile=20, route=route, device="cpu")
+    assert sum(pixels) == 3 * once
+
+
+@pytest.mark.parametrize("seed", generate.seeds(12, quick=0))
+def test_a_random_graph_on_a_cluster(client, seed, tmp_path):
+    rng = np.random.default_rng(1000 + seed)
+    check_every_way(*random_graph(rng, tmp_path), rng, tmp_path)
