@@ -87,7 +87,8 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[list[Settin
     within, each = (tile, write_batch) if on_gpu else (sub_tile, cpu_block)
     jobs = ceil_div(pass_.pixels(within), pass_.pixels(each))
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
-    at_once = min(ceil_div(cores, jobs) + 1 + on_gpu + nvcomp, per_worker)
+    waits = on_gpu or (route == "overlap" and resources.workers > 1)  # for the bus or the network
+    at_once = min(ceil_div(cores, jobs) + 1 + waits + nvcomp, per_worker)
     sizes = route, ones, tiling, sub_tile, cpu_block, tuple(batches), write_batch, levels
     for count in _halvings(at_once) if at_once > 4 else range(at_once, 0, -1):
         yield [

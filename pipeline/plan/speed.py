@@ -13,12 +13,12 @@ from pipeline.plan.passes import Pass
 _DECODE, _ENCODE, _COPY, _DOWNSAMPLE = 1 / 0.7e9, 1 / 0.4e9, 1 / 2e9, 1 / 0.4e9
 # Seconds for a pixel, and for a byte that crosses the bus or the network.
 _CPU_FILTER, _GPU_FILTER = 1 / 0.15e9, 1 / 100e9
-_BUS, _NETWORK = 1 / 25e9, 1 / 0.5e9
+_BUS, _NETWORK = 1 / 25e9, 1 / 1e9
 # Seconds of Python, which more cores do not shorten.
 _TASK, _FACE = 4e-3, 1e-3  # in the client and the scheduler
 _TILE = 2e-3  # in a worker
 _BATCH = 1e-3  # in a worker, to take one to a GPU and back
-_LOCKSTEP = 1.2  # workers that share a window wait for each other
+_LOCKSTEP = 1.2  # workers that share a window wait for each other, unless they have tiles to spare
 _AS_FAST = 1.03
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
 # many bytes has to earn its keep: more so if it leaves few tiles, and less among many workers.
@@ -71,12 +71,14 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     full = _overlapped(on_cores, serial) if is_pipelined else on_cores + serial
     mean = full * math.prod(pass_.shape) / (tiles * tile)
     working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
+    if is_shared:  # the first tiles wait for their neighbours, and the last ones end unevenly
+        working = working * (_LOCKSTEP if setting.tiles_at_once < 3 else 1) + 2 * full
     scheduling = tiles * (_TASK + bool(joined) * (_TASK + 3**joined * _FACE))
     doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE[resources.device]), 0)
     if pass_.read_chunk is None and pass_.target is None and resources.device == "gpu":
         doublings = 0  # it is over in a moment
     burden = _BURDEN * doublings * (1 + 4 / tiles) / math.sqrt(resources.workers)
-    return _overlapped(working * (_LOCKSTEP if is_shared else 1), scheduling) * (1 + burden)
+    return _overlapped(working, scheduling) * (1 + burden)
 
 
 def _overlapped(one: float, other: float) -> float:

@@ -51,7 +51,7 @@ def test_memory_and_windows_stop_growing_with_the_image(shape):
     assert plan.route == "overlap" and plan.decodes < 1.5
 
 
-@pytest.mark.parametrize(("workers", "route"), [(1, "overlap"), (256, "own-halo")])
+@pytest.mark.parametrize(("workers", "route"), [(1, "overlap"), (8, "overlap"), (256, "own-halo")])
 def test_the_route_depends_on_the_workers(workers, route, monkeypatch):
     on_gpus(monkeypatch, workers)
     image = empty((8192, 8192, 8192), (64, 256, 256)).gaussian(2)
