@@ -18,7 +18,7 @@ from pipeline.execution.planning import RunOptions, device_for
 from pipeline.formats import is_dask, is_xarray, open_source
 from pipeline.graph import Node, OpenOptions
 from pipeline.graph.evaluate import evaluate
-from pipeline.graph.metadata import coordinates
+from pipeline.graph.metadata import data_arrays
 from pipeline.image import Image
 from pipeline.jobs.options import MOST_WORKERS
 from pipeline.plan import fused
@@ -97,7 +97,7 @@ def apply(
     else:
         result, counts = _at_once(node, device)
         counts.warn(graph.last_stage(node), stacklevel=2)
-    return cast(A, coordinates.like(array, node, result) if is_xarray(array) else result)
+    return cast(A, data_arrays.like_input(node.spec, result) if is_xarray(array) else result)
 
 
 def _has_no_holes(node: Node) -> bool:

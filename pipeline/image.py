@@ -22,7 +22,7 @@ from pipeline.execution.planning import RunOptions
 from pipeline.formats import WriteOptions, format_for
 from pipeline.graph import Node
 from pipeline.graph.crop import read_index
-from pipeline.graph.metadata import coordinates
+from pipeline.graph.metadata import data_arrays
 from pipeline.jobs import job_writing
 from pipeline.outputs.save_jobs import save_job
 from pipeline.outputs.saving import plan_save
@@ -224,7 +224,7 @@ class Image(StepMethods):
     ) -> "xarray.DataArray":
         """`to_dask` in a `DataArray`, with the input's coordinates or ones from its calibration."""
         lazy = self.to_dask(device=device, dtype=dtype, tile=tile, memory=memory)
-        array = coordinates.data_array(graph.finished(self._node, dtype), lazy)
+        array = data_arrays.data_array(graph.finished(self._node, dtype).spec, lazy)
         return cast("xarray.DataArray", array)
 
     def write_job(

@@ -104,6 +104,10 @@ class Selection:
             spans[axis] = spans[axis][part]
         return tuple(spans)
 
+    def then(self, other: "Selection") -> "Selection":
+        """The selection that has the same result as this one followed by `other`."""
+        return Selection(self.uncropped(other.box), other.of_axes(self.kept))
+
 
 @dataclass(frozen=True)
 class Grid:

@@ -29,6 +29,7 @@ class ImageSpec:
     content: Content
     spacing: Mapping[str, Length] = field(default_factory=dict)
     is_categorical: bool = False
+    was_categorical: bool = False  # whether the input held labels, and these values no longer are
     nodata: float | None = None  # the value that marks a hole in these pixels
     holes: Nodata | None = None  # how further steps recognise holes
     # The input's mask, as an array or a Reader that is 0 in the holes. An axis may have length 1.
@@ -53,6 +54,12 @@ class ImageSpec:
     def channels(self) -> tuple[str, ...]:
         """The channels' names. It is empty unless every channel has one."""
         return self.metadata.channel_names(self.length(CHANNEL))
+
+    @property
+    def position(self) -> dict[str, float]:
+        """How many pixels from the origin the first one lies, along the axes where that isn't 0."""
+        starts = zip(self.axes, self.metadata.position or (), strict=False)
+        return {letter: start for letter, start in starts if start and letter != CHANNEL}
 
     @property
     def alpha(self) -> int | None:

@@ -20,6 +20,7 @@ from pipeline.formats import geokeys, ome_xml
 from pipeline.formats.geokeys import DOUBLE, Keys, Tag
 
 GEO, GDAL, SCALING = "the CRS and transform", "GDAL's metadata", "the bands' scale and offset"
+STATISTICS = "the bands' statistics"
 _SCALE, _TIE_POINTS, _MATRIX, _RPC = 33550, 33922, 34264, 50844
 _POSITION_TAGS = _SCALE, _TIE_POINTS, _MATRIX
 PLACING_TAGS = *_POSITION_TAGS, *geokeys.TAGS, _RPC
@@ -32,7 +33,7 @@ _AREA_OR_POINT = "AREA_OR_POINT"
 
 @dataclass(frozen=True)
 class Stated:
-    """About an image, in a GeoTIFF's terms."""
+    """What a file or its sidecars say about an image, in a GeoTIFF's terms."""
 
     nodata: tuple[str | None, ...]  # for each band
     placing: Sequence[Tag] = ()
@@ -59,7 +60,7 @@ class Stated:
         return any(tag[0] == _TIE_POINTS for tag in self.placing) and not self.has_transform
 
     def item(self, name: str) -> str | None:
-        """Of the whole image."""
+        """The text of an item that is about the whole image and not one band."""
         return next((i.text for i in self.items if _identity(i) == (name, None, None)), None)
 
     def with_items(self, items: Sequence[ElementTree.Element]) -> "Stated":
@@ -132,8 +133,9 @@ def _with_items(metadata: Metadata, stated: Stated) -> Metadata:
             metadata = dataclasses.replace(metadata, channels=names)
         if "Alpha" in colours[1:]:
             metadata = dataclasses.replace(metadata, alpha=colours.index("Alpha", 1))
-    if kept := [each for each in stated.items if not _is_outdated(each)]:
-        extras[GDAL] = kept
+    for item in (each for each in stated.items if not _is_of_the_file(each)):
+        kind = STATISTICS if item.get("name", "").startswith("STATISTICS_") else GDAL
+        extras.setdefault(kind, []).append(item)
     if any(role in ("scale", "offset") for role, _ in items):
         extras[SCALING] = None
         notes.append("Steps work on the stored values, before the bands' scale and offset.")
@@ -168,11 +170,11 @@ def _number(text: str | None) -> float | None:
     return None
 
 
-def _is_outdated(item: ElementTree.Element) -> bool:
-    """Whether it tells of the old values or the old file's layout, or is said in another way."""
+def _is_of_the_file(item: ElementTree.Element) -> bool:
+    """Whether it describes the input file's layout, or something that an output states anew."""
     name = item.get("name", "")
     return item.get("domain") in ("IMAGE_STRUCTURE", "rio_creation_kwds") or name.startswith(
-        ("STATISTICS_", "OVR_", "OVERVIEW_", JOINT_NODATA, _AREA_OR_POINT)
+        ("OVR_", "OVERVIEW_", JOINT_NODATA, _AREA_OR_POINT)
     )
 
 
@@ -192,7 +194,7 @@ def _pixel(stated: Stated) -> dict[str, Length | None]:
 
 
 def moved(tag: Tag, x: float, y: float) -> Tag:
-    """For the part of the image that starts at this pixel."""
+    """The tag for the part of the image that starts at this column and row."""
     if tag[0] not in (_TIE_POINTS, _MATRIX, _RPC):
         return tag
     numbers = np.array(tag[3], float).ravel()
@@ -219,13 +221,19 @@ def centres(placing: Sequence[Tag]) -> dict[str, tuple[float, float]]:
     return {a: (at + step / 2 * (not is_point), step) for a, (at, step) in (("y", y), ("x", x))}
 
 
+def band_item(role: str, band: int, text: str) -> ElementTree.Element:
+    """An item of GDAL's metadata that gives one band its scale, its description or the like."""
+    item = ElementTree.Element("Item", name=role.upper(), sample=str(band), role=role)
+    item.text = text
+    return item
+
+
 def tags(metadata: Metadata, channels: Sequence[str]) -> Iterator[Tag]:
     yield from metadata.extras.get(GEO, ())
     root = ElementTree.Element("GDALMetadata")
-    root.extend(metadata.extras.get(GDAL, ()))
+    root.extend([*metadata.extras.get(GDAL, ()), *(metadata.extras.get(STATISTICS) or ())])
     if not any(each.get("role") in ("description", "colorinterp") for each in root):
-        for band, name in enumerate(channels):
-            stated = {"name": "DESCRIPTION", "sample": str(band), "role": "description"}
-            ElementTree.SubElement(root, "Item", stated).text = escape(ome_xml.legal(name))
+        names = enumerate(escape(ome_xml.legal(name)) for name in channels)
+        root.extend([band_item("description", band, name) for band, name in names])
     if len(root):
         yield METADATA_TAG, 2, 0, ElementTree.tostring(root, "unicode").encode()

@@ -2,19 +2,22 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.core import units
 from pipeline.core.metadata import Metadata
+from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
+from pipeline.util.values import as_float
 
+FORMAT = "ImageJ TIFF"
 SETTINGS = "ImageJ's display settings, notes and overlays"
 DTYPES = "uint8", "uint16", "float32"
 MOST_BYTES = 2**32 - 2**26  # it has no BigTIFF
 
 _LAYOUT = "ImageJ images channels slices frames hyperstack order loop".split()
-_CALIBRATION = "unit yunit zunit spacing finterval tunit".split()
+_CALIBRATION = "unit yunit zunit spacing finterval tunit xorigin yorigin zorigin".split()
 
 
 def described(
@@ -33,10 +36,13 @@ def described(
     extras = {**metadata.extras, SETTINGS: rest} if rest else dict(metadata.extras)
     if not any(spacing) and set(sizes.values()) - {None, 1}:
         extras[f"the size of a pixel in {stated.get('unit') or 'no unit'}"] = None
+    # ImageJ states the pixel at which the origin lies.
+    position = tuple(-(as_float(stated.get(f"{name}origin")) or 0.0) for name in names)
     return dataclasses.replace(
         metadata,
-        format="ImageJ TIFF",
+        format=FORMAT,
         spacing=spacing,
+        position=position if any(position) else None,
         interval=units.seconds(stated.get("finterval"), stated.get("tunit", "s")),
         channels=tuple(str(label).partition("\n")[0] for label in labels or ())
         if is_by_channel
@@ -50,7 +56,7 @@ def described(
 
 
 def pixel_sizes(page: Any) -> dict[str, float]:
-    """In whatever unit the resolution is."""
+    """The size of a pixel along x and y, in whatever unit the resolution has."""
     stated = {"x": page.tags.valueof(282), "y": page.tags.valueof(283)}
     return {
         letter: each[1] / each[0]
@@ -59,9 +65,18 @@ def pixel_sizes(page: Any) -> dict[str, float]:
     }
 
 
-def options(metadata: Metadata, axes: str, spacing: Mapping[str, Length]) -> dict[str, Any]:
-    """For tifffile to write with."""
+def options(
+    result: ImageSpec, axes: str, measure: Callable[[int], tuple[float, float]]
+) -> dict[str, Any]:
+    """The arguments for tifffile to write with. `measure` gives a channel's display range."""
+    metadata, spacing = result.metadata, result.spacing
     stated = {**metadata.extras.get(SETTINGS, {}), "axes": axes}
+    if None in (ends := stated.get("Ranges", ())):
+        pairs = enumerate(zip(ends[::2], ends[1::2], strict=False))
+        stated["Ranges"] = [n for c, pair in pairs for n in (measure(c) if None in pair else pair)]
+    if stated.get("min", 0) is None:
+        stated["min"], stated["max"] = measure(0)
+    stated |= {f"{a}origin": -start for a, start in result.position.items() if a in "zyx"}
     if metadata.interval:
         stated["finterval"] = metadata.interval
     if not spacing:

@@ -1,6 +1,8 @@
 """Read and write the OME-XML of an OME-TIFF. ElementTree escapes names, so none becomes markup."""
 
 import contextlib
+import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,16 +11,19 @@ from xml.etree.ElementTree import Element, SubElement
 
 from pipeline.core import units
 from pipeline.core.dtypes import DType
+from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 
 MOST_BYTES = 2**28
 NAME, REST = "the image's name", "the rest of the OME-XML, such as the instrument and positions"
+BITS = "the number of significant bits"
 TYPES = {f"{u}int{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32)}
 TYPES |= {"float32": "float", "float64": "double"}
 
 _NAMESPACE = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 _SCHEMA = "{http://www.w3.org/2001/XMLSchema-instance}schemaLocation"
 _PLAIN = {"OME", "Image", "Pixels", "Channel", "LightPath", "TiffData", "UUID"}
+_OF_PLANE = re.compile(r"The[ZCT]|Position[XYZ](Unit)?")
 _ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _MICROMETRE = "\N{MICRO SIGN}m"
 
@@ -47,18 +52,27 @@ def metadata(root: Element, image: Element, names: Sequence[str | None]) -> dict
     stated = {} if pixels is None else pixels.attrib
     channels = image.findall("{*}Pixels/{*}Channel")
     labels = tuple(each.get("Name", "") for each in channels)
-    sizes = (f"PhysicalSize{str(name).upper()}" for name in names)
+    spacing = tuple(
+        Length.stated(stated.get(key), stated.get(f"{key}Unit", _MICROMETRE))
+        for key in (f"PhysicalSize{str(name).upper()}" for name in names)
+    )
+    position = _position(
+        image.findall("{*}Pixels/{*}Plane"), dict(zip(names, spacing, strict=True))
+    )
+    plain = _PLAIN if position is None else _PLAIN | {"Plane"}
     extras = {NAME: image.get("Name")} if image.get("Name") else {}
-    if any(each.tag.rpartition("}")[2] not in _PLAIN for each in root.iter()) or any(
+    if any(each.tag.rpartition("}")[2] not in plain for each in root.iter()) or any(
         each.attrib.keys() - {"ID", "Name", "Color", "SamplesPerPixel"} for each in channels
     ):
         extras[REST] = None
+    bits = stated.get("SignificantBits", "")
+    if "int" in (kind := stated.get("Type", "")) and bits and not kind.endswith(f"int{bits}"):
+        extras[BITS] = None
     if "PhysicalSizeZ" in stated and "z" not in names:
         extras["the thickness of its one plane"] = None
     return {
-        "spacing": tuple(
-            Length.stated(stated.get(key), stated.get(f"{key}Unit", _MICROMETRE)) for key in sizes
-        ),
+        "spacing": spacing,
+        "position": position if any(position or ()) else None,
         "interval": units.seconds(
             stated.get("TimeIncrement"), stated.get("TimeIncrementUnit", "s")
         ),
@@ -66,6 +80,25 @@ def metadata(root: Element, image: Element, names: Sequence[str | None]) -> dict
         "colours": tuple(_colour(each.get("Color", "")) for each in channels),
         "extras": extras,
     }
+
+
+def _position(
+    planes: Sequence[Element], spacing: Mapping[str | None, Length | None]
+) -> tuple[float, ...] | None:
+    """Return the first pixel's position in pixels, or None unless that is all the planes state."""
+    starts: dict[str | None, float] = {}
+    for plane in planes:
+        if not all(map(_OF_PLANE.fullmatch, plane.attrib)):
+            return None
+        for letter in (a for a in "xyz" if f"Position{a.upper()}" in plane.attrib):
+            key, size, z = f"Position{letter.upper()}", spacing.get(letter), plane.get("TheZ", "0")
+            place = Length.parse(f"{plane.get(key)} {plane.get(f'{key}Unit')}")
+            if place is None or size is None or not z.isdecimal():
+                return None
+            start = place / size - int(z) * (letter == "z")
+            if not math.isclose(starts.setdefault(letter, start), start, abs_tol=1e-3):
+                return None
+    return tuple(starts.get(name, 0.0) for name in spacing)
 
 
 def _colour(rgba: str) -> str | None:
@@ -78,6 +111,7 @@ def written(
     samples: int,
     dtype: DType,
     spacing: dict[str, Length],
+    position: Mapping[str, float],
     interval: float | None,
     channels: Sequence[tuple[str | None, str | None]],
 ) -> bytes:
@@ -109,6 +143,14 @@ def written(
         SubElement(pixels, "Channel", own)
     planes = sizes.get("z", 1) * sizes.get("c", 1) * sizes.get("t", 1)
     SubElement(pixels, "TiffData", {"IFD": "0", "PlaneCount": str(planes)})
+    placed = [letter for letter in "xyz" if letter in position and letter in spacing]
+    for z, c, t in itertools.product(*(range(sizes.get(a, 1)) for a in "zct")) if placed else ():
+        own = {"TheZ": str(z), "TheT": str(t), "TheC": str(c)}
+        for letter in placed:
+            key, size = f"Position{letter.upper()}", spacing[letter]
+            place = (position[letter] + z * (letter == "z")) * size.value
+            own |= {key: repr(place), f"{key}Unit": size.symbol}
+        SubElement(pixels, "Plane", own)
     return b'<?xml version="1.0" encoding="UTF-8"?>%s' % ElementTree.tostring(root, "us-ascii")
 
 
@@ -117,6 +159,13 @@ class Changes(NamedTuple):
 
     dtype: DType | None = None
     spacing: Mapping[str, Length] = {}
+    has_new_range: bool = False
+
+    @classmethod
+    def of(cls, results: Sequence[ImageSpec]) -> "Changes":
+        dtype = next((each.dtype for each in results if each.dtype != each.content.origin), None)
+        spacing = {letter: size for each in results for letter, size in each.new_spacing.items()}
+        return cls(dtype, spacing, any(each.metadata.has_new_range for each in results))
 
     def applied(self, xml: bytes) -> bytes:
         """Return `xml` with the attributes of `Pixels` updated, and every other byte unchanged."""
@@ -133,6 +182,8 @@ class Changes(NamedTuple):
                     attributes = new + re.sub(
                         rf"""\s({old})=["'][^"']*["']""".encode(), b"", attributes
                     )
+            if self.has_new_range:
+                attributes = re.sub(rb"""\sSignificantBits=["'][^"']*["']""", b"", attributes)
             return tag[1] + attributes
 
         return re.sub(rb"(<(?:\w+:)?Pixels)(\s[^>]*>)", changed, xml)

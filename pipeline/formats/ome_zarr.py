@@ -5,23 +5,23 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.core import units
 from pipeline.core.axes import CHANNEL, SPACE, letter_of
-from pipeline.core.geometry import Shape
-from pipeline.core.metadata import ATTRIBUTES, Metadata
+from pipeline.core.geometry import Selection, Shape
+from pipeline.core.metadata import ATTRIBUTES, POSITION, Metadata
 from pipeline.errors import InvalidValueError, PipelineError
 from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
 
-PYRAMID, POSITION = "OME-Zarr's display settings", "the position"
+PYRAMID = "OME-Zarr's display settings"
 LABELS, OTHERS = "labels", "the other members of the group, such as tables"
 
 Document = dict[str, Any]
@@ -74,14 +74,25 @@ class Group:
         return zarr_metadata.new_group(zarr_format, others | ome | own)
 
 
+# Opens an image's labels. One that cannot be cropped along with the image is None.
+Labels = Callable[[], Mapping[str, "Pyramid | None"]]
+
+
+class Part(NamedTuple):
+    """What a pyramid describes after a crop."""
+
+    selection: Selection  # of its first stored level
+    labels: Labels
+
+
 @dataclass(frozen=True)
 class Pyramid:
-    """The levels of one image, from some level down."""
+    """The levels of one image, from the one that was opened to the smallest."""
 
     group: Group
     stated: Document
     datasets: tuple[Document, ...]
-    is_part: bool = False  # it describes a crop, which has no files
+    part: Part | None = None
 
     @classmethod
     def of(cls, group: Group, number: int = 0) -> "Pyramid | None":
@@ -98,7 +109,7 @@ class Pyramid:
 
     @classmethod
     def holding(cls, array: Folder) -> "Pyramid | None":
-        """From this array down. A level may lie in a subgroup."""
+        """The pyramid that has `array` as a level, from that level on. It may lie in a subgroup."""
         for above in itertools.islice(array.lineage(), 1, 3):
             with contextlib.suppress(OSError, PipelineError, TypeError):
                 if not (group := Group.at(above)):
@@ -111,6 +122,9 @@ class Pyramid:
                             return pyramid.from_level(level)
         return None
 
+    def with_group(self, **changes: Any) -> "Pyramid":
+        return dataclasses.replace(self, group=dataclasses.replace(self.group, **changes))
+
     def from_level(self, number: int) -> "Pyramid":
         return dataclasses.replace(self, datasets=self.datasets[number:])
 
@@ -119,7 +133,9 @@ class Pyramid:
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
-        """As far as the levels are there."""
+        """The shapes of the levels, up to the first that is missing."""
+        if self.part:
+            return (self.part.selection.shape,)
         found = []
         for folder in map(self.level, range(len(self.datasets))):
             stated = zarr_metadata.document(folder, "zarr.json") or zarr_metadata.document(
@@ -132,10 +148,26 @@ class Pyramid:
         return tuple(shape for shape in found if len(shape) == len(found[0]))
 
     def axes(self, ndim: int) -> list[Document]:
-        """Before version 0.4 they had names alone, and before 0.3 they were fixed."""
+        """Before version 0.4 the axes had only names, and before 0.3 they were always tczyx."""
         stated = sequence(self.stated.get("axes")) or list("tczyx"[-ndim:])
         axes = [mapping(axis) or {"name": axis} for axis in stated]
         return axes if len(axes) == ndim else [{}] * ndim
+
+    def letters(self, ndim: int) -> list[str]:
+        """The letter of each axis, or its name if that stands for no letter."""
+        return [letter_of(name) or name or "" for name in _names(self.axes(ndim))]
+
+    def grid(self, ndim: int) -> list[tuple[float, float]]:
+        """For each axis, the first level's scale and translation with the pyramid's own applied."""
+        inner, outer = (
+            zip(
+                self.transformation("scale", ndim, level) or [1.0] * ndim,
+                self.transformation("translation", ndim, level) or [0.0] * ndim,
+                strict=True,
+            )
+            for level in (0, None)
+        )
+        return [(a * c, b * c + d) for (a, b), (c, d) in zip(inner, outer, strict=True)]
 
     def transformation(self, kind: str, ndim: int, level: int | None) -> list[float] | None:
         """The scale or translation of a level, or with None that of the whole pyramid."""
@@ -172,7 +204,9 @@ class Pyramid:
             stated |= steps(None, self.transformation("scale", ndim, None) or 1)
         return dataclasses.replace(self, stated=stated, datasets=tuple(datasets))
 
-    def labels(self) -> dict[str, "Pyramid"]:
+    def labels(self) -> Mapping[str, "Pyramid | None"]:
+        if self.part:
+            return self.part.labels()
         if not (group := Group.at(self.group.folder / "labels")):
             return {}
         found = {}
@@ -188,7 +222,7 @@ class Pyramid:
         return other_members(self.group.folder, [*levels, "labels"])
 
     def metadata(self, plain: Metadata, shape: Shape) -> Metadata:
-        """Those of its first level, on top of what the array says."""
+        """The metadata of its first level, added to what the array itself says."""
         ndim, ome = len(shape), self.group.ome
         axes = self.axes(ndim)
         names = _names(axes)
@@ -199,7 +233,8 @@ class Pyramid:
         channels = [mapping(each) for each in sequence(mapping(ome.get("omero")).get("channels"))]
         labels = tuple(str(each.get("label") or "") for each in channels)
         extras: Document = {**plain.extras, PYRAMID: self}
-        if any(any(self.transformation("translation", ndim, at) or ()) for at in (0, None)):
+        position = tuple(shift / (scale or 1) for scale, shift in self.grid(ndim))
+        if any(position):
             extras[POSITION] = None
         if Group.at(self.group.folder / "labels"):
             extras[LABELS] = None
@@ -214,6 +249,7 @@ class Pyramid:
             format=f"OME-Zarr {ome.get('version') or self.stated.get('version') or ''}".strip(),
             names=names if all(names) else plain.names,
             spacing=tuple(units.Length.stated(*each) for each in stated),
+            position=position if any(position) else None,
             interval=next(times, None),
             channels=labels if any(labels) else (),
             colours=tuple(colour(each.get("color")) for each in channels),
@@ -229,7 +265,7 @@ class Pyramid:
 
 
 def _names(axes: list[Document]) -> tuple[str | None, ...]:
-    """A name that says nothing makes way for what the axis's type says."""
+    """The axes' names. One that stands for no letter is replaced by the letter of its type."""
     known = [letter_of(axis.get("name")) for axis in axes]
     space = [i for i, axis in enumerate(axes) if axis.get("type") == "space"]
     spare = [letter for letter in "zyx"[-len(space) :] if letter not in known]
@@ -243,7 +279,7 @@ def _names(axes: list[Document]) -> tuple[str | None, ...]:
 
 
 def usual_scale(largest: Shape, shape: Shape) -> list[float]:
-    """Of a level that states none."""
+    """The scale of a level that states none: the nearest power of two for each axis."""
     return list(np.exp2(np.log2(np.divide(largest, shape)).round()).tolist())
 
 

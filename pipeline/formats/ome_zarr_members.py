@@ -1,31 +1,34 @@
 """What an OME-Zarr store holds beside its images, on its way to an output: labels, tables, XML."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from pipeline.core.axes import letter_of
+from pipeline.core.geometry import Selection, Shape, ceil_div
 from pipeline.formats import ome_xml, ome_zarr, zarr_input
 from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid
 from pipeline.formats.output_format import Copy, new_files
 from pipeline.formats.plates import Collection
-from pipeline.formats.pyramids import Derivation, Level, halvings
-from pipeline.formats.source import Source
-from pipeline.storage import Folder, Layout, output_layout, zarr_metadata
+from pipeline.formats.pyramids import Derivation, Level
+from pipeline.storage import Folder, Layout, Reader, output_layout, zarr_metadata
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.layout import fitted
+from pipeline.storage.layout import cropped, fitted
+from pipeline.storage.reader import selected
 from pipeline.storage.zarr_reader import ChunkReader
 
 _XML = "METADATA.ome.xml"
 
+ImageLevel = Mapping[str, tuple[int, int]]  # by letter: its length, and the factor that gave it
+
 
 class _Array(NamedTuple):
     path: str
-    source: Source | None  # with none, it is made from the one before
+    source: Reader | None  # None for a level that is made from the one before
     level: Level
     layout: Layout
 
@@ -41,7 +44,7 @@ class Members:
     def derivations(self, folder: Folder) -> Iterator[Derivation]:
         before: list[ChunkFiles] = []
         for path, source, (shape, factors), layout in self._arrays:
-            reader = source.pixels if source else ChunkReader(before.pop())
+            reader = source or ChunkReader(before.pop())
             files = new_files(folder / path, shape, reader.dtype, layout)
             before = [files]
             yield Derivation(reader, files, factors)
@@ -54,30 +57,33 @@ class Members:
                 yield Copy(folder, entry.key, f"{path}/{entry.key}")
 
     def add_others(self, path: str, group: Group, names: list[str], changes: Changes) -> None:
-        """What we do not understand cannot be put into another version of Zarr."""
+        """Copy members that are no images. They cannot be converted to another version of Zarr."""
         for name in (name for name in names if name != "OME"):
             if group.zarr_format == self.zarr_format:
                 self._trees[f"{path}/{name}".lstrip("/")] = group.folder / name
             else:
-                self.dropped.append(f"{path}/{name}".lstrip("/"))
+                self.dropped.append("the member " + f"{path}/{name}".lstrip("/"))
         if not path and ("OME" in names or not group.folder.can_list):
             folder = group.folder / "OME"
             if xml := folder.read(_XML, ome_xml.MOST_BYTES):
-                self.documents[f"OME/{_XML}"] = changes.applied(xml)
+                self.documents[f"OME/{_XML}"] = renewed = changes.applied(xml)
+                if renewed.count(b"SignificantBits") < xml.count(b"SignificantBits"):
+                    self.dropped.append(ome_xml.BITS)
             if stated := Group.at(folder):
                 self.documents |= zarr_metadata.below("OME", stated.documents(self.zarr_format))
 
-    def add_labels(self, name: str, pyramid: Pyramid, count: int) -> None:
-        """They have to have `count` levels, as their image does."""
+    def add_labels(self, name: str, pyramid: Pyramid, image: Sequence[ImageLevel]) -> None:
+        """Labels need as many levels as their image. Those that they lack are made like its own."""
         shapes, ndim = pyramid.shapes, len(pyramid.shapes[0])
         axes = [_with_type(axis, number) for number, axis in enumerate(pyramid.axes(ndim))]
         datasets, names = [], tuple(axis["name"] for axis in axes)
-        for number in range(count):
+        for number in range(len(image)):
             if number < len(shapes):
-                folder, level = pyramid.level(number), Level(shapes[number], (1,) * ndim)
-                source = zarr_input.plain_source(zarr_input.open_node(folder), folder)
+                level = Level(shapes[number], (1,) * ndim)
+                part = pyramid.part.selection if pyramid.part else None
+                source, like = _opened(pyramid.level(number), part)
                 layout = output_layout(
-                    source.layout, level.shape, "", source.dtype, zarr_format=self.zarr_format
+                    like, level.shape, "", source.dtype, zarr_format=self.zarr_format
                 )
                 layout = dataclasses.replace(
                     layout, separator="/", dimension_names=names, attributes={}
@@ -86,12 +92,9 @@ class Members:
                 scale = pyramid.transformation("scale", ndim, number) or ratios
                 shift = pyramid.transformation("translation", ndim, number)
             else:
-                sizes = [s * (a.get("type") == "space") for s, a in zip(scale, axes, strict=True)]
-                level = next(halvings(level.shape, sizes))
-                scale, layout = (
-                    np.multiply(scale, level.factors).tolist(),
-                    fitted(layout, level.shape),
-                )
+                level = _next_level(level.shape, pyramid.letters(ndim), *image[number - 1 :][:2])
+                scale = np.multiply(scale, level.factors).tolist()
+                layout = fitted(layout, level.shape)
             path = f"labels/{name}/{number}"
             self._arrays.append(
                 _Array(path, source if number < len(shapes) else None, level, layout)
@@ -114,6 +117,28 @@ class Members:
             )
 
 
+def _opened(folder: Folder, part: Selection | None) -> tuple[Reader, Layout]:
+    """A reader of a stored level or of a part of it, and the layout that suits that."""
+    source = zarr_input.plain_source(zarr_input.open_node(folder), folder)
+    assert source.layout
+    if part is None:
+        return source.pixels, source.layout
+    return selected(source.pixels, part), cropped(source.layout, part)
+
+
+def _next_level(shape: Shape, letters: list[str], above: ImageLevel, below: ImageLevel) -> Level:
+    """The labels' level after one of this shape, where their image goes from `above` to `below`."""
+    steps = []
+    for letter, length in zip(letters, shape, strict=True):
+        if length == 1 or letter not in below:
+            steps.append((length, 1))
+        elif length == above[letter][0]:
+            steps.append(below[letter])
+        else:
+            steps.append((ceil_div(length, below[letter][1]), below[letter][1]))
+    return Level(*zip(*steps, strict=True))
+
+
 def _with_type(axis: Document, number: int) -> Document:
     name = str(axis.get("name", f"dim_{number}"))
     kind = axis.get("type") or ome_zarr.AXIS_TYPES.get(letter_of(name) or "")
@@ -123,25 +148,32 @@ def _with_type(axis: Document, number: int) -> Document:
 def of_image(
     pyramid: Pyramid,
     labels: Mapping[str, Pyramid],
-    levels: int,
+    levels: Sequence[ImageLevel],
     zarr_format: Literal[2, 3],
     changes: Changes,
 ) -> Members:
     members = Members(zarr_format)
-    members.add_others("", pyramid.group, pyramid.other_members(), changes)
+
+    def add_beside_labels(path: str, group: Group, names: list[str]) -> None:
+        if pyramid.part:  # they describe the whole image
+            members.dropped += [f"the member {path}/{name}" for name in names]
+        else:
+            members.add_others(path, group, names, Changes())
+
+    if not pyramid.part:
+        members.add_others("", pyramid.group, pyramid.other_members(), changes)
     for name, each in labels.items():
         members.add_labels(name, each, levels)
-        members.add_others(f"labels/{name}", each.group, each.other_members(), Changes())
+        add_beside_labels(f"labels/{name}", each.group, each.other_members())
     if labels and (group := Group.at(pyramid.group.folder / "labels")):
         own = group.documents(zarr_format, labels=list(labels))
         members.documents |= zarr_metadata.below("labels", own)
-        unlisted = ome_zarr.other_members(group.folder, list(labels))
-        members.add_others("labels", group, unlisted, Changes())
+        add_beside_labels("labels", group, ome_zarr.other_members(group.folder, list(labels)))
     return members
 
 
 def of_collection(collection: Collection, zarr_format: Literal[2, 3], changes: Changes) -> Members:
-    """All but the images, and the file that opens the whole."""
+    """All that a plate or a series holds, except its images and its root's own metadata."""
     members, known = Members(zarr_format), [*collection.images, *collection.groups]
     for path, group in collection.groups.items():
         start = f"{path}/".lstrip("/")

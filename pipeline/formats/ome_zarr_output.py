@@ -1,6 +1,5 @@
 """Writing an OME-Zarr image, in version 0.4 or 0.5."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
@@ -11,11 +10,11 @@ import numpy as np
 
 from pipeline.core import metadata as kinds
 from pipeline.core.axes import CHANNEL, SPACE, letter_of
-from pipeline.core.geometry import Shape, shape_of
+from pipeline.core.geometry import Shape
 from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
-from pipeline.formats import ome_zarr, ome_zarr_members, pyramids
+from pipeline.formats import contrast, ome_zarr, ome_zarr_members, pyramids
 from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
 from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, axis_order, new_files
@@ -27,7 +26,6 @@ from pipeline.util import values
 from pipeline.util.text import shape_text
 
 VERSIONS: Mapping[str, Literal[2, 3]] = {"0.4": 2, "0.5": 3}
-_SAMPLE_SIDE = 256
 
 
 def read_version(value: object, name: str) -> str:
@@ -59,6 +57,12 @@ class OmeZarr(ZarrArray):
         if self._given and "image-label" in self._given.group.ome and result.is_categorical:
             _check_stays_integer(result)
 
+        # The sizes that replace an OME-Zarr input's own, or else all of them, each with its unit.
+        lengths = result.new_spacing if self._given else result.spacing
+        self._sizes = {letter: (size.value, size.unit) for letter, size in lengths.items()}
+        if metadata.interval and not self._given:
+            self._sizes.setdefault("t", (metadata.interval, "second"))
+
         if write_options.levels is not None:
             self.levels = read_levels(write_options.levels, "levels")
         version = (
@@ -67,8 +71,8 @@ class OmeZarr(ZarrArray):
         )
         like = result.layout
         if like is None:
-            lengths = default_chunks(tuple(map(result.length, self._letters)), self._letters)
-            chunks = tuple(lengths[self._letters.index(letter)] for letter in result.axes)
+            usual = default_chunks(tuple(map(result.length, self._letters)), self._letters)
+            chunks = tuple(usual[self._letters.index(letter)] for letter in result.axes)
             like = Layout(chunks, fill_value=result.nodata or 0)
         kept = like.attributes.keys() - {"_ARRAY_DIMENSIONS", "dimension_names"}
         like = dataclasses.replace(like, attributes={key: like.attributes[key] for key in kept})
@@ -78,37 +82,47 @@ class OmeZarr(ZarrArray):
         names = tuple(self._axis(axis)["name"] for axis in range(len(result.axes)))
         self.layout = dataclasses.replace(layout, separator="/", dimension_names=names)
         self.format = f"OME-Zarr 0.{layout.zarr_format + 2}"
-        self._labels: dict[str, Pyramid] = {}
+        found = self._given.labels() if self._given else {}
+        self._labels = {name: self._respaced(each) for name, each in found.items() if each}
         self._members = None
-        if self._given and not self._given.is_part:
-            self._labels = {n: self._respaced(each) for n, each in self._given.labels().items()}
-            changes = Changes(result.dtype, result.new_spacing)
+        if self._given:
             self._members = ome_zarr_members.of_image(
-                self._given, self._labels, 1 + len(self._levels), layout.zarr_format, changes
+                self._given,
+                self._labels,
+                self._by_letter(),
+                layout.zarr_format,
+                Changes.of([result]),
             )
+            lost = (f"the member labels/{name}" for name in found if name not in self._labels)
+            self._members.dropped += lost
         if self.levels:
             _ = self._levels  # too many are refused before any work
         self.keeps = frozenset(
             {kinds.SPACING, kinds.INTERVAL, kinds.CHANNELS, kinds.COLOURS, kinds.NODATA}
-            | {kinds.LEVELS, kinds.ATTRIBUTES, ome_zarr.PYRAMID, ome_zarr.POSITION, ome_zarr.LABELS}
+            | {kinds.LEVELS, kinds.ATTRIBUTES, ome_zarr.PYRAMID, kinds.POSITION, ome_zarr.LABELS}
             | {ome_zarr.OTHERS, kinds.CATEGORICAL}
         )
 
     @property
     def dropped(self) -> tuple[str, ...]:
         members = self._members.dropped if self._members else []
-        return (*super().dropped, *(f"the member {path}" for path in members))
+        return tuple(dict.fromkeys([*super().dropped, *members]))
 
     def _respaced(self, labels: Pyramid) -> Pyramid:
-        """They stay on their image when that is given another spacing."""
-        ndim, given, changes = len(self._axes), self._given, {}
-        assert given
-        for axis, letter in enumerate(self.result.axes):
-            size, unit = self._new_size(axis)
-            scales = (given.transformation("scale", ndim, at) or [1.0] * ndim for at in (0, None))
-            if size and letter in SPACE:
-                changes[letter] = size / (math.prod(each[axis] for each in scales) or 1), unit
+        """Stretch the labels so that they stay on an image that is given another spacing."""
+        assert self._given
+        grid = dict(zip(self.result.axes, self._given.grid(len(self._axes)), strict=True))
+        changes = {
+            letter: (size / (grid[letter][0] or 1), unit)
+            for letter, (size, unit) in self._sizes.items()
+            if letter in SPACE
+        }
         return labels.stretched(changes) if changes else labels
+
+    def _by_letter(self) -> list[ome_zarr_members.ImageLevel]:
+        """Every level, the largest included."""
+        levels = [pyramids.Level(self.stored()[0], (1,) * len(self._axes)), *self._levels]
+        return [dict(zip(self._letters, zip(*each, strict=True), strict=True)) for each in levels]
 
     @cached_property
     def _levels(self) -> list[pyramids.Level]:
@@ -130,7 +144,7 @@ class OmeZarr(ZarrArray):
     def _usual_levels(self, sizes: list[float | None]) -> list[pyramids.Level]:
         """Those of an OME-Zarr input, and at least as many as its labels have."""
         shape, given = self.stored()[0], self._given
-        if not (given and all(shape)) or given.is_part:
+        if not (given and all(shape)) or given.part:
             return list(pyramids.planned(shape, sizes)) if all(shape) else []
         shapes = [tuple(each[axis] for axis in self._axes) for each in given.shapes]
         levels = list(pyramids.like(shapes or [shape], [a in SPACE for a in self._letters]))
@@ -183,21 +197,9 @@ class OmeZarr(ZarrArray):
         own = {"name": str(stated.get("name", letter))}
         if kind := ome_zarr.AXIS_TYPES.get(letter, stated.get("type")):
             own["type"] = kind
-        if unit := self._new_size(axis)[1] or stated.get("unit"):
+        if unit := self._sizes[letter][1] if letter in self._sizes else stated.get("unit"):
             own["unit"] = _spelled(unit)
         return own
-
-    def _new_size(self, axis: int) -> tuple[float | None, str | None]:
-        """That of a pixel and its unit, unless an OME-Zarr input has said so itself."""
-        letter, metadata = self.result.axes[axis], self.result.metadata
-        length = self.result.spacing.get(letter)
-        if self._given and metadata.spacing and length == metadata.spacing[axis]:
-            return None, None
-        if length:
-            return length.value, length.unit
-        return (
-            (metadata.interval, "second") if letter == "t" and metadata.interval else (None, None)
-        )
 
     def _multiscales(self) -> Document:
         ndim, given = len(self._axes), self._given
@@ -207,8 +209,11 @@ class OmeZarr(ZarrArray):
 
         scale, shift = stated("scale", 0, 1.0), stated("translation", 0, 0.0)
         outer_scale, outer_shift = stated("scale", None, 1.0), stated("translation", None, 0.0)
-        for axis in range(ndim):
-            if (size := self._new_size(axis)[0]) is not None:  # the position stays, in pixels
+        for axis, letter in enumerate(self.result.axes):
+            if not given:
+                shift[axis] = self.result.position.get(letter, 0.0)
+            if letter in self._sizes:  # the position stays the same in pixels
+                size = self._sizes[letter][0]
                 old = scale[axis] * outer_scale[axis] or 1.0
                 shift[axis] = (shift[axis] * outer_scale[axis] + outer_shift[axis]) / old * size
                 scale[axis], outer_scale[axis], outer_shift[axis] = size, 1.0, 0.0
@@ -258,33 +263,28 @@ class OmeZarr(ZarrArray):
             for channel, name in zip(channels, result.channels, strict=False):
                 channel["label"] = name
         for number, channel in enumerate(channels):
-            window = dict(mapping(channel.get("window")))
-            for key, other in (("min", "start"), ("max", "end"), ("start", "min"), ("end", "max")):
-                found = (values.as_float(window.get(each)) for each in (key, other))
-                window[key] = next((n for n in found if n is not None and math.isfinite(n)), None)
-            if None in window.values():
-                window |= self._window(folder, min(number, count - 1))
+            window = self._window(mapping(channel.get("window")), folder, min(number, count - 1))
             shown = colour(channel.get("color")) or colours[number] or "FFFFFF"
             channels[number] = channel | {"color": shown, "window": window}
         return omero | {"channels": channels} if channels else None
 
-    def _window(self, folder: Folder, channel: int) -> Document:
-        """From the middle of the smallest level."""
+    def _window(self, stated: Document, folder: Folder, channel: int) -> Document:
+        """Complete a window from the written pixels, and from the limits of an integer dtype."""
+        found = ((key, values.as_float(stated.get(key))) for key in ("min", "max", "start", "end"))
+        known = {key: n for key, n in found if n is not None and math.isfinite(n)}
+        dtype, has_limits = self.result.dtype, known.keys() >= {"min", "max"}
+        if has_limits:
+            return stated | {"start": known["min"], "end": known["max"]} | known
         derived = [each.files for each in self.derivations(folder)][: len(self._levels)]
-        reader = ChunkReader([self.files(folder).as_stored(), *derived][-1])
-        box = []
-        for letter, length in zip(self._letters, reader.shape, strict=True):
-            side = min(length, _SAMPLE_SIDE if letter in "yx" else 1)
-            first = channel if letter == CHANNEL else (length - side) // 2
-            box.append(range(first, first + side))
-        pixels = np.empty(shape_of(tuple(box)), reader.dtype)
-        reader.read(tuple(box), pixels)
-        pixels = pixels[np.isfinite(pixels) & (pixels != self.result.nodata)]
-        start, end = (float(pixels.min()), float(pixels.max())) if pixels.size else (0.0, 1.0)
-        lowest, highest = start, end
-        with contextlib.suppress(ValueError):  # a float has no range worth showing
-            lowest, highest = np.iinfo(reader.dtype).min, np.iinfo(reader.dtype).max
-        return {"min": lowest, "max": highest, "start": start, "end": end}
+        levels = [self.files(folder).as_stored(), *derived[-1:]]
+        low, high = contrast.measured_range(
+            [*map(ChunkReader, levels)], self._letters, channel, self.result.nodata
+        )
+        known = {"start": low, "end": high} | known
+        low, high = min(low, known["start"]), max(high, known["end"])
+        if dtype.kind != "f":
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return stated | {"min": low, "max": high} | known
 
 
 def _check_stays_integer(result: ImageSpec) -> None:

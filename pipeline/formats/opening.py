@@ -21,7 +21,7 @@ from pipeline.errors import (
 from pipeline.formats import pictures, raw, stacks, tiff_input, xarrays, zarr_input
 from pipeline.formats.ome_zarr import Group, Pyramid
 from pipeline.formats.plates import Collection
-from pipeline.formats.source import Source, is_dask, is_instance, is_xarray
+from pipeline.formats.source import Source, example_block, is_dask, is_instance, is_xarray
 from pipeline.storage import Disk, Folder, Layout, locate, streams, zarr_metadata
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.output import PNG_START, RECORD_ATTRIBUTE, TIFF_STARTS
@@ -68,7 +68,7 @@ def _open_array(source: Any) -> Source:
                 "The Dask array's shape is unknown. Call compute_chunk_sizes()."
             )
         layout = Layout(tuple(max(length, 1) for length in source.chunksize))
-        if isinstance(source._meta, np.ma.MaskedArray):
+        if isinstance(example_block(source), np.ma.MaskedArray):
             return Source(da.ma.getdata(source), layout, valid=~da.ma.getmaskarray(source))
         return Source(source, layout)
     if dtypes.is_cupy(source):

@@ -1,4 +1,4 @@
-"""What a job makes: an array that its tiles are written to, and all that then goes around it."""
+"""The base classes of outputs: an array that tiles are written to, and the metadata around it."""
 
 import abc
 import dataclasses
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pipeline.core import metadata as kinds
+from pipeline.core.axes import SPACE
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Shape
 from pipeline.core.spec import ImageSpec
@@ -27,6 +28,7 @@ def _kinds(spec: ImageSpec) -> list[str]:
     metadata = spec.metadata
     present = {
         kinds.SPACING: spec.spacing,
+        kinds.POSITION: spec.position.keys() & set(SPACE),
         kinds.INTERVAL: metadata.interval and spec.length("t") > 1,
         kinds.CHANNELS: metadata.channels,
         kinds.COLOURS: any(metadata.colours),
@@ -36,11 +38,12 @@ def _kinds(spec: ImageSpec) -> list[str]:
         kinds.LEVELS: metadata.levels,
         kinds.CATEGORICAL: spec.is_categorical and kinds.PALETTE not in metadata.extras,
     }
-    return [kind for kind, value in present.items() if value] + list(metadata.extras)
+    extras = (k for k, each in metadata.extras.items() if not isinstance(each, list | dict) or each)
+    return list(dict.fromkeys([*filter(present.get, present), *extras]))
 
 
 class WriteOptions(NamedTuple):
-    """The user's, for the output's layout."""
+    """The user's choices for the output's layout."""
 
     chunks: Any = None
     shards: Any = None
@@ -74,7 +77,12 @@ class OutputFormat(abc.ABC):
 
     @property
     def dropped(self) -> tuple[str, ...]:
-        return tuple(kind for kind in _kinds(self.result) if kind not in self.keeps)
+        """The metadata that this format cannot hold, and then what the ops have made untrue."""
+        untrue = self.result.metadata.untrue
+        lost = [kind for kind in _kinds(self.result) if kind not in (*self.keeps, *untrue)]
+        if untrue:
+            lost.append(f"what the steps make untrue ({', '.join(untrue)})")
+        return tuple(lost)
 
     @property
     def takes_nvcomp(self) -> bool:
@@ -91,7 +99,7 @@ class OutputFormat(abc.ABC):
 
     @abc.abstractmethod
     def files(self, folder: Folder) -> ChunkFiles:
-        """Those of the array, for an output that grows in `folder`."""
+        """The chunk files of the array, for an output that is being written in `folder`."""
 
 
 class FileFormat(OutputFormat):
@@ -151,7 +159,7 @@ class ZarrArray(OutputFormat):
         return iter(())
 
     def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
-        """The metadata, once all else is there. The file that opens the output is the last."""
+        """The metadata files, which are written last. The one that opens the output ends them."""
         return self.array_documents(**{RECORD_ATTRIBUTE: record})
 
     def array_documents(self, **attributes: Any) -> dict[str, bytes]:

@@ -30,8 +30,7 @@ _MAX_BYTES = 2**27  # an attribute table can be long
 # A band's elements that become metadata items with the role of the same name.
 _OF_BAND = "Description", "UnitType", "Offset", "Scale", "ColorInterp"
 _READ = {"SRS", "GeoTransform", "GCPList", "Metadata", "PAMRasterBand", "NoDataValue", *_OF_BAND}
-# Histograms describe the old values, so they are dropped silently.
-_READ |= {"ColorTable", "Histograms"}
+_READ |= {"ColorTable"}
 _UNREAD_DOMAINS = "RPC", "GEOLOCATION"  # a crop would have to adjust these
 _CONTROL_POINTS = "the control points"
 _PARSE_ERRORS = ValueError, KeyError, struct.error

@@ -27,6 +27,15 @@ def is_dask(value: object) -> bool:
     return is_instance(value, "dask.array", "Array")
 
 
+def example_block(pixels: Any) -> Any:
+    """An empty array of the type that a Dask array's blocks have. Anything else is its own."""
+    if not is_dask(pixels):
+        return pixels
+    from dask.array.utils import meta_from_array
+
+    return meta_from_array(pixels)
+
+
 def is_xarray(value: object) -> bool:
     return is_instance(value, "xarray", "DataArray")
 
@@ -60,7 +69,7 @@ class Source:
 
     @property
     def on_gpu(self) -> bool:
-        return dtypes.is_cupy(self.pixels._meta if is_dask(self.pixels) else self.pixels)
+        return dtypes.is_cupy(example_block(self.pixels))
 
     @property
     def reader(self) -> Reader | None:

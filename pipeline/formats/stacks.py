@@ -12,6 +12,7 @@ from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, ceil_div
 from pipeline.core.metadata import NODATA_BY_BAND, PALETTE
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
+from pipeline.formats.geotiff import STATISTICS
 from pipeline.formats.pictures import PictureReader
 from pipeline.formats.source import Source
 from pipeline.storage import Disk, Folder, Reader, waiting
@@ -117,8 +118,11 @@ def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
         format=f"a stack of {metadata.format} files",
         names=names,
         spacing=metadata.spacing and (None, *metadata.spacing),
+        position=metadata.position and (0.0, *metadata.position),
         levels=(),
         record=None,
+        # The statistics are those of the first file alone.
+        extras={k: None if k == STATISTICS else each for k, each in metadata.extras.items()},
         notes=(*metadata.notes, f"{note}{(names or 'z')[0]}; set axes if that is wrong."),
     )
     return Source(reader, metadata=metadata)

@@ -27,7 +27,8 @@ _LAYOUT_TAGS = {
     *range(254, 267),
     270,
     273,
-    *range(277, 285),
+    *range(277, 280),
+    *range(282, 285),
     296,
     297,
     305,
@@ -35,7 +36,7 @@ _LAYOUT_TAGS = {
     320,
     *range(322, 326),
 }
-_LAYOUT_TAGS |= {330, *range(338, 342), 347, 530, 531, 532, 32997, 32998, 50838, 50839}
+_LAYOUT_TAGS |= {330, 338, 339, 347, 530, 531, 532, 32997, 32998, 50838, 50839}
 _KNOWN_TAGS = {*_LAYOUT_TAGS, *_DESCRIPTIVE_TAGS, *geotiff.PLACING_TAGS, RECORD_TAG, PROFILE_TAG}
 _KNOWN_TAGS |= {geotiff.METADATA_TAG, geotiff.NODATA_TAG}
 _AUXILIARY_NAMES = "thumbnail", "label", "macro", "overview"  # A slide scan comes with such images.

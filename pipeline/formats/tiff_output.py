@@ -17,13 +17,14 @@ from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.geometry import Box, Shape, ceil_div, cells, round_up, shape_of, whole
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
-from pipeline.formats import geotiff, imagej, ome_xml, pictures, tiff_input
+from pipeline.formats import contrast, geotiff, imagej, ome_xml, pictures, tiff_input
 from pipeline.formats.output_format import FileFormat, WriteOptions, axis_order
 from pipeline.storage import Folder, Layout, Reader, read_codec, waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.codecs import Codecs
 from pipeline.storage.faults import retry
 from pipeline.storage.layout import check_limits
+from pipeline.storage.zarr_reader import ChunkReader
 from pipeline.util import values
 from pipeline.util.text import shape_text
 
@@ -56,6 +57,16 @@ class _TileCodecs(Codecs):
         if self.predictor > 1:
             data = TIFF.PREDICTORS[self.predictor](data.reshape(self.tile), axis=-2)
         return TIFF.COMPRESSORS[self.compression](data, level=self.level)
+
+    def decode(self, data: Any, out: Any) -> None:
+        from tifffile import TIFF
+
+        if self.compression != 1:
+            data = TIFF.DECOMPRESSORS[self.compression](data)
+        pixels = np.frombuffer(data, out.dtype).reshape(self.tile).copy()
+        if self.predictor > 1:
+            pixels = TIFF.UNPREDICTORS[self.predictor](pixels, axis=-2)
+        out[...] = pixels.reshape(out.shape)
 
 
 class Tiff(FileFormat):
@@ -100,6 +111,7 @@ class Tiff(FileFormat):
         if (
             name == "none"
             or result.is_categorical
+            or result.was_categorical  # unfinished jobs hold tiles that are encoded this way
             or result.dtype in (np.float16, np.int64, np.uint64)
         ):
             predictor = 1
@@ -119,6 +131,12 @@ class Tiff(FileFormat):
             kinds.MASK: self._valid,
             kinds.PALETTE: self._palette is not None,
             kinds.ALPHA: has_samples,
+            kinds.POSITION: self.format == "ImageJ TIFF"
+            or (
+                self.format == "OME-TIFF" and result.position.keys() - {"t"} <= set(result.spacing)
+            ),
+            geotiff.STATISTICS: metadata.extras.get(geotiff.STATISTICS)
+            and self.format == "GeoTIFF",
             tiff_input.COLOUR_SPACE: has_samples or channels == 1,
             kinds.SPACING: metadata.extras.get(geotiff.GEO) and self.format == "GeoTIFF",
             kinds.CHANNELS: self.format == "OME-TIFF" and not has_samples,
@@ -174,10 +192,8 @@ class Tiff(FileFormat):
         return tile
 
     def _colormap(self) -> Any:
-        result, metadata = self.result, self.result.metadata
-        palette = metadata.extras.get(kinds.PALETTE)
-        is_wanted = result.is_categorical or not metadata.categorical
-        if palette is None or not is_wanted or result.dtype != result.content.origin:
+        result = self.result
+        if (palette := result.metadata.extras.get(kinds.PALETTE)) is None:
             return None
         if result.dtype not in (np.uint8, np.uint16) or self._is_interleaved or self._is_planar:
             return None
@@ -202,13 +218,13 @@ class Tiff(FileFormat):
         flavour = {"imagej": self.format == "ImageJ TIFF", "ome": False, "bigtiff": is_big}
         with Path(path).open("wb") as file:
             with tifffile.TiffWriter(file, **flavour) as writer:  # type: ignore[arg-type]
-                writer.write(_tiles(staged, blank), **self._options(record))
+                writer.write(_tiles(staged, blank), **self._options(staged, record))
                 if self._valid:
                     self._write_mask(writer, self._valid)
             file.flush()
             os.fsync(file.fileno())
 
-    def _options(self, record: Mapping[str, Any]) -> dict[str, Any]:
+    def _options(self, staged: ChunkFiles, record: Mapping[str, Any]) -> dict[str, Any]:
         result, metadata, codecs = self.result, self.result.metadata, self._codecs
         tags = [*metadata.extras.get(tiff_input.TAGS, ())]
         tags.append((tiff_input.RECORD_TAG, 2, 0, json.dumps(record)))
@@ -227,7 +243,7 @@ class Tiff(FileFormat):
             "extratags": [(*tag, True) for tag in tags],
             "metadata": None,
         }
-        return options | self._colours() | self._description()
+        return options | self._colours() | self._description(staged)
 
     def _colours(self) -> dict[str, Any]:
         result, extras = self.result, self.result.metadata.extras
@@ -248,20 +264,24 @@ class Tiff(FileFormat):
             ],
         }
 
-    def _description(self) -> dict[str, Any]:
+    def _description(self, staged: ChunkFiles) -> dict[str, Any]:
         result, metadata = self.result, self.result.metadata
         axes = self._stored.upper()
         if self._is_interleaved or self._is_planar:
             axes = axes.replace("C", "S")
         if self.format == "ImageJ TIFF":
-            return imagej.options(metadata, axes, result.spacing)
+            letters = "".join(result.axes[a] for a in self.order or range(len(result.axes)))
+            reader = ChunkReader(staged)
+            return imagej.options(
+                result, axes, lambda c: contrast.measured_range([reader], letters, c, result.nodata)
+            )
         if self.format == "OME-TIFF":
             sizes = {letter: result.length(letter) for letter in self._pages + self._plane}
             count, blanks = sizes.get(CHANNEL, 1), itertools.repeat(None)
             stated = (itertools.chain(each, blanks) for each in (result.channels, metadata.colours))
             channels = list(itertools.islice(zip(*stated, strict=False), count))
             channels = [(None, None)] if self._is_interleaved else channels
-            calibration = dict(result.spacing), metadata.interval
+            calibration = dict(result.spacing), result.position, metadata.interval
             name, samples = metadata.extras.get(ome_xml.NAME), self._codecs.tile[2]
             xml = ome_xml.written(name, sizes, samples, result.dtype, *calibration, channels)
             return {"description": xml}

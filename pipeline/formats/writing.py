@@ -8,7 +8,8 @@ from pipeline.formats.ome_zarr_output import OmeZarr
 from pipeline.formats.output_format import OutputFormat, WriteOptions, ZarrArray
 from pipeline.formats.png_output import Png
 from pipeline.formats.tiff_output import Tiff
-from pipeline.formats.xarrays import DATASET, XarrayStore
+from pipeline.formats.xarray_output import XarrayStore
+from pipeline.formats.xarrays import DATASET
 from pipeline.storage.output import Kind
 
 

@@ -1,30 +1,27 @@
-"""xarray's DataArrays and Zarr stores, in and out."""
+"""Opening xarray's DataArrays and Zarr stores."""
 
 import contextlib
 import dataclasses
-import itertools
 import json
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.axes import CHANNEL, letter_of
-from pipeline.core.geometry import ceil_div
+from pipeline.core.geometry import Selection
 from pipeline.core.metadata import Metadata
-from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, PipelineError, suggest
 from pipeline.formats import ome_zarr, zarr_input
-from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
 
 DATASET = "xarray's coordinates"
+DIMENSIONS = "_ARRAY_DIMENSIONS"  # the attribute that names them in Zarr v2
 _REFERENCES = "coordinates", "grid_mapping", "bounds"
 _MARKS = "_FillValue", "missing_value"
 _MOST_COORDINATES = 2**24
@@ -32,10 +29,52 @@ _MOST_COORDINATES = 2**24
 
 @dataclass(frozen=True)
 class Dataset:
+    """What an xarray store holds beside the variable that was opened."""
+
     folder: Folder
     variable: str
-    coordinates: Mapping[str, Any]  # Zarr arrays
+    coordinates: Mapping[str, Any]  # Zarr arrays, which include bounds and grid mappings
     attributes: Mapping[str, Any]
+    # What crops have selected along each dimension, and the coordinates' attributes after them.
+    spans: Mapping[str, range | int] = field(default_factory=dict)
+    renewed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def attributes_of(self, name: str) -> dict[str, Any]:
+        return dict(self.renewed.get(name, self.coordinates[name].attrs.asdict()))
+
+    def selection(self, name: str) -> Selection | None:
+        """The part of a coordinate that goes with the image. None if that is all of it."""
+        array = self.coordinates[name]
+        names = dimensions_of(array)
+        if not self.spans.keys() & set(names):
+            return None
+        items = [self.spans.get(n, range(size)) for n, size in zip(names, array.shape, strict=True)]
+        box = tuple(item if isinstance(item, range) else range(item, item + 1) for item in items)
+        return Selection(box, tuple(a for a, item in enumerate(items) if isinstance(item, range)))
+
+    def frame(self, attributes: Mapping[str, Any]) -> Any:
+        """The variable as a lazy DataArray with these attributes. None if xarray refuses it."""
+        import xarray
+
+        options: Any = {"chunks": None, "mask_and_scale": {self.variable: False}}
+        options |= {"decode_coords": "all", "consolidated": False}
+        spans = self.spans.items()
+        index = {n: slice(s.start, s.stop) if isinstance(s, range) else s for n, s in spans}
+        try:
+            with zarr_metadata.quietly():
+                for name, array in self.coordinates.items():
+                    if array.ndim < 2:  # xarray reads these at once, however large they unpack to
+                        zarr_input.coordinate_values(array, self.folder / name)
+                store = xarray.open_zarr(self.folder.zarr_store(), **options)
+                frame = store[self.variable].isel(index)
+        except Exception:
+            return None
+        hidden = {DIMENSIONS, "coordinates", *frame.encoding.keys() & _REFERENCES}
+        frame.attrs = {key: value for key, value in attributes.items() if key not in hidden}
+        for name in self.renewed.keys() & frame.coords.keys():
+            new, old = self.renewed[name], frame[name].attrs
+            frame[name].attrs = {key: new[key] for key in old if key in new}
+        return frame
 
 
 def of_data_array(array: Any, inner: Source) -> Source:
@@ -65,7 +104,7 @@ def _channels(array: Any) -> tuple[str, ...]:
 
 
 def _step(values: Any, attributes: Mapping[str, Any]) -> Length | None:
-    """That of coordinates which are evenly spaced lengths."""
+    """The size of a pixel, if the coordinates are evenly spaced lengths."""
     if values.ndim != 1 or len(values) < 2 or values.dtype.kind not in "iuf":
         return None
     steps = np.diff(values.astype(float))
@@ -78,7 +117,7 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
     try:
         with zarr_metadata.quietly():
             arrays, groups = dict(group.arrays()), sorted(group.group_keys())
-        layouts = {name: _stated(array) for name, array in arrays.items()}
+        layouts = {name: dimensions_of(array) for name, array in arrays.items()}
     except Exception:
         return None
     if not arrays or any(names is None for names in layouts.values()):
@@ -147,9 +186,10 @@ def noting_its_store(source: Source) -> Source:
     return source
 
 
-def _stated(array: Any) -> Any:
+def dimensions_of(array: Any) -> Any:
+    """The names of a Zarr array's dimensions. None unless it has them where xarray looks."""
     if array.metadata.zarr_format == 2:
-        return array.attrs.get("_ARRAY_DIMENSIONS")
+        return array.attrs.get(DIMENSIONS)
     return array.metadata.dimension_names if array.ndim else ()
 
 
@@ -158,53 +198,3 @@ def _stored_channels(coordinates: Mapping[str, Any]) -> tuple[str, ...]:
         if letter_of(name) == CHANNEL and values.dtype.kind in "UOT":
             return tuple(map(str, values))
     return ()
-
-
-class XarrayStore(ZarrArray):
-    """The filtered variable, beside copies of the coordinates."""
-
-    format = "xarray"
-
-    def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
-        super().__init__(result, write_options)
-        like = result.layout
-        self._dataset: Dataset = result.metadata.extras[DATASET]
-        assert like
-        if self.layout.zarr_format != like.zarr_format:
-            raise InvalidValueError("This xarray store is Zarr v2, which has no shards.")
-        names = {
-            key: like.attributes[key] for key in like.attributes.keys() & {"_ARRAY_DIMENSIONS"}
-        }
-        self.layout = dataclasses.replace(
-            self.layout,
-            attributes={**self.layout.attributes, **names},
-            dimension_names=like.dimension_names,
-        )
-        self.key, self.keeps = self._dataset.variable, self.keeps | {DATASET}
-
-    def copies(self) -> Iterator[Copy]:
-        for name, array in self._dataset.coordinates.items():
-            counts = map(ceil_div, array.shape, (max(n, 1) for n in array.shards or array.chunks))
-            # With room for filters that widen the values, and for text of any length.
-            most = 2**24 + 8 * math.prod(array.shards or array.chunks) * array.dtype.itemsize
-            for index in itertools.product(*map(range, counts)):
-                key = array.metadata.encode_chunk_key(index)
-                yield Copy(inside(self._dataset.folder, name), key, f"{name}/{key}", most)
-
-    def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
-        """The record is text here, since xarray could not write a mapping to netCDF."""
-        dataset, version = self._dataset, self.layout.zarr_format
-        files = zarr_metadata.below(self.key, self.array_documents())
-        for name in dataset.coordinates:
-            for key in ("zarr.json",) if version == 3 else (".zattrs", ".zarray"):
-                if data := inside(dataset.folder, name).read(key, zarr_metadata.MOST_BYTES):
-                    files[f"{name}/{key}"] = data
-        attributes = {**dataset.attributes, RECORD_ATTRIBUTE: json.dumps(record)}
-        if version == 3:
-            every = {key.rpartition("/")[0]: json.loads(data) for key, data in files.items()}
-            summary = {"kind": "inline", "must_understand": False, "metadata": every}
-            return files | zarr_metadata.new_group(3, attributes, consolidated_metadata=summary)
-        files |= zarr_metadata.new_group(2, attributes)
-        every = {key: json.loads(data) for key, data in files.items()}
-        summary = {"zarr_consolidated_format": 1, "metadata": every}
-        return files | {".zmetadata": json.dumps(summary, indent=2).encode()}

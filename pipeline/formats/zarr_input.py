@@ -7,6 +7,7 @@ import math
 from typing import Any, NoReturn
 
 from pipeline.core import dtypes
+from pipeline.core.geometry import Selection
 from pipeline.core.metadata import ATTRIBUTES, Metadata
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, brief
@@ -141,15 +142,15 @@ def check_codecs(array: Any) -> None:
     bounded(array)
 
 
-def coordinate_values(array: Any, folder: Folder) -> Any:
-    """All of a small array in `folder` that goes with an image. No plan counts its memory."""
+def coordinate_values(array: Any, folder: Folder, part: Selection | None = None) -> Any:
+    """Read a coordinate, or a part of it. It has to be small, since no plan counts its memory."""
     from pipeline.storage.zarr_limits import bounded
 
     with wrap_errors(InvalidValueError, "read the coordinates", folder):
-        for lengths in (array.shape, array.chunks):
+        for lengths in (part.shape if part else array.shape, array.chunks):
             if math.prod(lengths) * array.dtype.itemsize > _MOST_COORDINATE_BYTES:
                 raise ValueError(f"they or their chunks are over {_MOST_COORDINATE_BYTES:,} bytes")
-        return bounded(array, folder)[...]
+        return bounded(array, folder)[part.index if part else ...]
 
 
 def layout_of(array: Any) -> Layout:

@@ -10,6 +10,7 @@ from pipeline.core.chain import Stage
 from pipeline.core.geometry import Selection
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source
+from pipeline.graph import metadata
 from pipeline.graph.crop import Crop
 from pipeline.graph.filter import Filter, fitted
 from pipeline.graph.node import Node
@@ -40,7 +41,12 @@ def with_crop(node: Node, selection: Selection) -> Node:
 
 def finished(node: Node, dtype: DTypeLike | None = None) -> Node:
     """The graph of a job's result, in which a last `Filter` rounds to `dtype` or to its own."""
-    override = None if dtype is None else dtypes.supported(dtype)
+    node = _rounding(node, None if dtype is None else dtypes.supported(dtype))
+    spec = metadata.after_rounding(node.spec)
+    return node if spec is node.spec else dataclasses.replace(node, spec=spec)
+
+
+def _rounding(node: Node, override: dtypes.DType | None) -> Node:
     if last_filter(node) is None:
         return Node.of(Filter.of(node.spec, (), (), override), node)
     if override is None:
@@ -48,7 +54,7 @@ def finished(node: Node, dtype: DTypeLike | None = None) -> Node:
     (source,), op = node.inputs, node.op
     if isinstance(op, Filter):
         return Node.of(Filter.of(source.spec, op.steps, op.written, override), source)
-    return Node.of(op, finished(source, override))
+    return Node.of(op, _rounding(source, override))
 
 
 def last_filter(node: Node) -> Filter | None:

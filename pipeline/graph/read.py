@@ -18,6 +18,7 @@ from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source
 from pipeline.formats.ome_zarr import PYRAMID
+from pipeline.graph.metadata import after_new_nodata
 from pipeline.graph.node import Op
 from pipeline.steps import calibration
 from pipeline.storage import Reader
@@ -60,7 +61,7 @@ class Read(Op):
             nodata = (nodata or Nodata(None))._replace(alpha=metadata.alpha)
         notes += tuple(n for n in metadata.notes if options.axes is None or "set axes" not in n)
         stated = metadata.nodata if options.nodata is None else None
-        return ImageSpec(
+        spec = ImageSpec(
             shape,
             dtype,
             axes,
@@ -73,6 +74,7 @@ class Read(Op):
             metadata=dataclasses.replace(metadata, notes=notes + more, nodata=stated),
             layout=source.layout,
         )
+        return spec if options.nodata is None else after_new_nodata(spec)
 
     def required(self, box: Box) -> tuple[Box, ...]:
         return ()

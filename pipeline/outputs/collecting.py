@@ -59,8 +59,7 @@ class Collecting:
         started, plan, output = time.perf_counter(), self.plan(), self.output
         workspace, first = output.workspace, self._jobs[0].output_format
         results = [job.output_format.result for job in self._jobs]
-        dtype = next((each.dtype for each in results if each.dtype != each.content.origin), None)
-        changes = Changes(dtype, {k: v for each in results for k, v in each.new_spacing.items()})
+        changes = Changes.of(results)
         members = ome_zarr_members.of_collection(self.collection, first.layout.zarr_format, changes)
         with contextlib.ExitStack() as stack:
             with output.wrap_errors():

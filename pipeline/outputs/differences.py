@@ -46,16 +46,20 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     if was.get("nodata", now["nodata"]) != now["nodata"]:
         return f"its holes are {_contrast(was['nodata'], now['nodata'])}"
     given, output = now["input"], dict(now["output"])
+    image = dict(now["image"])
     if was["version"] == 1:  # see `provenance.result_shape`
         given = given | {"shape": output.pop("shape")}
+        image["categorical"] |= given.pop("categorical", False)  # it stated that of the input
+    if was["input"].get("categorical") != given.get("categorical"):
+        return "only one of the two jobs takes its input as labels"
     for key in ("shape", "dtype", "metadata"):
         if was["input"].get(key) != given[key]:
             return f"its input, {was['input'].get('path')}, had another {key}"
     if was["input"].get("query") != now["input"]["query"]:  # format 1 could not tell them apart
         return f"its input, {was['input'].get('path')}, may have had another query in its URL"
     for key, value in was["image"].items() if isinstance(was.get("image"), dict) else ():
-        if value != now["image"].get(key):
-            return f"its image has {key} {_contrast(value, now['image'].get(key))}"
+        if value != image.get(key):
+            return f"its image has {key} {_contrast(value, image.get(key))}"
     for key, value in (output | {"levels": output.get("levels")}).items():
         if _without_checksum(stored := was["output"].get(key)) != _without_checksum(value):
             return f"its layout has {key} {_contrast(stored, value)}"

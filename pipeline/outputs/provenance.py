@@ -89,6 +89,7 @@ class Recipe:
                 "shape": list(source.shape),
                 "dtype": source.dtype.name,
                 "metadata": reader.description[:16] if reader else None,
+                **({"categorical": True} if result.was_categorical else {}),
             },
             "output": {
                 "format": output_format.format,

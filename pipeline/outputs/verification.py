@@ -209,7 +209,8 @@ def _recomputation(
     )
     if not is_alike or source.dtype.name != stated.get("dtype"):
         raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
-    labels, holes = mapping(record.get("image")).get("categorical"), provenance.nodata_of(record)
+    labels = stated.get("categorical") or mapping(record.get("image")).get("categorical")
+    holes = provenance.nodata_of(record)
     node = opened(source, OpenOptions(letters(axes, "axes"), nodata=NONE, categorical=bool(labels)))
     holes = holes and holes._replace(alpha=node.spec.alpha)
     spec = dataclasses.replace(node.spec, holes=holes, nodata=holes.value if holes else None)

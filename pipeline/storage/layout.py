@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.core.axes import SPACE, means
 from pipeline.core.dtypes import DType
-from pipeline.core.geometry import Shape, round_up
+from pipeline.core.geometry import Selection, Shape, round_up
 from pipeline.errors import InvalidValueError
 from pipeline.storage.codecs import BYTE_CODECS, encoder_bytes, numcodecs_config
 from pipeline.util import values
@@ -190,6 +190,17 @@ def fitted(layout: Layout, shape: Shape) -> Layout:
     chunks = _clipped(layout.chunks, shape)
     shards = layout.shards and tuple(map(round_up, _clipped(layout.shards, shape), chunks))
     return dataclasses.replace(layout, chunks=chunks, shards=shards)
+
+
+def cropped(layout: Layout, selection: Selection) -> Layout:
+    """Return `layout` for the selected part of its array."""
+    layout = dataclasses.replace(
+        layout,
+        chunks=selection.of_axes(layout.chunks),
+        shards=layout.shards and selection.of_axes(layout.shards),
+        dimension_names=layout.dimension_names and selection.of_axes(layout.dimension_names),
+    )
+    return fitted(layout, selection.shape)
 
 
 def _clipped(lengths: Shape, shape: Shape) -> Shape:

@@ -94,7 +94,7 @@ def _thumbnail(image: Node) -> str:
 def _smaller_level(image: Node) -> Node | None:
     """The smallest of an OME-Zarr pyramid that fills a thumbnail."""
     pyramid = image.spec.metadata.extras.get(PYRAMID)
-    if pyramid is None or pyramid.is_part:
+    if pyramid is None or pyramid.part:
         return None
     filling = [n for n, shape in enumerate(pyramid.shapes) if max(shape[-2:]) >= _THUMBNAIL]
     if not any(filling):

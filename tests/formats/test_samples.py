@@ -26,7 +26,10 @@ def test_a_confocal_volume_keeps_its_channels_apart_and_clips_at_zero(samples, d
     steps = [{"subtract_background": {"sigma": sigma}}]
     assert_right(np.asarray(levels(out)[0].data), load(source / "2"), steps, "czyx")
     assert report.clipped > 0 and validated(out)
-    assert ome_attributes(out)["omero"] == ome_attributes(source)["omero"]
+    for channel, pixels in zip(
+        ome_attributes(out)["omero"]["channels"], load(out / "0"), strict=True
+    ):
+        assert channel["window"] == {"min": 0, "start": 0, "end": pixels.max(), "max": 65535}
     assert_same_bits(load(out / "labels/0/3"), load(source / "labels/0/3"))
 
 

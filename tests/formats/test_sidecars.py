@@ -339,12 +339,15 @@ def test_alpha_passes_through():
     assert stated["colorinterp"][1].name == "alpha" and (bands[0] != BANDS[0]).any()
 
 
-def test_statistics_change_nothing():
+def test_statistics_do_not_change_the_format():
     tifffile.imwrite("in.ome.tif", BANDS, metadata={"axes": "CYX", "Channel": {"Name": [*"abc"]}})
     with rasterio.open("in.ome.tif") as file:
         file.stats()
     assert Path("in.ome.tif.aux.xml").exists()
-    assert pl.open("in.ome.tif").gaussian(1, channels="b").save("out.ome.tif").dropped == ()
+    report = pl.open("in.ome.tif").gaussian(1, channels="b").save("out.tif")
+    assert report.dropped == ("the bands' statistics",)
+    with tifffile.TiffFile("out.tif") as file:
+        assert file.is_ome
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,8 @@ def test_a_geotiff_keeps_its_place_scale_and_holes(interleave, device, tmp_path,
     report = pl.open(source).gaussian("20m").save(out, device=device)
     (_, valid, before), (result, still_valid, after) = by_gdal(source), by_gdal(out)
     valid &= bands == bands
-    assert after == before and report.dropped == ()
+    assert after == before
+    assert report.dropped == ("what the steps make untrue (the bands' statistics)",)
     np.testing.assert_array_equal(still_valid, valid)
     assert_right(
         result, bands, [{"gaussian": {"sigma": [1, 2]}}], "cyx", valid, np.float32(-3.4e38)

@@ -131,7 +131,7 @@ def test_an_ome_zarr_stays_where_it_is_in_space(tmp_path, cli):
     labels = (VOLUME[:1] // 9999).astype("uint8")
     ome_zarr("in.zarr", VOLUME, "czyx", levels=2, labels=labels, shift=[0, 1, 2, 3], omero=omero)
     image = pl.open("in.zarr").gaussian(1)[1:, 4, 10:, 20:]
-    assert "labels (of the whole image)" in image.save("out.ome.zarr").dropped
+    assert image.save("out.ome.zarr").dropped == ()
     validated("out.ome.zarr")
     whole, part, array = levels("in.zarr")[0], levels("out.ome.zarr")[0], image.to_xarray()
     assert list(part.dims) == list(array.dims) == list("cyx")

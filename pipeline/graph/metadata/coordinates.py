@@ -1,103 +1,96 @@
-"""An image's dimensions and coordinates, as xarray has them."""
+"""An image's coordinates, and what a crop does to them.
 
-import contextlib
+A DataArray and an xarray store bring their own. Any other image gets them from its calibration.
+"""
+
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from pipeline.core.axes import CHANNEL, means
-from pipeline.errors import MissingPackageError
-from pipeline.formats import Metadata, geotiff, ome_zarr, xarrays, zarr_input
-from pipeline.graph.building import last_stage, lineage
-from pipeline.graph.crop import Crop
-from pipeline.graph.filter import Filter
-from pipeline.graph.metadata import values
-from pipeline.graph.node import Node
-from pipeline.storage import zarr_metadata
+from pipeline.core.metadata import Coordinate
+from pipeline.core.spec import ImageSpec
+from pipeline.formats import geotiff, xarrays
+from pipeline.graph.metadata import editing, position, ranges
+from pipeline.graph.metadata.crops import Cut
+from pipeline.graph.metadata.editing import Attributes
 
 
-def data_array(node: Node, pixels: Any) -> Any:
-    """A `DataArray` around `pixels`, which have the image's shape."""
-    try:
-        import xarray
-    except ImportError:
-        raise MissingPackageError("to_xarray needs xarray: pip install xarray") from None
-
-    first, *others = lineage(node)
-    frame, nodata = _frame(first, xarray), node.spec.nodata
-    for each in others:
-        frame = frame[each.op.selection.index] if isinstance(each.op, Crop) else frame
-    attributes = values.true_attributes(frame.attrs, _outdates(node))
-    attributes.pop("_FillValue", None)
-    attributes.pop("missing_value", None)
-    if nodata is not None and nodata == nodata:
-        attributes["_FillValue"] = pixels.dtype.type(nodata)
-    array = xarray.DataArray(pixels, frame.coords, frame.dims, attrs=attributes)
-    array.name = frame.name  # or it would be Dask's key
-    return array
+def dimensions(spec: ImageSpec) -> tuple[str, ...]:
+    """The input's names for the axes if they still mean the same, and otherwise their letters."""
+    if spec.metadata.coordinates is not None:
+        return tuple(name for name, each in spec.metadata.coordinates.items() if each.is_axis)
+    names = spec.metadata.names
+    are_distinct = names and len(set(names) - {None}) == len(names)
+    has_names = names and are_distinct and means(names, spec.shape, spec.axes)
+    return tuple(map(str, (has_names and names) or spec.axes))
 
 
-def like(array: Any, node: Node, pixels: Any) -> Any:
-    """A copy of the `DataArray` that `node` was computed from, with `pixels` as its values."""
-    result = array.copy(data=pixels)
-    result.attrs = values.true_attributes(result.attrs, _outdates(node))
-    result.encoding = {}  # or xarray would save it in the input's dtype
-    mark = holes.mark if (holes := last_stage(node).holes) else None
-    if mark is not None and (mark == mark or "_FillValue" in result.attrs):  # NaN needs none
-        result.attrs["_FillValue"] = result.dtype.type(mark)
-    return result
+def from_calibration(spec: ImageSpec) -> Mapping[str, Coordinate]:
+    """The coordinate of each axis in order, and of those that an index has taken away."""
+    if spec.metadata.coordinates is not None:
+        return spec.metadata.coordinates
+    return {n: _along(spec, a) for n, a in zip(dimensions(spec), spec.axes, strict=True)}
 
 
-def _outdates(node: Node) -> values.Outdated:
-    filters = (each.op for each in node.nodes if isinstance(each.op, Filter))
-    return values.outdated(p for op in filters for step in op.steps for p in step.recipe(op.axes))
+def _along(spec: ImageSpec, letter: str) -> Coordinate:
+    indices, start = range(spec.length(letter)), spec.position.get(letter, 0.0)
+    if letter == CHANNEL and spec.channels:
+        return Coordinate(indices, names=spec.channels)
+    if placing := spec.metadata.extras.get(geotiff.GEO):
+        return Coordinate(indices, geotiff.centres(placing).get(letter))
+    if size := spec.spacing.get(letter):
+        return Coordinate(indices, (start * size.value, size.value), size.unit)
+    if letter == "t" and (interval := spec.metadata.interval):
+        return Coordinate(indices, (start * interval, interval), "s")
+    return Coordinate(indices)
 
 
-def _frame(image: Node, xarray: Any) -> Any:
-    """A `DataArray` of the input, for all but its values."""
-    metadata, shape, axes = image.spec.metadata, image.spec.shape, image.spec.axes
-    if metadata.frame is not None:
-        return metadata.frame
-    if dataset := metadata.extras.get(xarrays.DATASET):
-        with (
-            contextlib.suppress(Exception),
-            zarr_metadata.quietly(),
-        ):  # xarray is stricter than we are
-            for name, array in dataset.coordinates.items():
-                if array.ndim < 2:  # xarray reads these at once, with no limit on what they unpack
-                    zarr_input.coordinate_values(array, dataset.folder / name)
-            options: Any = {"chunks": None, "mask_and_scale": {dataset.variable: False}}
-            options["decode_coords"] = "all"
-            store = xarray.open_zarr(dataset.folder.zarr_store(), consolidated=False, **options)
-            return store[dataset.variable]
-    has_names = metadata.names and None not in metadata.names and means(metadata.names, shape, axes)
-    names = dict(zip(axes, (has_names and metadata.names) or axes, strict=True))
-    coordinates: dict[Any, Any] = {}
-    for axis, (letter, name) in enumerate(names.items()):
-        if letter == CHANNEL and (channels := metadata.channel_names(shape[axis])):
-            coordinates[name] = list(channels)
-        elif placed := _placed(image, metadata, axis):
-            start, step, attributes = placed
-            coordinates[name] = name, start + step * np.arange(shape[axis]), attributes
-    return xarray.DataArray(np.broadcast_to(0, shape), coordinates, list(names.values()))
+def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    index = cut.selection.index
+    if spec.metadata.frame is not None:
+        return _of_frame(spec, cut)
+    coordinates = dict(from_calibration(spec))
+    for name, item in zip(dimensions(spec), index, strict=True):
+        coordinates[name] = coordinates[name].selected(item)
+    spec = editing.with_metadata(spec, coordinates=coordinates)
+    return _of_dataset(spec, cut) if spec.metadata.extras.get(xarrays.DATASET) else spec
 
 
-def _placed(image: Node, metadata: Metadata, axis: int) -> tuple[float, float, Any] | None:
-    """The first pixel's coordinate, the step to the next, and their attributes."""
-    letter, ndim = image.spec.axes[axis], len(image.spec.axes)
-    size = image.spec.spacing.get(letter)
-    if placing := metadata.extras.get(geotiff.GEO):
-        centre = geotiff.centres(placing).get(letter)
-        return centre and (*centre, {})
-    if size is None:
-        return (
-            (0, metadata.interval, {"units": "s"}) if letter == "t" and metadata.interval else None
-        )
-    start = 0.0  # in pixels
-    if pyramid := metadata.extras.get(ome_zarr.PYRAMID):
-        (scale, outer_scale), (shift, outer_shift) = (
-            [(pyramid.transformation(kind, ndim, at) or [usual] * ndim)[axis] for at in (0, None)]
-            for kind, usual in (("scale", 1), ("translation", 0))
-        )
-        start = (shift * outer_scale + outer_shift) / (scale * outer_scale or 1)
-    return start * size.value, size.value, {"units": size.unit}
+def _attributes(given: Attributes, cut: Cut, *, is_shorter: bool) -> Attributes:
+    """Those of a coordinate. The grid mapping is one, and holds the transform."""
+    return position.of_attributes(ranges.other_than_statistics(given) if is_shorter else given, cut)
+
+
+def _of_frame(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    given, lost = spec.metadata.frame, list[str]()
+    frame = given[cut.selection.index].copy(deep=False)
+    for name, coordinate in frame.coords.variables.items():
+        old = dict(coordinate.attrs)
+        coordinate.attrs = _attributes(old, cut, is_shorter=coordinate.size < given[name].size)
+        lost += [f"{key} of {name}" for key in old if key not in coordinate.attrs]
+    return editing.naming(editing.with_metadata(spec, frame=frame), lost)
+
+
+def _of_dataset(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    dataset: xarrays.Dataset = spec.metadata.extras[xarrays.DATASET]
+    letters = dict(zip(map(str, spec.metadata.names or ()), spec.axes, strict=True))
+    spans: dict[str, Any] = dict(dataset.spans)
+    for (name, letter), item in zip(letters.items(), cut.selection.index, strict=True):
+        if cut.shortens(letter) or cut.removes(letter):
+            spans[name] = spans.get(name, range(spec.length(letter)))[item]
+    renewed, lost = {}, list[str]()
+    for name, array in dataset.coordinates.items():
+        own = "".join(letters.get(each, "") for each in xarrays.dimensions_of(array))
+        old = dataset.attributes_of(name)
+        renewed[name] = _attributes(old, cut, is_shorter=cut.shortens(own))
+        lost += [f"{key} of {name}" for key in old if key not in renewed[name]]
+    dataset = dataclasses.replace(dataset, spans=spans, renewed=renewed)
+    spec = editing.naming(editing.with_extra(spec, xarrays.DATASET, dataset), lost)
+    # An axis that has gone leaves a scalar, which is a coordinate only if the variable lists it.
+    scalars = [n for n, a in letters.items() if cut.removes(a) and n in dataset.coordinates]
+    if not (scalars and spec.layout):
+        return spec
+    listed = [*str(spec.layout.attributes.get("coordinates", "")).split(), *scalars]
+    attributes = {**spec.layout.attributes, "coordinates": " ".join(dict.fromkeys(listed))}
+    return dataclasses.replace(spec, layout=dataclasses.replace(spec.layout, attributes=attributes))

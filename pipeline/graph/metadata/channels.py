@@ -1,0 +1,106 @@
+"""What a crop does to the metadata that has an entry for each channel, band or plane."""
+
+import copy
+import math
+import re
+from collections.abc import Iterator, Sequence
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from pipeline.core.axes import CHANNEL
+from pipeline.core.metadata import RGB_COLOURS
+from pipeline.core.spec import ImageSpec
+from pipeline.formats import geotiff, imagej, ome_zarr, pictures, tiff_input
+from pipeline.graph.metadata import editing
+from pipeline.graph.metadata.crops import Cut
+from pipeline.graph.metadata.editing import Attributes
+
+# For a single channel, the CF conventions want these as one value and not as a list.
+_SCALARS = "long_name", "units", "scale_factor", "add_offset"
+_PER_CHANNEL = re.compile(
+    "|".join(_SCALARS) + r"|scales|offsets|descriptions|nodatavals|colorinterp|fwhm|colou?rs"
+    r"|.*(band|channel|wavelength).*",
+    re.IGNORECASE,
+)
+
+
+def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    spec = _imagej(_bands(spec, cut), cut)
+    if not (cut.shortens(CHANNEL) or cut.removes(CHANNEL)):
+        return spec
+    spec = editing.with_attributes(spec, lambda given: _attributes(given, cut))
+    if not cut.shortens(CHANNEL):
+        return spec
+    metadata, count, span = spec.metadata, spec.length(CHANNEL), cut.span(CHANNEL)
+    own, is_rgb = slice(span.start, span.stop), metadata.is_rgb and span[:3] == range(3)
+    names, colours = metadata.channels, metadata.colours
+    if metadata.is_rgb and not is_rgb:
+        names, colours = metadata.channel_names(count), colours or RGB_COLOURS
+    if omero := editing.ome_of(spec, "omero"):
+        listed = ome_zarr.sequence(omero.get("channels"))[own]
+        spec = editing.with_ome(spec, "omero", omero | {"channels": listed})
+    spec = editing.dropping(spec, tiff_input.COLOUR_SPACE)
+    if not (is_rgb or (span == range(1) and metadata.alpha == 1)):  # more than alpha has gone
+        spec = editing.dropping(spec, pictures.PROFILE)
+    has_alpha = metadata.alpha is not None and metadata.alpha in span[1:]
+    return editing.with_metadata(
+        spec if has_alpha else editing.without_extra(spec, tiff_input.PREMULTIPLIED),
+        channels=names[own] if len(names) == count else (),
+        colours=colours[own],
+        is_rgb=is_rgb,
+        alpha=span.index(metadata.alpha or 0) if has_alpha else None,
+    )
+
+
+def _attributes(given: Attributes, cut: Cut) -> Attributes:
+    kept, span, count = dict(given), cut.span(CHANNEL), cut.source.length(CHANNEL)
+    for key, value in given.items():
+        if key == "units" and count == len(cut.source.axes) and "scales" not in given:
+            continue  # these are the units of the axes
+        if _PER_CHANNEL.fullmatch(str(key)) and editing.is_list(value) and len(value) == count:
+            own = value[span.start : span.stop]
+            kept[key] = own[0] if len(own) == 1 and key in _SCALARS else own
+    return kept
+
+
+def _bands(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    if not (items := spec.metadata.extras.get(geotiff.GDAL)):
+        return spec
+    kept = list(_of_bands(items, cut.span(editing.band_letter(spec))))
+    if not any(item.get("role") in ("scale", "offset") for item in kept):
+        spec = editing.without_extra(spec, geotiff.SCALING)
+    return editing.with_extra(spec, geotiff.GDAL, kept)
+
+
+def _of_bands(items: Sequence[Element], bands: range) -> Iterator[Element]:
+    for item in items:
+        if (band := editing.band_of(item)) is None:
+            yield item
+        elif band in bands:
+            renumbered = copy.deepcopy(item)
+            renumbered.set("sample", str(bands.index(band)))
+            yield renumbered
+
+
+def _imagej(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    """ImageJ has a label for each plane, and a lookup table and a range for each channel."""
+    if not (settings := dict(spec.metadata.extras.get(imagej.SETTINGS) or {})):
+        return spec
+    span, lost = cut.span(CHANNEL), []
+    if cut.shortens(CHANNEL):
+        if isinstance(luts := settings.get("LUTs"), list):
+            settings["LUTs"] = luts[span.start : span.stop]
+        if ends := settings.pop("Ranges", ())[2 * span.start : 2 * span.stop]:
+            settings |= {"Ranges": ends, "min": ends[0], "max": ends[1]}
+    within = "yx" + CHANNEL * spec.metadata.is_rgb
+    pages = "".join(letter for letter in spec.axes if letter not in within)
+    if "Labels" in settings and cut.shortens(pages):
+        labels, shape = np.array(settings.pop("Labels"), object), tuple(map(spec.length, pages))
+        if labels.size == math.prod(shape):
+            settings["Labels"] = (
+                labels.reshape(shape)[np.ix_(*map(cut.span, pages))].ravel().tolist()
+            )
+        else:
+            lost.append("ImageJ's slice labels")
+    return editing.naming(editing.with_extra(spec, imagej.SETTINGS, settings), lost)

@@ -1,0 +1,123 @@
+"""Where a crop lies. Transforms are moved, so that every pixel keeps its place in the world."""
+
+import contextlib
+import re
+from typing import Any
+
+from pipeline.core.axes import SPACE
+from pipeline.core.spec import ImageSpec
+from pipeline.formats import geotiff, imagej, ome_zarr, xarrays
+from pipeline.graph.metadata import editing, pyramids
+from pipeline.graph.metadata.crops import Cut
+from pipeline.graph.metadata.editing import Attributes
+
+_TRANSFORM = re.compile(r"(proj:|spatial:|geo_?)?transform|affine", re.IGNORECASE)
+_ORIGIN = re.compile(r"offset|origin|translation", re.IGNORECASE)
+# Attributes that tell how far the image extends, by the axes along which they do.
+_EXTENTS = {
+    "yx": r"(proj:|spatial:)?(bounds|bbox|geometry|centroid)|bounding_?box|extent|footprint"
+    r"|geospatial_(bounds.*|(lat|lon)_(min|max))|(north|south|east|west)(ern)?_?(most|bound).*"
+    r"|(lat|lon|x|y)_?(min|max)|width|height",
+    "z": r"geospatial_vertical_(min|max)|z_?(min|max)",
+    "t": r"time_coverage_(start|end|duration)",
+    "tczyx": r"(proj:|spatial:)?shape",
+}
+_OVERLAYS = "ROI", "Overlays"
+
+
+def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    spec = _first_pixel(spec, cut)
+    spec = editing.with_attributes(spec, lambda given: of_attributes(given, cut))
+    spec = editing.with_gdal_items(spec, lambda item, _: of_attributes(item, cut))
+    extras = spec.metadata.extras
+    if placing := extras.get(geotiff.GEO):
+        if cut.removes("yx") or not set("yx") <= set(spec.axes):
+            spec = editing.dropping(spec, geotiff.GEO)
+        else:
+            tags = [geotiff.moved(tag, cut.span("x").start, cut.span("y").start) for tag in placing]
+            spec = editing.with_extra(spec, geotiff.GEO, tags)
+    if (settings := extras.get(imagej.SETTINGS)) and cut.shortens(spec.axes):
+        kept = {key: value for key, value in settings.items() if key not in _OVERLAYS}
+        spec = editing.with_extra(spec, imagej.SETTINGS, kept)
+        spec = editing.naming(spec, ["ImageJ's overlays"] * (len(kept) < len(settings)))
+    return pyramids.after_crop(spec, cut) if ome_zarr.PYRAMID in extras else spec
+
+
+def _first_pixel(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    """Move `Metadata.position` along each axis that is calibrated."""
+    metadata = spec.metadata
+    if metadata.frame is not None or metadata.extras.keys() & {geotiff.GEO, xarrays.DATASET}:
+        return spec  # these have a position of their own
+    letters = {*spec.spacing, *"t" * bool(metadata.interval)}
+    if metadata.format == imagej.FORMAT or ome_zarr.PYRAMID in metadata.extras:
+        letters |= set(SPACE)  # these formats can state a position in pixels
+    moved = [spec.position.get(a, 0.0) + cut.span(a).start * (a in letters) for a in spec.axes]
+    position = cut.selection.of_axes(moved)
+    return editing.with_metadata(spec, position=position if any(position) else None)
+
+
+def of_attributes(given: Attributes, cut: Cut) -> Attributes:
+    """Move the transforms among `given`, and leave out the extents and origins that are untrue."""
+    kept = {}
+    for key, value in given.items():
+        if _TRANSFORM.fullmatch(str(key)):
+            if (moved := _transform(str(key), value, cut)) is not None:
+                kept[key] = moved
+        elif not _is_untrue(str(key), value, cut):
+            kept[key] = value
+    return kept
+
+
+def _is_untrue(key: str, value: Any, cut: Cut) -> bool:
+    if _ORIGIN.fullmatch(key):
+        return editing.is_list(value) and _moves(cut, SPACE + "t")
+    if key == "bounds" and isinstance(value, str) and re.fullmatch(r"[^\W\d]\w*", value):
+        return False  # in the CF conventions, this is the name of another variable
+    return any(
+        re.fullmatch(pattern, key, re.IGNORECASE) and (cut.shortens(letters) or cut.removes("yx"))
+        for letters, pattern in _EXTENTS.items()
+    )
+
+
+def _moves(cut: Cut, letters: str) -> bool:
+    return cut.removes(letters) or any(cut.span(letter).start for letter in letters)
+
+
+def _transform(key: str, value: Any, cut: Cut) -> Any:
+    """An affine transform of y and x, as GDAL or rasterio lists it. None if it cannot be moved."""
+    numbers = _numbers(value)
+    if not (order := _order(key, numbers)) or not set("yx") <= set(cut.source.axes):
+        return None if _moves(cut, cut.source.axes) else value
+    if cut.removes("yx") or not _moves(cut, "yx"):
+        return None if cut.removes("yx") else value
+    column, row = cut.span("x").start, cut.span("y").start
+    for start, per_column, per_row in order:
+        numbers[start] += column * numbers[per_column] + row * numbers[per_row]
+    if isinstance(value, str):
+        return (", " if "," in value else " ").join(map(repr, numbers))
+    if hasattr(value, "to_gdal"):  # rasterio's Affine
+        return type(value)(*numbers[:6])
+    return tuple(numbers) if isinstance(value, tuple) else numbers
+
+
+def _numbers(value: Any) -> list[float]:
+    with contextlib.suppress(TypeError, ValueError):
+        return [*map(float, value.replace(",", " ").split() if isinstance(value, str) else value)]
+    return []
+
+
+def _order(key: str, numbers: list[float]) -> tuple[tuple[int, int, int], ...]:
+    """For x and for y, the indices of the start and of the steps per column and per row."""
+    of_gdal, of_rasterio = ((0, 1, 2), (3, 4, 5)), ((2, 0, 1), (5, 3, 4))
+    if numbers[6:] == [0, 0, 1] or (len(numbers) == 6 and ":" in key):
+        return of_rasterio
+    if len(numbers) != 6:
+        return ()
+    if key.lower().startswith("geo"):
+        return of_gdal
+    # Both orders go by the name "transform". They can be told apart only if north is up.
+    for order in (of_rasterio, of_gdal):
+        (_, a, b), (_, d, e) = order
+        if numbers[a] and numbers[e] and not (numbers[b] or numbers[d]):
+            return order
+    return ()
