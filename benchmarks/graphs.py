@@ -10,6 +10,7 @@ import itertools
 import math
 import os
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -47,14 +48,19 @@ def check(source: Path, result: Path, index: tuple[slice, ...] = ()) -> None:
     pairs = itertools.zip_longest(index, before.shape, fillvalue=slice(None))
     spans = [range(length)[part] for part, length in pairs]
     assert after.shape == tuple(map(len, spans))
-    for box in boxes(after.shape):
+
+    def start(box: tuple[slice, ...]) -> tuple[Any, ...]:
         own = [span[part] for span, part in zip(spans, box, strict=True)]
         ends = zip(own, before.shape, strict=True)
         around = [slice(max(s.start - _HALO, 0), min(s.stop + _HALO, n)) for s, n in ends]
         inner = [
             slice(s.start - a.start, s.stop - a.start) for s, a in zip(own, around, strict=True)
         ]
-        reads = before[*around].read(), after[box].read()
+        return box, inner, before[*around].read(), after[box].read()
+
+    # Each box is checked while the next is read.
+    reading = itertools.pairwise(itertools.chain(map(start, boxes(after.shape)), [None]))
+    for (box, inner, *reads), _ in reading:
         pixels, found = (cupy.asarray(read.result()) for read in reads)
         error = abs(ndimage.gaussian_filter(pixels.astype(float), 2)[*inner] - found).max()
         if not error <= 0.5 + 1e-5 * pixels.max():
@@ -127,9 +133,20 @@ def with_gpu_peak(run: Callable[[], object]) -> int:
     return int(max(used) - used[0])
 
 
+def checksums(array: Path) -> dict[Path, bytes]:
+    """The CRC-32C with which each chunk ends."""
+    found = {}
+    for path in array.glob("c/*/*/*"):
+        with path.open("rb") as file:
+            file.seek(-4, os.SEEK_END)
+            found[path] = file.read()
+    return found
+
+
 def memories(client: Any, volume: Path) -> Iterator[list[str]]:
     large, out = enlarged(volume), volume.with_name("out.zarr")
     cases = [(volume, None), (volume, "1GB"), (large, None), (large, "4GB")]
+    checked: dict[Path, object] = {}
     for source, cap in cases:
         image, reports = pl.open(source).gaussian(2), []
         client.run(forget_peaks, True)
@@ -138,27 +155,32 @@ def memories(client: Any, volume: Path) -> Iterator[list[str]]:
             lambda i=image, c=cap, r=reports: r.append(i.save(out, memory="4GB", gpu_memory=c))
         )
         (host, pool), grown = next(iter(client.run(peaks, True).values())), peaks()[0] - before
-        check(source, out)
+        if source not in checked:
+            check(source, out)
+        if checked.setdefault(source, found := checksums(out)) != found:
+            raise SystemExit(f"A cap of {cap} has changed the result.")
         volumes.remove(out)
         figures = [reports[0].seconds, *(size / 1e9 for size in (host, grown, pool, rise))]
         name = "V" if source == volume else "ten times V"
         short = "yes" if reports[0].out_of_gpu_memory else "no"
-        yield [name, cap or "none", *(f"{figure:.2f}" for figure in figures), short]
+        yield (row := [name, cap or "none", *(f"{figure:.2f}" for figure in figures), short])
+        print(*row, file=sys.stderr)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--no-memory", action="store_true", help="leave out the second table")
+    parser.add_argument("--only", choices=["speed", "memory"], help="one of the two tables")
     arguments = parser.parse_args()
     pynvml.nvmlInit()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         volume = volumes.generate(Path(folder, "v.zarr"), SHAPE, "uint16", CHUNKS)
         with pl.cluster() as client:
-            header = ["Job", "Seconds", "Times V's, per pixel", "Remarks"]
-            print_table(header, list(speeds(volume, arguments.rounds)))
-            if not arguments.no_memory:
+            if arguments.only != "memory":
+                header = ["Job", "Seconds", "Times V's, per pixel", "Remarks"]
+                print_table(header, list(speeds(volume, arguments.rounds)))
+            if arguments.only != "speed":
                 sizes = ["Worker", "Client's growth", "CuPy's pool", "Rise on the GPU"]
                 header = ["Image", "Cap", "Seconds", *(f"{s}, GB" for s in sizes), "Ran out"]
                 print_table(header, list(memories(client, volume)))

@@ -75,7 +75,7 @@ def keeps_blocks_on_gpu(pass_: Pass) -> bool:
     return pass_.read_chunk is not None and not pass_.by_dask
 
 
-def _lookahead(window: Shape) -> int:
+def lookahead(window: Shape) -> int:
     """How many tiles after a tile its last neighbour comes."""
     ahead, stride = 0, 1
     for axis in reversed(window_order(window)):
@@ -88,5 +88,5 @@ def _waiting_blocks(pass_: Pass, setting: Setting) -> int:
     """A block is kept from its first neighbour's start to its last neighbour's end."""
     window, workers = setting.window, pass_.resources.workers
     running = setting.tiles_at_once * workers  # they do not end in the order in which they began
-    alive = min(2 * _lookahead(window), math.prod(window)) + 2 * running
+    alive = min(2 * lookahead(window), math.prod(window)) + 2 * running
     return ceil_div(min(alive, math.prod(window) + running), workers)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.core.geometry import Grid, Shape, ceil_div
+from pipeline.plan.memory import lookahead
 from pipeline.plan.model import Setting
 from pipeline.plan.passes import Pass
 
@@ -13,12 +14,14 @@ from pipeline.plan.passes import Pass
 _DECODE, _ENCODE, _COPY, _DOWNSAMPLE = 1 / 0.7e9, 1 / 0.4e9, 1 / 2e9, 1 / 0.4e9
 # Seconds for a pixel, and for a byte that crosses the bus or the network.
 _CPU_FILTER, _GPU_FILTER = 1 / 0.15e9, 1 / 100e9
-_BUS, _NETWORK = 1 / 25e9, 1 / 1e9
+_BUS, _NETWORK = 1 / 25e9, 1 / 0.5e9
 # Seconds of Python, which more cores do not shorten.
 _TASK, _FACE = 4e-3, 1e-3  # in the client and the scheduler
 _TILE = 2e-3  # in a worker
 _BATCH = 1e-3  # in a worker, to take one to a GPU and back
-_LOCKSTEP = 1.2  # workers that share a window wait for each other, unless they have tiles to spare
+# Workers that share a window wait for each other: much if they have no tile to spare, and the more
+# the earlier a block has to be placed.
+_LOCKSTEP, _EARLY_PLACING = 0.2, 0.1
 _AS_FAST = 1.03
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
 # many bytes has to earn its keep: more so if it leaves few tiles, and less among many workers.
@@ -62,17 +65,21 @@ def seconds(pass_: Pass, setting: Setting) -> float:
         jobs = ceil_div(tile, math.prod(map(min, setting.write_batch, setting.sub_tile)))
         serial += jobs * _BATCH * bool(pass_.target)
     is_shared = joined and workers > 1
-    serial += (block - tile * source) * _NETWORK if is_shared else 0
+    faces = max(block - tile * source, 0) * bool(is_shared)
+    on_cores += faces * 2 * _COPY
     on_cores /= min(setting.threads, setting.tiles_at_once * jobs)
 
     # What one tile or sub-tile waits for, another can do in the meantime.
     sub_tiles = 1 if joined else ceil_div(tile, pass_.pixels(setting.sub_tile))
     is_pipelined = setting.tiles_at_once * sub_tiles > 1
     full = _overlapped(on_cores, serial) if is_pipelined else on_cores + serial
+    full = max(full, faces * _NETWORK)
     mean = full * math.prod(pass_.shape) / (tiles * tile)
     working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
     if is_shared:  # the first tiles wait for their neighbours, and the last ones end unevenly
-        working = working * (_LOCKSTEP if setting.tiles_at_once < 3 else 1) + 2 * full
+        early = (lookahead(setting.window) - 1) / (setting.tiles_at_once * workers)
+        working *= 1 + _LOCKSTEP * (setting.tiles_at_once < 3) + _EARLY_PLACING * early
+        working += full
     scheduling = tiles * (_TASK + bool(joined) * (_TASK + 3**joined * _FACE))
     doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE[resources.device]), 0)
     if pass_.read_chunk is None and pass_.target is None and resources.device == "gpu":
