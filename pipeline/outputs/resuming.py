@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pipeline.errors import InvalidValueError, OutputExistsError, PipelineWarning
-from pipeline.formats import OutputFormat, stored_attributes
+from pipeline.formats import OutputFormat, WriteOptions, stored_attributes
+from pipeline.formats.output_format import ZarrArray
+from pipeline.formats.xarray_output import XarrayStore
 from pipeline.outputs import differences, fingerprints, journal, provenance
 from pipeline.outputs.provenance import ATTRIBUTE, Recipe, Record
 from pipeline.storage import Output, zarr_metadata
@@ -89,6 +91,23 @@ def _refusal(output: Output, difference: str) -> InvalidValueError:
         f"Cannot resume the job for {output.shown}: {difference}. "
         f"To start again, leave out --resume and give {_START_AGAIN}."
     )
+
+
+def in_earlier_format(
+    output_format: OutputFormat, output: Output, write_options: WriteOptions
+) -> OutputFormat:
+    """Format 1 wrote a crop of an xarray store as a plain array, so such a job goes on as one."""
+    if not (isinstance(output_format, XarrayStore) and output_format.is_cropped):
+        return output_format
+    with output.wrap_errors():
+        record: object = zarr_metadata.document(output.workspace.folder, RECORD)
+        if not (record and any(line.keys() & _WORK for line in journal.lines(output.workspace))):
+            finished = None if output.overwrite else stored_attributes(output.folder)
+            record = (finished or {}).get(ATTRIBUTE)
+    match record:
+        case {"output": {"format": None}}:
+            return ZarrArray(output_format.result, write_options)
+    return output_format
 
 
 def as_begun(output_format: OutputFormat, output: Output) -> OutputFormat:

@@ -26,7 +26,9 @@ def save_job(
     def job(graph: Node, output: Output) -> Saving:
         graph = finished(graph, dtype)
         output_format = format_for(output.kind, graph.spec, write_options)
-        output_format = resuming.as_begun(output_format, output) if resume else output_format
+        if resume:
+            output_format = resuming.in_earlier_format(output_format, output, write_options)
+            output_format = resuming.as_begun(output_format, output)
         if run_options.tile is not None:
             values.lengths(run_options.tile, "tile", len(graph.spec.shape))
         return Saving(Recipe.of(graph, output_format), output, resume, run_options)

@@ -13,6 +13,7 @@ from images import geotiff, hyperstack, levels, ome_attributes, ome_group, ome_z
 from PIL import ImageCms
 
 import pipeline as pl
+from pipeline.formats import writing
 
 rasterio, xr = pytest.importorskip("rasterio"), pytest.importorskip("xarray")
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -161,6 +162,20 @@ def test_a_crop_of_an_xarray_store_is_resumed():
     stopped(image, "out.zarr", 0.5, tile=1)
     assert image.save("out.zarr", resume=True).resumed >= 0.5
     xr.testing.assert_equal(xr.open_zarr("out.zarr").lat, gridded().lat[3:])
+
+
+@pytest.mark.filterwarnings("ignore:.*(Consolidated|data type)")
+def test_a_crop_that_began_as_a_plain_array_goes_on_as_one(monkeypatch):
+    """Format 1 wrote no coordinates for a crop."""
+    gridded().to_zarr("in.zarr", encoding={"v": {"chunks": (1, 2, 20, 25)}})
+    image = pl.open("in.zarr")[:, 1:, 3:]
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "XarrayStore", writing.ZarrArray)
+        stopped(image, "out.zarr", 0.5, tile=1)
+    report = image.save("out.zarr", resume=True)
+    assert report.resumed >= 0.5 and "xarray's coordinates" in report.dropped
+    np.testing.assert_array_equal(load("out.zarr"), CELLS[:, 1:, 3:])
+    assert image.save("out.zarr", resume=True).resumed == 1
 
 
 def test_attributes_that_were_merely_copied():
