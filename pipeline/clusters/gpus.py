@@ -8,7 +8,7 @@ import platform
 import sys
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,14 @@ from pipeline.errors import DeviceError, DeviceMemoryError, brief
 # Set on the workers of a CPU cluster, to the reason why it is one.
 CPU_ONLY = "HALO_PIPELINE_CPU_ONLY"
 
-_caps: dict[int, dict[str | None, int]] = {}  # by GPU and by job
+
+class _Caps(NamedTuple):
+    own_limit: int  # that the user had set on the pool, where 0 is none
+    held: int  # by the pool before the first capped job
+    sizes: dict[str, int]  # by job
+
+
+_caps: dict[int, _Caps] = {}  # by GPU
 _limiting = threading.Lock()
 
 
@@ -149,10 +156,13 @@ def is_broken(gpu: int | None = None) -> bool:
 
 
 def free_unused(gpu: int) -> None:
-    """Give back what a failed attempt held."""
+    """Give back to the driver whatever CuPy's pool holds and no array uses."""
     import cupy
 
+    from pipeline.backends.cuda import transfer
+
     gc.collect()
+    transfer.drop_buffers(gpu)
     with cupy.cuda.Device(gpu):
         cupy.get_default_memory_pool().free_all_blocks()
 
@@ -160,24 +170,24 @@ def free_unused(gpu: int) -> None:
 def limit_pool(job: str, size: int | None, gpu: int | None = None) -> None:
     """Cap what a job may add to CuPy's memory pool on a GPU, or with None lift its cap.
 
-    Jobs that run side by side share the pool, so the tightest of their caps holds for all.
+    Jobs that run side by side share the pool, so the tightest of their caps holds for all together.
     """
     import cupy
 
-    from pipeline.backends.cuda import transfer
-
     with _limiting, cupy.cuda.Device(gpu) as device:
         pool = cupy.get_default_memory_pool()
-        caps = _caps.setdefault(device.id, {})
-        before = caps.pop(None, pool.get_limit())  # the user's own limit, where 0 is none
+        if device.id not in _caps:
+            free_unused(device.id)
+            _caps[device.id] = _Caps(pool.get_limit(), pool.total_bytes(), {})
+        own_limit, held, sizes = _caps[device.id]
         if size is None:
-            caps.pop(job, None)
+            sizes.pop(job, None)
         else:
-            caps.setdefault(job, pool.used_bytes() - transfer.buffer_bytes(device.id) + size)
-            pool.free_all_blocks()
-        if caps:
-            caps[None] = before
-        pool.set_limit(size=min(filter(None, [before, *caps.values()]), default=0))
+            sizes[job] = size
+        limits = [own_limit, *(held + each for each in sizes.values())]
+        pool.set_limit(size=min(filter(None, limits), default=0))
+        if not sizes:
+            del _caps[device.id]
 
 
 def has_nvcomp() -> bool:

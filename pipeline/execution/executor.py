@@ -96,14 +96,17 @@ class Executor:
             raise out_of_memory
 
     def _submit(self, batch: list[_Submission], only_on: Sequence[str]) -> None:
-        tasks = {key: task for each in batch for key, task in each.tasks.items()}
-        wanted = [key for each in batch for key in (each.output, *each.shared)]
-        spent = [key for each in batch for key in each.spent]
+        # The windows of a Dask input can have keys in common, which Dask may have fused otherwise.
+        tasks, spent = dict[Key, Any](), set[Key]()
+        for each in batch:
+            tasks |= {key: task for key, task in each.tasks.items() if key not in tasks}
+            spent = spent.difference(each.shared).union(each.spent)
+        wanted = list(dict.fromkeys(key for each in batch for key in (each.output, *each.shared)))
         if pins := {key: each.pins[key] for each in batch if each.pins for key in each.tasks}:
             for key, task in tasks.items():
                 self.scheduler.submit({key: task}, [key], [pins[key]])
                 self._bound[key] = [pins[key]]
-            spent += tasks.keys() - set(wanted)
+            spent |= tasks.keys() - set(wanted)
         elif tasks:
             self.scheduler.submit(tasks, wanted, only_on)
             self._bound.update(dict.fromkeys(wanted if only_on else (), only_on))

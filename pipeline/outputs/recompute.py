@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.core import primitives
 from pipeline.core.dtypes import FLOAT64, Array, DType
-from pipeline.core.geometry import Box, cells, folded
+from pipeline.core.geometry import Box
 from pipeline.core.holes import neighbours
 from pipeline.errors import InvalidValueError
 from pipeline.graph import Crop, Filter, Node, finished, last_stage
@@ -121,8 +121,7 @@ def _largest_input(graph: Node, box: Box, blocks: Sequence[Block], nodata: float
         if isinstance(node.op, Filter)
     )
     needed = (node.op.required(each)[0] for each in boxes)
-    laps = (folded(lap, node.spec.shape) for each in needed for lap in cells(each, node.spec.shape))
-    return max(_largest(evaluate(node.inputs[0], lap, blocks, "cpu")[0], nodata) for lap in laps)
+    return max(_largest(evaluate(node.inputs[0], b, blocks, "cpu")[0], nodata) for b in needed)
 
 
 def _per_unit(step: Step, recipe: Sequence[primitives.Primitive]) -> float:

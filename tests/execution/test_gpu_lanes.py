@@ -142,8 +142,10 @@ def test_gpu_memory_caps_the_pool_for_the_job_alone(name, pool, tmp_path):
     values = generate.image((128, 512, 512))
     image = pl.open(store(tmp_path / "in.zarr", values, chunks=(16, 64, 64))).uniform(5)
     assert image.plan(name, gpu_memory="100MB").device_memory < 10**8 < image.plan().device_memory
-    pool.free_all_blocks()
+    image.compute()  # which leaves the pool in pieces
+    gpus.free_unused(0)
     before, sizes = pool.total_bytes(), []
+    image.compute()
     report = image.save(
         tmp_path / name, gpu_memory="100MB", progress=lambda *_: sizes.append(pool.total_bytes())
     )

@@ -8,6 +8,7 @@ from generate import load, stopped, store
 from reference import assert_same_bits
 
 import pipeline as pl
+from pipeline.outputs.recompute import Recomputation
 
 VOLUME = generate.image((2, 30, 40), "uint16")
 SLICED = {
@@ -48,6 +49,17 @@ def test_verify_recomputes_its_pixels(cli, device, sliced, out):
     sliced().save(out, device=device)
     status, text, _ = cli("verify", out)
     assert status == 0 and "recomputed 1 sample" in text
+    zarr.open_array(out)[5, 5] += np.uint16(9)
+    status, text, error = cli("verify", out)
+    assert status == 1 and "1 pixel differ" in text + error
+
+
+def test_verify_allows_for_another_back_end_but_finds_a_wrong_pixel(cli, sliced, out, monkeypatch):
+    def as_if_from_a_gpu(*arguments):
+        return Recomputation(*arguments[:-1], same_back_end=False)
+
+    monkeypatch.setattr("pipeline.outputs.verification.Recomputation", as_if_from_a_gpu)
+    sliced().save(out, device="cpu")
     zarr.open_array(out)[5, 5] += np.uint16(9)
     status, text, error = cli("verify", out)
     assert status == 1 and "1 pixel differ" in text + error

@@ -113,17 +113,17 @@ class Lane:
         _wait(self._done)
 
     def trim(self) -> None:
-        self._buffers = {k: v for k, v in self._buffers.items() if v.size <= _LARGEST_KEPT}
+        buffers = self._buffers.copy().items()  # another thread may be dropping one
+        self._buffers = {place: each for place, each in buffers if each.size <= _LARGEST_KEPT}
 
     def _buffer(self, shape: Shape, dtype: DType, on_device: bool) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if on_device not in self._buffers or self._buffers[on_device].size < size:
-            self._buffers.pop(on_device, None)
+        if (buffer := self._buffers.pop(on_device, None)) is None or buffer.size < size:
+            del buffer
             room = round_up(size, _GROWTH)  # pinning is slow, and frames differ a little in size
-            self._buffers[on_device] = (
-                allocate((room,), np.dtype(np.uint8), self.gpu) if on_device else pinned(room)
-            )
-        return self._buffers[on_device][:size].view(dtype).reshape(shape)
+            buffer = allocate((room,), np.dtype(np.uint8), self.gpu) if on_device else pinned(room)
+        self._buffers[on_device] = buffer
+        return buffer[:size].view(dtype).reshape(shape)
 
 
 @contextlib.contextmanager
@@ -140,10 +140,11 @@ def lane(gpu: int) -> Iterator[Lane]:
                 lanes[gpu].trim()
 
 
-def buffer_bytes(gpu: int) -> int:
-    """The device memory that the lanes to a GPU keep from one job to the next."""
-    buffers = (each._buffers.get(True) for each in list(_lanes) if each.gpu == gpu)
-    return sum(buffer.size for buffer in buffers if buffer is not None)
+def drop_buffers(gpu: int) -> None:
+    """Let go of the lanes' device buffers, each of which may pin a far larger block of the pool."""
+    for each in list(_lanes):
+        if each.gpu == gpu:
+            each._buffers.pop(True, None)
 
 
 def bits(array: Array) -> Array:
