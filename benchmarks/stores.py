@@ -203,7 +203,7 @@ def keep_books(on: bool) -> None:
     mock.patch.stopall()
     if not on:
         for name in ("start", "add", "finish"):
-            mock.patch(f"pipeline.outputs.journal.Ledger.{name}", lambda *_: 0).start()
+            mock.patch(f"pipeline.outputs.journal.Journal.{name}", lambda *_: 0).start()
         for name in ("_sync", "sync_folder"):
             mock.patch(f"pipeline.storage.files.{name}", lambda _: None).start()
 
