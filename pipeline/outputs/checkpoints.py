@@ -1,4 +1,4 @@
-"""The checkpoints of `iterate`, from which a job that saves can be resumed."""
+"""Store the checkpoints of `iterate`, so that an interrupted save can be resumed."""
 
 import json
 import uuid
@@ -21,7 +21,7 @@ _MOST_HISTORY_BYTES = 2**32
 
 
 class Checkpoints(States):
-    """States in the job's folder. One is valid while its files and the input are unchanged."""
+    """Checkpoints in the workspace, each valid while its files and the input are unchanged."""
 
     are_stored = True
 
@@ -56,7 +56,8 @@ class Checkpoints(States):
 
     def keep(self, made: State, histories: Sequence[Sequence[float]]) -> Source:
         files, text = made.writers[0].files, json.dumps(histories).encode()
-        if len(histories) == 1 and not histories[0]:  # it is the one that was made from the input
+        # This is the first checkpoint, so the job has now finished reading its input.
+        if len(histories) == 1 and not histories[0]:
             self._journal.check_read(made.with_gaps)
         with wrap_errors(StoreError, "write in", files.folder):
             if self._digest(files) != made.digest:

@@ -1,4 +1,4 @@
-"""A job on a plate or a series. Each image is a job of its own, within the unfinished whole."""
+"""Save a plate or a series. Each image is saved by its own job, inside the unfinished output."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ from pipeline.storage.workspaces import RECORD
 @dataclass(frozen=True, eq=False)
 class Collecting:
     collection: Collection
-    saving: Callable[[str, Output], Saving]  # of the image at a path
+    saving: Callable[[str, Output], Saving]  # makes the job for the image at a given path
     output: Output
     resume: bool
 
@@ -96,12 +96,12 @@ class Collecting:
         return [self.saving(path, self._place(path)) for path in self.collection.images]
 
     def _place(self, path: str) -> Output:
-        """Where an image is written. One whose input has changed since is done anew."""
+        """Return the output for one image. It is overwritten if its input has changed."""
         return Output(self.output.workspace.array / path, (), overwrite=True, kind="ome-zarr")
 
     @cached_property
     def _recipe(self) -> Recipe:
-        """That of the first image, which stands for all."""
+        """The recipe of the collection, which is derived from that of its first image."""
         return self._jobs[0].recipe.of_collection(self.collection)
 
     def _examine(self) -> Record | None:
@@ -127,9 +127,9 @@ class Collecting:
             zarr_metadata.attributes(workspace.array),
         )
         if held is not None and resuming.job_of(held) != record["job"]:
-            return None  # the old output, after the swap
+            return None  # the outputs were already swapped, so this array is the old one
         if record["version"] > 1 and record.get("fingerprint") is None:
-            return None  # that job could not be resumed, so it has left nothing to keep
+            return None  # that job was not resumable, so none of its work can be reused
         resuming.check_may_resume(output, self._recipe, record, self.resume, backend)
         return record
 
@@ -146,28 +146,29 @@ class Collecting:
         return record
 
     def _run_each(self, plan: Plan, client: Any, on_progress: OnProgress | None) -> list[Report]:
-        """Images as small as the first run side by side."""
+        """Run each image's job. They may run concurrently if none is larger than the first."""
         sizes = [math.prod(job.output_format.result.shape) for job in self._jobs]
-        done, total, telling, stopped = (
+        done, total, progress_lock, stopped = (
             [0] * len(sizes),
             sum(sizes),
             threading.Lock(),
             threading.Event(),
         )
-        told = 0
+        reported = 0
 
         def run(number: int) -> Report:
             def progress(part: int, whole: int) -> None:
-                nonlocal told
+                nonlocal reported
                 pixels = part * sizes[number] // max(whole, 1)
-                with telling:
+                with progress_lock:
                     if stopped.is_set():
                         raise KeyboardInterrupt
-                    told, done[number] = told + pixels - done[number], pixels
+                    reported, done[number] = reported + pixels - done[number], pixels
                     if on_progress:
-                        on_progress(told, total)
+                        on_progress(reported, total)
 
-            place = self._place(self.collection.images[number])  # as chosen under the claim
+            # The workspace chooses its folder only once it is claimed, so look up the path again.
+            place = self._place(self.collection.images[number])
             report = dataclasses.replace(self._jobs[number], output=place).run(client, progress)
             if done[number] < sizes[number]:
                 progress(sizes[number], sizes[number])

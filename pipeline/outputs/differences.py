@@ -1,4 +1,4 @@
-"""How the job behind a stored record differs from the one at hand, in words for a refusal."""
+"""Describe how the job in a stored record differs from the current one, for error messages."""
 
 import copy
 import datetime
@@ -23,7 +23,7 @@ _OF_FINGERPRINT = {
 
 
 def difference(recipe: Recipe, record: Record) -> str | None:
-    """The first reason not to take the work behind `record` as this job's.
+    """Return the first reason why this job cannot reuse the work in `record`, or None.
 
     The files that hold the input's pixels are not compared here.
     """
@@ -49,13 +49,14 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     image = dict(now["image"])
     if was["version"] == 1:  # see `provenance.result_shape`
         given = given | {"shape": output.pop("shape")}
-        image["categorical"] |= given.pop("categorical", False)  # it stated that of the input
+        # Format 1 marked the result as categorical whenever the input was.
+        image["categorical"] |= given.pop("categorical", False)
     if was["input"].get("categorical") != given.get("categorical"):
         return "only one of the two jobs takes its input as labels"
     for key in ("shape", "dtype", "metadata"):
         if was["input"].get(key) != given[key]:
             return f"its input, {was['input'].get('path')}, had another {key}"
-    if was["input"].get("query") != now["input"]["query"]:  # format 1 could not tell them apart
+    if was["input"].get("query") != now["input"]["query"]:  # format 1 recorded no query
         return f"its input, {was['input'].get('path')}, may have had another query in its URL"
     for key, value in was["image"].items() if isinstance(was.get("image"), dict) else ():
         if value != image.get(key):
@@ -69,7 +70,7 @@ def difference(recipe: Recipe, record: Record) -> str | None:
 
 
 def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> str:
-    """For an input whose files are known to differ from those in `record`."""
+    """Describe the change to an input whose files are known to differ from those in `record`."""
     assert source.reader
     was, newest = record["input"].get("path"), listing.newest
     if source.reader.folder and was != str(source.reader.folder.resolved()):
@@ -85,9 +86,14 @@ def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> s
 
 
 def _written_since(job_input: JobInput, finished: str) -> str | None:
-    """Format 1 has no digest of side files, attributes or labels, so their times have to tell."""
+    """Describe an input file that was modified after `finished`, or return None.
+
+    Format 1 has no digest of sidecars, attributes or labels, so modification times are used
+    instead.
+    """
     source = job_input.source
-    since = datetime.datetime.fromisoformat(finished).timestamp() + 1  # it is in whole seconds
+    # `finished` is rounded down to whole seconds.
+    since = datetime.datetime.fromisoformat(finished).timestamp() + 1
     entries: list[Iterable[Entry | None]] = [
         (each.entry() for each in sidecars(place)) if place.is_file() else place.entries()
         for place in source.folders()
@@ -123,7 +129,7 @@ def _other_steps(was: list[Any], now: list[Any]) -> str:
 
 
 def _as_format_1(steps: list[Record]) -> list[Record]:
-    """Format 1 has the first half of a function's digest, and no versions of packages."""
+    """Return the steps as format 1 stored them: half of each digest, and no package versions."""
     steps = copy.deepcopy(steps)
     for function in provenance.functions(steps):
         function["digest"] = function["digest"][: function_digest.FORMAT_1_LENGTH]
@@ -132,7 +138,11 @@ def _as_format_1(steps: list[Record]) -> list[Record]:
 
 
 def _without_checksum(value: Any) -> Any:
-    """Format 1 added none to an inherited codec. Users do not choose it, and it alters no pixel."""
+    """Drop the checksum from a list of codecs, so that comparisons ignore it.
+
+    Format 1 added no checksum to an inherited codec. Users do not choose it, and it alters no
+    pixel.
+    """
     if not isinstance(value, list):
         return value
     return [each for each in value if each != CHECKSUM]

@@ -1,8 +1,8 @@
-"""Digests of all that an output takes from its input: the pixels' files, and what goes with them.
+"""Digests of everything that an output takes from its input: pixel files, metadata and members.
 
-No side file or attribute is listed here. Whatever opening the input has found is in its `Metadata`,
-and a Zarr output is asked for the very metadata that it would write and the files that it would
-copy. So what a format learns to read or write is covered from then on.
+This module names no particular sidecar or attribute. It hashes the input's whole `Metadata`, the
+metadata that a Zarr output would write, and the files that it would copy. Anything that a format
+learns to read or write is therefore covered automatically.
 
 Stored records hold these digests, so a change to how they are made needs a new format version.
 """
@@ -36,9 +36,10 @@ IMAGE, METADATA, MEMBERS = "image", "metadata", "members"
 
 
 def stamps(source: Source, listing: Listing | Stamp) -> tuple[str, str]:
-    """A digest of the input's files, which differs if one is written, replaced, added or removed.
+    """Return two digests that change if an input file is written, replaced, added or removed.
 
-    The second is the same as format 1 stored it, from sizes and modification times alone.
+    The first is the current form. The second is the one that format 1 stored, from sizes and
+    modification times alone.
     """
     assert source.reader
     source.reader.check()
@@ -47,12 +48,13 @@ def stamps(source: Source, listing: Listing | Stamp) -> tuple[str, str]:
 
 
 def of_output(source: Source, output_format: OutputFormat) -> dict[str, str]:
-    """The fingerprint of an output whose input is a path."""
+    """Return the fingerprint of an output whose input was opened from a path."""
     assert source.reader
     spec = output_format.result
     result = [spec.axes, spec.spacing, spec.dtype, spec.nodata, spec.holes, spec.masks]
     metadata = dataclasses.replace(source.metadata, notes=(), record=None, extras={})
-    # The keys of the extras are wording for users, and None marks what no output keeps.
+    # Only the values of the extras are hashed, since their keys are text for messages. None marks
+    # metadata that no output keeps.
     extras = sorted(
         _digest(value) for value in source.metadata.extras.values() if value is not None
     )
@@ -66,7 +68,7 @@ def of_output(source: Source, output_format: OutputFormat) -> dict[str, str]:
             tempfile.TemporaryDirectory() as name,
             wrap_errors(ReadError, "read", source.reader.name),
         ):
-            empty = Disk(Path(name))  # stands for the output, whose own pixels do not count
+            empty = Disk(Path(name))  # a stand-in for the output, whose pixels must not affect this
             documents = _parsed(output_format.documents(empty, {}))
             arrays = [each.source for each in output_format.derivations(empty)]
             given = [each for each in arrays if each.folder and empty not in each.folder.lineage()]
@@ -80,7 +82,7 @@ def of_output(source: Source, output_format: OutputFormat) -> dict[str, str]:
 
 
 def of_collection(collection: Collection, source: Source, first: OutputFormat) -> dict[str, str]:
-    """The fingerprint of a plate or a series. Each of its images has its own as well."""
+    """Return the fingerprint of a plate or a series. Each image also has its own."""
     version, own = first.layout.zarr_format, of_output(source, first)
     members = ome_zarr_members.of_collection(collection, version, Changes())
     documents = _parsed(members.documents | collection.groups[""].documents(version))
@@ -91,7 +93,7 @@ def of_collection(collection: Collection, source: Source, first: OutputFormat) -
 
 
 def _address(reader: Reader) -> str:
-    """What the files' stamps leave open: which of a file's images it is, and at which URL."""
+    """Return what file stamps cannot identify: the image within a file, or its URL."""
     assert reader.folder
     place = str(reader.folder)
     if isinstance(reader.folder, Web):  # an ETag is unique only for one URL
@@ -111,7 +113,7 @@ def _copied(copies: Iterable[Copy]) -> list[Any]:
 
 
 def _parsed(documents: Mapping[str, bytes]) -> dict[str, Any]:
-    """Zarr's documents without their codecs, which the record compares by rules of its own."""
+    """Parse Zarr metadata and drop the codecs, which `differences` compares separately."""
 
     def parsed(name: str, data: bytes) -> Any:
         if not name.rpartition("/")[2].startswith((".z", "zarr.json")):
@@ -129,7 +131,7 @@ def _digest(value: object) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON that depends neither on where the input is, nor on this process."""
+    """Convert a value to JSON data that depends on neither the input's path nor this process."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Folder):

@@ -1,4 +1,4 @@
-"""From a job's finished array to its output in place: copied members and metadata."""
+"""Finish an output: copy its other members, write its metadata and move it into place."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from pipeline.storage.workspaces import Workspace
 
 
 def copy_members(workspace: Workspace, copies: Iterable[Copy]) -> None:
-    """Copy the input's files that go into the output as they are. A resumed job does so again."""
+    """Copy the input files that go into the output unchanged. A resumed job copies them again."""
 
     def copy(each: Copy) -> str | None:
         with wrap_errors(ReadError, "read", each.folder, each.key):
@@ -32,20 +32,21 @@ def publish(
     output: Output,
     record: Record,
     documents: Callable[[Record], Mapping[str, bytes]],
-    own: str | None,
+    array_key: str | None,
 ) -> None:
     """Write the metadata that `documents` gives for a record, and put the output in its place.
 
-    `own` is the key of the filtered array: empty for a plain array, and None for a plate or a
-    series. The record of a group gains the list of its members.
+    `array_key` is the key of the filtered array: empty for a plain array, and None for a plate or a
+    series. For a group, `documents` is called twice. The members are found from the group's
+    metadata, and their list is then added to the record, which that metadata contains.
     """
     workspace = output.workspace
     with wrap_errors(StoreError, "write", output.shown):
         files = documents(record)
         nested = {key: data for key, data in files.items() if "/" in key}
-        if own != "":
+        if array_key != "":
             workspace.add(nested)
-            members = contents.inventory(workspace.array, files, own)
+            members = contents.inventory(workspace.array, files, array_key)
             files = documents(record | {contents.MEMBERS: members})
         workspace.complete({key: data for key, data in files.items() if key not in nested})
     try:
@@ -60,6 +61,7 @@ def publish(
 
 
 def as_file(output: Output, output_format: FileFormat, files: ChunkFiles, record: Record) -> None:
+    """Assemble a TIFF or PNG from the staged chunks, and move it into place."""
     temporary = output.workspace.scratch.temporary()
     try:
         with wrap_errors(StoreError, "write", output.shown):

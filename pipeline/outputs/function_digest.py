@@ -1,9 +1,9 @@
 """A digest of a Python function that changes whenever its result may change.
 
-Pickle refers to a module's functions by name, which stays the same when they are edited. Here the
-user's own functions are hashed by their code and by all that it refers to or imports, and installed
-packages by their versions. A function that reaches beyond that, to a file or through `eval`, has no
-digest.
+Pickle refers to a module's functions by name, and a name stays the same when the code is edited.
+Here the user's own functions are hashed by their code and by everything that it refers to or
+imports, and installed packages by their versions. A function that depends on anything else, such as
+a file or `eval`, has no digest.
 """
 
 import dis

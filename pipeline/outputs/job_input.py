@@ -19,7 +19,7 @@ class JobInput:
         return origin(self.graph).source
 
     def needed(self, box: Box) -> list[Box]:
-        """The boxes of the input that a box of the result is computed from."""
+        """Return the boxes of the input that a box of the result is computed from."""
         return demands(self.graph, box).get(self.graph.sources[0], [])
 
     def listing(self, stop: threading.Event | None = None) -> Listing | Stamp:

@@ -1,7 +1,7 @@
 """The journal records which tiles of a job are done, so that another run can do the rest.
 
-A line of the journal covers the tiles that ended since the line before it, and holds digests of the
-files that they wrote and read. It counts for as long as those files are as they were.
+Each line covers the tiles that finished since the previous line, and holds digests of the files
+that they wrote and read. A line is valid for as long as those files are unchanged.
 """
 
 import contextlib
@@ -28,25 +28,26 @@ from pipeline.storage.workspaces import Workspace
 
 Line = dict[str, Any]
 
-# The gap between lines grows with the job's age: they stay few, and a kill costs a small share.
+# The time between lines grows with the job's age. That keeps the journal short, while a killed job
+# loses only a small share of its work.
 _SHARE_AT_RISK, _LONGEST_GAP = 1e-3, 10.0
 _COUNTED = [name for name, zero in Counts._field_defaults.items() if zero == 0]
 
 
 def stated_counts(counts: Counts) -> dict[str, int]:
-    """By name, as the journal and the record hold them."""
+    """Return the counts by name, as the journal and the record store them."""
     return {name: getattr(counts, name) for name in _COUNTED}
 
 
 def read_counts(stated: Mapping[str, Any] | list[int]) -> Counts:
-    """From a record or a line of the journal. A count that it lacks is 0."""
+    """Read the counts from a record or a journal line. A missing count is 0."""
     if isinstance(stated, list):  # the journal of format 1
         stated = dict(zip(("clipped", "nans"), stated, strict=True))
     return Counts(**{name: stated.get(name, 0) for name in _COUNTED})
 
 
 def lines(workspace: Workspace) -> Iterator[Line]:
-    """The newest first, less any that is torn."""
+    """Yield the journal's lines, newest first, skipping any whose checksum does not match."""
     for line in workspace.journal():
         check, _, text = line.partition(b" ")
         if check == b"%08x" % zlib.crc32(text):
@@ -54,9 +55,9 @@ def lines(workspace: Workspace) -> Iterator[Line]:
 
 
 class Journal:
-    """Counts the tiles, checks that an input on a path stays the same, and keeps the journal.
+    """Keeps the journal, sums the tiles' counts, and checks that the input's files do not change.
 
-    A job that cannot be resumed has no journal.
+    For a job that cannot be resumed, no lines are written.
     """
 
     def __init__(
@@ -66,30 +67,32 @@ class Journal:
         job_input: JobInput,
         why_not_resumable: str | None = None,
     ) -> None:
-        self.done, self.counts = Region(), Counts()  # the region is that of earlier runs only
-        self.stamp: str | None = None  # the input's
-        self.has_work = False  # whether the journal holds any
+        self.done, self.counts = Region(), Counts()  # `done` covers only earlier runs
+        self.stamp: str | None = None  # the digest of the input files
+        self.has_work = False  # whether the journal holds work that a later run could reuse
         self._workspace, self._files, self._job_input = workspace, files, job_input
         source = job_input.source
         self._source = source if source.reader and source.reader.folder else None
         self._has_journal = not why_not_resumable
-        self._stamps: tuple[str, ...] = ()  # all that stand for the input as it is
-        self._written = 0  # a digest
+        self._stamps: tuple[str, ...] = ()  # the input's digest in each record format
+        self._written = 0  # the digest of the output files written so far
         self._input: Listing | Stamp | None = None
         self._pending: list[TileResult] = []
-        self._stirred, self._ending, self._hurry = (threading.Event() for _ in range(3))
-        self._is_in_doubt = False  # whether pending tiles may have read something else
+        self._wake, self._ending, self._stop_listing = (threading.Event() for _ in range(3))
+        self._has_input_changed = False  # whether pending tiles may have read a changed input
         self._failure: Exception | None = None
-        self._clerk = threading.Thread(target=self._keep, name="pipeline-journal", daemon=True)
+        self._thread = threading.Thread(
+            target=self._write_lines, name="pipeline-journal", daemon=True
+        )
 
     def take_up(self, inputs: Listing | Stamp) -> None:
-        """Count what earlier runs have done and still holds, and remove what else they wrote."""
+        """Reuse the tiles of earlier runs that are still valid, and delete their other files."""
         self._input, self.has_work, outputs = inputs, True, self._output_listing()
-        for boxes, line in self._standing():
+        for boxes, line in self._valid_lines():
             if (
                 all(self.done.missing(box) == [box] for box in boxes)
                 and line["wrote"] == f"{outputs.digest_of(boxes):x}"
-                and self._has_read(line, boxes, inputs)
+                and self._matches_input(line, boxes, inputs)
             ):
                 for box in boxes:
                     self.done.add(box)
@@ -99,19 +102,22 @@ class Journal:
 
     def start(self) -> None:
         if self._source:
-            self._clerk.start()
+            self._thread.start()
 
     def add(self, result: TileResult) -> None:
-        """For a tile whose files are durable."""
+        """Record a finished tile. Its files must already be durably stored."""
         self._count(result.counts, result.written)
         if self._source:
             self._pending.append(result)
-            self._stirred.set()
+            self._wake.set()
         if self._failure:
             raise self._failure
 
     def finish(self) -> int:
-        """The number of files, once sure that only the tiles have changed any, in or out."""
+        """Return the number of output files, after checking for outside changes.
+
+        The input must be unchanged, and the output must hold exactly what the tiles wrote.
+        """
         self._end()
         if self._failure:
             raise self._failure
@@ -122,24 +128,24 @@ class Journal:
         return len(outputs)
 
     def check_read(self, results: list[TileResult]) -> None:
-        """For a job that has now read all that it will of the input, in these tiles."""
-        if self._is_stamped():
+        """Check that the input is unchanged, once the tiles in `results` have read it all."""
+        if self._wait_for_stamp():
             self._check_read(results)
 
     def note_state(self, line: Line) -> None:
-        """Of a checkpoint that is durable."""
-        if self._is_stamped():
+        """Record a checkpoint. Its files must already be durably stored."""
+        if self._wait_for_stamp():
             self._note(line | {"read": self.stamp})
             self.has_work = self._has_journal
 
     def states(self) -> list[Line]:
-        """The checkpoints that were made from the input as it is, the newest first."""
-        noted = lines(self._workspace) if self.has_work and self._is_stamped() else ()
+        """Return the checkpoints that were made from the current input, newest first."""
+        noted = lines(self._workspace) if self.has_work and self._wait_for_stamp() else ()
         return [line for line in noted if "state" in line and line["read"] in self._stamps]
 
-    def _is_stamped(self) -> bool:
-        """Waits for that, if the input is a path."""
-        while self.stamp is None and self._clerk.is_alive():
+    def _wait_for_stamp(self) -> bool:
+        """Wait for the input's digest. Return False for an input that has no files to hash."""
+        while self.stamp is None and self._thread.is_alive():
             time.sleep(0.01)
         if self._failure:
             raise self._failure
@@ -154,43 +160,44 @@ class Journal:
             self._check_input(now, f"its newest file is {now.newest and now.newest.key}")
 
     def note_all(self) -> None:
-        """After `finish`, for a job that has more to do."""
+        """Write out the pending tiles after `finish`, for a job that still has work to do."""
         if self._source:
             self._note_pending()
 
     def abandon(self, cause: BaseException) -> None:
-        """Note what is not yet noted, if the store lets us."""
-        self._end(patience=5)
+        """Write out the pending tiles and any read error, unless the store fails too."""
+        self._end(timeout=5)
         if self._source and self.stamp:
             with contextlib.suppress(StoreError):
-                if not self._is_in_doubt:
+                if not self._has_input_changed:
                     self._note_pending()
             with contextlib.suppress(StoreError):
                 if isinstance(cause, ReadError):
                     self._note({"unreadable": str(cause)})
 
-    def _end(self, patience: float | None = None) -> None:
-        """`patience` is for the listing of a large input."""
+    def _end(self, timeout: float | None = None) -> None:
+        """Stop the thread. After `timeout` seconds, cancel its listing of a large input."""
         self._ending.set()
-        self._stirred.set()
-        if self._clerk.is_alive():
-            self._clerk.join(patience)
-            self._hurry.set()
-            self._clerk.join()
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+            self._stop_listing.set()
+            self._thread.join()
 
-    def _keep(self) -> None:
+    def _write_lines(self) -> None:
+        """In a thread, list the input, and then write a line whenever tiles have finished."""
         assert self._source
         started = time.monotonic()
         try:
             if self._input is None:
-                self._input = self._job_input.listing(self._hurry)
-            if self._hurry.is_set():
+                self._input = self._job_input.listing(self._stop_listing)
+            if self._stop_listing.is_set():
                 return
             self._stamps = fingerprints.stamps(self._source, self._input)
             self._note({"input": self._stamps[0]})
             self.stamp = self._stamps[0]
-            while self._stirred.wait() and not self._ending.is_set():
-                self._stirred.clear()
+            while self._wake.wait() and not self._ending.is_set():
+                self._wake.clear()
                 self._note_pending()
                 gap = min((time.monotonic() - started) * _SHARE_AT_RISK, _LONGEST_GAP)
                 if self._ending.wait(max(gap, self._workspace.least_gap)):
@@ -206,7 +213,7 @@ class Journal:
             line = {
                 "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
                 "wrote": f"{listing.total(result.written for result in results):x}",
-                "read": self._read_for(boxes, self._input),
+                "read": self._input_digest(boxes, self._input),
                 "counts": stated_counts(Counts.total(result.counts for result in results)),
             }
             self._note(line)
@@ -214,7 +221,10 @@ class Journal:
             self.has_work = self._has_journal
 
     def _check_gaps(self, results: list[TileResult]) -> None:
-        """A file that is away for a moment reads as the fill value, and leaves no other trace."""
+        """Fail if a tile found a chunk file missing that the input's listing contains.
+
+        A file that is briefly missing is read as the fill value, and leaves no other trace.
+        """
         listed, reader = self._input, self._source and self._source.reader
         if not (isinstance(listed, Listing) and reader and reader.files):
             return
@@ -224,20 +234,23 @@ class Journal:
             self._check_input(listed.without(gaps), f"{reader.name}/{lost} was missing")
 
     def _check_input(self, seen: Listing | Stamp, cause: str) -> None:
-        """If it differs, no tile that it reaches counts, even if the input is then put back."""
+        """Fail if `seen` differs from the input's first listing.
+
+        The affected tiles are marked as void, so they are redone even if the input is restored.
+        """
         assert self._input is not None
         if seen.digest != self._input.digest:
-            self._is_in_doubt = True
+            self._has_input_changed = True
             reached = (
                 line["boxes"]
-                for boxes, line in self._standing()
-                if not self._has_read(line, boxes, seen)
+                for boxes, line in self._valid_lines()
+                if not self._matches_input(line, boxes, seen)
             )
             self._note({"void": list(reached)})
             raise ReadError(f"The input has changed while the job ran: {cause}.")
 
-    def _standing(self) -> Iterator[tuple[list[Box], Line]]:
-        """The lines about tiles that no later line has made void."""
+    def _valid_lines(self) -> Iterator[tuple[list[Box], Line]]:
+        """Yield the boxes and the line of each batch of tiles that no later line has voided."""
         void = set[str]()
         for line in lines(self._workspace):
             void.update(map(str, line.get("void", ())))
@@ -251,13 +264,13 @@ class Journal:
         with wrap_errors(StoreError, "write in", self._workspace.folder):
             retry(self._workspace.append, b"%08x %s" % (zlib.crc32(text), text))
 
-    def _has_read(self, line: Line, boxes: list[Box], inputs: Listing | Stamp) -> bool:
-        """Whether the line's tiles were made from these files. Either format may have noted it."""
+    def _matches_input(self, line: Line, boxes: list[Box], inputs: Listing | Stamp) -> bool:
+        """Return whether the line's tiles were made from these files, in either format."""
         # For a slice, format 1 took the digest of the whole input.
         forms = inputs, inputs.as_format_1(), Stamp.of(inputs).as_format_1()
-        return any(line["read"] == self._read_for(boxes, form) for form in forms)
+        return any(line["read"] == self._input_digest(boxes, form) for form in forms)
 
-    def _read_for(self, boxes: list[Box], inputs: Listing | Stamp) -> str:
+    def _input_digest(self, boxes: list[Box], inputs: Listing | Stamp) -> str:
         needed = (each for box in boxes for each in self._job_input.needed(box))
         return f"{inputs.digest_of(needed):x}"
 

@@ -1,4 +1,4 @@
-"""The passes that make an output's smaller levels, and the copies of its labels."""
+"""The passes that make an output's pyramid levels and the copies of its labels."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,13 +24,13 @@ def downsampled(node: Node, derivation: Derivation) -> Node:
 
 
 def graph_of(derivation: Derivation) -> Node:
-    """The graph that makes a derived array from the stored one before it."""
+    """Return the graph that computes a derived array from its stored source."""
     axes = _LETTERS[: len(derivation.source.shape)]
     return downsampled(opened(Source(derivation.source), OpenOptions(axes)), derivation)
 
 
 def following(files: ChunkFiles, derivations: Iterable[Derivation]) -> Iterator[Derivation]:
-    """The leading derivations that are each made from the one before, starting at `files`."""
+    """Yield derivations for as long as each reads the previous one, starting from `files`."""
     for each in derivations if files.order is None else ():
         if each.source.folder != files.folder:
             return
@@ -46,7 +46,7 @@ def as_levels(root: Node, derivations: Iterable[Derivation]) -> tuple[Level, ...
 
 
 def writers(workspace: Workspace, derivations: Iterable[Derivation]) -> list[Writer]:
-    """Each gets an empty folder, so a resumed job makes its levels anew."""
+    """Return a writer for each level, and empty its folder, since levels are never resumed."""
     found = [Writer(each.files, workspace.scratch) for each in derivations]
     for folder in (writer.files.folder for writer in found):
         with wrap_errors(StoreError, "write", folder):
@@ -56,9 +56,9 @@ def writers(workspace: Workspace, derivations: Iterable[Derivation]) -> list[Wri
 
 
 def derive(runner: Runner, workspace: Workspace, derivations: Sequence[Derivation]) -> None:
-    """Each pass reads one stored array, and makes as many levels from it as its tiles allow.
+    """Make the derived arrays. Each pass reads one array and makes all the levels its tiles allow.
 
-    They run on the CPU, since a GPU would gain nothing on pixels that have to be decoded first.
+    The passes run on the CPU, since a GPU would gain nothing on pixels that must be decoded first.
     """
     resources = dataclasses.replace(runner.plan._resources, device="cpu", nvcomp=False)
     while derivations:
@@ -69,7 +69,7 @@ def derive(runner: Runner, workspace: Workspace, derivations: Sequence[Derivatio
         count = 1 + plan.setting.levels
         runner.run_pass(
             plan,
-            lambda result: result.figures.update({DECODED: 0}),  # these are no chunks of the input
+            lambda result: result.figures.update({DECODED: 0}),  # these are not input chunks
             writers=writers(workspace, derivations[:count]),
             weight=0,
             name="pyramid",

@@ -1,7 +1,7 @@
-"""How an output is made, as JSON: in the record of an unfinished job, and in the output.
+"""The record: JSON that says how an output is made, kept by an unfinished job and in the output.
 
-docs/failures.md describes the format. Stored copies must stay readable: add to it, and raise
-`VERSION` for any other change.
+docs/failures.md describes the format. Stored records must stay readable, so only add fields, and
+raise `VERSION` for any other change.
 """
 
 import dataclasses
@@ -37,10 +37,10 @@ from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
 from pipeline.storage.places import query_digest
 
 ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 2
-CROP = "crop"  # the step that a slice is
+CROP = "crop"  # the name of the step that records a slice
 Record = dict[str, Any]
 
-_MOST_INLINE_WEIGHTS = 4096  # more go to a file beside the chunks
+_MOST_INLINE_WEIGHTS = 4096  # larger kernels go to a file beside the chunks
 _MOST_WEIGHTS_BYTES = 2**28
 _PACKAGES = "numpy numba dask distributed zarr numcodecs dask-cuda cupy-cuda13x cupy-cuda12x cupy"
 _FIELDS = {"job": str, "steps": list, "axes": str, "input": dict, "output": dict, "device": dict}
@@ -49,21 +49,22 @@ _HOLES_WERE_DATA = "Holes are now left out of every window, where they were filt
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides an output, but for the input's pixels and the back end."""
+    """Everything that determines an output, except the input's pixels and the back end."""
 
     graph: Node
     output_format: OutputFormat
     stated: Record
-    files: Mapping[str, bytes]  # the weights that are too many for the record itself
-    why_not_resumable: str | None  # if set, no earlier work counts, finished or not
-    # A sentence for each way in which the result differs from what format 1 gave. With any, a
-    # format-1 output is not skipped and a format-1 job is not resumed.
+    files: Mapping[str, bytes]  # kernels too large to store in the record, by file name
+    why_not_resumable: str | None  # if set, no earlier work is reused, finished or not
+    # One sentence for each way in which the result differs from that of the release that wrote
+    # format 1. If there are any, a format-1 output is not skipped and a format-1 job is not
+    # resumed.
     revised: tuple[str, ...] = ()
-    collection: Collection | None = None  # the plate or series, if it is the recipe of one
+    collection: Collection | None = None  # set in the recipe of a whole plate or series
 
     @classmethod
     def of(cls, graph: Node, output_format: OutputFormat) -> "Recipe":
-        """The recipe for saving a `finished` graph in this format."""
+        """Return the recipe for saving a graph made by `finished` in this format."""
         result, layout, files = graph.spec, output_format.layout, dict[str, bytes]()
         source, holes = origin(graph).source, result.holes
         reader, masks = source.reader, [c in result.masks for c in range(result.length(CHANNEL))]
@@ -107,7 +108,7 @@ class Recipe:
         return cls(graph, output_format, stated, files, why, revisions(graph))
 
     def of_collection(self, collection: Collection) -> "Recipe":
-        """The recipe of the plate or series whose first image has this one."""
+        """Return the recipe of a plate or series, given this recipe of its first image."""
         output = self.stated["output"] | {"images": len(collection.images)}
         stated = self.stated | {"output": output}
         return dataclasses.replace(self, stated=stated, collection=collection)
@@ -122,7 +123,7 @@ class Recipe:
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str] | None:
-        """Digests of what else shapes the output. None where nothing could be concluded."""
+        """Digests of the input's address, metadata and members. None if not resumable."""
         if self.why_not_resumable:
             return None
         if self.collection:
@@ -130,7 +131,7 @@ class Recipe:
         return fingerprints.of_output(self.source, self.output_format)
 
     def record(self, output: Folder, backend: str, device: str) -> Record:
-        """For a job that starts now."""
+        """Return the record for a job that starts now."""
         given, reader = dict(self.stated["input"]), self.source.reader
         if reader and reader.folder and not reader.folder.is_remote and isinstance(output, Disk):
             given["relative"] = _relative(given["path"], output)
@@ -147,7 +148,7 @@ class Recipe:
 
 
 def revisions(graph: Node) -> tuple[str, ...]:
-    """A sentence for each way in which the release that wrote format 1 gave other pixels."""
+    """Return a sentence for each way in which the release that wrote format 1 gave other pixels."""
     filters, dtype = (
         (n.op for n in graph.nodes if isinstance(n.op, Filter)),
         origin(graph).source.dtype,
@@ -157,14 +158,15 @@ def revisions(graph: Node) -> tuple[str, ...]:
 
 
 def result_shape(record: Record) -> Shape:
-    """Format 1 gave the shape of a slice as that of its input, and none for the output."""
+    """Return the result's shape. Format 1 stored it as the input's shape, even after a slice."""
     return tuple(record["output"].get("shape") or record["input"].get("shape") or ())
 
 
 def revision(record: Record, revised: tuple[str, ...], *, has_holes: bool) -> str | None:
-    """Why this release would not give the pixels behind `record`. None if it would.
+    """Return why this release would not reproduce the pixels of `record`, or None if it would.
 
-    `revised` are the sentences that apply if it has format 1, and `has_holes` is of its input.
+    `revised` lists the differences that apply to a format-1 record. `has_holes` says whether the
+    input has missing pixels.
     """
     if has_holes and "nodata" not in record:
         revised = (*revised, _HOLES_WERE_DATA)
@@ -187,7 +189,7 @@ def _why_not_resumable(graph: Node, steps: list[Record]) -> str | None:
 
 
 def functions(steps: list[Record]) -> Iterator[Record]:
-    """The parameters of each step that is a Python function."""
+    """Yield the parameters of each step that is a Python function, including nested steps."""
     for name, given in (item for step in steps for item in step.items()):
         yield from [given] if name == Map.name else functions(given.get("steps", []))
 
@@ -197,7 +199,7 @@ def now() -> str:
 
 
 def read(found: object, where: object) -> Record:
-    """Refuses what this release cannot be sure to understand."""
+    """Return `found` as a record, or raise if it is damaged or has a newer format."""
     version = found.get("version") if isinstance(found, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise InvalidValueError(
@@ -215,7 +217,7 @@ def read(found: object, where: object) -> Record:
 
 
 def steps_of(record: Record, folder: Folder) -> tuple[Step | Crop, ...] | None:
-    """The steps and crops of a record. None if one of them was the user's function."""
+    """Rebuild a record's steps and crops. Return None if one was the user's function."""
     if any(Map.name in step for step in record["steps"]):
         return None
 
@@ -267,24 +269,24 @@ def nodata_of(record: Record) -> Nodata | None:
 
 
 def _text_or_none(value: float | None) -> str | None:
-    """JSON has no NaN."""
+    """Return the value as text, because JSON cannot represent NaN."""
     return None if value is None else repr(value)
 
 
 def _relative(path: str, output: Disk) -> str | None:
     try:
         return os.path.relpath(path, output.path.parent).replace(os.sep, "/")
-    except ValueError:  # another drive
+    except ValueError:  # on Windows, the two are on different drives
         return None
 
 
 def stated_step(step: Step, axes: str, files: dict[str, bytes]) -> Record:
-    """`files` gets the weights that are too many to be written out."""
+    """Return a step as the record stores it. Large kernels are added to `files` instead."""
     return {step.name: _parameters(step, axes, files)}
 
 
 def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any]:
-    """Every parameter that has a value, and those that are for each axis by axis."""
+    """Return the parameters that are set. Per-axis ones are keyed by axis letter."""
     given = {field.name: getattr(step, field.name) for field in step.parameters()}
     if isinstance(step, AxesStep):
         given["along"] = step.filtered(axes)
@@ -294,7 +296,7 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
                 given[name] = {axes[a]: item for a, item in spread.items() if item is not None}
     if isinstance(step, GaussianStep):
         given["pixel_size"] = step.pixel_size
-    if isinstance(step, Iterate):  # how often it exchanges or keeps its tiles changes no pixel
+    if isinstance(step, Iterate):  # `depth` and `checkpoint` change no pixel, so they are left out
         inner = [stated_step(each, axes, files) for each in step.inner]
         given |= {
             "steps": inner,
@@ -322,7 +324,7 @@ def _plain(value: Any, files: dict[str, bytes]) -> Any:
 
 
 def weights_file(weights: Any, files: dict[str, bytes]) -> str:
-    """The name under which they are put in `files`."""
+    """Add the weights to `files` in .npy format, and return the file's name."""
     np.save(stored := io.BytesIO(), weights)
     files[name := _weights_name(stored.getvalue())] = stored.getvalue()
     return name
@@ -341,7 +343,7 @@ def _codec(codec: Mapping[str, Any]) -> str:
 
 @functools.cache
 def software() -> dict[str, str]:
-    """The versions of what is installed."""
+    """Return the versions of Python and of the relevant installed packages."""
     found = {"halo-pipeline": __version__, "python": platform.python_version()}
     for package in _PACKAGES.split():
         for each in metadata.distributions(name=package):

@@ -1,4 +1,4 @@
-"""A region of a result, made again on the CPU, and how far another back end may be from it."""
+"""Recompute a region of a result on the CPU, allowing for the rounding of another back end."""
 
 import dataclasses
 import itertools
@@ -21,13 +21,13 @@ from pipeline.plan import fused
 from pipeline.steps import GaussianStep, Step
 from pipeline.steps.pointwise import Threshold
 
-_TOLERANCE = 2e-5  # of a step, since each of two back ends may be 1e-5 from the exact result
+_TOLERANCE = 2e-5  # per step, since each of two back ends may be 1e-5 from the exact result
 
 
 @dataclass(frozen=True)
 class Recomputation:
     input: Node
-    steps: Sequence[Step | Crop]  # as the record has them, so in pixels
+    steps: Sequence[Step | Crop]  # as stored in the record, so with sizes in pixels
     dtype: DType
     same_back_end: bool
 
@@ -40,14 +40,14 @@ class Recomputation:
         return finished(node, dtype)
 
     def revisions(self) -> tuple[str, ...]:
-        """The ways in which the release that wrote format 1 gave other pixels for these steps."""
+        """Return how the release that wrote format 1 gave other pixels for these steps."""
         try:
             return provenance.revisions(self.graph(self.steps, self.dtype))
         except InvalidValueError as error:
             return (f"Its steps are now refused: {error}",)
 
     def wrong(self, box: Box, found: Array) -> Array:
-        """Which of the pixels `found` in `box` the steps cannot have given."""
+        """Return a mask of the pixels `found` in `box` that the steps cannot have produced."""
         graph = self.graph(self.steps, self.dtype)
         blocks, holes = read_blocks(graph, box), last_stage(graph).holes
         filters = [node.op for node in graph.nodes if isinstance(node.op, Filter)]
@@ -67,7 +67,8 @@ class Recomputation:
         if not wrong.any() or (self.same_back_end and not by_fft):
             return wrong
 
-        # The error grows step by step. At a threshold, it moves the value either way instead.
+        # Propagate an error bound through the steps. At a threshold, run with the threshold lowered
+        # and raised by that bound instead.
         error, size = 0.0, _largest_input(graph, box, blocks, given)
         axes = self.input.spec.axes
         lowered, raised = list(self.steps), list(self.steps)
@@ -85,7 +86,8 @@ class Recomputation:
             elif not all(isinstance(primitive, primitives.Rank) for primitive in recipe):
                 error += _TOLERANCE * max(before * _per_unit(step, recipe), size)
         ends = [result(steps, FLOAT64) for steps in (lowered, raised)]
-        if holes and holes.mark is not None:  # a value next to the mark may have been moved there
+        # A valid result that equalled the nodata value was moved to a neighbouring value.
+        if holes and holes.mark is not None:
             near = np.isin(found, neighbours(holes.mark, self.dtype))
             wrong &= ~(near & (np.abs(ends[0] - holes.mark) <= error + (self.dtype.kind != "f")))
         with np.errstate(all="ignore"):
@@ -99,13 +101,13 @@ class Recomputation:
             return wrong & ~((found >= low) & (found <= high))
 
     def _up_to(self, number: int) -> list[Step | Crop]:
-        """The steps up to this one, and then only the crops."""
+        """Return the steps up to and including `number`, followed by only the later crops."""
         later = self.steps[number + 1 :]
         return [*self.steps[: number + 1], *(each for each in later if isinstance(each, Crop))]
 
 
 def _unchecked(node: Node) -> Node:
-    """Without the checks of labels and wide integers, which the job has passed or never had."""
+    """Turn off the checks on labels and 64-bit integers, which the job passed or never ran."""
     if not isinstance(op := node.op, Filter):
         return node
     stages = (dataclasses.replace(s, has_labels=False, keeps_wide=False) for s in op.chain.stages)
@@ -114,7 +116,7 @@ def _unchecked(node: Node) -> Node:
 
 
 def _largest_input(graph: Node, box: Box, blocks: Sequence[Block], nodata: float) -> float:
-    """The largest magnitude among the valid pixels that `box` is computed from."""
+    """Return the largest magnitude among the valid pixels that `box` is computed from."""
     ((node, boxes), *_) = (
         (node, boxes)
         for node, boxes in demands(fused(graph), box).items()
@@ -125,7 +127,7 @@ def _largest_input(graph: Node, box: Box, blocks: Sequence[Block], nodata: float
 
 
 def _per_unit(step: Step, recipe: Sequence[primitives.Primitive]) -> float:
-    """The factor that takes a derivative from pixels to its unit, and its rounding with it."""
+    """Return the factor that converts a derivative to physical units, and so scales its error."""
     scales = (
         abs(primitive.a)
         for primitive in primitives.nested(recipe)
@@ -140,7 +142,7 @@ def _largest(values: Array, nodata: float) -> float:
 
 
 def _gain(recipe: Sequence[primitives.Primitive]) -> float:
-    """By how much primitives can enlarge an error in their input."""
+    """Return the largest factor by which the primitives can amplify an error in their input."""
     return math.prod(map(_own_gain, recipe))
 
 
@@ -153,5 +155,5 @@ def _own_gain(primitive: primitives.Primitive) -> float:
             abs(f) * _gain(branch) for f, branch in zip(factors, primitive.branches, strict=True)
         )
     if isinstance(primitive, primitives.Bilateral):
-        return 8.0  # an error moves the weights as well as the values
+        return 8.0  # an input error changes the weights as well as the values
     return abs(primitive.a) if isinstance(primitive, primitives.Affine) else 1.0

@@ -1,4 +1,4 @@
-"""What an earlier job has left at an output, and whether this job may build on it."""
+"""Find what an earlier job has left at an output, and decide whether this job may reuse it."""
 
 import copy
 import warnings
@@ -16,7 +16,7 @@ from pipeline.storage.layout import CHECKSUM
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.workspaces import RECORD
 
-_WORK = {"boxes", "state"}  # a line of the journal with one of these tells of some
+_WORK = {"boxes", "state"}  # a journal line with one of these keys records finished work
 _START_AGAIN = "--overwrite (overwrite=True in Python)"
 
 
@@ -28,9 +28,9 @@ class Unfinished(NamedTuple):
 def examine(
     output: Output, recipe: Recipe, resume: bool, is_current: Callable[[], bool] | None = None
 ) -> Record | None:
-    """Refuses a job that may not write there. Returns the output's record if it is done already.
+    """Return the output's record if the job can be skipped. Raise if it may not write there.
 
-    `is_current` tells that, in place of the record, for an output of several images.
+    For an output of several images, `is_current` replaces the check of the input's files.
     """
     with output.wrap_errors():
         if resume and (record := _finished(output, recipe, is_current)):
@@ -46,7 +46,7 @@ def examine(
 def unfinished(
     output: Output, recipe: Recipe, resume: bool, backend: str | None
 ) -> Unfinished | None:
-    """For the holder of the claim. None if there is no work to keep."""
+    """Return an earlier job's reusable work, or None. The caller must have claimed the output."""
     workspace = output.workspace
     if output.overwrite and not resume:
         return None
@@ -54,7 +54,7 @@ def unfinished(
         return None
     record = provenance.read(zarr_metadata.document(workspace.folder, RECORD), workspace.folder)
     lines = list(journal.lines(workspace))
-    # Between the swap of the two and the end of its job, the array here is the old output.
+    # If a job stopped just after swapping the new output for the old, this array is the old one.
     held = stored_attributes(workspace.array)
     if not any(line.keys() & _WORK for line in lines) or (
         held is not None and job_of(held) != record["job"]
@@ -64,7 +64,8 @@ def unfinished(
     if record["output"].get("codecs") != recipe.stated["output"]["codecs"]:
         raise _refusal(output, "its chunks have other codecs")  # see `as_begun`
     inputs = recipe.input.listing()
-    # After a fault in the input, a change is its repair. The journal drops what that outdates.
+    # A changed input is refused, unless the last run failed on that input. The change is then taken
+    # as a repair, and the journal drops the tiles that it affects.
     latest = next((line for line in lines if not line.keys() & _WORK), {})
     if "input" in latest and latest["input"] not in fingerprints.stamps(recipe.source, inputs):
         raise _refusal(output, differences.changed_input(record, inputs, recipe.source))
@@ -96,7 +97,7 @@ def _refusal(output: Output, difference: str) -> InvalidValueError:
 def in_earlier_format(
     output_format: OutputFormat, output: Output, write_options: WriteOptions
 ) -> OutputFormat:
-    """Format 1 wrote a crop of an xarray store as a plain array, so such a job goes on as one."""
+    """Keep to a plain array if format 1 began or wrote this crop of an xarray store as one."""
     if not (isinstance(output_format, XarrayStore) and output_format.is_cropped):
         return output_format
     with output.wrap_errors():
@@ -111,7 +112,7 @@ def in_earlier_format(
 
 
 def as_begun(output_format: OutputFormat, output: Output) -> OutputFormat:
-    """Without a checksum if the unfinished work there has none: all chunks must be alike."""
+    """Drop the checksum if the unfinished work has none, since all chunks need the same codecs."""
     codecs = output_format.layout.compressors
     if not codecs or codecs[-1].get("name") != CHECKSUM:
         return output_format
@@ -127,7 +128,7 @@ def as_begun(output_format: OutputFormat, output: Output) -> OutputFormat:
 
 
 def check_unfinished(output: Output, recipe: Recipe, resume: bool) -> None:
-    """Refuses as `unfinished` will, as far as can be told before there are workers."""
+    """Run the checks of `unfinished` early, except that of the back end, which needs workers."""
     with output.wrap_errors():
         if output.workspace.folder.exists():
             with output.workspace.claimed():
@@ -135,7 +136,7 @@ def check_unfinished(output: Output, recipe: Recipe, resume: bool) -> None:
 
 
 def tidy(output: Output, record: Record) -> None:
-    """Remove what a job that had just finished `record` did not live to."""
+    """Remove the workspace of a job that was killed just after it published `record`."""
     workspace = output.workspace
     with output.wrap_errors():
         if workspace.folder.exists():
@@ -152,7 +153,7 @@ def _finished(
     if attributes is None:
         return None
     if output.overwrite and _pending_job(output) not in (None, job_of(attributes)):
-        return None  # its replacement is under way
+        return None  # an unfinished job is replacing this output
     difference: str | None = "it has no record of how it was made"
     if ATTRIBUTE in attributes:
         try:

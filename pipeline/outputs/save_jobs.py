@@ -1,4 +1,4 @@
-"""From an image's graph to the job that saves it."""
+"""Build the job that saves an image's graph."""
 
 from numpy.typing import DTypeLike
 
@@ -21,7 +21,7 @@ def save_job(
     write_options: WriteOptions,
     run_options: RunOptions,
 ) -> Saving | Collecting:
-    """The job for one image, or for all the images of a plate or a series."""
+    """Return the job for one image, or for all the images of a plate or a series."""
 
     def job(graph: Node, output: Output) -> Saving:
         graph = finished(graph, dtype)

@@ -1,4 +1,4 @@
-"""A job that writes an output, from its claim to the finished image."""
+"""Run a job that saves one image, from claiming the output to publishing the result."""
 
 import contextlib
 import dataclasses
@@ -34,12 +34,12 @@ from pipeline.storage import Disk, Output, Writer, zarr_metadata
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.workspaces import RECORD, Workspace
 
-# A note on whatever ends a job whose work is kept.
+# This note is added to any exception that ends a job whose finished tiles are kept.
 RESUMABLE = "The finished tiles are kept. To go on, save again with resume=True."
 
 
 def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
-    """The report for an output that is found finished."""
+    """Return the report for a job that is skipped because its output is already complete."""
     if tidy:
         resuming.tidy(output, record)
     return Report(
@@ -64,7 +64,7 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
 
 
 def plan_save(graph: Node, output_format: OutputFormat, client: Any, options: RunOptions) -> Plan:
-    """Plan the job that saves a `finished` graph. Where it will write plays no part."""
+    """Plan the job that saves a graph made by `finished`. The output's path has no effect."""
     layout, nowhere = output_format.layout, Disk(Path("output"))
     encoder_bytes = layout.encoder_bytes(graph.spec.dtype)
     target = Target(layout.chunks, layout.unit, output_format.takes_nvcomp, encoder_bytes)
@@ -80,6 +80,8 @@ def plan_save(graph: Node, output_format: OutputFormat, client: Any, options: Ru
 
 @dataclass(frozen=True, eq=False)
 class Saving:
+    """The job that saves one image."""
+
     recipe: Recipe
     output: Output
     resume: bool
@@ -93,7 +95,7 @@ class Saving:
         return plan_save(self.recipe.graph, self.output_format, current_client(), self.options)
 
     def check(self, *, dry_run: bool = False) -> Report | None:
-        """Refuses what it can without a cluster. Gives a report if there is nothing left to do."""
+        """Run the checks that need no cluster. Return a report if the output is complete."""
         if not dry_run:
             self.output.finish_swap()
         if record := resuming.examine(self.output, self.recipe, self.resume):
@@ -198,9 +200,9 @@ def _main_pass(
     workspace: Workspace,
     derivations: list[Derivation],
 ) -> int:
-    """Write the tiles that are not done yet, and return how many smaller levels that has made.
+    """Write the remaining tiles, and return how many pyramid levels were written with them.
 
-    The journal does not cover the levels, so a job that has kept tiles leaves them to later passes.
+    The journal does not cover the levels, so a job that reuses tiles makes them in later passes.
     """
     if kept := journal.done.boxes():
         plan = dataclasses.replace(plan, setting=dataclasses.replace(plan.setting, levels=0))
@@ -211,7 +213,11 @@ def _main_pass(
 
 
 def _check_not_filtered_twice(job: Saving, source: Source) -> None:
-    """A lazy array may read the output, which an interrupted run of this job has just replaced."""
+    """Refuse an input that may already hold this job's result.
+
+    A lazy array may read from the output's path. If an earlier run was interrupted while replacing
+    that output, this job has just completed the replacement.
+    """
     is_opaque = job.recipe.why_not_resumable and not isinstance(source.pixels, np.ndarray)
     if is_opaque and job.output.workspace.has_finished_swap:
         raise OutputExistsError(
@@ -230,6 +236,7 @@ def _has_converged(plan: Plan, histories: list[list[float]]) -> bool | None:
 def _begin(
     output: Output, journal: Journal, record: Record, left: resuming.Unfinished | None
 ) -> Record:
+    """Store a new job's record, or restore the tiles, id and start time of a resumed job."""
     workspace = output.workspace
     workspace.begin()
     if left is None:
@@ -241,8 +248,9 @@ def _begin(
 
 
 def _abandon(output: Output, journal: Journal, error: BaseException) -> None:
+    """Stop a failed job. Keep its work if it can be resumed, and delete partial work if not."""
     workspace = output.workspace
-    with contextlib.suppress(Exception):  # the store may be what failed
+    with contextlib.suppress(Exception):  # the store itself may be the cause of the error
         workspace.check_claim()
         workspace.end()
     journal.abandon(error)

@@ -1,4 +1,4 @@
-"""Whether an output is whole, and is what its record says that it is."""
+"""Check that an output is complete and matches its record."""
 
 import dataclasses
 import itertools
@@ -47,7 +47,7 @@ from pipeline.util.text import plural
 SAMPLES = 16
 _SAMPLE_PIXELS = 2**16
 _PIECE_BYTES = 2**26
-_MOST_ABSENT = 2000  # files that are looked into when some are missing
+_MOST_ABSENT = 2000  # how many absent chunk files are checked against the input
 _AT_ONCE = 256
 
 
@@ -63,7 +63,7 @@ class Findings:
 def verify(
     output: Folder, given: Folder | None, samples: int, on_progress: Callable[[int, int], None]
 ) -> Findings:
-    """`given` is where the input is now, if not where the record says."""
+    """Verify an output. `given` is the input's location, if it differs from the recorded one."""
     source = open_source(output)
     if not (collection := source.collection):
         return _verify(source, output, given, samples, on_progress)
@@ -109,27 +109,27 @@ def _verify(
     has_checksums = any(codec.startswith(("crc", "gzip")) for codec in stated["codecs"])
     if not has_checksums and stated.get("format") != "PNG":
         findings.notes.append("Its chunks have no checksums, so a flipped bit can go unnoticed.")
-    reader = _as_the_input(stored, findings.record, output)
-    again = _recomputation(findings, reader, output, given) if samples else None
+    reader = _with_result_axes(stored, findings.record, output)
+    recomputation = _recomputation(findings, reader, output, given) if samples else None
 
     count = _read_all(findings, stored, on_progress)
     if stored.files and (expected := findings.record.get("files")) != count:
         findings.faults.append(f"It has {plural(count, 'file')}, but had {expected}.")
-        if again and reader is stored:
-            findings.faults += _missing(reader, again)
+        if recomputation and reader is stored:
+            findings.faults += _missing(reader, recomputation)
     if source.metadata.group and (pyramid := source.metadata.extras.get(PYRAMID)):
         _check_levels(findings, source, pyramid)
-    if again:
+    if recomputation:
         tile = findings.record.get("tile") or reader.chunks
         for box in itertools.islice(_sample_boxes(reader.shape, tile), samples):
             findings.samples += 1
-            if (fault := _compare(reader, again, box)) and fault not in findings.faults:
+            if (fault := _compare(reader, recomputation, box)) and fault not in findings.faults:
                 findings.faults.append(fault)
     return findings
 
 
-def _as_the_input(stored: Reader, record: Record, output: Folder) -> Reader:
-    """A format may have its own order of axes, and none of length one."""
+def _with_result_axes(stored: Reader, record: Record, output: Folder) -> Reader:
+    """Return a reader with the result's axes. A format may reorder axes and drop unit ones."""
     shape, order = provenance.result_shape(record), record["output"].get("order")
     if not record["output"].get("format") or (order is None and shape == stored.shape):
         return stored
@@ -139,9 +139,9 @@ def _as_the_input(stored: Reader, record: Record, output: Folder) -> Reader:
 
 
 def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
-    """Each is read, and its first and last chunks are made again from the level before.
+    """Read each pyramid level, and recompute its first and last chunks from the previous level.
 
-    They are made by the rule that the output states, which need not be the one we would choose now.
+    This uses the method that the output states, which may not be the one that we would choose now.
     """
     above = source.reader
     for number in range(1, len(pyramid.datasets)):
@@ -160,7 +160,7 @@ def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
             names = source.metadata.names or ()
             axis = next((n for n, name in enumerate(names) if letter_of(name) == CHANNEL), None)
             special = SpecialChannels.read(mapping(pyramid.stated.get("metadata")), axis)
-            again = Derivation(
+            recomputation = Derivation(
                 above, level.files, factors, averages, source.metadata.nodata, special
             )
             for corner in ([0] * len(level.shape), [n - 1 for n in level.shape]):
@@ -168,7 +168,7 @@ def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
                 box = tuple(range(n)[at // step * step :][:step] for at, step, n in spans)
                 level.read(box, found := np.empty(shape_of(box), level.dtype))
                 if not np.array_equal(
-                    found, compute_box(levels.graph_of(again), box), equal_nan=True
+                    found, compute_box(levels.graph_of(recomputation), box), equal_nan=True
                 ):
                     findings.faults.append(f"{level.name} is not made from the level before it.")
                     break
@@ -215,20 +215,22 @@ def _recomputation(
     holes = holes and holes._replace(alpha=node.spec.alpha)
     spec = dataclasses.replace(node.spec, holes=holes, nodata=holes.value if holes else None)
     node, on_cpu = dataclasses.replace(node, spec=spec), record["device"].get("backend") == "cpu"
-    again = Recomputation(node, steps, reader.dtype, on_cpu)
+    recomputation = Recomputation(node, steps, reader.dtype, on_cpu)
     is_listed = source.reader and not source.reader.is_probed
     if is_listed and stated.get("files") not in fingerprints.stamps(
         source, JobInput(node).listing()
     ):
         findings.notes.append("The input's files have been copied or changed since it was made.")
-    if revision := provenance.revision(record, again.revisions(), has_holes=_has_holes(source)):
+    if revision := provenance.revision(
+        record, recomputation.revisions(), has_holes=_has_holes(source)
+    ):
         findings.notes.append(f"No pixel was recomputed, since {revision}")
         return None
-    return again
+    return recomputation
 
 
 def _fits(steps: Sequence[object], shape: Shape) -> bool:
-    """Whether the steps have a crop, and the first one lies within an input of this shape."""
+    """Return whether there is a crop, and the first one lies within an input of this shape."""
     if (crop := next((step for step in steps if isinstance(step, Crop)), None)) is None:
         return False
     return len(crop.axes) == len(shape) and contains(whole(shape), crop.selection.box)
@@ -242,7 +244,7 @@ def _has_holes(source: Source) -> bool:
 
 
 def _find_input(record: Record, output: Folder) -> Folder:
-    """The two may have been moved together."""
+    """Locate the input, first relative to the output, since both may have been moved together."""
     stated, real = record["input"], output.resolved()
     if isinstance(real, Disk) and stated.get("relative"):
         nearby = locate(stated["relative"], real.path.parent)
@@ -252,7 +254,7 @@ def _find_input(record: Record, output: Folder) -> Folder:
 
 
 def _read_all(findings: Findings, reader: Reader, on_progress: Callable[[int, int], None]) -> int:
-    """Returns the number of files."""
+    """Decode every chunk, add any faults to `findings`, and return the number of files."""
     files, unit = reader.files, reader.files.unit if reader.files else reader.shape
     piece = grown(reader.chunks, unit, _PIECE_BYTES // reader.dtype.itemsize)
     boxes: Iterator[Box]
@@ -281,8 +283,11 @@ def _read_all(findings: Findings, reader: Reader, on_progress: Callable[[int, in
     return count if files and files.folder.can_list else findings.record.get("files", 0)
 
 
-def _missing(reader: Reader, again: Recomputation) -> Iterator[str]:
-    """A file of nothing but the fill value is never written, so its absence proves nothing."""
+def _missing(reader: Reader, recomputation: Recomputation) -> Iterator[str]:
+    """Yield a fault for each absent chunk file that should hold data.
+
+    A chunk that holds only the fill value is never written, so a sample of each is recomputed.
+    """
     files = reader.files
     assert files
     present = set(Listing(files, files.folder.entries(), stamped=False).numbers.tolist())
@@ -290,15 +295,15 @@ def _missing(reader: Reader, again: Recomputation) -> Iterator[str]:
     for cell in map(files.cell, itertools.islice(absent, _MOST_ABSENT)):
         sides = _sample_shape(shape_of(cell), _SAMPLE_PIXELS // 16)
         middle = tuple(s[(len(s) - n) // 2 :][:n] for s, n in zip(cell, sides, strict=True))
-        if _compare(reader, again, middle):
+        if _compare(reader, recomputation, middle):
             yield f"{files.folder / files.key(cell)} is missing."
 
 
-def _compare(reader: Reader, again: Recomputation, box: Box) -> str | None:
+def _compare(reader: Reader, recomputation: Recomputation, box: Box) -> str | None:
     found = np.empty(shape_of(box), reader.dtype)
     try:
         reader.read(box, found)
-        wrong = again.wrong(box, found)
+        wrong = recomputation.wrong(box, found)
     except ReadError as error:
         return str(error)
     if not wrong.any():
@@ -312,7 +317,7 @@ def _compare(reader: Reader, again: Recomputation, box: Box) -> str | None:
 
 
 def _sample_shape(shape: Shape, pixels: int) -> Shape:
-    """As near to a cube as `shape` allows."""
+    """Return a shape of about `pixels` pixels that is as close to a cube as `shape` allows."""
     sides = list(shape)
     for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         sides[axis] = min(shape[axis], max(round(pixels ** (1 / (len(shape) - done))), 2))
@@ -321,7 +326,7 @@ def _sample_shape(shape: Shape, pixels: int) -> Shape:
 
 
 def _sample_boxes(shape: Shape, tile: Shape) -> Iterator[Box]:
-    """The image's first and last corner, then in turn a place where tiles meet and any place."""
+    """Yield the first and last corners, then alternate random tile junctions and random places."""
     if not all(shape):
         return
     sides, rng = _sample_shape(shape, _SAMPLE_PIXELS), random.Random(0)
