@@ -1,4 +1,4 @@
-"""File formats: what an input says about its pixels, and how an output says it again."""
+"""File formats: reading an input's pixels and metadata, and writing both to an output."""
 
 from pipeline.core.metadata import Metadata
 from pipeline.formats.opening import open_source, stored_attributes

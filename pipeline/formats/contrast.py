@@ -1,4 +1,4 @@
-"""Measuring a display window from an output's pixels, for a channel that has none."""
+"""Measure a display window from an output's pixels, for a channel that has none."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _MOST_READ_WHOLE = 2**22  # pixels
 def measured_range(
     readers: list[Reader], letters: str, channel: int, nodata: float | None
 ) -> tuple[float, float]:
-    """The least and the greatest valid value in a sample of one channel. They always differ.
+    """Return the minimum and maximum valid value in a sample of a channel, widened if equal.
 
     The readers are levels of one image, with axes named by `letters`.
     """
@@ -33,7 +33,7 @@ def measured_range(
 
 
 def _sample(reader: Reader, letters: str, channel: int) -> Iterator[Box]:
-    """All of a small channel. Of a large one, patches along its diagonal."""
+    """Yield the whole of a small channel, or patches along the diagonal of a large one."""
     lengths = zip(letters, reader.shape, strict=True)
     spans = [range(n)[channel : channel + 1] if a == CHANNEL else range(n) for a, n in lengths]
     if (size := math.prod(map(len, spans))) <= _MOST_READ_WHOLE:

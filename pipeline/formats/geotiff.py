@@ -1,4 +1,4 @@
-"""GeoTIFF's and GDAL's tags. They are read for the size of a pixel, and written as they were."""
+"""Read pixel size, nodata and bands from GeoTIFF and GDAL tags, and carry the tags to outputs."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ PLACING_TAGS = *_POSITION_TAGS, *geokeys.TAGS, _RPC
 METADATA_TAG, NODATA_TAG = 42112, 42113
 
 _QUOTE = {"&quot;": '"'}  # GDAL escapes its texts twice
-JOINT_NODATA = "NODATA_VALUES"  # a pixel is a hole where each band has its value of these
+JOINT_NODATA = "NODATA_VALUES"  # one value per band; a pixel is missing if all bands match
 _AREA_OR_POINT = "AREA_OR_POINT"
 
 
@@ -60,7 +60,7 @@ class Stated:
         return any(tag[0] == _TIE_POINTS for tag in self.placing) and not self.has_transform
 
     def item(self, name: str) -> str | None:
-        """The text of an item that is about the whole image and not one band."""
+        """Return the text of an item that applies to the whole image rather than one band."""
         return next((i.text for i in self.items if _identity(i) == (name, None, None)), None)
 
     def with_items(self, items: Sequence[ElementTree.Element]) -> "Stated":
@@ -68,7 +68,10 @@ class Stated:
         return dataclasses.replace(self, items=list(latest.values()))
 
     def placed(self, position: list[Tag]) -> "Stated":
-        """`position` counts from the first pixel's corner, even where pixels are points."""
+        """Return a copy with these position tags.
+
+        `position` must refer to the first pixel's corner, even if the raster type is PixelIsPoint.
+        """
         stated = self.item(_AREA_OR_POINT)
         are_points = stated.lower() == "point" if stated else geokeys.is_point(self.keys)
         position = [moved(tag, 0.5, 0.5) if are_points else tag for tag in position]
@@ -89,7 +92,7 @@ def _identity(item: ElementTree.Element) -> tuple[str | None, ...]:
 
 
 def affine(x: float, a: float, b: float, y: float, d: float, e: float) -> list[Tag]:
-    """The corner of the pixel in column i and row j lies at x + ai + bj, y + di + ej."""
+    """Return tags that put the corner of column i, row j at (x + ai + bj, y + di + ej)."""
     if a * e == b * d:
         raise ValueError("its pixels have no area")
     if b == d == 0 and e < 0 < a:
@@ -98,7 +101,7 @@ def affine(x: float, a: float, b: float, y: float, d: float, e: float) -> list[T
 
 
 def control_points(numbers: Sequence[float]) -> list[Tag]:
-    """For each, its column, row and 0, and then x, y and z."""
+    """Return the tie point tag. Each point has six numbers: column, row, 0, x, y and z."""
     return [(_TIE_POINTS, DOUBLE, len(numbers), tuple(numbers))]
 
 
@@ -128,12 +131,12 @@ def _with_items(metadata: Metadata, stated: Stated) -> Metadata:
     )
     if not any(names) and len(set(colours) - {"", "Undefined"}) == bands:
         names = tuple(map(str.lower, colours))
-    if len(metadata.channels) in (0, bands):  # or its channels are pages, and not GDAL's bands
+    if len(metadata.channels) in (0, bands):  # otherwise the channels are pages, not GDAL bands
         if any(names) and names != metadata.channel_names(bands):
             metadata = dataclasses.replace(metadata, channels=names)
         if "Alpha" in colours[1:]:
             metadata = dataclasses.replace(metadata, alpha=colours.index("Alpha", 1))
-    for item in (each for each in stated.items if not _is_of_the_file(each)):
+    for item in (each for each in stated.items if not _is_file_specific(each)):
         kind = STATISTICS if item.get("name", "").startswith("STATISTICS_") else GDAL
         extras.setdefault(kind, []).append(item)
     if any(role in ("scale", "offset") for role, _ in items):
@@ -170,8 +173,8 @@ def _number(text: str | None) -> float | None:
     return None
 
 
-def _is_of_the_file(item: ElementTree.Element) -> bool:
-    """Whether it describes the input file's layout, or something that an output states anew."""
+def _is_file_specific(item: ElementTree.Element) -> bool:
+    """Return whether an item describes the input's layout, or is one that outputs regenerate."""
     name = item.get("name", "")
     return item.get("domain") in ("IMAGE_STRUCTURE", "rio_creation_kwds") or name.startswith(
         ("OVR_", "OVERVIEW_", JOINT_NODATA, _AREA_OR_POINT)
@@ -179,7 +182,7 @@ def _is_of_the_file(item: ElementTree.Element) -> bool:
 
 
 def _numbers(placing: Sequence[Tag]) -> Iterator[Any]:
-    """The scale, the tie points and the matrix."""
+    """Yield the numbers of the pixel scale, the tie points and the transformation matrix."""
     stated = {code: value for code, _, _, value in placing}
     return (np.ravel(stated.get(code, ())).tolist() for code in _POSITION_TAGS)
 
@@ -194,7 +197,7 @@ def _pixel(stated: Stated) -> dict[str, Length | None]:
 
 
 def moved(tag: Tag, x: float, y: float) -> Tag:
-    """The tag for the part of the image that starts at this column and row."""
+    """Return the tag adjusted for a crop that starts at column `x` and row `y`."""
     if tag[0] not in (_TIE_POINTS, _MATRIX, _RPC):
         return tag
     numbers = np.array(tag[3], float).ravel()
@@ -209,7 +212,7 @@ def moved(tag: Tag, x: float, y: float) -> Tag:
 
 
 def centres(placing: Sequence[Tag]) -> dict[str, tuple[float, float]]:
-    """For y and x, the first pixel's centre on the map and the step. Empty unless north is up."""
+    """Return the first pixel's centre and the step along y and x, or {} if rotated or unknown."""
     scale, ties, matrix = _numbers(placing)
     is_point = geokeys.is_point(geokeys.read(placing))
     if len(ties) == 6 and len(scale) >= 2:
@@ -222,7 +225,7 @@ def centres(placing: Sequence[Tag]) -> dict[str, tuple[float, float]]:
 
 
 def band_item(role: str, band: int, text: str) -> ElementTree.Element:
-    """An item of GDAL's metadata that gives one band its scale, its description or the like."""
+    """Return a GDAL metadata item for one band, such as its scale or description."""
     item = ElementTree.Element("Item", name=role.upper(), sample=str(band), role=role)
     item.text = text
     return item

@@ -1,4 +1,4 @@
-"""What ImageJ says about a hyperstack."""
+"""Read and write the metadata of an ImageJ hyperstack."""
 
 import dataclasses
 import re
@@ -14,7 +14,7 @@ from pipeline.util.values import as_float
 FORMAT = "ImageJ TIFF"
 SETTINGS = "ImageJ's display settings, notes and overlays"
 DTYPES = "uint8", "uint16", "float32"
-MOST_BYTES = 2**32 - 2**26  # it has no BigTIFF
+MOST_BYTES = 2**32 - 2**26  # ImageJ does not support BigTIFF
 
 _LAYOUT = "ImageJ images channels slices frames hyperstack order loop".split()
 _CALIBRATION = "unit yunit zunit spacing finterval tunit xorigin yorigin zorigin".split()
@@ -50,13 +50,13 @@ def described(
         colours=tuple(bytes(lut[:, -1]).hex().upper() for lut in luts)
         if isinstance(luts, list)
         else (),
-        categorical=False,  # its palette is how it shows intensities
+        categorical=False,  # in ImageJ, a palette is a display LUT for intensities
         extras=extras,
     )
 
 
 def pixel_sizes(page: Any) -> dict[str, float]:
-    """The size of a pixel along x and y, in whatever unit the resolution has."""
+    """Return the pixel size along x and y, in the unit of the TIFF's resolution tags."""
     stated = {"x": page.tags.valueof(282), "y": page.tags.valueof(283)}
     return {
         letter: each[1] / each[0]
@@ -68,7 +68,7 @@ def pixel_sizes(page: Any) -> dict[str, float]:
 def options(
     result: ImageSpec, axes: str, measure: Callable[[int], tuple[float, float]]
 ) -> dict[str, Any]:
-    """The arguments for tifffile to write with. `measure` gives a channel's display range."""
+    """Return the arguments for tifffile's `write`. `measure` gives a channel's display range."""
     metadata, spacing = result.metadata, result.spacing
     stated = {**metadata.extras.get(SETTINGS, {}), "axes": axes}
     if None in (ends := stated.get("Ranges", ())):

@@ -1,4 +1,4 @@
-"""The holes that GDAL sees in a file, beyond the pixels that equal its nodata value."""
+"""Find the pixels that GDAL treats as missing, other than those equal to the nodata value."""
 
 import dataclasses
 import math

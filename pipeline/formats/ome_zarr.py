@@ -1,4 +1,4 @@
-"""What the groups of an OME-Zarr store say, in versions 0.1 to 0.5. Read leniently."""
+"""Read the group metadata of OME-Zarr 0.1 to 0.5, tolerating departures from the specification."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,7 @@ class Group:
     def documents(
         self, zarr_format: int, record: object = None, **changes: Any
     ) -> dict[str, bytes]:
-        """Its files in version 0.4 or 0.5, which keep that number in different places."""
+        """Return the group's metadata files for 0.4 or 0.5, which store the version differently."""
         inner = {"version": "0.4"} if zarr_format == 2 else {}
 
         def versioned(part: Any, version: Document) -> Document:
@@ -74,14 +74,14 @@ class Group:
         return zarr_metadata.new_group(zarr_format, others | ome | own)
 
 
-# Opens an image's labels. One that cannot be cropped along with the image is None.
+# A function that opens an image's labels. Those that cannot be cropped with the image are None.
 Labels = Callable[[], Mapping[str, "Pyramid | None"]]
 
 
 class Part(NamedTuple):
-    """What a pyramid describes after a crop."""
+    """The region of a pyramid that a crop has selected, and its cropped labels."""
 
-    selection: Selection  # of its first stored level
+    selection: Selection  # within the first stored level
     labels: Labels
 
 
@@ -109,7 +109,7 @@ class Pyramid:
 
     @classmethod
     def holding(cls, array: Folder) -> "Pyramid | None":
-        """The pyramid that has `array` as a level, from that level on. It may lie in a subgroup."""
+        """Return the pyramid from the level `array` on, or None. The array may be in a subgroup."""
         for above in itertools.islice(array.lineage(), 1, 3):
             with contextlib.suppress(OSError, PipelineError, TypeError):
                 if not (group := Group.at(above)):
@@ -148,17 +148,17 @@ class Pyramid:
         return tuple(shape for shape in found if len(shape) == len(found[0]))
 
     def axes(self, ndim: int) -> list[Document]:
-        """Before version 0.4 the axes had only names, and before 0.3 they were always tczyx."""
+        """Return the axes. Before version 0.4 they had only names, and before 0.3 were tczyx."""
         stated = sequence(self.stated.get("axes")) or list("tczyx"[-ndim:])
         axes = [mapping(axis) or {"name": axis} for axis in stated]
         return axes if len(axes) == ndim else [{}] * ndim
 
     def letters(self, ndim: int) -> list[str]:
-        """The letter of each axis, or its name if that stands for no letter."""
+        """Return the letter of each axis, or its name if no letter corresponds to it."""
         return [letter_of(name) or name or "" for name in _names(self.axes(ndim))]
 
     def grid(self, ndim: int) -> list[tuple[float, float]]:
-        """For each axis, the first level's scale and translation with the pyramid's own applied."""
+        """Return each axis's scale and translation at level 0, composed with the pyramid's own."""
         inner, outer = (
             zip(
                 self.transformation("scale", ndim, level) or [1.0] * ndim,
@@ -170,7 +170,7 @@ class Pyramid:
         return [(a * c, b * c + d) for (a, b), (c, d) in zip(inner, outer, strict=True)]
 
     def transformation(self, kind: str, ndim: int, level: int | None) -> list[float] | None:
-        """The scale or translation of a level, or with None that of the whole pyramid."""
+        """Return a level's scale or translation, or the whole pyramid's if `level` is None."""
         holder = self.stated if level is None else self.datasets[level]
         for step in sequence(holder.get("coordinateTransformations")):
             with contextlib.suppress(LookupError, TypeError, ValueError):
@@ -180,7 +180,7 @@ class Pyramid:
         return None
 
     def stretched(self, changes: Mapping[str, tuple[float, str | None]]) -> "Pyramid":
-        """`changes` has a factor and a new unit for some axes, by letter."""
+        """Return a rescaled pyramid. `changes` maps axis letters to a factor and a new unit."""
         ndim = len(self.shapes[0])
         axes = self.axes(ndim)
         own = [changes.get(str(letter_of(name)), (1.0, None)) for name in _names(axes)]
@@ -222,7 +222,7 @@ class Pyramid:
         return other_members(self.group.folder, [*levels, "labels"])
 
     def metadata(self, plain: Metadata, shape: Shape) -> Metadata:
-        """The metadata of its first level, added to what the array itself says."""
+        """Return `plain`, the first level's array metadata, with the OME metadata added."""
         ndim, ome = len(shape), self.group.ome
         axes = self.axes(ndim)
         names = _names(axes)
@@ -265,7 +265,7 @@ class Pyramid:
 
 
 def _names(axes: list[Document]) -> tuple[str | None, ...]:
-    """The axes' names. One that stands for no letter is replaced by the letter of its type."""
+    """Return the axis names, replacing an unrecognised one with the letter for its type."""
     known = [letter_of(axis.get("name")) for axis in axes]
     space = [i for i, axis in enumerate(axes) if axis.get("type") == "space"]
     spare = [letter for letter in "zyx"[-len(space) :] if letter not in known]
@@ -279,12 +279,12 @@ def _names(axes: list[Document]) -> tuple[str | None, ...]:
 
 
 def usual_scale(largest: Shape, shape: Shape) -> list[float]:
-    """The scale of a level that states none: the nearest power of two for each axis."""
+    """Infer the scale of a level that states none, as the nearest power of two on each axis."""
     return list(np.exp2(np.log2(np.divide(largest, shape)).round()).tolist())
 
 
 def other_members(folder: Folder, known: list[str]) -> list[str]:
-    """The names in a group that are neither its metadata nor on the way to a `known` path."""
+    """Return a group's children, except its metadata and those that lead to a `known` path."""
     first = {path.strip("./").partition("/")[0] for path in known} | {"zarr.json", "Thumbs.db"}
     return [
         name

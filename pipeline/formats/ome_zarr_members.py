@@ -1,4 +1,4 @@
-"""What an OME-Zarr store holds beside its images, on its way to an output: labels, tables, XML."""
+"""Carry the other members of an OME-Zarr store to the output: labels, tables and OME-XML."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ from pipeline.storage.zarr_reader import ChunkReader
 
 _XML = "METADATA.ome.xml"
 
-ImageLevel = Mapping[str, tuple[int, int]]  # by letter: its length, and the factor that gave it
+ImageLevel = Mapping[str, tuple[int, int]]  # axis letter to (length, downsampling factor)
 
 
 class _Array(NamedTuple):
@@ -57,7 +57,7 @@ class Members:
                 yield Copy(folder, entry.key, f"{path}/{entry.key}")
 
     def add_others(self, path: str, group: Group, names: list[str], changes: Changes) -> None:
-        """Copy members that are no images. They cannot be converted to another version of Zarr."""
+        """Add members that are not images. They are dropped if the Zarr version changes."""
         for name in (name for name in names if name != "OME"):
             if group.zarr_format == self.zarr_format:
                 self._trees[f"{path}/{name}".lstrip("/")] = group.folder / name
@@ -73,7 +73,7 @@ class Members:
                 self.documents |= zarr_metadata.below("OME", stated.documents(self.zarr_format))
 
     def add_labels(self, name: str, pyramid: Pyramid, image: Sequence[ImageLevel]) -> None:
-        """Labels need as many levels as their image. Those that they lack are made like its own."""
+        """Add a label image with as many levels as its image, downsampling for missing ones."""
         shapes, ndim = pyramid.shapes, len(pyramid.shapes[0])
         axes = [_with_type(axis, number) for number, axis in enumerate(pyramid.axes(ndim))]
         datasets, names = [], tuple(axis["name"] for axis in axes)
@@ -118,7 +118,7 @@ class Members:
 
 
 def _opened(folder: Folder, part: Selection | None) -> tuple[Reader, Layout]:
-    """A reader of a stored level or of a part of it, and the layout that suits that."""
+    """Return a reader and an output layout for a stored level, or for a part of it."""
     source = zarr_input.plain_source(zarr_input.open_node(folder), folder)
     assert source.layout
     if part is None:
@@ -127,7 +127,7 @@ def _opened(folder: Folder, part: Selection | None) -> tuple[Reader, Layout]:
 
 
 def _next_level(shape: Shape, letters: list[str], above: ImageLevel, below: ImageLevel) -> Level:
-    """The labels' level after one of this shape, where their image goes from `above` to `below`."""
+    """Return the labels' next level after `shape`, as the image goes from `above` to `below`."""
     steps = []
     for letter, length in zip(letters, shape, strict=True):
         if length == 1 or letter not in below:
@@ -155,7 +155,7 @@ def of_image(
     members = Members(zarr_format)
 
     def add_beside_labels(path: str, group: Group, names: list[str]) -> None:
-        if pyramid.part:  # they describe the whole image
+        if pyramid.part:  # these describe the uncropped image
             members.dropped += [f"the member {path}/{name}" for name in names]
         else:
             members.add_others(path, group, names, Changes())
@@ -173,7 +173,7 @@ def of_image(
 
 
 def of_collection(collection: Collection, zarr_format: Literal[2, 3], changes: Changes) -> Members:
-    """All that a plate or a series holds, except its images and its root's own metadata."""
+    """Return the members of a plate or a series, except its images and its root metadata."""
     members, known = Members(zarr_format), [*collection.images, *collection.groups]
     for path, group in collection.groups.items():
         start = f"{path}/".lstrip("/")

@@ -36,7 +36,7 @@ read_levels = values.integer(1, 64)
 
 
 class OmeZarr(ZarrArray):
-    """The filtered level, smaller ones made from that, and copies of the labels."""
+    """An OME-Zarr output: the filtered image, its pyramid levels, and copies of the labels."""
 
     key = "0"
 
@@ -57,7 +57,8 @@ class OmeZarr(ZarrArray):
         if self._given and "image-label" in self._given.group.ome and result.is_categorical:
             _check_stays_integer(result)
 
-        # The sizes that replace an OME-Zarr input's own, or else all of them, each with its unit.
+        # The pixel sizes to write, with their units. For an OME-Zarr input, these are only the ones
+        # that override its own.
         lengths = result.new_spacing if self._given else result.spacing
         self._sizes = {letter: (size.value, size.unit) for letter, size in lengths.items()}
         if metadata.interval and not self._given:
@@ -96,7 +97,7 @@ class OmeZarr(ZarrArray):
             lost = (f"the member labels/{name}" for name in found if name not in self._labels)
             self._members.dropped += lost
         if self.levels:
-            _ = self._levels  # too many are refused before any work
+            _ = self._levels  # computed now, to refuse too many levels before any work
         self.keeps = frozenset(
             {kinds.SPACING, kinds.INTERVAL, kinds.CHANNELS, kinds.COLOURS, kinds.NODATA}
             | {kinds.LEVELS, kinds.ATTRIBUTES, ome_zarr.PYRAMID, kinds.POSITION, ome_zarr.LABELS}
@@ -120,13 +121,13 @@ class OmeZarr(ZarrArray):
         return labels.stretched(changes) if changes else labels
 
     def _by_letter(self) -> list[ome_zarr_members.ImageLevel]:
-        """Every level, the largest included."""
+        """Return the lengths and factors of every level by axis letter, including level 0."""
         levels = [pyramids.Level(self.stored()[0], (1,) * len(self._axes)), *self._levels]
         return [dict(zip(self._letters, zip(*each, strict=True), strict=True)) for each in levels]
 
     @cached_property
     def _levels(self) -> list[pyramids.Level]:
-        """The smaller levels. If the user asks for more than the usual ones, halving goes on."""
+        """The downsampled levels. If the user asks for more than the default, halving continues."""
         known = {letter: length.to(0) for letter, length in self.result.spacing.items()}
         usual = min(known.values(), default=1.0)
         sizes = [known.get(a, usual) if a in SPACE else None for a in self._letters]
@@ -142,7 +143,10 @@ class OmeZarr(ZarrArray):
         return levels
 
     def _usual_levels(self, sizes: list[float | None]) -> list[pyramids.Level]:
-        """Those of an OME-Zarr input, and at least as many as its labels have."""
+        """Return the default levels.
+
+        An uncropped OME-Zarr input keeps its own, extended to as many as its labels have.
+        """
         shape, given = self.stored()[0], self._given
         if not (given and all(shape)) or given.part:
             return list(pyramids.planned(shape, sizes)) if all(shape) else []
@@ -229,7 +233,7 @@ class OmeZarr(ZarrArray):
         )
         if len(self.result.masks) == self.result.length(CHANNEL):
             method = "max"
-        for _, factors in self._levels:  # a mean or a maximum lies in the middle of its box
+        for _, factors in self._levels:  # a mean or maximum is centred on its block
             shifts = shifts + scales * (np.array(factors) - 1) / 2 * (method != "nearest")
             scales = scales * factors
             levels.append(steps(scales, shifts))
@@ -250,7 +254,7 @@ class OmeZarr(ZarrArray):
         return own
 
     def _omero(self, folder: Folder, group: Group) -> Document | None:
-        """Each channel has to have a colour, and a window of four numbers."""
+        """Return the `omero` metadata, where each channel needs a colour and a full window."""
         result, metadata = self.result, self.result.metadata
         omero, count = mapping(group.ome.get("omero")), result.length(CHANNEL)
         channels = [mapping(each) for each in sequence(omero.get("channels"))]

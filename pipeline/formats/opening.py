@@ -1,4 +1,4 @@
-"""From anything that `pl.open` accepts to a `Source`. A file is known by its first bytes."""
+"""Open anything that `pl.open` accepts as a `Source`. A file's first bytes decide its format."""
 
 import contextlib
 import glob
@@ -31,7 +31,7 @@ from pipeline.storage.zipped import Zipped
 
 _ZIP_START = b"PK"
 _KNOWN = "Zarr, OME-Zarr, TIFF, PNG, JPEG or .npy"
-_FILE_SUFFIXES = ".zip", ".ozx", ".tif", ".tiff"  # of those on a remote store that have members
+_FILE_SUFFIXES = ".zip", ".ozx", ".tif", ".tiff"  # remote files that a path can lead into
 
 
 def open_source(
@@ -115,13 +115,13 @@ def _open_place(place: Folder, variable: str | None) -> Source:
 
 
 def holding_file(place: Folder) -> tuple[Folder, str] | None:
-    """The file that `place` is or leads into, and the rest of the way."""
+    """Return the file that is or contains `place`, and the path within it, or None."""
     rest: list[str] = []
     for each in place.lineage():
         if not each.is_remote or each.name.lower().endswith(_FILE_SUFFIXES):
             may_be_file = True
-        else:  # a server may refuse to say what a folder is
-            may_be_file = not rest and not _is_zarr(each, doubt=True)
+        else:  # a server may refuse a request for a folder
+            may_be_file = not rest and not _is_zarr(each, ignore_errors=True)
         if may_be_file and retry(each.entry):
             return each, "/".join(reversed(rest))
         if isinstance(each, Disk) and each.exists():
@@ -131,7 +131,7 @@ def holding_file(place: Folder) -> tuple[Folder, str] | None:
 
 
 def _within_zip(file: Folder, member: str) -> Folder:
-    """A store may have been zipped from within, or from the folder above it."""
+    """Locate a member of a zip, whose store may be at its root or in a single top folder."""
     root: Folder = Zipped.of(file)
     names = [name for name in root.children() if name != "__MACOSX"]
     if len(names) == 1 and not _is_zarr(root) and member.partition("/")[0] != names[0]:
@@ -139,8 +139,8 @@ def _within_zip(file: Folder, member: str) -> Folder:
     return root / member
 
 
-def _is_zarr(folder: Folder, *, doubt: bool = False) -> bool:
-    with contextlib.suppress(NotADirectoryError, *([OSError] if doubt else [])):
+def _is_zarr(folder: Folder, *, ignore_errors: bool = False) -> bool:
+    with contextlib.suppress(NotADirectoryError, *([OSError] if ignore_errors else [])):
         names = zarr_metadata.OPENING
         return any(retry(folder.read, name, zarr_metadata.MOST_BYTES) is not None for name in names)
     return False
@@ -184,7 +184,7 @@ def _start(file: Folder) -> bytes:
 
 @contextlib.contextmanager
 def _parsing(file: Folder) -> Iterator[None]:
-    """A parser can raise anything at a damaged file."""
+    """Convert whatever a parser raises on a damaged file into one of our errors."""
     try:
         yield
     except PipelineError:
@@ -195,7 +195,7 @@ def _parsing(file: Folder) -> Iterator[None]:
 
 
 def stored_attributes(place: Folder) -> dict[str, Any] | None:
-    """Those of a finished image, with our record if it has one. None if there is no such image."""
+    """Return a finished image's attributes, including any record, or None if there is no image."""
     if retry(place.entry):
         record = None
         with contextlib.suppress(PipelineError):

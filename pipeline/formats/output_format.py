@@ -1,4 +1,4 @@
-"""The base classes of outputs: an array that tiles are written to, and the metadata around it."""
+"""The base classes of output formats: an array that tiles are written to, and its metadata."""
 
 import abc
 import dataclasses
@@ -18,13 +18,13 @@ from pipeline.storage.output import RECORD_ATTRIBUTE
 
 
 def axis_order(spec: ImageSpec, letters: str) -> Shape | None:
-    """The order that puts the axes in `letters` last and in that order. None if they are."""
+    """Return the permutation that puts `letters` last, in order, or None if they already are."""
     order = sorted(range(len(spec.axes)), key=lambda axis: letters.find(spec.axes[axis]))
     return None if order == sorted(order) else tuple(order)
 
 
 def _kinds(spec: ImageSpec) -> list[str]:
-    """The kinds of metadata that an image has."""
+    """Return the kinds of metadata that an image has."""
     metadata = spec.metadata
     present = {
         kinds.SPACING: spec.spacing,
@@ -58,26 +58,26 @@ class WriteOptions(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A file of the input that goes to the output as it is, if it is there."""
+    """An input file that is copied to the output unchanged, if it exists."""
 
     folder: Folder
     key: str
     target: str
-    most: int = 2**31  # bytes; a zip file or a server may have to unpack it
+    most: int = 2**31  # a limit in bytes, since a zip file or a server may decompress it
 
 
 class OutputFormat(abc.ABC):
-    format: str | None = None  # as the record has it; None for a plain array
+    format: str | None = None  # the name in the record; None for a plain array
     result: ImageSpec
-    layout: Layout  # by the image's axes
-    order: Shape | None = None  # in which those are stored
-    levels: int | None = None  # of its pyramid, if the user has chosen how many
-    key = ""  # of the array within the output
+    layout: Layout  # in the image's axis order
+    order: Shape | None = None  # the order in which the axes are stored, if different
+    levels: int | None = None  # the number of pyramid levels, if the user chose it
+    key = ""  # the path of the filtered array within the output
     keeps: frozenset[str] = frozenset()
 
     @property
     def dropped(self) -> tuple[str, ...]:
-        """The metadata that this format cannot hold, and then what the ops have made untrue."""
+        """The metadata that this format cannot hold, and then what the steps have invalidated."""
         untrue = self.result.metadata.untrue
         lost = [kind for kind in _kinds(self.result) if kind not in (*self.keeps, *untrue)]
         if untrue:
@@ -90,22 +90,22 @@ class OutputFormat(abc.ABC):
 
     @property
     def has_special_levels(self) -> bool:
-        """Whether it has pyramid levels of a mask, or of an image with alpha."""
+        """Whether the output has pyramid levels of a mask, or of an image with alpha."""
         return False
 
     def derivations(self, folder: Folder) -> Iterator[Derivation]:
-        """The other arrays, in the order in which they have to be made."""
+        """Yield the derived arrays, such as pyramid levels, in the order they must be made."""
         return iter(())
 
     @abc.abstractmethod
     def files(self, folder: Folder) -> ChunkFiles:
-        """The chunk files of the array, for an output that is being written in `folder`."""
+        """Return the array's chunk files, for an output that is being written in `folder`."""
 
 
 class FileFormat(OutputFormat):
     @abc.abstractmethod
     def assemble(self, staged: ChunkFiles, record: Mapping[str, Any], path: str) -> None:
-        """Write the file, from the finished array."""
+        """Write the file at `path` from the staged chunks."""
 
 
 class ZarrArray(OutputFormat):
@@ -138,7 +138,7 @@ class ZarrArray(OutputFormat):
         return self.layout.is_plain_zstd and self.order is None
 
     def stored(self) -> tuple[Shape, Layout]:
-        """The array's shape and layout, by its own axes."""
+        """Return the array's shape and layout in the stored axis order."""
 
         def turned(each: Any) -> Any:
             return each and tuple(each[axis] for axis in self.order or range(len(each)))
@@ -159,7 +159,7 @@ class ZarrArray(OutputFormat):
         return iter(())
 
     def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
-        """The metadata files, which are written last. The one that opens the output ends them."""
+        """Return the metadata files in writing order. The last makes the output readable."""
         return self.array_documents(**{RECORD_ATTRIBUTE: record})
 
     def array_documents(self, **attributes: Any) -> dict[str, bytes]:

@@ -17,7 +17,7 @@ from pipeline.util.text import natural_key
 class Collection:
     kind: str
     images: tuple[str, ...]
-    groups: dict[str, Group]  # those above the images, by path, as they should have been written
+    groups: dict[str, Group]  # the images' parent groups by path, with their metadata repaired
     notes: tuple[str, ...] = ()
 
     @classmethod
@@ -61,7 +61,7 @@ def _path(group: Group, stated: object) -> str:
 
 
 def _images_in(folder: Folder) -> list[str]:
-    """For a group that does not list them."""
+    """Find the images of a group whose metadata does not list them."""
 
     def is_image(name: str) -> bool:
         return bool((group := Group.at(folder / name)) and "multiscales" in group.ome)
@@ -109,7 +109,10 @@ def _plate(root: Group) -> Collection:
 
 
 def _position(plate: Document, path: str) -> Document:
-    """Before version 0.4, a well had a path alone."""
+    """Return a well's path and indices, and add its row and column to `plate` if missing.
+
+    Before version 0.4, a well had only a path.
+    """
     position: Document = {"path": path}
     for kind, name in zip(("row", "column"), path.split("/"), strict=False):
         every = plate[f"{kind}s"] = [

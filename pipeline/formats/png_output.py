@@ -77,7 +77,10 @@ class Png(FileFormat):
         return ChunkFiles(folder, shape, dtype, chunks, None, 0, ("", "."), Codecs([]), self.order)
 
     def assemble(self, staged: ChunkFiles, record: Mapping[str, Any], path: str) -> None:
-        """Pillow cannot write 16-bit colour, and imagecodecs writes nothing but pixels."""
+        """Encode the pixels with imagecodecs, and insert the metadata chunks by hand.
+
+        Pillow cannot write 16-bit colour, and imagecodecs writes no metadata.
+        """
         import imagecodecs
 
         reader = ChunkReader(staged.as_stored())

@@ -1,4 +1,4 @@
-"""The smaller levels of an image: their shapes, and the rule by which each is made."""
+"""The shapes of an image's pyramid levels, and the rule by which each is downsampled."""
 
 import itertools
 import math
@@ -11,18 +11,19 @@ from pipeline.storage import Reader
 from pipeline.storage.chunk_files import ChunkFiles
 
 _SMALL_ENOUGH = 256  # pixels along the longest axis of the last level
-_AS_FINE = math.sqrt(2)  # halving a coarser axis would take the pixels further from a cube
+_AS_FINE = math.sqrt(2)  # halving a coarser axis would make the pixels less isotropic
 
 
 class Level(NamedTuple):
     shape: Shape
-    factors: Shape  # from the level before
+    factors: Shape  # the downsampling factors from the previous level
 
 
 def halvings(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
-    """Of the finest axes each time, without end. `sizes` are those of a pixel, or None off space.
+    """Yield levels endlessly, each time halving the axes with the smallest pixel size.
 
-    An odd last pixel is left out, so that every pixel of a level stands for as many.
+    `sizes` holds the pixel size of each axis, or None for one that is not spatial. An odd last
+    pixel is dropped, so that every pixel of a level covers the same number of pixels.
     """
     while True:
         long = {a: size for a, size in enumerate(sizes) if size and shape[a] > 1}
@@ -44,7 +45,7 @@ def planned(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
 def continued(
     shape: Shape, sizes: Sequence[float | None], levels: Sequence[Level], count: int
 ) -> list[Level]:
-    """The smaller `levels` of an image, and further halvings until there are `count` in all."""
+    """Return `levels`, extended by further halvings until there are `count` in all."""
     for level in levels:
         shape = level.shape
         sizes = [size and size * factor for size, factor in zip(sizes, level.factors, strict=True)]
@@ -52,7 +53,7 @@ def continued(
 
 
 def like(shapes: Sequence[Shape], is_space: Sequence[bool]) -> Iterator[Level]:
-    """Levels of these shapes after the first, or the nearest that whole factors give."""
+    """Yield levels with the shapes `shapes[1:]`, or the nearest that integer factors give."""
     shape = shapes[0]
     for wanted in shapes[1:]:
         steps = [
@@ -76,12 +77,12 @@ def _step(length: int, wanted: int) -> tuple[int, int]:
 class SpecialChannels(NamedTuple):
     """The channels of an image that a plain mean would get wrong."""
 
-    axis: int | None = None  # the channel axis; with None, the image is its channel 0
-    masks: tuple[int, ...] = ()  # they take each box's maximum, so that thin objects survive
+    axis: int | None = None  # None if the image has none, and counts as channel 0
+    masks: tuple[int, ...] = ()  # these take each block's maximum, so that thin objects survive
     alpha: int | None = None  # where it is 0, the other channels have holes
 
     def stated(self) -> dict[str, Any]:
-        """For the `metadata` of an OME-Zarr's `multiscales`."""
+        """Return these channels as stored in the `metadata` of an OME-Zarr's `multiscales`."""
         both = {"max_channels": list(self.masks), "alpha_channel": self.alpha}
         return {key: value for key, value in both.items() if value}
 
@@ -92,7 +93,7 @@ class SpecialChannels(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Derivation:
-    """An array of an output that is made by downsampling another: a level, or a copy of labels."""
+    """An output array that is computed from a stored one: a pyramid level, or a copy."""
 
     source: Reader
     files: ChunkFiles

@@ -1,4 +1,4 @@
-"""Anything that `pl.open` accepts, as one type."""
+"""`Source`, the common type of everything that `pl.open` accepts."""
 
 import contextlib
 import io
@@ -28,7 +28,7 @@ def is_dask(value: object) -> bool:
 
 
 def example_block(pixels: Any) -> Any:
-    """An empty array of the type that a Dask array's blocks have. Anything else is its own."""
+    """Return an empty array like a Dask array's blocks. Return any other value unchanged."""
     if not is_dask(pixels):
         return pixels
     from dask.array.utils import meta_from_array
@@ -45,9 +45,9 @@ class Source:
     pixels: Any  # a NumPy, CuPy or Dask array, or a Reader
     layout: Layout | None = None
     metadata: Metadata = field(default_factory=Metadata)
-    # Of the same kind as `pixels`, and 0 in the holes. One length may stand for a whole axis.
+    # A mask of the same kind as `pixels`, 0 where data is missing. Axes of length 1 are broadcast.
     valid: Any = None
-    collection: "Collection | None" = None  # that it is the first image of
+    collection: "Collection | None" = None  # set if this is the first image of a plate or series
 
     def __post_init__(self) -> None:
         dtypes.supported(self.pixels.dtype, "The image's dtype")
@@ -76,7 +76,7 @@ class Source:
         return self.pixels if isinstance(self.pixels, Reader) else None
 
     def folders(self) -> list[Folder]:
-        """The places that the pixels come from, as far as can be told."""
+        """Return the locations that the pixels are read from, as far as they can be found."""
         arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
         found: list[Folder | None] = [self.collection.folder] if self.collection else []
         for each in [*arrays, *([self.valid] if isinstance(self.valid, Reader) else [])]:
@@ -85,15 +85,15 @@ class Source:
         return [folder for folder in (*found, self.metadata.group) if folder is not None]
 
     def host_arrays(self) -> list[np.ndarray[Any, Any]]:
-        """The NumPy arrays that the pixels come from, as far as can be told."""
+        """Return the NumPy arrays that the pixels come from, as far as they can be found."""
         arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
         return [array for array in arrays if isinstance(array, np.ndarray)]
 
 
 def _arrays_in(lazy: Any) -> list[Any]:
-    """The Zarr and NumPy arrays that a Dask graph refers to, however deep in its tasks.
+    """Return the readers and the Zarr and NumPy arrays that a Dask graph refers to at any depth.
 
-    Pickling is the one walk that reaches them all. Its bytes are thrown away.
+    Only pickling reaches them all. The pickled bytes are discarded.
     """
     import cloudpickle
 
@@ -107,6 +107,6 @@ def _arrays_in(lazy: Any) -> list[Any]:
 
     walker = type("Walker", (cloudpickle.Pickler,), {"persistent_id": staticmethod(skip)})
     for layer in lazy.dask.layers.values():
-        with contextlib.suppress(Exception):  # a graph for threads need not pickle
+        with contextlib.suppress(Exception):  # a graph for the threaded scheduler may not pickle
             walker(io.BytesIO()).dump(layer)
     return found

@@ -70,6 +70,7 @@ class StackReader(Reader):
 
 
 def _meaning(source: Source) -> tuple[str, bytes]:
+    """Return the nodata value and the palette, on which all the planes must agree."""
     palette = source.metadata.extras.get(PALETTE) if source.metadata.categorical else None
     nodata = source.metadata.extras.get(NODATA_BY_BAND, repr(source.metadata.nodata))
     return nodata, b"" if palette is None else palette.tobytes()

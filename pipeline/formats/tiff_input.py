@@ -17,7 +17,7 @@ from pipeline.formats.source import Source
 from pipeline.formats.zarr_input import refuse_several
 from pipeline.storage import Folder, Reader
 
-RECORD_TAG, PROFILE_TAG = 65112, 34675  # The first is in the range for private use.
+RECORD_TAG, PROFILE_TAG = 65112, 34675  # `RECORD_TAG` is in the range for private use.
 # Keys of `Metadata.extras`. Each is worded for the message that lists what an output has dropped.
 TAGS, DESCRIPTION, COLOUR_SPACE = "descriptive TIFF tags", "the description", "the colour space"
 PREMULTIPLIED, PRINT_SIZE = "that alpha is premultiplied", "the size in print"

@@ -1,4 +1,4 @@
-"""Writing a tiled TIFF. The workers encode its tiles, and at the end they are strung together."""
+"""Write a tiled TIFF. The workers encode the tiles, which are joined into one file at the end."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ from pipeline.util import values
 from pipeline.util.text import shape_text
 
 _TILE, _TILE_STEP = 512, 16
-_MANY_TILES = 4096  # beyond these, the staged ones go four to a file
+_MANY_TILES = 4096  # with more tiles than this, they are staged four to a file
 _MOST_CLASSIC_BYTES = 2**32 - 2**26
 _COMPRESSIONS = {"none": 1, "gzip": 8, "zstd": 50000}
 _DEFLATE, _MASK = 8, 4
@@ -88,7 +88,7 @@ class Tiff(FileFormat):
             or (metadata.format == "array" and axes[-1] == CHANNEL and channels <= 4)
         )
         self.format = self._flavour(pages, must_be_ome)
-        # Channels lie within a page, side by side or one after the other, or on their own pages.
+        # Channels are interleaved samples, planar samples, or separate pages.
         is_for_gdal = self.format in ("GeoTIFF", "TIFF")
         self._is_interleaved = channels > 1 and (
             axes[-1] == CHANNEL if is_for_gdal else self._is_rgb
@@ -160,7 +160,7 @@ class Tiff(FileFormat):
             and is_usual
             and (
                 not result.spacing or result.spacing.keys() >= {"y", "x"}
-            )  # it has one unit for all
+            )  # ImageJ has one unit for all axes
             and result.dtype.name in imagej.DTYPES[: 1 if self._is_rgb else None]
             and math.prod(result.shape) * result.dtype.itemsize <= imagej.MOST_BYTES
         ):
@@ -254,7 +254,7 @@ class Tiff(FileFormat):
             return {"photometric": "palette", "colormap": self._palette}
         if not (self._is_interleaved or self._is_planar):
             return {"photometric": photometric}
-        first = {0: 1, 1: 1, 5: 4}.get(photometric, 3)  # of the samples that are extra
+        first = {0: 1, 1: 1, 5: 4}.get(photometric, 3)  # the index of the first extra sample
         alpha = 1 if tiff_input.PREMULTIPLIED in extras else 2
         return {
             "photometric": photometric,
@@ -295,7 +295,7 @@ class Tiff(FileFormat):
         return options
 
     def _write_mask(self, writer: Any, valid: Reader) -> None:
-        """As GDAL keeps one: a page of single bits."""
+        """Write the mask as GDAL does, in a page of one bit per pixel."""
         from tifffile import TIFF
 
         tile, axes = self._codecs.tile[:2], self.result.axes

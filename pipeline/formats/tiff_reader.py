@@ -187,7 +187,7 @@ def series_reader(
         return TiffReader(RawReader(file, series.dataoffset, shape, dtype), shape, companions)
     try:
         page.decode(None, 0)
-        # Only some JPEGs that store each band in its in_segment plane can be decoded, so try one.
+        # Only some JPEGs that store each band in its own plane can be decoded, so try one.
         if page.compression == _JPEG and page.shaped[0] > 1:
             first = page.dataoffsets[:1], page.databytecounts[:1]
             if data := next(page.parent.filehandle.read_segments(*first))[0]:

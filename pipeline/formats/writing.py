@@ -1,4 +1,4 @@
-"""From the kind of an output to what writes it."""
+"""Choose the format that writes each kind of output."""
 
 import dataclasses
 

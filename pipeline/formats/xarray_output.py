@@ -22,9 +22,9 @@ from pipeline.storage.reader import selected
 
 
 class XarrayStore(ZarrArray):
-    """A coordinate that no crop affects is copied file by file. Any other is written anew.
+    """An xarray store. Coordinates are copied file by file, or rewritten if they are cropped.
 
-    One with several dimensions can be as large as the image, so it is written tile by tile.
+    A cropped multidimensional coordinate can be as large as the image, so it is written in tiles.
     """
 
     format = "xarray"
@@ -67,7 +67,7 @@ class XarrayStore(ZarrArray):
                 yield Derivation(reader, files, (1,) * len(part.shape))
 
     def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
-        """The record is text here, since xarray could not write a mapping to netCDF."""
+        """Return the metadata files. The record is a string, as netCDF cannot hold a mapping."""
         dataset, version = self._dataset, self.layout.zarr_format
         files = zarr_metadata.below(self.key, self.array_documents())
         for name in dataset.coordinates:
@@ -103,7 +103,7 @@ class XarrayStore(ZarrArray):
         return files
 
     def _described(self, name: str) -> tuple[dict[str, Any], tuple[str, ...]]:
-        """The attributes and the dimensions of a cropped coordinate."""
+        """Return the attributes and the dimension names of a cropped coordinate."""
         names = self._parts[name].of_axes(dimensions_of(self._dataset.coordinates[name]))
         attributes = self._dataset.attributes_of(name)
         return attributes | ({DIMENSIONS: list(names)} if DIMENSIONS in attributes else {}), names
@@ -117,7 +117,7 @@ class XarrayStore(ZarrArray):
         )
 
     def _in_one_chunk(self, name: str, part: Selection) -> dict[str, bytes]:
-        """All the files of a small coordinate, which may hold text, dates or a single value."""
+        """Return all the files of a small coordinate, which may hold text, dates or a scalar."""
         import zarr
 
         array, (attributes, names) = self._dataset.coordinates[name], self._described(name)
@@ -141,6 +141,6 @@ class XarrayStore(ZarrArray):
 
 
 def _parsed(files: Mapping[str, bytes]) -> dict[str, Any]:
-    """The metadata among `files`."""
+    """Parse the Zarr metadata files among `files`."""
     keys = (key for key in files if key.rpartition("/")[2].startswith((".z", "zarr.json")))
     return {key: json.loads(files[key]) for key in keys}

@@ -21,7 +21,7 @@ from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
 
 DATASET = "xarray's coordinates"
-DIMENSIONS = "_ARRAY_DIMENSIONS"  # the attribute that names them in Zarr v2
+DIMENSIONS = "_ARRAY_DIMENSIONS"  # the attribute that holds dimension names in Zarr v2
 _REFERENCES = "coordinates", "grid_mapping", "bounds"
 _MARKS = "_FillValue", "missing_value"
 _MOST_COORDINATES = 2**24
@@ -35,7 +35,8 @@ class Dataset:
     variable: str
     coordinates: Mapping[str, Any]  # Zarr arrays, which include bounds and grid mappings
     attributes: Mapping[str, Any]
-    # What crops have selected along each dimension, and the coordinates' attributes after them.
+    # The range or index that crops have selected on each dimension, and the coordinates' attributes
+    # as updated for those crops.
     spans: Mapping[str, range | int] = field(default_factory=dict)
     renewed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -43,7 +44,7 @@ class Dataset:
         return dict(self.renewed.get(name, self.coordinates[name].attrs.asdict()))
 
     def selection(self, name: str) -> Selection | None:
-        """The part of a coordinate that goes with the image. None if that is all of it."""
+        """Return the part of a coordinate that matches the crop, or None if it is not cropped."""
         array = self.coordinates[name]
         names = dimensions_of(array)
         if not self.spans.keys() & set(names):
@@ -53,7 +54,7 @@ class Dataset:
         return Selection(box, tuple(a for a, item in enumerate(items) if isinstance(item, range)))
 
     def frame(self, attributes: Mapping[str, Any]) -> Any:
-        """The variable as a lazy DataArray with these attributes. None if xarray refuses it."""
+        """Return the variable as a lazy DataArray with these attributes, or None on failure."""
         import xarray
 
         options: Any = {"chunks": None, "mask_and_scale": {self.variable: False}}
@@ -63,7 +64,7 @@ class Dataset:
         try:
             with zarr_metadata.quietly():
                 for name, array in self.coordinates.items():
-                    if array.ndim < 2:  # xarray reads these at once, however large they unpack to
+                    if array.ndim < 2:  # xarray loads these eagerly, so check their size first
                         zarr_input.coordinate_values(array, self.folder / name)
                 store = xarray.open_zarr(self.folder.zarr_store(), **options)
                 frame = store[self.variable].isel(index)
@@ -78,7 +79,7 @@ class Dataset:
 
 
 def of_data_array(array: Any, inner: Source) -> Source:
-    """To xarray a NaN is missing data, so it is a hole whatever the attributes say."""
+    """Add a DataArray's metadata to `inner`. As in xarray, NaN always means missing data."""
     stated = [array.attrs[key] for key in _MARKS if array.attrs.get(key) is not None]
     nodata = next((n for n in stated if np.ndim(n) == 0 and n == n), np.nan if stated else None)
     if nodata is None and array.dtype.kind == "f":
@@ -104,7 +105,7 @@ def _channels(array: Any) -> tuple[str, ...]:
 
 
 def _step(values: Any, attributes: Mapping[str, Any]) -> Length | None:
-    """The size of a pixel, if the coordinates are evenly spaced lengths."""
+    """Return the pixel size if the coordinates are evenly spaced lengths, or else None."""
     if values.ndim != 1 or len(values) < 2 or values.dtype.kind not in "iuf":
         return None
     steps = np.diff(values.astype(float))
@@ -113,7 +114,7 @@ def _step(values: Any, attributes: Mapping[str, Any]) -> Length | None:
 
 
 def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | None:
-    """None unless every array of the group names its dimensions, as xarray's do."""
+    """Open a variable of an xarray store. Return None unless every array names its dimensions."""
     try:
         with zarr_metadata.quietly():
             arrays, groups = dict(group.arrays()), sorted(group.group_keys())
@@ -127,8 +128,8 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
     referred |= {name for names in layouts.values() for name in names}
     images = sorted(name for name, array in arrays.items() if array.ndim and name not in referred)
     if variable is None and len(images) > 1:
-        how = f"--variable {images[0]} (variable= in Python)"
-        zarr_input.refuse_several(folder, "an xarray store of several variables", images, how)
+        hint = f"--variable {images[0]} (variable= in Python)"
+        zarr_input.refuse_several(folder, "an xarray store of several variables", images, hint)
     if variable is not None and variable not in images:
         raise InvalidValueError(
             f"{folder} has no variable {variable!r}. {suggest(variable, images)}"
@@ -169,7 +170,10 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
 
 
 def noting_its_store(source: Source) -> Source:
-    """A variable that is named by its path is a plain array, and so is its output."""
+    """Note that the coordinates are dropped when an xarray variable is opened by its own path.
+
+    Such a variable is read as a plain Zarr array, and its output is one too.
+    """
     layout, folder = source.layout, source.pixels.folder
     names = (
         source.metadata.names if layout and ome_zarr.PYRAMID not in source.metadata.extras else None
@@ -178,16 +182,16 @@ def noting_its_store(source: Source) -> Source:
         if any(
             zarr_metadata.attributes(inside(folder.parent, str(n))) is not None for n in names or ()
         ):
-            how = f"{DATASET} (to keep them, name the store and give --variable {folder.name})"
+            hint = f"{DATASET} (to keep them, name the store and give --variable {folder.name})"
             metadata = dataclasses.replace(
-                source.metadata, extras={**source.metadata.extras, how: None}
+                source.metadata, extras={**source.metadata.extras, hint: None}
             )
             return dataclasses.replace(source, metadata=metadata)
     return source
 
 
 def dimensions_of(array: Any) -> Any:
-    """The names of a Zarr array's dimensions. None unless it has them where xarray looks."""
+    """Return a Zarr array's dimension names from where xarray stores them, or None."""
     if array.metadata.zarr_format == 2:
         return array.attrs.get(DIMENSIONS)
     return array.metadata.dimension_names if array.ndim else ()

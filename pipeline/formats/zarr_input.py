@@ -26,7 +26,7 @@ _MOST_COORDINATE_BYTES = 2**27
 
 
 def open_node(folder: Folder) -> Any:
-    """An array or a group."""
+    """Open a Zarr array or group for reading."""
     import zarr
 
     try:
@@ -37,7 +37,11 @@ def open_node(folder: Folder) -> Any:
 
 
 def plain_source(array: Any, folder: Folder | None, *, is_level: bool = False) -> Source:
-    """With what the array itself says. A pyramid's level may look like xarray's, but is not."""
+    """Return a source with only the array's own metadata.
+
+    With `is_level`, the fill value is not taken as nodata: a pyramid level may look like an xarray
+    variable, but is not one.
+    """
     if not hasattr(array, "shape"):
         raise InvalidValueError(f"{folder} is a Zarr group, where an array should be.")
     dtypes.supported(array.dtype, "The image's dtype")
@@ -62,7 +66,7 @@ def plain_source(array: Any, folder: Folder | None, *, is_level: bool = False) -
 
 
 def array_source(array: Any, folder: Folder | None) -> Source:
-    """If it is a level of a pyramid, with what that says too."""
+    """Return a source for an array, with the OME metadata if it is a level of a pyramid."""
     source = plain_source(array, folder)
     folder = source.pixels.folder
     pyramid = folder and ome_zarr.Pyramid.holding(folder.resolved())
@@ -75,7 +79,7 @@ def array_source(array: Any, folder: Folder | None) -> Source:
 
 
 def image_source(pyramid: ome_zarr.Pyramid) -> Source:
-    """The largest level of an OME-Zarr image."""
+    """Return a source for the first level of an OME-Zarr pyramid."""
     folder = pyramid.level(0)
     source = plain_source(open_node(folder), folder, is_level=True)
     metadata = pyramid.metadata(source.metadata, source.shape)
@@ -87,7 +91,7 @@ def image_source(pyramid: ome_zarr.Pyramid) -> Source:
 
 
 def _with_record(metadata: Metadata, shape: tuple[int, ...]) -> Metadata:
-    """A plain array of ours has some facts in its record alone."""
+    """Add the spacing and channel metadata that our plain Zarr outputs hold only in the record."""
     found: Any = metadata.record
     with contextlib.suppress(LookupError, TypeError, AttributeError):
         if tuple(found["output"].get("shape") or found["input"]["shape"]) == shape:
@@ -104,7 +108,10 @@ def _with_record(metadata: Metadata, shape: tuple[int, ...]) -> Metadata:
 
 
 def array_paths(folder: Folder, depth: int = 4) -> list[str]:
-    """Those of the first arrays in a group. zarr-python would stop at one that it cannot open."""
+    """Return the paths of a group's first arrays.
+
+    The folders are walked here because zarr-python would stop at an array that it cannot open.
+    """
 
     def walk(place: Folder, path: str, depth: int) -> Any:
         for name in place.children():
@@ -120,23 +127,23 @@ def array_paths(folder: Folder, depth: int = 4) -> list[str]:
 
 
 class SeveralImagesError(InvalidValueError):
-    """`members` are all that a user might name."""
+    """The input holds several images. `members` lists those that the user can choose from."""
 
     members: tuple[str, ...] = ()
 
 
-def refuse_several(name: object, what: str, members: list[str], how: str = "") -> NoReturn:
+def refuse_several(name: object, what: str, members: list[str], example: str = "") -> NoReturn:
     listed = ", ".join(members[:8]) + (", ..." if len(members) > 8 else "")
     hint = " Name an array in it."
     if members:
-        hint = f" It holds {listed}. Name one, as in {how or f'{name}/{members[0]}'}"
+        hint = f" It holds {listed}. Name one, as in {example or f'{name}/{members[0]}'}"
     error = SeveralImagesError(f"{name} is {what}.{hint}")
     error.members = tuple(members)
     raise error
 
 
 def check_codecs(array: Any) -> None:
-    """Refuse now what would fail at the first chunk: a codec that is missing or has no limit."""
+    """Refuse a codec that is missing or whose output size cannot be bounded, before any read."""
     from pipeline.storage.zarr_limits import bounded
 
     bounded(array)
