@@ -1,4 +1,4 @@
-"""Values that a result cannot hold. They are counted, or refused where they must be exact."""
+"""Count the values that a result's dtype cannot hold, or refuse them where they must be exact."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ from pipeline.core.primitives import (
 from pipeline.errors import PipelineWarning, RunError
 from pipeline.util.text import plural
 
-TALLY = 3  # the counts that the kernels add to, in the order of the fields of `Counts`
+TALLY = 3  # the number of counters that kernels update, in the order of `Counts`' fields
 
 
 class Counts(NamedTuple):
@@ -39,7 +39,7 @@ class Counts(NamedTuple):
         return cls(clipped, nans, sum(each.moved for each in every), changes)
 
     def remarks(self, *, has_nodata: bool) -> list[str]:
-        """A phrase for each count above zero, such as "3 pixels clipped"."""
+        """Return a phrase for each count above zero, such as "3 pixels clipped"."""
         fates = (
             (self.clipped, "clipped"),
             (self.nans, f"NaN, stored as {'nodata' if has_nodata else 0}"),
@@ -55,7 +55,7 @@ class Counts(NamedTuple):
 
 
 def advice(last: Stage) -> str:
-    """What to do about values that the result could not hold."""
+    """Return advice for the user on keeping the values that the result could not hold."""
     wider = "float32" if last.dtype.itemsize <= 2 else "float64"
     fixes = [f"dtype={wider!r}"] * (
         last.dtype.kind != "f" or last.dtype.itemsize < last.work.itemsize
@@ -67,7 +67,10 @@ def advice(last: Stage) -> str:
 
 
 def can_lose_values(stage: Stage, source: DType) -> bool:
-    """If not, counting is skipped, which saves a GPU from waiting for the tally."""
+    """Return whether the stage can lose values.
+
+    If it cannot, counting is skipped, which avoids a wait for the GPU's counters.
+    """
     if stage.holes and stage.holes.mark is not None and not np.isnan(float(stage.holes.mark)):
         return True
     if stage.dtype.kind == "f":

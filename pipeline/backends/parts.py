@@ -1,7 +1,7 @@
-"""Any part of an image's result, from a block that holds the part's halo.
+"""Compute any part of an image's result from a block that holds the part and its halo.
 
-Boxes here count from the image's corner. Along a periodic axis they run on past its ends, where
-the image repeats.
+Boxes here are in image coordinates. Along a periodic axis they can extend past the image's ends,
+where the image repeats.
 """
 
 import itertools
@@ -27,7 +27,7 @@ from pipeline.core.geometry import (
 def filter_part(
     chain: Chain, block: Array, held: Box, part: Box, device: Device, *, count: bool
 ) -> tuple[Array, Counts]:
-    """The result in `part`, as a new array. `block` holds the pixels of the box `held`."""
+    """Return the result in `part` as a new array. `block` holds the pixels of the box `held`."""
     around = chain.around(part)
     run = _Run(chain, gather(block, held, around), around, device, count)
     return run.through(len(chain.stages) - 1, part)
@@ -42,13 +42,13 @@ class _Run:
     count: bool
 
     def through(self, last: int, box: Box) -> tuple[Array, Counts]:
-        """The result in `box` of the stages up to `last`."""
+        """Return the result in `box` of the stages up to and including `last`."""
         stage, shape = self.chain.stages[last], self.chain.shape
         periodic = [stage.periodic(axis) for axis in range(len(box))]
         halo = [stage.halo(axis) for axis in range(len(box))]
         mixed = [bool(stage.sweeps and stage.sweeps.mixes_modes(a)) for a in range(len(box))]
         mixed = [mixes and wraps for mixes, wraps in zip(mixed, periodic, strict=True)]
-        # A stage that has to meet the image's edge takes each repeat by itself.
+        # A stage that must see the image's edges handles each periodic repeat separately.
         spans = (
             [span] if wraps and not mixes else cut_at_multiples(span, length)
             for span, length, wraps, mixes in zip(box, shape, periodic, mixed, strict=True)
@@ -81,7 +81,7 @@ class _Run:
 
 
 def gather(block: Array, held: Box, box: Box) -> Array:
-    """The pixels of `box`. It may stick out of `held` along an axis that is held whole."""
+    """Return the pixels of `box`, which may wrap around any axis that `held` covers entirely."""
     outside = [b.start < h.start or b.stop > h.stop for b, h in zip(box, held, strict=True)]
     box, shape = within(box, held), shape_of(held)
     if not any(outside):

@@ -1,4 +1,4 @@
-"""Ask the workers, or this process, what they have, and choose the job's one back end."""
+"""Query the resources of the workers, or of this process, and choose the job's back end."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ from pipeline.util import values
 DeviceChoice = Literal["auto", "gpu", "cpu"]
 DEVICES = ("auto", "gpu", "cpu")
 
-_HOST_SHARE = 0.5  # Dask starts to spill a worker's data not far above this
+_HOST_SHARE = 0.5  # of a worker's memory; Dask starts to spill not far above this share
 _MOST_CORES_PER_GPU = 32
 _GPU_SHARE = 0.8
 WAIT_FOR_A_WORKER = 60  # seconds
@@ -32,18 +32,21 @@ WAIT_FOR_A_WORKER = 60  # seconds
 
 @dataclass(frozen=True)
 class Answer:
+    """A worker's report of its version and resources."""
+
     version: str
     threads: int
     memory: int
     gpu: gpus.Gpu | None = None
     why_not: str = "the CPU was asked for"
     nvcomp: bool = False
-    cores: int = 1  # that it may run on
-    seat: tuple[str, frozenset[int]] = ("", frozenset())  # the same for workers that share those
+    cores: int = 1  # the number of cores that the worker may run on
+    # The host name and the CPU affinity, which are equal for workers that share their cores.
+    affinity: tuple[str, frozenset[int]] = ("", frozenset())
 
 
 class WorkerTimeout:
-    """Ends a job that has had no worker for too long, unless the cluster is still getting some."""
+    """Ends a job that has had no worker for too long, unless the cluster expects more."""
 
     def __init__(self, client: Any, *, has_begun: bool) -> None:
         self._client, self._has_begun, self._since = client, has_begun, time.monotonic()
@@ -61,7 +64,11 @@ class WorkerTimeout:
                 warnings.warn(f"{text} The job waits for one.", PipelineWarning, stacklevel=1)
 
     def _expects_workers(self) -> bool:
-        """A scheduler that was joined by its address does not say what is in a batch queue."""
+        """Return whether workers may still arrive.
+
+        A client that connected by address cannot see a batch queue, so it expects workers only
+        until the job has begun.
+        """
         from distributed import LocalCluster
 
         if (cluster := self._client.cluster) is None:
@@ -85,7 +92,7 @@ def is_scheduler_file(where: object) -> TypeGuard[str]:
 
 
 def current_client() -> Any:
-    """The `distributed.Client` that Dask would use, if any. A job within a job uses none."""
+    """Return Dask's current `distributed.Client`, or None. A nested job never uses one."""
     if "distributed" not in sys.modules or helper_threads.depth():
         return None
     from distributed import Client
@@ -98,7 +105,10 @@ def current_client() -> Any:
 
 
 def answer(want_gpu: bool, dask_worker: Any = None) -> Answer:
-    """Runs on each worker. One whose CUDA context failed still starts, hence the test kernel."""
+    """Report the resources of the worker that this runs on.
+
+    A worker starts even if its CUDA context fails, so the GPU is probed with a test kernel.
+    """
     from dask.system import CPU_COUNT
     from distributed.system import MEMORY_LIMIT
 
@@ -115,14 +125,14 @@ def answer(want_gpu: bool, dask_worker: Any = None) -> Answer:
         return Answer(__version__, threads, memory, why_not=str(error))
     # dask-cuda binds a worker to the cores that are near its GPU.
     allowed = frozenset(os.sched_getaffinity(0) if sys.platform == "linux" else range(CPU_COUNT))
-    cores, seat = min(len(allowed), CPU_COUNT), (platform.node(), allowed)
-    return Answer(__version__, threads, memory, gpu, "", gpus.has_nvcomp(), cores, seat)
+    cores, affinity = min(len(allowed), CPU_COUNT), (platform.node(), allowed)
+    return Answer(__version__, threads, memory, gpu, "", gpus.has_nvcomp(), cores, affinity)
 
 
 def run_on(
     client: Any, function: Callable[..., Any], names: Sequence[str] | None
 ) -> dict[str, Any]:
-    """What `function` returns on these workers, or on all. Those that have left are left out."""
+    """Run `function` on the named workers, or on all. Those that have left are omitted."""
     try:
         replies: dict[str, Any] = client.run(function, workers=names, on_error="return")
         failed = {
@@ -170,7 +180,7 @@ def _wait_for_a_worker(client: Any) -> None:
 
 
 def _ask_here(want_gpu: bool, every_gpu: bool) -> dict[str, Answer]:
-    """This process as one worker, or as one for each of its GPUs that works."""
+    """Describe this process as one worker, or with `every_gpu` as one per working GPU."""
     own = answer(want_gpu)
     if own.gpu is None:
         return {"cpu": own}
@@ -180,7 +190,7 @@ def _ask_here(want_gpu: bool, every_gpu: bool) -> dict[str, Answer]:
         gpus.use(gpus.number(name))
         return answer(want_gpu=True)
 
-    with ThreadPoolExecutor() as pool:  # threads, so that the caller's current GPU stays
+    with ThreadPoolExecutor() as pool:  # threads leave the caller's current GPU unchanged
         names = gpus.local_names() if every_gpu else ()
         asked = {name: pool.submit(ask_one, name) for name in names if name not in answers}
     for name, reply in asked.items():
@@ -206,7 +216,10 @@ def resources(
     *,
     every_gpu: bool = False,
 ) -> Resources:
-    """With no client, `every_gpu` takes all of this process's GPUs, and not just the current."""
+    """Choose the back end, and return the threads and memory that each worker may use.
+
+    Without a client, `every_gpu` uses all of this process's GPUs instead of only the current one.
+    """
     want_gpu = device != "cpu"
     answers = _ask_here(want_gpu, every_gpu) if client is None else ask(client, want_gpu)
     each = list(answers.values())
@@ -219,9 +232,10 @@ def resources(
         threads = min(one.threads for one in each)
         return Resources("cpu", reason, tuple(answers), threads, memory, **kind)
     # dask-cuda gives a worker one thread, but a GPU needs its share of the cores to keep it fed.
-    seated = Counter(one.seat for one in each)
+    sharing_cores = Counter(one.affinity for one in each)
     threads = min(
-        max(one.threads, min(one.cores // seated[one.seat], _MOST_CORES_PER_GPU)) for one in each
+        max(one.threads, min(one.cores // sharing_cores[one.affinity], _MOST_CORES_PER_GPU))
+        for one in each
     )
     cards = [one.gpu for one in each if one.gpu]
     names = ", ".join(dict.fromkeys(card.name for card in cards))
@@ -235,7 +249,7 @@ def resources(
 
 @functools.cache
 def local_device(device: DeviceChoice) -> Literal["cpu", "gpu"]:
-    """The back end for arrays that are filtered at once, in this process."""
+    """Return the back end for arrays that are filtered eagerly in this process."""
     if device == "cpu":
         return "cpu"
     try:

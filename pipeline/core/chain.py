@@ -1,4 +1,4 @@
-"""A chain of primitives, cut into the runs that can be applied to a block in one go."""
+"""A chain of primitives, split into stages that can each be applied to a block in one call."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from pipeline.core.primitives import Primitive, Sweeps, nested
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Primitives that agree on what lies beyond a block: the image's edge, or its far side."""
+    """Consecutive primitives that agree on whether the halo wraps around the image's edges."""
 
     primitives: tuple[Primitive, ...]
     work: DType
@@ -38,7 +38,11 @@ class Stage:
 
     @property
     def sweeps(self) -> Sweeps | None:
-        """They have a stage to themselves, from the working float to that, and never the last."""
+        """The stage's `Sweeps` primitive, if it iterates.
+
+        Such a stage has no other primitive, takes and returns the working float type, and is never
+        the last.
+        """
         return next(
             (primitive for primitive in self.primitives if isinstance(primitive, Sweeps)), None
         )
@@ -46,7 +50,7 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """All the stages of an image. One halo serves them, periodic along any axis where one wraps."""
+    """All the stages of a filter. They share one halo, periodic on any axis where one wraps."""
 
     stages: tuple[Stage, ...]
     shape: Shape
@@ -66,11 +70,11 @@ class Chain:
 
     @cached_property
     def primitives(self) -> tuple[Primitive, ...]:
-        """Every primitive, with those in branches."""
+        """Every primitive, including those nested in branches."""
         return tuple(nested(primitive for stage in self.stages for primitive in stage.primitives))
 
     def unrounded(self) -> "Chain":
-        """Its result is what a further stage would get."""
+        """Return the chain without its final rounding, as if another stage followed."""
         *others, last = self.stages
         dtype = _passed_on(last.primitives, others[-1].dtype if others else self.source, last.work)
         holes = last.holes and last.holes._replace(mark=math.nan)
@@ -79,7 +83,7 @@ class Chain:
         return dataclasses.replace(self, stages=(*others, last))
 
     def cut_at_sweeps(self) -> list["Chain"]:
-        """In turn, ordinary stages and one that iterates. It starts and ends with the former."""
+        """Split into ordinary and iterating chains in turn, with an ordinary one at each end."""
         chains: list[Chain] = []
         for _, run in itertools.groupby(self.stages, lambda stage: stage.sweeps):
             chains.append(
@@ -89,7 +93,7 @@ class Chain:
 
     @functools.lru_cache(maxsize=8)  # noqa: B019
     def of_sweeps(self, count: int) -> "Chain":
-        """A round with fewer sweeps, and the same halo."""
+        """Return this iterating chain with only `count` sweeps per round, but the same halo."""
         (stage,) = self.stages
         assert stage.sweeps
         primitives = (dataclasses.replace(stage.sweeps, n=count),)
@@ -98,17 +102,21 @@ class Chain:
         )
 
     def unchanged(self) -> "Chain":
-        """One that gives the input as it is."""
+        """Return a chain that passes its input through unchanged."""
         stage = Stage((), self.stages[0].work, self.source, None)
         return dataclasses.replace(self, stages=(stage,))
 
     def around(self, box: Box) -> Box:
-        """`box` with its halo. Along a periodic axis that can reach past the image's ends."""
+        """Return `box` with its halo, which can extend past the image along a periodic axis."""
         return tuple(map(with_halo, box, self.halo, self.shape, self.periodic))
 
 
 def with_halo(span: range, halo: int, length: int, periodic: bool) -> range:
-    """If not periodic, the halo stops at the ends of the repeat of the axis that `span` is in."""
+    """Return `span` with its halo.
+
+    Unless `periodic`, the halo stops at the image's edges, in whichever repeat of the axis `span`
+    lies.
+    """
     if span == range(length):
         return span  # the kernels see both edges
     if periodic:
@@ -125,7 +133,7 @@ def stages(
     channel_axis: int | None,
     holes: Holes | None = None,
 ) -> tuple[Stage, ...]:
-    """Cut a chain into as few stages as can be. Values pass between them unrounded."""
+    """Split the primitives into as few stages as possible. Values pass between them unrounded."""
     work = (
         FLOAT64
         if any(primitive.precise for primitive in nested(primitives))
@@ -153,7 +161,7 @@ def stages(
 
 
 def _passed_on(primitives: Sequence[Primitive], dtype: DType, work: DType) -> DType:
-    """A dtype that serves the channels that a primitive skips, too."""
+    """Return a dtype that holds the primitives' results and also the channels that they skip."""
     for primitive in primitives:
         dtype = np.promote_types(dtype, primitive.dtype_after(dtype, work))
     return dtype
@@ -163,6 +171,6 @@ def _clash(a: Primitive, b: Primitive, channel_axis: int | None) -> bool:
     # A periodic halo hides the image's edge, which every other mode has to see.
     if a.wraps != b.wraps and a.reach.keys() & b.reach.keys():
         return True
-    # Channels with different steps are run apart, so nothing beside them may mix channels.
+    # Channels with different steps are run separately, so nothing in their stage may mix channels.
     limited = a.channels is not None or b.channels is not None
     return limited and (channel_axis in a.reach or channel_axis in b.reach)

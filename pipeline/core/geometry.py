@@ -55,7 +55,7 @@ def round_up(value: int, step: int) -> int:
 
 
 def cut(length: int, step: int) -> Shape:
-    """The lengths of the pieces when `length` is cut every `step`."""
+    """Return the lengths of the pieces when `length` is cut every `step`."""
     full, rest = divmod(length, step)
     return (step,) * full + ((rest,) if rest or not full else ())
 
@@ -77,7 +77,7 @@ def merge_thin(lengths: Sequence[int], least: int) -> Shape:
 
 @dataclass(frozen=True)
 class Selection:
-    """A NumPy index of whole numbers and slices."""
+    """A NumPy index made of integers and slices."""
 
     box: Box
     kept: tuple[int, ...]  # the axes that stay; the box is one pixel long along the others
@@ -94,11 +94,11 @@ class Selection:
         return self.of_axes(shape_of(self.box))
 
     def of_axes(self, items: Sequence[T]) -> tuple[T, ...]:
-        """The items that belong to the axes that stay."""
+        """Return the items, given one per axis, that belong to the kept axes."""
         return tuple(items[axis] for axis in self.kept)
 
     def uncropped(self, box: Box) -> Box:
-        """Where a box of the selected part lies in the whole image."""
+        """Convert a box within the selection to the coordinates of the whole image."""
         spans = list(self.box)
         for axis, part in zip(self.kept, slices(box), strict=True):
             spans[axis] = spans[axis][part]
@@ -139,7 +139,7 @@ class Grid:
 
 
 def pieces(box: Box, shape: Sequence[int]) -> Iterator[Box]:
-    """`box` cut into boxes of at most `shape`."""
+    """Split `box` into boxes no larger than `shape`, starting from its own corner."""
     spans = (
         [span[start : start + step] for start in range(0, len(span), step)]
         for span, step in zip(box, shape, strict=True)
@@ -148,7 +148,7 @@ def pieces(box: Box, shape: Sequence[int]) -> Iterator[Box]:
 
 
 def cells(box: Box, shape: Sequence[int]) -> Iterator[Box]:
-    """`box` cut along the lines of a grid of `shape` that starts at the image's corner."""
+    """Split `box` along a grid of cells of `shape` that starts at the image's origin."""
     return itertools.product(*map(cut_at_multiples, box, shape))
 
 
@@ -164,7 +164,7 @@ def cell_index(cell: Box, shape: Sequence[int]) -> Shape:
 
 
 def folded(cell: Box, shape: Shape) -> Box:
-    """`cell`, moved by whole multiples of `shape` to lie within it."""
+    """Shift `cell` by multiples of `shape`, so that it starts within `shape`."""
     return tuple(
         range(span.start % step, span.start % step + len(span))
         for span, step in zip(cell, shape, strict=True)
@@ -176,19 +176,20 @@ def box_text(box: Box) -> str:
 
 
 def grown(unit: Sequence[int], shape: Shape, size: int) -> Shape:
-    """The multiple of `unit` with up to `size` elements that has the longest rows in `shape`."""
+    """Return a multiple of `unit` of about `size` elements, filling `shape`'s last axes first."""
     piece = list(unit)
     for axis in reversed(range(len(shape))):
         most = max(ceil_div(shape[axis], unit[axis]), 1)
         fitting = max(size // math.prod(map(min, piece, (max(n, 1) for n in shape))), 1)
-        piece[axis] *= ceil_div(most, ceil_div(most, fitting))  # in even pieces
+        # so that the pieces are of similar size
+        piece[axis] *= ceil_div(most, ceil_div(most, fitting))
         if piece[axis] < shape[axis]:
             break
     return tuple(piece)
 
 
 def within(box: Box, outer: Box) -> Box:
-    """`box`, counted from the corner of `outer`."""
+    """Return `box` relative to the corner of `outer`."""
     return tuple(
         range(span.start - base.start, span.stop - base.start)
         for span, base in zip(box, outer, strict=True)
@@ -196,10 +197,11 @@ def within(box: Box, outer: Box) -> Box:
 
 
 def with_edges_outside(box: Box, held: Box, shape: Shape, axes: Sequence[bool]) -> tuple[Box, Box]:
-    """`held` is `box` with a periodic halo. Along `axes`, move the image's edge to its ends.
+    """Roll a block with a periodic halo so that the image's edges are at its ends along `axes`.
 
-    It is then an image with the true edges, which lacks only what is beyond the halo. Returns that
-    as a box within repeats of `held`, and where `box` is in it.
+    `held` is `box` with that halo. The rolled block acts as an image with the true edges, and lacks
+    only the pixels beyond the halo. Return it as a box within the periodic repeats of `held`, and
+    the position of `box` in it.
     """
     turned, inner = list(whole(shape_of(held))), list(within(box, held))
     for axis in itertools.compress(range(len(box)), axes):
@@ -216,7 +218,7 @@ def with_edges_outside(box: Box, held: Box, shape: Shape, axes: Sequence[bool]) 
 
 
 def piece_shape(shape: Shape, least: Sequence[int], size: int) -> Shape:
-    """`shape` with its first axes shortened, none below `least`, to about `size` elements."""
+    """Shorten the first axes of `shape`, none below `least`, to about `size` elements."""
     piece = list(shape)
     for axis, length in enumerate(shape):
         others = math.prod(piece) // length

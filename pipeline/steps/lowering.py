@@ -1,4 +1,4 @@
-"""From a chain of steps to the stages of primitives that carry it out."""
+"""Translate a chain of steps into the stages of primitives that carry it out."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ _MOST_KEPT_WEIGHTS = 2**16
 
 class Lowered(NamedTuple):
     stages: tuple[Stage, ...]
-    content: Content  # of the result
+    content: Content  # what the result's channels hold
 
 
 def lower(
@@ -48,7 +48,7 @@ def lower(
     nodata: Nodata | None = None,
     content: Content | None = None,
 ) -> tuple[Stage, ...]:
-    """The stages that carry out `steps` on such an image. By default its values are intensities."""
+    """Return the stages that apply `steps`. Without `content`, pixels are taken as intensities."""
     content = content or Content.of(dtype, shape[axes.index(CHANNEL)] if CHANNEL in axes else 1)
     return lowered(steps, axes, shape, dtype, override, nodata, content).stages
 
@@ -62,11 +62,14 @@ def lowered(
     nodata: Nodata | None,
     content: Content,
 ) -> Lowered:
-    """The stages are cached, since on a GPU making them can take as long as running them."""
+    """Return the stages and the result's content.
+
+    They are cached, since building the stages can take as long as running them on a GPU.
+    """
     keys, others = tuple(map(_key, steps)), (axes, shape, dtype, override, nodata, content)
     if None in keys:
         return _Lowering(*others).run(steps)
-    return _remembered(_Keyed(keys, tuple(steps)), *others)
+    return _lower_cached(_Keyed(keys, tuple(steps)), *others)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +79,7 @@ class _Keyed:
 
 
 def _key(step: Step) -> Hashable:
-    """Equal for equal steps. None for one that holds a function or a large array."""
+    """Return a cache key for a step, or None if it holds a function or a large array."""
     parts: list[Hashable] = [type(step)]
     if isinstance(step, Iterate):
         parts += map(_key, step.inner)
@@ -90,7 +93,7 @@ def _key(step: Step) -> Hashable:
 
 
 @functools.lru_cache(maxsize=16)
-def _remembered(keyed: _Keyed, *others: Any) -> Lowered:
+def _lower_cached(keyed: _Keyed, *others: Any) -> Lowered:
     return _Lowering(*others).run(keyed.steps)
 
 
@@ -162,7 +165,7 @@ class _Lowering:
         after = content_after(content, step, primitives)
         if self.midpoint == "integer":
             primitives = [*map(_with_whole_constants, primitives)]
-        if after.of_kind("labels"):  # float32 holds only 24 bits of a renumbered label
+        if after.of_kind("labels"):  # float32 is exact only for labels of up to 24 bits
             primitives = [
                 dataclasses.replace(
                     primitive, precise=primitive.precise or isinstance(primitive, Affine)
@@ -179,7 +182,10 @@ class _Lowering:
         return primitives, after._replace(has_new_holes=after.has_new_holes or spreads)
 
     def _with_midpoint(self, median: Primitive, content: Content) -> list[Primitive]:
-        """Only intensities are averaged: the mean of two labels would be a third."""
+        """Make a median average its two middle values, but only in intensity channels.
+
+        The mean of two labels would be a different label.
+        """
         assert isinstance(median, AroundHoles)
         chosen = median.channels or frozenset(range(len(content.channels)))
         averaged = chosen.intersection(content.of_kind("intensity"))
@@ -237,7 +243,7 @@ class _Lowering:
 
 
 def _with_whole_constants(primitive: Primitive) -> Primitive:
-    """Ranks and `clip` give the same integers if their constants are rounded first."""
+    """Round the constants of a rank filter or `clip`, which changes no integer result."""
 
     def rounded(value: float) -> float:
         return round(value) if math.isfinite(value) else value
@@ -252,7 +258,10 @@ def _with_whole_constants(primitive: Primitive) -> Primitive:
 
 
 def _with_a_spare_value(dtype: DType, content: Content, alpha: int | None) -> DType:
-    """A dtype with room for a new mark for holes. Channels that are no masks may use any value."""
+    """Widen an integer dtype to make room for a nodata value.
+
+    Masks leave values unused, but other channels may use the whole range.
+    """
     only_masks = all(c.is_thresholded or index == alpha for index, c in enumerate(content.channels))
     if only_masks or dtype.kind == "f" or is_wide(dtype):
         return dtype
@@ -281,7 +290,7 @@ def _on_channels(
 def _with_all_channels(
     primitive: Primitive, shape: Shape, axis: int | None, chosen: Sequence[int] | None
 ) -> Primitive:
-    """A user's function may mix channels, so no tile may part them."""
+    """Extend a user's function's halo over all channels, since it may mix them."""
     if axis is None or not isinstance(primitive, Function):
         return primitive
     others = () if chosen is None else tuple(c for c in range(shape[axis]) if c not in chosen)

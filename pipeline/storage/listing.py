@@ -1,4 +1,4 @@
-"""Which chunk files an array has, in sums that tell whether those of a region have changed."""
+"""List an array's chunk files, with digests that show whether those of a region have changed."""
 
 import array
 import copy
@@ -17,17 +17,17 @@ _WRAP = 2**64
 
 
 def total(digests: Iterable[int]) -> int:
-    """The digest of the files of several digests."""
+    """Combine the digests of several sets of files into the digest of all those files."""
     return sum(digests) % _WRAP
 
 
 def digest(numbers: Sequence[int], sizes: Sequence[int]) -> int:
-    """Of these files, as an unstamped listing would give it."""
+    """Return the digest that a `Listing` with `stamped=False` would give for these files."""
     return int(_terms(numbers, sizes, [0] * len(sizes)).sum())
 
 
 def _terms(*columns: Any) -> NDArray[np.uint64]:
-    """A hash of each row, by SplitMix64. Stored records hold sums of these, so it cannot change."""
+    """Hash each row with SplitMix64. Records store sums of these, so this must not change."""
     state = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         state += np.asarray(column, np.uint64) + np.uint64(0x9E3779B97F4A7C15)
@@ -45,7 +45,7 @@ def _version(entry: Entry) -> int:
 
 
 class Stamp:
-    """For an image whose regions have no files of their own: any change counts for all of it."""
+    """One digest for an image without chunk files, so any change affects every region."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         every = list(entries)
@@ -62,7 +62,7 @@ class Stamp:
         return stamp
 
     def as_format_1(self) -> Self:
-        """With the digest that format 1 stored, which left out each file's identity."""
+        """Return a copy with format 1's digest, which left out each file's identity."""
         other = copy.copy(self)
         other.digest = self._format_1
         return other
@@ -72,7 +72,11 @@ class Stamp:
 
 
 class Listing:
-    """A file counts by its place and size, and if `stamped` also by its stamp and identity."""
+    """The chunk files of an array.
+
+    A file's digest covers its position in the chunk grid and its size. With `stamped`, it also
+    covers the entry's `stamp` and `identity`, so that rewriting or replacing the file changes it.
+    """
 
     def __init__(self, files: ChunkFiles, entries: Iterable[Entry], *, stamped: bool) -> None:
         self._files = files
@@ -93,7 +97,7 @@ class Listing:
             self._format_1 = _running_sums(_terms(numbers, sizes, stamps)[order])
 
     def as_format_1(self) -> "Listing | Stamp":
-        """With the digests that format 1 stored, which left out each file's identity."""
+        """Return a copy with format 1's digests, which left out each file's identity."""
         other = copy.copy(self)
         other._sums = self._format_1
         return other
@@ -106,12 +110,12 @@ class Listing:
         return int(self._sums[-1])
 
     def digest_of(self, boxes: Iterable[Box]) -> int:
-        """Of the files that these touch. A box may wrap around the image."""
+        """Return the digest of the files that the boxes touch. A box may wrap around the image."""
         runs = (self._runs(box) for box in boxes)
         return total(int((self._sums[stop] - self._sums[start]).sum()) for start, stop in runs)
 
     def touched(self, boxes: Iterable[Box]) -> NDArray[np.bool_]:
-        """For each of `numbers`, whether one of these touches it."""
+        """Return a mask over `numbers` of the files that any of the boxes touches."""
         steps = np.zeros(len(self) + 1, np.int64)
         for start, stop in map(self._runs, boxes):
             np.add.at(steps, start, 1)
@@ -119,7 +123,7 @@ class Listing:
         return np.cumsum(steps)[:-1] > 0
 
     def without(self, boxes: Iterable[Box]) -> "Listing":
-        """As if the files that these touch were not there."""
+        """Return a copy without the files that the boxes touch."""
         kept, other = ~self.touched(boxes), copy.copy(self)
         other.numbers = self.numbers[kept]
         other._sums = _running_sums(np.diff(self._sums)[kept])
@@ -127,11 +131,11 @@ class Listing:
         return other
 
     def _runs(self, box: Box) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Where each row of the files that `box` touches starts and stops among `numbers`."""
+        """Return where each row of the files that `box` touches starts and stops in `numbers`."""
         shape, unit, counts = self._files.shape, self._files.unit, self._files.counts
         starts, stops = [], []
-        for lap in cells(box, shape):
-            spans = zip(folded(lap, shape), unit, strict=True)
+        for repeat in cells(box, shape):
+            spans = zip(folded(repeat, shape), unit, strict=True)
             *outer, last = (range(s.start // step, ceil_div(s.stop, step)) for s, step in spans)
             rows = np.zeros(1, np.int64)
             for axis, span in enumerate(outer):

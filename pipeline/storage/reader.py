@@ -33,52 +33,55 @@ _SAMPLE_BYTES = 4096
 
 
 class Reader(abc.ABC):
-    """Travels to the workers, so it holds no open file and nothing that grows with the image."""
+    """Reads regions of a stored image.
+
+    A reader is sent to the workers, so it holds no open file and nothing that grows with the image.
+    """
 
     name: str
     shape: Shape
     dtype: DType
-    chunks: Shape  # what is decoded at once
-    folder: Folder | None = None  # the place by which it can be opened again
-    files: ChunkFiles | None = None  # of a Zarr array
-    description = ""  # a digest of the metadata that bears on pixels
+    chunks: Shape  # the shape of the smallest block that can be decoded
+    folder: Folder | None = None  # the location from which the image can be reopened
+    files: ChunkFiles | None = None  # the chunk files, if the image is a Zarr array
+    description = ""  # a digest of the metadata that affects the pixels
     fill: float = 0
-    makes_copies = False  # of all that it is asked for, and not just of a chunk
-    is_probed = False  # whether `listing` takes a request for each chunk file
+    makes_copies = False  # whether a read may buffer its whole region, not just one chunk
+    is_probed = False  # whether `listing` needs one request per chunk file
 
     @abc.abstractmethod
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
-        """Put the pixels of `box` in `out`. Returns how many chunks were decoded.
+        """Read the pixels of `box` into `out`, and return how many chunks were decoded.
 
-        `gaps` gets the parts that have no file.
+        The regions that have no chunk file are appended to `gaps`.
         """
 
     def check(self) -> None:  # noqa: B027
-        """Fail unless this process sees the image that was opened."""
+        """Raise an error unless this process sees the same image that was opened."""
 
     def fingerprint(self) -> str:
-        """Differs, as a rule, where the same path leads to another image of the same layout."""
+        """Return a digest of sampled bytes, which usually tells images of one layout apart."""
         return ""
 
     def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
-        """Whether the store is known to hold nothing of `box`, which may wrap around the image.
+        """Return whether the store is known to have no data in `box`, which may wrap around.
 
-        If so, `gaps` gets the parts that have no file.
+        If so, the regions that have no chunk file are appended to `gaps`.
         """
         return False
 
     def places(self) -> list[Folder]:
-        """Those that no output may harm."""
+        """Return the input's locations, which no output may overwrite."""
         return [self.folder] if self.folder else []
 
     def listing(
         self, stop: threading.Event | None = None, boxes: Sequence[Box] | None = None
     ) -> Listing | Stamp:
-        """Its files as they are now. Where each takes a request, only `boxes` are asked for."""
+        """List the image's files. If each needs a request, only those in `boxes` are checked."""
         return Stamp(map(entry_of, self.places()))
 
     def why_changes_are_hidden(self) -> str | None:
-        """Why `listing` can stay the same while the pixels change. None if it cannot."""
+        """Return why `listing` might miss a change to the pixels, or None if it cannot."""
         unlisted = (place for place in self.places() if not place.can_list)
         return None if all(entry_of(place).stamp for place in unlisted) else NO_VALIDATORS
 
@@ -91,7 +94,7 @@ class Reader(abc.ABC):
 
 
 class FileReader(Reader):
-    """Of an image that is one file."""
+    """Reads an image that is stored in a single file."""
 
     def __init__(self, file: Folder, shape: Shape, dtype: DType, chunks: Shape) -> None:
         self.file, self.folder, self.name, self.entry = file, file, str(file), entry_of(file)
@@ -117,7 +120,7 @@ class FileReader(Reader):
 
 
 class Wrapped(Reader):
-    """Another reader's image, seen in another way."""
+    """The base class of readers that present a changed view of another reader's image."""
 
     def __init__(self, inner: Reader) -> None:
         self.inner, self.name, self.folder = inner, inner.name, inner.folder
@@ -154,12 +157,12 @@ class _Cut(Wrapped):
 
 
 def selected(reader: Reader, selection: Selection) -> Reader:
-    """A reader of one part of another's image."""
+    """Return a reader of the selected part of another reader's image."""
     return Rearranged(_Cut(reader, selection.box), selection.shape)
 
 
 class Rearranged(Wrapped):
-    """With axes of length one added or dropped. The others are those of `inner`, in `order`."""
+    """A view of `inner` with axes of length one added or dropped, and the others in `order`."""
 
     def __init__(self, inner: Reader, shape: Shape, order: Sequence[int] | None = None) -> None:
         super().__init__(inner)

@@ -25,11 +25,11 @@ from pipeline.storage.places import bucket_of, folder_of
 from pipeline.storage.probing import ProbedListing
 from pipeline.storage.reader import NO_VALIDATORS, Reader, entry_of, head
 
-_SAMPLES = 8  # files that a fingerprint looks at
+_SAMPLES = 8  # the number of chunk files that a fingerprint samples
 
 
 class ChunkReader(Reader):
-    """Of chunk files with the usual codecs. They need no metadata beside them."""
+    """Reads chunk files with the common codecs directly, without needing metadata files."""
 
     def __init__(self, files: ChunkFiles) -> None:
         self.files, self.folder, self.name = files, files.folder, str(files.folder)
@@ -51,10 +51,13 @@ class ChunkReader(Reader):
     def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
         files = self.files
         if files is None or not isinstance(files.folder, Disk):
-            return False  # asking would take as long as reading
-        laps, present = [folded(lap, self.shape) for lap in cells(box, self.shape)], Region()
+            return False  # on a remote store, checking would take as long as reading
+        repeats, present = (
+            [folded(repeat, self.shape) for repeat in cells(box, self.shape)],
+            Region(),
+        )
         try:
-            for cell in (cell for lap in laps for cell in files.maybe_stored(lap)):
+            for cell in (cell for repeat in repeats for cell in files.maybe_stored(repeat)):
                 with files.folder.opened(files.key(cell)) as file:
                     if file and _holds(files, file, cell):
                         return False
@@ -63,7 +66,7 @@ class ChunkReader(Reader):
         except Exception:  # reading the pixels will report it
             return False
         if gaps is not None:
-            gaps += [gap for lap in laps for gap in present.missing(lap)]
+            gaps += [gap for repeat in repeats for gap in present.missing(repeat)]
         return True
 
     def _read_file(self, cell: Box, out: Array, spare: list[Array], gaps: list[Box]) -> int:
@@ -88,7 +91,7 @@ class ChunkReader(Reader):
 class ZarrReader(ChunkReader):
     """Common layouts are read file by file; zarr-python reads the rest.
 
-    An array whose folder is known travels to the workers as that folder.
+    If the array's folder is known, only that is sent to the workers, which reopen the array.
     """
 
     def __init__(self, array: Any, folder: Folder | None = None) -> None:
@@ -144,7 +147,7 @@ class ZarrReader(ChunkReader):
         return ".zarray" if self._format == 2 else "zarr.json"
 
     def check(self) -> None:
-        """Without this, a lost array reads as its fill."""
+        """Check that the array is unchanged. A deleted one would read as its fill value."""
         with self.wrap_errors():
             if self.files and retry(self._describe) != self.description:
                 raise ValueError("it is not the array that was opened; open it again")
@@ -182,7 +185,7 @@ class ZarrReader(ChunkReader):
 
     @cached_property
     def array(self) -> Any:
-        """For zarr-python to read from."""
+        """The zarr-python array, with limits on the size that a chunk may decode to."""
         from pipeline.storage.zarr_limits import bounded
 
         return bounded(self._open(), self.folder) if self._given is None else bounded(self._given)
@@ -195,7 +198,7 @@ class ZarrReader(ChunkReader):
             return zarr.open_array(self.folder.zarr_store(), mode="r", zarr_format=self._format)
 
     def _describe(self) -> str:
-        """A digest of the metadata, less what has no bearing on pixels."""
+        """Return a digest of the metadata, without the attributes, which affect no pixel."""
         assert self.folder
         stated = zarr_metadata.document(self.folder, self._metadata_file)
         if stated is None:
@@ -205,6 +208,7 @@ class ZarrReader(ChunkReader):
 
 
 def _holds(files: ChunkFiles, file: File, cell: Box) -> bool:
+    """Return whether an existing file has a chunk in `cell`. A shard may have none."""
     if not (files.shards and files.codecs):
         return True
     first, last = (files.place(tuple(span[end:] for span in cell)) for end in (0, -1))
