@@ -1,4 +1,4 @@
-"""The package's functions."""
+"""The package's top-level functions: `open`, `apply` and `cluster`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 A = TypeVar("A")
-_WORTH_OVERLAPPING = 2**28  # bytes
+_MIN_BYTES_TO_TILE = 2**28
 
 
 def open(
@@ -42,23 +42,54 @@ def open(
     variable: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Image:
-    """Open a path, a URL, or a NumPy, CuPy, Dask, Zarr or xarray array. Reads no pixel.
+    """Open a stored image or wrap an array, without reading any pixels.
 
-    A path leads to Zarr, OME-Zarr, TIFF, PNG, JPEG or .npy, or is a folder or a glob of planes.
+    Parameters
+    ----------
+    source : str, path or array
+        The path or URL of a Zarr, OME-Zarr, TIFF, PNG, JPEG or .npy image, a folder or a glob of
+        planes, or a NumPy, CuPy, Dask, Zarr or xarray array.
+    axes : str or sequence of str, optional
+        One letter for each axis, such as "czyx", if the source does not name its axes or has them
+        wrong. Steps filter only along z, y and x, unless their `along` names other axes.
+    spacing : str, or one for each space axis, optional
+        The size of a pixel, such as "0.5um", ["2um", "0.5um", "0.5um"] or {"z": "2um"}. It
+        overrides the source's calibration. A step's sigma or size can be a physical length only if
+        the pixel size is known.
+    nodata : float or "none", optional
+        The value that marks missing pixels, called holes. It overrides the source's nodata value,
+        and "none" says that no value marks a hole. Holes stay holes, and steps leave them out when
+        they compute the neighbouring pixels.
+    categorical : bool, optional
+        Whether the values are labels. Steps that would average labels are refused. By default the
+        source's metadata decides.
+    variable : str, optional
+        The variable to read from an xarray store that has several.
+    storage_options : mapping, optional
+        Options for the source's object store, as fsspec takes them. For HTTP, give `headers`.
 
-    axes: one letter for each axis, such as "czyx", where the source does not say. Only z, y and x
-        are filtered, unless a step's `along` names others.
-    spacing: the size of a pixel, such as "0.5um" or ["2um", "0.5um", "0.5um"], in place of the
-        source's. A sigma or a size can then be such a length too.
-    nodata: the value of the pixels that are holes, in place of the source's; "none" for no holes.
-    categorical: whether the values are labels, which no step may average; by default as the source
-        says.
-    variable: which one, of an xarray store that has several.
-    storage_options: for an object store, as fsspec takes them; for HTTP, `headers`.
+    Returns
+    -------
+    Image
+        The image, with no steps yet.
 
+    Raises
+    ------
+    FileNotFoundError
+        If the path does not exist.
+    TypeError
+        If the kind of source or its dtype is not supported.
+    ValueError
+        If the path is not an image, an option does not suit it, or its axes cannot be inferred.
+
+    Examples
+    --------
     >>> import numpy as np, pipeline as pl
-    >>> pl.open(np.zeros((2, 64, 64), "uint16"), axes="cyx").gaussian(sigma=2)
-    <Image 2x64x64 uint16 cyx gaussian:sigma=2>
+    >>> image = pl.open(np.zeros((2, 64, 64), "uint16"), axes="cyx", spacing="0.5um")
+    >>> image
+    <Image 2x64x64 uint16 cyx>
+    >>> image.gaussian(sigma="1um").plan(device="cpu").halo
+    (0, 8, 8)
     """
     opened = open_source(source, variable, storage_options)
     return Image(graph.opened(opened, OpenOptions(axes, spacing, nodata, categorical)))
@@ -73,15 +104,47 @@ def apply(
     nodata: float | str | None = None,
     device: DeviceChoice = "auto",
 ) -> A:
-    """Apply steps to an array, and return a new one of the same kind.
+    """Apply steps to an array, and return a new array of the same kind.
 
-    NumPy and CuPy arrays are filtered at once. A CuPy array stays on its GPU and uses the current
-    stream. A Dask array stays lazy. An xarray DataArray keeps its coordinates, and a masked
-    array its mask. It gives a `PipelineWarning` if any value is clipped or moved off `nodata`.
+    Parameters
+    ----------
+    array : NumPy, CuPy, Dask or xarray array
+        A NumPy array is filtered immediately, in this process, and a masked array keeps its mask.
+        A CuPy array is filtered on its own GPU, on the current stream. A Dask array stays lazy.
+        An xarray `DataArray` is treated like the array inside it, and keeps its coordinates.
+    steps : str, mapping, or a list of them
+        The steps, as `Image.apply` takes them.
+    axes, nodata : optional
+        See `open`.
+    dtype, device : optional
+        See the shared options of `Image`.
 
+    Returns
+    -------
+    array
+        The result, which has the shape of `array`.
+
+    Raises
+    ------
+    TypeError
+        If `array` is of another kind, or its dtype is not supported. For a path or a Zarr array,
+        use `open`.
+    ValueError
+        If a step is not valid for this array.
+
+    Warns
+    -----
+    PipelineWarning
+        If the result's dtype could not hold some values. A lazy result gives no such warning.
+
+    Examples
+    --------
     >>> import numpy as np, pipeline as pl
-    >>> pl.apply(np.array([0, 1, 1, 0, 0], "uint8"), ["uniform:size=3"])
-    array([0, 1, 1, 0, 0], dtype=uint8)
+    >>> row = np.array([0, 0, 9, 0, 0], "uint8")
+    >>> pl.apply(row, "uniform:size=3")
+    array([0, 3, 3, 3, 0], dtype=uint8)
+    >>> pl.apply(row, ["uniform:size=3", {"linear": {"scale": 0.5}}], dtype="float32")
+    array([0. , 1.5, 1.5, 1.5, 0. ], dtype=float32)
     """
     if not (isinstance(array, np.ndarray) or is_cupy(array) or is_dask(array) or is_xarray(array)):
         raise InvalidTypeError(
@@ -95,27 +158,31 @@ def apply(
     if is_dask(graph.origin(node).source.pixels):
         result: Any = computing.lazy(node, current_client(), RunOptions(device))
     else:
-        result, counts = _at_once(node, device)
+        result, counts = _filter_now(node, device)
         counts.warn(graph.last_stage(node), stacklevel=2)
     return cast(A, data_arrays.like_input(node.spec, result) if is_xarray(array) else result)
 
 
 def _has_no_holes(node: Node) -> bool:
-    """Whether only a NaN would be a hole, and there is none. Then no value need be kept for one."""
+    """Whether NaN is the only marker of holes, and the array contains no NaN.
+
+    An integer result then needs no value to be reserved for nodata.
+    """
     source, holes = graph.origin(node).source, node.spec.holes
     if is_dask(source.pixels) or holes is None or holes.masked or holes.value == holes.value:
         return False
     return "_FillValue" not in source.metadata.frame.attrs and not np.isnan(source.pixels).any()
 
 
-def _at_once(node: Node, device: DeviceChoice) -> tuple[Any, Counts]:
-    """Compute the whole image as one block in this thread, if that is the fastest way."""
+def _filter_now(node: Node, device: DeviceChoice) -> tuple[Any, Counts]:
+    """Filter an array in this process: as one block, or in tiles if it is large for the GPU."""
     source, choice = graph.origin(node).source, device_for(node, device)
     backend = "gpu" if source.on_gpu else local_device(choice)
     is_masked, op = node.spec.holes and node.spec.holes.masked, node.op
     assert isinstance(op, graph.Filter)
-    # A large array takes longer to copy than to filter, so its copies are made to overlap.
-    if source.on_gpu or backend == "cpu" or source.pixels.nbytes < _WORTH_OVERLAPPING:
+    # Copying a large array to and from the GPU takes longer than filtering it. Such an array is
+    # cut into tiles, so that the copies overlap with each other and with the kernels.
+    if source.on_gpu or backend == "cpu" or source.pixels.nbytes < _MIN_BYTES_TO_TILE:
         pixels = source.pixels
         if is_masked and all(source.shape):
             pixels, _ = evaluate(fused(node).inputs[0], whole(source.shape), (), "cpu")
@@ -137,12 +204,45 @@ def cluster(
     workers_per_gpu: int = 1,
     **options: Any,
 ) -> "Client":
-    """Start a cluster on this machine, and return its client. Closing the client stops both.
+    """Start a Dask cluster on this machine, and return its client.
 
-    With GPUs it is a dask-cuda `LocalCUDACluster` with a worker for each, and every worker has run
-    a test kernel. Otherwise, or with device="cpu", it is a `LocalCluster`. Other options go to
-    that class. Every port listens on loopback, and throw-away TLS keys shut out other accounts.
-    In a script, call this under `if __name__ == "__main__":`.
+    While the client is open, `Image.compute` and `Image.save` run on the cluster. The workers
+    import your script, so a script must call this under `if __name__ == "__main__":`.
+
+    By default every port listens on loopback only, and the scheduler and the workers use
+    temporary TLS keys, so that other accounts on the machine cannot connect to them.
+
+    Parameters
+    ----------
+    device : {"auto", "gpu", "cpu"}, optional
+        "gpu" starts a dask-cuda `LocalCUDACluster`, and runs a test kernel on every worker. "cpu"
+        starts a `LocalCluster`. "auto" tries the GPUs first, and falls back to the CPU.
+    workers : int, optional
+        The number of worker processes. The default is `workers_per_gpu` for each GPU, or on the
+        CPU one for every eight cores, rounded up.
+    workers_per_gpu : int, optional
+        The number of workers that share each GPU.
+    **options
+        Passed to the cluster's class, such as `threads_per_worker=4`. If "auto" falls back to the
+        CPU, the options that only dask-cuda knows are dropped.
+
+    Returns
+    -------
+    distributed.Client
+        The cluster's client. Closing it, or leaving its `with` block, also stops the cluster.
+
+    Raises
+    ------
+    RuntimeError
+        If the cluster does not start, or `device` is "gpu" and no GPU works.
+    ValueError
+        If an option is not valid, or `workers` is more than `workers_per_gpu` allows.
+
+    Examples
+    --------
+    >>> import pipeline as pl
+    >>> with pl.cluster():  # doctest: +SKIP
+    ...     report = pl.open("raw.zarr").median(size=3).save("clean.zarr")
     """
     count = values.integer(1, MOST_WORKERS)
     choice = read_device(device)

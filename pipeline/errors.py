@@ -1,7 +1,7 @@
-"""The errors that users see. Each is a `PipelineError` and the matching built-in.
+"""The errors that users see. Each is both a `PipelineError` and the matching built-in error.
 
-`OSError` and `MemoryError` come first among the bases where another order would not survive Dask's
-pickling.
+Some classes list the built-in first among their bases. With the other order, they would not survive
+being pickled by Dask on their way from a worker.
 """
 
 import difflib
@@ -12,9 +12,25 @@ from pipeline.redaction import redact_error, redacted
 
 
 class PipelineError(Exception):
-    """The base of every error that this package raises on purpose.
+    """The base class of every error that this package raises on purpose.
 
-    Secrets are redacted from its message, and from the exception that it is raised from.
+    Each error is also an instance of the matching built-in, such as `ValueError`, `TypeError`,
+    `FileNotFoundError` or `MemoryError`, so you can catch it as either.
+
+    Parameters
+    ----------
+    message : object, optional
+        What went wrong. Credentials are redacted from it, and from the exception that is being
+        handled when this one is made.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> try:
+    ...     pl.apply(np.zeros(5), "gaussian:sigma=-1")
+    ... except pl.PipelineError as error:
+    ...     print(isinstance(error, ValueError))
+    True
     """
 
     def __init__(self, message: object = "") -> None:
@@ -22,20 +38,37 @@ class PipelineError(Exception):
         redact_error(sys.exception())
 
     def __init_subclass__(cls) -> None:
-        # A built-in that comes first among the bases would not call the method above.
+        # If a built-in is the first base, its `__init__` would run and nothing would be redacted.
         if not issubclass(cls.__bases__[0], PipelineError) and "__init__" not in vars(cls):
             cls.__init__ = PipelineError.__init__  # type: ignore[method-assign]
 
 
 class PipelineWarning(UserWarning):
-    """The work goes on, but the user should know something about it or its result."""
+    """A warning about a job that continues, such as that some of its values were clipped.
+
+    To make these warnings errors, call `warnings.simplefilter("error", pl.PipelineWarning)`.
+
+    Parameters
+    ----------
+    message : object, optional
+        The text of the warning. Credentials are redacted from it.
+
+    Examples
+    --------
+    >>> import warnings, numpy as np, pipeline as pl
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     pl.apply(np.array([100, 200], "uint8"), "linear:scale=2")
+    array([200, 255], dtype=uint8)
+    >>> pl.PipelineWarning in [warning.category for warning in caught]
+    True
+    """
 
     def __init__(self, message: object = "") -> None:
         super().__init__(redacted(str(message)))
 
 
 class InvalidValueError(PipelineError, ValueError):
-    """A parameter, option or file says something that cannot be done."""
+    """A parameter, an option or the content of a file is not valid."""
 
 
 class InvalidTypeError(PipelineError, TypeError):
@@ -43,7 +76,10 @@ class InvalidTypeError(PipelineError, TypeError):
 
 
 class ParameterNameError(InvalidValueError, TypeError):
-    """A parameter is unknown or missing: a `ValueError` in text, a `TypeError` in a call."""
+    """A parameter is unknown or missing.
+
+    That is a `ValueError` in a step written as text, and a `TypeError` in a call, so this is both.
+    """
 
 
 class InvalidIndexError(InvalidValueError, IndexError):

@@ -40,50 +40,116 @@ if TYPE_CHECKING:
     import xarray
 
 Lengths = int | Sequence[int] | str
-_QUICK = 1  # second; a notebook shows no bar for a `compute` that takes less
+_SECONDS_BEFORE_BAR = 1  # A notebook shows no progress bar for a `compute` that takes less.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Image(StepMethods):
-    """An image and the steps to apply to it. Get one from `pl.open`.
+    """An image and the steps to apply to it. `pl.open` returns one.
 
-    Each step's method returns a new `Image`. Nothing runs until `compute` or `save`, which use the
-    current `distributed.Client` if there is one, and otherwise this process's threads.
+    Each step, such as `gaussian` or `median`, is a method that returns a new `Image`. Nothing is
+    filtered until you ask for the result. `compute` and `save` run on the current
+    `distributed.Client` if there is one, and otherwise on threads in this process.
 
-    These options recur:
+    Notes
+    -----
+    The image is filtered in tiles. Each tile is read with a halo, the margin that the steps need
+    around it, so the result has no seams.
 
-    device: "auto" takes the GPU if every worker has one that works; "gpu" fails if not; "cpu".
-    dtype: the result's dtype, in place of the chain's.
-    tile: the tiles' shape, in place of the planner's. It cannot change a pixel.
-    route: where a tile gets its halo. "overlap" is from the other tiles, through `map_overlap`;
-        "own-halo" is from the input; "auto" is the faster. It cannot change a pixel either.
-    memory: the host memory that a worker's tiles may take, such as "8GB".
-    progress: whether to show how far the job is; by default only in a notebook. Or a function,
-        which is called with the pixels done and the pixels in all.
+    Several methods share the options below. `tile`, `route`, `memory` and `gpu_memory` affect
+    only the speed and the memory use. They do not change the result, apart from the rounding
+    errors of kernels that are so large that they are applied by FFT.
+
+    device : {"auto", "gpu", "cpu"}
+        Where to filter. "auto" uses the GPU if every worker has one that works, and otherwise the
+        CPU. "gpu" raises a `RuntimeError` instead of falling back.
+    dtype : dtype
+        The dtype of the result, which is `Image.dtype` by default. Values are rounded and clipped
+        to fit it, and never rescaled.
+    tile : int or sequence of int
+        The tile shape, as one length for all axes or one for each. It is rounded up to whole
+        chunks or shards of the output. By default the planner chooses it.
+    route : {"auto", "overlap", "own-halo"}
+        Where a tile gets its halo. With "overlap" it comes from the neighbouring tiles, through
+        Dask's `map_overlap`. With "own-halo" it is read from the input. "auto" takes the route
+        that the planner expects to be faster.
+    memory : int or str
+        The most host memory that the job may take on each worker, in bytes or as text such as
+        "8GB". The default is half of the worker's memory.
+    gpu_memory : int or str
+        The most memory that the job may allocate on each GPU, written like `memory`. The CUDA
+        context is not counted. By default the job plans to use up to 80% of the free memory.
+    progress : bool or callable
+        Whether to show the job's progress. By default only a notebook shows it. A function is
+        called as `progress(done, total)` after each tile, with both numbers in pixels.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> image = pl.open(np.array([0, 0, 9, 0, 0], "uint8"))
+    >>> widened = image.maximum(size=3)
+    >>> widened
+    <Image 5 uint8 x maximum:size=3>
+    >>> widened.compute()
+    array([0, 9, 9, 9, 0], dtype=uint8)
     """
 
     _node: Node
 
     @property
     def shape(self) -> Shape:
-        """Of a plate or a series, that of its first image."""
+        """The shape of the result. For a plate or a series, it is that of the first image.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.zeros((40, 60)))[:10].shape
+        (10, 60)
+        """
         return self._node.spec.shape
 
     @property
     def dtype(self) -> dtypes.DType:
-        """The result's dtype."""
+        """The dtype of the result, which follows from the input's dtype and the steps.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> image = pl.open(np.zeros((40, 60), "uint16"))
+        >>> image.gaussian(sigma=1).dtype, image.gaussian(sigma=1, order=1).dtype
+        (dtype('uint16'), dtype('float32'))
+        """
         return self._node.spec.dtype
 
     @property
     def axes(self) -> str:
-        """One letter for each axis, such as "czyx"."""
+        """One letter for each axis of the result, such as "czyx".
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.zeros((40, 60, 3), "uint8")).axes
+        'yxc'
+        """
         return self._node.spec.axes
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        """As they were given, in the form that `apply` and job files take.
+        """The steps so far, as a list of mappings that `apply` and job files accept.
 
-        Those of a sliced image are for the whole one: if it is a plane, they keep to planes.
+        The steps of a sliced image are rewritten to suit the whole image. For example, steps that
+        were added to one plane of a volume filter each plane of the volume separately.
+
+        Raises
+        ------
+        ValueError
+            If one of the steps is a `map`, since a function cannot be written as a mapping.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.zeros((40, 60))).median(size=3).gaussian(sigma=2).steps
+        [{'median': {'size': 3}}, {'gaussian': {'sigma': 2}}]
         """
         return job_writing.written_steps(self._node)
 
@@ -95,14 +161,61 @@ class Image(StepMethods):
         return summary.html(self._node)
 
     def __getitem__(self, index: Any) -> Self:
-        """A crop of the result, by whole numbers and slices as in NumPy.
+        """Crop the result lazily.
 
-        It takes only that region of the input, and its halo. To later steps it is the whole image.
+        Only the region and its halo are read from the input. Steps that are added afterwards treat
+        the crop as the whole image.
+
+        Parameters
+        ----------
+        index : int, slice, or a tuple of them
+            The region, as in NumPy, except that a slice cannot have a stride. An integer drops
+            its axis.
+
+        Returns
+        -------
+        Image
+            The cropped image.
+
+        Raises
+        ------
+        IndexError
+            If the index is out of range, or of a kind that is not supported.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.zeros((8, 40, 60), "uint8"))[3, :10]
+        <Image 10x60 uint8 yx [3,0:10,0:60]>
         """
         return type(self)(graph.with_crop(self._node, read_index(index, self.shape, self.axes)))
 
     def apply(self, steps: StepLike | Iterable[StepLike]) -> Self:
-        """Add steps that are written as text or as mappings, such as another image's `steps`."""
+        """Add steps that are written as text or as mappings.
+
+        Parameters
+        ----------
+        steps : str, mapping, or a list of them
+            A step is text such as "gaussian:sigma=2,mode=wrap", or a mapping such as
+            {"gaussian": {"sigma": 2}}. Another image's `steps` is such a list.
+
+        Returns
+        -------
+        Image
+            A new image, with these steps after the existing ones.
+
+        Raises
+        ------
+        ValueError
+            If a step is unknown, or its parameters are not valid for this image.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> image = pl.open(np.zeros((40, 60), "uint8"))
+        >>> image.apply(["median:size=3", {"gaussian": {"sigma": 2}}])
+        <Image 40x60 uint8 yx median:size=3 gaussian:sigma=2>
+        """
         return self._with(parse_steps(steps))
 
     def map(
@@ -115,17 +228,51 @@ class Image(StepMethods):
         channels: int | str | Sequence[int | str] | None = None,
         check: bool | DeviceChoice = False,
     ) -> Self:
-        """Run your own function on each block.
+        """Add a step that calls your own function on each block of the image.
 
-        It gets a NumPy or CuPy array in the working float, and returns one of that kind and shape.
-        The block has every channel, and `halo` more pixels on each side, except at the image's
-        edge. If the function looks no further than that, it is as if it got the whole image.
-        If the image has holes, they are NaN in the block, and stay holes whatever it returns.
+        Parameters
+        ----------
+        function : callable
+            It takes a block and returns an array of the same kind and shape. The block is a NumPy
+            array on the CPU and a CuPy array on the GPU. It has all the channels, and its dtype
+            is the working float, the float type in which values pass between steps. Holes are NaN
+            in the block, and stay holes whatever the function returns. The function may be called
+            from several threads at once.
+        halo : int, or one for each axis, optional
+            The number of extra pixels on each side of a block, except at the edge of the image.
+            If the function looks no further than this, the result is the same as if it had been
+            given the whole image. Otherwise the result has seams.
+        dtype : dtype, optional
+            The image's dtype from this step on. The default is the working float.
+        along : str or sequence of str, optional
+            The axes that `halo` applies to. The default is the space axes.
+        channels : int, str, or a sequence of them, optional
+            The channels that take the function's result, by index or name. The others keep their
+            values, although the function sees them too. The default is all channels.
+        check : bool or {"auto", "gpu", "cpu"}, optional
+            Whether to test `halo` now, by running the function on a sample both whole and in
+            tiles. Give a device to choose where the test runs; True means "auto".
 
-        dtype: the chain's dtype from here on; by default the working float.
-        channels: those that take the function's result. It sees the others too.
-        check: try it now on a sample, whole and in tiles, and refuse a halo that leaves seams.
-            True does so on the device "auto"; you can name another.
+        Returns
+        -------
+        Image
+            A new image with the step added.
+
+        Raises
+        ------
+        ValueError
+            If `check` finds that the halo is too narrow.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> def rise(block):
+        ...     result = block.copy()
+        ...     result[1:] -= block[:-1]
+        ...     return result
+        >>> squares = pl.open(np.array([0, 1, 4, 9, 16, 25], "float32"))
+        >>> squares.map(rise, halo=1).compute(tile=2)
+        array([0., 1., 3., 5., 7., 9.], dtype=float32)
         """
         step = Map(function, halo, dtype, along=along, channels=channels)
         mapped = self._then(step)
@@ -148,13 +295,39 @@ class Image(StepMethods):
         memory: int | str | None = None,
         gpu_memory: int | str | None = None,
     ) -> Plan:
-        """The halo, tiles, route, memory and device that `save` would use with these options.
+        """Work out how `save` would run with these options, without running it.
 
-        output: only its suffix counts. With none, that is .zarr, or for a plate .ome.zarr.
+        Parameters
+        ----------
+        output : str or path, optional
+            The output's name. Only its suffix matters, which chooses the format. The default is
+            .zarr, or .ome.zarr for a plate or a series.
+        chunks, shards, codec, levels : optional
+            The output's layout. See `save`.
+        device, dtype, tile, route, memory, gpu_memory : optional
+            See the shared options of `Image`.
+
+        Returns
+        -------
+        Plan
+            The device, tiles, halo, route and memory use. Print it for a summary.
+
+        Raises
+        ------
+        MemoryError
+            If even the smallest tile does not fit in memory.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> image = pl.open(np.zeros((100, 100), "uint16")).median(size=3).gaussian(sigma=2)
+        >>> plan = image.plan(device="cpu", chunks=50, tile=50)
+        >>> plan.tiles, plan.halo
+        (4, (9, 9))
         """
         node = graph.finished(self._node, dtype)
-        usual: Kind = "ome-zarr" if graph.origin(node).source.collection else "zarr"
-        kind = usual if output is None else kind_of(locate(output))
+        default_kind: Kind = "ome-zarr" if graph.origin(node).source.collection else "zarr"
+        kind = default_kind if output is None else kind_of(locate(output))
         output_format = format_for(
             kind, node.spec, WriteOptions(chunks, shards, codec, None, levels)
         )
@@ -169,11 +342,38 @@ class Image(StepMethods):
         dtype: DTypeLike | None = None,
         **position: Any,
     ) -> Preview:
-        """One region before and after the steps, and the difference. Reads only that and its halo.
+        """Filter one region of one plane, to compare it before and after the steps.
 
-        position: by axis, as in `z=118, y=slice(0, 300), c="DAPI"`. A number is the plane to show
-            or, along y and x, the region's centre. By default that is the middle of the image.
-        size: the region's side, where no slice gives it.
+        Only the region and its halo are read. For a plate or a series, the first image is shown.
+
+        Parameters
+        ----------
+        size : int, optional
+            The region's length in pixels, up to 4,096, along each axis that has no slice.
+        device, dtype : optional
+            See the shared options of `Image`.
+        **position
+            The region, by axis letter, as in `z=118, y=slice(0, 300), c="DAPI"`. A number picks a
+            plane or, along an axis of the picture, the region's centre. A slice gives a range, so
+            `z=slice(None), y=100` is an xz section. `c` picks channels by index or name. The
+            default is the middle of each space axis, the first time point, and up to six channels.
+
+        Returns
+        -------
+        Preview
+            The pixels before and after the steps. A notebook shows it as a picture.
+
+        Raises
+        ------
+        ValueError
+            If `position` names an axis that the image lacks, or is not a region of one plane.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> image = pl.open(np.zeros((8, 100, 100), "uint8")).gaussian(sigma=1)
+        >>> image.preview(z=2, y=slice(0, 30), size=20)
+        <Preview of z 2, y 0:30, x 40:60>
         """
         return preview(self._node, current_client(), dtype, RunOptions(device), size, position)
 
@@ -185,9 +385,30 @@ class Image(StepMethods):
         dtype: DTypeLike | None = None,
         **position: Any,
     ) -> Any:
-        """A `preview` with sliders for its position and for the steps' parameters.
+        """Show a preview in a notebook, with sliders for its position and the steps' parameters.
 
-        The widget's attribute `image` is this image with the parameters as the sliders have them.
+        Parameters
+        ----------
+        size, device, dtype, **position : optional
+            See `preview`.
+
+        Returns
+        -------
+        ipywidgets.VBox
+            The widget. Its attribute `image` is an `Image` whose steps have the sliders' current
+            values, and its attribute `preview` is the `Preview` that is shown.
+
+        Raises
+        ------
+        ImportError
+            If ipywidgets is not installed.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> explorer = pl.open(np.eye(32, dtype="float32")).gaussian(sigma=2).explore()
+        >>> explorer.image.steps  # read this after you have moved the sliders
+        [{'gaussian': {'sigma': 2}}]
         """
         try:
             from pipeline.views.explorer import Explorer
@@ -207,7 +428,33 @@ class Image(StepMethods):
         tile: Lengths | None = None,
         memory: int | str | None = None,
     ) -> "dask.array.Array":
-        """The result as a lazy Dask array. Its blocks are NumPy, unless the input's were CuPy."""
+        """Return the result as a lazy Dask array.
+
+        Parameters
+        ----------
+        device, dtype, tile, memory : optional
+            See the shared options of `Image`. Each tile is a block of the array. `memory` cannot
+            account for the blocks that Dask decides to keep.
+
+        Returns
+        -------
+        dask.array.Array
+            The result. Its blocks are NumPy arrays, unless the input's were CuPy arrays.
+
+        Raises
+        ------
+        ValueError
+            If the image is a plate or a series. Open one of its images instead.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> lazy = pl.open(np.ones((40, 60), "uint8")).uniform(size=3).to_dask(tile=(20, 30))
+        >>> lazy.chunks
+        ((20, 20), (30, 30))
+        >>> int(lazy.sum().compute())
+        2400
+        """
         graph.check_is_one(self._node)
         lazy = computing.lazy(
             graph.finished(self._node, dtype), current_client(), RunOptions(device, tile, memory)
@@ -222,7 +469,33 @@ class Image(StepMethods):
         tile: Lengths | None = None,
         memory: int | str | None = None,
     ) -> "xarray.DataArray":
-        """`to_dask` in a `DataArray`, with the input's coordinates or ones from its calibration."""
+        """Return the result as an xarray `DataArray` that wraps the lazy array of `to_dask`.
+
+        Parameters
+        ----------
+        device, dtype, tile, memory : optional
+            See `to_dask`.
+
+        Returns
+        -------
+        xarray.DataArray
+            The result, with the input's coordinates. If the input has none, they are made from
+            its channel names, its pixel size, or the map position of a north-up GeoTIFF.
+
+        Raises
+        ------
+        ImportError
+            If xarray is not installed.
+        ValueError
+            If the image is a plate or a series.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> array = pl.open(np.zeros((4, 3), "uint8"), spacing="2um").to_xarray()
+        >>> array.dims, array.x.values.tolist()
+        (('y', 'x'), [0.0, 2.0, 4.0])
+        """
         lazy = self.to_dask(device=device, dtype=dtype, tile=tile, memory=memory)
         array = data_arrays.data_array(graph.finished(self._node, dtype).spec, lazy)
         return cast("xarray.DataArray", array)
@@ -235,11 +508,45 @@ class Image(StepMethods):
         input: Place | Sequence[Place] | None = None,
         **options: Any,
     ) -> None:
-        """Write the steps, and what `pl.open` was told, as a job file for `pipeline batch`.
+        """Write a job file with which `pipeline batch` applies these steps to other images.
 
-        output: as in "clean/{name}.ome.zarr".
-        input: a path, a glob or a list of them; by default this image's.
-        options: further keys of the file, such as dtype or codec.
+        The file also holds the options that were given to `pl.open`, except `storage_options`. A
+        kernel with more than 1,024 weights is saved in a separate file beside it.
+
+        Parameters
+        ----------
+        path : str or path
+            The job file, ending in .yaml or .yml. An existing file is replaced only if this
+            method wrote it and nobody has edited it since.
+        output : str or path
+            Where each result goes, such as "clean/{name}.ome.zarr", in which {name} stands for
+            the input's name without its suffixes.
+        input : str, path, or a list of them, optional
+            The paths or globs of the images to filter. The default is this image's own path.
+        **options
+            Further keys of the job file, such as `dtype`, `codec`, `levels` or `gpu_memory`.
+
+        Raises
+        ------
+        FileExistsError
+            If `path` is a file that may not be replaced.
+        ValueError
+            If the image is sliced or has a `map` step, if it is an array in memory and there is
+            no `input`, or if the file would hold credentials or a URL with a query.
+
+        Examples
+        --------
+        >>> import pathlib, tempfile, numpy as np, pipeline as pl
+        >>> image = pl.open(np.zeros((40, 60), "uint8")).median(size=3)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     job = pathlib.Path(folder, "job.yaml")
+        ...     image.write_job(job, input=f"{folder}/*.tif", output=f"{folder}/{{name}}.zarr")
+        ...     print(*job.read_text().splitlines()[1:], sep="\\n")
+        version: 1
+        input: '*.tif'
+        output: '{name}.zarr'
+        steps:
+          - median: {size: 3}
         """
         job_writing.write_job(self._node, values.expanded(path), input, output, options)
 
@@ -255,23 +562,53 @@ class Image(StepMethods):
         out: NDArray[Any] | None = None,
         progress: OnProgress | bool | None = None,
     ) -> NDArray[Any]:
-        """The result as a NumPy array; a masked one if the input has a mask.
+        """Run the steps, and return the whole result in memory.
 
-        It gives a `PipelineWarning` if any value is clipped or moved off the nodata value.
+        Parameters
+        ----------
+        device, dtype, tile, route, memory, gpu_memory, progress : optional
+            See the shared options of `Image`.
+        out : numpy.ndarray, optional
+            An array to fill. It must have the result's shape and dtype, and share no memory with
+            the input. Transfers to and from a GPU are fastest if both the input and `out` are in
+            pinned memory, which `cupyx.empty_pinned` allocates.
 
-        out: an array of the result's shape and dtype to put it in. A GPU copies straight from a
-            pinned input and into a pinned `out`.
+        Returns
+        -------
+        numpy.ndarray
+            The result. It is a masked array if the input has a mask.
+
+        Raises
+        ------
+        MemoryError
+            If the result does not fit in memory. Use `save` for such an image.
+        ValueError
+            If `out` is not suitable, or the image is a plate or a series.
+
+        Warns
+        -----
+        PipelineWarning
+            If values were clipped to the dtype's range, were NaN in an integer result, or had to
+            be changed because they equalled the nodata value.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> image = pl.open(np.array([0, 0, 10, 0, 0], "uint8")).uniform(size=3)
+        >>> image.compute()
+        array([0, 3, 3, 3, 0], dtype=uint8)
+        >>> image.compute(dtype="float32").round(2)
+        array([0.  , 3.33, 3.33, 3.33, 0.  ], dtype=float32)
         """
         graph.check_is_one(self._node)
-        node, options = (
-            graph.finished(self._node, dtype),
-            RunOptions(device, tile, memory, route, gpu_memory),
-        )
+        node = graph.finished(self._node, dtype)
+        options = RunOptions(device, tile, memory, route, gpu_memory)
         if out is not None:
             self._check_out(out, node.spec.dtype)
         reader = graph.origin(node).reader
         title = f"{reader.name if reader else 'an array'}, into memory"
-        with following(node.spec.dtype.itemsize, progress, quiet_for=_QUICK) as update:
+        pixel_bytes = node.spec.dtype.itemsize
+        with following(pixel_bytes, progress, quiet_for=_SECONDS_BEFORE_BAR) as update:
             pixels, counts = computing.compute(node, current_client(), options, out, update, title)
         counts.warn(graph.last_stage(node), stacklevel=2)
         return cast(NDArray[Any], pixels)
@@ -297,18 +634,71 @@ class Image(StepMethods):
         storage_options: Mapping[str, Any] | None = None,
         performance_report: str | os.PathLike[str] | None = None,
     ) -> Report:
-        """Write the result, which appears at `output` only once it is whole.
+        """Run the steps, and write the result tile by tile.
 
-        The name ends in .zarr, .ome.zarr, .tif, .ome.tif or .png, which decides the format.
+        The output appears only when it is complete. If the job stops, its finished tiles are kept,
+        and `resume=True` continues from them.
 
-        chunks, shards, codec: the output's layout; by default the input's. `shards="none"` turns
-            sharding off. A codec is zstd, blosc-lz4, blosc-zstd, gzip or none, with a level if
-            you like: "zstd:9".
-        overwrite: replace an image of that format that is already there, and nothing else.
-        resume: keep what an earlier run of this job has finished, be that all or nothing.
-        ome_version: "0.4" or "0.5"; by default the first for a Zarr v2 input, else the second.
-        storage_options: for the object store, as fsspec takes them.
-        performance_report: an .html file for Dask's report of the job, which needs a cluster.
+        Parameters
+        ----------
+        output : str or path
+            A path or an object-store URL. Its suffix chooses the format: .zarr, .ome.zarr, .tif,
+            .ome.tif or .png.
+        chunks : int or sequence of int, optional
+            The shape of the output's chunks or TIFF tiles. From Zarr to Zarr, the chunks, shards
+            and codec are the input's by default.
+        shards : int, sequence of int or "none", optional
+            The shape of a Zarr output's shards in pixels, which must be a multiple of the chunk
+            shape. "none" turns sharding off.
+        codec : str, optional
+            "zstd", "blosc-lz4", "blosc-zstd", "gzip" or "none", with an optional compression
+            level, as in "zstd:9". A TIFF cannot use the blosc codecs.
+        levels : int, optional
+            The number of pyramid levels of an OME-Zarr output. It counts the full-resolution
+            level, so 1 writes no pyramid. By default a whole OME-Zarr input keeps its number of
+            levels, and any other image is halved until no space axis is longer than 256 pixels.
+        device, dtype, tile, route, memory, gpu_memory, progress : optional
+            See the shared options of `Image`.
+        overwrite : bool, optional
+            Whether to replace an image of the same format at `output`. Anything else that is
+            there is never replaced.
+        resume : bool, optional
+            Whether to keep the work of an earlier run of the same job. If there is none, the job
+            starts from the beginning. If the output is finished, the job is skipped.
+        ome_version : {"0.4", "0.5"}, optional
+            The version of an OME-Zarr output. The default is "0.4" for a Zarr v2 input, and
+            otherwise "0.5".
+        storage_options : mapping, optional
+            Options for the output's object store, as fsspec takes them.
+        performance_report : str or path, optional
+            An .html file in which to save Dask's performance report. This needs a cluster.
+
+        Returns
+        -------
+        Report
+            What the job did, including how many values were clipped.
+
+        Raises
+        ------
+        FileExistsError
+            If something is already at `output`, and neither `overwrite` nor `resume` applies.
+        MemoryError
+            If even the smallest tile does not fit in memory.
+        OSError
+            If the input cannot be read, or the output cannot be written.
+        ValueError
+            If an option is not valid, or does not suit the output's format.
+
+        Examples
+        --------
+        >>> import tempfile, numpy as np, pipeline as pl
+        >>> image = pl.open(np.ones((64, 64), "uint8")).linear(scale=3)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = image.save(f"{folder}/out.ome.zarr", chunks=32, levels=2)
+        ...     pl.open(f"{folder}/out.ome.zarr")[0, :4].compute()
+        array([3, 3, 3, 3], dtype=uint8)
+        >>> report.shape, report.clipped
+        ((64, 64), 0)
         """
         overwrite, resume = values.flag(overwrite, "overwrite"), values.flag(resume, "resume")
         node, client = self._node, current_client()

@@ -1,9 +1,13 @@
-"""The Python interface: kinds of array, axes, laziness and refusals."""
+"""The Python interface: kinds of array, axes, laziness, errors and docstrings."""
 
+import doctest
+import functools
 import inspect
 import pickle
+import re
 import subprocess
 import sys
+import tempfile
 
 import dask.array as da
 import generate
@@ -13,11 +17,12 @@ import zarr
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
+from pipeline.steps import catalogue
 
 BLUR = [{"gaussian": {"sigma": 1}}]
 
 
-def overlaps(lazy):
+def count_overlaps(lazy):
     return sum(name.startswith("overlap-") for name in lazy.dask.layers)
 
 
@@ -39,18 +44,18 @@ def test_blocks_thinner_than_the_halo_are_merged():
     assert_right(result.compute(), image, BLUR, "x")
 
 
-def test_one_overlap_serves_a_chain():
+def test_a_chain_of_steps_needs_only_one_map_overlap():
     image = pl.open(generate.image((60, 60)))
     chain = image.gaussian(1).linear(2).uniform(5, mode="constant").gaussian(1, mode="mirror")
     assert chain.plan().halo == (10, 10)
-    assert overlaps(chain.to_dask(tile=20)) == 1
-    assert overlaps(image.gaussian(1, mode="wrap").uniform(3).to_dask(tile=20)) == 1
+    assert count_overlaps(chain.to_dask(tile=20)) == 1
+    assert count_overlaps(image.gaussian(1, mode="wrap").uniform(3).to_dask(tile=20)) == 1
 
 
-def test_dask_blocks_that_belie_their_chunks_are_an_error():
-    lying = da.ones(20, chunks=10).map_blocks(lambda block: block[:7], dtype=float)
+def test_dask_blocks_that_do_not_match_their_chunks_are_an_error():
+    mismatched = da.ones(20, chunks=10).map_blocks(lambda block: block[:7], dtype=float)
     with pytest.raises(pl.PipelineError, match="do not match"):
-        pl.apply(lying, BLUR).compute()
+        pl.apply(mismatched, BLUR).compute()
 
 
 def test_an_xarray_comes_back_as_one():
@@ -93,6 +98,36 @@ def test_methods_show_their_parameters_and_help():
     parameters = list(inspect.signature(pl.open(np.ones(3)).gaussian).parameters)
     assert parameters == ["sigma", "order", "truncate", "along", "mode", "cval", "channels"]
     assert "standard deviation" in pl.Image.gaussian.__doc__
+
+
+def public_api():
+    """Yield the name and the object of each public function, class, method and property.
+
+    The steps have tests of their own. The properties of `Plan` share the example of their class.
+    """
+    for name in pl.__all__:
+        if callable(item := getattr(pl, name)):
+            yield name, item
+        for key, member in vars(item).items() if inspect.isclass(item) else ():
+            is_public = key == "__getitem__" or not key.startswith("_")
+            is_property = isinstance(member, property | functools.cached_property)
+            needs_example = inspect.isfunction(member) or (is_property and item is not pl.Plan)
+            if is_public and needs_example and key not in catalogue():
+                yield f"{name}.{key}", member
+
+
+@pytest.mark.parametrize(("name", "item"), [pytest.param(*p, id=p[0]) for p in public_api()])
+def test_a_public_name_has_an_example_that_runs_and_leaves_no_file(
+    name, item, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    doc = inspect.cleandoc(item.__doc__ or "")
+    assert re.search(r"(?m)^Examples\n-+\n>>> ", doc), f"{name} has no example."
+    test, failures = doctest.DocTestParser().get_doctest(doc, {}, name, None, 0), []
+    doctest.DocTestRunner(verbose=False).run(test, out=failures.append)
+    assert not failures, "".join(failures)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

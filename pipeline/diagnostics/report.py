@@ -13,33 +13,100 @@ from pipeline.util.text import duration_text, plural, printable, shape_text, siz
 
 @dataclass(frozen=True)
 class Report:
-    """What a finished `save` did. Printing it gives a one-line summary."""
+    """What a finished job did. `Image.save` returns one, and printing it gives a one-line summary.
+
+    Attributes
+    ----------
+    output : str
+        The path or URL of the output.
+    shape : tuple of int
+        The shape of the result. For a plate or a series, it is that of the first image.
+    dtype : str
+        The name of the result's dtype.
+    device : str
+        Where the pixels were filtered: "cpu" or "gpu".
+    workers : int
+        The number of workers. It is 0 if the job was skipped because its output was finished.
+    tiles : int
+        The number of tiles that this run filtered.
+    seconds : float
+        How long this run took.
+    clipped : int
+        The number of values that were outside the range of the dtype.
+    nans : int
+        The number of NaN values that an integer output stores as its nodata value, or as 0 if it
+        has none.
+    route : str
+        Where the tiles got their halos: "overlap" or "own-halo". See `Image`.
+    decodes : float
+        How many times each input chunk that the job needs was decoded, on average.
+    out_of_gpu_memory : bool
+        Whether a GPU ran out of memory, so that the job continued with smaller tiles.
+    stage_seconds : dict
+        The seconds spent in each stage, summed over all threads of all workers. The stages are
+        "read", "upload", "kernel", "download", "encode" and "write".
+    resumed : float
+        The fraction of the work that earlier runs had already done, from 0 to 1.
+    images : int
+        The number of images, which is 1 unless the input is a plate or a series.
+    nodata : float, str or None
+        The value that marks the output's holes. A value that is not finite is text, such as "nan".
+    dropped : tuple of str
+        The input's metadata that was left out of the output.
+    bytes_per_second : float
+        The throughput of this run, in uncompressed bytes of the result. Each sweep of `iterate`
+        counts those bytes again.
+    worker_seconds : dict
+        For each worker, the seconds that it spent in each stage.
+    gpu_memory : dict
+        For each worker, the most bytes that were seen in use on its GPU, by any process.
+    bottleneck : str
+        A sentence that says what limited the job's speed, and what to change.
+    sweeps : int
+        The number of sweeps that `iterate` did, in this run and earlier ones.
+    changes : tuple of float
+        The largest change of any pixel in each of those sweeps.
+    converged : bool or None
+        Whether the changes fell to the `tol` of `iterate`. It is None if there is no `tol`.
+    moved : int
+        The number of valid values that were changed to a neighbouring value, because they would
+        have equalled the nodata value.
+
+    Examples
+    --------
+    >>> import tempfile, numpy as np, pipeline as pl
+    >>> image = pl.open(np.array([[50, 100], [150, 200]], "uint8")).linear(scale=2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report = image.save(f"{folder}/out.zarr")
+    >>> report.shape, report.dtype, report.clipped
+    ((2, 2), 'uint8', 2)
+    """
 
     output: str
     shape: Shape
     dtype: str
     device: str
-    workers: int  # none if the output was found finished
-    tiles: int  # that this run filtered
+    workers: int
+    tiles: int
     seconds: float
-    clipped: int  # results beyond the range of the dtype
-    nans: int  # NaN results that an integer dtype stores as nodata, or else as 0
+    clipped: int
+    nans: int
     route: str
-    decodes: float  # input chunks decoded, over the number that the input has room for
-    out_of_gpu_memory: bool  # whether the job had to go on with smaller tiles
-    stage_seconds: dict[str, float]  # summed over all threads of all workers
-    resumed: float  # the share of the pixels that earlier runs had done
-    images: int = 1  # of a plate or a series; `shape` is that of the first
-    nodata: float | str | None = None  # what marks the output's holes; "nan" for NaN
-    dropped: tuple[str, ...] = ()  # the input's metadata that the output has no place for
-    bytes_per_second: float = 0.0  # of the result; each sweep counts it again
-    worker_seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # by stage
-    gpu_memory: dict[str, int] = field(default_factory=dict)  # the most seen in use, by worker
-    bottleneck: str = ""  # what set the pace, and what to change
-    sweeps: int = 0  # that `iterate` did, in this run and earlier ones
-    changes: tuple[float, ...] = field(default=(), repr=False)  # the largest in each of those
-    converged: bool | None = None  # whether they came down to `tol`; None if there is none
-    moved: int = 0  # valid results that would have equalled the nodata value
+    decodes: float
+    out_of_gpu_memory: bool
+    stage_seconds: dict[str, float]
+    resumed: float
+    images: int = 1
+    nodata: float | str | None = None
+    dropped: tuple[str, ...] = ()
+    bytes_per_second: float = 0.0
+    worker_seconds: dict[str, dict[str, float]] = field(default_factory=dict)
+    gpu_memory: dict[str, int] = field(default_factory=dict)
+    bottleneck: str = ""
+    sweeps: int = 0
+    changes: tuple[float, ...] = field(default=(), repr=False)
+    converged: bool | None = None
+    moved: int = 0
 
     def __str__(self) -> str:
         if not self.workers:

@@ -32,11 +32,41 @@ _NOTHING = ("", "~", "null", "Null", "NULL")
 
 
 def read_job(path: str | os.PathLike[str], source: Any = None) -> Image:
-    """A job file's first input with the job's steps on it, as the batch would read and filter it.
+    """Read a job file, and return its first input as an `Image` with the job's steps added.
 
-    source: a path or an array in place of that input.
+    The input is opened with the file's options, such as `axes` and `nodata`, as `pipeline batch`
+    would open it. Options for the output and for the run, such as `dtype`, `levels` and `device`,
+    are not part of an `Image`. Pass those to `Image.save` yourself.
 
-    The file's options for the output, such as `dtype`, are not part of an `Image`.
+    Parameters
+    ----------
+    path : str or path
+        The YAML job file.
+    source : str, path or array, optional
+        An image to use instead of the job's inputs, which then need not exist. It can be anything
+        that `open` takes.
+
+    Returns
+    -------
+    Image
+        The input with the job's steps. Nothing has been filtered yet.
+
+    Raises
+    ------
+    FileNotFoundError
+        If the job file or its input does not exist.
+    ValueError
+        If the job file is not valid. Where it can, the message names the line.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, numpy as np, pipeline as pl
+    >>> text = "{version: 1, input: a.tif, output: b.tif, steps: [median: {size: 3}]}"
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     job = pathlib.Path(folder, "job.yaml")
+    ...     _ = job.write_text(text)
+    ...     pl.read_job(job, source=np.zeros((40, 60), "uint8"))
+    <Image 40x60 uint8 yx median:size=3>
     """
     (job, *_) = read_job_file(values.expanded(path), {}, has_inputs=source is None)
     return job.image(source)

@@ -1,4 +1,4 @@
-"""Before, after and their difference, for one region."""
+"""A preview: one region of an image before and after its steps, and the difference."""
 
 import os
 from collections.abc import Mapping
@@ -20,14 +20,33 @@ from pipeline.util.values import expanded
 from pipeline.views import painting, sheet
 from pipeline.views.regions import View
 
-_MARK = "halo-pipeline preview"
+_SOFTWARE_TAG = "halo-pipeline preview"  # It marks a PNG as a preview, which may be replaced.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Preview:
-    """A region before and after an image's steps. A notebook shows it as a picture.
+    """One region of an image before and after its steps. `Image.preview` returns one.
 
-    `after` equals `image.compute()[region]`.
+    A notebook shows it as a picture with three panels: before, after, and their difference.
+
+    Attributes
+    ----------
+    before : numpy.ndarray
+        The input's pixels in the region.
+    after : numpy.ndarray
+        The result's pixels in the region. They equal `image.compute()[region]`.
+    region : tuple of int and slice
+        The index of the region in the image.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> image = pl.open(np.eye(40, dtype="float32")).gaussian(sigma=1)
+    >>> preview = image.preview(y=10, x=slice(0, 16), size=8)
+    >>> preview.region
+    (slice(6, 14, None), slice(0, 16, None))
+    >>> np.array_equal(preview.after, image.compute()[preview.region])
+    True
     """
 
     before: NDArray[Any]
@@ -39,13 +58,42 @@ class Preview:
 
     @cached_property
     def difference(self) -> NDArray[np.float64]:
-        """After less before, with NaN in the holes."""
+        """`after` minus `before`, as a float64 array with NaN at the holes.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.array([0, 0, 9, 0, 0], "uint8")).uniform(size=3).preview().difference
+        array([ 0.,  3., -6.,  3.,  0.])
+        """
         with np.errstate(all="ignore"):
             before, after = map(as_floats, (self.before, self.after), self._nodata)
             return np.asarray(after - before)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the picture as a PNG. It replaces an earlier preview, and nothing else."""
+        """Save the picture with the three panels as a PNG file.
+
+        Parameters
+        ----------
+        path : str or path
+            The file, ending in .png. An existing file is replaced only if it is a preview too.
+
+        Raises
+        ------
+        FileExistsError
+            If `path` exists and is not a preview.
+        ValueError
+            If `path` does not end in .png, or is the input or lies inside it.
+
+        Examples
+        --------
+        >>> import os, tempfile, numpy as np, pipeline as pl
+        >>> preview = pl.open(np.eye(32, dtype="float32")).gaussian(sigma=1).preview()
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     preview.save(f"{folder}/check.png")
+        ...     os.listdir(folder)
+        ['check.png']
+        """
         check_place(path, graph.origin(self._image).source.folders())
         write_side_file(expanded(path), "preview", self._repr_png_())
 
@@ -59,16 +107,18 @@ class Preview:
         before, after = map(view.plane, (self.before, self.after), self._nodata)
         sizes = [spec.spacing.get(letter) for letter in view.shown.rjust(2)]
         caption = f"{view}     {' '.join(graph.texts(self._image, as_written=True)) or 'no steps'}"
-        (text := PngInfo()).add_text("Software", _MARK)
+        (text := PngInfo()).add_text("Software", _SOFTWARE_TAG)
         return painting.png(sheet.draw(before, after, view.inks, sizes, caption), pnginfo=text)
 
 
 def check_place(path: str | os.PathLike[str], inputs: list[Folder]) -> None:
-    def is_one(file: Disk) -> bool:
-        with file.path.open("rb") as opened:
-            return _MARK.encode() in opened.read(128)
+    """Raise an error if a preview may not be saved at `path`."""
 
-    check_side_file(expanded(path), "preview", (".png",), inputs, is_one)
+    def is_preview(file: Disk) -> bool:
+        with file.path.open("rb") as opened:
+            return _SOFTWARE_TAG.encode() in opened.read(128)
+
+    check_side_file(expanded(path), "preview", (".png",), inputs, is_preview)
 
 
 def preview(
@@ -88,5 +138,5 @@ def preview(
 
 
 def unfiltered(image: Node) -> Node:
-    """The graph with its crops, and without its steps."""
+    """Return the image's graph with its crops but without its steps."""
     return graph.replayed(image, rewrite=lambda steps: ())
