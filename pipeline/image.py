@@ -344,7 +344,8 @@ class Image(StepMethods):
     ) -> Preview:
         """Filter one region of one plane, to compare it before and after the steps.
 
-        Only the region and its halo are read. For a plate or a series, the first image is shown.
+        Only the region and its halo are read. After `iterate`, that halo is deep enough for all the
+        sweeps, and can be the whole image. For a plate or a series, the first image is shown.
 
         Parameters
         ----------
@@ -666,8 +667,8 @@ class Image(StepMethods):
             Whether to keep the work of an earlier run of the same job. If there is none, the job
             starts from the beginning. If the output is finished, the job is skipped.
         ome_version : {"0.4", "0.5"}, optional
-            The version of an OME-Zarr output. The default is "0.4" for a Zarr v2 input, and
-            otherwise "0.5".
+            The version of an OME-Zarr output. The default is "0.5", or "0.4" if the input is Zarr
+            v2 and no shards are asked for.
         storage_options : mapping, optional
             Options for the output's object store, as fsspec takes them.
         performance_report : str or path, optional

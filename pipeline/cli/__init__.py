@@ -1,4 +1,4 @@
-"""The `pipeline` command: arguments and terminal output, nothing else."""
+"""The `pipeline` command. This package only parses arguments and writes to the terminal."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ from pipeline.outputs.saving import RESUMABLE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Returns 0 if it is done, 1 if it failed while running, 2 if it was refused."""
+    """Run a command, and return 0 on success, 1 if it failed while running, or 2 if refused."""
     argv = sys.argv[1:] if argv is None else argv
     redaction.protect_logs()
     for word in argv:
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if {"run", "batch"} & set(argv[:2]) and "--dry-run" not in argv:
             say_how_to_resume(argv)
         return FAILED
-    except BrokenPipeError:  # whoever reads the output, such as `head`, has seen enough
+    except BrokenPipeError:  # The reader of the output, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except Exception as error:

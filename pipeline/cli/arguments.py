@@ -23,11 +23,11 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, argv = _parser(), _with_negative_values_joined(argv)
     arguments, rest = parser.parse_known_args(argv)
-    # argparse takes only the first run of steps; the others may follow an option.
+    # argparse collects steps only up to the next option, and leaves any later steps in `rest`.
     if hasattr(arguments, "steps") and not any(word.startswith("-") for word in rest):
         arguments.steps += rest
     elif rest:
-        # The value of a misspelt option may be a secret.
+        # Show only the names of unknown options, because their values may be secrets.
         flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
         parser.error(f"unknown arguments: {' '.join(flags or rest)}")
     arguments.words = argv
@@ -35,7 +35,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _with_negative_values_joined(words: Sequence[str]) -> list[str]:
-    """argparse would take -3.4e38 or -inf for an option."""
+    """Join --nodata to a value such as -3.4e38 or -inf, which argparse would take for an option."""
     joined: list[str] = []
     for word in words:
         if joined[-1:] == ["--nodata"] and word.startswith("-") and not word.startswith("--"):
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
-        text = command.__doc__
+        text = command.__doc__  # A command's docstring is its line in --help.
         sub = commands.add_parser(command.__name__, help=text, description=text, allow_abbrev=False)
         sub.add_argument("--debug", action="store_true", help="show an error's traceback")
         sub.set_defaults(command=command)

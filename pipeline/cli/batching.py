@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pipeline.cli import report_file
 from pipeline.cli.deployment import cluster, deployed
-from pipeline.cli.running import carry_out, given
+from pipeline.cli.running import given_options, run_with_progress
 from pipeline.cli.terminal import (
     DONE,
     FAILED,
@@ -33,12 +33,12 @@ from pipeline.util.text import duration_text, plural, shape_text
 @deployed
 def batch(arguments: Namespace) -> int:
     """filter the images that a job file names"""
-    jobs = read_job_file(arguments.job, given(arguments))
+    jobs = read_job_file(arguments.job, given_options(arguments))
     report_file.check(arguments, jobs)
     outcomes = {job: Outcome(job, "not run") for job in jobs}
     printing = threading.Lock()
 
-    def tell(outcome: Outcome) -> None:
+    def record(outcome: Outcome) -> None:
         with printing:
             outcomes[outcome.job] = outcome
             if outcome.error:
@@ -50,23 +50,23 @@ def batch(arguments: Namespace) -> int:
 
     def run_large(job: Job, plan: Plan) -> Report:
         say("input", job.input)
-        return carry_out(job, plan)
+        return run_with_progress(job, plan)
 
     for outcome in batches.settled(jobs, dry_run=arguments.dry_run):
-        tell(outcome)
+        record(outcome)
     try:
         if ready := [job for job in jobs if outcomes[job].status == "not run"]:
             with cluster(ready[0].options, arguments) as workers:
                 if arguments.dry_run:
                     for job in ready:
-                        tell(_planned(job))
+                        record(_show_plan(job))
                 else:
-                    Batch(run_large, tell).run(ready, workers)
+                    Batch(run_large, record).run(ready, workers)
     except KeyboardInterrupt:
-        _sum_up(list(outcomes.values()), arguments)
+        _summarise(list(outcomes.values()), arguments)
         raise
     errors = [outcome.error for outcome in outcomes.values() if outcome.error]
-    _sum_up(list(outcomes.values()), arguments)
+    _summarise(list(outcomes.values()), arguments)
     if any(isinstance(error, RunError) for error in errors):
         say_how_to_resume(arguments.words)
     has_result = any(each.report or each.status == "planned" for each in outcomes.values())
@@ -75,7 +75,7 @@ def batch(arguments: Namespace) -> int:
     return FAILED if errors else DONE
 
 
-def _planned(job: Job) -> Outcome:
+def _show_plan(job: Job) -> Outcome:
     say("input", job.input)
     try:
         show(job.plan())
@@ -84,7 +84,8 @@ def _planned(job: Job) -> Outcome:
     return Outcome(job, "planned")
 
 
-def _sum_up(outcomes: Sequence[Outcome], arguments: Namespace) -> None:
+def _summarise(outcomes: Sequence[Outcome], arguments: Namespace) -> None:
+    """Print the table of outcomes, and write the file of --report."""
     counts = Counter(outcome.status for outcome in outcomes)
     rows = [("input", "status", "output", "shape", "time"), *map(_row, outcomes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

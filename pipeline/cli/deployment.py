@@ -1,4 +1,4 @@
-"""The cluster that a command runs on."""
+"""Starts or joins the cluster that a command runs on."""
 
 import contextlib
 import functools
@@ -20,7 +20,11 @@ Command = Callable[[Namespace], int]
 
 
 def deployed(command: Command) -> Command:
-    """Sets TLS up. Under `mpirun` only the client's rank runs the command, and the others serve."""
+    """Decorate a command so that TLS and, with --cluster mpi, the MPI cluster are set up for it.
+
+    Under `mpirun`, only the client's rank runs the command. The other ranks become the scheduler
+    and the workers.
+    """
 
     @functools.wraps(command)
     def run(arguments: Namespace) -> int:
@@ -32,7 +36,7 @@ def deployed(command: Command) -> Command:
             if arguments.workers:
                 raise InvalidValueError("With --cluster mpi, mpirun -n sets the workers.")
             logging.getLogger("distributed").setLevel(_log_level(arguments))
-            with mpi.cluster(_passed_on(arguments)) as started:
+            with mpi.cluster(_cluster_options(arguments)) as started:
                 if started is None:
                     return DONE
                 arguments.cluster, arguments.workers = started
@@ -44,10 +48,10 @@ def deployed(command: Command) -> Command:
 
 @contextlib.contextmanager
 def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[int]:
-    """Gives the number of workers."""
+    """Start or join the cluster that the options ask for, and yield its number of workers."""
     where, workers = options.get("cluster", "local"), options.get("workers")
-    passed_on = _passed_on(arguments)
-    if passed_on and where != "local":
+    extra = _cluster_options(arguments)
+    if extra and where != "local":
         raise InvalidValueError(f"--cluster-option is for a local or MPI cluster, not for {where}.")
     if where == "none":
         say("cluster", "none: this process's threads")
@@ -62,7 +66,7 @@ def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[int]:
             for name in ("device", "workers", "workers_per_gpu")
             if name in options
         }
-        client = api.cluster(**{"silence_logs": _log_level(arguments), **own, **passed_on})
+        client = api.cluster(**{"silence_logs": _log_level(arguments), **own, **extra})
     else:
         client = lifecycle.join(where, workers)
     with client:
@@ -80,10 +84,12 @@ def cluster(options: Mapping[str, Any], arguments: Namespace) -> Iterator[int]:
 
 
 def _log_level(arguments: Namespace) -> int:
-    return logging.WARNING if arguments.debug else logging.CRITICAL  # an error is reported once
+    """Silence Dask's log unless --debug is given, since the command reports errors itself."""
+    return logging.WARNING if arguments.debug else logging.CRITICAL
 
 
-def _passed_on(arguments: Namespace) -> dict[str, Any]:
+def _cluster_options(arguments: Namespace) -> dict[str, Any]:
+    """Parse the values of --cluster-option as keyword arguments for the cluster's class."""
     options = {}
     for pair in arguments.cluster_option:
         name, equals, text = pair.partition("=")

@@ -1,4 +1,4 @@
-"""The command that says what an image is."""
+"""The command `info`, which describes an image."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from pipeline.cli.running import given
+from pipeline.cli.running import given_options
 from pipeline.cli.terminal import DONE, say, show_json
 from pipeline.core.holes import NONE
 from pipeline.core.metadata import NODATA_BY_BAND
@@ -21,12 +21,12 @@ from pipeline.jobs.options import read_options
 from pipeline.outputs import provenance
 from pipeline.util.text import shape_text, size_text
 
-_MOST_NAMED = 8
+_MAX_IMAGES_LISTED = 8
 
 
 def info(arguments: Namespace) -> int:
     """describe an image"""
-    options = read_options(given(arguments))
+    options = read_options(given_options(arguments))
     try:
         source = open_source(arguments.input, arguments.variable, options.get("input_options"))
     except SeveralImagesError as error:
@@ -36,18 +36,19 @@ def info(arguments: Namespace) -> int:
             for member in error.members:
                 say("member", member)
         raise
-    figures = _figures(source, arguments.axes)
+    facts = _description(source, arguments.axes)
     if arguments.json:
-        show_json(figures)
+        show_json(facts)
     else:
-        _say_all(figures)
+        _print_description(facts)
     return DONE
 
 
-def _figures(source: Source, axes: str | None) -> dict[str, Any]:
+def _description(source: Source, axes: str | None) -> dict[str, Any]:
     metadata, layout, reader, shape = source.metadata, source.layout, source.reader, source.shape
     assert reader
-    nodata = NONE if NODATA_BY_BAND in metadata.extras else None  # a note tells of those
+    # If the bands have different nodata values, open the image without any. A note reports them.
+    nodata = NONE if NODATA_BY_BAND in metadata.extras else None
     try:
         spec = opened(source, OpenOptions(axes, nodata=nodata)).spec
     except InvalidValueError:
@@ -56,7 +57,7 @@ def _figures(source: Source, axes: str | None) -> dict[str, Any]:
         spec = dataclasses.replace(ImageSpec.plain(shape, source.dtype, ""), metadata=metadata)
     spacing = metadata.spacing or (None,) * len(shape)
     pyramid, record = metadata.extras.get(PYRAMID), None
-    with contextlib.suppress(InvalidValueError):  # the pixels are no worse for that
+    with contextlib.suppress(InvalidValueError):  # A damaged record does not affect the rest.
         record = provenance.read(metadata.record, reader.name)
     return {
         "format": metadata.format,
@@ -75,8 +76,8 @@ def _figures(source: Source, axes: str | None) -> dict[str, Any]:
         "chunks": reader.chunks,
         "shards": layout and layout.shards,
         "codec": metadata.codec,
-        "fill": _plain(layout and layout.fill_value),
-        "nodata": _plain(metadata.nodata if spec.nodata is None else spec.nodata),
+        "fill": _for_json(layout and layout.fill_value),
+        "nodata": _for_json(metadata.nodata if spec.nodata is None else spec.nodata),
         "mask": source.valid is not None,
         "categorical": metadata.categorical,
         "metadata": list(metadata.extras),
@@ -85,45 +86,47 @@ def _figures(source: Source, axes: str | None) -> dict[str, Any]:
     }
 
 
-def _plain(number: Any) -> Any:
-    """JSON has no NaN."""
+def _for_json(number: Any) -> Any:
+    """Return NaN and the infinities as text, because JSON has no such numbers."""
     return str(number) if isinstance(number, float) and not math.isfinite(number) else number
 
 
-def _say_all(figures: dict[str, Any]) -> None:
-    say("format", figures["format"])
-    if images := figures["images"]:
-        more = ", ..." if len(images) > _MOST_NAMED else ""
-        say("images", f"{len(images):,}: {', '.join(images[:_MOST_NAMED])}{more}. The first has:")
-    say("shape", shape_text(figures["shape"]))
-    say("axes", figures["axes"] or "not stated; give --axes")
-    if any(figures["spacing"]):
-        lengths = map(Length.stated, figures["spacing"], figures["units"])
+def _print_description(facts: dict[str, Any]) -> None:
+    say("format", facts["format"])
+    if images := facts["images"]:
+        more = ", ..." if len(images) > _MAX_IMAGES_LISTED else ""
+        listed = ", ".join(images[:_MAX_IMAGES_LISTED])
+        say("images", f"{len(images):,}: {listed}{more}. The first has:")
+    say("shape", shape_text(facts["shape"]))
+    say("axes", facts["axes"] or "not stated; give --axes")
+    if any(facts["spacing"]):
+        lengths = map(Length.stated, facts["spacing"], facts["units"])
         say("spacing", ", ".join(str(length or "none") for length in lengths))
-    if figures["interval"]:
-        say("interval", f"{figures['interval']:g} s")
-    say("dtype", figures["dtype"] + ", categorical" * figures["categorical"])
-    say("size", f"{size_text(figures['bytes'])} decoded")
+    if facts["interval"]:
+        say("interval", f"{facts['interval']:g} s")
+    say("dtype", facts["dtype"] + ", categorical" * facts["categorical"])
+    say("size", f"{size_text(facts['bytes'])} decoded")
     for key in ("channels", "labels"):
-        if figures[key]:
-            say(key, ", ".join(figures[key]))
-    say("levels", ", ".join(map(shape_text, figures["levels"])))
-    say("chunks", shape_text(figures["chunks"]))
-    if "Zarr" in figures["format"]:
-        say("shards", shape_text(figures["shards"]) if figures["shards"] else "none")
-        say("fill", figures["fill"])
-    say("codec", figures["codec"])
-    nodata = "none" if figures["nodata"] is None else figures["nodata"]
-    say("nodata", f"{nodata}{'; it has a mask' * figures['mask']}")
-    if figures["metadata"]:
-        say("also", "; ".join(figures["metadata"]))
-    if figures["record"]:
-        say_record(figures["record"])
-    for note in figures["notes"]:
+        if facts[key]:
+            say(key, ", ".join(facts[key]))
+    say("levels", ", ".join(map(shape_text, facts["levels"])))
+    say("chunks", shape_text(facts["chunks"]))
+    if "Zarr" in facts["format"]:
+        say("shards", shape_text(facts["shards"]) if facts["shards"] else "none")
+        say("fill", facts["fill"])
+    say("codec", facts["codec"])
+    nodata = "none" if facts["nodata"] is None else facts["nodata"]
+    say("nodata", f"{nodata}{'; it has a mask' * facts['mask']}")
+    if facts["metadata"]:
+        say("also", "; ".join(facts["metadata"]))
+    if facts["record"]:
+        say_record(facts["record"])
+    for note in facts["notes"]:
         say("note", note)
 
 
 def say_record(record: provenance.Record) -> None:
+    """Print how an output was made, from its provenance record."""
     release, device = record.get("software", {}).get("halo-pipeline"), record["device"].get("name")
     say("made", f"{record.get('finished')} by halo-pipeline {release} on {device}")
     say("input", record["input"].get("path") or "an array in memory")

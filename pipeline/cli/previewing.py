@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from pipeline import api
-from pipeline.cli.running import given
+from pipeline.cli.running import given_options
 from pipeline.cli.terminal import DONE, show
 from pipeline.core.axes import CHANNEL
 from pipeline.errors import InvalidValueError
@@ -14,12 +14,12 @@ from pipeline.jobs.options import OF_INPUT, read_options
 from pipeline.util.text import printable
 from pipeline.views.preview import check_place
 
-_PLACE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
+_INDEX_OR_RANGE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
 
 
 def preview(arguments: Namespace) -> int:
     """draw one region before and after the steps"""
-    options, position = read_options(given(arguments)), _position(arguments.at)
+    options, position = read_options(given_options(arguments)), _position(arguments.at)
     open_options = {name: options[name] for name in OF_INPUT if name in options}
     image = api.open(arguments.input, storage_options=options.get("input_options"), **open_options)
     image = image.apply(arguments.steps)
@@ -32,11 +32,11 @@ def preview(arguments: Namespace) -> int:
 
 
 def _position(texts: list[str]) -> dict[str, Any]:
-    """From "z=118,y=0:512,c=DAPI,GFP"."""
+    """Parse the values of --at, such as "z=118,y=0:512,c=DAPI,GFP", for `Image.preview`."""
     position: dict[str, Any] = {}
     for pair in re.split(r",(?=\s*\w+\s*=)", ",".join(texts)) if texts else ():
         letter, _, text = map(str.strip, pair.partition("="))
-        letter, found = letter.lower(), _PLACE.fullmatch(text)
+        letter, found = letter.lower(), _INDEX_OR_RANGE.fullmatch(text)
         if len(letter) != 1 or not (found or (text and letter == CHANNEL)):
             raise InvalidValueError(f"--at is written z=118,y=0:512,c=DAPI, not {pair!r}.")
         if found is None:

@@ -1,4 +1,4 @@
-"""The commands that only look."""
+"""The commands that only print information: `verify`, `schema`, `filters` and `doctor`."""
 
 import inspect
 import platform
@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from pipeline._version import __version__
 from pipeline.cli.describing import say_record
-from pipeline.cli.running import given
+from pipeline.cli.running import given_options
 from pipeline.cli.terminal import DONE, FAILED, say, show, show_error, show_json
 from pipeline.clusters import gpus, workers
 from pipeline.diagnostics.progress import following
@@ -27,16 +27,16 @@ _CUPY_PACKAGES = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 
 def verify(arguments: Namespace) -> int:
     """read every chunk of an output, and recompute samples of it on the CPU"""
-    options = read_options(given(arguments))
+    options = read_options(given_options(arguments))
     output = locate(arguments.output, options=options.get("output_options"))
     samples = values.integer(0, 10**6)(arguments.samples, "samples")
-    moved = (
+    moved_input = (
         None
         if arguments.input is None
         else locate(arguments.input, options=options.get("input_options"))
     )
     with following(open_source(output).dtype.itemsize) as update:
-        findings = verification.verify(output, moved, samples, update)
+        findings = verification.verify(output, moved_input, samples, update)
     say_record(findings.record)
     say("read", plural(findings.files, "file"))
     say("recomputed", plural(findings.samples, "sample"))

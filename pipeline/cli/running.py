@@ -5,8 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from pipeline import api
-from pipeline.cli import demo_volume as sample
-from pipeline.cli import report_file
+from pipeline.cli import demo_volume, report_file
 from pipeline.cli.deployment import cluster, deployed
 from pipeline.cli.terminal import DONE, say, show
 from pipeline.diagnostics.progress import following
@@ -24,8 +23,9 @@ _DEMO_STEP = "gaussian:sigma=1.5"
 @deployed
 def run(arguments: Namespace) -> int:
     """filter one image"""
-    # Options come first: the rest of one that lacks its quotes would be shown as a faulty step.
-    options = read_options(given(arguments))
+    # Parse the options before the steps. If the shell has split an unquoted option, its tail ends
+    # up among the steps, and an error about that step could show a secret.
+    options = read_options(given_options(arguments))
     steps = parse_steps(arguments.steps)
     source = locate(arguments.input, options=options.get("input_options"))
     job = Job(
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
             if arguments.dry_run:
                 show(job.plan())
                 return DONE
-            report = carry_out(job, job.plan())
+            report = run_with_progress(job, job.plan())
     show(report)
     if not arguments.dry_run:
         report_file.write(arguments.report, dataclasses.asdict(report))
@@ -49,13 +49,14 @@ def run(arguments: Namespace) -> int:
 def demo(arguments: Namespace) -> int:
     """filter a generated volume, and leave a before-and-after picture"""
     noisy, smooth = (arguments.folder / f"demo-{name}.zarr" for name in ("noisy", "smooth"))
-    options = read_options(given(arguments)) | {"overwrite": True}
+    options = read_options(given_options(arguments)) | {"overwrite": True}
     job = Job(Disk(noisy), Disk(smooth), parse_steps(_DEMO_STEP), options)
     job.place().check()
     say("input", f"{noisy}, generated")
-    api.open(sample.nuclei()).save(noisy, chunks=(32, 128, 128), device="cpu", overwrite=True)
+    volume = api.open(demo_volume.nuclei())
+    volume.save(noisy, chunks=(32, 128, 128), device="cpu", overwrite=True)
     with cluster(options, arguments):
-        show(carry_out(job, plan := job.plan()))
+        show(run_with_progress(job, plan := job.plan()))
         shown = job.image().preview(device=plan.device)
     picture = arguments.folder / "before-after.png"
     write_side_file(picture, "preview", shown._repr_png_())
@@ -63,11 +64,12 @@ def demo(arguments: Namespace) -> int:
     return DONE
 
 
-def given(arguments: Namespace) -> dict[str, Any]:
+def given_options(arguments: Namespace) -> dict[str, Any]:
+    """Return the value of each job option on the command line, or None where it is absent."""
     return {name: getattr(arguments, name, None) for name in OPTIONS}
 
 
-def carry_out(job: Job, plan: Plan) -> Report:
+def run_with_progress(job: Job, plan: Plan) -> Report:
     show(plan)
     with following(plan.dtype.itemsize) as update:
         return job.run(update)

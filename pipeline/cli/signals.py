@@ -10,15 +10,15 @@ from collections.abc import Iterator
 
 from pipeline.cli.terminal import FAILED
 
-_CLEANUP_SECONDS = 10  # seconds to clean up before a second signal ends the process
+_CLEANUP_SECONDS = 10  # After this long, a further signal ends the process.
 
 
 @contextlib.contextmanager
 def stopping_once() -> Iterator[None]:
     """Raise `KeyboardInterrupt` on the first signal, and ignore more while the command cleans up.
 
-    If cleaning up takes too long, another signal ends the process. That costs a job no more than
-    being killed would.
+    If cleaning up takes too long, another signal ends the process immediately. The job can still be
+    resumed, as it can after `kill -9`.
     """
     first: list[float] = []
 
@@ -31,7 +31,7 @@ def stopping_once() -> Iterator[None]:
 
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # a signal that nohup has turned off stays off
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # A signal that nohup ignores stays ignored.
             number = getattr(signal, name, None)
             if number and signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 before[number] = signal.signal(number, stop)
@@ -39,7 +39,7 @@ def stopping_once() -> Iterator[None]:
         yield
     finally:
         for number, handler in before.items():
-            if first:  # keep ignoring them at exit, when Python drops its handlers
+            if first:  # Keep ignoring the signals at exit, when Python removes its handlers.
                 atexit.register(signal.signal, number, signal.SIG_IGN)
             else:
                 signal.signal(number, handler)

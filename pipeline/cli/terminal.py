@@ -43,6 +43,7 @@ def show_json(data: object, indent: int = 2) -> None:
 
 
 def say(name: str, text: object) -> None:
+    """Print one row of a two-column listing."""
     show(f"{name:<10} {printable(str(text))}")
 
 

@@ -1,6 +1,6 @@
 """Starts a local cluster, or joins a running one.
 
-This module is imported late, because importing `distributed` is slow.
+This module is imported on demand, because importing `distributed` is slow.
 """
 
 import contextlib
@@ -156,7 +156,7 @@ def _is_gpu_option(option: str, value: object) -> bool:
 
 
 def _gpu_entries() -> list[str]:
-    """The visible GPUs, as entries of CUDA_VISIBLE_DEVICES. CuPy and dask-cuda must be there."""
+    """Return the visible GPUs as entries of CUDA_VISIBLE_DEVICES. Require CuPy and dask-cuda."""
     entries = list(gpus.visible())
     gpus.require("cupy", "CuPy")
     gpus.require("dask_cuda", "dask-cuda")
@@ -232,7 +232,7 @@ def _cpu_cluster(workers: int | None, reason: str, options: dict[str, Any]) -> L
 
 
 def dashboard_address() -> str:
-    """The dashboard's address on loopback: Dask's usual port if that is free, or else any."""
+    """Return a loopback address for the dashboard: Dask's usual port if it is free, or else any."""
     # Another cluster can take the port before this one does. Dask then finds a free one.
     warnings.filterwarnings("ignore", f"Port {_DASHBOARD_PORT} is already in use")
     with socket.socket() as probe:
@@ -245,7 +245,7 @@ def dashboard_address() -> str:
 
 
 def _with_privacy(options: dict[str, Any]) -> dict[str, Any]:
-    """Add the settings that keep other accounts and other machines out to the user's options."""
+    """Return the user's options, plus the settings that keep other accounts and machines out."""
     settings = {"dashboard_address": dashboard_address(), "silence_logs": logging.ERROR}
     if "interface" in options or "host" in options:
         # By default, a worker serves HTTP on the interface on which it listens for the cluster.

@@ -1,1 +1,1 @@
-"""What a job tells about itself: progress, timings, its report and the dashboard page."""
+"""Diagnostics of a job: its progress, its timings, its report and the dashboard page."""

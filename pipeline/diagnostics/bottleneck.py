@@ -1,4 +1,4 @@
-"""One sentence on what sets a job's pace, and what would change that."""
+"""Finds what limits a job's speed, and says in one sentence what to change."""
 
 import math
 from collections.abc import Mapping
@@ -6,38 +6,41 @@ from collections.abc import Mapping
 from pipeline.diagnostics.meter import STAGES
 from pipeline.plan import Plan
 
-_BUSY_GPU, _IDLE_THREADS = 0.7, 0.3  # shares of the time that has passed
+_BUSY_GPU, _IDLE_THREADS = 0.7, 0.3  # fractions of the elapsed time
 _SHORT_JOB = 2.0  # seconds
 _SMALL_CHUNK = 2**21  # bytes
 _MANY_DECODES, _MUCH_HALO = 1.5, 0.5
 
 
 def bottleneck(plan: Plan, stages: Mapping[str, float], seconds: float) -> str:
-    """`stages` has the seconds that all threads of all workers have spent in each."""
+    """Describe the bottleneck of a job that has run for `seconds`.
+
+    `stages` gives the seconds spent in each stage, summed over all threads of all workers.
+    """
     spent = {stage: stages.get(stage, 0.0) for stage in STAGES}
     total, workers, setting = sum(spent.values()), plan._resources.workers, plan._main.setting
     if not total:
         return "No tile has been filtered yet."
     stage = max(spent, key=spent.__getitem__)
-    # A GPU runs one kernel at a time, however many threads there are for the rest.
+    # A GPU runs one kernel at a time, so kernel time is compared with the elapsed time of each
+    # worker, and not of each thread.
     if plan.device == "gpu" and spent["kernel"] > _BUSY_GPU * seconds * workers:
-        return f"The GPU's kernels set the pace: {_for_kernels(plan)}."
+        return f"The GPU's kernels set the pace: {_kernels_advice(plan)}."
     if (busy := total / (seconds * workers * setting.threads)) < _IDLE_THREADS:
-        return (
-            f"The workers' threads wait {1 - busy:.0%} of the time: {_for_waiting(plan, seconds)}."
-        )
+        remedy = _waiting_advice(plan, seconds)
+        return f"The workers' threads wait {1 - busy:.0%} of the time: {remedy}."
     doing, advice = {
-        "read": ("Reading and decoding", _for_reading(plan)),
+        "read": ("Reading and decoding", _reading_advice(plan)),
         "upload": ("Copying to the GPU", "add GPUs, or use a narrower dtype"),
-        "kernel": ("Filtering", _for_kernels(plan)),
+        "kernel": ("Filtering", _kernels_advice(plan)),
         "download": ("Copying from the GPU", "add GPUs, or ask for a narrower dtype"),
-        "encode": ("Encoding", _for_encoding(plan)),
-        "write": ("Writing", _for_writing(plan)),
+        "encode": ("Encoding", _encoding_advice(plan)),
+        "write": ("Writing", _writing_advice(plan)),
     }[stage]
     return f"{doing} takes {spent[stage] / total:.0%} of the workers' time: {advice}."
 
 
-def _for_waiting(plan: Plan, seconds: float) -> str:
+def _waiting_advice(plan: Plan, seconds: float) -> str:
     if plan._passes[0].pass_.by_dask:
         return (
             "the tasks that make the input are not timed here, so see Dask's status page for those"
@@ -49,7 +52,7 @@ def _for_waiting(plan: Plan, seconds: float) -> str:
     return "tasks are too small or halos slow to arrive, so try larger tiles or the route own-halo"
 
 
-def _for_reading(plan: Plan) -> str:
+def _reading_advice(plan: Plan) -> str:
     reader = plan._passes[0].pass_.source.reader
     if plan.decodes > _MANY_DECODES:
         return (
@@ -60,7 +63,7 @@ def _for_reading(plan: Plan) -> str:
     return "add cores, or store the input on a faster disk with a light codec such as blosc-lz4"
 
 
-def _for_kernels(plan: Plan) -> str:
+def _kernels_advice(plan: Plan) -> str:
     if plan.halo_overhead > _MUCH_HALO:
         return f"halos add {plan.halo_overhead:.0%}, so allow more memory or larger tiles"
     return (
@@ -68,14 +71,14 @@ def _for_kernels(plan: Plan) -> str:
     )
 
 
-def _for_encoding(plan: Plan) -> str:
+def _encoding_advice(plan: Plan) -> str:
     target = plan._main.pass_.target
     if target and target.plain_zstd and plan.device == "gpu" and not plan._resources.nvcomp:
         return "install the nvcomp extra, which encodes zstd on the GPU"
     return "add cores, or choose a lighter codec or level"
 
 
-def _for_writing(plan: Plan) -> str:
+def _writing_advice(plan: Plan) -> str:
     target = plan._main.pass_.target
     if target and math.prod(target.unit) * plan.dtype.itemsize < _SMALL_CHUNK:
         return "the files are small, so ask for larger chunks or for shards"

@@ -14,7 +14,7 @@ from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box
 
 STAGES = ("read", "upload", "kernel", "download", "encode", "write")
-DECODED = "decoded"  # chunks
+DECODED = "decoded"  # The number of decoded chunks is summed under this key, beside the stages.
 
 
 class TileResult(NamedTuple):
@@ -22,18 +22,18 @@ class TileResult(NamedTuple):
 
     box: Box
     counts: Counts
-    figures: dict[str, float]  # what the worker's meter has summed since its last result
-    gaps: Sequence[Box] = ()  # where the worker has found no input file since then
+    figures: dict[str, float]  # the sums of the worker's `Meter` since its previous result
+    gaps: Sequence[Box] = ()  # the regions whose input files it found missing in that time
     worker: str = ""
-    gpu_memory: tuple[int, int] | None = None  # in use, and in all
-    was_split: bool = False  # whether GPU memory ran out, so that it was taken in portions
-    pixels: Array = None  # the tile, if there was no other place for it
-    written: int = 0  # a digest of the files that it wrote
-    summary: Any = None  # of the tile, if the pass ends in a reduction
+    gpu_memory: tuple[int, int] | None = None  # the bytes in use, and the total
+    was_split: bool = False  # whether GPU memory ran out, so that the tile was done in parts
+    pixels: Array = None  # the filtered tile, unless the worker has written it somewhere
+    written: int = 0  # a digest of the files that were written for the tile
+    summary: Any = None  # the tile's partial result, if the pass ends in a reduction
 
 
 def _worker_name(gpu: int | None) -> str:
-    """The name that the plan has for the worker whose task this thread runs."""
+    """Return the name under which the plan knows the worker that runs this thread."""
     if distributed := sys.modules.get("distributed"):
         with contextlib.suppress(ValueError):
             return str(distributed.get_worker().address)
@@ -67,11 +67,12 @@ class Meter:
             self._sums[name] += amount
 
     def result(self, gpu: int | None, box: Box, counts: Counts) -> TileResult:
-        """A tile's result, with all that has been measured since the last one."""
+        """Return a tile's result with all measurements since the last, and reset the sums."""
         with self._lock:
             sums, self._sums, gaps = dict(self._sums), defaultdict(float), self.gaps[:]
             del self.gaps[: len(gaps)]  # other threads may be adding to it
-        # Dask's fine performance metrics take only what a task's own thread tells them.
+        # Dask's fine performance metrics accept samples only from the task's own thread, so the
+        # times of the helper threads are reported from here.
         if metrics := sys.modules.get("distributed.metrics"):
             for stage in sums.keys() & STAGES:
                 metrics.context_meter.digest_metric(stage, sums[stage], "seconds")

@@ -1,4 +1,4 @@
-"""A running job's figures, for the dashboard's page and for its report."""
+"""Collects the statistics of a running job, for the dashboard page and for the report."""
 
 import math
 import time
@@ -16,42 +16,42 @@ from pipeline.plan import Plan
 from pipeline.plan.drawing import shown_axes
 from pipeline.util.text import plural, shape_text
 
-_MOST_CELLS = 48  # of the map, along each side
+_MAX_CELLS = 48  # along each side of the dashboard's map of finished tiles
 _SECONDS_BETWEEN_POSTS = 0.4
 
 
 class Monitor:
-    """Follows one job. `post` is given its figures a few times a second, and at the end."""
+    """Tracks one job, and calls `post` with its statistics a few times a second and at the end."""
 
     def __init__(
         self, plan: Plan, title: str, post: Callable[[dict[str, Any]], None] | None
     ) -> None:
         self._plan, self._title, self._post = plan, title, post
-        self._id, self._started, self._due = uuid.uuid4().hex, time.perf_counter(), 0.0
+        self._id, self._started, self._next_post = uuid.uuid4().hex, time.perf_counter(), 0.0
         self.total = math.prod(plan.shape)
         self.done = self.kept = self.tiles = self.splits = 0
         self.sums: defaultdict[str, float] = defaultdict(float)
         self._workers = {name: Counter[str]() for name in plan._resources.names}
-        self.gpu_memory: dict[str, int] = {}  # the most that was in use on each worker's GPU
-        self._on_gpu: dict[str, tuple[int, int]] = {}  # in use now, and in all
+        self.gpu_memory: dict[str, int] = {}  # the peak bytes in use on each worker's GPU
+        self._gpu_memory_now: dict[str, tuple[int, int]] = {}  # the bytes in use, and the total
         self._running: Sequence[Box] = ()
         self._axes = shown_axes(plan._main.grid.counts, plan.axes)
-        self._edges = [self._cuts(axis) for axis in self._axes]
+        self._edges = [self._cell_edges(axis) for axis in self._axes]
         self._map = np.zeros([len(edges) - 1 for edges in self._edges])
         self._ended: float | None = None
-        self._sweeps = sum(loop.sweeps.n for loop in plan._loops)  # at most
-        self._swept = self._swept_before = 0  # pixels times sweeps
+        self._max_sweeps = sum(loop.sweeps.n for loop in plan._loops)
+        self._swept = self._swept_before = 0  # pixels, counted once for each sweep
         self._last_sweep = ""
 
-    def _cuts(self, axis: int | None) -> Any:
-        """Where the map's cells meet, which is where tiles do."""
+    def _cell_edges(self, axis: int | None) -> Any:
+        """Return the edges of the map's cells along an axis. Each is also an edge of a tile."""
         edges = np.cumsum([0, *((1,) if axis is None else self._plan._main.grid.lengths[axis])])
-        return edges[np.unique(np.linspace(0, len(edges) - 1, _MOST_CELLS + 1).round().astype(int))]
+        return edges[np.unique(np.linspace(0, len(edges) - 1, _MAX_CELLS + 1).round().astype(int))]
 
     def _spans(self, box: Box) -> list[range]:
         return [range(1) if axis is None else box[axis] for axis in self._axes]
 
-    def _fill(self, box: Box) -> None:
+    def _mark_done(self, box: Box) -> None:
         if size := math.prod(shape_of(box)):
             shares = (
                 np.diff(np.clip(edges, span.start, span.stop)) / len(span)
@@ -61,14 +61,18 @@ class Monitor:
             self.done += size
 
     def keep(self, box: Box) -> None:
-        """Count a box that an earlier run has done."""
-        self._fill(box)
+        """Count a region that an earlier run has finished."""
+        self._mark_done(box)
         self.kept = self.done
 
     def add(self, result: TileResult, weight: int | None) -> None:
-        """`weight` is how often the tile's pixels count, or None if it is of the main pass."""
+        """Count a finished tile.
+
+        `weight` is None for a tile of the main pass. In an earlier pass, it is the number of sweeps
+        that the tile adds to the progress, which can be 0.
+        """
         if weight is None:
-            self._fill(result.box)
+            self._mark_done(result.box)
             self.tiles += 1
         self._swept += (weight or 0) * math.prod(shape_of(result.box))
         self.splits += result.was_split
@@ -77,24 +81,30 @@ class Monitor:
         for name, amount in result.figures.items():
             self.sums[name] += amount
         if result.gpu_memory:
-            self._on_gpu[result.worker] = result.gpu_memory
+            self._gpu_memory_now[result.worker] = result.gpu_memory
             most = max(self.gpu_memory.get(result.worker, 0), result.gpu_memory[0])
             self.gpu_memory[result.worker] = most
 
     def has_swept(self, histories: list[list[float]], *, before_this_run: bool = False) -> None:
-        """Note the largest change in each sweep so far, for each loop that has begun."""
+        """Record the sweeps that `iterate` has done so far.
+
+        `histories` has a list for each loop that has begun, with the largest change in each sweep.
+        """
         loops, done = self._plan._loops, sum(map(len, histories))
         ended = zip(loops, histories, strict=False)
-        spared = sum(loop.sweeps.n - len(h) for loop, h in ended if loop.sweeps.is_over(h))
-        self._sweeps, self._swept = sum(loop.sweeps.n for loop in loops) - spared, done * self.total
+        skipped = sum(loop.sweeps.n - len(h) for loop, h in ended if loop.sweeps.is_over(h))
+        self._max_sweeps, self._swept = (
+            sum(loop.sweeps.n for loop in loops) - skipped,
+            done * self.total,
+        )
         self._swept_before = self._swept if before_this_run else self._swept_before
         if histories and histories[-1]:
             self._last_sweep = f"sweep {done:,} changed a pixel by {histories[-1][-1]:.3g}"
 
     @property
     def progress(self) -> tuple[int, int]:
-        """The pixels done and in all. Each sweep counts them again."""
-        return self.done + self._swept, self.total * (1 + self._sweeps)
+        """The number of pixels done, and the total. Each sweep counts every pixel again."""
+        return self.done + self._swept, self.total * (1 + self._max_sweeps)
 
     @property
     def is_complete(self) -> bool:
@@ -102,12 +112,14 @@ class Monitor:
 
     @property
     def resumed(self) -> float:
+        """The fraction of the work that earlier runs had done."""
         return (self.kept + self._swept_before) / max(self.progress[1], 1)
 
     def see(self, running: Sequence[Box]) -> None:
+        """Note which tiles are running, and post the statistics if it is time to."""
         self._running = running
-        if self._post and time.perf_counter() >= self._due:
-            self._due = time.perf_counter() + _SECONDS_BETWEEN_POSTS
+        if self._post and time.perf_counter() >= self._next_post:
+            self._next_post = time.perf_counter() + _SECONDS_BETWEEN_POSTS
             self._post(self._figures("running"))
 
     def end(self, state: str) -> None:
@@ -130,7 +142,7 @@ class Monitor:
 
     @property
     def decodes(self) -> float:
-        """The chunks that were decoded, over those that the job needs."""
+        """How many times each input chunk that the job needs was decoded, on average."""
         first = self._plan._passes[0].pass_
         reader, held = first.source.reader, first.held(first.shape)
         boxes = (box for node, box in held if node is first.root.sources[0])
@@ -143,7 +155,7 @@ class Monitor:
     def _figures(self, state: str) -> dict[str, Any]:
         plan, rate, names = self._plan, self.bytes_per_second, list(self._workers)
         lengths = [max(int(edges[-1]), 1) for edges in self._edges]
-        room = np.outer(*map(np.diff, self._edges)) * (self.total / math.prod(lengths))
+        cell_pixels = np.outer(*map(np.diff, self._edges)) * (self.total / math.prod(lengths))
         running = [
             [end for span in self._spans(box) for end in (span.start, span.stop)]
             for box in self._running
@@ -167,14 +179,14 @@ class Monitor:
             "axes": ["" if axis is None else plan.axes[axis] for axis in self._axes],
             "is_deep": self._map.size < plan.tiles,
             "edges": [edges.tolist() for edges in self._edges],
-            "map": (self._map / np.maximum(room, 1)).round(2).tolist(),
+            "map": (self._map / np.maximum(cell_pixels, 1)).round(2).tolist(),
             "running": running,
             "workers": [
                 {
                     "name": name,
                     "tiles": self._workers[name]["tiles"],
                     "seconds": seconds,
-                    "gpu_memory": self._on_gpu.get(name),
+                    "gpu_memory": self._gpu_memory_now.get(name),
                 }
                 for name, seconds in zip(names, self.worker_seconds.values(), strict=True)
             ],

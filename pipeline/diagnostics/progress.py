@@ -1,4 +1,4 @@
-"""How far a job is: a bar in a notebook or on a terminal, and plain lines in a file or a log."""
+"""Shows a job's progress: as a bar in a notebook or on a terminal, and as lines in a log."""
 
 import contextlib
 import html
@@ -13,9 +13,10 @@ from pipeline.redaction import redacting_errors
 from pipeline.util.interrupts import keeping_interrupts
 from pipeline.util.text import duration_text, size_text
 
-# Told the pixels done and the pixels in all, at the start and after each tile.
+# This is called with the number of pixels done and the total, at the start and after each tile.
 OnProgress = Callable[[int, int], None]
-_Show = Callable[[float, str], None]  # is given the share that is done, and the figures as text
+# This is called with the fraction that is done, and the text to show beside it.
+_Show = Callable[[float, str], None]
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_BARS = 5, 0.2
 _STARTING = "starting"
@@ -29,49 +30,51 @@ def in_notebook() -> bool:
 
 @contextlib.contextmanager
 def following(
-    pixel_bytes: int, wish: OnProgress | bool | None = True, *, quiet_for: float = 0
+    pixel_bytes: int, progress: OnProgress | bool | None = True, *, quiet_for: float = 0
 ) -> Iterator[OnProgress]:
-    """Show the progress of the job in this block, and redact any exception that ends it.
+    """Yield a callback that shows a job's progress, and redact any exception that ends the block.
 
-    `wish` is whether to show progress, or the user's function to call. With None, only a notebook
-    shows it, once the job has taken `quiet_for` seconds.
+    `progress` says whether to show progress, or is the user's own callback. If it is None, only a
+    notebook shows progress, and only once the job has taken `quiet_for` seconds.
     """
-    if not (wish is None or isinstance(wish, bool) or callable(wish)):
-        raise InvalidTypeError(f"progress is True, False or a function, not {wish!r}.")
-    started, first = time.monotonic(), list[int]()
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
+        raise InvalidTypeError(f"progress is True, False or a function, not {progress!r}.")
+    started, done_at_start = time.monotonic(), list[int]()
     with contextlib.ExitStack() as stack:
         stack.enter_context(redacting_errors())
         check_interrupts = stack.enter_context(keeping_interrupts())
-        shows = [_lines(_log.info)]
-        if in_notebook() and wish in (True, None):
-            shows.append(stack.enter_context(_in_cell(0 if wish else quiet_for)))
-        elif wish is True and sys.stderr.isatty():
+        shows = [_as_lines(_log.info)]
+        if in_notebook() and progress in (True, None):
+            shows.append(stack.enter_context(_in_notebook_cell(0 if progress else quiet_for)))
+        elif progress is True and sys.stderr.isatty():
             shows.append(stack.enter_context(_on_terminal()))
-        elif wish is True:
-            shows.append(_lines(lambda line: print(line, file=sys.stderr, flush=True)))
+        elif progress is True:
+            shows.append(_as_lines(lambda line: print(line, file=sys.stderr, flush=True)))
 
         def update(done: int, total: int) -> None:
             check_interrupts()
-            first[:] = first or [done]  # a resumed job starts with some
+            done_at_start[:] = done_at_start or [done]  # A resumed job does not start at 0.
             text = _STARTING
-            if done > first[0]:
-                rate = (done - first[0]) / max(time.monotonic() - started, 1e-6)
+            if done > done_at_start[0]:
+                rate = (done - done_at_start[0]) / max(time.monotonic() - started, 1e-6)
                 left = duration_text((total - done) / rate)
                 text = f"{100 * done // total}%, {size_text(rate * pixel_bytes)}/s, {left} left"
             for show in shows:
                 show(done / max(total, 1), text)
-            if callable(wish):
-                wish(done, total)
+            if callable(progress):
+                progress(done, total)
 
         yield update
 
 
-def _lines(write: Callable[[str], None]) -> _Show:
+def _as_lines(write: Callable[[str], None]) -> _Show:
     last = time.monotonic()
 
-    def show(share: float, text: str) -> None:
+    def show(fraction: float, text: str) -> None:
         nonlocal last
-        if text != _STARTING and (share == 1 or time.monotonic() - last >= _SECONDS_BETWEEN_LINES):
+        if text != _STARTING and (
+            fraction == 1 or time.monotonic() - last >= _SECONDS_BETWEEN_LINES
+        ):
             write(f"{'progress':<10} {text}")
             last = time.monotonic()
 
@@ -86,12 +89,15 @@ def _on_terminal() -> Iterator[_Show]:
     columns = ("progress  ", BarColumn(), "{task.description}")
     with Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task(_STARTING, total=None)
-        yield lambda share, text: bar.update(task, completed=share, total=1, description=text)
+        yield lambda fraction, text: bar.update(task, completed=fraction, total=1, description=text)
 
 
 @contextlib.contextmanager
-def _in_cell(quiet_for: float) -> Iterator[_Show]:
-    """One output that is updated in place. Unlike a widget, it is saved with the notebook."""
+def _in_notebook_cell(quiet_for: float) -> Iterator[_Show]:
+    """Show a bar as a cell output that is updated in place.
+
+    Unlike a widget, such an output is saved with the notebook.
+    """
     display: Any = sys.modules["IPython"].display
     started, handle, latest = time.monotonic(), None, 0.0
     due = started + quiet_for
@@ -105,9 +111,9 @@ def _in_cell(quiet_for: float) -> Iterator[_Show]:
         else:
             handle = display.display(content, raw=True, display_id=True)
 
-    def show(share: float, text: str) -> None:
+    def show(fraction: float, text: str) -> None:
         nonlocal due, latest
-        latest = share
+        latest = fraction
         if time.monotonic() >= due:
             draw(text)
             due = time.monotonic() + _SECONDS_BETWEEN_BARS

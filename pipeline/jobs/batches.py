@@ -1,4 +1,4 @@
-"""Many jobs on one cluster. Small ones run side by side, and a fault in one stops no other."""
+"""Runs many jobs on one cluster. Small jobs run side by side, and a failed job stops no other."""
 
 import dataclasses
 import threading
@@ -18,6 +18,8 @@ Status = Literal["done", "skipped", "left alone", "failed", "planned", "not run"
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of one job of a batch."""
+
     job: Job
     status: Status
     report: Report | None = None
@@ -29,6 +31,7 @@ class Outcome:
         return cls(job, status, error=error)
 
     def figures(self, describe: Callable[[Exception], str]) -> dict[str, Any]:
+        """Return the job's entry in the file of --report."""
         return {
             "input": str(self.job.input),
             "output": str(self.job.output),
@@ -39,7 +42,7 @@ class Outcome:
 
 
 def settled(jobs: Sequence[Job], *, dry_run: bool) -> Iterator[Outcome]:
-    """The outcomes that take no cluster to find."""
+    """Yield the outcomes that are known before a cluster starts: skipped and refused jobs."""
     for job in jobs:
         try:
             if report := job.check(dry_run=dry_run):
@@ -49,24 +52,25 @@ def settled(jobs: Sequence[Job], *, dry_run: bool) -> Iterator[Outcome]:
 
 
 class Batch:
-    """`run_large` is for a job that gets the cluster to itself. It is called in this thread.
+    """Runs the small jobs in a pool of threads, and then the large jobs one at a time.
 
-    `tell` gets each outcome, from any thread.
+    `run_large` runs a job that gets the whole cluster, and is called in the caller's thread.
+    `on_outcome` is called with each job's outcome, from any thread.
     """
 
     def __init__(
-        self, run_large: Callable[[Job, Plan], Report], tell: Callable[[Outcome], None]
+        self, run_large: Callable[[Job, Plan], Report], on_outcome: Callable[[Outcome], None]
     ) -> None:
-        self._run_large, self._tell = run_large, tell
+        self._run_large, self._on_outcome = run_large, on_outcome
         self._large: dict[Job, Plan] = {}
         self._stopped = threading.Event()
 
     def run(self, jobs: Sequence[Job], workers: int) -> None:
-        """It ends early if the cluster is lost."""
+        """Run the jobs. If the cluster or the device is lost, the remaining jobs are not run."""
         width = min(FOR_A_WORKER * workers, MOST_AT_ONCE, len(jobs))
         with futures.ThreadPoolExecutor(width, "pipeline-batch") as pool:
             try:
-                for started in [pool.submit(self._try_small, job, width) for job in jobs]:
+                for started in [pool.submit(self._run_if_small, job, width) for job in jobs]:
                     started.result()
             except BaseException:
                 self._stopped.set()
@@ -74,11 +78,13 @@ class Batch:
         for job in filter(self._large.__contains__, jobs):
             self._attempt(job, lambda job: self._run_large(job, self._large[job]))
 
-    def _try_small(self, job: Job, width: int) -> None:
+    def _run_if_small(self, job: Job, width: int) -> None:
+        """Run the job if `width` jobs of its size fit side by side, or else keep it for later."""
+
         def run(job: Job) -> Report | None:
             plan = job.plan()
             if 1 < width <= plan._at_once():
-                return job.run(self._unless_stopped)
+                return job.run(self._interrupt_if_stopped)
             self._large[job] = plan
             return None
 
@@ -95,11 +101,12 @@ class Batch:
         except Exception as error:
             if isinstance(error, ClusterError | DeviceError):
                 self._stopped.set()
-            self._tell(Outcome.failure(job, error))
+            self._on_outcome(Outcome.failure(job, error))
         else:
             if report:
-                self._tell(Outcome(job, "done" if report.workers else "skipped", report))
+                self._on_outcome(Outcome(job, "done" if report.workers else "skipped", report))
 
-    def _unless_stopped(self, done: int, total: int) -> None:
+    def _interrupt_if_stopped(self, done: int, total: int) -> None:
+        """A progress callback that ends an unfinished job once the batch has been stopped."""
         if self._stopped.is_set() and done < total:
             raise KeyboardInterrupt

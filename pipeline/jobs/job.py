@@ -1,4 +1,4 @@
-"""Jobs: what `pipeline run` is told, and what a job file holds for each image."""
+"""A job: the work of one `pipeline run`, or of a job file for one of its inputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,7 +23,10 @@ from pipeline.storage import Folder, Output
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """One image in, one image out."""
+    """One input, the steps to apply to it, and the output to write.
+
+    `options` has the keys of `options.OPTIONS`, with values that have already been checked.
+    """
 
     input: Folder
     output: Folder
@@ -31,21 +34,27 @@ class Job:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials
 
     def place(self) -> Output:
+        """Return the output, with the rules on what may be replaced there."""
         return Output(self.output, [self.input], overwrite=self.options.get("overwrite", False))
 
     def image(self, source: Any = None) -> Image:
-        """`source` takes the place of its input."""
-        open_options = self._only(*OF_INPUT)
+        """Open the input, or `source` instead of it, and add the job's steps."""
+        open_options = self._options_named(*OF_INPUT)
         return api.open(self.input if source is None else source, **open_options)._with(self.steps)
 
     def check(self, *, dry_run: bool = False) -> Report | None:
-        """Refuses what it can without a cluster. Gives a report if there is nothing left to do."""
+        """Raise the errors that can be found without a cluster.
+
+        Return a report if the output is already finished, and None if the job has to run.
+        """
         return self._saving().check(dry_run=dry_run)
 
     def plan(self) -> Plan:
+        """Plan the job without running it."""
         return self._saving().plan()
 
     def run(self, progress: OnProgress | None = None) -> Report:
+        """Run the job on the current cluster, or in this process if there is none."""
         return self._saving().run(current_client(), progress)
 
     def _saving(self) -> Saving | Collecting:
@@ -56,9 +65,9 @@ class Job:
             Output(self.output, list(dict.fromkeys(inputs)), overwrite=get("overwrite", False)),
             get("resume", False),
             get("dtype"),
-            WriteOptions(**self._only(*WriteOptions._fields)),
-            RunOptions(**self._only(*RunOptions._fields)),
+            WriteOptions(**self._options_named(*WriteOptions._fields)),
+            RunOptions(**self._options_named(*RunOptions._fields)),
         )
 
-    def _only(self, *names: str) -> dict[str, Any]:
+    def _options_named(self, *names: str) -> dict[str, Any]:
         return {name: self.options[name] for name in names if name in self.options}

@@ -1,4 +1,4 @@
-"""Job files. Every fault in one is found here, before any work."""
+"""Reads job files, and checks their keys, steps and paths before any work begins."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from pipeline.util.yaml_text import blaming
 
 MOST_BYTES = 2**20
 REQUIRED = ("version", "input", "output", "steps")
-_NOTHING = ("", "~", "null", "Null", "NULL")
+_YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def read_job(path: str | os.PathLike[str], source: Any = None) -> Image:
@@ -75,11 +75,16 @@ def read_job(path: str | os.PathLike[str], source: Any = None) -> Image:
 def read_job_file(
     path: Path, overrides: Mapping[str, Any], *, has_inputs: bool = True
 ) -> list[Job]:
-    """A job for each input, or else one with no places. `overrides` replace the file's options."""
+    """Return a job for each input of a job file. `overrides` replace the file's options.
+
+    If `has_inputs` is false, the file's paths are ignored. The result is then a single job whose
+    input and output are placeholders.
+    """
     overrides = {key: value for key, value in overrides.items() if value is not None}
     read_options({key: value for key, value in overrides.items() if "workers" not in key})
     data = values.read_bytes(path, "job file", MOST_BYTES)
-    # Without its zero bytes, UTF-16 reads as UTF-8 does, well enough to find the secrets.
+    # Register secrets before parsing, since a syntax error may quote one. Dropping the zero bytes
+    # makes a UTF-16 file readable enough for that too.
     redaction.register_text(data.replace(b"\0", b"").decode(errors="replace"))
     content = yaml_text.load(data, str(path))
     try:
@@ -122,13 +127,13 @@ def _keys(content: Any) -> dict[str, Any]:
         with blaming(key):
             if key.lower().replace("-", "_") not in known:
                 raise InvalidValueError(f"There is no key {key!r}. {suggest(key, known)}")
-    if missing := [key for key in REQUIRED if given.get(key, "") in _NOTHING]:
+    if missing := [key for key in REQUIRED if given.get(key, "") in _YAML_NULLS]:
         raise InvalidValueError(f"{missing[0]} is missing. A job file needs {', '.join(REQUIRED)}.")
     return given
 
 
 def _options(given: Mapping[str, Any], base: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    stated = {k: value for k, value in given.items() if k in OPTIONS and value not in _NOTHING}
+    stated = {k: value for k, value in given.items() if k in OPTIONS and value not in _YAML_NULLS}
     for key, value in stated.items():
         with blaming(value):
             OPTIONS[key](value, key)
@@ -141,7 +146,7 @@ def _options(given: Mapping[str, Any], base: Path, overrides: Mapping[str, Any])
 
 
 def _inputs(given: Any, base: Path, options: Any) -> dict[Folder, bool]:
-    """Each, and whether it is there only because a pattern matches it."""
+    """Expand the inputs, drop duplicates, and map each to whether it was matched by a glob."""
     found: dict[Folder, bool] = {}
     seen: set[Folder] = set()
     for each in given if isinstance(given, list) and given else [given]:
@@ -161,21 +166,28 @@ def _inputs(given: Any, base: Path, options: Any) -> dict[Folder, bool]:
 
 
 def _matches(pattern: str, base: Path) -> Iterator[Folder]:
-    """An accent can be one character or two, and a Mac does not type what it stores."""
+    """Expand a glob, trying both Unicode forms of accented letters.
+
+    On macOS, a file's name may be stored in another form than the one that the user types.
+    """
     forms = {pattern, *(unicodedata.normalize(form, pattern) for form in ("NFC", "NFD"))}
     found = {m for form in forms for m in glob.glob(form, root_dir=base, recursive=True)}  # noqa: PTH207
     return (Disk(base / match) for match in sorted(found))
 
 
 def _names(inputs: Collection[Folder]) -> dict[Folder, str]:
-    """URLs that differ only in their queries get a digest of those, which may hold a secret."""
+    """Return the text that replaces {name} for each input.
+
+    URLs that differ only in their queries are told apart by a digest of the query. The query itself
+    is not used, because it may hold a secret.
+    """
     counts = Counter(map(str, inputs))
     digests = {each: counts[str(each)] > 1 and query_digest(each) for each in inputs}
     return {each: _name(each) + (f"-{d[:8]}" if d else "") for each, d in digests.items()}
 
 
 def _name(folder: Folder) -> str:
-    """The last part of the path, without the suffixes that tell its format."""
+    """Return the last part of the path, without the suffixes that give its format."""
     name = folder.name
     for suffix in (".zip", ".zarr", *SUFFIXES, ".ome"):
         if name.lower().endswith(suffix):
@@ -183,29 +195,30 @@ def _name(folder: Folder) -> str:
     return name
 
 
-def _without_own_outputs(jobs: list[Job], by_pattern: Mapping[Folder, bool]) -> list[Job]:
-    """On a second run, a pattern can match what the first has made."""
-    makers = {job.output.resolved(): job for job in jobs}
+def _without_own_outputs(jobs: list[Job], from_glob: Mapping[Folder, bool]) -> list[Job]:
+    """Drop the inputs that a glob matched but that are this batch's outputs from an earlier run."""
+    writers = {job.output.resolved(): job for job in jobs}
 
-    def is_made(job: Job) -> bool:
-        maker = makers.get(job.input.resolved())
-        if by_pattern[job.input] and maker not in (None, job):
+    def is_own_output(job: Job) -> bool:
+        writer = writers.get(job.input.resolved())
+        if from_glob[job.input] and writer not in (None, job):
             with contextlib.suppress(OSError, LookupError, TypeError):
                 stated = (stored_attributes(job.input) or {})[provenance.ATTRIBUTE]["input"]
                 return (
-                    maker is not None and maker.input.resolved().name in Path(stated["path"]).parts
+                    writer is not None
+                    and writer.input.resolved().name in Path(stated["path"]).parts
                 )
         return False
 
-    return [job for job in jobs if not is_made(job)]
+    return [job for job in jobs if not is_own_output(job)]
 
 
 def _check_outputs(jobs: Sequence[Job]) -> None:
-    """No output may be, hold or lie inside another output or any input."""
+    """Raise an error if an output is, contains or lies inside another output or any input."""
     places = {job: job.place() for job in jobs}
     names: dict[str, Job] = {}
     for job, place in places.items():
-        # Some disks ignore letter case, and how an accent is written.
+        # Some file systems ignore letter case and the Unicode form of accented letters.
         name = unicodedata.normalize("NFC", str(place.folder)).casefold()
         if (other := names.setdefault(name, job)) is not job:
             raise InvalidValueError(

@@ -1,4 +1,4 @@
-"""An image's steps as a job file."""
+"""Writes an image's steps as a job file."""
 
 import contextlib
 import os
@@ -25,12 +25,15 @@ from pipeline.storage.side_files import check_side_file, write_side_file
 from pipeline.storage.web import Web
 from pipeline.util import values
 
-_MOST_BYTES = 2**20
-_MOST_INLINE_WEIGHTS = 1024
+_MAX_BYTES = 2**20
+_MAX_INLINE_WEIGHTS = 1024
 
 
 def written_steps(image: Node, files: dict[str, bytes] | None = None) -> list[dict[str, Any]]:
-    """With `files`, large weights go there and are named."""
+    """Return the image's steps as mappings.
+
+    If `files` is given, each large kernel is added to it, and the step refers to it by file name.
+    """
     return [_mapping(step, files) for step in graph.steps_on_input(image)]
 
 
@@ -41,7 +44,7 @@ def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
         if isinstance(value, np.ndarray):
-            if files is not None and value.size > _MOST_INLINE_WEIGHTS:
+            if files is not None and value.size > _MAX_INLINE_WEIGHTS:
                 return provenance.weights_file(value, files)
             return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
         return list(map(plain, value)) if isinstance(value, tuple) else _scalar(value)
@@ -70,15 +73,18 @@ def write_job(image: Node, path: Path, given: Any, output: Any, options: Mapping
     given = _own_input(origin) if given is None else given
     place = locate(output)
     check_braces(str(place))
-    Output(place, origin.folders(), overwrite=False)  # refuses a wrong suffix, and the input
-    inputs = [_from(base, each) for each in (given if values.is_sequence(given) else [given])]
+    # The constructor raises an error if the suffix is unknown, or the output is the input.
+    Output(place, origin.folders(), overwrite=False)
+    inputs = [
+        _path_in_job_file(base, each) for each in (given if values.is_sequence(given) else [given])
+    ]
     stated = {name: value for name, value in options.items() if value is not None}
-    stated = _of_input(image) | {name: _option(name, value) for name, value in stated.items()}
+    stated = _open_options(image) | {name: _option(name, value) for name, value in stated.items()}
     read = read_options(stated)
     if redaction.has_credentials([read.get("input_options"), read.get("output_options")]):
         raise InvalidValueError("A job file is no place for credentials. Give them to the batch.")
     job = {"version": 1, "input": inputs if len(inputs) != 1 else inputs[0]}
-    job |= {"output": _from(base, output), **stated}
+    job |= {"output": _path_in_job_file(base, output), **stated}
     style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 10**6}
     lines = [yaml.safe_dump(job, **style), "steps:"]
     steps = written_steps(image, files)
@@ -86,11 +92,11 @@ def write_job(image: Node, path: Path, given: Any, output: Any, options: Mapping
         lines.append(
             f"\n  - {yaml.safe_dump(step, default_flow_style=True, **style).strip()[1:-1]}"
         )
-    check_side_file(path, "job file", (".yaml", ".yml"), origin.folders(), _is_ours)
+    check_side_file(path, "job file", (".yaml", ".yml"), origin.folders(), _is_unedited)
     for name, data in files.items():
         write_side_file(base / name, "weights", data)
     body = f"{''.join(lines)}{'' if steps else ' []'}\n".encode()
-    write_side_file(path, "job file", _first_line(body) + body)
+    write_side_file(path, "job file", _checksum_line(body) + body)
 
 
 def _own_input(origin: Source) -> Folder:
@@ -116,8 +122,8 @@ def _option(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else _scalar(value)
 
 
-def _of_input(image: Node) -> dict[str, Any]:
-    """What `pl.open` was told."""
+def _open_options(image: Node) -> dict[str, Any]:
+    """Return the options that were given to `pl.open`, as keys of a job file."""
     read = graph.origin(image)
     open_options = {
         name: value for name, value in read.options._asdict().items() if value is not None
@@ -127,8 +133,8 @@ def _of_input(image: Node) -> dict[str, Any]:
     return {name: _option(name, OPTIONS[name](value, name)) for name, value in open_options.items()}
 
 
-def _from(base: Path, place: str | os.PathLike[str] | Folder) -> str:
-    """The place as a job file in `base` names it. A URL loses its login."""
+def _path_in_job_file(base: Path, place: str | os.PathLike[str] | Folder) -> str:
+    """Return a path as it is written in a job file in `base`, or a URL without its credentials."""
     folder = locate(place)
     if isinstance(folder, Web) and folder.query:
         raise InvalidValueError(
@@ -137,21 +143,21 @@ def _from(base: Path, place: str | os.PathLike[str] | Folder) -> str:
         )
     if folder.is_remote:
         return str(folder)
-    given = Path(str(folder))  # it may lead into a zip
+    given = Path(str(folder))  # This path may continue inside a zip file.
     path = given.absolute()
     if path.is_relative_to(base) or not given.is_absolute():
         path = Path(os.path.relpath(path.parent.resolve() / path.name, base))
     return path.as_posix()
 
 
-def _first_line(body: bytes) -> bytes:
+def _checksum_line(body: bytes) -> bytes:
     return (
         b"# For `pipeline batch`. Written by Image.write_job, with the checksum %08x.\n"
         % zlib.crc32(body)
     )
 
 
-def _is_ours(file: Disk) -> bool:
-    """One that a person has written or edited may hold what no image knows."""
+def _is_unedited(file: Disk) -> bool:
+    """Whether `write_job` wrote this file and nobody has edited it since."""
     with file.path.open("rb") as opened:
-        return opened.readline(_MOST_BYTES) == _first_line(opened.read(_MOST_BYTES))
+        return opened.readline(_MAX_BYTES) == _checksum_line(opened.read(_MAX_BYTES))

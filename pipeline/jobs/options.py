@@ -16,7 +16,7 @@ from pipeline.storage import read_codec
 from pipeline.util import values, yaml_text
 
 MOST_WORKERS = 1024
-OF_INPUT = "axes", "spacing", "nodata", "categorical", "variable"  # those that `pl.open` takes
+OF_INPUT = "axes", "spacing", "nodata", "categorical", "variable"  # the options of `pl.open`
 
 
 def _shape(value: Any, name: str) -> Any:
@@ -24,7 +24,10 @@ def _shape(value: Any, name: str) -> Any:
 
 
 def read_store_options(value: Any, name: str) -> dict[str, Any]:
-    """A mapping, or NAME=VALUE texts. Text that spells a truth value or a count becomes one."""
+    """Parse the options of an object store, given as a mapping or as a list of NAME=VALUE.
+
+    "true", "false" and numbers of up to five digits are converted from text, except in `headers`.
+    """
     if isinstance(value, list):
         for pair in value:
             redaction.register_text(str(pair))
@@ -51,7 +54,7 @@ def read_store_options(value: Any, name: str) -> dict[str, Any]:
 
 
 def _cluster(value: Any, name: str) -> str:
-    """A word that is no address is a slip, and must not be looked up as a host's name."""
+    """Parse the option `cluster`. An unknown word is taken for a typo, never for a host name."""
     text = values.text(value, name)
     if ":" in text or is_scheduler_file(text):
         return text
@@ -65,7 +68,7 @@ def _cluster(value: Any, name: str) -> str:
         ) from None
 
 
-# Each is checked as far as it can be without an image.
+# The parser of each option. It checks the value as far as is possible without opening an image.
 OPTIONS: Mapping[str, values.Reader] = {
     "axes": letters,
     "spacing": read_spacing,

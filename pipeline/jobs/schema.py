@@ -40,7 +40,7 @@ def _per_axis(item: Schema) -> Schema:
 
 _NUMERAL = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 _DEFINITIONS: dict[str, Schema] = {
-    # YAML 1.1 takes 1e-3 for text.
+    # YAML 1.1 reads 1e-3 as a string, so a string that spells a number is allowed too.
     "number": {"type": ["number", "string"], "pattern": f"^({_NUMERAL}|[+-]?\\.?(nan|inf))$"},
     "length": {"type": "string", "pattern": rf"^{_NUMERAL} ?[^\d\s.]+$"},
     "numbers": _per_axis(_ref("number")),

@@ -1,1 +1,1 @@
-"""An image as a person sees it: its summary, a preview of its steps, and sliders for those."""
+"""Shows an image in a notebook or as a picture: its summary, a preview, and sliders."""

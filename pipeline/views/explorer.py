@@ -1,4 +1,4 @@
-"""A preview with sliders. Imported late, since it needs ipywidgets."""
+"""A preview with sliders. This module is imported on demand, because it needs ipywidgets."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,32 +20,38 @@ Show = Callable[[Node, Mapping[str, Any]], Preview]
 
 
 class Explorer(widgets.VBox):  # type: ignore[misc]
-    """`image` is the `Image` as the sliders have it, and `preview` what is shown of it."""
+    """The widget that `Image.explore` returns.
+
+    `image` is the `Image` with the sliders' current values, and `preview` is the `Preview` shown.
+    """
 
     def __init__(
         self, image: Node, position: Mapping[str, Any], show: Show, wrap: Callable[[Any], Any]
     ) -> None:
-        self._first, self._position, self._show, self._wrap = image, position, show, wrap
+        self._original, self._position, self._show, self._wrap = image, position, show, wrap
         self.image, self.preview = wrap(image), show(image, position)
         self._picture = widgets.Image(value=self.preview._repr_png_(), format="png")
         self._picture.layout = {"max_width": "100%", "object_fit": "contain"}
         self._message = widgets.HTML()
-        self._places = self._place_sliders(self.preview._view, image)
-        self._knobs = {
+        self._position_sliders = self._make_position_sliders(self.preview._view, image)
+        self._parameter_sliders = {
             knob: self._slider(knob.label, knob.value, knob.low, knob.high, knob.tick)
-            for knob in knobs.knobs(image, *self._extremes())
+            for knob in knobs.knobs(image, *self._value_range())
         }
-        columns = [widgets.VBox(list(each.values())) for each in (self._places, self._knobs)]
+        columns = [
+            widgets.VBox(list(each.values()))
+            for each in (self._position_sliders, self._parameter_sliders)
+        ]
         sliders = widgets.HBox(columns, layout={"flex_flow": "row wrap"})
         super().__init__([sliders, self._message, self._picture])
 
-    def _extremes(self) -> tuple[float, float]:
+    def _value_range(self) -> tuple[float, float]:
         pixels = as_floats(self.preview.before, self.preview._nodata[0])
         pixels = pixels[np.isfinite(pixels)]
         return (float(pixels.min()), float(pixels.max())) if pixels.size else (0, 1)
 
-    def _place_sliders(self, view: View, image: Node) -> dict[str, Any]:
-        """Each sets where the region starts."""
+    def _make_position_sliders(self, view: View, image: Node) -> dict[str, Any]:
+        """Make a slider for the region's start along each axis on which the region can move."""
         return {
             letter: self._slider(letter, span.start, 0, length - len(span), 1)
             for letter, span, length in zip(
@@ -69,13 +75,19 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         position = {CHANNEL: self._position[CHANNEL]} if CHANNEL in self._position else {}
         for letter, span in zip(view.axes, view.crop.box, strict=True):
             if letter != CHANNEL:
-                start = self._places[letter].value if letter in self._places else span.start
+                start = (
+                    self._position_sliders[letter].value
+                    if letter in self._position_sliders
+                    else span.start
+                )
                 position[letter] = (
                     slice(start, start + len(span)) if letter in view.shown else start
                 )
         self._picture.layout.opacity = "0.5"
         try:
-            image = knobs.tuned(self._first, {k: each.value for k, each in self._knobs.items()})
+            image = knobs.tuned(
+                self._original, {k: each.value for k, each in self._parameter_sliders.items()}
+            )
             self.preview = self._show(image, position)
         except PipelineError as error:
             self._message.value = f'<span style="color:#d04437">{markup.escaped(error)}</span>'

@@ -1,4 +1,4 @@
-"""The parameters of an image's steps that a slider can turn, and over what range."""
+"""Finds the step parameters that can have a slider, and chooses a range for each."""
 
 import dataclasses
 import math
@@ -10,9 +10,9 @@ from pipeline.core.units import Length
 from pipeline.graph import Filter, Node, replayed
 from pipeline.steps import Iterate, Step
 
-_OF_VALUES = "value", "min", "max"  # those that are compared with pixels
-_OF_DIFFERENCES = "offset", "sigma_range"
-_LEFT_ALONE = (
+_INTENSITIES = "value", "min", "max"  # the parameters that are pixel values
+_INTENSITY_DIFFERENCES = "offset", "sigma_range"
+_WITHOUT_SLIDER = (
     "channels",
     "cval",
     "truncate",
@@ -23,14 +23,16 @@ _LEFT_ALONE = (
     "depth",
     "checkpoint",
 )
-_TICKS = 100
+_MIN_TICKS = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Knob:
-    step: Step  # as written
+    """One number among a step's parameters, and the range and increment of its slider."""
+
+    step: Step  # as the user wrote it, with its units
     name: str
-    key: int | str | None  # of its item, if the parameter has one for each axis
+    key: int | str | None  # the axis, if the parameter has a value for each
     label: str
     value: float
     low: float
@@ -38,6 +40,7 @@ class Knob:
     tick: float
 
     def turned(self, step: Step, value: float) -> Step:
+        """Return a copy of `step` in which this number is `value`."""
         given, value = getattr(step, self.name), round(value, 3 - math.floor(math.log10(self.tick)))
         old = given if self.key is None else given[self.key]
         new: Any = Length(value, old.exponent) if isinstance(old, Length) else value
@@ -49,6 +52,7 @@ class Knob:
 
 
 def knobs(image: Node, darkest: float, brightest: float) -> Iterator[Knob]:
+    """Yield the knobs of an image's steps. `darkest` and `brightest` are its range of values."""
     steps = [
         step for n in image.nodes if isinstance(n.op, Filter) for step in _with_inner(n.op.written)
     ]
@@ -57,7 +61,7 @@ def knobs(image: Node, darkest: float, brightest: float) -> Iterator[Knob]:
         title = f"{number}. {step.name}" if names.count(step.name) > 1 else step.name
         for field in step.parameters():
             given = getattr(step, field.name)
-            for key, item in _items(given) if field.name not in _LEFT_ALONE else ():
+            for key, item in _items(given) if field.name not in _WITHOUT_SLIDER else ():
                 value = item.value if isinstance(item, Length) else item
                 if isinstance(value, int | float) and math.isfinite(value):
                     label = f"{title} {field.name}{'' if key is None else f'[{key}]'}"
@@ -81,24 +85,27 @@ def _items(given: Any) -> list[tuple[Any, Any]]:
 def _bounds(
     name: str, value: float, darkest: float, brightest: float
 ) -> tuple[float, float, float]:
+    """Return the minimum, the maximum and the increment of a parameter's slider."""
     if name == "n":
         return 0, max(4 * value, 15), 1
     if isinstance(value, int):
-        return 2 - value % 2, max(4 * value, 15), 2  # a size stays odd, or even
+        return 2 - value % 2, max(4 * value, 15), 2  # An odd window size stays odd.
     low, high = min(0, 4 * value), max(4 * value, 0) if value else 4
     if name == "q":
         low, high = 0, 100
-    elif name in _OF_VALUES:
+    elif name in _INTENSITIES:
         low, high = min(darkest, value, 0), max(brightest, value)
-    elif name in _OF_DIFFERENCES:
+    elif name in _INTENSITY_DIFFERENCES:
         high = max(brightest - darkest, abs(value))
         low = -high * (name == "offset")
     high = high if high > low else low + 1
-    tick = 10.0 ** math.floor(math.log10((high - low) / _TICKS))
+    tick = 10.0 ** math.floor(math.log10((high - low) / _MIN_TICKS))
     return math.floor(low / tick) * tick, math.ceil(high / tick) * tick, tick
 
 
 def tuned(image: Node, settings: Mapping[Knob, float]) -> Node:
+    """Return the image's graph with each knob set to its value in `settings`."""
+
     def turned(written: Step) -> Step:
         step = written
         if isinstance(step, Iterate):

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 MOST_CHANNELS = 6
 _DEFAULT_COLOURS = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
-_NAMED = dict(zip(RGBA, RGB_COLOURS, strict=False))
-_BELOW, _ABOVE = np.array([33, 102, 172]), np.array([178, 24, 43])
+_COLOURS_BY_NAME = dict(zip(RGBA, RGB_COLOURS, strict=False))
+_BLUE, _RED = np.array([33, 102, 172]), np.array([178, 24, 43])
 _SATURATED_PERCENT = 0.2  # the percentage of pixels that saturate at each end of the display range
 _MAX_SAMPLED = 2**16
 _UNITS = {3: "km", 0: "m", -3: "mm", -6: "µm", -9: "nm", -12: "pm"}
 
 
 @dataclass(frozen=True)
-class Inks:
+class Colouring:
     """The colours in which some channels of an image are shown."""
 
     channels: tuple[int, ...]
@@ -38,14 +38,14 @@ class Inks:
     @classmethod
     def of(cls, spec: ImageSpec, channels: tuple[int, ...] | None = None) -> Self:
         metadata, axes, count = spec.metadata, spec.axes, spec.length(CHANNEL)
-        is_bare = (
+        looks_like_rgb = (
             axes[-1] == CHANNEL and count in (3, 4) and not (metadata.channels or metadata.colours)
         )
-        is_rgb = count >= 3 and (metadata.is_rgb or is_bare)
+        is_rgb = count >= 3 and (metadata.is_rgb or looks_like_rgb)
         usual = [c for c in range(3 if is_rgb else count) if not c or c != metadata.alpha]
         channels = channels or tuple(usual[: 1 if spec.is_categorical else MOST_CHANNELS])
         names, stated = metadata.channel_names(count), metadata.colours or RGB_COLOURS * is_rgb
-        stated = stated or tuple(_NAMED.get(name.lower()) for name in names)
+        stated = stated or tuple(_COLOURS_BY_NAME.get(name.lower()) for name in names)
         given = [stated[c] if c < len(stated) else None for c in channels]
         if len(set(given)) < len(given) or None in given:
             given = [*(_DEFAULT_COLOURS * len(channels) if len(channels) > 1 else ("FFFFFF",))]
@@ -96,14 +96,14 @@ def paint_difference(plane: Array) -> tuple[Array, float]:
     largest = np.take_along_axis(plane, sizes.argmax(axis=0)[None], 0)[0]
     limit = float(np.nan_to_num(_display_range(np.abs(largest))[1]))
     shares = np.nan_to_num(largest / (limit or 1)).clip(-1, 1)[..., None]
-    ink = np.where(shares < 0, _BELOW, _ABOVE)
-    return _with_holes(255 + np.abs(shares) * (ink - 255), plane), limit
+    colour = np.where(shares < 0, _BLUE, _RED)
+    return _with_holes(255 + np.abs(shares) * (colour - 255), plane), limit
 
 
 def _with_holes(rgb: Array, plane: Array) -> Array:
     rows, columns = np.ogrid[: plane.shape[1], : plane.shape[2]]
-    board = 110 + 40 * ((rows // 8 + columns // 8) % 2)
-    rgb = np.where(np.isnan(plane).all(axis=0)[..., None], board[..., None], rgb)
+    chequerboard = 110 + 40 * ((rows // 8 + columns // 8) % 2)
+    rgb = np.where(np.isnan(plane).all(axis=0)[..., None], chequerboard[..., None], rgb)
     return rgb.clip(0, 255).round().astype(np.uint8)
 
 

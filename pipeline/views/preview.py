@@ -108,7 +108,7 @@ class Preview:
         sizes = [spec.spacing.get(letter) for letter in view.shown.rjust(2)]
         caption = f"{view}     {' '.join(graph.texts(self._image, as_written=True)) or 'no steps'}"
         (text := PngInfo()).add_text("Software", _SOFTWARE_TAG)
-        return painting.png(sheet.draw(before, after, view.inks, sizes, caption), pnginfo=text)
+        return painting.png(sheet.draw(before, after, view.colouring, sizes, caption), pnginfo=text)
 
 
 def check_place(path: str | os.PathLike[str], inputs: list[Folder]) -> None:

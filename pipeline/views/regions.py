@@ -1,4 +1,4 @@
-"""Which plane of an image is shown, and its values."""
+"""Chooses the plane, the region and the channels that a preview or a thumbnail shows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,37 +17,44 @@ from pipeline.graph.filter import fitted
 from pipeline.steps import Step, parse_steps
 from pipeline.util import values
 from pipeline.util.text import shape_text
-from pipeline.views.painting import Inks
+from pipeline.views.painting import Colouring
 
 LONGEST_SIDE = 4096
 
 
 @dataclass(frozen=True)
 class View:
+    """The part of an image that is shown, and the colours of its channels."""
+
     axes: str
-    crop: Selection  # which keeps the channels, and the one or two axes of the picture
-    inks: Inks
+    crop: Selection  # It keeps only the channel axis and the one or two axes of the picture.
+    colouring: Colouring
 
     @classmethod
     def of(cls, image: Node, size: object, position: Mapping[str, Any]) -> Self:
-        """A number is a plane, or along an axis of the picture its centre. The default is the
-        middle of space, and the start of any other axis.
+        """Choose the view for the `size` and `position` that `Image.preview` takes.
+
+        A number picks a plane or, along an axis of the picture, the region's centre. The default is
+        the middle of a space axis or an axis of the picture, and the start of any other axis.
         """
         axes, side = image.spec.axes, values.integer(1, LONGEST_SIDE)(size, "size")
         given = {a: slice(*at) if _is_pair(a, at) else at for a, at in position.items()}
         given = {letter: at for letter, at in given.items() if at is not None}
-        if strange := given.keys() - set(axes):
-            raise ParameterNameError(f"There is no axis {min(strange)!r}. The axes are {axes}.")
+        if unknown := given.keys() - set(axes):
+            raise ParameterNameError(f"There is no axis {min(unknown)!r}. The axes are {axes}.")
         if not all(image.spec.shape):
             raise InvalidValueError(
                 f"An image of {shape_text(image.spec.shape)} has nothing to show."
             )
-        inks, shown = Inks.of(image.spec, _channels(image, given)), _shown(image, given)
+        colouring, shown = (
+            Colouring.of(image.spec, _channels(image, given)),
+            _picture_axes(image, given),
+        )
         box = []
         for letter, length in zip(axes, image.spec.shape, strict=True):
             at = given.get(letter, length // 2 if letter in SPACE + shown else 0)
             if letter == CHANNEL:
-                at = slice(min(inks.channels), max(inks.channels) + 1)
+                at = slice(min(colouring.channels), max(colouring.channels) + 1)
             span = read_span(at, length, letter)
             if letter in shown and not isinstance(at, slice):
                 start = max(min(span.start - side // 2, length - side), 0)
@@ -58,10 +65,11 @@ class View:
                 )
             box.append(span)
         kept = tuple(axis for axis, letter in enumerate(axes) if letter in shown + CHANNEL)
-        return cls(axes, Selection(tuple(box), kept), inks)
+        return cls(axes, Selection(tuple(box), kept), colouring)
 
     @property
     def shown(self) -> str:
+        """The letters of the picture's axes."""
         return "".join(self.crop.of_axes(self.axes)).replace(CHANNEL, "")
 
     def __str__(self) -> str:
@@ -72,20 +80,24 @@ class View:
         )
 
     def plane(self, pixels: Array, nodata: float | None) -> Array:
-        """The crop's `pixels`, as they are painted."""
+        """Arrange the crop's pixels for painting: as floats, by channel, row and column."""
         plane = as_floats(pixels, nodata)
         if CHANNEL in self.axes:
             plane = np.moveaxis(plane, self.crop.of_axes(self.axes).index(CHANNEL), 0)
-            plane = plane[np.array(self.inks.channels) - min(self.inks.channels)]
-        return plane.reshape(len(self.inks.channels), -1, plane.shape[-1])
+            plane = plane[np.array(self.colouring.channels) - min(self.colouring.channels)]
+        return plane.reshape(len(self.colouring.channels), -1, plane.shape[-1])
 
 
 def _is_pair(letter: str, at: object) -> bool:
     return letter != CHANNEL and isinstance(at, tuple | list) and len(at) == 2
 
 
-def _shown(image: Node, given: Mapping[str, Any]) -> str:
-    """The axes that are given as ranges, then x and y. A range along another makes a section."""
+def _picture_axes(image: Node, given: Mapping[str, Any]) -> str:
+    """Choose the two axes of the picture: first those that are given as ranges, then x and y.
+
+    A range along any other axis asks for a section. In a section, an axis that is given as a number
+    says where to cut, so it is chosen last.
+    """
     lengths = {a: n for a, n in zip(image.spec.axes, image.spec.shape, strict=True) if a != CHANNEL}
     ranges = {letter for letter in lengths if isinstance(given.get(letter), slice)}
     if len(ranges) > 2:
@@ -101,11 +113,13 @@ def _shown(image: Node, given: Mapping[str, Any]) -> str:
 
 
 def _channels(image: Node, given: Mapping[str, Any]) -> tuple[int, ...] | None:
+    """Return the indices of the channels that were asked for, or None for the default."""
     if (chosen := given.get(CHANNEL)) is None:
         return None
     count = image.spec.length(CHANNEL)
     if isinstance(chosen, slice):
         chosen = list(read_span(chosen, count, CHANNEL))
+    # A dummy step checks and resolves the channels, so that they are written as for any step.
     try:
         probe: Step = parse_steps({"linear": {"channels": chosen}})[0]
         with_steps(image, [probe])

@@ -10,7 +10,7 @@ from pipeline.core.dtypes import Array
 from pipeline.core.units import Length
 from pipeline.util.text import printable
 from pipeline.views import painting
-from pipeline.views.painting import Inks
+from pipeline.views.painting import Colouring
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -19,16 +19,19 @@ _MIN_SIDE, _MAX_SIDE, _MIN_COLUMN = 512, 1024, 360
 _GAP, _LINE, _TITLE = 10, 32, 42
 _LARGE, _SMALL = 26, 22  # font sizes; a notebook shows the picture at about half its size
 _BLACK, _GREY = (20, 20, 20), (90, 96, 104)
-_ROUNDING = 1e-6  # a smaller relative change is shown as none
-_MIN_SHARE = 0.03  # a panel that spans less of the shared display range gets its own
+_ROUNDING = 1e-6  # A smaller relative change is a rounding error, and is shown as no change.
+_MIN_SHARE = 0.03  # If a panel spans less of the shared display range, each gets its own range.
 
 
 def draw(
-    before: Array, after: Array, inks: Inks, sizes: list[Length | None], caption: str
+    before: Array, after: Array, colouring: Colouring, sizes: list[Length | None], caption: str
 ) -> "Picture":
     from PIL import Image, ImageDraw
 
-    own, shared = [inks.contrast(each) for each in (before, after)], inks.contrast(before, after)
+    own, shared = (
+        [colouring.contrast(each) for each in (before, after)],
+        colouring.contrast(before, after),
+    )
     spans = [np.diff(each).ravel() for each in (*own, shared)]
     is_shared = not any(((span > 0) & (span < _MIN_SHARE * spans[2])).any() for span in spans[:2])
     contrasts = [shared, shared] if is_shared else own
@@ -38,10 +41,10 @@ def draw(
         changes, limit = painting.paint_difference(difference)
     panels = [
         painting.scaled(rgb, sizes, _MIN_SIDE, _MAX_SIDE)
-        for rgb in (*map(inks.paint, (before, after), contrasts), changes)
+        for rgb in (*map(colouring.paint, (before, after), contrasts), changes)
     ]
     scale = f"blue -{_number(limit)}, red +{_number(limit)}" if limit else "no change"
-    legends = [_legend(inks, each) for each in contrasts]
+    legends = [_legend(colouring, each) for each in contrasts]
     legends.append([(None, scale)])
     titles = "before", "after" if is_shared else "after, at its own contrast", "after - before"
 
@@ -65,13 +68,13 @@ def draw(
     return sheet
 
 
-def _legend(inks: Inks, contrast: Array) -> list[tuple[tuple[int, ...] | None, str]]:
+def _legend(colouring: Colouring, contrast: Array) -> list[tuple[tuple[int, ...] | None, str]]:
     ranges = [f"{_number(low)} to {_number(high)}" for low, high in contrast]
-    if inks.labels is not None or inks.is_rgb:
-        return [(None, f"RGB, {ranges[0]}" if inks.is_rgb else "a colour for each label")]
+    if colouring.labels is not None or colouring.is_rgb:
+        return [(None, f"RGB, {ranges[0]}" if colouring.is_rgb else "a colour for each label")]
     return [
         (tuple((255 * colour).astype(int).tolist()) if name else None, f"{name}  {text}".strip())
-        for colour, name, text in zip(inks.colours, inks.names, ranges, strict=True)
+        for colour, name, text in zip(colouring.colours, colouring.names, ranges, strict=True)
     ]
 
 
@@ -86,7 +89,7 @@ def _scale_bar(
     x, y, font, length = corner[0] + 16, corner[1] - 16, _font(_SMALL), round(share * width)
     pen.rectangle((x - 8, y - 42, x + max(length, font.getlength(text)) + 8, y + 8), "black")
     pen.rectangle((x, y - 5, x + length - 1, y), "white")
-    # The font has no micro sign, which is a u with a tail.
+    # The font has no micro sign, so one is drawn as a "u" with a tail.
     pen.text((x, y - 16), text.replace("µ", "u"), "white", font, "ls")
     if "µ" in text:
         stem = x + round(font.getlength(text.partition("µ")[0])) + 1
@@ -96,13 +99,13 @@ def _scale_bar(
 def _write(pen: Any, at: tuple[int, int], text: str, colour: Any, size: int, room: int) -> None:
     """Draw text, reduced to the characters that the font has, and shortened to fit `room`."""
     letters = unicodedata.normalize("NFKD", printable(text[:400]).replace("µ", "u"))
-    text = "".join(_spelled(c) for c in letters if not unicodedata.combining(c))
+    text = "".join(_as_ascii(c) for c in letters if not unicodedata.combining(c))
     while len(text) > 4 and _font(size).getlength(text) > room:
         text = f"{text[:-5]}..."
     pen.text(at, text, colour, _font(size))
 
 
-def _spelled(letter: str) -> str:
+def _as_ascii(letter: str) -> str:
     name = unicodedata.name(letter, "")
     return letter if letter.isascii() else name.split()[-1].lower() if "GREEK" in name else "?"
 

@@ -1,4 +1,4 @@
-"""An image as a notebook shows it. No step runs, and only a few chunks are read."""
+"""The summary that a notebook shows for an image. It runs no step, and reads only a few chunks."""
 
 import math
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ from pipeline.views import painting
 from pipeline.views.preview import unfiltered
 from pipeline.views.regions import View
 
-_SIDES = 1024, 512, 256, 128  # of the region, of which the largest that is cheap is taken
-_MOST_DECODED_BYTES = 2**26
-_THUMBNAIL = 256
+_REGION_SIDES = 1024, 512, 256, 128  # The thumbnail shows the largest region that is cheap to read.
+_MAX_DECODED_BYTES = 2**26
+_THUMBNAIL_SIDE = 256
 
 
 def html(image: Node) -> str:
@@ -68,9 +68,9 @@ def _thumbnail(image: Node) -> str:
         )
     smaller = _smaller_level(image)
     image = smaller or image
-    for side in _SIDES:
+    for side in _REGION_SIDES:
         view = View.of(image, side, {})
-        if _decoded_bytes(part := graph.with_crop(image, view.crop)) <= _MOST_DECODED_BYTES:
+        if _decoded_bytes(part := graph.with_crop(image, view.crop)) <= _MAX_DECODED_BYTES:
             break
     else:
         return markup.captioned("", "No thumbnail: the input's chunks are too large to glance at.")
@@ -85,18 +85,18 @@ def _thumbnail(image: Node) -> str:
         pixels = np.ma.MaskedArray(pixels, np.broadcast_to(valid == 0, pixels.shape))
     plane = view.plane(pixels, image.spec.nodata)
     sizes = [image.spec.spacing.get(letter) for letter in view.shown.rjust(2)]
-    rgb = view.inks.paint(plane, view.inks.contrast(plane))
-    picture = painting.png(painting.scaled(rgb, sizes, _THUMBNAIL, _THUMBNAIL))
+    rgb = view.colouring.paint(plane, view.colouring.contrast(plane))
+    picture = painting.png(painting.scaled(rgb, sizes, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     level = f"'s level of {shape_text(image.spec.shape)}" if smaller else ""
     return markup.captioned(markup.picture(picture), f"The input{level} at {view}")
 
 
 def _smaller_level(image: Node) -> Node | None:
-    """The smallest of an OME-Zarr pyramid that fills a thumbnail."""
+    """Return the smallest downsampled level of an OME-Zarr that still fills a thumbnail, if any."""
     pyramid = image.spec.metadata.extras.get(PYRAMID)
     if pyramid is None or pyramid.part:
         return None
-    filling = [n for n, shape in enumerate(pyramid.shapes) if max(shape[-2:]) >= _THUMBNAIL]
+    filling = [n for n, shape in enumerate(pyramid.shapes) if max(shape[-2:]) >= _THUMBNAIL_SIDE]
     if not any(filling):
         return None
     source = zarr_input.image_source(pyramid.from_level(filling[-1]))

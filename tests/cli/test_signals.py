@@ -23,19 +23,19 @@ from processes import are_gone, until
     ids=["Ctrl-C", "kill", "a scheduler ends the whole job"],
 )
 @pytest.mark.slow
-def test_a_signal_stops_everything_and_says_how_to_go_on(cli, tmp_path, send, number, words):
+def test_a_signal_stops_everything_and_says_how_to_resume(cli, tmp_path, send, number, words):
     text = "{version: 1, input: in.zarr, output: my out.zarr, steps: ['linear:offset=1']}"
     (tmp_path / "job.yaml").write_text(text)
     with busy_command(tmp_path, *words) as (job, children):
-        for pause in (0, 0.05, 0.15):  # people press twice, and `timeout` sends it twice
+        for pause in (0, 0.05, 0.15):  # Users repeat Ctrl-C, and `timeout` repeats its signal.
             time.sleep(pause)
             send(job.pid, number)
         error = job.stderr.read()
-        said = re.fullmatch(r"(?:progress.*\n)*Interrupted.\nTo go on: (.*)\n", error)
-        assert job.wait() == 1 and said and children, error
+        hint = re.fullmatch(r"(?:progress.*\n)*Interrupted.\nTo go on: (.*)\n", error)
+        assert job.wait() == 1 and hint and children, error
         until(lambda: are_gone(children), 5)
     assert not Path("my out.zarr").exists()
-    status, printed, _ = cli(*shlex.split(said[1])[1:], "--cluster", "none", "--tile", 3000)
+    status, printed, _ = cli(*shlex.split(hint[1])[1:], "--cluster", "none", "--tile", 3000)
     assert status == 0 and "resumed at" in printed
     assert (load("my out.zarr") == 1).all()
 
