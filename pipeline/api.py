@@ -135,7 +135,7 @@ def apply(
     Warns
     -----
     PipelineWarning
-        If the result's dtype could not hold some values. A lazy result gives no such warning.
+        If the result's dtype could not hold some values. A lazy result warns when it is computed.
 
     Examples
     --------

@@ -180,7 +180,9 @@ class Image(StepMethods):
         Raises
         ------
         IndexError
-            If the index is out of range, or of a kind that is not supported.
+            If an integer is out of range, or a slice has a stride.
+        TypeError
+            If the index is of another kind, such as a list.
 
         Examples
         --------
