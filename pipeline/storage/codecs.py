@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.dtypes import Array
+from pipeline.internals.crc32c import crc32c
 
 # These codecs are lossless and suit any dtype. Arrays with other codecs are read by zarr-python.
 BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
@@ -36,10 +37,7 @@ def numcodecs_config(codec: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Crc32c:
-    """Zarr's checksum codec, which lets other threads run while it sums.
-
-    The library releases the GIL only for `bytes`, and numcodecs' own codec hands it an array.
-    """
+    """Zarr's checksum codec. Unlike numcodecs' own, it neither copies nor holds the GIL."""
 
     codec_id = "crc32c"
 
@@ -48,19 +46,13 @@ class _Crc32c:
 
     @staticmethod
     def checksum(data: Any) -> bytes:
-        import google_crc32c
-
-        payload = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8)
-        return int(google_crc32c.value(payload)).to_bytes(4, "little")
+        return crc32c(data).to_bytes(4, "little")
 
     def decode(self, data: Any) -> memoryview:
-        import google_crc32c
-
         view = memoryview(data).cast("B")
-        payload, stored = view[:-4], view[-4:]
-        if google_crc32c.value(payload).to_bytes(4, "little") != stored:
+        if self.checksum(view[:-4]) != view[-4:]:
             raise ValueError("its CRC-32C checksum does not match")
-        return payload
+        return view[:-4]
 
 
 @dataclass(frozen=True)

@@ -137,3 +137,10 @@ def stopped(image, output, share, **options):
 def seeds(count, quick):
     """Return `count` seeds, all but the first `quick` of them marked slow."""
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, count))]
+
+
+def seeds_by_device(count, quick, on_gpu):
+    """Like `seeds`, each with a device. A GPU that many tests share is slow, so it gets fewer."""
+    slow = [pytest.param("cpu", n, marks=pytest.mark.slow) for n in range(quick, count)]
+    gpu = [pytest.param("gpu", n, marks=pytest.mark.gpu) for n in range(on_gpu)]
+    return [*(("cpu", n) for n in range(quick)), *slow, *gpu]

@@ -4,7 +4,7 @@ import pipeline as pl
 from pipeline.plan import Resources, sizing
 
 
-def cut_finely(monkeypatch, rng):
+def cut_finely(monkeypatch, rng, least=0):
     """Shrink the size limits, so that a small image has several windows, sub-tiles and batches."""
     for name in (
         "_GPU_SUB_TILE",
@@ -14,7 +14,7 @@ def cut_finely(monkeypatch, rng):
         "_GPU_BATCH",
         "_MEMORY_BATCH",
     ):
-        monkeypatch.setattr(sizing, name, int(rng.choice([100, 600, 4000])))
+        monkeypatch.setattr(sizing, name, max(int(rng.choice([100, 600, 4000])), least))
     for name in (
         "_HALOS_IN_A_SLAB",
         "_HALOS_IN_A_SUB_TILE",
