@@ -152,7 +152,8 @@ def apply(
             "For a path or a Zarr array, use pl.open."
         )
     node = open(array, axes=axes, nodata=nodata)._node
-    if is_xarray(array) and nodata is None and _has_no_holes(node):
+    is_labelled = is_xarray(array)
+    if is_labelled and nodata is None and _has_no_holes(node):
         node = open(array, axes=axes, nodata=NONE)._node
     node = graph.finished(graph.with_steps(node, parse_steps(steps)), dtype)
     if is_dask(graph.origin(node).source.pixels):
@@ -160,7 +161,7 @@ def apply(
     else:
         result, counts = _filter_now(node, device)
         counts.warn(graph.last_stage(node), stacklevel=2)
-    return cast(A, data_arrays.like_input(node.spec, result) if is_xarray(array) else result)
+    return cast(A, data_arrays.like_input(node.spec, result) if is_labelled else result)
 
 
 def _has_no_holes(node: Node) -> bool:

@@ -73,13 +73,18 @@ class Chain:
         """Every primitive, including those nested in branches."""
         return tuple(nested(primitive for stage in self.stages for primitive in stage.primitives))
 
+    @property
+    def unrounded_dtype(self) -> DType:
+        """The dtype in which the result would pass to another stage."""
+        *others, last = self.stages
+        dtype = _passed_on(last.primitives, others[-1].dtype if others else self.source, last.work)
+        return np.promote_types(dtype, last.work) if last.holes else dtype
+
     def unrounded(self) -> "Chain":
         """Return the chain without its final rounding, as if another stage followed."""
         *others, last = self.stages
-        dtype = _passed_on(last.primitives, others[-1].dtype if others else self.source, last.work)
         holes = last.holes and last.holes._replace(mark=math.nan)
-        dtype = np.promote_types(dtype, last.work) if holes else dtype
-        last = dataclasses.replace(last, dtype=dtype, holes=holes)
+        last = dataclasses.replace(last, dtype=self.unrounded_dtype, holes=holes)
         return dataclasses.replace(self, stages=(*others, last))
 
     def cut_at_sweeps(self) -> list["Chain"]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -101,8 +102,15 @@ class Cpu:
         return pieces(box, tuple(map(round_up, self.setting.write_batch, chunks)))
 
     def write(self, box: Box, pixels: Array, writer: TileWriter) -> None:
+        encoded = []
         for cell, chunk in writer.chunks(box, pixels):
             with self.meter.stage("encode"):
-                encoded = writer.encode(chunk)
-            with self.meter.stage("write"):
-                writer.put(cell, encoded)
+                encoded.append((cell, writer.encode(chunk)))
+            if len(encoded) == writer.writer.chunks_per_write:
+                self._put(encoded, writer)
+        self._put(encoded, writer)
+
+    def _put(self, encoded: list[tuple[Box, list[Any]]], writer: TileWriter) -> None:
+        with self.meter.stage("write"):
+            writer.put(encoded)
+        encoded.clear()

@@ -110,7 +110,7 @@ class Gpu(Cpu):
                         with self.meter.stage("download"):
                             lane.download(frame, staged)
                         with self.meter.stage("write"):
-                            writer.put(cell, writer.encode(staged, first=1))
+                            writer.put([(cell, writer.encode(staged, first=1))])
 
         for batch in self.write_batches(box, writer):
             yield functools.partial(download, batch)

@@ -26,7 +26,7 @@ def with_steps(node: Node, steps: Sequence[Step]) -> Node:
     """Add steps. They join the steps that come just before them, so that one halo serves all."""
     if not steps:
         return node
-    check_count(len(_parts(node)) + len(steps))
+    check_count(len(steps) + (len(_parts(node)) if node.inputs else 0))
     before = written = tuple[Step, ...]()
     if isinstance(node.op, Filter):
         before, written, node = node.op.steps, node.op.written, node.inputs[0]
@@ -78,9 +78,10 @@ def lineage(node: Node) -> list[Node]:
 
 def origin(node: Node) -> Read:
     """The op that reads the main input."""
-    read = node.nodes[0].op
-    assert isinstance(read, Read)
-    return read
+    while node.inputs:
+        node = node.inputs[0]
+    assert isinstance(node.op, Read)
+    return node.op
 
 
 def texts(node: Node, *, as_written: bool = False) -> list[str]:

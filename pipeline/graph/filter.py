@@ -41,7 +41,7 @@ class Filter(Op):
     ) -> "Filter":
         """The op that runs `steps`, which `fitted` has prepared, on an image with this spec."""
         source = spec.dtype if spec.unrounded is None else spec.unrounded
-        given = spec.content._replace(is_carried=spec.unrounded is not None)
+        given = spec.content if spec.unrounded is None else spec.content._replace(is_carried=True)
         stages, content = lowered(steps, spec.axes, spec.shape, source, dtype, spec.holes, given)
         if takes_mask(spec) and stages[-1].holes:
             source = working_float(source)
@@ -54,7 +54,7 @@ class Filter(Op):
             dtype=self.chain.dtype,
             content=self.content,
             nodata=holes.mark if holes else spec.nodata,
-            unrounded=None if self._is_exact else self.chain.unrounded().dtype,
+            unrounded=None if self._is_exact else self.chain.unrounded_dtype,
         )
         return metadata.after_steps(spec, result, self.steps)
 

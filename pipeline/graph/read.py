@@ -61,6 +61,8 @@ class Read(Op):
             nodata = (nodata or Nodata(None))._replace(alpha=metadata.alpha)
         notes += tuple(n for n in metadata.notes if options.axes is None or "set axes" not in n)
         stated = metadata.nodata if options.nodata is None else None
+        if (notes + more, stated) != (metadata.notes, metadata.nodata):
+            metadata = dataclasses.replace(metadata, notes=notes + more, nodata=stated)
         spec = ImageSpec(
             shape,
             dtype,
@@ -71,7 +73,7 @@ class Read(Op):
             nodata=nodata.value if nodata else None,
             holes=nodata,
             valid=source.valid,
-            metadata=dataclasses.replace(metadata, notes=notes + more, nodata=stated),
+            metadata=metadata,
             layout=source.layout,
         )
         return spec if options.nodata is None else after_new_nodata(spec)

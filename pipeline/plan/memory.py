@@ -7,6 +7,7 @@ from pipeline.core.geometry import Shape, ceil_div
 from pipeline.graph import origin
 from pipeline.plan.model import Setting, window_order
 from pipeline.plan.passes import Pass
+from pipeline.storage.writer import GATHERED_BYTES
 
 SUB_TILES_IN_FLIGHT = 2  # of a tile: one is written while the next is computed
 _LEAST_SCRATCH = 2**16  # bytes of a thread
@@ -40,7 +41,8 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
         beside = at_once * 16 * (tile + math.prod(target.unit)) // math.prod(target.chunks)
 
     # A codec works on whole chunks, even those that stick out of the image.
-    coding, batch = _LEAST_SCRATCH, pass_.pixels(setting.write_batch) * result
+    batch = written = pass_.pixels(setting.write_batch) * result
+    coding = _LEAST_SCRATCH
     for node, own in zip(pass_.root.sources, setting.read_batches, strict=True):
         size = math.prod(map(min, own, node.spec.shape)) * node.spec.dtype.itemsize
         batch = max(batch, size)
@@ -48,7 +50,8 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
             coding = max(coding, 3 * math.prod(reader.chunks) * reader.dtype.itemsize)
             beside += setting.threads * _ZARR_COPIES * size * reader.makes_copies
     if target:  # gathered and encoded
-        coding = max(coding, 2 * math.prod(target.chunks) * result)
+        waiting_for_shard = min(written, GATHERED_BYTES) * (target.unit != target.chunks)
+        coding = max(coding, 2 * math.prod(target.chunks) * result + waiting_for_shard)
         beside += setting.threads * target.encoder_bytes
 
     if pass_.resources.device == "cpu":

@@ -1,10 +1,11 @@
 """Write the chunk files of a new Zarr array."""
 
 import contextlib
+import math
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ from pipeline.storage.folders import Folder
 
 PERMIT = "permit"  # a file that exists in `scratch` for as long as the job may write
 PERMIT_SECONDS = 1.0  # how long a task may write to an object store after it last saw the permit
+GATHERED_BYTES, _GATHERED_CHUNKS = 2**23, 32  # the most that a thread appends to a shard at once
 _SENDING_BYTES = 2**24  # the most that one tile has in flight to a remote store
 
 
@@ -50,6 +52,12 @@ class Writer:
         self.check()
         with wrap_errors(StoreError, "write in", self.scratch):
             retry(self.scratch.put, "trial", b"1", self.scratch)
+
+    @property
+    def chunks_per_write(self) -> int:
+        """How many chunks to pass to `TileWriter.put` at once. Each call waits for the GIL."""
+        size = math.prod(self.files.chunks) * self.files.dtype.itemsize
+        return max(min(GATHERED_BYTES // size, _GATHERED_CHUNKS), 1) if self.files.shards else 1
 
     def is_fill(self, pixels: Array) -> bool:
         """Return whether all pixels equal the fill value, so that their chunk can be left out.
@@ -122,22 +130,29 @@ class TileWriter:
         assert codecs is not None, "every layout that an output can get has plain codecs"
         return codecs.encode_in_parts(data, first)
 
-    def put(self, cell: Box, encoded: list[Any]) -> None:
+    def put(self, chunks: Sequence[tuple[Box, list[Any]]]) -> None:
+        """Write encoded chunks. Those that share a shard are appended to it in one call."""
         files, scratch = self.writer.files, self.writer.scratch
-        key, size = files.key(cell), sum(memoryview(part).nbytes for part in encoded)
-        if not files.shards:
-            # A remote write is asynchronous and the caller reuses its buffer, so it needs a copy.
-            data = b"".join(encoded) if files.folder.is_remote else encoded
-            self._send(key, size, files.folder.put, data, scratch)
-            return
-        with wrap_errors(StoreError, "write", files.folder, key):
-            with self._lock:
-                if key not in self.shards:
-                    self.shards[key] = _Shard(scratch.temporary(), files.new_index())
-                shard = self.shards[key]
-                offset, shard.size = shard.size, shard.size + size
-                shard.index[files.place(cell)] = offset, size
-            retry(write, shard.temporary, encoded, offset)
+        by_key = defaultdict(list)
+        for cell, parts in chunks:
+            by_key[files.key(cell)].append((cell, parts, sum(memoryview(p).nbytes for p in parts)))
+        for key, own in by_key.items():
+            encoded = [part for _, parts, _ in own for part in parts]
+            if not files.shards:
+                # A remote write is asynchronous and the caller reuses its buffer, so it is copied.
+                data = b"".join(encoded) if files.folder.is_remote else encoded
+                self._send(key, own[0][2], files.folder.put, data, scratch)
+                continue
+            with wrap_errors(StoreError, "write", files.folder, key):
+                with self._lock:
+                    if key not in self.shards:
+                        self.shards[key] = _Shard(scratch.temporary(), files.new_index())
+                    shard = self.shards[key]
+                    start = shard.size
+                    for cell, _, size in own:
+                        shard.index[files.place(cell)] = shard.size, size
+                        shard.size += size
+                retry(write, shard.temporary, encoded, start)
 
     def _send(self, key: str, size: int, put: Callable[..., None], *what: Any) -> None:
         """Write one file. To a remote store this is asynchronous, with a few files in flight."""

@@ -262,7 +262,7 @@ def test_a_task_that_outlives_its_job_writes_nothing_more(s3, bucket, monkeypatc
         Writer(files, workspace.scratch).tile() as tile,
     ):
         pl.open(NEW).save(out, overwrite=True, chunks=10)
-        tile.put((range(10), range(10)), tile.encode(OLD[:10, :10].copy()))
+        tile.put([((range(10), range(10)), tile.encode(OLD[:10, :10].copy()))])
     assert_same_bits(load(out), NEW)
 
 
