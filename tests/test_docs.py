@@ -14,7 +14,6 @@ import pipeline as pl
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
-NOT_YET_WRITTEN = {DOCS / "architecture.md"}
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -44,8 +43,6 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
     for link in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", prose(page)):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
-        if target in NOT_YET_WRITTEN:
-            continue
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
