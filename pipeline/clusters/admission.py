@@ -37,7 +37,7 @@ class Admission:
 
     def check(self, client: Any, names: Sequence[str]) -> None:
         """Refuse the job if one of these workers cannot take part."""
-        if self.inputs or self.writer or self.gpu_limit:
+        if names and (self.inputs or self.writer or self.gpu_limit):
             for name, obstacle in workers.run_on(client, self._obstacle, names).items():
                 if obstacle:
                     raise AccessError(f"Worker {name} {obstacle}")

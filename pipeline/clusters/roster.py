@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
 
@@ -10,6 +9,7 @@ from pipeline.clusters import gpus
 from pipeline.clusters.admission import Admission
 from pipeline.clusters.workers import WorkerTimeout, check_connected
 from pipeline.errors import PipelineError, PipelineWarning, brief
+from pipeline.plan import Resources
 
 _BETWEEN_ROLL_CALLS, _TO_RESTART = 0.5, 30  # seconds
 
@@ -17,8 +17,17 @@ _BETWEEN_ROLL_CALLS, _TO_RESTART = 0.5, 30  # seconds
 class Roster:
     """A worker that joins becomes `fit` or `unfit` once it has been checked in the background."""
 
-    def __init__(self, client: Any, names: Sequence[str], admission: Admission) -> None:
-        self.fit, self.unfit = list(names), set[str]()
+    def __init__(self, client: Any, resources: Resources, admission: Admission) -> None:
+        """Refuse the job if a worker that it was planned for cannot take part."""
+        # An adaptive cluster keeps a worker, or starts one, for as long as this result is wanted.
+        self._demand = client.submit(int, pure=False) if resources.is_adaptive else None
+        present = client.nthreads() if resources.is_adaptive else resources.names
+        self.fit, self.unfit = [name for name in resources.names if name in present], set[str]()
+        try:
+            admission.check(client, self.fit)
+        except BaseException:
+            self._demand = None
+            raise
         self._client, self._admission = client, admission
         self._checks: dict[str, futures.Future[None]] = {}
         self._background = futures.ThreadPoolExecutor(4, "pipeline-admit")
@@ -43,7 +52,7 @@ class Roster:
             except PipelineError as error:
                 self.unfit.add(name)
                 warnings.warn(f"{error} It gets no tiles.", PipelineWarning, stacklevel=1)
-        self._timeout.check(len(self.fit))
+        self._timeout.check(len(self.fit), has_refused=bool(self.unfit))
 
     def restart_broken(self) -> bool:
         """Whether any CUDA context is broken. Only a new process can make a new one."""
@@ -64,4 +73,5 @@ class Roster:
             warnings.warn(text, PipelineWarning, stacklevel=1)
 
     def close(self) -> None:
+        self._demand = None
         self._background.shutdown(wait=False, cancel_futures=True)

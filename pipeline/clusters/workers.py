@@ -52,12 +52,13 @@ class WorkerTimeout:
         self._client, self._has_begun, self._since = client, has_begun, time.monotonic()
         self._has_warned = False
 
-    def check(self, workers: int) -> None:
+    def check(self, workers: int, *, has_refused: bool = False) -> None:
+        """With `has_refused`, there are workers that are unfit, so more are unlikely to help."""
         if workers:
             self._since = time.monotonic()
         elif time.monotonic() - self._since > WAIT_FOR_A_WORKER:
             text = f"The cluster had no usable worker for {WAIT_FOR_A_WORKER} s."
-            if not self._expects_workers():
+            if has_refused or not self._expects_workers():
                 raise (ClusterError if self._has_begun else DeviceError)(text)
             if not self._has_warned:
                 self._has_warned = True

@@ -40,6 +40,7 @@ class Monitor:
         self._map = np.zeros([len(edges) - 1 for edges in self._edges])
         self._ended: float | None = None
         self._max_sweeps = sum(loop.sweeps.n for loop in plan._loops)
+        self._sweep_size = math.prod(plan._loops[0].sweeps.shape) if plan._loops else 0
         self._swept = self._swept_before = 0  # pixels, counted once for each sweep
         self._last_sweep = ""
 
@@ -93,10 +94,8 @@ class Monitor:
         loops, done = self._plan._loops, sum(map(len, histories))
         ended = zip(loops, histories, strict=False)
         skipped = sum(loop.sweeps.n - len(h) for loop, h in ended if loop.sweeps.is_over(h))
-        self._max_sweeps, self._swept = (
-            sum(loop.sweeps.n for loop in loops) - skipped,
-            done * self.total,
-        )
+        self._max_sweeps = sum(loop.sweeps.n for loop in loops) - skipped
+        self._swept = done * self._sweep_size
         self._swept_before = self._swept if before_this_run else self._swept_before
         if histories and histories[-1]:
             self._last_sweep = f"sweep {done:,} changed a pixel by {histories[-1][-1]:.3g}"
@@ -104,7 +103,7 @@ class Monitor:
     @property
     def progress(self) -> tuple[int, int]:
         """The number of pixels done, and the total. Each sweep counts every pixel again."""
-        return self.done + self._swept, self.total * (1 + self._max_sweeps)
+        return self.done + self._swept, self.total + self._sweep_size * self._max_sweeps
 
     @property
     def is_complete(self) -> bool:

@@ -54,7 +54,6 @@ class Runner:
             if in_notebook() and client.cluster is not None:
                 admission.shield(client)
             self.admission = Admission.of(readers, writer, resources)
-            self.admission.check(client, resources.names)
             scheduler = DaskCluster(client, resources, self.admission)
         self.executor = Executor(scheduler, monitor.see)
 

@@ -58,7 +58,7 @@ class DaskCluster:
 
     def __init__(self, client: Any, resources: Resources, admission: Admission) -> None:
         self._client, self._admission = client, admission
-        self._roster, self._futures = Roster(client, resources.names, admission), dict[Key, Any]()
+        self._roster, self._futures = Roster(client, resources, admission), dict[Key, Any]()
         self._unfit_before: set[str] = set()
 
     @property

@@ -3,16 +3,18 @@
 import contextlib
 import dataclasses
 import math
+from typing import cast
 
 import numpy as np
 
 from pipeline.core.chain import Chain
 from pipeline.core.dtypes import Array, DType
-from pipeline.core.geometry import Box, Shape, ceil_div, round_up
+from pipeline.core.geometry import Box, Shape, ceil_div, round_up, size_of, whole
 from pipeline.core.primitives import Sweeps
 from pipeline.errors import TooLargeError
 from pipeline.formats import Source
 from pipeline.graph import Filter, Node, OpenOptions, opened
+from pipeline.graph.evaluate import demands
 from pipeline.plan.model import LoopPlan, PassPlan, RouteChoice
 from pipeline.plan.passes import Pass, Target
 from pipeline.plan.search import plan_pass
@@ -48,30 +50,45 @@ def state_chunks(shape: Shape) -> Shape:
 
 
 def plan_loops(pass_: Pass, route: RouteChoice, tile: Shape | None) -> tuple[list[LoopPlan], Pass]:
-    """Cut the last steps at each `iterate`, and return the loops and the pass that follows them.
+    """Cut the steps at each `iterate`, and return the loops and the pass that follows them.
 
     A job that saves keeps checkpoints between its passes, and any other keeps arrays.
     """
-    root, shape, loops = pass_.root, pass_.shape, list[LoopPlan]()
-    if not isinstance(root.op, Filter) or pass_.is_lazy or not all(shape):
-        return loops, pass_
-    *chains, last = root.op.chain.cut_at_sweeps()
-    (source,), chunks = root.inputs, state_chunks(shape)
-    between = Pass(root, pass_.resources, pass_.target and Target(chunks, chunks))
+    if (node := _looping(pass_)) is None:
+        return [], pass_
+    shape, loops = node.spec.shape, list[LoopPlan]()
+    (source,), chunks, tile = node.inputs, state_chunks(shape), tile if node is pass_.root else None
+    own = Pass(node, pass_.resources, pass_.target and Target(chunks, chunks))
+    *chains, last = chain_of(own).cut_at_sweeps()
     for before, swept in zip(chains[::2], chains[1::2], strict=True):
-        first = plan_pass(with_chain(between, before, source), route, tile)
+        first = plan_pass(with_chain(own, before, source), route, tile)
         state: Array = np.broadcast_to(np.zeros((), swept.source), shape)
         state = _Checkpoint(shape, swept.source) if pass_.target else state
-        source = opened(Source(state), OpenOptions(root.spec.axes))
-        loops.append(_loop(first, with_chain(between, swept, source), route, tile))
-    return loops, with_chain(pass_, last, source) if loops else pass_
+        source = opened(Source(state), OpenOptions(node.spec.axes))
+        loops.append(_loop(first, with_chain(own, swept, source), route, tile))
+    op = dataclasses.replace(cast(Filter, node.op), chain=last)
+    rest = dataclasses.replace(node, op=op, inputs=(source,))
+    return loops, pass_.rewritten(lambda each: rest if each.key == node.key else each)
+
+
+def _looping(pass_: Pass) -> Node | None:
+    """The last node that iterates, if the result depends on most of its image.
+
+    For a smaller slice, it is cheaper to do all the sweeps on that region and its halo.
+    """
+    needed = {} if pass_.is_lazy else demands(pass_.root, whole(pass_.shape))
+    for node, boxes in reversed(needed.items()):
+        if isinstance(node.op, Filter) and any(stage.sweeps for stage in node.op.chain.stages):
+            size = sum(size_of(node.op.required(box)[0]) for box in boxes)
+            return node if 2 * size >= math.prod(node.spec.shape) else None
+    return None
 
 
 def with_chain(pass_: Pass, chain: Chain, source: Node | None = None) -> Pass:
     """The pass with another chain in place of its last steps."""
     root = pass_.root
     assert isinstance(root.op, Filter)
-    op, spec = dataclasses.replace(root.op, chain=chain), root.spec
+    op, spec = dataclasses.replace(root.op, chain=chain, is_last=True), root.spec
     inputs = (source,) if source else root.inputs
     node = Node(op, inputs, dataclasses.replace(spec, dtype=chain.dtype), root.key)
     return dataclasses.replace(pass_, root=node)

@@ -213,7 +213,8 @@ class Plan:
 
     def _repr_html_(self) -> str:
         drawn = self._loops[0].usual if self._loops else self._main
-        return markup.card("Plan", self._rows(), tile_grid(drawn.grid, drawn.pass_.halo, self.axes))
+        picture = tile_grid(drawn.grid, drawn.pass_.halo, drawn.pass_.root.spec.axes)
+        return markup.card("Plan", self._rows(), picture)
 
     def _rows(self) -> list[tuple[str, str]]:
         setting, op = self._main.setting, self._main.pass_.root.op

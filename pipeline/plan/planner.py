@@ -9,7 +9,7 @@ from pipeline.plan.iteration import plan_loops
 from pipeline.plan.model import Plan, RouteChoice
 from pipeline.plan.passes import Pass
 from pipeline.plan.search import plan_pass
-from pipeline.steps import Iterate, derivative_unit
+from pipeline.steps import derivative_unit
 from pipeline.util.text import shape_text
 
 
@@ -33,7 +33,7 @@ def make_plan(
             is_alike = own.shape == pass_.shape
             reductions.append((node.key, plan_pass(own, route, tile if is_alike else None)))
     loops, last = plan_loops(pass_, route, tile)
-    notes = [*graph.spec.metadata.notes, *_notes(graph)]
+    notes = [*graph.spec.metadata.notes, *_notes(graph, last.root)]
     notes += [f"The output drops: {'; '.join(dropped)}."] * bool(dropped)
     if tile and (target := pass_.target):
         lengths = zip(tile, target.unit, pass_.shape, strict=True)
@@ -43,11 +43,12 @@ def make_plan(
     return Plan(tuple(notes), tuple(texts(graph)), main, tuple(loops), tuple(reductions))
 
 
-def _notes(graph: Node) -> Iterator[str]:
-    """What the plan says about the steps."""
+def _notes(graph: Node, last: Node) -> Iterator[str]:
+    """What the plan says about the steps. `last` is the root of the last pass."""
     spec, filters = graph.spec, [(n, n.op) for n in lineage(graph) if isinstance(n.op, Filter)]
-    if any(isinstance(s, Iterate) for node, op in filters if node is not graph for s in op.steps):
-        yield "Sweeps that come before a slice have no checkpoints and no history."
+    chains = (node.op.chain for node in last.upstream if isinstance(node.op, Filter))
+    if any(stage.sweeps for chain in chains for stage in chain.stages):
+        yield "The sweeps cover only the slice and its halo, with no checkpoints and no history."
     if spec.holes and (holes := last_stage(graph).holes):
         yield spec.holes.described(holes.mark)
         if spec.content.has_new_holes:

@@ -1,6 +1,7 @@
 """Clusters that have no worker when a job starts: adaptive ones, and workers in a batch queue."""
 
 import logging
+import pkgutil
 import threading
 import time
 
@@ -8,6 +9,7 @@ import generate
 import pytest
 from distributed import Client, LocalCluster, Scheduler, SpecCluster, Worker
 from generate import load, store
+from processes import until
 from reference import assert_same_bits
 
 import pipeline as pl
@@ -40,6 +42,23 @@ def test_an_adaptive_cluster_starts_from_nothing_and_grows(image, out):
         report = image.map(slowly).save(out, tile=8, device="cpu")
     assert sum(seconds["kernel"] > 0 for seconds in report.worker_seconds.values()) > 1
     assert_same_bits(load(out), pl.apply(IMAGE, "uniform:size=3", device="cpu"))
+
+
+@pytest.mark.parametrize(
+    "pause_in", ["outputs.saving._begin", "outputs.checkpoints.Checkpoints.keep"]
+)
+def test_an_adaptive_cluster_may_retire_its_workers_while_the_client_is_busy(
+    pause_in, image, out, monkeypatch
+):
+    usual = pkgutil.resolve_name(f"pipeline.{pause_in}")
+    monkeypatch.setattr(f"pipeline.{pause_in}", lambda *given: time.sleep(0.7) or usual(*given))
+    monkeypatch.setattr(workers, "WAIT_FOR_A_WORKER", 60)
+    image = image.iterate("maximum:size=3", n=3)
+    with LocalCluster(n_workers=0, **IN_PROCESS, **LOOPBACK) as cluster, Client(cluster):
+        cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=2)
+        assert image.save(out, device="cpu").sweeps == 3
+        until(lambda: not cluster.scheduler.workers and not cluster.scheduler.tasks, 10)
+    assert_same_bits(load(out), image.compute(device="cpu"))
 
 
 class QueuedWorker:

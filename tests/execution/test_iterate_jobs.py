@@ -18,6 +18,7 @@ from marks import slow
 from planning import force_streaming
 from processes import until
 from reference import assert_same_bits
+from scipy import ndimage
 
 import pipeline as pl
 
@@ -52,6 +53,39 @@ def test_a_resumed_run_equals_an_unbroken_one(device, streams, share, source, ou
         "out.zarr",
         "whole.zarr",
     ]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_slice_of_most_of_the_result_has_checkpoints_too(streams, source, out, monkeypatch):
+    whole = relaxed(source).save(source.with_name("whole.zarr"), device="cpu")
+    if streams:
+        force_streaming(monkeypatch)
+    image, progress = relaxed(source)[7:, 5].maximum(3), []
+    stopped(image, out, 0.5, device="cpu")
+    report = image.save(out, resume=True, device="cpu", progress=lambda *now: progress.append(now))
+    assert 0.3 < report.resumed < 1 and report.changes == whole.changes
+    assert progress[-1] == (89 + 60 * VALUES.size,) * 2
+    expected = ndimage.maximum_filter(load(whole.output)[7:, 5], 3)
+    assert_same_bits(load(out), expected)
+    assert_same_bits(image.compute(device="cpu"), expected)
+    assert "sweeps" in image.plan(device="cpu")._repr_html_()
+
+
+def test_a_slice_reports_whether_the_whole_image_has_converged(source, out):
+    tol = relaxed(source).save(source.with_name("all.zarr"), device="cpu").changes[20]
+    whole = relaxed(source, tol=tol).save(source.with_name("whole.zarr"), device="cpu")
+    report = relaxed(source, tol=tol)[:4, :4].save(out, device="cpu")
+    assert (report.sweeps, report.converged) == (whole.sweeps, True) and whole.sweeps < 60
+    assert_same_bits(load(out), load(whole.output)[:4, :4])
+
+
+def test_a_small_slice_sweeps_only_its_own_region(source, out):
+    image = relaxed(source, n=3)
+    assert "no checkpoints" in " ".join(image[:4, :4].plan(device="cpu").notes)
+    assert not image[1:].plan(device="cpu").notes
+    (source / "c/5/1").write_bytes(b"not read")
+    image[:4, :4].save(out, device="cpu")
+    assert_same_bits(load(out), relaxed(VALUES, n=3).compute(device="cpu")[:4, :4])
 
 
 def test_a_checkpoint_counts_only_while_it_and_the_input_are_whole(source, out, work):
