@@ -14,7 +14,7 @@ from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid
 from pipeline.formats.output_format import Copy, new_files
 from pipeline.formats.plates import Collection
-from pipeline.formats.pyramids import Derivation, Level
+from pipeline.formats.pyramids import Derivation, LevelGeometry
 from pipeline.storage import Folder, Layout, Reader, output_layout, zarr_metadata
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.layout import cropped, fitted
@@ -29,7 +29,7 @@ ImageLevel = Mapping[str, tuple[int, int]]  # axis letter to (length, downsampli
 class _Array(NamedTuple):
     path: str
     source: Reader | None  # None for a level that is made from the one before
-    level: Level
+    level: LevelGeometry
     layout: Layout
 
 
@@ -79,7 +79,7 @@ class Members:
         datasets, names = [], tuple(axis["name"] for axis in axes)
         for number in range(len(image)):
             if number < len(shapes):
-                level = Level(shapes[number], (1,) * ndim)
+                level = LevelGeometry(shapes[number], (1,) * ndim)
                 part = pyramid.part.selection if pyramid.part else None
                 source, like = _opened(pyramid.level(number), part)
                 layout = output_layout(
@@ -126,7 +126,9 @@ def _opened(folder: Folder, part: Selection | None) -> tuple[Reader, Layout]:
     return selected(source.pixels, part), cropped(source.layout, part)
 
 
-def _next_level(shape: Shape, letters: list[str], above: ImageLevel, below: ImageLevel) -> Level:
+def _next_level(
+    shape: Shape, letters: list[str], above: ImageLevel, below: ImageLevel
+) -> LevelGeometry:
     """Return the labels' next level after `shape`, as the image goes from `above` to `below`."""
     steps = []
     for letter, length in zip(letters, shape, strict=True):
@@ -136,7 +138,7 @@ def _next_level(shape: Shape, letters: list[str], above: ImageLevel, below: Imag
             steps.append(below[letter])
         else:
             steps.append((ceil_div(length, below[letter][1]), below[letter][1]))
-    return Level(*zip(*steps, strict=True))
+    return LevelGeometry(*zip(*steps, strict=True))
 
 
 def _with_type(axis: Document, number: int) -> Document:

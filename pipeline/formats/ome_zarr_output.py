@@ -122,11 +122,11 @@ class OmeZarr(ZarrArray):
 
     def _by_letter(self) -> list[ome_zarr_members.ImageLevel]:
         """Return the lengths and factors of every level by axis letter, including level 0."""
-        levels = [pyramids.Level(self.stored()[0], (1,) * len(self._axes)), *self._levels]
+        levels = [pyramids.LevelGeometry(self.stored()[0], (1,) * len(self._axes)), *self._levels]
         return [dict(zip(self._letters, zip(*each, strict=True), strict=True)) for each in levels]
 
     @cached_property
-    def _levels(self) -> list[pyramids.Level]:
+    def _levels(self) -> list[pyramids.LevelGeometry]:
         """The downsampled levels. If the user asks for more than the default, halving continues."""
         known = {letter: length.to(0) for letter, length in self.result.spacing.items()}
         usual = min(known.values(), default=1.0)
@@ -142,7 +142,7 @@ class OmeZarr(ZarrArray):
             )
         return levels
 
-    def _usual_levels(self, sizes: list[float | None]) -> list[pyramids.Level]:
+    def _usual_levels(self, sizes: list[float | None]) -> list[pyramids.LevelGeometry]:
         """Return the default levels.
 
         An uncropped OME-Zarr input keeps its own, extended to as many as its labels have.

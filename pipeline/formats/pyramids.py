@@ -14,12 +14,12 @@ _SMALL_ENOUGH = 256  # pixels along the longest axis of the last level
 _AS_FINE = math.sqrt(2)  # halving a coarser axis would make the pixels less isotropic
 
 
-class Level(NamedTuple):
+class LevelGeometry(NamedTuple):
     shape: Shape
     factors: Shape  # the downsampling factors from the previous level
 
 
-def halvings(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
+def halvings(shape: Shape, sizes: Sequence[float | None]) -> Iterator[LevelGeometry]:
     """Yield levels endlessly, each time halving the axes with the smallest pixel size.
 
     `sizes` holds the pixel size of each axis, or None for one that is not spatial. An odd last
@@ -31,10 +31,10 @@ def halvings(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
         factors = tuple(1 + (long.get(axis, math.inf) < limit) for axis in range(len(shape)))
         shape = tuple(n // factor for n, factor in zip(shape, factors, strict=True))
         sizes = [size and size * factor for size, factor in zip(sizes, factors, strict=True)]
-        yield Level(shape, factors)
+        yield LevelGeometry(shape, factors)
 
 
-def planned(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
+def planned(shape: Shape, sizes: Sequence[float | None]) -> Iterator[LevelGeometry]:
     for level in halvings(shape, sizes):
         if max(n for n, size in zip(shape, sizes, strict=True) if size) <= _SMALL_ENOUGH:
             return
@@ -43,8 +43,8 @@ def planned(shape: Shape, sizes: Sequence[float | None]) -> Iterator[Level]:
 
 
 def continued(
-    shape: Shape, sizes: Sequence[float | None], levels: Sequence[Level], count: int
-) -> list[Level]:
+    shape: Shape, sizes: Sequence[float | None], levels: Sequence[LevelGeometry], count: int
+) -> list[LevelGeometry]:
     """Return `levels`, extended by further halvings until there are `count` in all."""
     for level in levels:
         shape = level.shape
@@ -52,7 +52,7 @@ def continued(
     return [*levels, *itertools.islice(halvings(shape, sizes), max(count - len(levels), 0))]
 
 
-def like(shapes: Sequence[Shape], is_space: Sequence[bool]) -> Iterator[Level]:
+def like(shapes: Sequence[Shape], is_space: Sequence[bool]) -> Iterator[LevelGeometry]:
     """Yield levels with the shapes `shapes[1:]`, or the nearest that integer factors give."""
     shape = shapes[0]
     for wanted in shapes[1:]:
@@ -60,7 +60,7 @@ def like(shapes: Sequence[Shape], is_space: Sequence[bool]) -> Iterator[Level]:
             _step(n, m) if space else (n, 1)
             for n, m, space in zip(shape, wanted, is_space, strict=True)
         ]
-        level = Level(*zip(*steps, strict=True))
+        level = LevelGeometry(*zip(*steps, strict=True))
         if level.shape != shape:
             shape = level.shape
             yield level
