@@ -125,13 +125,21 @@ class OmeZarr(ZarrArray):
         levels = [pyramids.LevelGeometry(self.stored()[0], (1,) * len(self._axes)), *self._levels]
         return [dict(zip(self._letters, zip(*each, strict=True), strict=True)) for each in levels]
 
+    @property
+    def default_levels(self) -> int:
+        return 1 + len(self._usual_levels())
+
+    @property
+    def _pixel_sizes(self) -> list[float | None]:
+        """The pixel size along each stored axis, or None for an axis that is not spatial."""
+        known = {letter: length.to(0) for letter, length in self.result.spacing.items()}
+        usual = min(known.values(), default=1.0)
+        return [known.get(a, usual) if a in SPACE else None for a in self._letters]
+
     @cached_property
     def _levels(self) -> list[pyramids.LevelGeometry]:
         """The downsampled levels. If the user asks for more than the default, halving continues."""
-        known = {letter: length.to(0) for letter, length in self.result.spacing.items()}
-        usual = min(known.values(), default=1.0)
-        sizes = [known.get(a, usual) if a in SPACE else None for a in self._letters]
-        shape, levels = self.stored()[0], self._usual_levels(sizes)
+        shape, sizes, levels = self.stored()[0], self._pixel_sizes, self._usual_levels()
         if self.levels is None:
             return levels
         levels = pyramids.continued(shape, sizes, levels[: self.levels - 1], self.levels - 1)
@@ -142,12 +150,12 @@ class OmeZarr(ZarrArray):
             )
         return levels
 
-    def _usual_levels(self, sizes: list[float | None]) -> list[pyramids.LevelGeometry]:
+    def _usual_levels(self) -> list[pyramids.LevelGeometry]:
         """Return the default levels.
 
         An uncropped OME-Zarr input keeps its own, extended to as many as its labels have.
         """
-        shape, given = self.stored()[0], self._given
+        shape, sizes, given = self.stored()[0], self._pixel_sizes, self._given
         if not (given and all(shape)) or given.part:
             return list(pyramids.planned(shape, sizes)) if all(shape) else []
         shapes = [tuple(each[axis] for axis in self._axes) for each in given.shapes]

@@ -51,10 +51,11 @@ class WriteOptions(NamedTuple):
     ome_version: Any = None
     levels: Any = None
 
-    def refuse(self, format: str, *names: str) -> None:
+    def refuse(self, reason: str, *names: str) -> None:
+        """Raise if one of these options is set. `reason` follows "is" in the message."""
         for name in names:
             if str(getattr(self, name)).lower() != "none":
-                raise InvalidValueError(f"{name} is not for {format}. Leave it out.")
+                raise InvalidValueError(f"{name} is {reason}. Leave it out.")
 
 
 class Copy(NamedTuple):
@@ -83,6 +84,11 @@ class OutputFormat(abc.ABC):
         if untrue:
             lost.append(f"what the steps make untrue ({', '.join(untrue)})")
         return tuple(lost)
+
+    @property
+    def default_levels(self) -> int | None:
+        """The number of pyramid levels if the user chooses none. None if it has no pyramid."""
+        return None
 
     @property
     def takes_nvcomp(self) -> bool:
@@ -121,7 +127,7 @@ class ZarrArray(OutputFormat):
     )
 
     def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
-        write_options.refuse("an output that does not end in .ome.zarr", "ome_version", "levels")
+        write_options.refuse("only for an output that ends in .ome.zarr", "ome_version", "levels")
         self.result = result
         layout = self._layout(result.layout, write_options)
         self.layout = layout.named(result.shape, result.axes, result.metadata.names)

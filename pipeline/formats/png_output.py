@@ -33,7 +33,7 @@ class Png(FileFormat):
     format = "PNG"
 
     def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
-        write_options.refuse("PNG", "chunks", "shards", "codec", "ome_version", "levels")
+        write_options.refuse("not for PNG", "chunks", "shards", "codec", "ome_version", "levels")
         self.result, shape, extras = result, result.shape, result.metadata.extras
         space = [a for a in result.axes if a in SPACE and (result.length(a) > 1 or a in "yx")]
         channels = result.length(CHANNEL)

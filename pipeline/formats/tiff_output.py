@@ -73,7 +73,7 @@ class Tiff(FileFormat):
     def __init__(
         self, result: ImageSpec, write_options: WriteOptions, *, must_be_ome: bool
     ) -> None:
-        write_options.refuse("TIFF", "shards", "ome_version", "levels")
+        write_options.refuse("not for TIFF", "shards", "ome_version", "levels")
         self.result, metadata, axes = result, result.metadata, result.axes
         self._plane = "yx" if {"y", "x"} <= set(axes) else "".join(a for a in axes if a in SPACE)
         if len(self._plane) != 2 or not all(result.shape):

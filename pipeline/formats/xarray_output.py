@@ -43,7 +43,6 @@ class XarrayStore(ZarrArray):
             dimension_names=like.dimension_names,
         )
         self.key, self.keeps = self._dataset.variable, self.keeps | {DATASET}
-        self.is_cropped = bool(self._dataset.spans)
         parts = ((name, self._dataset.selection(name)) for name in self._dataset.coordinates)
         self._parts = {name: selection for name, selection in parts if selection}
 

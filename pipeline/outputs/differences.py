@@ -61,8 +61,12 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     for key, value in was["image"].items() if isinstance(was.get("image"), dict) else ():
         if value != image.get(key):
             return f"its image has {key} {_contrast(value, image.get(key))}"
-    for key, value in (output | {"levels": output.get("levels")}).items():
-        if _without_checksum(stored := was["output"].get(key)) != _without_checksum(value):
+    # A record states the number of levels only if the user chose it.
+    default = recipe.output_format.default_levels
+    earlier = {"levels": default} | was["output"]
+    output.setdefault("levels", default)
+    for key, value in output.items():
+        if _without_checksum(stored := earlier.get(key)) != _without_checksum(value):
             return f"its layout has {key} {_contrast(stored, value)}"
     if was["version"] > 1:
         return _other_fingerprint(recipe, record)

@@ -97,8 +97,11 @@ def _refusal(output: Output, difference: str) -> InvalidValueError:
 def in_earlier_format(
     output_format: OutputFormat, output: Output, write_options: WriteOptions
 ) -> OutputFormat:
-    """Keep to a plain array if format 1 began or wrote this crop of an xarray store as one."""
-    if not (isinstance(output_format, XarrayStore) and output_format.is_cropped):
+    """Keep to a plain array if format 1 began or wrote a slice of an xarray store as one.
+
+    It did so for every slice, even one that selects all the pixels.
+    """
+    if not isinstance(output_format, XarrayStore):
         return output_format
     with output.wrap_errors():
         record: object = zarr_metadata.document(output.workspace.folder, RECORD)
@@ -106,8 +109,9 @@ def in_earlier_format(
             finished = None if output.overwrite else stored_attributes(output.folder)
             record = (finished or {}).get(ATTRIBUTE)
     match record:
-        case {"output": {"format": None}}:
-            return ZarrArray(output_format.result, write_options)
+        case {"output": {"format": None}, "steps": list(steps)}:
+            if any(isinstance(step, dict) and provenance.CROP in step for step in steps):
+                return ZarrArray(output_format.result, write_options)
     return output_format
 
 

@@ -77,7 +77,7 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
         ("run in.zarr in.zarr --overwrite", "is the input"),
         ("run in.zarr . --overwrite", "holds the input"),
         ("run in.zarr out.jpg", "end the name in .zarr"),
-        ("run in.zarr out.zarr --ome-version 0.4", "ome_version is not for"),
+        ("run in.zarr out.zarr --ome-version 0.4", "ome_version is only for"),
         ("run in.zarr ftp://CLOSED/out.zarr", "not supported"),
         ("run in.zarr complex.zarr/zarr.json/out.zarr", "not a folder"),
         ("run in.zarr out.zarr --dtype uint12", "uint12 is not supported"),

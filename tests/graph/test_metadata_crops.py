@@ -165,16 +165,17 @@ def test_a_crop_of_an_xarray_store_is_resumed():
 
 
 @pytest.mark.filterwarnings("ignore:.*(Consolidated|data type)")
-def test_a_crop_that_began_as_a_plain_array_goes_on_as_one(monkeypatch):
-    """Format 1 wrote no coordinates for a crop."""
+@pytest.mark.parametrize("index", [np.s_[:, 1:, 3:], np.s_[:]])
+def test_a_crop_that_began_as_a_plain_array_goes_on_as_one(index, monkeypatch):
+    """Format 1 wrote no coordinates for a crop, even for one that selects everything."""
     gridded().to_zarr("in.zarr", encoding={"v": {"chunks": (1, 2, 20, 25)}})
-    image = pl.open("in.zarr")[:, 1:, 3:]
+    image = pl.open("in.zarr")[index]
     with monkeypatch.context() as patch:
         patch.setattr(writing, "XarrayStore", writing.ZarrArray)
         stopped(image, "out.zarr", 0.5, tile=1)
     report = image.save("out.zarr", resume=True)
     assert report.resumed >= 0.5 and "xarray's coordinates" in report.dropped
-    np.testing.assert_array_equal(load("out.zarr"), CELLS[:, 1:, 3:])
+    np.testing.assert_array_equal(load("out.zarr"), CELLS[index])
     assert image.save("out.zarr", resume=True).resumed == 1
 
 

@@ -107,7 +107,7 @@ def test_the_user_chooses_how_many_levels(cli, tmp_path, count):
     [
         ("a.ome.zarr", 0, "levels"),
         ("a.ome.zarr", 6, "gives only 5"),
-        ("a.zarr", 2, "not for"),
+        ("a.zarr", 2, "levels is only for an output that ends in .ome.zarr"),
         ("a.tif", 2, "not for"),
     ],
 )

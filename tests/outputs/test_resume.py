@@ -356,3 +356,16 @@ def test_a_job_may_end_at_any_point_of_replacing(source, tmp_path, call, can_swa
 def test_a_job_that_cannot_be_resumed_leaves_nothing(tmp_path, out):
     stopped(pl.open(IMAGE), out, 0.5, chunks=10, tile=10)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("first", "then"), [(None, 3), (3, None)])
+def test_the_default_number_of_levels_may_be_given_or_left_out(first, then, tmp_path):
+    pixels, out = generate.image((16, 600), "uint16"), tmp_path / "out.ome.zarr"
+    image = pl.open(store(tmp_path / "in.zarr", pixels, chunks=(16, 50)))
+    stopped(image, out, 0.5, levels=first, tile=1, **CPU)
+    with pytest.raises(ValueError, match="levels 3, not 2"):
+        image.save(out, levels=2, resume=True, **CPU)
+    assert 0.5 <= image.save(out, levels=then, resume=True, **CPU).resumed < 1
+    assert sorted(zarr.open_group(out)) == ["0", "1", "2"]
+    assert_same_bits(load(out / "0"), pixels)
+    assert image.save(out, levels=first, resume=True, **CPU).resumed == 1
