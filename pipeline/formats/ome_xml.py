@@ -13,9 +13,11 @@ from pipeline.core import units
 from pipeline.core.dtypes import DType
 from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
+from pipeline.formats.source import UNUSABLE_POSITION
 
 MOST_BYTES = 2**28
 NAME, REST = "the image's name", "the rest of the OME-XML, such as the instrument and positions"
+HEIGHT = "the position of its one plane along z"
 BITS = "the number of significant bits"
 TYPES = {f"{u}int{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32)}
 TYPES |= {"float32": "float", "float64": "double"}
@@ -56,11 +58,15 @@ def metadata(root: Element, image: Element, names: Sequence[str | None]) -> dict
         Length.stated(stated.get(key), stated.get(f"{key}Unit", _MICROMETRE))
         for key in (f"PhysicalSize{str(name).upper()}" for name in names)
     )
-    position = _position(
-        image.findall("{*}Pixels/{*}Plane"), dict(zip(names, spacing, strict=True))
-    )
-    plain = _PLAIN if position is None else _PLAIN | {"Plane"}
+    planes = image.findall("{*}Pixels/{*}Plane")
+    position = _position(planes, dict(zip(names, spacing, strict=True)))
     extras = {NAME: image.get("Name")} if image.get("Name") else {}
+    of_planes = {key for plane in planes for key in plane.attrib}
+    if position is None or (not of_planes & {"PositionX", "PositionY"} and _is_placed(root, image)):
+        position, extras[UNUSABLE_POSITION] = None, None
+    elif "PositionZ" in of_planes and "z" not in names:
+        extras[HEIGHT] = None
+    plain = _PLAIN | {"Plane"} if all(map(_OF_PLANE.fullmatch, of_planes)) else _PLAIN
     if any(each.tag.rpartition("}")[2] not in plain for each in root.iter()) or any(
         each.attrib.keys() - {"ID", "Name", "Color", "SamplesPerPixel"} for each in channels
     ):
@@ -85,12 +91,14 @@ def metadata(root: Element, image: Element, names: Sequence[str | None]) -> dict
 def _position(
     planes: Sequence[Element], spacing: Mapping[str | None, Length | None]
 ) -> tuple[float, ...] | None:
-    """Return the first pixel's position in pixels, or None unless that is all the planes state."""
+    """Return the first pixel's position in pixels, or None if the planes' cannot be used.
+
+    They cannot if they do not lie on the pixel grid, or are not lengths. A position without a unit
+    is not one, since the schema's default unit is the microscope's own "reference frame".
+    """
     starts: dict[str | None, float] = {}
     for plane in planes:
-        if not all(map(_OF_PLANE.fullmatch, plane.attrib)):
-            return None
-        for letter in (a for a in "xyz" if f"Position{a.upper()}" in plane.attrib):
+        for letter in (a for a in "xyz" if a in spacing and f"Position{a.upper()}" in plane.attrib):
             key, size, z = f"Position{letter.upper()}", spacing.get(letter), plane.get("TheZ", "0")
             place = Length.parse(f"{plane.get(key)} {plane.get(f'{key}Unit')}")
             if place is None or size is None or not z.isdecimal():
@@ -99,6 +107,17 @@ def _position(
             if not math.isclose(starts.setdefault(letter, start), start, abs_tol=1e-3):
                 return None
     return tuple(starts.get(name, 0.0) for name in spacing)
+
+
+def _is_placed(root: Element, image: Element) -> bool:
+    """Return whether a stage label or a well's field states a position for `image`."""
+    fields = (
+        each
+        for each in root.iterfind(".//{*}WellSample")
+        if any(link.get("ID") == image.get("ID") for link in each.iterfind("{*}ImageRef"))
+    )
+    holders = [*image.iterfind("{*}StageLabel"), *fields]
+    return any(each.attrib.keys() & {"X", "Y", "Z", "PositionX", "PositionY"} for each in holders)
 
 
 def _colour(rgba: str) -> str | None:

@@ -17,6 +17,7 @@ from pipeline.core.axes import CHANNEL, SPACE, letter_of
 from pipeline.core.geometry import Selection, Shape
 from pipeline.core.metadata import ATTRIBUTES, POSITION, Metadata
 from pipeline.errors import InvalidValueError, PipelineError
+from pipeline.formats.source import UNUSABLE_POSITION
 from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
@@ -234,6 +235,8 @@ class Pyramid:
         labels = tuple(str(each.get("label") or "") for each in channels)
         extras: Document = {**plain.extras, PYRAMID: self}
         position = tuple(shift / (scale or 1) for scale, shift in self.grid(ndim))
+        if any(self._has_unusable_translation(ndim, level) for level in (0, None)):
+            position, extras[UNUSABLE_POSITION] = (), None
         if any(position):
             extras[POSITION] = None
         if Group.at(self.group.folder / "labels"):
@@ -257,6 +260,13 @@ class Pyramid:
             levels=self.shapes[1:],
             extras=extras,
         )
+
+    def _has_unusable_translation(self, ndim: int, level: int | None) -> bool:
+        """Return whether a translation is malformed, or is stored in a file of its own."""
+        holder = self.stated if level is None else self.datasets[level]
+        steps = sequence(holder.get("coordinateTransformations"))
+        is_stated = any(mapping(step).get("type") == "translation" for step in steps)
+        return is_stated and self.transformation("translation", ndim, level) is None
 
     def _is_listed_as_labels(self) -> bool:
         above = self.group.folder.parent

@@ -18,6 +18,10 @@ from pipeline.storage.places import bucket_of, folder_of
 if TYPE_CHECKING:
     from pipeline.formats.plates import Collection
 
+# The key of `Metadata.extras` for an input whose position cannot be expressed in pixels. Such an
+# image does not start at the origin, so a crop of it must not be given a position either.
+UNUSABLE_POSITION = "a position that cannot be converted"
+
 
 def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -13,8 +13,9 @@ from pipeline.core.geometry import Box, ceil_div
 from pipeline.core.metadata import NODATA_BY_BAND, PALETTE
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
 from pipeline.formats.geotiff import STATISTICS
+from pipeline.formats.ome_xml import HEIGHT
 from pipeline.formats.pictures import PictureReader
-from pipeline.formats.source import Source
+from pipeline.formats.source import UNUSABLE_POSITION, Source
 from pipeline.storage import Disk, Folder, Reader, waiting
 from pipeline.storage.reader import head
 from pipeline.util.text import natural_key, plural, shape_text
@@ -113,6 +114,10 @@ def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
     names = metadata.names and (letter, *metadata.names)
     if metadata.names is None and len(first.shape) == 3:
         names = (*"zyx", "c") if first.shape[-1] in (3, 4) else tuple("tzyx")
+    if HEIGHT in metadata.extras and letter == "z":  # the first file gives no distance along z
+        extras = {k: each for k, each in metadata.extras.items() if k != HEIGHT}
+        extras[UNUSABLE_POSITION] = None
+        metadata = dataclasses.replace(metadata, position=None, extras=extras)
     note = f"{plural(len(files), 'file')}, {files[0].name} to {files[-1].name}, are the axis "
     metadata = dataclasses.replace(
         metadata,

@@ -13,7 +13,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.formats import geotiff, imagej, masks, ome_xml, sidecars, tiff_reader
 from pipeline.formats.geokeys import Tag
 from pipeline.formats.pictures import PROFILE
-from pipeline.formats.source import Source
+from pipeline.formats.source import UNUSABLE_POSITION, Source
 from pipeline.formats.zarr_input import refuse_several
 from pipeline.storage import Folder, Reader
 
@@ -23,6 +23,7 @@ TAGS, DESCRIPTION, COLOUR_SPACE = "descriptive TIFF tags", "the description", "t
 PREMULTIPLIED, PRINT_SIZE = "that alpha is premultiplied", "the size in print"
 
 _DESCRIPTIVE_TAGS = 269, 271, 272, 274, 285, 306, 315, 316, 700, 33432
+_POSITION_TAGS = 286, 287  # XPosition and YPosition
 _LAYOUT_TAGS = {
     *range(254, 267),
     270,
@@ -150,6 +151,10 @@ def _metadata(file: Folder, tiff: Any, number: int) -> Metadata:
     elif tiff.is_ome or tiff.is_imagej:
         note = "Its OME or ImageJ metadata does not fit its pages, and is ignored."
         metadata = dataclasses.replace(metadata, notes=(*notes, note))
+    offsets = (page.tags.valueof(code, 0) for code in _POSITION_TAGS)
+    if metadata.position is None and any(n[0] if isinstance(n, tuple) else n for n in offsets):
+        extras = {**metadata.extras, UNUSABLE_POSITION: None}
+        metadata = dataclasses.replace(metadata, extras=extras)
     stated = geotiff.Stated.of(page, _tags(tiff, page, geotiff.PLACING_TAGS))
     if number == 0:  # GDAL's sidecar files describe only the first image.
         metadata = sidecars.described(file, metadata, stated)

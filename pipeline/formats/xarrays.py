@@ -24,6 +24,8 @@ DATASET = "xarray's coordinates"
 DIMENSIONS = "_ARRAY_DIMENSIONS"  # the attribute that holds dimension names in Zarr v2
 _REFERENCES = "coordinates", "grid_mapping", "bounds"
 _MARKS = "_FillValue", "missing_value"
+_PACKING = "scale_factor", "add_offset", "_Unsigned"
+_VALID = "valid_range", "valid_min", "valid_max"
 _MOST_COORDINATES = 2**24
 
 
@@ -86,6 +88,11 @@ def of_data_array(array: Any, inner: Source) -> Source:
         nodata = np.nan
     coordinates = map(dict(array.coords).get, array.dims)
     present = {"coordinates": array.coords, "attributes": array.attrs.keys() - set(_MARKS)}
+    if array.attrs.keys() & _VALID and array.encoding.keys() & _PACKING:
+        unpacked, array = _unpacked_range(array), array.copy(deep=False)
+        others = {key: value for key, value in array.attrs.items() if key not in _VALID}
+        array.attrs = others | (unpacked or {})
+        present["valid range, which may or may not be packed"] = unpacked is None
     metadata = Metadata(
         names=tuple(map(str, array.dims)),
         spacing=tuple(None if c is None else _step(c.values, c.attrs) for c in coordinates),
@@ -95,6 +102,37 @@ def of_data_array(array: Any, inner: Source) -> Source:
         nodata=np.asarray(nodata).item() if np.asarray(nodata).dtype.kind in "iuf" else None,
     )
     return dataclasses.replace(inner, metadata=metadata)
+
+
+def _unpacked_range(array: Any) -> dict[str, Any] | None:
+    """Return the valid range of an array that xarray has decoded, or None if its unit is in doubt.
+
+    xarray unpacks the values and leaves the range packed. The ends go through the same arithmetic
+    here, so that a pixel at an end stays within the range.
+    """
+    encoding, unpacked = array.encoding, {}
+    scale, offset = encoding.get("scale_factor", 1), encoding.get("add_offset", 0)
+    is_scaled = bool(encoding.keys() & {"scale_factor", "add_offset"})
+    stored = np.dtype(encoding.get("dtype", "int64"))
+    if any(np.size(n) != 1 or np.asarray(n).dtype.kind not in "iuf" for n in (scale, offset)):
+        return None
+    scale, offset = (np.asarray(n).item() if np.ndim(n) else n for n in (scale, offset))
+    opposite = {"valid_min": "valid_max", "valid_max": "valid_min"} if scale < 0 else {}
+    for key in (key for key in _VALID if key in array.attrs):
+        ends = np.array(array.attrs[key], ndmin=1)
+        if ends.dtype.kind not in "iuf" or ends.shape != (1 + (key == "valid_range"),):
+            return None
+        if is_scaled and ends.dtype.kind == "f" and stored.kind != "f":
+            return None  # some files state it in physical units, against the CF conventions
+        if encoding.get("_Unsigned") == "true" and stored.kind == "i":
+            ends = np.where(ends < 0, ends.astype(float) + 256.0**stored.itemsize, ends)
+        if is_scaled:
+            ends = ends.astype(array.dtype if array.dtype.kind == "f" else float)
+            ends *= scale
+            ends += offset
+        found = sorted(ends.tolist())
+        unpacked[opposite.get(key, key)] = found if key == "valid_range" else found[0]
+    return unpacked
 
 
 def _channels(array: Any) -> tuple[str, ...]:

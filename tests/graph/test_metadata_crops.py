@@ -246,6 +246,100 @@ def test_a_position_goes_from_format_to_format():
     assert (array.z, array.y[0], array.x[0]) == (8, 3, 4)
 
 
+STAGE = {"PositionX": 100, "PositionXUnit": "µm", "PositionY": 0.2, "PositionYUnit": "mm"}
+HEIGHT = {"PositionZ": 7, "PositionZUnit": "µm"}
+
+
+def on_stage(path, *planes):
+    pixels, sizes = CELLS[0, : len(planes)], {f"PhysicalSize{a}": 0.5 for a in "XYZ"}
+    stated = {"axes": "ZYX", **sizes, "Plane": list(planes)}
+    tifffile.imwrite(path, pixels, photometric="minisblack", metadata=stated)
+    return path
+
+
+def plane_in(path):
+    with tifffile.TiffFile(path) as file:
+        return tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"].get("Plane")
+
+
+@pytest.mark.parametrize("more", [{}, {"ExposureTime": 1}, {"DeltaT": 0}, HEIGHT])
+def test_a_stage_position_is_moved_whatever_else_a_plane_states(more):
+    image = pl.open(on_stage("in.ome.tif", STAGE | more))[4:, 10:]
+    dropped = image.save("out.ome.tif").dropped
+    assert len(dropped) == 1 + bool(more)  # the thickness of the plane is always among them
+    assert [plane_in("out.ome.tif")[f"Position{letter}"] for letter in "XY"] == [105, 202]
+    image.save("out.ome.zarr")
+    assert levels("out.ome.zarr")[0].translation == {"x": 105, "y": 202}
+
+
+def with_a_stage_label():
+    text = tifffile.tiffcomment(on_stage("in.ome.tif", {}))
+    label = '<StageLabel Name="a" X="100" Y="200"/><Pixels'
+    tifffile.tiffcomment("in.ome.tif", text.replace("<Pixels", label))
+    return "in.ome.tif"
+
+
+def with_position_tags():
+    tags = [(286, 5, 1, (3, 2)), (287, 5, 1, (5, 2))]
+    tifffile.imwrite("in.tif", CELLS[0, 0], resolution=(9, 9), resolutionunit=3, extratags=tags)
+    return "in.tif"
+
+
+def with_a_translation_in_a_file():
+    ome_zarr("in.zarr", CELLS[0], "zyx", "0.4")
+    stated = ome_attributes("in.zarr")
+    steps = stated["multiscales"][0]["datasets"][0]["coordinateTransformations"]
+    steps[1:] = [{"type": "translation", "path": "shift"}]
+    zarr.open_group("in.zarr").attrs.update(stated)
+    return "in.zarr"
+
+
+def as_a_folder_of_planes():
+    for number in range(2):
+        on_stage(f"in{number}.ome.tif", STAGE | HEIGHT)
+    return "in*.ome.tif"
+
+
+UNUSABLE = {
+    "no unit": lambda: on_stage("in.ome.tif", {"PositionX": 100, "PositionY": 200}),
+    "no length": lambda: on_stage("in.ome.tif", STAGE | {"PositionXUnit": "reference frame"}),
+    "drift": lambda: on_stage("in.ome.tif", STAGE, STAGE | {"PositionX": 101}),
+    "stage label": with_a_stage_label,
+    "tags": with_position_tags,
+    "translation": with_a_translation_in_a_file,
+    "folder": as_a_folder_of_planes,
+}
+
+
+@pytest.mark.parametrize("kind", UNUSABLE)
+def test_a_position_that_cannot_be_used_is_not_taken_for_the_origin(kind):
+    image = pl.open(UNUSABLE[kind]())[..., 4:, 10:][..., 1:]
+    for name in ("out.ome.tif", "out.ome.zarr"):
+        assert "a position that cannot be converted" in image.save(name).dropped
+    assert plane_in("out.ome.tif") is None
+    assert "translation" not in str(ome_attributes("out.ome.zarr"))
+
+
+@pytest.mark.parametrize("stated", [{"offset": [80, 80]}, {"transform": list(TRANSFORM)}])
+def test_a_position_among_the_attributes_is_not_taken_for_the_origin(stated):
+    zarr.open_array(store("in.zarr", CELLS[0, 0])).attrs.update(stated)
+    pl.open("in.zarr", spacing="2um")[4:][:, 10:].save("out.ome.tif")
+    assert plane_in("out.ome.tif") is None
+
+
+def test_lists_lose_the_entry_of_an_axis_that_is_taken_away():
+    stated = {"offset": [0, 2, 8, 8], "resolution": [1, 2, 4, 4], "voxel_size": [4, 4, 2]}
+    zarr.open_array(store("in.zarr", CELLS)).attrs.update(stated | {"scale": [0.5, 0.25]})
+    image = pl.open("in.zarr", axes="czyx")
+    assert image[1].save("a.zarr").dropped == ()
+    found = zarr.open_array("a.zarr").attrs
+    assert [found[key] for key in (*stated, "scale")] == [[2, 8, 8], [2, 4, 4], [4, 4, 2], [0.25]]
+    assert image[:, 3].save("b.zarr").dropped == (
+        "what the steps make untrue (offset, voxel_size)",
+    )
+    assert zarr.open_array("b.zarr").attrs["resolution"] == [1, 4, 4]
+
+
 def test_one_channel_of_a_picture_loses_the_colour_profile():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     PIL.Image.fromarray(generate.image((9, 9, 3), "uint8")).save("in.png", icc_profile=profile)

@@ -154,6 +154,46 @@ def test_a_valid_range_that_may_be_in_physical_units_is_not_renewed():
     assert "valid_range" not in pl.apply(array, "linear:scale=2").attrs
 
 
+def decoded(pixels, **stated):
+    """A packed variable as xarray opens it."""
+    return xr.decode_cf(xr.Dataset({"v": (("y", "x"), pixels, stated)})).v.load()
+
+
+@pytest.mark.parametrize("step", ["maximum:size=1", "linear:scale=2,offset=-273"])
+@pytest.mark.parametrize("scale", [0.1, np.float32(0.1), -0.1])
+def test_the_valid_range_of_a_decoded_array_is_unpacked(step, scale):
+    packing = {"scale_factor": scale, "add_offset": type(scale)(270)}
+    array = decoded(CLASSES * 127, valid_range=[0, 254], valid_max=254, **packing)
+    for result in (pl.apply(array, step), pl.open(array).apply(step).to_xarray()):
+        ends = [float(result.min()), float(result.max())]
+        assert result.valid_range == pytest.approx(ends, rel=1e-6 * step.startswith("linear"))
+        assert result.attrs["valid_max" if scale > 0 else "valid_min"] in result.valid_range
+        assert len(result.attrs) == 2 and "scale_factor" not in result.encoding
+    assert array.valid_range == [0, 254]
+
+
+def test_the_valid_range_of_a_decoded_array_may_be_unsigned_or_in_doubt():
+    array = decoded((CLASSES * 127).view("int8"), _Unsigned="true", valid_range=[0, -2])
+    assert pl.apply(array, "maximum:size=3").valid_range == [0, array.max()]
+    image = pl.open(decoded(CLASSES, scale_factor=0.1, valid_range=[0.0, 0.2]))
+    assert "valid_range" not in image.to_xarray().attrs
+    assert "valid range" in str(image.save("out.zarr").dropped)
+
+
+@pytest.mark.parametrize(
+    ("step", "is_kept"),
+    [("gaussian:sigma=1", True), ("linear:scale=2", False), ("threshold:value=5", False)],
+)
+@pytest.mark.parametrize("value", [1e-4, [1e-4], [4, 4]])
+def test_a_scale_and_an_offset_are_dropped_unless_they_are_geometry(step, is_kept, value):
+    stated = {"scale": value, "offset": value}
+    arrays, dropped = every_way(xr.DataArray(BANDS[0], dims=("y", "x"), attrs=stated), step)
+    is_kept = is_kept or value == [4, 4]
+    assert ("scale, offset" in dropped or "offset, scale" in dropped) != is_kept
+    for array in arrays:
+        assert [array.attrs.get(key) for key in stated] == [value if is_kept else None] * 2
+
+
 def test_metadata_is_rounded_only_once_like_the_values():
     array = xr.DataArray(BANDS[0], dims=("y", "x"), attrs={"valid_max": 10000})
     assert pl.open(array).linear(1000)[2:].linear(0.001).to_xarray().valid_max == 10000

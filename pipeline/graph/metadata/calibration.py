@@ -37,9 +37,9 @@ _NONE = Calibration(has_unit=False, is_same_quantity=False)
 
 def after_steps(spec: ImageSpec, changes: Sequence[Change]) -> ImageSpec:
     letter = editing.band_letter(spec)
-    spec = editing.with_attributes(spec, lambda given: _attributes(given, changes))
+    spec = editing.with_attributes(spec, lambda given: _attributes(given, changes, spec))
     spec = editing.with_gdal_items(
-        spec, lambda item, band: _attributes(item, effects.of_band(changes, band, letter))
+        spec, lambda item, band: _attributes(item, effects.of_band(changes, band, letter), spec)
     )
     return _imagej(_bands(spec, changes), changes)
 
@@ -92,8 +92,10 @@ def _are_mixed(given: Sequence[Calibration], changes: Sequence[Change]) -> bool:
     return mixes and (len(set(given)) > 1 or len(set(changes)) > 1)
 
 
-def _attributes(given: Attributes, changes: Sequence[Change]) -> Attributes:
+def _attributes(given: Attributes, changes: Sequence[Change], spec: ImageSpec) -> Attributes:
     count, kept = len(changes), dict(given)
+    if not effects.keep_meaning(changes):  # no convention says how these apply, so none is renewed
+        kept = {k: value for k, value in kept.items() if not editing.may_calibrate(k, value, spec)}
     states = [_changed(Calibration(), change) for change in changes]
     for keys in (keys for keys in reversed(_KEYS) if given.keys() & keys):
         scales, offsets = (

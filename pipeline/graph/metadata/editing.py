@@ -9,8 +9,10 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.spec import ImageSpec
 from pipeline.formats import geotiff, ome_zarr, pictures, xarrays
+from pipeline.util.values import as_float
 
 Attributes = dict[str, Any]
 
@@ -124,6 +126,20 @@ def band_letter(spec: ImageSpec) -> str | None:
     """The axis along which GDAL's bands lie. The user may have given it another letter than c."""
     names = dict(zip(spec.metadata.names or (), spec.axes, strict=False))
     return names.get("s") or names.get("c")
+
+
+def may_calibrate(key: object, value: Any, spec: ImageSpec) -> bool:
+    """Whether an attribute is a `scale` or an `offset` that may be about the values.
+
+    It may if it is one number, or has one for each channel. With one for each axis, or for each
+    space axis, it is geometry.
+    """
+    if str(key).lower() not in ("scale", "offset"):
+        return False
+    if not is_list(value):
+        return as_float(value) is not None
+    of_axes = len(spec.axes), sum(letter in SPACE for letter in spec.axes)
+    return len(value) in (1, spec.length(CHANNEL)) and len(value) not in of_axes
 
 
 def is_list(value: object) -> bool:

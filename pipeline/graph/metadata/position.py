@@ -4,9 +4,10 @@ import contextlib
 import re
 from typing import Any
 
-from pipeline.core.axes import SPACE
+from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.spec import ImageSpec
 from pipeline.formats import geotiff, imagej, ome_zarr, xarrays
+from pipeline.formats.source import UNUSABLE_POSITION
 from pipeline.graph.metadata import editing, pyramids
 from pipeline.graph.metadata.crops import Cut
 from pipeline.graph.metadata.editing import Attributes
@@ -46,14 +47,37 @@ def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
 def _first_pixel(spec: ImageSpec, cut: Cut) -> ImageSpec:
     """Move `Metadata.position` along each axis that is calibrated."""
     metadata = spec.metadata
-    if metadata.frame is not None or metadata.extras.keys() & {geotiff.GEO, xarrays.DATASET}:
-        return spec  # these have a position of their own
+    if UNUSABLE_POSITION in metadata.extras:
+        return spec
+    if _has_own_position(spec):
+        # This crop may drop that position, and the next must not then count from the origin. An
+        # empty extra is not named as dropped.
+        return editing.with_extra(spec, UNUSABLE_POSITION, [])
     letters = {*spec.spacing, *"t" * bool(metadata.interval)}
     if metadata.format == imagej.FORMAT or ome_zarr.PYRAMID in metadata.extras:
         letters |= set(SPACE)  # these formats can state a position in pixels
     moved = [spec.position.get(a, 0.0) + cut.span(a).start * (a in letters) for a in spec.axes]
     position = cut.selection.of_axes(moved)
     return editing.with_metadata(spec, position=position if any(position) else None)
+
+
+def _has_own_position(spec: ImageSpec) -> bool:
+    """Whether the image states a position in other terms than `Metadata.position`."""
+    metadata = spec.metadata
+    if metadata.frame is not None or metadata.extras.keys() & {geotiff.GEO, xarrays.DATASET}:
+        return True
+    if not spec.layout or ome_zarr.PYRAMID in metadata.extras:
+        return False
+    return any(
+        _TRANSFORM.fullmatch(key)
+        or (_is_origin(key, value, spec) and any(editing.as_numbers(value) or [True]))
+        for key, value in spec.layout.attributes.items()
+    )
+
+
+def _is_origin(key: str, value: Any, spec: ImageSpec) -> bool:
+    is_listed = bool(_ORIGIN.fullmatch(key)) and editing.is_list(value)
+    return is_listed and not editing.may_calibrate(key, value, spec)
 
 
 def of_attributes(given: Attributes, cut: Cut) -> Attributes:
@@ -70,7 +94,9 @@ def of_attributes(given: Attributes, cut: Cut) -> Attributes:
 
 def _is_untrue(key: str, value: Any, cut: Cut) -> bool:
     if _ORIGIN.fullmatch(key):
-        return editing.is_list(value) and _moves(cut, SPACE + "t")
+        return _is_origin(key, value, cut.source) and _moves(
+            cut, cut.source.axes.replace(CHANNEL, "")
+        )
     if key == "bounds" and isinstance(value, str) and re.fullmatch(r"[^\W\d]\w*", value):
         return False  # in the CF conventions, this is the name of another variable
     return any(

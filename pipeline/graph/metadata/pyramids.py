@@ -12,6 +12,7 @@ from pipeline.core.metadata import POSITION
 from pipeline.core.spec import ImageSpec
 from pipeline.formats import ome_zarr
 from pipeline.formats.ome_zarr import Document, Part, Pyramid
+from pipeline.formats.source import UNUSABLE_POSITION
 from pipeline.graph.metadata import editing
 from pipeline.graph.metadata.crops import Cut
 
@@ -22,8 +23,10 @@ _SLACK = 1e-6  # of a pixel, for scales that were rounded
 def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
     given: Pyramid = spec.metadata.extras[ome_zarr.PYRAMID]
     # Most crops are never saved as OME-Zarr, so the labels are opened only once they are needed.
-    labels = functools.partial(_labels, given, cut.selection, spec.shape)
-    spec = editing.with_extra(spec, ome_zarr.PYRAMID, _cropped(given, cut.selection, labels))
+    is_placed = UNUSABLE_POSITION not in spec.metadata.extras
+    labels = functools.partial(_labels, given, cut.selection, spec.shape, is_placed=is_placed)
+    part = _cropped(given, cut.selection, labels, is_placed=is_placed)
+    spec = editing.with_extra(spec, ome_zarr.PYRAMID, part)
     spec = editing.without_extra(editing.dropping(spec, ome_zarr.OTHERS), POSITION)
     omero = editing.ome_of(spec, "omero")
     if shown := dict(ome_zarr.mapping(omero.get("rdefs"))):
@@ -35,7 +38,9 @@ def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
     return spec
 
 
-def _cropped(given: Pyramid, selection: Selection, labels: ome_zarr.Labels = dict) -> Pyramid:
+def _cropped(
+    given: Pyramid, selection: Selection, labels: ome_zarr.Labels = dict, *, is_placed: bool = True
+) -> Pyramid:
     """A pyramid of one level, which is the selected part of the first."""
     ndim = len(selection.box)
 
@@ -45,7 +50,7 @@ def _cropped(given: Pyramid, selection: Selection, labels: ome_zarr.Labels = dic
         if level is not None:
             is_channel = [letter == CHANNEL for letter in given.letters(ndim)]
             shift += scale * np.where(is_channel, 0, [span.start for span in selection.box])
-        both = {"scale": scale, "translation": shift}
+        both = {"scale": scale, "translation": shift} if is_placed else {"scale": scale}
         steps = [{"type": k, k: list(selection.of_axes(v.tolist()))} for k, v in both.items()]
         return {"coordinateTransformations": steps}
 
@@ -58,10 +63,12 @@ def _cropped(given: Pyramid, selection: Selection, labels: ome_zarr.Labels = dic
 
 
 def _labels(
-    image: Pyramid, selection: Selection, shape: tuple[int, ...]
+    image: Pyramid, selection: Selection, shape: tuple[int, ...], *, is_placed: bool
 ) -> dict[str, Pyramid | None]:
+    """The cropped labels. None of them can be matched to an image whose position is unknown."""
+
     def cropped(labels: Pyramid | None) -> Pyramid | None:
-        own = labels and _selection(labels, image, selection, shape)
+        own = _selection(labels, image, selection, shape) if labels and is_placed else None
         return _cropped(labels, own) if labels and own else None
 
     return {name: cropped(labels) for name, labels in image.labels().items()}
