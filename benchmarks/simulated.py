@@ -15,7 +15,6 @@ import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -161,7 +160,7 @@ def job(client: Client, route: str) -> tuple[float, pl.Plan]:
     started = time.perf_counter()
     plan = planned(names, route)
     with (
-        warnings.catch_warnings(action="ignore", category=pl.PipelineWarning),  # it has no chunks
+        mock.patch.object(runner, "warn_if_empty"),  # the stand-in store has no chunks
         mock.patch.object(runner, "Work", StandIn),
         runner.Runner(plan, client, Monitor(plan, "", None), None) as passes,
     ):

@@ -42,7 +42,7 @@ OnTile = Callable[[Box, list[Block]], Any]  # is given a tile's box, and blocks 
 
 @dataclass(frozen=True, eq=False)
 class _Overlap:
-    """How a window's tiles lie in the main input. As a function, it is what `map_overlap` calls.
+    """How a window's tiles lie in the main input.
 
     A block at the window's border includes the halo there. All other halos come from neighbours.
     """
@@ -87,7 +87,11 @@ class _Overlap:
     def block(self, index: Shape) -> Box:
         return moved(self.blocks.box(index), [span.start for span in self.outer])
 
-    def __call__(self, pixels: Array, block_id: Shape = ()) -> Any:
+    def read(self, work: Work, to_host: bool, block_id: Shape = ()) -> Array:
+        return work.read(self.key, self.block(block_id), to_host=to_host)
+
+    def tile(self, pixels: Array, block_id: Shape = ()) -> Any:
+        """What `map_overlap` calls with a block and its halo."""
         spans = zip(widened(self.block(block_id), self.depth), self.outer, strict=True)
         held = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
         tile = moved(self.tiles.box([block_id[axis] for axis in self.axes]), self.corner)
@@ -101,14 +105,15 @@ class _Overlap:
         if is_dask(pixels := read.source.pixels):
             blocks = _dask_box(pixels, self.outer).rechunk(chunks, method="tasks")
         elif read.reader:
-            meta, task = np.empty((0,) * len(chunks), read.source.dtype), _Read(self, work, to_host)
+            meta = np.empty((0,) * len(chunks), read.source.dtype)
+            task = functools.partial(self.read, work, to_host)
             blocks = da.map_blocks(task, name=read_name, chunks=chunks, dtype=meta.dtype, meta=meta)
         else:  # views, where from_array would copy the whole image
             views = {(read_name, *i): read.pixels_in(self.block(i)) for i in self.blocks.indices()}
             blocks = da.Array(views, read_name, chunks, meta=pixels)
         lengths = dict(zip(self.axes, self.tiles.lengths, strict=True))
         return da.map_overlap(
-            self,
+            self.tile,
             blocks,
             depth=dict(enumerate(self.depth)),
             boundary="none",
@@ -120,16 +125,6 @@ class _Overlap:
             dtype=dtype,
             meta=da.utils.meta_from_array(blocks, dtype=dtype),
         )
-
-
-@dataclass(frozen=True, eq=False)
-class _Read:
-    overlap: _Overlap
-    work: Work
-    to_host: bool
-
-    def __call__(self, block_id: Shape = ()) -> Array:
-        return self.work.read(self.overlap.key, self.overlap.block(block_id), to_host=self.to_host)
 
 
 def task_graphs(plan: PassPlan, work: Work, function: OnTile, done: Region) -> Iterator[TaskGraph]:

@@ -11,6 +11,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pipeline.backends import Counts
@@ -121,8 +122,10 @@ class Journal:
         self._end()
         if self._failure:
             raise self._failure
-        self._check_read(self._pending)
-        outputs = self._output_listing()
+        with ThreadPoolExecutor(1) as pool:  # both listings mostly wait for their stores
+            listed = pool.submit(self._output_listing)
+            self._check_read(self._pending)
+        outputs = listed.result()
         if outputs.digest != self._written:
             raise StoreError(f"Files in {self._files.folder} were changed while the job ran.")
         return len(outputs)
