@@ -53,6 +53,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in DOCS.glob("*.md") if f"](docs/{page.name})" not in readme] == []
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_prints_what_it_shows():
     blocks = manual.blocks(DOCS / "tutorial.md")
     assert not any(map(manual.why_not, manual.shell_lines(DOCS / "tutorial.md")))

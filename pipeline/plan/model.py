@@ -106,6 +106,11 @@ class LoopPlan(NamedTuple):
 class Plan:
     """How a job will run. `Image.plan` returns one, and printing it gives a summary.
 
+    Attributes
+    ----------
+    notes : tuple of str
+        What the user should know before the job runs, such as metadata that the output drops.
+
     Examples
     --------
     >>> import numpy as np, pipeline as pl

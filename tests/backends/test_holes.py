@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import zarr
 from generate import holed, load, store
+from marks import slow_except
 from reference import DTYPES, MODES, assert_right, assert_same_bits
 from window_cases import WINDOWS, windowed
 
@@ -31,7 +32,7 @@ def test_every_window_whole_and_in_tiles(device, kind):
         assert_same_bits(lazy.compute(device=device, tile=(*shape[:-1], 5)), result)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", slow_except(DTYPES, "uint8", "uint16", "float32"))
 def test_every_dtype(device, dtype):
     nodata = np.nan if dtype[0] == "f" else 7
     for step in ({"gaussian": {"sigma": 1}}, {"median": {"size": 3}}, {"sobel": {"axis": 0}}):
@@ -67,6 +68,7 @@ def test_masks_by_every_method(device, weights, mode):
         assert_same_bits(lazy.compute(device=device, tile=(60, 20)), result)
 
 
+@pytest.mark.slow
 def test_large_windows_and_a_lone_pixel(device):
     check(device, (40, 70), {"median": {"size": 13}}, dtype="uint16", nodata=0)
     check(device, (40, 70), {"white_tophat": {"size": 15}}, dtype="uint16", nodata=0)

@@ -6,6 +6,7 @@ import tracemalloc
 import generate
 import numpy as np
 import pytest
+from marks import slow_except
 from reference import DTYPES, MODES, RANK_STEPS, assert_same_bits
 from scipy import ndimage
 
@@ -35,7 +36,7 @@ def assert_exact(device, image, name, given):
     return result
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", slow_except(DTYPES, "uint16", "float32"))
 @pytest.mark.parametrize("case", CASES)
 def test_values_pass_through_exactly(device, case, dtype):
     image = generate.image((43, 70), dtype)

@@ -40,6 +40,7 @@ def test_a_signal_stops_everything_and_says_how_to_resume(cli, tmp_path, send, n
     assert (load("my out.zarr") == 1).all()
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_killed_command_end_too(tmp_path):
     with busy_command(tmp_path, "run", "in.zarr", "out.zarr", "linear:offset=1") as (job, children):
         job.kill()

@@ -67,6 +67,7 @@ def test_a_job_across_two_networks_with_tls(two_networks, tls):
     assert_as_by_one_worker()
 
 
+@pytest.mark.slow
 def test_a_local_cluster_with_tls_and_options(cli, tls, monkeypatch):
     from pipeline.clusters.workers import current_client
     from pipeline.jobs.job import Job
@@ -130,6 +131,7 @@ def test_a_job_under_mpirun(mpirun, own_keys, request):
     assert_as_by_one_worker()
 
 
+@pytest.mark.slow
 def test_a_refusal_under_mpirun_is_said_once_and_ends_every_rank(mpirun):
     refused = mpirun(3, "run", "absent.zarr", "out.zarr")
     assert refused.returncode == 2 and refused.stderr.count("does not exist") == 1

@@ -42,6 +42,7 @@ def test_a_local_cuda_cluster_has_a_worker_for_each_gpu(two_absent_gpus):
             blurred.compute(device="gpu")
 
 
+@pytest.mark.slow
 def test_several_workers_can_share_each_gpu(two_absent_gpus):
     cluster = lifecycle.gpu_cluster(["0", "1"], 3, 2, {"device_memory_limit": None})
     with cluster, Client(cluster) as client:
@@ -49,6 +50,7 @@ def test_several_workers_can_share_each_gpu(two_absent_gpus):
     assert sorted(seen.values()) == ["0,1", "0,1", "1,0"]
 
 
+@pytest.mark.slow
 def test_workers_whose_gpu_fails_the_probe_are_not_used(two_absent_gpus):
     with pytest.raises(pl.PipelineError, match="Cannot use a GPU"):
         pl.cluster(device="gpu", device_memory_limit=None)

@@ -36,6 +36,7 @@ def slowly(block):
     return block
 
 
+@pytest.mark.slow
 def test_an_adaptive_cluster_starts_from_nothing_and_grows(image, out):
     with LocalCluster(n_workers=0, **IN_PROCESS, **LOOPBACK) as cluster, Client(cluster):
         cluster.adapt(minimum=0, maximum=3, interval="100ms", target_duration="500ms")

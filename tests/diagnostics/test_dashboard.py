@@ -35,6 +35,7 @@ def page():
         yield page
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_job(client, page, source, tmp_path):
     pytest.importorskip("bokeh")
     gate = tmp_path / "go on"

@@ -35,6 +35,7 @@ def test_a_few_seeded_rounds_of_every_fault_on_a_real_cluster():
 
 
 @pytest.mark.parametrize("gone", ["workers", "scheduler"])
+@pytest.mark.slow
 def test_a_job_whose_cluster_goes_fails_and_can_be_resumed(source, out, gone, monkeypatch):
     monkeypatch.setattr(workers, "WAIT_FOR_A_WORKER", 1)
     with pl.cluster(device="cpu", workers=1) as client:
@@ -53,6 +54,7 @@ def test_a_job_whose_cluster_goes_fails_and_can_be_resumed(source, out, gone, mo
     assert_same_bits(load(out), IMAGE)
 
 
+@pytest.mark.slow
 def test_a_worker_whose_context_breaks_is_replaced(device, source, out, tmp_path, monkeypatch):
     """On a GPU a kernel reads a bad address. On the CPU, a flag in the worker stands in for it."""
 
@@ -77,6 +79,7 @@ def test_a_worker_whose_context_breaks_is_replaced(device, source, out, tmp_path
     assert_same_bits(load(out), IMAGE)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_slow_to_restart_is_waited_for(source, out):
     hasty = dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"})
     with hasty, pl.cluster(device="cpu", workers=1, silence_logs=100) as client:

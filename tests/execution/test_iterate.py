@@ -69,7 +69,7 @@ def test_masks_at_every_edge(device, shape, taps, dtype, origin, edge, out):
     assert_same_bits(image.compute(device=device, tile=[max(n // 3, 1) for n in shape]), load(out))
 
 
-@pytest.mark.parametrize("seed", generate.seeds(40, quick=7))
+@pytest.mark.parametrize("seed", generate.seeds(40, quick=4))
 def test_any_steps_by_every_way(device, seed, tmp_path, out, monkeypatch):
     rng, other = random.Random(seed), np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(other)

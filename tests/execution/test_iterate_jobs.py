@@ -122,6 +122,7 @@ def test_a_gpu_that_runs_out_of_memory_streams(source, out, monkeypatch):
     assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps))
 
 
+@pytest.mark.slow
 def test_advection_on_two_workers_comes_round(client, out):
     shift = {"correlate": {"weights": [1, 0, 0], "along": "y", "mode": "wrap"}}
     values = VALUES[:, :2]
@@ -136,6 +137,7 @@ def test_advection_on_two_workers_comes_round(client, out):
     assert_same_bits(found, np.roll(values, 29, axis=0))
 
 
+@pytest.mark.slow
 def test_the_graph_does_not_grow_and_only_halos_travel(client, source, out):
     scheduler, counts = client.cluster.scheduler, []
     with get_task_stream() as tasks:
@@ -163,6 +165,7 @@ def test_a_worker_that_dies_costs_only_the_sweeps_since_the_checkpoint(client, s
     assert_same_bits(load(out), pl.apply(VALUES, relaxed(source).steps, device=report.device))
 
 
+@pytest.mark.slow
 def test_a_worker_may_retire(client, source, out):
     client.wait_for_workers(2, timeout=100)
     leaving = list(client.nthreads())[:1]

@@ -26,7 +26,7 @@ def opened(source, steps, axes):
     return image
 
 
-@pytest.mark.parametrize("seed", generate.seeds(60, quick=10))
+@pytest.mark.parametrize("seed", generate.seeds(60, quick=5))
 def test_every_way_gives_the_bits_of_the_whole_image(device, seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     values, source, axes, steps, layout = random_job(rng, tmp_path)

@@ -37,6 +37,7 @@ def source(client, tmp_path):
 @pytest.mark.parametrize(
     ("version", "says"), [slow(None, "cannot run halo-pipeline"), ("9.9", "has halo-pipeline 9.9")]
 )
+@pytest.mark.slow
 def test_a_worker_with_the_wrong_package_is_named(client, source, version, says, tmp_path):
     with guest_worker(client, **another_package(tmp_path, version)):
         address = guest_address(client)
@@ -121,6 +122,7 @@ def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tm
     assert_same_bits(load(tmp_path / "out.zarr"), IMAGE)
 
 
+@pytest.mark.slow
 def test_the_scheduler_holds_a_few_tiles_and_not_the_image(client, source, tmp_path):
     held = []
 

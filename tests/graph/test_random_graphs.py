@@ -25,7 +25,7 @@ def check_every_way(image, expected, rng, folder, **options):
     assert_same_bits(lazy.compute(), whole)
 
 
-@pytest.mark.parametrize(("device", "seed"), generate.seeds_by_device(120, quick=20, on_gpu=30))
+@pytest.mark.parametrize(("device", "seed"), generate.seeds_by_device(120, quick=6, on_gpu=30))
 def test_every_tiling_of_a_random_graph(device, seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     image, expected = random_graph(rng, tmp_path)

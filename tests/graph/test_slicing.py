@@ -22,7 +22,7 @@ def any_index(rng, shape):
     return tuple(index)
 
 
-@pytest.mark.parametrize("seed", generate.seeds(60, quick=24))
+@pytest.mark.parametrize("seed", generate.seeds(60, quick=8))
 def test_any_slice_of_any_chain_equals_the_whole_result(device, seed, tmp_path):
     rng, other = random.Random(seed), np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(other)

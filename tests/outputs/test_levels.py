@@ -40,7 +40,7 @@ def halved(level, shape, kind, nodata):
     return result
 
 
-@pytest.mark.parametrize(("device", "seed"), generate.seeds_by_device(60, quick=12, on_gpu=18))
+@pytest.mark.parametrize(("device", "seed"), generate.seeds_by_device(60, quick=6, on_gpu=18))
 def test_any_tiles_give_the_levels_of_the_whole_image(device, seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     axes, kind = str(rng.choice(["yx", "yx", "zyx", "cyx"])), ["mean", "mask", "labels"][seed % 3]

@@ -78,7 +78,7 @@ def test_seams_are_found(cli, made):
     assert status == 1 and "differ from the recomputed" in error
 
 
-@pytest.mark.parametrize("seed", generate.seeds(30, quick=10))
+@pytest.mark.parametrize("seed", generate.seeds(30, quick=5))
 def test_any_chain_is_recomputed_from_its_record(cli, device, seed):
     rng = np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(rng)

@@ -132,6 +132,7 @@ def test_the_logs_of_a_commands_workers(server, token):
     assert "PRIVATE KEY" not in f"{failed} {written()}"
 
 
+@pytest.mark.slow
 def test_a_clusters_logs_and_dashboard(server, monkeypatch):
     import dask.array as da
 

@@ -191,7 +191,7 @@ def test_an_empty_image(device, tmp_path):
     assert generate.load(tmp_path / "a.zarr").shape == (0, 5)
 
 
-@pytest.mark.parametrize("seed", generate.seeds(110, quick=20))
+@pytest.mark.parametrize("seed", generate.seeds(110, quick=10))
 def test_random_chains_are_right_and_no_tiling_changes_a_bit(device, seed):
     rng = np.random.default_rng(seed)
     axes, shape = generate.axes_and_shape(rng)

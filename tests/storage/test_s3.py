@@ -70,6 +70,7 @@ def test_a_killed_job_on_a_cluster_is_resumed(s3, bucket, tmp_path):
     assert_same_bits(load(out), IMAGE)
 
 
+@pytest.mark.slow
 def test_a_passing_error_is_tried_again_and_a_lasting_one_named(bucket, monkeypatch):
     seen, answers = Counter(), [(503, "SlowDown"), (None, ""), (500, "InternalError")]
 
