@@ -80,6 +80,7 @@ def test_a_hidden_or_absent_gpu_is_explained():
     assert reason in python("-c", code, CUDA_VISIBLE_DEVICES="").stderr
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_fails_and_says_why(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import pipeline as pl\npl.cluster(device='cpu', workers=1)\n")

@@ -14,7 +14,6 @@ from dashboard import COLOURS, address, browser_page, jobs
 from dask.utils import key_split
 from distributed import Client, get_task_stream
 from generate import store
-from marks import slow
 from processes import dask, until
 
 import pipeline as pl
@@ -22,6 +21,8 @@ from pipeline.diagnostics.bottleneck import bottleneck
 from pipeline.diagnostics.meter import STAGES
 
 IMAGE = generate.image((160, 240), "uint16")
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -35,7 +36,6 @@ def page():
         yield page
 
 
-@pytest.mark.slow
 def test_the_page_follows_a_job(client, page, source, tmp_path):
     pytest.importorskip("bokeh")
     gate = tmp_path / "go on"
@@ -156,7 +156,7 @@ def test_a_performance_report_replaces_only_its_like(client, source, out, tmp_pa
         source.save(out, overwrite=True, performance_report=file)
 
 
-@pytest.mark.parametrize("tile", [slow(20), 40])
+@pytest.mark.parametrize("tile", [20, 40])
 def test_a_finished_job_keeps_nothing_on_the_workers(client, source, out, tile):
     gc.disable()  # an idle notebook may not collect for hours
     try:
@@ -179,7 +179,6 @@ def test_a_kept_traceback_keeps_nothing_on_the_workers(client, source, monkeypat
     assert kept.traceback
 
 
-@pytest.mark.slow
 def test_on_a_scheduler_that_the_user_started(cli, source, tmp_path):
     pytest.importorskip("bokeh")
     file = tmp_path / "scheduler.json"

@@ -153,6 +153,7 @@ def test_the_graph_does_not_grow_and_only_halos_travel(client, source, out):
     until(lambda: not scheduler.tasks, 10)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_costs_only_the_sweeps_since_the_checkpoint(client, source, out):
     victims = list(client.run(os.getpid).values())[:1]
 

@@ -12,7 +12,6 @@ import generate
 import pytest
 from generate import load, store
 from guest_workers import another_package, guest_address, guest_worker, noting_pid
-from marks import slow
 from processes import until
 from reference import assert_same_bits
 
@@ -20,6 +19,8 @@ import pipeline as pl
 from pipeline.errors import PipelineWarning
 
 IMAGE = generate.image((64, 96))
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +36,8 @@ def source(client, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "says"), [slow(None, "cannot run halo-pipeline"), ("9.9", "has halo-pipeline 9.9")]
+    ("version", "says"), [(None, "cannot run halo-pipeline"), ("9.9", "has halo-pipeline 9.9")]
 )
-@pytest.mark.slow
 def test_a_worker_with_the_wrong_package_is_named(client, source, version, says, tmp_path):
     with guest_worker(client, **another_package(tmp_path, version)):
         address = guest_address(client)
@@ -50,8 +50,8 @@ def test_a_worker_with_the_wrong_package_is_named(client, source, version, says,
     ("hidden", "shown", "says"),
     [
         ("in", "empty", "cannot see the input"),
-        slow("in", "other", "finds other pixels in the input"),
-        slow("out", "empty", "cannot see the output's folder"),
+        ("in", "other", "finds other pixels in the input"),
+        ("out", "empty", "cannot see the output's folder"),
     ],
 )
 def test_a_worker_that_sees_other_files_is_named(client, source, hidden, shown, says, tmp_path):
@@ -70,7 +70,7 @@ def test_a_worker_that_sees_other_files_is_named(client, source, hidden, shown, 
     assert not list((tmp_path / "out").iterdir())
 
 
-@pytest.mark.parametrize("route", [slow("overlap"), "own-halo"])
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
 def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_path):
     image = pl.open(source).uniform(5).map(noting_pid(tmp_path))
     with contextlib.ExitStack() as stack:
@@ -90,7 +90,6 @@ def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_pa
     assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(IMAGE, "uniform:size=5", device="cpu"))
 
 
-@pytest.mark.slow
 def test_a_worker_that_holds_blocks_leaves(client, source, tmp_path):
     with guest_worker(client) as process:
         guest_address(client)
@@ -122,7 +121,6 @@ def test_an_unfit_worker_that_joins_is_named_and_gets_nothing(client, source, tm
     assert_same_bits(load(tmp_path / "out.zarr"), IMAGE)
 
 
-@pytest.mark.slow
 def test_the_scheduler_holds_a_few_tiles_and_not_the_image(client, source, tmp_path):
     held = []
 

@@ -88,6 +88,7 @@ def test_a_resumed_job_copies_members_as_they_are_then(change, output, read):
     assert image.save(output, resume=True, **HOW).workers == 0
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_same_fingerprint():
     ome_zarr("in.zarr", IMAGE, "yx", labels=IMAGE // 64)
     zarr.open_array("in.zarr/s0").attrs.update(dict.fromkeys("abcdefgh", 1))

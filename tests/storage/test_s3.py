@@ -38,6 +38,7 @@ def names(s3, bucket):
 
 
 @pytest.mark.parametrize("shards", ["none", slow((10, 20))])
+@pytest.mark.slow
 def test_an_unfinished_output_does_not_open_and_is_resumed(cli, s3, bucket, shards):
     image, out = pl.open(f"{bucket}/in.zarr").uniform(3), f"{bucket}/out.zarr"
     stopped(image, out, 0.5, tile=1, shards=shards)
@@ -176,6 +177,7 @@ def test_a_tiff_from_and_to_a_bucket(cli, s3, bucket):
     assert_same_bits(pl.open(f"{bucket}/planes").compute(), IMAGE[None])
 
 
+@pytest.mark.slow
 def test_each_side_has_its_own_options(cli, bucket, monkeypatch):
     endpoint = f"endpoint_url={os.environ['AWS_ENDPOINT_URL']}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{CLOSED}")

@@ -13,7 +13,6 @@ import pytest
 import zarr
 from generate import load, stopped, store
 from images import ome_zarr, plate
-from marks import slow
 from object_store import http_address, killed, late_claim, make_public
 from paths import ROOT
 from reference import assert_same_bits
@@ -25,6 +24,8 @@ from pipeline.storage import Layout, Writer, claims, locate, workspaces, writer
 OLD = generate.image((20, 20), "uint8", seed=1) // 4 + 1
 NEW = generate.image((20, 20), "uint8", seed=2) // 4 + 100
 NEW[:10, :10] = 0  # This chunk gets no file, where the old output has one.
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -102,7 +103,6 @@ def test_an_input_that_reads_the_output_unseen_gives_the_right_result(device, bu
         assert_same_bits(load(out), OLD * 2)
 
 
-@pytest.mark.slow
 def test_the_outputs_http_address_is_refused_as_the_input(s3, bucket, public):
     out = f"{bucket}/out.ome.zarr"
     pl.open(OLD).save(out)
@@ -116,7 +116,7 @@ def test_the_outputs_http_address_is_refused_as_the_input(s3, bucket, public):
     assert_same_bits(load(f"{out}/0"), OLD * 2)
 
 
-@pytest.mark.parametrize("moment", [("copy", "c/1/0"), slow(("remove", "record.json"))])
+@pytest.mark.parametrize("moment", [("copy", "c/1/0"), ("remove", "record.json")])
 def test_an_input_that_was_half_swapped_is_not_filtered_twice(s3, bucket, short_leases, moment):
     out = store(f"{bucket}/out.zarr", OLD)
     image, is_swapping = pl.open(through_a_loader(out)).linear(2), []
@@ -134,7 +134,6 @@ def test_an_input_that_was_half_swapped_is_not_filtered_twice(s3, bucket, short_
     assert not has_work(s3, bucket)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "old_format"), [("a.zarr", "", 2), ("a.ome.zarr", "/0", 3)]
 )
@@ -191,7 +190,6 @@ def test_a_staged_result_that_has_lost_files_is_not_swapped_in(s3, bucket, sourc
     assert if_it_opens(out) is None
 
 
-@pytest.mark.slow
 def test_an_old_plate_stays_until_the_new_one_is_resumed(s3, bucket, tmp_path):
     image = pl.open(plate(tmp_path / "in.zarr", {"A/1/0": OLD, "A/2/0": OLD}))
     image.save(out := f"{bucket}/out.ome.zarr")
@@ -214,7 +212,6 @@ def test_starting_again_keeps_what_was_added_to_an_unfinished_group(s3, bucket, 
     assert_same_bits(load(f"{out}/0"), OLD * 2)
 
 
-@pytest.mark.slow
 def test_a_plate_from_a_web_server_is_resumed_in_place(s3, bucket, public, tmp_path):
     given = plate(tmp_path / "in.zarr", {"A/1/0": OLD, "A/2/0": OLD})
     for path in given.glob("A/.z*"):

@@ -46,6 +46,7 @@ def test_a_lasting_one_names_the_file(source, out, call, ending, number, most, m
     assert_same_bits(load(out), IMAGE)
 
 
+@pytest.mark.slow
 def test_a_chunk_without_permission_is_named_and_not_taken_for_absent(source, out):
     # Root may read any file, except from within a new user namespace.
     before = ("unshare", "--user") if os.geteuid() == 0 else ()
