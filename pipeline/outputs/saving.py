@@ -148,7 +148,7 @@ def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) 
             "finished": provenance.now(),
             "input": record["input"] | {"files": journal.stamp},
         }
-        if output_format.format:
+        if output_format.format or output.folder.is_remote:  # much is left that can fail
             journal.note_all()
         if isinstance(output_format, FileFormat):
             finishing.as_file(output, output_format, files, record)
