@@ -8,6 +8,7 @@ from pipeline.graph import origin
 from pipeline.plan.model import Setting, window_order
 from pipeline.plan.passes import Pass
 from pipeline.storage.writer import GATHERED_BYTES
+from pipeline.util.heap import LARGEST_REUSED
 
 SUB_TILES_IN_FLIGHT = 2  # of a tile: one is written while the next is computed
 _LEAST_SCRATCH = 2**16  # bytes of a thread
@@ -57,6 +58,8 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
     if pass_.resources.device == "cpu":
         scratch = pass_.scratch_bytes(setting.cpu_block) + pass_.pixels(setting.cpu_block) * result
         helpers = round(setting.threads * max(coding, scratch) * _HEAP_SLACK)
+        if waiting and block <= LARGEST_REUSED:  # Dask joins it in the heap of any task's thread
+            blocks += min(setting.threads + 1, math.prod(setting.window)) * block
         return Memory(blocks + waiting + results + beside + helpers, 0)
 
     staging = setting.threads * batch

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_REUSED = 32 * 2**20  # bytes
+LARGEST_REUSED = 32 * 2**20  # bytes
 _SMALLEST_MAPPED = 2**20
 
 
@@ -28,8 +28,8 @@ def reuse_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED)
+        libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * LARGEST_REUSED)
 
 
 def unpooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
