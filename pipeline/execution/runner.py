@@ -96,9 +96,10 @@ class Runner:
             while True:
                 setting, resources = plan.setting, plan.pass_.resources
                 work = Work.of(plan, name or self.plan._name, writers, self.admission)
-                # A tile that reads its own halo can be split. Blocks that wait on a GPU cannot.
+                # A tile that reads its own halo can be split. Blocks that wait on a GPU cannot,
+                # and neither can a tile's smaller levels or nvCOMP's scratch memory.
                 is_joined = setting.route == "overlap" and keeps_blocks_on_gpu(plan.pass_)
-                is_lean = not (is_joined or setting.levels)
+                is_lean = not (is_joined or setting.levels or setting.nvcomp)
                 direct = out if resources.is_local else None
                 function = functools.partial(work.run, out=direct, may_split=is_lean)
                 try:
@@ -114,7 +115,9 @@ class Runner:
                         raise
                     self.monitor.splits += 1
                     window = setting.window if plan.pass_.by_dask else (1,) * len(setting.window)
-                    lean = dataclasses.replace(setting, route="own-halo", window=window, levels=0)
+                    lean = dataclasses.replace(
+                        setting, route="own-halo", window=window, levels=0, nvcomp=False
+                    )
                     plan = dataclasses.replace(plan, setting=lean)
 
     def reduce(self, plan: PassPlan) -> Any:

@@ -25,6 +25,8 @@ _LARGEST_SECTION = 2**31  # bytes on a worker
 # nvCOMP takes chunks of up to 16 MB, and encodes as fast as some 50 cores. It needs large
 # sub-tiles: a few dozen chunks take it no longer than one.
 _NVCOMP_CHUNK, _NVCOMP_CORES, _NVCOMP_LEAST_BYTES = 16 * 10**6, 48, 2**27
+# Its scratch memory does not shrink with the sub-tile, so it is left out on a tight budget.
+_NVCOMP_LEAST_MEMORY = 2**30
 
 
 def fitting(pass_: Pass, tiling: Tiling, route: Route) -> Setting | None:
@@ -128,6 +130,7 @@ def _nvcomp_wins(pass_: Pass) -> bool:
         chunk <= _NVCOMP_CHUNK
         and chunk % 4 == 0
         and resources.threads <= _NVCOMP_CORES
+        and resources.device_memory >= _NVCOMP_LEAST_MEMORY
         and math.prod(pass_.shape) * itemsize >= _NVCOMP_LEAST_BYTES
     )
 

@@ -36,8 +36,8 @@ def force_streaming(monkeypatch):
     monkeypatch.setattr("pipeline.plan.iteration._resident", too_large)
 
 
-def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9):
+def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9, nvcomp=False):
     """Make the planner see that many GPU workers, each with `gpu_memory` bytes."""
     names = tuple(map(str, range(workers)))
-    found = Resources("gpu", "a card", names, 16, 16 * 10**9, gpu_memory)
+    found = Resources("gpu", "a card", names, 16, 16 * 10**9, gpu_memory, nvcomp)
     monkeypatch.setattr("pipeline.clusters.workers.resources", lambda *_, **__: found)
