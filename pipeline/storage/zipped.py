@@ -21,6 +21,7 @@ _MAX_PACKED_BYTES = 2**31  # the largest member that is read whole or decompress
 _MAX_HELD_BYTES = 2**23  # up to this size, a member is kept decompressed between reads
 _STEP = 2**20  # bytes of a larger member that are decompressed at a time
 _MAX_SEEK_POINTS = 128  # each holds a copy of the decompressor, about 40 kB
+_FED = 2**14  # compressed bytes at a time, since such a copy also keeps those that are unused
 
 
 @dataclass(frozen=True)
@@ -144,14 +145,15 @@ class _Member:
 
     def _inflated(self, mark: "_SeekPoint") -> Iterator[tuple[bytes, int, Any]]:
         """Decompress from `mark` on. Yield each piece, the compressed offset and the stream."""
-        packed, stream, rest = mark.packed, mark.stream.copy(), b""
+        packed, stream, rest = mark.packed, mark.stream.copy(), memoryview(b"")
         while not stream.eof:
             if not rest and (length := min(_STEP, self._about.compress_size - packed)):
-                rest = streams.exactly(self._file, self._start + packed, length)
-            piece = stream.decompress(rest, _STEP)
+                rest = memoryview(streams.exactly(self._file, self._start + packed, length))
+            piece = stream.decompress(fed := rest[:_FED], _STEP)
             if not (piece or rest):
                 return
-            packed, rest = packed + len(rest) - len(stream.unconsumed_tail), stream.unconsumed_tail
+            used = len(fed) - len(stream.unconsumed_tail)
+            packed, rest = packed + used, rest[used:]
             yield piece, packed, stream
 
     @functools.cached_property
