@@ -102,13 +102,14 @@ class Cpu:
         return pieces(box, tuple(map(round_up, self.setting.write_batch, chunks)))
 
     def write(self, box: Box, pixels: Array, writer: TileWriter) -> None:
-        encoded = []
+        encoded, most = [], writer.writer.chunks_per_write
         for cell, chunk in writer.chunks(box, pixels):
             with self.meter.stage("encode"):
                 encoded.append((cell, writer.encode(chunk)))
-            if len(encoded) == writer.writer.chunks_per_write:
+            if len(encoded) == most:
                 self._put(encoded, writer)
-        self._put(encoded, writer)
+        if encoded:
+            self._put(encoded, writer)
 
     def _put(self, encoded: list[tuple[Box, list[Any]]], writer: TileWriter) -> None:
         with self.meter.stage("write"):

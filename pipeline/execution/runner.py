@@ -98,8 +98,7 @@ class Runner:
                 work = Work.of(plan, name or self.plan._name, writers, self.admission)
                 # A tile that reads its own halo can be split. Blocks that wait on a GPU cannot,
                 # and neither can a tile's smaller levels or nvCOMP's scratch memory.
-                is_joined = setting.route == "overlap" and keeps_blocks_on_gpu(plan.pass_)
-                is_lean = not (is_joined or setting.levels or setting.nvcomp)
+                is_lean = not (_has_waiting_blocks(plan) or setting.levels or setting.nvcomp)
                 direct = out if resources.is_local else None
                 function = functools.partial(work.run, out=direct, may_split=is_lean)
                 try:
@@ -152,10 +151,15 @@ class Runner:
             self._on_progress(*self.monitor.progress)
 
 
+def _has_waiting_blocks(plan: PassPlan) -> bool:
+    """Whether blocks wait on the device until `map_overlap` has joined them to their neighbours."""
+    return plan.setting.route == "overlap" and keeps_blocks_on_gpu(plan.pass_)
+
+
 def _tiles_in_work(plan: PassPlan, done: Region, workers: int, running: int) -> int:
     """How many tiles are handed to Dask at a time."""
     pass_, each = plan.pass_, plan.setting.tiles_at_once
-    if plan.setting.route == "overlap" and keeps_blocks_on_gpu(pass_):
+    if _has_waiting_blocks(plan):
         return each * workers
     if pass_.resources.is_adaptive:
         return max(each, _BACKLOG) * workers

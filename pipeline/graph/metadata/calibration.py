@@ -161,9 +161,7 @@ def _bands(spec: ImageSpec, changes: Sequence[Change]) -> ImageSpec:
                 items.append(geotiff.band_item(role, band, repr(state[field])))
             elif role in own:
                 lost.append(_ROLES[role])
-    if not any(item.get("role") in ("scale", "offset") for item in items):
-        spec = editing.without_extra(spec, geotiff.SCALING)
-    return editing.naming(editing.with_extra(spec, geotiff.GDAL, items), lost)
+    return editing.naming(editing.with_band_items(spec, items), lost)
 
 
 def _of_items(items: dict[str, Element]) -> Calibration:

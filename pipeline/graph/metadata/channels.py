@@ -71,9 +71,7 @@ def _bands(spec: ImageSpec, cut: Cut) -> ImageSpec:
     if not (items := spec.metadata.extras.get(geotiff.GDAL)):
         return spec
     kept = list(_of_bands(items, cut.span(editing.band_letter(spec))))
-    if not any(item.get("role") in ("scale", "offset") for item in kept):
-        spec = editing.without_extra(spec, geotiff.SCALING)
-    return editing.with_extra(spec, geotiff.GDAL, kept)
+    return editing.with_band_items(spec, kept)
 
 
 def _of_bands(items: Sequence[Element], bands: range) -> Iterator[Element]:

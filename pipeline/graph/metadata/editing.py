@@ -116,6 +116,13 @@ def with_gdal_items(
     return naming(with_extra(spec, geotiff.GDAL, kept), lost)
 
 
+def with_band_items(spec: ImageSpec, items: list[Element]) -> ImageSpec:
+    """Replace GDAL's items. If no band has a scale or an offset left, the image is not scaled."""
+    if not any(item.get("role") in ("scale", "offset") for item in items):
+        spec = without_extra(spec, geotiff.SCALING)
+    return with_extra(spec, geotiff.GDAL, items)
+
+
 def band_of(item: Element) -> int | None:
     """The band that one of GDAL's items is about. None stands for the whole image."""
     sample = item.get("sample", "")
