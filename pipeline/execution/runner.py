@@ -163,10 +163,11 @@ def _tiles_in_work(plan: PassPlan, done: Region, workers: int, running: int) -> 
         return each * workers
     if pass_.resources.is_adaptive:
         return max(each, _BACKLOG) * workers
-    if workers > 1:  # or the first workers to come free would take all the last tiles
-        left = plan.grid.size * (1 - done.size / pass_.pixels(pass_.shape)) - running
-        each = min(each, max(math.ceil(left / workers), 1))
-    return each * workers
+    # A worker's tiles share its cores and so end together, in rounds. The last round may be a
+    # smaller one. Its tiles are held back, or the first workers to come free would take them all.
+    last = (math.ceil(plan.grid.size / max(workers, 1)) - 1) % each + 1
+    left = plan.grid.size * (1 - done.size / pass_.pixels(pass_.shape)) - running
+    return workers * (last if workers > 1 and round(left) <= last * workers else each)
 
 
 @contextlib.contextmanager

@@ -2,11 +2,17 @@
 
 import operator
 import threading
+from dataclasses import replace
 
 import pytest
+import zarr
 from dask.task_spec import Alias, Task, TaskRef
+from planning import on_gpus
 
+import pipeline as pl
+from pipeline.core.regions import Region
 from pipeline.execution.executor import Executor, TaskGraph
+from pipeline.execution.runner import _tiles_in_work
 from pipeline.execution.schedulers import Threads
 from pipeline.plan import Resources
 
@@ -53,3 +59,30 @@ def test_graphs_are_built_only_as_tiles_end():
 
     assert run(graphs(), 3) == list(range(200))
     assert max(ahead) < 3
+
+
+@pytest.mark.parametrize("each", range(2, 9))
+@pytest.mark.parametrize("at_once", [1, 2, 3])
+def test_workers_end_together(each, at_once, monkeypatch):
+    """A worker's tiles share its cores, so they end together. A new tile goes to the least busy."""
+    on_gpus(monkeypatch, workers := 16)
+    image = pl.open(zarr.create_array({}, shape=(each * workers, 4), chunks=(1, 4), dtype="uint8"))
+    plan = image.plan(tile=(1, 4), route="own-halo")._main
+    plan = replace(plan, setting=replace(plan.setting, tiles_at_once=at_once))
+    waiting, done = [plan.grid.box(index) for index in plan.grid.indices()], Region()
+    held, given = [[] for _ in range(workers)], [0] * workers
+
+    def hand_out():
+        running = sum(map(len, held))
+        for _ in range(min(_tiles_in_work(plan, done, workers, running) - running, len(waiting))):
+            worker = min(range(workers), key=lambda worker: len(held[worker]))
+            held[worker].append(waiting.pop())
+            given[worker] += 1
+
+    hand_out()
+    while any(held):
+        for tiles, count in [(tiles, len(tiles)) for tiles in held]:
+            for _ in range(count):
+                done.add(tiles.pop(0))
+            hand_out()
+    assert given == [each] * workers
