@@ -31,13 +31,11 @@ from pipeline.graph import Node, Reduction, origin
 from pipeline.graph.blank import Blank
 from pipeline.graph.evaluate import Block, blank_result, demands, reads
 from pipeline.plan import PassPlan, Setting
-from pipeline.plan.memory import SUB_TILES_IN_FLIGHT
 from pipeline.storage import Writer
 from pipeline.util import threads
 from pipeline.util.text import shape_text
 from pipeline.util.threads import Helpers, finish
 
-_SUB_TILES_AHEAD = 4  # whose pixels are on their way
 _SMALLEST_SPLIT = 2**14  # pixels
 
 
@@ -200,11 +198,12 @@ class Work:
         inputs = Inputs(self.root, reads(demands(self.root, box)), given, device, helpers)
         arriving: deque[list[Future[None]]] = deque()
         leaving: deque[list[Future[None]]] = deque()
+        at_once = self.setting.sub_tiles_at_once  # and twice as many are on their way in
         for number, each in enumerate(sub_tiles):
-            for coming in sub_tiles[number + len(arriving) : number + _SUB_TILES_AHEAD]:
+            for coming in sub_tiles[number + len(arriving) : number + 2 * at_once]:
                 arriving.append(inputs.start(demands(self.root, coming)))
             finish(arriving.popleft())
-            if len(leaving) == SUB_TILES_IN_FLIGHT:
+            if len(leaving) == at_once:
                 finish(leaving.popleft())
             pixels, counts = device.compute(self.root, each, inputs.blocks, helpers)
             leaving.append(sink.put(each, pixels, helpers))

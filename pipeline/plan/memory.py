@@ -10,7 +10,6 @@ from pipeline.plan.passes import Pass
 from pipeline.storage.writer import GATHERED_BYTES
 from pipeline.util.heap import LARGEST_REUSED
 
-SUB_TILES_IN_FLIGHT = 2  # of a tile: one is written while the next is computed
 _LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
 _ZARR_COPIES = 8  # that zarr-python makes of what it reads
@@ -35,7 +34,7 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
         lengths = zip(setting.tile, pass_.halo, setting.window, pass_.shape, strict=True)
         read = math.prod(t + (t < n) * h * 2 / tiles for t, h, tiles, n in lengths)
         waiting = round(count * read * pass_.input_bytes_per_pixel)
-    results = at_once * min(SUB_TILES_IN_FLIGHT * sub_tile, tile) * result
+    results = at_once * min(setting.sub_tiles_at_once * sub_tile, tile) * result
     results += at_once * sum(pass_.level_bytes(setting.tile, n + 1) for n in range(setting.levels))
     beside = 0 if target or pass_.reduction else at_once * tile * result
     if target and target.unit != target.chunks:  # the shards' indices

@@ -42,6 +42,7 @@ class Setting:
     write_batch: Shape
     levels: int  # the smaller pyramid levels that are made from each tile
     tiles_at_once: int  # on one worker
+    sub_tiles_at_once: int  # of one tile: the last is computed while the others are written
     threads: int  # that decode, copy and encode for those tiles, and on a CPU compute them
     nvcomp: bool
 

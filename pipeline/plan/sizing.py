@@ -22,6 +22,7 @@ _SHORTEST_ROW = 512  # of a CPU block; shorter ones vectorise badly
 # image.
 _WINDOW_TILES, _WINDOW_TILES_PER_WORKER = 512, 16
 _LARGEST_SECTION = 2**31  # bytes on a worker
+_FEW_DECODES = 1.5  # of each chunk, along one axis
 # nvCOMP takes chunks of up to 16 MB, and encodes as fast as some 50 cores. It needs large
 # sub-tiles: a few dozen chunks take it no longer than one.
 _NVCOMP_CHUNK, _NVCOMP_CORES, _NVCOMP_LEAST_BYTES = 16 * 10**6, 48, 2**27
@@ -33,16 +34,17 @@ def fitting(pass_: Pass, tiling: Tiling, route: Route) -> Setting | None:
     """The fastest setting that fits. Fewer tiles at once leave room for a larger window."""
     found = []
     for choices in _settings(pass_, tiling, route):
-        if setting := next((each for each in choices if _fits(pass_, each)), None):
+        rank, setting = next(((n, s) for n, s in enumerate(choices) if _fits(pass_, s)), (0, None))
+        if setting:
             found.append(_widened(pass_, setting) if route == "overlap" else setting)
             # With all its threads and its window at its largest, fewer tiles can gain nothing.
-            if setting is choices[0] and (route != "overlap" or _fits(pass_, found[-1], times=2)):
+            if rank == 0 and (route != "overlap" or _fits(pass_, found[-1], times=2)):
                 break
     return speed.first_as_fast(pass_, found) if found else None
 
 
 def leanest(pass_: Pass, tiling: Tiling) -> Setting:
-    return list(_settings(pass_, tiling, "own-halo"))[-1][-1]
+    return [each for choices in _settings(pass_, tiling, "own-halo") for each in choices][-1]
 
 
 def _fits(pass_: Pass, setting: Setting, times: int = 1) -> bool:
@@ -50,7 +52,7 @@ def _fits(pass_: Pass, setting: Setting, times: int = 1) -> bool:
     return times * host <= resources.memory and times * device <= resources.device_memory
 
 
-def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[list[Setting]]:
+def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Setting]]:
     """For each number of tiles at once, from the most to one, settings with ever fewer threads."""
     resources, tile, itemsize = pass_.resources, tiling.largest, pass_.dtype.itemsize
     cores, on_gpu, ones = resources.threads, resources.device == "gpu", (1,) * len(tile)
@@ -92,12 +94,18 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[list[Settin
     waits = on_gpu or (route == "overlap" and resources.workers > 1)  # for the bus or the network
     at_once = min(ceil_div(cores, jobs) + 1 + waits + nvcomp, per_worker)
     sizes = route, ones, tiling, sub_tile, cpu_block, tuple(batches), write_batch, levels
+    writes = ceil_div(pass_.pixels(sub_tile), pass_.pixels(write_batch))
+
+    def setting(tiles: int, threads: int, by_nvcomp: bool) -> Setting:
+        # A GPU is done with a sub-tile at once. If those are small, it takes several to give every
+        # thread a batch to encode, and to have the next ones waiting.
+        encodes = on_gpu and pass_.target and not by_nvcomp
+        sub_tiles = ceil_div(3 * threads, 2 * tiles * writes) if encodes else 0
+        return Setting(*sizes, tiles, max(sub_tiles, 2), threads, by_nvcomp)
+
+    encoders = (True, False) if nvcomp else (False,)
     for count in _halvings(at_once) if at_once > 4 else range(at_once, 0, -1):
-        yield [
-            Setting(*sizes, count, fewer, encoder)
-            for encoder in dict.fromkeys((nvcomp, False))
-            for fewer in _halvings(cores)
-        ]
+        yield (setting(count, fewer, each) for each in encoders for fewer in _halvings(cores))
 
 
 def _batch(pass_: Pass, chunk: Shape | None, within: Shape, itemsize: int) -> Shape:
@@ -150,7 +158,12 @@ def _widened(pass_: Pass, setting: Setting) -> Setting:
         wider = dataclasses.replace(setting, window=tuple(window))
         section = math.prod(window) // max(window) * tile_bytes
         is_small = pass_.by_dask or section <= max(_LARGEST_SECTION, tile_bytes) * workers
-        if math.prod(window) <= most and is_small and _fits(pass_, wider):
+        # Among several workers, a second long axis makes tiles wait longer for their neighbours.
+        # That can cost more than it saves, if there is little decoding left to save.
+        is_second = workers > 1 and not pass_.by_dask and window[axis] <= max(setting.window)
+        is_close = is_second and speed.decodes_along(pass_, setting, axis) < _FEW_DECODES
+        pays = not is_close or speed.seconds(pass_, wider) < speed.seconds(pass_, setting)
+        if math.prod(window) <= most and is_small and pays and _fits(pass_, wider):
             setting = wider
         else:
             axes.remove(axis)

@@ -88,3 +88,11 @@ def test_the_plan_prints_what_will_happen():
     assert re.search(r"an overhead of 119%\nroute .*\ndecodes +\d\.\d\d per chunk\nmemory", text)
     for part in ("100x100 uint16", "gaussian:sigma=2", "8x8", "16 of 30x30", "cpu", "rounded up"):
         assert part in text
+
+
+@pytest.mark.parametrize("gpu_memory", [10**9, 3 * 10**9, 8 * 10**9, 64 * 10**9])
+def test_every_core_has_chunks_to_encode_however_small_the_gpu(gpu_memory, monkeypatch):
+    on_gpus(monkeypatch, 1, gpu_memory)
+    setting = empty((1088, 4352, 4608), (64, 256, 256)).gaussian(2).plan()._main.setting
+    batches = math.ceil(math.prod(setting.sub_tile) / math.prod(setting.write_batch))
+    assert setting.tiles_at_once * setting.sub_tiles_at_once * batches >= setting.threads == 16
