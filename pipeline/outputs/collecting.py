@@ -87,7 +87,8 @@ class Collecting:
                 )
             except BaseException as error:
                 is_lost = isinstance(error, DivergedError) or self._recipe.why_not_resumable
-                error.__notes__ = [] if is_lost else [RESUMABLE]
+                notes = [n for n in getattr(error, "__notes__", ()) if n != RESUMABLE]
+                error.__notes__ = notes + [RESUMABLE] * (not is_lost)
                 raise
         return report
 
