@@ -136,6 +136,7 @@ def apply(
     -----
     PipelineWarning
         If the result's dtype could not hold some values. A lazy result warns when it is computed.
+        Also if a `DataArray` loses attributes that the steps make untrue, such as its `units`.
 
     Examples
     --------

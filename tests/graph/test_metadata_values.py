@@ -147,6 +147,15 @@ def test_a_valid_range_still_bounds_the_values(steps, dtype, valid):
     assert stated["valid_range"] == [0, 10000]
 
 
+def test_an_array_names_what_it_drops_in_a_warning(recwarn):
+    array = xr.DataArray(BANDS[0], dims=("y", "x"), attrs={"units": "K", "source": "a probe"})
+    assert pl.apply(array, "gaussian:sigma=1").attrs == array.attrs and not recwarn
+    for run in (lambda step: pl.apply(array, step), lambda s: pl.open(array).apply(s).to_xarray()):
+        with pytest.warns(pl.PipelineWarning, match=r"drops .*units") as caught:
+            assert run("threshold:value=9").attrs == {"source": "a probe"}
+        assert caught[0].filename == __file__
+
+
 def test_a_valid_range_that_may_be_in_physical_units_is_not_renewed():
     stated = {"scale_factor": 10.0, "valid_range": [0.5, 1e5]}
     array = xr.DataArray(BANDS[0], dims=("y", "x"), attrs=stated)

@@ -1,11 +1,12 @@
 """Wrapping a result's pixels in a `DataArray`, with what its spec says about them."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.spec import ImageSpec
-from pipeline.errors import MissingPackageError
+from pipeline.errors import MissingPackageError, PipelineWarning
 from pipeline.formats import xarrays
 from pipeline.graph.metadata import coordinates
 
@@ -31,6 +32,8 @@ def data_array(spec: ImageSpec, pixels: Any) -> Any:
         }
         blank = np.broadcast_to(0, spec.shape)
         frame = xarray.DataArray(blank, variables, coordinates.dimensions(spec))
+    else:
+        _name_the_dropped(spec)
     attributes = {key: value for key, value in frame.attrs.items() if key not in _MARKS}
     if spec.nodata is not None and spec.nodata == spec.nodata:
         attributes["_FillValue"] = spec.dtype.type(spec.nodata)
@@ -42,6 +45,7 @@ def data_array(spec: ImageSpec, pixels: Any) -> Any:
 
 def like_input(spec: ImageSpec, pixels: Any) -> Any:
     """The `DataArray` that the image came in, with `pixels` as its values."""
+    _name_the_dropped(spec)
     result, nodata = spec.metadata.frame.copy(data=pixels), spec.nodata
     result.encoding = _encoding(result)
     if nodata is not None and (nodata == nodata or "_FillValue" in result.attrs):  # NaN needs none
@@ -49,6 +53,13 @@ def like_input(spec: ImageSpec, pixels: Any) -> Any:
         if not np.array_equal(result.attrs.get("missing_value", nodata), nodata):
             del result.attrs["missing_value"]
     return result
+
+
+def _name_the_dropped(spec: ImageSpec) -> None:
+    """An array has no report in which to list them."""
+    if untrue := spec.metadata.untrue:
+        message = f"The result drops what the steps make untrue ({', '.join(untrue)})."
+        warnings.warn(message, PipelineWarning, stacklevel=4)
 
 
 def _encoding(frame: Any) -> dict[str, Any]:
