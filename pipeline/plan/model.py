@@ -50,6 +50,11 @@ class Setting:
     def tile(self) -> Shape:
         return self.tiling.largest
 
+    @property
+    def shares_no_halo(self) -> bool:
+        """Whether there are several tiles, but none gets its halo from another."""
+        return math.prod(self.window) == 1 < math.prod(self.tiling.counts)
+
 
 def window_order(window: Shape) -> Shape:
     """The axes from the slowest to the fastest, so that the fewest blocks wait for a neighbour."""

@@ -37,7 +37,7 @@ def plan_pass(pass_: Pass, route: RouteChoice = "auto", tile: Shape | None = Non
     if not settings:
         raise _refusal(pass_, tiling)
     setting = speed.first_as_fast(pass_, settings)
-    if _shares_no_halo(setting) and route == "auto" and not pass_.by_dask:
+    if setting.shares_no_halo and route == "auto" and not pass_.by_dask:
         setting = dataclasses.replace(setting, route="own-halo")
     if pass_.is_lazy:
         setting = dataclasses.replace(setting, window=grid.counts)
@@ -83,11 +83,6 @@ def _like_blocks(pass_: Pass, blocks: Grid) -> Grid:
     return Grid(tuple(lengths))
 
 
-def _shares_no_halo(setting: Setting) -> bool:
-    """Whether there are several tiles, but none gets its halo from another."""
-    return math.prod(setting.window) == 1 < math.prod(setting.tiling.counts)
-
-
 def _choose(pass_: Pass, routes: Sequence[Route]) -> tuple[Shape, Route]:
     everything = tuple(max(length, 1) for length in pass_.shape)
     is_small = math.prod(pass_.shape) <= _ONE_TILE
@@ -102,7 +97,7 @@ def _choose(pass_: Pass, routes: Sequence[Route]) -> tuple[Shape, Route]:
         if not any(each.threads >= pass_.resources.threads for each in found):
             found += _doublings(pass_, least, route, seen)  # memory is short
         if route == "overlap":
-            found = [setting for setting in found if not _shares_no_halo(setting)] or found
+            found = [setting for setting in found if not setting.shares_no_halo] or found
         # Of those that are as fast, take the fewest faces to join, and then the least memory.
         found.sort(
             key=lambda s: (sum(n > 1 for n in s.window) or 1, sum(memory.projected(pass_, s)))

@@ -40,6 +40,7 @@ def fitting(pass_: Pass, tiling: Tiling, route: Route) -> Setting | None:
             # With all its threads and its window at its largest, fewer tiles can gain nothing.
             if rank == 0 and (route != "overlap" or _fits(pass_, found[-1], times=2)):
                 break
+    found = [setting for setting in found if not setting.shares_no_halo] or found
     return speed.first_as_fast(pass_, found) if found else None
 
 
@@ -91,7 +92,8 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
     within, each = (tile, write_batch) if on_gpu else (sub_tile, cpu_block)
     jobs = ceil_div(pass_.pixels(within), pass_.pixels(each))
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
-    waits = on_gpu or (route == "overlap" and resources.workers > 1)  # for the bus or the network
+    # Beside the tiles that fill the cores, one waits for the bus and one for its halo.
+    waits = on_gpu + (route == "overlap" and (on_gpu or resources.workers > 1))
     at_once = min(ceil_div(cores, jobs) + 1 + waits + nvcomp, per_worker)
     sizes = route, ones, tiling, sub_tile, cpu_block, tuple(batches), write_batch, levels
     writes = ceil_div(pass_.pixels(sub_tile), pass_.pixels(write_batch))

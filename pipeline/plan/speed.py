@@ -19,6 +19,7 @@ _BUS, _NETWORK = 1 / 25e9, 1 / 0.5e9
 _TASK, _FACE = 4e-3, 1e-3  # in the client and the scheduler
 _TILE = 2e-3  # in a worker
 _BATCH = 1e-3  # in a worker, to take one to a GPU and back
+_JOIN = 30e-3  # for which a GPU worker's tile waits while Dask joins its halo along one axis
 # Workers that share a window wait for each other: much if they have no tile to spare, and the more
 # the earlier a block has to be placed.
 _LOCKSTEP, _EARLY_PLACING = 0.2, 0.1
@@ -67,13 +68,15 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     is_shared = joined and workers > 1
     faces = max(block - tile * source, 0) * bool(is_shared)
     on_cores += faces * 2 * _COPY
+    is_held_up = joined and resources.device == "gpu" and not resources.is_local
+    alone = on_cores / min(setting.threads, jobs) + serial + joined * _JOIN if is_held_up else 0
     on_cores /= min(setting.threads, setting.tiles_at_once * jobs)
 
     # What one tile or sub-tile waits for, another can do in the meantime.
     sub_tiles = 1 if joined else ceil_div(tile, pass_.pixels(setting.sub_tile))
     is_pipelined = setting.tiles_at_once * sub_tiles > 1
     full = _overlapped(on_cores, serial) if is_pipelined else on_cores + serial
-    full = max(full, faces * _NETWORK)
+    full = max(full, faces * _NETWORK, alone / setting.tiles_at_once)
     mean = full * math.prod(pass_.shape) / (tiles * tile)
     working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
     if is_shared:  # the first tiles wait for their neighbours, and the last ones end unevenly
