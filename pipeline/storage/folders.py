@@ -251,11 +251,17 @@ class Disk(Folder):
         try:
             os.replace(temporary, f"{self.path}/{key}")  # noqa: PTH105 (a Path costs too much)
         except FileNotFoundError:
-            folder = self.path
-            for name in key.split("/")[:-1]:
-                folder /= name
-                folder.mkdir(exist_ok=True)
+            self._make_parent(key)
             Path(temporary).replace(self.path / key)
+
+    def _make_parent(self, key: str) -> None:
+        """It tries the innermost folder first, since in a colour image each chunk has its own."""
+        if parent := key.rpartition("/")[0]:
+            try:
+                (self.path / parent).mkdir(exist_ok=True)
+            except FileNotFoundError:
+                self._make_parent(parent)
+                (self.path / parent).mkdir(exist_ok=True)
 
     def settle(self, keys: Iterable[str]) -> None:
         folders = set()
