@@ -76,10 +76,12 @@ class Metadata:
     # has that kind, so that an output can name it as dropped.
     extras: Mapping[str, Any] = field(default_factory=dict)
 
-    # Only ops set the following.
+    # Ops set the following.
     coordinates: Mapping[str, Coordinate] | None = None  # by name, once the image has been cropped
+    # The attributes that have an entry for each channel. After a crop, a length may hide it.
+    per_channel: frozenset[str] = frozenset()
     has_new_range: bool = False  # whether steps may have taken values outside the input's range
-    untrue: tuple[str, ...] = ()  # the names of what ops have dropped because it no longer holds
+    untrue: tuple[str, ...] = ()  # the names of what has been dropped because it may not hold
 
     def channel_names(self, count: int) -> tuple[str, ...]:
         """The names of `count` channels. It is empty if the file names another number of them."""

@@ -88,11 +88,12 @@ def of_data_array(array: Any, inner: Source) -> Source:
         nodata = np.nan
     coordinates = map(dict(array.coords).get, array.dims)
     present = {"coordinates": array.coords, "attributes": array.attrs.keys() - set(_MARKS)}
+    untrue: tuple[str, ...] = ()
     if array.attrs.keys() & _VALID and array.encoding.keys() & _PACKING:
         unpacked, array = _unpacked_range(array), array.copy(deep=False)
         others = {key: value for key, value in array.attrs.items() if key not in _VALID}
         array.attrs = others | (unpacked or {})
-        present["valid range, which may or may not be packed"] = unpacked is None
+        untrue = ("a valid range that may or may not be packed",) * (unpacked is None)
     metadata = Metadata(
         names=tuple(map(str, array.dims)),
         spacing=tuple(None if c is None else _step(c.values, c.attrs) for c in coordinates),
@@ -100,6 +101,7 @@ def of_data_array(array: Any, inner: Source) -> Source:
         frame=array,
         extras={f"the DataArray's {kind}": None for kind, has in present.items() if has},
         nodata=np.asarray(nodata).item() if np.asarray(nodata).dtype.kind in "iuf" else None,
+        untrue=untrue,
     )
     return dataclasses.replace(inner, metadata=metadata)
 
@@ -126,6 +128,9 @@ def _unpacked_range(array: Any) -> dict[str, Any] | None:
             return None  # some files state it in physical units, against the CF conventions
         if encoding.get("_Unsigned") == "true" and stored.kind == "i":
             ends = np.where(ends < 0, ends.astype(float) + 256.0**stored.itemsize, ends)
+        elif encoding.get("_Unsigned") == "false" and stored.kind == "u":
+            half = 256.0**stored.itemsize / 2
+            ends = np.where(ends >= half, ends.astype(float) - 2 * half, ends)
         if is_scaled:
             ends = ends.astype(array.dtype if array.dtype.kind == "f" else float)
             ends *= scale

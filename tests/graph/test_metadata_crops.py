@@ -372,3 +372,24 @@ def test_a_slice_of_everything_loses_nothing(source, name, samples, tmp_path):
         return dropped, found, stated
 
     assert written(pl.open(samples / source)[:]) == written(pl.open(samples / source))
+
+
+@pytest.mark.parametrize(
+    ("count", "change", "kept"),
+    [
+        (4, lambda image: image[:3][0], [0]),
+        (4, lambda image: image[1:3][:, 2:], [1, 2]),
+        (4, lambda image: image[1:3].linear(2), None),
+        (4, lambda image: image[:, 2], [0, 1, 2, 3]),
+        (3, lambda image: image[1], [1]),
+        (3, lambda image: image[:, 2], [0, 1, 2]),
+        (3, lambda image: image.linear(2), None),
+    ],
+)
+def test_a_scale_for_each_channel_is_never_taken_for_geometry(count, change, kept):
+    stated = {"scale": [0.1, 0.2, 0.3, 0.4][:count], "offset": [1, 2, 3, 4][:count]}
+    zarr.create_array("in.zarr", data=np.ones((count, 8, 8), "float32"), attributes=stated)
+    report = change(pl.open("in.zarr", axes="cyx")).save("out.zarr")
+    for key, values in stated.items():
+        assert zarr.open_array("out.zarr").attrs.get(key) == (kept and [values[c] for c in kept])
+        assert (key in str(report.dropped)) == (kept is None)

@@ -184,8 +184,11 @@ def test_the_valid_range_of_a_decoded_array_is_unpacked(step, scale):
 def test_the_valid_range_of_a_decoded_array_may_be_unsigned_or_in_doubt():
     array = decoded((CLASSES * 127).view("int8"), _Unsigned="true", valid_range=[0, -2])
     assert pl.apply(array, "maximum:size=3").valid_range == [0, array.max()]
+    array = decoded(CLASSES * 127, _Unsigned="false", valid_range=[128, 127])
+    assert pl.apply(array, "maximum:size=3").valid_range == [-128, 127]
     image = pl.open(decoded(CLASSES, scale_factor=0.1, valid_range=[0.0, 0.2]))
-    assert "valid_range" not in image.to_xarray().attrs
+    with pytest.warns(pl.PipelineWarning, match="valid range"):
+        assert "valid_range" not in image.to_xarray().attrs
     assert "valid range" in str(image.save("out.zarr").dropped)
 
 

@@ -58,10 +58,7 @@ def _attributes(given: Attributes, cut: Cut) -> Attributes:
     for key, value in given.items():
         if key == "units" and count == len(cut.source.axes) and "scales" not in given:
             continue  # these are the units of the axes
-        is_of_channels = _PER_CHANNEL.fullmatch(str(key)) or editing.may_calibrate(
-            key, value, cut.source
-        )
-        if is_of_channels and editing.is_list(value) and len(value) == count:
+        if _PER_CHANNEL.fullmatch(str(key)) and editing.is_list(value) and len(value) == count:
             own = value[span.start : span.stop]
             kept[key] = own[0] if len(own) == 1 and key in _SCALARS else own
     return kept

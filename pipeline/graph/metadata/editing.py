@@ -139,12 +139,17 @@ def may_calibrate(key: object, value: Any, spec: ImageSpec) -> bool:
     """Whether an attribute is a `scale` or an `offset` that may be about the values.
 
     It may if it is one number, or has one for each channel. With one for each axis, or for each
-    space axis, it is geometry.
+    space axis, it is geometry. But geometry neither scales nor moves the channel axis.
     """
     if str(key).lower() not in ("scale", "offset"):
         return False
     if not is_list(value):
         return as_float(value) is not None
+    if key in spec.metadata.per_channel:
+        return len(value) in (1, spec.length(CHANNEL))
+    if len(value) == len(spec.axes) == spec.length(CHANNEL) > 1:
+        neutral = 1 if str(key).lower() == "scale" else 0
+        return as_float(value[spec.axes.index(CHANNEL)]) != neutral
     of_axes = len(spec.axes), sum(letter in SPACE for letter in spec.axes)
     return len(value) in (1, spec.length(CHANNEL)) and len(value) not in of_axes
 

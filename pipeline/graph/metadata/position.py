@@ -24,6 +24,7 @@ _EXTENTS = {
     "tczyx": r"(proj:|spatial:)?shape",
 }
 _OVERLAYS = "ROI", "Overlays"
+_NOTHING_TO_NAME: list[object] = []  # an output does not name an empty extra as dropped
 
 
 def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
@@ -50,9 +51,8 @@ def _first_pixel(spec: ImageSpec, cut: Cut) -> ImageSpec:
     if UNUSABLE_POSITION in metadata.extras:
         return spec
     if _has_own_position(spec):
-        # This crop may drop that position, and the next must not then count from the origin. An
-        # empty extra is not named as dropped.
-        return editing.with_extra(spec, UNUSABLE_POSITION, [])
+        # This crop may drop that position, and the next must not then count from the origin.
+        return editing.with_extra(spec, UNUSABLE_POSITION, _NOTHING_TO_NAME)
     letters = {*spec.spacing, *"t" * bool(metadata.interval)}
     if metadata.format == imagej.FORMAT or ome_zarr.PYRAMID in metadata.extras:
         letters |= set(SPACE)  # these formats can state a position in pixels
