@@ -163,8 +163,8 @@ def _tiles_in_work(plan: PassPlan, done: Region, workers: int, running: int) -> 
         return each * workers
     if pass_.resources.is_adaptive:
         return max(each, _BACKLOG) * workers
-    # A worker's tiles share its cores and so end together, in rounds. The last round may be a
-    # smaller one. Its tiles are held back, or the first workers to come free would take them all.
+    # A worker's tiles share its cores, so they end together: with 3 at once, 7 tiles run as 3, 3
+    # and 1. That last group is held back, or the first workers to come free would take all of it.
     last = (math.ceil(plan.grid.size / max(workers, 1)) - 1) % each + 1
     left = plan.grid.size * (1 - done.size / pass_.pixels(pass_.shape)) - running
     return workers * (last if workers > 1 and round(left) <= last * workers else each)

@@ -198,9 +198,10 @@ class Work:
         inputs = Inputs(self.root, reads(demands(self.root, box)), given, device, helpers)
         arriving: deque[list[Future[None]]] = deque()
         leaving: deque[list[Future[None]]] = deque()
-        at_once = self.setting.sub_tiles_at_once  # and twice as many are on their way in
+        at_once = self.setting.sub_tiles_at_once
+        ahead = 2 * at_once  # the sub-tiles whose input is being read
         for number, each in enumerate(sub_tiles):
-            for coming in sub_tiles[number + len(arriving) : number + 2 * at_once]:
+            for coming in sub_tiles[number + len(arriving) : number + ahead]:
                 arriving.append(inputs.start(demands(self.root, coming)))
             finish(arriving.popleft())
             if len(leaving) == at_once:

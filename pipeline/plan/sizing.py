@@ -14,6 +14,7 @@ from pipeline.plan.passes import Pass
 # Sizes in pixels, or in bytes for batches. Larger ones gain nothing on an H100 with 16 cores.
 _GPU_SUB_TILE, _NVCOMP_SUB_TILE, _CPU_SUB_TILE, _CPU_BLOCK = 2**27, 2**28, 2**25, 2**21
 _CPU_BATCH, _GPU_BATCH, _MEMORY_BATCH = 2**23, 2**25, 2**24
+_BATCHES_PER_THREAD = 1.5  # that are being encoded, or wait for it
 LARGE_CHUNK = 2**21  # bytes
 _SLAB_BYTES = 2**27
 _HALOS_IN_A_SLAB, _HALOS_IN_A_SUB_TILE, _HALOS_IN_A_CPU_BLOCK = 2, 4, 8
@@ -100,9 +101,9 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
 
     def setting(tiles: int, threads: int, by_nvcomp: bool) -> Setting:
         # A GPU is done with a sub-tile at once. If those are small, it takes several to give every
-        # thread a batch to encode, and to have the next ones waiting.
+        # thread a batch to encode.
         encodes = on_gpu and pass_.target and not by_nvcomp
-        sub_tiles = ceil_div(3 * threads, 2 * tiles * writes) if encodes else 0
+        sub_tiles = math.ceil(_BATCHES_PER_THREAD * threads / (tiles * writes)) if encodes else 0
         return Setting(*sizes, tiles, max(sub_tiles, 2), threads, by_nvcomp)
 
     encoders = (True, False) if nvcomp else (False,)
@@ -162,10 +163,10 @@ def _widened(pass_: Pass, setting: Setting) -> Setting:
         is_small = pass_.by_dask or section <= max(_LARGEST_SECTION, tile_bytes) * workers
         # Among several workers, a second long axis makes tiles wait longer for their neighbours.
         # That can cost more than it saves, if there is little decoding left to save.
-        is_second = workers > 1 and not pass_.by_dask and window[axis] <= max(setting.window)
-        is_close = is_second and speed.decodes_along(pass_, setting, axis) < _FEW_DECODES
-        pays = not is_close or speed.seconds(pass_, wider) < speed.seconds(pass_, setting)
-        if math.prod(window) <= most and is_small and pays and _fits(pass_, wider):
+        is_second_axis = workers > 1 and not pass_.by_dask and window[axis] <= max(setting.window)
+        saves_little = is_second_axis and speed.decodes_along(pass_, setting, axis) < _FEW_DECODES
+        is_faster = not saves_little or speed.seconds(pass_, wider) < speed.seconds(pass_, setting)
+        if math.prod(window) <= most and is_small and is_faster and _fits(pass_, wider):
             setting = wider
         else:
             axes.remove(axis)

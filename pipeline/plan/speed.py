@@ -68,15 +68,16 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     is_shared = joined and workers > 1
     faces = max(block - tile * source, 0) * bool(is_shared)
     on_cores += faces * 2 * _COPY
-    is_held_up = joined and resources.device == "gpu" and not resources.is_local
-    alone = on_cores / min(setting.threads, jobs) + serial + joined * _JOIN if is_held_up else 0
+    latency = 0.0  # of one tile from start to end, which only the other tiles in work can hide
+    if joined and resources.device == "gpu" and not resources.is_local:
+        latency = on_cores / min(setting.threads, jobs) + serial + joined * _JOIN
     on_cores /= min(setting.threads, setting.tiles_at_once * jobs)
 
     # What one tile or sub-tile waits for, another can do in the meantime.
     sub_tiles = 1 if joined else ceil_div(tile, pass_.pixels(setting.sub_tile))
     is_pipelined = setting.tiles_at_once * sub_tiles > 1
     full = _overlapped(on_cores, serial) if is_pipelined else on_cores + serial
-    full = max(full, faces * _NETWORK, alone / setting.tiles_at_once)
+    full = max(full, faces * _NETWORK, latency / setting.tiles_at_once)
     mean = full * math.prod(pass_.shape) / (tiles * tile)
     working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
     if is_shared:  # the first tiles wait for their neighbours, and the last ones end unevenly
