@@ -1,5 +1,6 @@
 """Collects the statistics of a running job, for the dashboard page and for the report."""
 
+import itertools
 import math
 import time
 import uuid
@@ -39,8 +40,7 @@ class Monitor:
         self._edges = [self._cell_edges(axis) for axis in self._axes]
         self._map = np.zeros([len(edges) - 1 for edges in self._edges])
         self._ended: float | None = None
-        self._max_sweeps = sum(loop.sweeps.n for loop in plan._loops)
-        self._sweep_size = math.prod(plan._loops[0].sweeps.shape) if plan._loops else 0
+        self._to_sweep = sum(each.sweeps.n * math.prod(each.sweeps.shape) for each in plan._loops)
         self._swept = self._swept_before = 0  # pixels, counted once for each sweep
         self._last_sweep = ""
 
@@ -91,11 +91,12 @@ class Monitor:
 
         `histories` has a list for each loop that has begun, with the largest change in each sweep.
         """
-        loops, done = self._plan._loops, sum(map(len, histories))
-        ended = zip(loops, histories, strict=False)
-        skipped = sum(loop.sweeps.n - len(h) for loop, h in ended if loop.sweeps.is_over(h))
-        self._max_sweeps = sum(loop.sweeps.n for loop in loops) - skipped
-        self._swept = done * self._sweep_size
+        done, self._swept, self._to_sweep = sum(map(len, histories)), 0, 0
+        for loop, history in itertools.zip_longest(self._plan._loops, histories):
+            sweeps, count = loop.sweeps, len(history or ())
+            most = count if history and sweeps.is_over(history) else sweeps.n
+            self._swept += count * math.prod(sweeps.shape)
+            self._to_sweep += most * math.prod(sweeps.shape)
         self._swept_before = self._swept if before_this_run else self._swept_before
         if histories and histories[-1]:
             self._last_sweep = f"sweep {done:,} changed a pixel by {histories[-1][-1]:.3g}"
@@ -103,7 +104,7 @@ class Monitor:
     @property
     def progress(self) -> tuple[int, int]:
         """The number of pixels done, and the total. Each sweep counts every pixel again."""
-        return self.done + self._swept, self.total + self._sweep_size * self._max_sweeps
+        return self.done + self._swept, self.total + self._to_sweep
 
     @property
     def is_complete(self) -> bool:

@@ -41,7 +41,7 @@ def compute(
         dashboard.watching(plan, title, client) as monitor,
         Runner(plan, client, monitor, on_progress) as runner,
     ):
-        main, _ = iteration.run_earlier_passes(runner, States(plan))
+        main, _ = iteration.run_earlier_passes(runner, States())
         runner.run_pass(main, result.add, out=result.array)
     return masked(graph.spec, result.array, client), result.counts
 

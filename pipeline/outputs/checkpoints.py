@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Sequence
 
+from pipeline.core.spec import ImageSpec
 from pipeline.errors import StoreError
 from pipeline.execution.iteration.states import Histories, State, StateReader, States
 from pipeline.formats import Source
@@ -26,11 +27,11 @@ class Checkpoints(States):
     are_stored = True
 
     def __init__(self, plan: Plan, workspace: Workspace, journal: Journal) -> None:
-        super().__init__(plan)
+        self._specs = [loop.before.pass_.root.spec for loop in plan._loops]
         self._workspace, self._journal = workspace, journal
 
-    def _files(self, name: str) -> ChunkFiles:
-        shape, axes, dtype = self._spec.shape, self._spec.axes, self._spec.dtype
+    def _files(self, name: str, spec: ImageSpec) -> ChunkFiles:
+        shape, axes, dtype = spec.shape, spec.axes, spec.dtype
         layout = output_layout(None, shape, axes, dtype, chunks=state_chunks(shape))
         return new_files(self._workspace.folder / name, shape, dtype, layout)
 
@@ -40,16 +41,19 @@ class Checkpoints(States):
     def latest(self) -> tuple[Source, Histories] | None:
         with wrap_errors(StoreError, "read", self._workspace.folder):
             for line in self._journal.states():
-                files = self._files(line["state"])
-                text = retry(files.folder.read, _HISTORIES, _MOST_HISTORY_BYTES) or b""
-                if len(text) == line["history"] and f"{self._digest(files):x}" == line["wrote"]:
-                    self._workspace.drop_states(but=line["state"])
-                    return Source(StateReader(files)), json.loads(text)
+                name = line["state"]
+                text = retry((self._workspace.folder / name).read, _HISTORIES, _MOST_HISTORY_BYTES)
+                if text and len(text) == line["history"]:
+                    histories = json.loads(text)
+                    files = self._files(name, self._specs[len(histories) - 1])
+                    if f"{self._digest(files):x}" == line["wrote"]:
+                        self._workspace.drop_states(but=name)
+                        return Source(StateReader(files)), histories
             self._workspace.drop_states()
         return None
 
-    def new(self) -> State:
-        files = self._files(f"{STATE}{uuid.uuid4().hex}")
+    def new(self, spec: ImageSpec) -> State:
+        files = self._files(f"{STATE}{uuid.uuid4().hex}", spec)
         with wrap_errors(StoreError, "write in", self._workspace.folder):
             files.folder.make(self._workspace.folder)
         return State(writers=(Writer(files, self._workspace.scratch),))

@@ -25,6 +25,7 @@ _MOST_DEPTH = 256
 # each of those has the halo.
 _DEEPEST = {"gpu": {1: 256, 2: 64, 3: 16}, "cpu": {1: 64, 2: 24, 3: 4}}
 _HALOS_IN_A_TILE = 8
+_SHALLOW_HALO = 16  # pixels; a tile can do all the sweeps at once with such a halo
 _STATE_CHUNK, _LEAST_SLABS = 2**19, 16  # pixels; chunks along the first axis that is long enough
 
 
@@ -57,30 +58,36 @@ def plan_loops(pass_: Pass, route: RouteChoice, tile: Shape | None) -> tuple[lis
     if (node := _looping(pass_)) is None:
         return [], pass_
     shape, loops = node.spec.shape, list[LoopPlan]()
-    (source,), chunks, tile = node.inputs, state_chunks(shape), tile if node is pass_.root else None
+    (source,), chunks = node.inputs, state_chunks(shape)
+    own_tile = tile if node is pass_.root else None
     own = Pass(node, pass_.resources, pass_.target and Target(chunks, chunks))
     *chains, last = chain_of(own).cut_at_sweeps()
     for before, swept in zip(chains[::2], chains[1::2], strict=True):
-        first = plan_pass(with_chain(own, before, source), route, tile)
+        first = plan_pass(with_chain(own, before, source), route, own_tile)
         state: Array = np.broadcast_to(np.zeros((), swept.source), shape)
         state = _Checkpoint(shape, swept.source) if pass_.target else state
         source = opened(Source(state), OpenOptions(node.spec.axes))
-        loops.append(_loop(first, with_chain(own, swept, source), route, tile))
+        loops.append(_loop(first, with_chain(own, swept, source), route, own_tile))
     op = dataclasses.replace(cast(Filter, node.op), chain=last)
     rest = dataclasses.replace(node, op=op, inputs=(source,))
-    return loops, pass_.rewritten(lambda each: rest if each.key == node.key else each)
+    after = pass_.rewritten(lambda each: rest if each.key == node.key else each)
+    later, after = plan_loops(after, route, tile)
+    return loops + later, after
 
 
 def _looping(pass_: Pass) -> Node | None:
-    """The last node that iterates, if the result depends on most of its image.
+    """The first node that iterates, and of whose image the result needs enough for a loop to pay.
 
-    For a smaller slice, it is cheaper to do all the sweeps on that region and its halo.
+    For a slice that needs less, all the sweeps are done on that region and its halo.
     """
     needed = {} if pass_.is_lazy else demands(pass_.root, whole(pass_.shape))
-    for node, boxes in reversed(needed.items()):
+    for node, boxes in needed.items():
         if isinstance(node.op, Filter) and any(stage.sweeps for stage in node.op.chain.stages):
             size = sum(size_of(node.op.required(box)[0]) for box in boxes)
-            return node if 2 * size >= math.prod(node.spec.shape) else None
+            # Without a store, a loop holds the whole image in the client's memory.
+            pays_sooner = pass_.target or max(node.op.chain.halo) > _SHALLOW_HALO
+            if size >= math.prod(node.spec.shape) * (0.5 if pays_sooner else 1):
+                return node
     return None
 
 

@@ -33,7 +33,8 @@ def make_plan(
             is_alike = own.shape == pass_.shape
             reductions.append((node.key, plan_pass(own, route, tile if is_alike else None)))
     loops, last = plan_loops(pass_, route, tile)
-    notes = [*graph.spec.metadata.notes, *_notes(graph, last.root)]
+    others = [*(loop.before.pass_.root for loop in loops), last.root]
+    notes = [*graph.spec.metadata.notes, *_notes(graph, others)]
     notes += [f"The output drops: {'; '.join(dropped)}."] * bool(dropped)
     if tile and (target := pass_.target):
         lengths = zip(tile, target.unit, pass_.shape, strict=True)
@@ -43,10 +44,10 @@ def make_plan(
     return Plan(tuple(notes), tuple(texts(graph)), main, tuple(loops), tuple(reductions))
 
 
-def _notes(graph: Node, last: Node) -> Iterator[str]:
-    """What the plan says about the steps. `last` is the root of the last pass."""
+def _notes(graph: Node, roots: Sequence[Node]) -> Iterator[str]:
+    """What the plan says about the steps. `roots` are those of the passes outside loops."""
     spec, filters = graph.spec, [(n, n.op) for n in lineage(graph) if isinstance(n.op, Filter)]
-    chains = (node.op.chain for node in last.upstream if isinstance(node.op, Filter))
+    chains = (n.op.chain for root in roots for n in root.upstream if isinstance(n.op, Filter))
     if any(stage.sweeps for chain in chains for stage in chain.stages):
         yield "The sweeps cover only the slice and its halo, with no checkpoints and no history."
     if spec.holes and (holes := last_stage(graph).holes):

@@ -79,9 +79,34 @@ def test_a_slice_reports_whether_the_whole_image_has_converged(source, out):
     assert_same_bits(load(out), load(whole.output)[:4, :4])
 
 
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("share", [0.3, 0.8])
+def test_loops_on_both_sides_of_a_slice_are_resumed(streams, share, source, out, monkeypatch):
+    first = relaxed(source, tol=1e-30).save(source.with_name("first.zarr"), device="cpu")
+    second = relaxed(load(first.output)[7:, 3:]).save(source.with_name("then.zarr"), device="cpu")
+    if streams:
+        force_streaming(monkeypatch)
+    image = relaxed(source, tol=1e-30)[7:, 3:].linear(2).iterate(JACOBI, n=60, checkpoint=10)
+    image, progress = image.linear(3), []
+    stopped(image, out, share, device="cpu")
+    report = image.save(out, resume=True, device="cpu", progress=lambda *now: progress.append(now))
+    assert share - 0.2 < report.resumed < 1 and report.converged is False
+    assert report.changes == first.changes + second.changes
+    assert progress[-1] == (60 * VALUES.size + 61 * 89 * 37,) * 2
+    assert_same_bits(load(out), load(second.output))
+    assert_same_bits(image.compute(device="cpu"), load(second.output))
+
+
+def test_computing_a_slice_of_a_few_sweeps_does_not_hold_the_whole_image(source, monkeypatch):
+    expected = relaxed(VALUES, n=3).compute(device="cpu")[20:]
+    monkeypatch.delattr("pipeline.execution.iteration.states.States.new")
+    assert_same_bits(relaxed(source, n=3)[20:].compute(device="cpu"), expected)
+
+
 def test_a_small_slice_sweeps_only_its_own_region(source, out):
     image = relaxed(source, n=3)
     assert "no checkpoints" in " ".join(image[:4, :4].plan(device="cpu").notes)
+    assert "no checkpoints" in " ".join(image[:4].iterate(JACOBI, n=2).plan(device="cpu").notes)
     assert not image[1:].plan(device="cpu").notes
     (source / "c/5/1").write_bytes(b"not read")
     image[:4, :4].save(out, device="cpu")

@@ -33,7 +33,7 @@ def make_state(
 ) -> State:
     """Run a pass into a new state. `source` takes the place of its input."""
     plan = dataclasses.replace(plan, pass_=plan.pass_.reading(source)) if source else plan
-    made = states.new()
+    made = states.new(plan.pass_.root.spec)
     runner.run_pass(plan, made.add, writers=made.writers, out=made.array, weight=weight)
     return made
 
@@ -126,7 +126,8 @@ class Resident:
         self._at = self._tried
 
     def state(self) -> State:
-        made, pass_ = self._states.new(), self.plan.pass_.reading(Source(np.empty(0)))
+        pass_ = self.plan.pass_.reading(Source(np.empty(0)))
+        made = self._states.new(pass_.root.spec)
         copy = dataclasses.replace(self.plan, pass_=with_chain(pass_, chain_of(pass_).unchanged()))
         work = dataclasses.replace(Work.of(copy, "", made.writers), job=self._work.job)
 

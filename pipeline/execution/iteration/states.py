@@ -9,10 +9,10 @@ import numpy as np
 from pipeline.backends import Counts
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import Box, Shape, slices
+from pipeline.core.spec import ImageSpec
 from pipeline.diagnostics.meter import TileResult
 from pipeline.errors import TooLargeError
 from pipeline.formats import Source
-from pipeline.plan import Plan
 from pipeline.storage import Writer, listing
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.reader import Wrapped
@@ -57,15 +57,12 @@ class States:
 
     are_stored = False
 
-    def __init__(self, plan: Plan) -> None:
-        self._spec = (plan._loops[0].before if plan._loops else plan._main).pass_.root.spec
-
     def latest(self) -> tuple[Source, Histories] | None:
         """The state that an earlier run has left."""
         return None
 
-    def new(self) -> State:
-        return State(empty_result(self._spec.shape, self._spec.dtype))
+    def new(self, spec: ImageSpec) -> State:
+        return State(empty_result(spec.shape, spec.dtype))
 
     def keep(self, made: State, histories: Sequence[Sequence[float]]) -> Source:
         """Take a complete state in place of all before it."""
