@@ -62,7 +62,7 @@ def main(folder: Path) -> None:
         listed, noting = time.perf_counter() - started, 0.0
         for count, index in enumerate(tiles(), 1):
             box = tuple(range(i, i + 1) for i in index)
-            written = listing.digest([files.number_of(files.key(box))], [1])
+            written = listing.digest(files.numbers_in(box), [1])
             started = time.perf_counter()
             journal.add(TileResult(box, Counts(), {}, written=written))
             if count % TILES_A_LINE == 0:

@@ -9,6 +9,7 @@ from paths import ROOT
 from ports import CLOSED
 
 import pipeline as pl
+from pipeline.storage import many_files
 
 # The processes that tests start can import the helpers too.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -47,6 +48,7 @@ def without_waiting_for_the_disk(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("slow"):
             patch.setattr(os, "fsync", os.fstat)
+            patch.setattr(many_files, "_sync", lambda files: (files >= 0).all())
         yield
 
 

@@ -163,6 +163,12 @@ def cell_index(cell: Box, shape: Sequence[int]) -> Shape:
     return tuple(span.start // step for span, step in zip(cell, shape, strict=True))
 
 
+def cell_indices(box: Box, shape: Sequence[int]) -> Box:
+    """The indices of the cells that `box` touches, in a grid of cells of `shape`."""
+    spans = zip(box, shape, strict=True)
+    return tuple(range(span.start // step, ceil_div(span.stop, step)) for span, step in spans)
+
+
 def folded(cell: Box, shape: Shape) -> Box:
     """Shift `cell` by multiples of `shape`, so that it starts within `shape`."""
     return tuple(

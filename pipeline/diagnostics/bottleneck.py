@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from pipeline.backends.cuda.codecs import algorithm
 from pipeline.diagnostics.meter import STAGES
 from pipeline.plan import Plan
 
@@ -72,9 +73,12 @@ def _kernels_advice(plan: Plan) -> str:
 
 
 def _encoding_advice(plan: Plan) -> str:
-    target = plan._main.pass_.target
-    if target and target.plain_zstd and plan.device == "gpu" and not plan._resources.nvcomp:
-        return "install the nvcomp extra, which encodes zstd on the GPU"
+    target, lacks_nvcomp = (
+        plan._main.pass_.target,
+        plan.device == "gpu" and not plan._resources.nvcomp,
+    )
+    if target and algorithm(target.compressor) == "zstd" and lacks_nvcomp:
+        return "install the cu12 or cu13 extra, whose nvCOMP encodes zstd on the GPU"
     return "add cores, or choose a lighter codec or level"
 
 

@@ -14,7 +14,9 @@ from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box
 
 STAGES = ("read", "upload", "kernel", "download", "encode", "write")
-DECODED = "decoded"  # The number of decoded chunks is summed under this key, beside the stages.
+# Numbers of chunks are summed under these keys, beside the stages. The first two count all of them.
+DECODED, ENCODED = "decoded", "encoded"
+DECODED_ON_GPU, ENCODED_ON_GPU = "decoded on a GPU", "encoded on a GPU"
 
 
 class TileResult(NamedTuple):

@@ -3,18 +3,19 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from pipeline.backends import Counts
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import Box, Shape, ceil_div, pieces, round_up, shape_of, slices, within
-from pipeline.diagnostics.meter import DECODED, Meter
+from pipeline.diagnostics.meter import DECODED, ENCODED, Meter
 from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, evaluate
 from pipeline.plan import Setting
 from pipeline.storage import Reader, TileWriter
+from pipeline.storage.batches import Bytes, Encoded, Mask
+from pipeline.storage.rows import has_data, to_rows
 from pipeline.util.heap import unpooled
 from pipeline.util.threads import Call, Helpers, finish
 
@@ -46,8 +47,11 @@ class Cpu:
 
     def read(self, reader: Reader, box: Box, target: Array, is_main: bool) -> None:
         with self.meter.stage("read"):
-            gaps = self.meter.gaps if self.notes_gaps and is_main else None
-            self.meter.add(DECODED, reader.read(box, target, gaps) * is_main)
+            self.meter.add(DECODED, reader.read(box, target, self.gaps(is_main)) * is_main)
+
+    def gaps(self, is_main: bool) -> list[Box] | None:
+        """The list in which a read notes where its source has no file, if the job needs to know."""
+        return self.meter.gaps if self.notes_gaps and is_main else None
 
     def compute(
         self, node: Node, box: Box, blocks: Sequence[Block], helpers: Helpers
@@ -94,24 +98,23 @@ class Cpu:
         yield functools.partial(np.copyto, target, result)
 
     def to_store(self, result: Array, box: Box, writer: TileWriter) -> Iterator[Call]:
-        for batch in self.write_batches(box, writer):
+        chunks = writer.writer.files.chunks
+        for batch in pieces(box, tuple(map(round_up, self.setting.write_batch, chunks))):
             yield functools.partial(self.write, batch, result[slices(within(batch, box))], writer)
 
-    def write_batches(self, box: Box, writer: TileWriter) -> Iterator[Box]:
-        chunks = writer.writer.files.chunks
-        return pieces(box, tuple(map(round_up, self.setting.write_batch, chunks)))
-
     def write(self, box: Box, pixels: Array, writer: TileWriter) -> None:
-        encoded, most = [], writer.writer.chunks_per_write
-        for cell, chunk in writer.chunks(box, pixels):
-            with self.meter.stage("encode"):
-                encoded.append((cell, writer.encode(chunk)))
-            if len(encoded) == most:
-                self._put(encoded, writer)
-        if encoded:
-            self._put(encoded, writer)
+        """Encode and write a batch of pixels that are on the host."""
+        with self.meter.stage("encode"):
+            rows = to_rows(writer.writer.files, box, pixels)
+            wanted = has_data(writer.writer.files, rows)
+        self.write_rows(box, rows, wanted, writer)
 
-    def _put(self, encoded: list[tuple[Box, list[Any]]], writer: TileWriter) -> None:
+    def write_rows(self, box: Box, rows: Bytes, wanted: Mask, writer: TileWriter) -> None:
+        with self.meter.stage("encode"):
+            encoded = writer.encode(rows, wanted)
+        self.put(box, encoded, writer)
+
+    def put(self, box: Box, encoded: Encoded, writer: TileWriter) -> None:
         with self.meter.stage("write"):
-            writer.put(encoded)
-        encoded.clear()
+            writer.put(box, encoded)
+        self.meter.add(ENCODED, int(encoded.present.sum()))

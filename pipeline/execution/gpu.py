@@ -1,21 +1,24 @@
 """A GPU as the device that works on a tile. Imported late, since it needs CuPy."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pipeline.backends import Counts
-from pipeline.backends.cuda import transfer, zstd
+from pipeline.backends.cuda import codecs, transfer
+from pipeline.backends.cuda.codecs import moves
+from pipeline.backends.cuda.codecs.chunks import GpuCodec
 from pipeline.core.dtypes import Array, DType, is_cupy
-from pipeline.core.geometry import Box, Shape, cells, grown, pieces, shape_of, slices, whole, within
+from pipeline.core.geometry import Box, Shape, grown, pieces, slices, whole
+from pipeline.diagnostics.meter import DECODED, DECODED_ON_GPU, ENCODED_ON_GPU
 from pipeline.execution.cpu import Cpu
 from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, evaluate
-from pipeline.plan import sizing
 from pipeline.storage import Reader, TileWriter
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.util.threads import Call, Helpers
 
 _PINNED_BATCH = 2**26  # bytes; such a copy takes no buffer and no core
@@ -36,14 +39,36 @@ class Gpu(Cpu):
             super().paste(target, box, values)
 
     def read(self, reader: Reader, box: Box, target: Array, is_main: bool) -> None:
-        """Decodes straight into pinned memory."""
         with transfer.lane(self.gpu) as lane:
-            boxes, target = _stacked(box, target, reader.chunks)
-            staged = lane.staging(target.shape, target.dtype)
-            for each, pixels in zip(boxes, staged, strict=True):
-                super().read(reader, each, pixels, is_main)
+            if isinstance(reader, ChunkReader) and reader.batched_files:
+                return self._read_chunks(lane, reader, box, target, is_main)
+            super().read(reader, box, staged := lane.staging_like(target), is_main)
             with self.meter.stage("upload"):
-                lane.upload(staged, target)
+                return lane.upload(staged, target)
+
+    def _read_chunks(
+        self, lane: transfer.Lane, reader: ChunkReader, box: Box, target: Array, is_main: bool
+    ) -> None:
+        """Decode a batch into rows, on the GPU or in pinned memory. The GPU then scatters them."""
+        files, gaps = reader.batched_files, self.gaps(is_main)
+        assert files and files.codecs
+        rows = _rows(lane, files, box)
+        on_gpu = self.setting.gpu_decodes and codecs.can_decode(files.codecs.compressor)
+        with self.meter.stage("read"):
+            if on_gpu:
+                encoded = reader.fetch(box, gaps, lambda size: lane.staging(size, rows.size))
+                if reader.decode_by(GpuCodec(lane, files).decode, encoded, rows).any():
+                    on_gpu, encoded = False, encoded._replace(data=encoded.data.copy())
+            else:
+                encoded = reader.fetch(box, gaps)
+            if (count := int(encoded.present.sum())) and not on_gpu:
+                reader.decode(box, encoded, staged := lane.staging_like(rows))
+                lane.send(staged, rows)
+        with self.meter.stage("upload"):
+            moves.scatter(lane, files, box, target, rows, encoded.present)
+            lane.settle()
+        self.meter.add(DECODED, count * is_main)
+        self.meter.add(DECODED_ON_GPU, count * is_main * on_gpu)
 
     def batch(self, array: Array, usual: Shape) -> Shape:
         if not transfer.is_pinned(array):
@@ -53,7 +78,7 @@ class Gpu(Cpu):
     def upload(self, pixels: Array, target: Array) -> None:
         with transfer.lane(self.gpu) as lane, self.meter.stage("upload"):
             if not transfer.is_pinned(pixels):
-                staged = lane.staging(target.shape, target.dtype)
+                staged = lane.staging_like(target)
                 np.copyto(staged, pixels)
                 pixels = staged
             lane.upload(pixels, target)
@@ -69,7 +94,7 @@ class Gpu(Cpu):
             pixels = target[region]
             with transfer.lane(self.gpu) as lane, self.meter.stage("download"):
                 direct = transfer.is_pinned(pixels)
-                staged = pixels if direct else lane.staging(pixels.shape, result.dtype)
+                staged = pixels if direct else lane.staging_like(result[region])
                 lane.download(result[region], staged)
                 if not direct:
                     np.copyto(pixels, staged)
@@ -77,55 +102,30 @@ class Gpu(Cpu):
         for batch in pieces(whole(target.shape), self.batch(target, self.setting.write_batch)):
             yield functools.partial(download, slices(batch))
 
-    def to_store(self, result: Array, box: Box, writer: TileWriter) -> Iterator[Call]:
-        def download(batch: Box) -> None:
-            with transfer.lane(self.gpu) as lane:
-                source = result[slices(within(batch, box))]
-                boxes, source = _stacked(batch, source, writer.writer.files.chunks)
-                staged = lane.staging(source.shape, source.dtype)
-                with self.meter.stage("download"):
-                    lane.download(source, staged)
-                for each, pixels in zip(boxes, staged, strict=True):
-                    self.write(each, pixels, writer)
-
-        files = writer.writer.files  # a small level may have chunks that nvCOMP does not take
-        is_aligned = math.prod(files.chunks) * files.dtype.itemsize % 4 == 0
-        if self.setting.nvcomp and is_aligned and zstd.library():
-            yield from self._frames_to_store(result, box, writer)
-        else:
-            for batch in self.write_batches(box, writer):
-                yield functools.partial(download, batch)
-
-    def _frames_to_store(self, result: Array, box: Box, writer: TileWriter) -> Iterator[Call]:
+    def write(self, box: Box, pixels: Array, writer: TileWriter) -> None:
+        """Gather a batch into rows on the GPU. The CPU encodes those that the GPU leaves."""
+        if not is_cupy(pixels):
+            return super().write(box, pixels, writer)
         files = writer.writer.files
-        with self.meter.stage("encode"):
-            encoded = zstd.encode(result, files.chunks, files.fill)
-        frames = dict(zip(cells(box, files.chunks), encoded, strict=True))
+        with transfer.lane(self.gpu) as lane:
+            rows = _rows(lane, files, box)
+            with self.meter.stage("download"):
+                wanted = moves.gather(lane, files, box, pixels, rows)
+                lane.settle()
+            if self.setting.gpu_encodes:
+                with self.meter.stage("encode"):
+                    encoded = GpuCodec(lane, files).encode(rows, wanted)
+                self.put(box, encoded, writer)
+                self.meter.add(ENCODED_ON_GPU, int(encoded.present.sum()))
+                wanted = wanted & ~encoded.present
+            if wanted.any():
+                with self.meter.stage("download"):
+                    lane.receive(rows, staged := lane.staging_like(rows))
+                self.write_rows(box, staged, wanted, writer)
+        return None
 
-        def download(batch: Box) -> None:
-            with transfer.lane(self.gpu) as lane:
-                for cell in cells(batch, files.chunks):
-                    if (frame := frames[cell]) is not None:
-                        staged = lane.staging(frame.shape, frame.dtype)
-                        with self.meter.stage("download"):
-                            lane.download(frame, staged)
-                        with self.meter.stage("write"):
-                            writer.put([(cell, writer.encode(staged, first=1))])
 
-        for batch in self.write_batches(box, writer):
-            yield functools.partial(download, batch)
-
-
-def _stacked(box: Box, pixels: Array, chunk: Shape) -> tuple[list[Box], Array]:
-    """A row of large chunks, as a view with a new first axis that counts them. Else a stack of one.
-
-    Staged in that order, each chunk is contiguous, so a codec can work on it where it lies.
-    """
-    large = math.prod(chunk) * pixels.dtype.itemsize >= sizing.LARGE_CHUNK
-    boxes = list(cells(box, chunk)) if large else [box]
-    cut = [axis for axis, span in enumerate(box) if boxes[0][axis] != span]
-    if len(cut) != 1 or len(set(map(shape_of, boxes))) > 1:
-        return [box], pixels[None]
-    (axis,), shape, view = cut, shape_of(boxes[0]), pixels.view()
-    view.shape = (*shape[:axis], len(boxes), *shape[axis:])  # unlike reshape, it never copies
-    return boxes, view.transpose(axis, *range(axis), *range(axis + 1, view.ndim))
+def _rows(lane: transfer.Lane, files: ChunkFiles, box: Box) -> Array:
+    return lane.on_device("rows", files.count(box) * files.chunk_bytes).reshape(
+        -1, files.chunk_bytes
+    )

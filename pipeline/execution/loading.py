@@ -9,6 +9,7 @@ from pipeline.core.geometry import Box, Shape, cut_at_multiples, folded, shape_o
 from pipeline.execution.cpu import Cpu
 from pipeline.graph import Node, origin
 from pipeline.graph.evaluate import Block, fetch, holds
+from pipeline.storage import Reader
 from pipeline.util.threads import Helpers
 
 
@@ -28,6 +29,7 @@ class Inputs:
         # For each block that has to be filled: its node, where each axis is cut, and its pixels on
         # the host.
         self._filling: list[tuple[Block, Node, list[list[range]], Array | None]] = []
+        self._readers: list[Reader | None] = []  # for each of those
         self._started: dict[tuple[int, Box], Future[None]] = {}
         for node, held in needed:
             own = [block for block in given if block.key == node.key]
@@ -45,6 +47,7 @@ class Inputs:
                 Block(node.key, held, device.allocate(shape_of(held), node.spec.dtype))
             )
             self._filling.append((self.blocks[-1], node, cuts, pixels))
+            self._readers.append((reader := origin(node).reader) and reader.for_task())
 
     def start(self, wanted: Mapping[Node, list[Box]]) -> list[Future[None]]:
         """Start loading these boxes, and return all the calls that they wait for."""
@@ -63,7 +66,7 @@ class Inputs:
 
     def _fill(self, number: int, batch: Box) -> None:
         block, node, _, pixels = self._filling[number]
-        place, reader = slices(within(batch, block.box)), origin(node).reader
+        place, reader = slices(within(batch, block.box)), self._readers[number]
         if pixels is not None:
             self._device.upload(pixels[place], block.pixels[place])
         else:

@@ -20,7 +20,7 @@ from pipeline.execution.schedulers import DaskCluster, Scheduler, Threads
 from pipeline.execution.windows import task_graphs
 from pipeline.execution.work import Work
 from pipeline.graph import Node, origin
-from pipeline.plan import PassPlan, Plan
+from pipeline.plan import PassPlan, Plan, sizing
 from pipeline.plan.memory import keeps_blocks_on_gpu
 from pipeline.storage import Writer
 from pipeline.storage.emptiness import warn_if_empty
@@ -97,8 +97,9 @@ class Runner:
                 setting, resources = plan.setting, plan.pass_.resources
                 work = Work.of(plan, name or self.plan._name, writers, self.admission)
                 # A tile that reads its own halo can be split. Blocks that wait on a GPU cannot,
-                # and neither can a tile's smaller levels or nvCOMP's scratch memory.
-                is_lean = not (_has_waiting_blocks(plan) or setting.levels or setting.nvcomp)
+                # and neither can a tile's smaller levels or the buffers of a GPU's codecs.
+                gpu_codecs = setting.gpu_decodes or setting.gpu_encodes
+                is_lean = not (_has_waiting_blocks(plan) or setting.levels or gpu_codecs)
                 direct = out if resources.is_local else None
                 function = functools.partial(work.run, out=direct, may_split=is_lean)
                 try:
@@ -113,11 +114,7 @@ class Runner:
                     if is_lean or not gpus.is_out_of_memory(error):
                         raise
                     self.monitor.splits += 1
-                    window = setting.window if plan.pass_.by_dask else (1,) * len(setting.window)
-                    lean = dataclasses.replace(
-                        setting, route="own-halo", window=window, levels=0, nvcomp=False
-                    )
-                    plan = dataclasses.replace(plan, setting=lean)
+                    plan = dataclasses.replace(plan, setting=sizing.lean(plan.pass_, setting))
 
     def reduce(self, plan: PassPlan) -> Any:
         """Run a pass that ends in a reduction, and return its value."""

@@ -17,9 +17,9 @@ from pipeline.formats.plates import Collection
 from pipeline.formats.pyramids import Derivation, LevelGeometry
 from pipeline.storage import Folder, Layout, Reader, output_layout, zarr_metadata
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.layout import cropped, fitted
 from pipeline.storage.reader import selected
-from pipeline.storage.zarr_reader import ChunkReader
 
 _XML = "METADATA.ome.xml"
 

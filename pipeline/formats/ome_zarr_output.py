@@ -20,8 +20,8 @@ from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping,
 from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, axis_order, new_files
 from pipeline.formats.pyramids import Derivation, SpecialChannels
 from pipeline.storage import Folder, Layout, zarr_metadata
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.layout import default_chunks, fitted
-from pipeline.storage.zarr_reader import ChunkReader
 from pipeline.util import values
 from pipeline.util.text import shape_text
 

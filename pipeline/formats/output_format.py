@@ -91,10 +91,6 @@ class OutputFormat(abc.ABC):
         return None
 
     @property
-    def takes_nvcomp(self) -> bool:
-        return False
-
-    @property
     def has_special_levels(self) -> bool:
         """Whether the output has pyramid levels of a mask, or of an image with alpha."""
         return False
@@ -138,10 +134,6 @@ class ZarrArray(OutputFormat):
         layout = output_layout(like, result.shape, result.axes, result.dtype, **given, **more)
         kept = {key: value for key, value in layout.attributes.items() if key != RECORD_ATTRIBUTE}
         return dataclasses.replace(layout, attributes=kept)
-
-    @property
-    def takes_nvcomp(self) -> bool:
-        return self.layout.is_plain_zstd and self.order is None
 
     def stored(self) -> tuple[Shape, Layout]:
         """Return the array's shape and layout in the stored axis order."""

@@ -18,9 +18,9 @@ from pipeline.formats import pictures
 from pipeline.formats.output_format import FileFormat, WriteOptions, axis_order
 from pipeline.storage import Folder, Layout, files
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.codecs import Codecs
 from pipeline.storage.output import RECORD_ATTRIBUTE
-from pipeline.storage.zarr_reader import ChunkReader
 from pipeline.util.text import shape_text, size_text
 
 MOST_BYTES = 2**28

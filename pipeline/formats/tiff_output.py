@@ -21,10 +21,10 @@ from pipeline.formats import contrast, geotiff, imagej, ome_xml, pictures, tiff_
 from pipeline.formats.output_format import FileFormat, WriteOptions, axis_order
 from pipeline.storage import Folder, Layout, Reader, read_codec, waiting
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.codecs import Codecs
-from pipeline.storage.faults import retry
+from pipeline.storage.fetching import Fetcher
 from pipeline.storage.layout import check_limits
-from pipeline.storage.zarr_reader import ChunkReader
 from pipeline.util import values
 from pipeline.util.text import shape_text
 
@@ -49,7 +49,11 @@ class _TileCodecs(Codecs):
     predictor: int
     tile: Shape  # rows, columns and samples
 
-    def encode(self, data: Any, first: int = 0) -> Any:
+    @property
+    def compressor(self) -> None:
+        return None
+
+    def encode(self, data: Any) -> Any:
         from tifffile import TIFF
 
         if self.compression == 1:
@@ -316,8 +320,8 @@ class Tiff(FileFormat):
 
 def _tiles(staged: ChunkFiles, blank: bytes) -> Iterator[bytes]:
     def read(cell: Box) -> bytes:
-        ((_, data),) = retry(lambda: list(staged.encoded(cell, [])))
-        return blank if data is None else data
+        encoded = Fetcher(staged).fetch(cell, [])
+        return encoded.chunk(0).tobytes() if encoded.present[0] else blank
 
     every = cells(whole(staged.shape), staged.chunks)
     while some := list(itertools.islice(every, waiting.AT_ONCE)):

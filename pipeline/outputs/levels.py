@@ -60,7 +60,7 @@ def derive(runner: Runner, workspace: Workspace, derivations: Sequence[Derivatio
 
     The passes run on the CPU, since a GPU would gain nothing on pixels that must be decoded first.
     """
-    resources = dataclasses.replace(runner.plan._resources, device="cpu", nvcomp=False)
+    resources = dataclasses.replace(runner.plan._resources, device="cpu")
     while derivations:
         first, *rest = derivations
         root, files = graph_of(first), first.files

@@ -3,17 +3,18 @@
 import math
 from typing import NamedTuple
 
+from pipeline.backends.cuda.codecs import algorithm
 from pipeline.core.geometry import Shape, ceil_div
 from pipeline.graph import origin
 from pipeline.plan.model import Setting, window_order
 from pipeline.plan.passes import Pass
-from pipeline.storage.writer import GATHERED_BYTES
 from pipeline.util.heap import LARGEST_REUSED
 
 _LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
 _ZARR_COPIES = 8  # that zarr-python makes of what it reads
-_NVCOMP_ARRAYS = 8  # of a sub-tile: by chunk, encoded, and nvCOMP's scratch
+GPU_CODEC_BUFFERS = 4  # of a batch's size, for each thread: rows, shuffled, streams and packed
+_NVCOMP_WORK = 4  # times a batch
 
 
 class Memory(NamedTuple):
@@ -40,21 +41,25 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
     if target and target.unit != target.chunks:  # the shards' indices
         beside = at_once * 16 * (tile + math.prod(target.unit)) // math.prod(target.chunks)
 
-    # A codec works on whole chunks, even those that stick out of the image.
-    batch = written = pass_.pixels(setting.write_batch) * result
-    coding = _LEAST_SCRATCH
+    # A codec works on whole chunks, even those that stick out of the image. A thread on a CPU holds
+    # a batch as stored and as rows. On a GPU the rows are in the thread's staging buffer.
+    on_cpu = pass_.resources.device == "cpu"
+    batch, coding = pass_.pixels(setting.write_batch) * result, _LEAST_SCRATCH
     for node, own in zip(pass_.root.sources, setting.read_batches, strict=True):
-        size = math.prod(map(min, own, node.spec.shape)) * node.spec.dtype.itemsize
-        batch = max(batch, size)
-        if reader := origin(node).reader:  # as stored, decoded, and a spare
-            coding = max(coding, 3 * math.prod(reader.chunks) * reader.dtype.itemsize)
+        reader, itemsize = origin(node).reader, node.spec.dtype.itemsize
+        size = math.prod(map(min, own, node.spec.shape)) * itemsize
+        if reader:
+            chunk = math.prod(reader.chunks) * itemsize
             beside += setting.threads * _ZARR_COPIES * size * reader.makes_copies
-    if target:  # gathered and encoded
-        waiting_for_shard = min(written, GATHERED_BYTES) * (target.unit != target.chunks)
-        coding = max(coding, 2 * math.prod(target.chunks) * result + waiting_for_shard)
+            size = math.prod(own) * itemsize if reader.batched_files else size
+            coding = max(coding, 3 * chunk, (1 + on_cpu) * size * bool(reader.batched_files))
+        batch = max(batch, size)
+    if target:
+        written = math.prod(setting.write_batch) * result
+        batch, coding = max(batch, written), max(coding, (1 + on_cpu) * written)
         beside += setting.threads * target.encoder_bytes
 
-    if pass_.resources.device == "cpu":
+    if on_cpu:
         scratch = pass_.scratch_bytes(setting.cpu_block) + pass_.pixels(setting.cpu_block) * result
         helpers = round(setting.threads * max(coding, scratch) * _HEAP_SLACK)
         if waiting and block <= LARGEST_REUSED:  # Dask joins it in the heap of any task's thread
@@ -70,8 +75,10 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
         device += waiting + blocks  # Dask joins CuPy blocks one axis at a time
         faces = max(block - round(tile * pass_.input_bytes_per_pixel), 0)
         host += faces * at_once * (pass_.resources.workers > 1)
-    if setting.nvcomp:
-        device += at_once * _NVCOMP_ARRAYS * sub_tile * result
+    if setting.gpu_decodes or setting.gpu_encodes:
+        device += (GPU_CODEC_BUFFERS - 1) * staging
+    if target and setting.gpu_encodes and algorithm(target.compressor) == "zstd":
+        device += _NVCOMP_WORK * staging
     return Memory(host, device)
 
 

@@ -9,6 +9,7 @@ from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Grid, Shape
 from pipeline.core.primitives import Sweeps
 from pipeline.graph import Filter
+from pipeline.plan.codecs import codec_name, compressor_of
 from pipeline.plan.drawing import tile_grid
 from pipeline.plan.passes import Pass, Resources
 from pipeline.util import markup
@@ -44,7 +45,8 @@ class Setting:
     tiles_at_once: int  # on one worker
     sub_tiles_at_once: int  # of one tile: the last is computed while the others are written
     threads: int  # that decode, copy and encode for those tiles, and on a CPU compute them
-    nvcomp: bool
+    gpu_decodes: bool
+    gpu_encodes: bool
 
     @property
     def tile(self) -> Shape:
@@ -207,6 +209,22 @@ class Plan:
         names = dict.fromkeys(re.findall(r"^[a-z_]+", "\n".join(self._steps), re.MULTILINE))
         return "-".join(list(names)[:_MOST_NAMED]).replace("_", "-") or "copy"
 
+    @property
+    def _codecs(self) -> str:
+        """Where a job on GPUs decodes and encodes its chunks."""
+        first, last, found = self._passes[0], self._main, []
+        for verb, compressor, on_gpu in (
+            ("decoded", compressor_of(first.pass_.root.sources[0]), first.setting.gpu_decodes),
+            (
+                "encoded",
+                last.pass_.target and last.pass_.target.compressor,
+                last.setting.gpu_encodes,
+            ),
+        ):
+            if self.device == "gpu" and compressor and compressor["id"] != "none":
+                found.append(f"{codec_name(compressor)} {verb} on the {'GPU' if on_gpu else 'CPU'}")
+        return ", ".join(found)
+
     def _at_once(self) -> int:
         """How many such jobs may run side by side. They must fit even if all meet on one worker."""
         resources = self._resources
@@ -250,7 +268,7 @@ class Plan:
             *(("sweeps", str(loop)) for loop in self._loops),
             *(() if only_copies else tiles),
             *([("pyramid", levels)] if setting.levels else []),
-            *([("encoder", "zstd on the GPU, by nvCOMP")] if setting.nvcomp else []),
+            *([("codecs", self._codecs)] if self._codecs else []),
             ("memory", f"{size_text(self.memory)} a worker{on_gpu}; {at_once}"),
             *(("note", note) for note in self.notes),
         ]

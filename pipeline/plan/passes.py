@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from pipeline.backends.cuda.codecs import Compressor
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Box, Shape, ceil_div, size_of, whole
 from pipeline.formats import Source, is_dask
@@ -42,7 +43,7 @@ class Target(NamedTuple):
 
     chunks: Shape
     unit: Shape  # what one file holds
-    plain_zstd: bool = False  # whether nvCOMP can stand in for its first codec
+    compressor: Compressor = None
     encoder_bytes: int = 0  # the tables of one thread's encoder
 
 

@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 from pipeline.core.geometry import Shape, ceil_div, grown, round_up, shape_of
 from pipeline.graph import origin
-from pipeline.plan import memory, speed
+from pipeline.plan import codecs, memory, speed
 from pipeline.plan.model import Route, Setting, Tiling
 from pipeline.plan.passes import Pass
+from pipeline.storage.batches import MOST_CHUNKS
 
 # Sizes in pixels, or in bytes for batches. Larger ones gain nothing on an H100 with 16 cores.
-_GPU_SUB_TILE, _NVCOMP_SUB_TILE, _CPU_SUB_TILE, _CPU_BLOCK = 2**27, 2**28, 2**25, 2**21
-_CPU_BATCH, _GPU_BATCH, _MEMORY_BATCH = 2**23, 2**25, 2**24
+_GPU_SUB_TILE, _CPU_SUB_TILE, _CPU_BLOCK = 2**27, 2**25, 2**21
+_CPU_BATCH, _GPU_BATCH, _GPU_CODEC_BATCH, _MEMORY_BATCH = 2**23, 2**24, 2**26, 2**24
+_WAITING_THREADS = 8  # more than the cores, since a thread sleeps while a GPU's codec runs
 _BATCHES_PER_THREAD = 1.5  # that are being encoded, or wait for it
-LARGE_CHUNK = 2**21  # bytes
 _SLAB_BYTES = 2**27
 _HALOS_IN_A_SLAB, _HALOS_IN_A_SUB_TILE, _HALOS_IN_A_CPU_BLOCK = 2, 4, 8
 _SHORTEST_ROW = 512  # of a CPU block; shorter ones vectorise badly
@@ -24,11 +25,6 @@ _SHORTEST_ROW = 512  # of a CPU block; shorter ones vectorise badly
 _WINDOW_TILES, _WINDOW_TILES_PER_WORKER = 512, 16
 _LARGEST_SECTION = 2**31  # bytes on a worker
 _FEW_DECODES = 1.5  # of each chunk, along one axis
-# nvCOMP takes chunks of up to 16 MB, and encodes as fast as some 50 cores. It needs large
-# sub-tiles: a few dozen chunks take it no longer than one.
-_NVCOMP_CHUNK, _NVCOMP_CORES, _NVCOMP_LEAST_BYTES = 16 * 10**6, 48, 2**27
-# Its scratch memory does not shrink with the sub-tile, so it is left out on a tight budget.
-_NVCOMP_LEAST_MEMORY = 2**30
 
 
 def fitting(pass_: Pass, tiling: Tiling, route: Route) -> Setting | None:
@@ -49,6 +45,19 @@ def leanest(pass_: Pass, tiling: Tiling) -> Setting:
     return [each for choices in _settings(pass_, tiling, "own-halo") for each in choices][-1]
 
 
+def lean(pass_: Pass, setting: Setting) -> Setting:
+    """What a pass goes on with once a GPU has run out of memory. Its tiles can then be split."""
+    every = (each for choices in _settings(pass_, setting.tiling, "own-halo") for each in choices)
+    by_cpu = next(each for each in every if not (each.gpu_decodes or each.gpu_encodes))
+    return dataclasses.replace(
+        by_cpu,
+        window=setting.window if pass_.by_dask else by_cpu.window,
+        levels=0,
+        tiles_at_once=setting.tiles_at_once,
+        threads=min(setting.threads, by_cpu.threads),
+    )
+
+
 def _fits(pass_: Pass, setting: Setting, times: int = 1) -> bool:
     (host, device), resources = memory.projected(pass_, setting), pass_.resources
     return times * host <= resources.memory and times * device <= resources.device_memory
@@ -60,7 +69,7 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
     cores, on_gpu, ones = resources.threads, resources.device == "gpu", (1,) * len(tile)
     is_whole = zip(tiling.usual, tiling.counts, pass_.shape, strict=True)
     levels = pass_.levels_within(tuple(own if count > 1 else n for own, count, n in is_whole))
-    unit, nvcomp = pass_.sub_tile_unit(levels), _nvcomp_wins(pass_)
+    unit = pass_.sub_tile_unit(levels)
     per_pixel = max(pass_.scratch_bytes(pass_.shape) // pass_.pixels(pass_.shape), 1)
 
     def cut(within: Shape, unit: Shape, halos: int, size: int) -> Shape:
@@ -71,8 +80,7 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
         return tuple(map(min, grown(least, within, size), within))
 
     if on_gpu:
-        size = _NVCOMP_SUB_TILE if nvcomp else _GPU_SUB_TILE
-        size = min(size, resources.device_memory // (16 * per_pixel))
+        size = min(_GPU_SUB_TILE, resources.device_memory // (16 * per_pixel))
         # From memory to memory the link sets the pace, and thin slabs keep it busiest.
         halos = _HALOS_IN_A_SUB_TILE if pass_.target else _HALOS_IN_A_SLAB
         size = size if pass_.target else min(size, _SLAB_BYTES // itemsize)
@@ -83,67 +91,76 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
         size = min(_CPU_BLOCK, resources.memory // (4 * cores * per_pixel))
         row = (*ones[1:], min(_SHORTEST_ROW, size + 1))
         cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
-    held, batches = dict(pass_.held(tile)), []
-    for node in pass_.root.sources:
-        reader, within = origin(node).reader, shape_of(held[node]) if held else node.spec.shape
-        chunk = reader.chunks if reader else None
-        batches.append(_batch(pass_, chunk, within, node.spec.dtype.itemsize))
-    write_batch = _batch(pass_, pass_.target and pass_.target.chunks, sub_tile, itemsize)
+    held = dict(pass_.held(tile))
 
-    within, each = (tile, write_batch) if on_gpu else (sub_tile, cpu_block)
+    def sized(decodes: bool, encodes: bool) -> Setting:
+        """With all threads, and one tile at once."""
+        threads = cores + _WAITING_THREADS * (decodes or encodes)
+        size, batches = functools.partial(_batch_bytes, pass_, threads), []
+        for node in pass_.root.sources:
+            within = shape_of(held[node]) if held else node.spec.shape
+            if reader := origin(node).reader:
+                files, most = reader.batched_files, size(decodes) // node.spec.dtype.itemsize
+                batches.append(_batch(reader.chunks, files.shards if files else None, within, most))
+            else:
+                batches.append(
+                    grown((1,) * len(within), within, size() // node.spec.dtype.itemsize)
+                )
+        write_batch = grown(ones, sub_tile, size() // itemsize)
+        if target := pass_.target:
+            write_batch = _batch(target.chunks, target.unit, sub_tile, size(encodes) // itemsize)
+        sizes = ones, tiling, sub_tile, cpu_block, tuple(batches), write_batch, levels
+        return Setting(route, *sizes, 1, 2, threads, decodes, encodes)
+
+    def with_threads(setting: Setting, tiles: int, threads: int) -> Setting:
+        # A GPU is done with a sub-tile at once. If those are small, it takes several to give every
+        # thread a batch to encode.
+        writes = tiles * ceil_div(pass_.pixels(sub_tile), pass_.pixels(setting.write_batch))
+        wanted = math.ceil(_BATCHES_PER_THREAD * threads / writes) if on_gpu and pass_.target else 0
+        return dataclasses.replace(
+            setting, tiles_at_once=tiles, sub_tiles_at_once=max(wanted, 2), threads=threads
+        )
+
+    by_cpu, threads = sized(False, False), cores + _WAITING_THREADS
+    in_work = threads * _batch_bytes(pass_, threads, True) if on_gpu else 0
+    by_gpu = codecs.gpu_decodes(pass_, in_work), codecs.gpu_encodes(pass_, in_work)
+    best = sized(*by_gpu) if any(by_gpu) else by_cpu
+    choices = [(best, best.threads)] * any(by_gpu) + [(by_cpu, n) for n in _halvings(cores)]
+
+    within, each = (tile, best.write_batch) if on_gpu else (sub_tile, cpu_block)
     jobs = ceil_div(pass_.pixels(within), pass_.pixels(each))
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
     # Beside the tiles that fill the cores, one waits for the bus and one for its halo.
     waits = on_gpu + (route == "overlap" and (on_gpu or resources.workers > 1))
-    at_once = min(ceil_div(cores, jobs) + 1 + waits + nvcomp, per_worker)
-    sizes = route, ones, tiling, sub_tile, cpu_block, tuple(batches), write_batch, levels
-    writes = ceil_div(pass_.pixels(sub_tile), pass_.pixels(write_batch))
-
-    def setting(tiles: int, threads: int, by_nvcomp: bool) -> Setting:
-        # A GPU is done with a sub-tile at once. If those are small, it takes several to give every
-        # thread a batch to encode.
-        encodes = on_gpu and pass_.target and not by_nvcomp
-        sub_tiles = math.ceil(_BATCHES_PER_THREAD * threads / (tiles * writes)) if encodes else 0
-        return Setting(*sizes, tiles, max(sub_tiles, 2), threads, by_nvcomp)
-
-    encoders = (True, False) if nvcomp else (False,)
+    at_once = min(ceil_div(best.threads, jobs) + 1 + waits, per_worker)
     for count in _halvings(at_once) if at_once > 4 else range(at_once, 0, -1):
-        yield (setting(count, fewer, each) for each in encoders for fewer in _halvings(cores))
+        yield (with_threads(setting, count, threads) for setting, threads in choices)
 
 
-def _batch(pass_: Pass, chunk: Shape | None, within: Shape, itemsize: int) -> Shape:
-    """What one thread moves at a time. `chunk` is None for an array in memory."""
-    resources, on_gpu = pass_.resources, pass_.resources.device == "gpu"
-    size = (_GPU_BATCH if on_gpu else _CPU_BATCH) if chunk else _MEMORY_BATCH
-    size = min(size, resources.memory // (16 * resources.threads))
-    if on_gpu:  # each thread has a buffer of this size there
-        size = min(size, resources.device_memory // (8 * resources.threads))
-    if not (chunk and on_gpu and math.prod(chunk) * itemsize >= LARGE_CHUNK):
-        return grown(chunk or (1,) * len(within), within, size // itemsize)
-    # A row of large chunks goes to the GPU in one copy.
-    counts = [length // step for length, step in zip(within, chunk, strict=True)]
-    axis = max(reversed(range(len(chunk))), key=counts.__getitem__)
-    size = min(resources.memory // 4, resources.device_memory // 8) // resources.threads
-    count = max(min(min(size, _GPU_BATCH) // (math.prod(chunk) * itemsize), counts[axis]), 1)
-    return (*chunk[:axis], count * chunk[axis], *chunk[axis + 1 :])
+def _batch_bytes(pass_: Pass, threads: int, gpu_codec: bool | None = None) -> int:
+    """What one thread moves at a time. `gpu_codec` is None for an array in memory."""
+    resources = pass_.resources
+    if resources.device == "cpu":
+        size = _MEMORY_BATCH if gpu_codec is None else _CPU_BATCH
+        return min(size, resources.memory // (16 * threads))
+    if gpu_codec:
+        on_device = resources.device_memory // (3 * memory.GPU_CODEC_BUFFERS * threads)
+        return min(_GPU_CODEC_BATCH, resources.memory // (4 * threads), on_device)
+    size = _MEMORY_BATCH if gpu_codec is None else _GPU_BATCH
+    return min(size, resources.memory // (16 * threads), resources.device_memory // (8 * threads))
+
+
+def _batch(chunk: Shape, shard: Shape | None, within: Shape, pixels: int) -> Shape:
+    """Whole chunks, of about so many pixels together. They fill one shard before the next."""
+    most, counts = min(pixels // math.prod(chunk), MOST_CHUNKS), tuple(map(ceil_div, within, chunk))
+    in_shard = tuple(map(min, map(ceil_div, shard or chunk, chunk), (max(n, 1) for n in counts)))
+    if (batch := grown((1,) * len(chunk), in_shard, most)) == in_shard:
+        batch = grown(in_shard, counts, most)
+    return tuple(count * length for count, length in zip(batch, chunk, strict=True))
 
 
 def _halvings(count: int) -> list[int]:
     return [count >> times for times in range(count.bit_length())]
-
-
-def _nvcomp_wins(pass_: Pass) -> bool:
-    resources, target, itemsize = pass_.resources, pass_.target, pass_.dtype.itemsize
-    if not (resources.nvcomp and target and target.plain_zstd):
-        return False
-    chunk = math.prod(target.chunks) * itemsize
-    return (
-        chunk <= _NVCOMP_CHUNK
-        and chunk % 4 == 0
-        and resources.threads <= _NVCOMP_CORES
-        and resources.device_memory >= _NVCOMP_LEAST_MEMORY
-        and math.prod(pass_.shape) * itemsize >= _NVCOMP_LEAST_BYTES
-    )
 
 
 def _widened(pass_: Pass, setting: Setting) -> Setting:

@@ -12,6 +12,7 @@ from pipeline.plan.passes import Pass
 
 # Seconds for a byte on one core.
 _DECODE, _ENCODE, _COPY, _DOWNSAMPLE = 1 / 0.7e9, 1 / 0.4e9, 1 / 2e9, 1 / 0.4e9
+_FILE = 1 / 3e9  # to read the file that holds it, for a GPU to decode
 # Seconds for a pixel, and for a byte that crosses the bus or the network.
 _CPU_FILTER, _GPU_FILTER = 1 / 0.15e9, 1 / 100e9
 _BUS, _NETWORK = 1 / 25e9, 1 / 0.5e9
@@ -46,13 +47,13 @@ def seconds(pass_: Pass, setting: Setting) -> float:
 
     if pass_.read_chunk:
         decodes = math.prod(decodes_along(pass_, setting, axis) for axis in range(len(counts)))
-        on_cores = tile * source * _DECODE * decodes
+        on_cores = tile * source * (_FILE if setting.gpu_decodes else _DECODE) * decodes
     else:  # rows that are whole can be taken where they lie
         cut = [axis for axis, count in enumerate(counts) if count > 1]
         is_slab = not cut or math.prod(map(min, setting.tile[: cut[-1]], pass_.shape)) == 1
         on_cores = 0 if is_slab else block * _COPY
     if pass_.target:
-        on_cores += tile * result * (_COPY if setting.nvcomp else _ENCODE)
+        on_cores += tile * result * (_COPY if setting.gpu_encodes else _ENCODE)
     if setting.levels < len(pass_.levels):  # a later pass reads the last level that this one makes
         on_cores += pass_.level_bytes(setting.tile, setting.levels) * (_DECODE + _DOWNSAMPLE)
     unit = setting.cpu_block if resources.device == "cpu" else setting.sub_tile
@@ -71,7 +72,7 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     latency = 0.0  # of one tile from start to end, which only the other tiles in work can hide
     if joined and resources.device == "gpu" and not resources.is_local:
         latency = on_cores / min(setting.threads, jobs) + serial + joined * _JOIN
-    on_cores /= min(setting.threads, setting.tiles_at_once * jobs)
+    on_cores /= min(setting.threads, resources.threads, setting.tiles_at_once * jobs)
 
     # What one tile or sub-tile waits for, another can do in the meantime.
     sub_tiles = 1 if joined else ceil_div(tile, pass_.pixels(setting.sub_tile))

@@ -1,20 +1,39 @@
 """A Zarr array as a set of files: which file holds which pixels, and how they are encoded."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pipeline.core.dtypes import Array, DType
-from pipeline.core.geometry import Box, Shape, ceil_div, cell_index, cells, cut_at_multiples, folded
+from pipeline.core.geometry import (
+    Box,
+    Shape,
+    ceil_div,
+    cell_index,
+    cell_indices,
+    cells,
+    cut_at_multiples,
+    folded,
+    shape_of,
+    size_of,
+    slices,
+    within,
+)
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, most_encoded, numcodecs_config
-from pipeline.storage.folders import File, Folder, within_limit
+from pipeline.storage.folders import File, Folder
+from pipeline.util.native import Integers
+
+T = TypeVar("T")
 
 NO_CHUNK = 2**64 - 1  # marks an absent chunk in a shard's index
+_ONLY_DIGITS = str.maketrans("c/.", "   ")
 _INDEX_CODECS = Codecs([{"id": "crc32c"}])
 
 
@@ -60,7 +79,7 @@ class ChunkFiles:
         shards = self.shards and self._stored(self.shards)
         return dataclasses.replace(self, shape=shape, chunks=chunks, shards=shards, order=None)
 
-    def _stored(self, each: Shape) -> Shape:
+    def _stored(self, each: tuple[T, ...]) -> tuple[T, ...]:
         return each if self.order is None else tuple(each[axis] for axis in self.order)
 
     @property
@@ -72,9 +91,35 @@ class ChunkFiles:
         return tuple(map(ceil_div, self.shape, self.unit))
 
     @cached_property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
     def most_bytes(self) -> int:
         """The largest size that an encoded chunk may have."""
-        return most_encoded(math.prod(self.chunks) * self.dtype.itemsize)
+        return most_encoded(self.chunk_bytes)
+
+    @property
+    def padding(self) -> Array:
+        """The value of an absent chunk, and of a chunk's pixels outside the image."""
+        return np.array(0 if self.fill is None else self.fill, self.dtype)
+
+    def chunk_grid(self, box: Box) -> Box:
+        """The indices of the chunks that `box` touches."""
+        return cell_indices(box, self.chunks)
+
+    def count(self, box: Box) -> int:
+        return size_of(self.chunk_grid(box))
+
+    def keys_in(self, box: Box) -> list[str]:
+        """The keys of the files that `box` touches, in C order."""
+        prefix, separator = self.keys
+        every = itertools.product(*(map(str, span) for span in cell_indices(box, self.unit)))
+        return [prefix + separator.join(self._stored(each)) for each in every]
+
+    def numbers_in(self, box: Box) -> Integers:
+        """The numbers of those files."""
+        return np.ravel_multi_index(np.ix_(*cell_indices(box, self.unit)), self.counts).ravel()
 
     def key(self, cell: Box) -> str:
         """Return the key of the file that holds the first pixel of `cell`.
@@ -85,19 +130,18 @@ class ChunkFiles:
         indices = self._stored(cell_index(cell, self.unit[: len(cell)]))
         return prefix + separator.join(map(str, indices))
 
-    def number_of(self, key: str) -> int | None:
-        """Return the number of the file `key`, or None if it is not one of the array's files."""
-        prefix, separator = self.keys
-        indices, number = key[len(prefix) :].split(separator), 0
-        if not key.startswith(prefix) or len(indices) != len(self.shape):
-            return None
-        if self.order:
-            indices = [indices[self.order.index(axis)] for axis in range(len(indices))]
-        for index, count in zip(indices, self.counts, strict=True):
-            if not index.isdecimal() or str(int(index)) != index or int(index) >= count:
-                return None
-            number = number * count + int(index)
-        return number
+    def numbers_of(self, keys: Sequence[str]) -> Integers:
+        """The number of the file with each key, or -1 where that is not one of the array's files."""
+        (prefix, separator), index = self.keys, "(?:0|[1-9][0-9]{0,17})"
+        form = re.compile(re.escape(prefix) + re.escape(separator).join([index] * len(self.shape)))
+        is_key = np.fromiter(map(bool, map(form.fullmatch, keys)), bool, len(keys))
+        text = " ".join(itertools.compress(keys, is_key.tolist())).translate(_ONLY_DIGITS)
+        stored = np.fromstring(text, np.int64, sep=" ").reshape(-1, len(self.shape))
+        indices = stored[:, np.argsort(self.order or range(len(self.shape)))]
+        strides = [math.prod(self.counts[axis + 1 :]) for axis in range(len(self.shape))]
+        numbers = np.full(len(keys), -1)
+        numbers[is_key] = np.where((indices < self.counts).all(1), indices @ strides, -1)
+        return numbers
 
     def cell(self, number: int) -> Box:
         """Return the box of pixels that file `number` holds."""
@@ -118,9 +162,17 @@ class ChunkFiles:
             (*self._stored(tuple(map(ceil_div, self.unit, self.chunks))), 2), NO_CHUNK, "<u8"
         )
 
-    def place(self, cell: Box) -> Shape:
-        """Return the position, in its shard's index, of the chunk that holds `cell`."""
-        return self._stored(cell_index(folded(cell, self.unit), self.chunks))
+    def entries(self, index: Array, cell: Box) -> Array:
+        """A view of a shard's index, for the chunks that `cell` touches in that shard."""
+        back = np.argsort(self.order or range(len(cell))).tolist()
+        return index.transpose(*back, -1)[slices(self.chunk_grid(folded(cell, self.unit)))]
+
+    def by_shard(self, box: Box) -> Iterator[tuple[str, Box, Integers]]:
+        """For each shard in `box`: its key, its part of `box`, and its rows in the batch."""
+        grid = self.chunk_grid(box)
+        numbers = np.arange(size_of(grid)).reshape(shape_of(grid))
+        for cell in cells(box, self.unit):
+            yield self.key(cell), cell, numbers[slices(within(self.chunk_grid(cell), grid))].ravel()
 
     def read_index(self, shard: File) -> Array:
         index = self.new_index()
@@ -129,31 +181,6 @@ class ChunkFiles:
             raise ValueError("it is too short for a shard")
         _INDEX_CODECS.decode(shard.read(shard.size - size, size), index)
         return index
-
-    def encoded(self, cell: Box, gaps: list[Box]) -> Iterator[tuple[Box, Any]]:
-        """Yield each chunk's part of `cell` with its encoded bytes, or with None if it is absent.
-
-        `cell` must lie within one file. If that file is missing, `cell` is appended to `gaps`.
-        """
-        if not self.shards:
-            if (data := self.folder.read(self.key(cell), self.most_bytes)) is None:
-                gaps.append(cell)
-            yield cell, data
-            return
-        with self.folder.opened(self.key(cell)) as file:
-            if file is None:
-                gaps.append(cell)
-                yield cell, None
-                return
-            index = self.read_index(file)
-            for part in cells(cell, self.chunks):
-                offset, length = index[self.place(part)].tolist()
-                if offset == length == NO_CHUNK:
-                    yield part, None
-                elif offset + length > file.size:
-                    raise ValueError("it is too short for a shard with this index")
-                else:
-                    yield part, file.read(offset, within_limit(length, self.most_bytes))
 
     @staticmethod
     def encode_index(index: Array) -> Any:

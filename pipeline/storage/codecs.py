@@ -1,4 +1,4 @@
-"""Calls codecs through numcodecs, without extra copies and with a limit on the decoded size."""
+"""Codecs for one chunk at a time, through numcodecs and with a limit on the decoded size."""
 
 import contextlib
 import math
@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.dtypes import Array
-from pipeline.internals.crc32c import crc32c
 
 # These codecs are lossless and suit any dtype. Arrays with other codecs are read by zarr-python.
 BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 _ZSTD_MAGIC = bytes.fromhex("28b52ffd")
-_BLOSC_HEADER = struct.Struct("<4xI4xI")  # It holds the decoded and the encoded size.
+BLOSC_HEADER = 16  # bytes
+_BLOSC_SIZES = struct.Struct("<4xI4xI")  # the decoded and the encoded size, in that header
 _BLOSC_BLOCK = 2**21
 # The bytes of an encoder's tables. For zstd, each pair is a level and the size up to that level.
 _ZSTD_TABLES = (3, 2**20), (6, 2**22), (9, 2**24), (19, 84 * 2**20), (22, 660 * 2**20)
@@ -36,8 +36,14 @@ def numcodecs_config(codec: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
+def crc32c(data: Any) -> int:
+    import google_crc32c
+
+    return int(google_crc32c.value(np.frombuffer(data, np.uint8)))
+
+
 class _Crc32c:
-    """Zarr's checksum codec. Unlike numcodecs' own, it neither copies nor holds the GIL."""
+    """Zarr's checksum codec. Unlike numcodecs' own, it does not copy what it decodes."""
 
     codec_id = "crc32c"
 
@@ -70,19 +76,26 @@ class Codecs:
             for config in self.configs
         ]
 
-    def encode(self, data: Any, first: int = 0) -> Any:
-        """Encode the contiguous array `data`, skipping the codecs before index `first`."""
-        for codec in self._codecs[first:]:
+    @property
+    def has_checksum(self) -> bool:
+        """Whether the last codec is CRC-32C."""
+        return bool(self.configs) and self.configs[-1] == {"id": "crc32c"}
+
+    @cached_property
+    def without_checksum(self) -> "Codecs":
+        return Codecs(self.configs[:-1]) if self.has_checksum else self
+
+    @property
+    def compressor(self) -> Mapping[str, Any] | None:
+        """The one codec before the checksum, which may be "none". None if there are several."""
+        first, *others = self.without_checksum.configs or [{"id": "none"}]
+        return None if others else first
+
+    def encode(self, data: Any) -> Any:
+        """Encode the contiguous array `data`."""
+        for codec in self._codecs:
             data = codec.encode(data)
         return data
-
-    def encode_in_parts(self, data: Any, first: int = 0) -> list[Any]:
-        """Like `encode`, but a final checksum is a buffer of its own, which saves a copy."""
-        if not (self.configs and isinstance(self._codecs[-1], _Crc32c)):
-            return [self.encode(data, first)]
-        for codec in self._codecs[first:-1]:
-            data = codec.encode(data)
-        return [data, _Crc32c.checksum(data)]
 
     def decode(self, data: Any, chunk: Array) -> None:
         """Decode `data` into the contiguous array `chunk`.
@@ -210,9 +223,9 @@ def _zstd_size(data: Any) -> int | None:
 
 def _blosc_size(data: Any) -> int:
     """The decoded size. Truncated data is refused here, since Blosc would read past its end."""
-    if len(data) < _BLOSC_HEADER.size:
+    if len(data) < BLOSC_HEADER:
         raise ValueError(f"it is cut short: {len(data)} bytes")
-    decoded, encoded = _BLOSC_HEADER.unpack_from(data)
+    decoded, encoded = _BLOSC_SIZES.unpack_from(data)
     if encoded > len(data):
         raise ValueError(f"it is cut short: {len(data):,} bytes of {encoded:,}")
     return int(decoded)

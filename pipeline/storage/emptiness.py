@@ -47,7 +47,7 @@ def _of_files(files: ChunkFiles) -> str | None:
             return _probed(files.counts, exists)
         if files.folder.is_remote and (files.folder / files.key(files.cell(0))).entry():
             return None  # one request, where a listing may take many
-        if all(files.number_of(entry.key) is None for entry in files.folder.entries()):
+        if all(files.numbers_of([entry.key])[0] < 0 for entry in files.folder.entries()):
             return "has no chunks"
     return None
 

@@ -15,6 +15,7 @@ from typing import Any
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_MOST_BUFFERS = 1024  # in one call of pwritev
 
 
 class LocalFile:
@@ -62,22 +63,28 @@ def is_missing(path: str) -> bool:
 
 def write(path: str, data: Any, offset: int = 0, *, sync: bool = False) -> None:
     """Write a buffer, or a list of them, at `offset`. With `sync`, the file becomes durable."""
-    parts = [memoryview(part).cast("B") for part in (data if isinstance(data, list) else [data])]
+    parts = data if isinstance(data, list) else [memoryview(data).cast("B")]
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
     try:
-        # Each call gives up the GIL and has to wait for it again, so one call takes all if it can.
-        written = os.pwritev(descriptor, parts, offset) if hasattr(os, "pwritev") else 0
-        for part in parts:
-            rest, offset = part[written:], offset + min(written, len(part))
-            written = max(written - len(part), 0)
-            while rest:
-                os.lseek(descriptor, offset, os.SEEK_SET)
-                count = os.write(descriptor, rest)
-                rest, offset = rest[count:], offset + count
+        for first in range(0, len(parts), _MOST_BUFFERS):
+            offset = _write_all(descriptor, parts[first : first + _MOST_BUFFERS], offset)
         if sync:
             _sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _write_all(descriptor: int, parts: list[memoryview], offset: int) -> int:
+    """Write views of bytes, in one call if the system can, and return the offset after them."""
+    written = os.pwritev(descriptor, parts, offset) if hasattr(os, "pwritev") else 0
+    if written == sum(map(len, parts)):
+        return offset + written
+    os.lseek(descriptor, offset + written, os.SEEK_SET)
+    for part in parts:
+        rest, written = part[written:], max(written - len(part), 0)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+    return offset + sum(map(len, parts))
 
 
 def sync_folder(path: str | Path) -> None:

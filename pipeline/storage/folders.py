@@ -6,14 +6,21 @@ import itertools
 import os
 import stat
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pipeline.storage import files
+import numpy as np
 
+from pipeline.core.dtypes import Array
+from pipeline.storage import files, many_files
+from pipeline.storage.batches import Encoded
+
+T = TypeVar("T")
+
+_TABLE_ROWS = 2048
 _MAX_HOPS = 40  # symbolic links that are followed in a row
 _MAX_DEPTH = 34  # levels of folders that are walked, since links can form a cycle
 
@@ -31,6 +38,36 @@ class Entry(NamedTuple):
     stamp: int  # changes when the file is written again
     modified: float  # seconds since 1970
     identity: int = 0  # on a disk, distinguishes files of the same size and time
+
+
+class Entries(NamedTuple):
+    """Many files, with a column for each field of `Entry`. The integers are modulo 2**64."""
+
+    key: Sequence[str]
+    size: Array
+    stamp: Array
+    modified: Array
+    identity: Array
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> "Entries":
+        keys, sizes, stamps, times, identities = zip(*entries, strict=True)
+        size, stamp, identity = (
+            np.array([number % 2**64 for number in each], np.uint64)
+            for each in (sizes, stamps, identities)
+        )
+        return cls(keys, size, stamp, np.array(times), identity)
+
+    def at(self, number: int) -> Entry:
+        return Entry(self.key[number], *(column[number].item() for column in self[1:]))
+
+
+def in_tables(entries: Iterable[Entry]) -> Iterator[Entries]:
+    return map(Entries.of, _batches(iter(entries)))
+
+
+def _batches(items: Iterator[T]) -> Iterator[list[T]]:
+    return iter(lambda: list(itertools.islice(items, _TABLE_ROWS)), [])
 
 
 class Folder(abc.ABC):
@@ -78,7 +115,10 @@ class Folder(abc.ABC):
 
     @abc.abstractmethod
     def opened(self, key: str) -> AbstractContextManager[File | None]:
-        """Open the file `key` for reading. The context yields None if there is no such file."""
+        """Open the file `key` for reading. The context yields None if there is no such file.
+
+        A remote file holds no resource, so it can still be read after the context has ended.
+        """
 
     def read(self, key: str, most: int) -> bytes | None:
         with self.opened(key) as file:
@@ -87,6 +127,10 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def entries(self) -> Iterator[Entry]:
         """Yield every file below this folder, at any depth, where there is permission to look."""
+
+    def tables(self) -> Iterator[Entries]:
+        """Yield the same files as `entries`, many at a time."""
+        return in_tables(self.entries())
 
     def children(self) -> list[str]:
         """Return the names of the files and folders directly in this folder."""
@@ -195,10 +239,16 @@ class Disk(Folder):
         return files.opened(f"{self.path}/{key}")
 
     def entries(self) -> Iterator[Entry]:
-        for key, found in self.walk():
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                if not found.is_dir():
-                    yield _entry(key, found.stat())
+        return _entries(self.walk())
+
+    def tables(self) -> Iterator[Entries]:
+        for some in _batches(self.walk()):
+            keys = [key for key, found in some if not found.is_dir()]
+            if keys and (about := many_files.status(str(self), keys)):
+                size, modified, inode, changed = about
+                yield Entries(keys, size, modified, modified / 1e9, _identity(inode, changed))
+            else:
+                yield from in_tables(_entries(some))
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Yield every file, folder and link below `prefix`.
@@ -236,6 +286,15 @@ class Disk(Folder):
             with contextlib.suppress(OSError):
                 Path(temporary).unlink()
             raise
+
+    def put_many(self, keys: Sequence[str], encoded: Encoded, scratch: Folder) -> bool:
+        """Try to `put` all the chunks that are present at once, and return whether that worked."""
+        try:
+            for key in {key.rpartition("/")[0]: key for key in keys}.values():
+                self._make_parent(key)
+        except OSError:
+            return False
+        return many_files.write(str(self), keys, encoded, scratch.temporary())
 
     def create(self, key: str, data: bytes) -> None:
         path = self.path / key
@@ -279,10 +338,21 @@ class Disk(Folder):
         self.settle(keys)
 
 
+def _entries(walked: Iterable[tuple[str, os.DirEntry[str]]]) -> Iterator[Entry]:
+    for key, found in walked:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if not found.is_dir():
+                yield _entry(key, found.stat())
+
+
 def _entry(key: str, about: os.stat_result) -> Entry:
-    """Build an `Entry`. Its identity uses the inode and change time, which programs cannot set."""
-    identity = about.st_ino * 0x9E3779B97F4A7C15 + about.st_ctime_ns * 0xBF58476D1CE4E5B9
-    return Entry(key, about.st_size, about.st_mtime_ns, about.st_mtime, identity % 2**64)
+    identity = _identity(about.st_ino, about.st_ctime_ns) % 2**64
+    return Entry(key, about.st_size, about.st_mtime_ns, about.st_mtime_ns / 1e9, identity)
+
+
+def _identity(inode: Any, changed: Any) -> Any:
+    """A file's identity comes from its inode and its change time, which programs cannot set."""
+    return inode * 0x9E3779B97F4A7C15 + changed * 0xBF58476D1CE4E5B9
 
 
 def _is_cycle(found: os.DirEntry[str]) -> bool:

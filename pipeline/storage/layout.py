@@ -81,14 +81,6 @@ class Layout:
         kept = tuple(each for each in self.compressors or () if each.get("name") != CHECKSUM)
         return dataclasses.replace(self, compressors=kept)
 
-    @property
-    def is_plain_zstd(self) -> bool:
-        """Whether the first codec is zstd at a fast level and with no checksum of its own."""
-        first = numcodecs_config(self.compressors[0]) if self.compressors else {}
-        return (
-            first.get("id") == "zstd" and first.get("level", 0) <= 3 and not first.get("checksum")
-        )
-
     def encoder_bytes(self, dtype: DType) -> int:
         chunk = math.prod(self.chunks) * dtype.itemsize
         return sum(encoder_bytes(numcodecs_config(each), chunk) for each in self.compressors or ())

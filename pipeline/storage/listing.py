@@ -1,17 +1,16 @@
 """List an array's chunk files, with digests that show whether those of a region have changed."""
 
-import array
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.core.geometry import Box, ceil_div, cells, folded
+from pipeline.core.geometry import Box, cell_indices, cells, folded
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.folders import Entry
+from pipeline.storage.folders import Entries, Entry
 
 _WRAP = 2**64
 
@@ -21,9 +20,9 @@ def total(digests: Iterable[int]) -> int:
     return sum(digests) % _WRAP
 
 
-def digest(numbers: Sequence[int], sizes: Sequence[int]) -> int:
+def digest(numbers: Any, sizes: Any) -> int:
     """Return the digest that a `Listing` with `stamped=False` would give for these files."""
-    return int(_terms(numbers, sizes, [0] * len(sizes)).sum())
+    return int(_terms(numbers, sizes, np.zeros(len(sizes), np.uint64)).sum())
 
 
 def _terms(*columns: Any) -> NDArray[np.uint64]:
@@ -78,23 +77,25 @@ class Listing:
     covers the entry's `stamp` and `identity`, so that rewriting or replacing the file changes it.
     """
 
-    def __init__(self, files: ChunkFiles, entries: Iterable[Entry], *, stamped: bool) -> None:
+    def __init__(self, files: ChunkFiles, tables: Iterable[Entries], *, stamped: bool) -> None:
         self._files = files
         self.newest: Entry | None = None
-        numbers, sizes, stamps, versions = (array.array("Q") for _ in range(4))
-        for entry in entries:
-            if (number := files.number_of(entry.key)) is not None:
-                numbers.append(number)
-                sizes.append(entry.size)
-                stamps.append(entry.stamp % _WRAP if stamped else 0)
-                versions.append(_version(entry) if stamped else 0)
-                if self.newest is None or entry.modified > self.newest.modified:
-                    self.newest = entry
+        parts = [np.zeros((3, 0), np.uint64)]
+        for table in tables:
+            numbers = files.numbers_of(table.key)
+            if not (is_chunk := numbers >= 0).any():
+                continue
+            versions = (table.stamp + table.identity) * stamped, table.stamp * stamped
+            terms = [_terms(numbers, table.size, each) for each in versions]
+            parts.append(np.stack([numbers.astype(np.uint64), *terms])[:, is_chunk])
+            newest = table.at(int(np.where(is_chunk, table.modified, -np.inf).argmax()))
+            if self.newest is None or newest.modified > self.newest.modified:
+                self.newest = newest
+        numbers, current, format_1 = np.concatenate(parts, axis=1)
         order = np.argsort(numbers)
-        self.numbers = np.asarray(numbers, np.int64)[order]
-        self._sums = self._format_1 = _running_sums(_terms(numbers, sizes, versions)[order])
-        if versions != stamps:
-            self._format_1 = _running_sums(_terms(numbers, sizes, stamps)[order])
+        self.numbers = numbers[order].astype(np.int64)
+        self._sums = _running_sums(current[order])
+        self._format_1 = _running_sums(format_1[order]) if stamped else self._sums
 
     def as_format_1(self) -> "Listing | Stamp":
         """Return a copy with format 1's digests, which left out each file's identity."""
@@ -135,8 +136,7 @@ class Listing:
         shape, unit, counts = self._files.shape, self._files.unit, self._files.counts
         starts, stops = [], []
         for repeat in cells(box, shape):
-            spans = zip(folded(repeat, shape), unit, strict=True)
-            *outer, last = (range(s.start // step, ceil_div(s.stop, step)) for s, step in spans)
+            *outer, last = cell_indices(folded(repeat, shape), unit)
             rows = np.zeros(1, np.int64)
             for axis, span in enumerate(outer):
                 offsets = np.arange(span.start, span.stop) * math.prod(counts[axis + 1 :])

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import hashlib
-import math
 import os
 import platform
 import threading
@@ -16,8 +15,9 @@ from pipeline.core.geometry import (
     Box,
     Selection,
     Shape,
-    ceil_div,
+    cell_indices,
     shape_of,
+    size_of,
     slices,
 )
 from pipeline.errors import ReadError
@@ -56,6 +56,15 @@ class Reader(abc.ABC):
         The regions that have no chunk file are appended to `gaps`.
         """
 
+    @property
+    def batched_files(self) -> ChunkFiles | None:
+        """The chunk files, if this is a `ChunkReader` that can hand over their encoded bytes."""
+        return None
+
+    def for_task(self) -> "Reader":
+        """Return a reader for one task's reads, which may remember what it learns of the files."""
+        return self
+
     def check(self) -> None:  # noqa: B027
         """Raise an error unless this process sees the same image that was opened."""
 
@@ -86,8 +95,7 @@ class Reader(abc.ABC):
         return None if all(entry_of(place).stamp for place in unlisted) else NO_VALIDATORS
 
     def chunks_in(self, box: Box) -> int:
-        spans = zip(box, self.chunks, strict=True)
-        return math.prod(ceil_div(span.stop, n) - span.start // n for span, n in spans)
+        return size_of(cell_indices(box, self.chunks))
 
     def wrap_errors(self, *key: str) -> contextlib.AbstractContextManager[None]:
         return wrap_errors(ReadError, "read", self.name, *key)

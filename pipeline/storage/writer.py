@@ -1,11 +1,11 @@
 """Write the chunk files of a new Zarr array."""
 
 import contextlib
-import math
+import itertools
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,17 +14,20 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Box, cells, shape_of, slices, whole, within
+from pipeline.core.geometry import Box
 from pipeline.errors import StoreError
-from pipeline.storage import listing, waiting
+from pipeline.storage import cpu_codecs, listing, waiting
+from pipeline.storage.batches import Bytes, Encoded, Mask, packed
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.files import write
-from pipeline.storage.folders import Folder
+from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.rows import has_data
+from pipeline.util.native import Integers
 
 PERMIT = "permit"  # a file that exists in `scratch` for as long as the job may write
 PERMIT_SECONDS = 1.0  # how long a task may write to an object store after it last saw the permit
-GATHERED_BYTES, _GATHERED_CHUNKS = 2**23, 32  # the most that a thread appends to a shard at once
+_MANY_FILES = 16  # in a batch; fewer are as quickly written one by one
 _SENDING_BYTES = 2**24  # the most that one tile has in flight to a remote store
 
 
@@ -53,22 +56,9 @@ class Writer:
         with wrap_errors(StoreError, "write in", self.scratch):
             retry(self.scratch.put, "trial", b"1", self.scratch)
 
-    @property
-    def chunks_per_write(self) -> int:
-        """How many chunks to pass to `TileWriter.put` at once. Each call waits for the GIL."""
-        size = math.prod(self.files.chunks) * self.files.dtype.itemsize
-        return max(min(GATHERED_BYTES // size, _GATHERED_CHUNKS), 1) if self.files.shards else 1
-
     def is_fill(self, pixels: Array) -> bool:
-        """Return whether all pixels equal the fill value, so that their chunk can be left out.
-
-        With no fill value, an absent chunk is undefined, so every chunk is written.
-        """
-        if self.files.fill is None:
-            return False
-        bits = pixels.view(f"u{pixels.itemsize}")
-        fill = np.array(self.files.fill, pixels.dtype).view(bits.dtype)
-        return bool(bits.flat[0] == fill == bits.flat[-1] and bits.min() == fill == bits.max())
+        """Return whether these pixels can be left out, since they all equal the fill value."""
+        return not has_data(self.files, np.ascontiguousarray(pixels).reshape(1, -1))[0]
 
     @contextlib.contextmanager
     def tile(self) -> Iterator["TileWriter"]:
@@ -100,7 +90,8 @@ class TileWriter:
     writer: Writer
     shards: dict[str, _Shard] = field(default_factory=dict)
     sending: deque[futures.Future[None]] = field(default_factory=deque)
-    _sizes: dict[str, int] = field(default_factory=dict)  # the size of each file written
+    _digests: list[int] = field(default_factory=list)
+    _a_key_in: dict[str, str] = field(default_factory=dict)  # each folder that has to be synced
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _permit_lock: threading.Lock = field(default_factory=threading.Lock)
     _permit_expires: float = float("-inf")
@@ -111,48 +102,60 @@ class TileWriter:
                 self.writer.check()
                 self._permit_expires = now + PERMIT_SECONDS
 
-    def chunks(self, box: Box, pixels: Array) -> Iterator[tuple[Box, Array]]:
-        """Yield the chunks that need writing, each contiguous and padded to its full shape."""
+    def encode(self, rows: Bytes, wanted: Mask) -> Encoded:
+        """Encode the wanted rows of a batch on the CPU."""
         files = self.writer.files
-        for cell in cells(box, files.chunks):
-            chunk = pixels[slices(within(cell, box))]
-            if self.writer.is_fill(chunk):
-                continue
-            if chunk.shape != files.chunks:
-                full = np.full(files.chunks, 0 if files.fill is None else files.fill, files.dtype)
-                full[slices(whole(shape_of(cell)))] = chunk
-                chunk = full
-            yield cell, np.ascontiguousarray(chunk.transpose(files.order) if files.order else chunk)
+        assert files.codecs, "every layout that an output can get has plain codecs"
+        with wrap_errors(StoreError, "write in", files.folder):
+            codec = cpu_codecs.for_cpu(files.codecs, files.as_stored().chunks, files.dtype)
+            return codec.encode(rows, wanted)
 
-    def encode(self, data: Array, first: int = 0) -> list[Any]:
-        """Encode a chunk. With `first=1`, the first codec has been applied already."""
-        codecs = self.writer.files.codecs
-        assert codecs is not None, "every layout that an output can get has plain codecs"
-        return codecs.encode_in_parts(data, first)
+    def put(self, box: Box, encoded: Encoded) -> None:
+        """Add the checksums, and write the chunks of a batch that are present."""
+        files = self.writer.files
+        if files.codecs and files.codecs.has_checksum:
+            encoded = cpu_codecs.with_checksums(encoded)
+        if files.shards:
+            for key, cell, numbers in files.by_shard(box):
+                if encoded.present[numbers].any():
+                    with wrap_errors(StoreError, "write", files.folder, key):
+                        self._append(key, cell, encoded, numbers)
+        elif (here := encoded.present).any():
+            keys = list(itertools.compress(files.keys_in(box), here.tolist()))
+            self._put_files(keys, encoded)
+            self._note(keys, files.numbers_in(box)[here], encoded.lengths[here])
 
-    def put(self, chunks: Sequence[tuple[Box, list[Any]]]) -> None:
-        """Write encoded chunks. Those that share a shard are appended to it in one call."""
-        files, scratch = self.writer.files, self.writer.scratch
-        by_key = defaultdict(list)
-        for cell, parts in chunks:
-            by_key[files.key(cell)].append((cell, parts, sum(memoryview(p).nbytes for p in parts)))
-        for key, own in by_key.items():
-            encoded = [part for _, parts, _ in own for part in parts]
-            if not files.shards:
-                # A remote write is asynchronous and the caller reuses its buffer, so it is copied.
-                data = b"".join(encoded) if files.folder.is_remote else encoded
-                self._send(key, own[0][2], files.folder.put, data, scratch)
-                continue
-            with wrap_errors(StoreError, "write", files.folder, key):
-                with self._lock:
-                    if key not in self.shards:
-                        self.shards[key] = _Shard(scratch.temporary(), files.new_index())
-                    shard = self.shards[key]
-                    start = shard.size
-                    for cell, _, size in own:
-                        shard.index[files.place(cell)] = shard.size, size
-                        shard.size += size
-                retry(write, shard.temporary, encoded, start)
+    def _put_files(self, keys: list[str], encoded: Encoded) -> None:
+        folder, scratch = self.writer.files.folder, self.writer.scratch
+        is_many = len(keys) >= _MANY_FILES
+        if is_many and isinstance(folder, Disk) and folder.put_many(keys, encoded, scratch):
+            return
+        for key, number in zip(keys, np.flatnonzero(encoded.present), strict=True):
+            # A remote write is asynchronous and the caller reuses its buffer, so it is copied.
+            data = encoded.chunk(number)
+            self._send(
+                key, len(data), folder.put, data.tobytes() if folder.is_remote else data, scratch
+            )
+
+    def _append(self, key: str, cell: Box, encoded: Encoded, numbers: Integers) -> None:
+        """Add these chunks of a batch to their shard, in one write."""
+        files, here = self.writer.files, encoded.present[numbers]
+        starts, lengths = encoded.starts[numbers[here]], encoded.lengths[numbers[here]]
+        with self._lock:
+            if key not in self.shards:
+                self.shards[key] = _Shard(self.writer.scratch.temporary(), files.new_index())
+            shard = self.shards[key]
+            offset, shard.size = shard.size, shard.size + int(lengths.sum())
+        entries = files.entries(shard.index, cell)
+        entries[here.reshape(entries.shape[:-1])] = np.stack([offset + packed(lengths), lengths], 1)
+        firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + lengths)[:-1]))
+        runs = zip(starts[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist(), strict=True)
+        data = encoded.data.data
+        retry(write, shard.temporary, [data[start : start + size] for start, size in runs], offset)
+
+    def _note(self, keys: list[str], numbers: Any, sizes: Any) -> None:
+        self._digests.append(listing.digest(numbers, sizes))
+        self._a_key_in.update({key.rpartition("/")[0]: key for key in keys})
 
     def _send(self, key: str, size: int, put: Callable[..., None], *what: Any) -> None:
         """Write one file. To a remote store this is asynchronous, with a few files in flight."""
@@ -166,7 +169,6 @@ class TileWriter:
         def send() -> None:
             with wrap_errors(StoreError, "write", folder, key):
                 retry(attempt)
-            self._sizes[key] = size
 
         if not folder.is_remote:
             return send()
@@ -187,13 +189,13 @@ class TileWriter:
                 write(shard.temporary, index, shard.size, sync=True)
             size = shard.size + memoryview(index).nbytes
             self._send(key, size, files.folder.put_file, shard.temporary)
+            self._note([key], files.numbers_of([key]), [size])
         for sending in self.sending:
             sending.result()
         with wrap_errors(StoreError, "write in", files.folder):
-            retry(files.folder.settle, self._sizes)
+            retry(files.folder.settle, self._a_key_in.values())
 
     @property
     def digest(self) -> int:
         """A digest of the numbers and sizes of the files that were written."""
-        numbers = [self.writer.files.number_of(key) or 0 for key in self._sizes]
-        return listing.digest(numbers, list(self._sizes.values()))
+        return listing.total(self._digests)

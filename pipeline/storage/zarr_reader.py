@@ -9,83 +9,21 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from pipeline import redaction
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Box, box_text, cells, folded, slices, within
-from pipeline.core.regions import Region
+from pipeline.core.geometry import Box, box_text, cells, slices
 from pipeline.errors import ReadError
-from pipeline.storage import waiting, zarr_metadata
-from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
+from pipeline.storage import zarr_metadata
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.faults import is_transient, retry, wrap_errors
-from pipeline.storage.folders import Disk, File, Folder
+from pipeline.storage.folders import Disk, Folder
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.places import bucket_of, folder_of
 from pipeline.storage.probing import ProbedListing
-from pipeline.storage.reader import NO_VALIDATORS, Reader, entry_of, head
+from pipeline.storage.reader import NO_VALIDATORS, entry_of, head
 
 _SAMPLES = 8  # the number of chunk files that a fingerprint samples
-
-
-class ChunkReader(Reader):
-    """Reads chunk files with the common codecs directly, without needing metadata files."""
-
-    def __init__(self, files: ChunkFiles) -> None:
-        self.files, self.folder, self.name = files, files.folder, str(files.folder)
-        self.shape, self.dtype, self.chunks = files.shape, files.dtype, files.chunks
-        self.fill = 0 if files.fill is None else files.fill
-
-    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
-        files, spare, gaps = self.files, list[Array](), [] if gaps is None else gaps
-        assert files
-
-        def read(cell: Box) -> int:
-            with wrap_errors(ReadError, "read", files.folder, files.key(cell)):
-                target = out[slices(within(cell, box))]
-                return retry(self._read_file, cell, target, [] if remote else spare, gaps)
-
-        remote = files.folder.is_remote
-        return sum(waiting.for_each(read, cells(box, files.unit), remote=remote))
-
-    def absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
-        files = self.files
-        if files is None or not isinstance(files.folder, Disk):
-            return False  # on a remote store, checking would take as long as reading
-        repeats, present = (
-            [folded(repeat, self.shape) for repeat in cells(box, self.shape)],
-            Region(),
-        )
-        try:
-            for cell in (cell for repeat in repeats for cell in files.maybe_stored(repeat)):
-                with files.folder.opened(files.key(cell)) as file:
-                    if file and _holds(files, file, cell):
-                        return False
-                    if file:
-                        present.add(cell)
-        except Exception:  # reading the pixels will report it
-            return False
-        if gaps is not None:
-            gaps += [gap for repeat in repeats for gap in present.missing(repeat)]
-        return True
-
-    def _read_file(self, cell: Box, out: Array, spare: list[Array], gaps: list[Box]) -> int:
-        files, decoded = self.files, 0
-        assert files and files.codecs
-        for part, data in files.encoded(cell, gaps):
-            target = out[slices(within(part, cell))]
-            if data is None:
-                target[...] = self.fill
-                continue
-            decoded += 1
-            if target.shape == files.chunks and target.flags.c_contiguous:
-                files.codecs.decode(data, target)
-                continue
-            if not spare:
-                spare.append(np.empty(files.chunks, files.dtype))
-            files.codecs.decode(data, spare[0])
-            target[...] = spare[0][slices(folded(part, files.chunks))]
-        return decoded
 
 
 class ZarrReader(ChunkReader):
@@ -130,8 +68,8 @@ class ZarrReader(ChunkReader):
         assert files
 
         def look() -> Listing:
-            entries = files.folder.entries()
-            wanted = itertools.takewhile(lambda _: not (stop and stop.is_set()), entries)
+            tables = files.folder.tables()
+            wanted = itertools.takewhile(lambda _: not (stop and stop.is_set()), tables)
             return Listing(files, wanted, stamped=True)
 
         with self.wrap_errors():
@@ -165,7 +103,7 @@ class ZarrReader(ChunkReader):
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         files = self.files
-        if files and files.codecs:
+        if self.batched_files:
             return super().read(box, out, gaps)
         self._read_by_zarr(box, out)
         if files and gaps is not None and isinstance(folder := files.folder, Disk):
@@ -205,12 +143,3 @@ class ZarrReader(ChunkReader):
             raise ValueError("there is no array")
         stated.pop("attributes", None)
         return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()
-
-
-def _holds(files: ChunkFiles, file: File, cell: Box) -> bool:
-    """Return whether an existing file has a chunk in `cell`. A shard may have none."""
-    if not (files.shards and files.codecs):
-        return True
-    first, last = (files.place(tuple(span[end:] for span in cell)) for end in (0, -1))
-    places = tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))
-    return bool((files.read_index(file)[places] != NO_CHUNK).any())

@@ -10,7 +10,7 @@ from reference import assert_same_bits
 
 import pipeline as pl
 from pipeline.graph import Node
-from pipeline.storage.zarr_reader import ChunkReader
+from pipeline.storage.chunk_reader import ChunkReader
 
 
 def check_every_way(image, expected, rng, folder, **options):

@@ -2,7 +2,7 @@
 
 import os
 
-from pipeline.storage import faults
+from pipeline.storage import faults, many_files
 
 
 def failing(monkeypatch, call, ending, number, times):
@@ -20,5 +20,6 @@ def failing(monkeypatch, call, ending, number, times):
         return real(*arguments, **options)
 
     monkeypatch.setattr(os, call, sometimes)
+    monkeypatch.setattr(many_files, "_libc", lambda: None)  # whose calls do not go through `os`
     monkeypatch.setattr(faults, "PAUSES", (0.001,) * 5)
     return tries

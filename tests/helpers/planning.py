@@ -1,7 +1,7 @@
 """Steer the planner, so that a small image takes the paths that a large one would."""
 
 import pipeline as pl
-from pipeline.plan import Resources, sizing
+from pipeline.plan import Resources, codecs, sizing
 
 
 def cut_finely(monkeypatch, rng, least=0):
@@ -12,6 +12,7 @@ def cut_finely(monkeypatch, rng, least=0):
         "_CPU_BLOCK",
         "_CPU_BATCH",
         "_GPU_BATCH",
+        "_GPU_CODEC_BATCH",
         "_MEMORY_BATCH",
     ):
         monkeypatch.setattr(sizing, name, max(int(rng.choice([100, 600, 4000])), least))
@@ -23,7 +24,10 @@ def cut_finely(monkeypatch, rng, least=0):
     ):
         monkeypatch.setattr(sizing, name, 1)
     monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
-    monkeypatch.setattr(sizing, "LARGE_CHUNK", int(rng.choice([0, 2**21])))
+    on_gpu = bool(rng.choice([True, False]))
+    monkeypatch.setattr(
+        codecs, "_gpu_wins", lambda pass_, *_: on_gpu and pass_.resources.device == "gpu"
+    )
     monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))
 
 

@@ -2,24 +2,27 @@
 
 Kernels run on the default stream, one after the other, since each fills the GPU. All device memory
 is taken there too, so that CuPy keeps one pool of it. Each thread that copies has a lane: a stream
-of its own, and a pinned and a device buffer that it reuses.
+of its own, and pinned and device buffers that it reuses.
 """
 
 import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import Shape, round_up
+from pipeline.storage.batches import Bytes
+from pipeline.util.native import Integers
 
 _LARGEST_KEPT = 2**28  # bytes of a lane's buffers, from one use to the next
-_GROWTH = 2**20
+_GROWTH = 2**16
 _SHORTEST_RUN = 2**18
 _threads = threading.local()
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
@@ -76,54 +79,93 @@ def _runs(array: Array) -> Iterator[Array]:
 
 
 class Lane:
-    """For use inside `lane`, with pinned host arrays. Each method returns when it is done."""
+    """For use inside `lane`, with pinned host arrays.
+
+    Its buffers have names. Each is the caller's until that name is next asked for, and the caller
+    must keep a reference to it until the lane has settled.
+    """
 
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._done = _event()
-        self._buffers: dict[bool, Array] = {}
+        self._on_host: dict[str, Array] = {}
+        self._on_device: dict[str, Array] = {}
         _lanes.add(self)
 
-    def staging(self, shape: Shape, dtype: DType) -> Array:
-        """Pinned memory, which is the caller's until it next asks."""
-        return self._buffer(shape, dtype, on_device=False)
+    def on_host(self, name: str, size: int, usual: int = 0) -> Bytes:
+        """Pinned bytes. A new buffer gets at least the `usual` size, since pinning is slow."""
+        buffer: Bytes = _reused(self._on_host, name, size, usual, pinned)
+        return buffer
 
-    def upload(self, host: Array, target: Array) -> None:
-        direct = target.flags.c_contiguous
-        landing = target if direct else self._buffer(host.shape, host.dtype, on_device=True)
+    def on_device(self, name: str, size: int, usual: int = 0) -> Array:
+        def new(size: int) -> Array:
+            return allocate((size,), np.dtype(np.uint8), self.gpu)
+
+        return _reused(self._on_device, name, size, usual, new)
+
+    def staging(self, size: int, usual: int = 0) -> Bytes:
+        """The one large pinned buffer, through which pixels or encoded chunks cross the bus."""
+        return self.on_host("staging", size, usual)
+
+    def staging_like(self, array: Array) -> Array:
+        return self.staging(array.nbytes).view(array.dtype).reshape(array.shape)
+
+    def table(self, name: str, *columns: ArrayLike) -> Integers:
+        """Broadcast columns in pinned memory, where a kernel can read and write them directly."""
+        shape = np.broadcast(*columns).shape
+        table = self.on_host(name, 8 * len(columns) * math.prod(shape)).view(np.int64)
+        for number, values in enumerate(columns):
+            table[number :: len(columns)].reshape(shape)[...] = values
+        return table.reshape(-1, len(columns))
+
+    def send(self, host: Array, target: Array) -> None:
+        """Queue a copy to a contiguous array on the device."""
         for number, run in enumerate(_runs(host)):
-            place = landing.data + number * run.nbytes
+            place = target.data + number * run.nbytes
             place.copy_from_host_async(run.ctypes.data, run.nbytes, self.stream)
-        if not direct:
-            cupy.copyto(bits(target), bits(landing))
-        self.settle()
 
-    def download(self, source: Array, host: Array) -> None:
-        if not source.flags.c_contiguous:
-            packed = self._buffer(source.shape, source.dtype, on_device=True)
-            cupy.copyto(bits(packed), bits(source))
-            source = packed
+    def receive(self, source: Array, host: Array) -> None:
+        """Copy from a contiguous array on the device, and wait for that."""
         for number, run in enumerate(_runs(host)):
             place = source.data + number * run.nbytes
             place.copy_to_host_async(run.ctypes.data, run.nbytes, self.stream)
         self.settle()
 
+    def upload(self, host: Array, target: Array) -> None:
+        landing = target if target.flags.c_contiguous else self._contiguous(target)
+        self.send(host, landing)
+        if landing is not target:
+            cupy.copyto(bits(target), bits(landing))
+        self.settle()
+
+    def download(self, source: Array, host: Array) -> None:
+        packed = source if source.flags.c_contiguous else self._contiguous(source)
+        if packed is not source:
+            cupy.copyto(bits(packed), bits(source))
+        self.receive(packed, host)
+
     def settle(self) -> None:
         _wait(self._done)
 
     def trim(self) -> None:
-        buffers = self._buffers.copy().items()  # another thread may be dropping one
-        self._buffers = {place: each for place, each in buffers if each.size <= _LARGEST_KEPT}
+        for buffers in (self._on_host, self._on_device):
+            for name, each in buffers.copy().items():  # another thread may be dropping them
+                if each.size > _LARGEST_KEPT:
+                    buffers.pop(name, None)
 
-    def _buffer(self, shape: Shape, dtype: DType, on_device: bool) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if (buffer := self._buffers.pop(on_device, None)) is None or buffer.size < size:
-            del buffer
-            room = round_up(size, _GROWTH)  # pinning is slow, and frames differ a little in size
-            buffer = allocate((room,), np.dtype(np.uint8), self.gpu) if on_device else pinned(room)
-        self._buffers[on_device] = buffer
-        return buffer[:size].view(dtype).reshape(shape)
+    def _contiguous(self, like: Array) -> Array:
+        return self.on_device("rows", like.nbytes).view(like.dtype).reshape(like.shape)
+
+
+def _reused(
+    buffers: dict[str, Array], name: str, size: int, usual: int, new: Callable[[int], Array]
+) -> Array:
+    if (buffer := buffers.pop(name, None)) is None or buffer.size < size:
+        del buffer
+        buffer = new(round_up(max(size, usual, 1), _GROWTH))
+    buffers[name] = buffer
+    return buffer[:size]
 
 
 @contextlib.contextmanager
@@ -136,6 +178,9 @@ def lane(gpu: int) -> Iterator[Lane]:
         with lanes[gpu].stream:
             try:
                 yield lanes[gpu]
+            except BaseException:
+                lanes[gpu].settle()  # before the memory of any queued work is freed
+                raise
             finally:
                 lanes[gpu].trim()
 
@@ -144,7 +189,7 @@ def drop_buffers(gpu: int) -> None:
     """Let go of the lanes' device buffers, each of which may pin a far larger block of the pool."""
     for each in list(_lanes):
         if each.gpu == gpu:
-            each._buffers.pop(True, None)
+            each._on_device.clear()
 
 
 def bits(array: Array) -> Array:

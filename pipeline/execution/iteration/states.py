@@ -15,8 +15,8 @@ from pipeline.errors import TooLargeError
 from pipeline.formats import Source
 from pipeline.storage import Writer, listing
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.reader import Wrapped
-from pipeline.storage.zarr_reader import ChunkReader
 from pipeline.util.text import size_text
 
 Histories = list[list[float]]  # for each loop so far, the largest change in each of its sweeps
