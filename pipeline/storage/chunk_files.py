@@ -131,7 +131,7 @@ class ChunkFiles:
         return prefix + separator.join(map(str, indices))
 
     def numbers_of(self, keys: Sequence[str]) -> Integers:
-        """The number of the file with each key, or -1 where that is not one of the array's files."""
+        """The number of the file with each key, or -1 for a key that is not the array's."""
         (prefix, separator), index = self.keys, "(?:0|[1-9][0-9]{0,17})"
         form = re.compile(re.escape(prefix) + re.escape(separator).join([index] * len(self.shape)))
         is_key = np.fromiter(map(bool, map(form.fullmatch, keys)), bool, len(keys))

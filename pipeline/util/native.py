@@ -28,7 +28,7 @@ def call_each(function: int, *arguments: ArrayLike, errno: int = 0) -> Integers:
     if len(table):
         _loop()(function, table.ctypes.data, len(table), errno or table.ctypes.data)
     results, errors = table[:, _MOST_ARGUMENTS:].T
-    return np.where(results.astype(np.int32) == -1, -errors, results) if errno else results
+    return np.asarray(np.where((results.astype(np.int32) == -1) & bool(errno), -errors, results))
 
 
 def addresses(rows: NDArray[Any]) -> Integers:

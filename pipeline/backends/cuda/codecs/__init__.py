@@ -10,16 +10,16 @@ Compressor = Mapping[str, Any] | None  # as `Codecs.compressor` gives it
 
 
 def algorithm(compressor: Compressor) -> str | None:
-    """What compresses the bytes, inside Blosc or not: "lz4", "zstd", or None if a GPU cannot."""
+    """The encoder that can stand in for this one, inside Blosc or not: "lz4", "zstd" or None."""
     config = compressor or {}
     if config.get("id") == "blosc" and config.get("clevel") != 0:
-        return {"lz4": "lz4", "lz4hc": "lz4", "zstd": "zstd"}.get(config.get("cname", "lz4"))
+        return {"lz4": "lz4", "zstd": "zstd"}.get(config.get("cname", "lz4"))
     return "zstd" if config.get("id") == "zstd" and not config.get("checksum") else None
 
 
 def can_decode(compressor: Compressor) -> bool:
     """The CPU decodes zstd, because nvCOMP leaves undefined what a damaged frame does."""
-    return algorithm(compressor) == "lz4"
+    return algorithm(compressor) == "lz4" or (compressor or {}).get("cname") == "lz4hc"
 
 
 def can_encode(compressor: Compressor, has_nvcomp: bool) -> bool:

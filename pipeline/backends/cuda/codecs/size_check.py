@@ -16,7 +16,7 @@ from pipeline.storage.frames import Frame
 from pipeline.util.native import Integers
 
 _MOST_EXCESS = 1.04  # which leaves 1% for the error of the estimate
-_GROUP_WIDTH = 1.25  # the ratio of the largest to the smallest encoded block in a group
+_GROUP_WIDTH = 1.08  # the ratio of the largest to the smallest encoded block in a group
 _SAMPLE_BYTES = 2**17  # of each group, or one block if that is more
 _MOST_SHRINKING = 16
 
@@ -41,8 +41,10 @@ class Check:
         order = np.argsort(full, axis=None, kind="stable")
         ratios = full.max() / full.ravel()[order]
         groups = np.log(ratios) // np.log(_GROUP_WIDTH)
+        lasts = np.flatnonzero(np.diff(groups, append=-1))
+        self._group_ends = full.ravel()[order[lasts]]
         each, samples = ceil_div(_SAMPLE_BYTES, frame.block), []
-        for members in np.split(order, np.flatnonzero(np.diff(groups)) + 1):
+        for members in np.split(order, lasts[:-1] + 1):
             count = min(each, len(members))
             samples.append(members[(2 * np.arange(count) + 1) * len(members) // (2 * count)])
         self._counts = np.array(list(map(len, samples)))
@@ -60,5 +62,6 @@ class Check:
         by_gpu = np.add.reduceat(self._encoded[self.chunks, self._blocks], firsts)
         gains = np.add.reduceat(by_cpu, firsts) / by_gpu
         shrunk = self._encoded / np.diff([*range(0, frame.size, frame.block), frame.size])
-        estimates = self._encoded * np.interp(shrunk, by_gpu / self._counts / frame.block, gains)
+        groups = np.searchsorted(self._group_ends[:-1] / frame.block, shrunk)
+        estimates = self._encoded * gains[groups]
         return np.asarray(self._encoded.sum(1) <= _MOST_EXCESS * estimates.sum(1))
