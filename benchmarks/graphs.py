@@ -24,7 +24,8 @@ import volumes
 import zarr
 from cupyx.scipy import ndimage
 from harness import print_table
-from stores import CHUNKS, forget_peaks, peaks
+from specimen import CHUNKS
+from stores import forget_peaks, peaks
 
 import pipeline as pl
 

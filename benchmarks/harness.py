@@ -1,12 +1,15 @@
 """What the benchmarks share: workloads, timing, and the check of every pixel."""
 
+import contextlib
 import math
 import statistics
+import time
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -99,4 +102,36 @@ def floor_milliseconds(
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
+        print_row(row)
+
+
+def print_row(cells: list[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+class Table:
+    """Prints each row when it is measured. A failed row makes the program fail at the end."""
+
+    def __init__(self, *header: str) -> None:
+        self._failures, self._started = 0, time.perf_counter()
+        print_table(list(header), [])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        print(f"\nThe rows took {time.perf_counter() - self._started:.0f} s.", flush=True)
+        if self._failures and not kind:
+            raise SystemExit(f"Failed rows: {self._failures}")
+
+    @contextlib.contextmanager
+    def row(self, *names: str) -> Iterator[list[str]]:
+        """Yield the cells of a row, for the block to add its figures to."""
+        cells = list(names)
+        try:
+            yield cells
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            self._failures += 1
+            cells = [*names, " ".join(f"FAILED: {error}".split())]
+        print_row(cells)

@@ -1,8 +1,8 @@
-"""Zarr to Zarr beside a plain copy and dask-image, with every output checked.
+"""Variants of one job from Zarr to Zarr, beside a plain copy and dask-image, all checked.
 
-python benchmarks/stores.py /dev/shm --disk /var/tmp
+python benchmarks/stores.py /dev/shm
 
-It needs 50 GB in the first folder, which should be in memory.
+It needs 50 GB in the folder, which should be in memory. layouts.py times the job itself.
 """
 
 import argparse
@@ -13,44 +13,33 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import volumes
 from harness import print_table
+from specimen import CHUNKS, shape_of_v
+from timing import seconds_of
 from volumes import CLASSIC, GAUSSIAN, Filter
 
 import pipeline as pl
 from pipeline.clusters import lifecycle
 
-CHUNKS = (64, 256, 256)
 Row = list[str]
 
 
 class Bench:
     def __init__(self, folder: Path, shrink: int) -> None:
         self.folder, self.shrink, self.out = folder, shrink, folder / "out.zarr"
-        self.shape = (512, 2048 // shrink, 2048 // shrink)
+        self.shape = shape_of_v(shrink)
         self.volume = volumes.generate(folder / "v.zarr", self.shape, "uint16", CHUNKS)
 
-    def timed(self, run: Callable[[], object], repeat: int, out: Path | None = None) -> float:
-        """The median. Removing the last output is not part of it."""
-        times = []
-        for _ in range(repeat):
-            volumes.remove(out or self.out)
-            started = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - started)
-        return statistics.median(times)
+    def timed(self, run: Callable[[], object], repeat: int) -> float:
+        return statistics.median(seconds_of(run, self.out) for _ in range(repeat))
 
-    def copy(self, source: Path, codec: str, repeat: int = 3, out: Path | None = None) -> float:
-        import zarr
-
-        array, out = zarr.open_array(source), out or self.out
-        layout = {"chunks": array.chunks, "shards": array.shards}
-        return self.timed(lambda: volumes.relaid(source, out, codec, **layout), repeat, out)
+    def copy(self, source: Path, repeat: int) -> float:
+        return self.timed(lambda: volumes.copy(source, self.out), repeat)
 
     def ours(
         self,
@@ -59,17 +48,16 @@ class Bench:
         copy: float,
         how: Filter = GAUSSIAN,
         repeat: int = 3,
-        out: Path | None = None,
         **options: Any,
     ) -> Row:
-        out, reports = out or self.out, []
+        out, reports = self.out, []
 
         def run() -> None:
             reports.append(how.apply(pl.open(source)).save(out, **options))
 
         if repeat > 1:
-            self.timed(run, 1, out)
-        seconds = self.timed(run, repeat, out)
+            self.timed(run, 1)
+        seconds = self.timed(run, repeat)
         how.check(source, out)
         report = reports[-1]
         stages = " ".join(f"{stage} {time:.2f}" for stage, time in report.stage_seconds.items())
@@ -84,30 +72,16 @@ class Bench:
         print(*cells, file=sys.stderr)
         return cells
 
-    def on_our_cluster(self, client: Any, copy: float, disk: Path | None) -> Iterator[Row]:
-        volume, folder = self.volume, self.folder
-        yield self.ours("V, `pl.cluster()`", volume, copy, repeat=5)
+    def on_our_cluster(self, client: Any, copy: float) -> Iterator[Row]:
+        self.timed(lambda: GAUSSIAN.apply(pl.open(self.volume)).save(self.out), 1)  # warms up
         yield from self.bookkeeping(client, copy)
-        yield self.ours("V, `route=own-halo`", volume, copy, repeat=2, route="own-halo")
+        yield self.ours("V, `route=own-halo`", self.volume, copy, repeat=2, route="own-halo")
         yield from self.ten_times(client, copy)
 
-        source = volumes.relaid(volume, folder / "in.zarr", "zstd", chunks=CHUNKS)
-        yield self.ours("V in zstd", source, self.copy(source, "zstd", repeat=1))
-
-        layouts = {
-            "V in shards of 256x512x512": {"chunks": (32, 128, 128), "shards": (256, 512, 512)},
-            "V in a chunk per plane": {"chunks": (1, *self.shape[1:])},
-        }
-        for name, layout in layouts.items():
-            volumes.relaid(volume, source, "blosc-lz4", **layout)
-            yield self.ours(name, source, self.copy(source, "blosc-lz4", 1), repeat=2)
-
-        side = 32768 // self.shrink
+        source, side = self.folder / "in.zarr", 32768 // self.shrink
         volumes.generate(source, (side, side, 3), "uint8", (1024, 1024, 3))
-        yield self.ours("RGB, 5x5", source, self.copy(source, "blosc-lz4", 1), CLASSIC, repeat=2)
+        yield self.ours("RGB, 5x5", source, self.copy(source, 1), CLASSIC, repeat=2)
         shutil.rmtree(source)
-        if disk:
-            yield self.on_disk(disk)
 
     def bookkeeping(self, client: Any, copy: float) -> Iterator[Row]:
         """In turns, so that both meet the same moods of the machine."""
@@ -118,6 +92,7 @@ class Bench:
             times[on].append(
                 self.timed(lambda: GAUSSIAN.apply(pl.open(self.volume)).save(self.out), 1)
             )
+        GAUSSIAN.check(self.volume, self.out)
         for on, each in times.items():
             name = "V, with the bookkeeping" if on else "V, with no journal, listing or sync"
             yield self.row(
@@ -142,21 +117,6 @@ class Bench:
             )
             yield self.row(f"{name}, `memory=4GB`", seconds, copy, remark)
         shutil.rmtree(large)
-
-    def on_disk(self, disk: Path) -> Row:
-        """The input is not in the page cache, and the time runs until the output is on the disk."""
-        with tempfile.TemporaryDirectory(dir=disk) as folder:
-            source, out = Path(folder, "in.zarr"), Path(folder, "out.zarr")
-            shutil.copytree(self.volume, source)
-
-            def cold(run: Callable[[], object]) -> float:
-                volumes.evict(source)
-                return self.timed(lambda: (run(), volumes.evict(out)), 1, out)
-
-            copy = cold(lambda: volumes.relaid(source, out, "blosc-lz4", chunks=CHUNKS))
-            seconds = cold(lambda: GAUSSIAN.apply(pl.open(source)).save(out))
-            GAUSSIAN.check(source, out)
-        return self.row("V on a disk, uncached and synced", seconds, copy)
 
     def from_a_cold_start(self, copy: float) -> Iterator[Row]:
         for where in ("local", "none"):
@@ -225,7 +185,6 @@ def forget_peaks(on_gpu: bool = False) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--disk", type=Path, help="a folder on a real disk, with 6 GB free")
     parser.add_argument("--shrink", type=int, default=1, help="divide the images' sides by this")
     arguments = parser.parse_args()
     on_gpu = volumes.libraries()[0].__name__ == "cupy"
@@ -234,9 +193,9 @@ def main() -> None:
         print(
             f"V is {bench.shape} uint16, {volumes.stored_bytes(bench.volume) / 1e9:.2f} GB stored"
         )
-        copy = bench.copy(bench.volume, "blosc-lz4", 5)
+        copy = bench.copy(bench.volume, 5)
         with pl.cluster() as client:
-            rows = list(bench.on_our_cluster(client, copy, arguments.disk))
+            rows = list(bench.on_our_cluster(client, copy))
         if on_gpu:
             import link
 

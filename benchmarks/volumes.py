@@ -11,16 +11,27 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import fsspec
 import numpy as np
 import tensorstore as ts
 import zarr
 from harness import Array
-from zarr.codecs import BloscCodec, ZstdCodec
+from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
 import pipeline as pl
 
-CODECS = {"blosc-lz4": BloscCodec(cname="lz4", shuffle="shuffle"), "zstd": ZstdCodec(level=3)}
-_SLAB = 2**28  # pixels that are made or checked at a time
+Shape = tuple[int, ...]
+Place = Path | str  # a folder, or an s3:// URL on the server that s3_server.py starts
+
+CODECS = {
+    "blosc-lz4": BloscCodec(cname="lz4", shuffle="shuffle"),
+    "blosc-zstd 1, bitshuffle": BloscCodec(cname="zstd", clevel=1, shuffle="bitshuffle"),
+    "blosc-zstd 3, shuffle": BloscCodec(cname="zstd", clevel=3, shuffle="shuffle"),
+    "blosc-zstd 5, bitshuffle": BloscCodec(cname="zstd", clevel=5, shuffle="bitshuffle"),
+    "zstd 1": ZstdCodec(level=1),
+    "gzip 1": GzipCodec(level=1),
+}
+SLAB = 2**28  # pixels that are made or checked at a time
 
 
 @functools.cache
@@ -38,17 +49,39 @@ def libraries() -> tuple[ModuleType, ModuleType]:
     return cupy, cupyx.scipy.ndimage
 
 
-def opened(path: Path) -> Any:
-    store = {"driver": "file", "path": str(path)}
-    context = {"file_io_sync": False}  # we sync, but the copy need not
-    return ts.open({"driver": "zarr3", "kvstore": store, "context": context}).result()
-
-
-def create(path: Path, shape: tuple[int, ...], dtype: str, codec: str, **layout: Any) -> Any:
-    zarr.create_array(
-        path, shape=shape, dtype=dtype, compressors=CODECS[codec], overwrite=True, **layout
+@functools.cache
+def _context(sync: bool) -> Any:
+    """Give tensorstore a thread for each core that this process may use, as taskset may limit."""
+    cores = len(os.sched_getaffinity(0))
+    return ts.Context(
+        {
+            "data_copy_concurrency": {"limit": cores},
+            "file_io_concurrency": {"limit": max(cores, 4)},
+            "file_io_sync": sync,
+        }
     )
-    return opened(path)
+
+
+def opened(place: Place, sync: bool = False, **spec: Any) -> Any:
+    store: dict[str, Any] = {"driver": "file", "path": str(place)}
+    if isinstance(place, str):
+        bucket, _, path = place.removeprefix("s3://").partition("/")
+        store = {
+            "driver": "s3",
+            "bucket": bucket,
+            "path": path,
+            "endpoint": os.environ["AWS_ENDPOINT_URL"],
+            "aws_region": os.environ["AWS_DEFAULT_REGION"],
+            "aws_credentials": {"type": "environment"},
+        }
+    return ts.open({"driver": "zarr3", "kvstore": store, **spec}, context=_context(sync)).result()
+
+
+def create(place: Place, shape: Shape, dtype: str, codec: str, **layout: Any) -> Any:
+    zarr.create_array(
+        place, shape=shape, dtype=dtype, compressors=CODECS[codec], overwrite=True, **layout
+    )
+    return opened(place)
 
 
 def generate(path: Path, shape: tuple[int, ...], dtype: str, chunks: tuple[int, ...]) -> Path:
@@ -56,7 +89,7 @@ def generate(path: Path, shape: tuple[int, ...], dtype: str, chunks: tuple[int, 
     xp, _ = libraries()
     target, rng = create(path, shape, dtype, "blosc-lz4", chunks=chunks), xp.random.default_rng(0)
     brightest = min(np.iinfo(dtype).max * 0.6, 1500)
-    step, writes = max(_SLAB // math.prod(shape[1:]) // chunks[0], 1) * chunks[0], []
+    step, writes = max(SLAB // math.prod(shape[1:]) // chunks[0], 1) * chunks[0], []
     for start in range(0, shape[0], step):
         spans = [xp.arange(start, min(start + step, shape[0])), *map(xp.arange, shape[1:])]
         waves = [xp.sin(s / (19 + 7 * a) + 1).astype("f4") ** 2 for a, s in enumerate(spans)]
@@ -70,11 +103,18 @@ def generate(path: Path, shape: tuple[int, ...], dtype: str, chunks: tuple[int, 
     return path
 
 
-def relaid(source: Path, path: Path, codec: str, **layout: Any) -> Path:
-    """The same pixels in another layout. In the same one, this is the plain copy."""
+def copy(source: Place, out: Place, sync: bool = False) -> None:
+    """Make the plain copy, which decodes every chunk and encodes it in the same layout."""
     array = opened(source)
-    create(path, array.shape, array.dtype.name, codec, **layout).write(array).result()
-    return path
+    metadata = array.spec().to_json()["metadata"]
+    target = opened(out, sync, metadata=metadata, create=True)
+    if isinstance(source, str):
+        # Outside a batch, tensorstore would send a request for each chunk of a shard.
+        with ts.Batch() as batch:
+            write = target.write(array, batch=batch)
+    else:
+        write = target.write(array)
+    write.result()
 
 
 def repeated(source: Path, path: Path, times: int) -> Path:
@@ -88,10 +128,15 @@ def repeated(source: Path, path: Path, times: int) -> Path:
     return path
 
 
-def remove(path: Path) -> None:
+def remove(place: Place) -> None:
+    if isinstance(place, str):
+        store = fsspec.filesystem("s3", use_listings_cache=False)
+        if keys := store.find(place):
+            store.rm(keys)
+        return
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(shutil.rmtree, filter(Path.is_dir, path.glob("c/*/*"))))
-    shutil.rmtree(path, ignore_errors=True)
+        list(pool.map(shutil.rmtree, filter(Path.is_dir, place.glob("c/*/*"))))
+    shutil.rmtree(place, ignore_errors=True)
 
 
 def stored_bytes(path: Path) -> int:
@@ -108,7 +153,7 @@ class Filter:
         """Every pixel, slab by slab. `counts` is what rounding may add to the tolerance."""
         before, after = opened(source), opened(result)
         length, rest = before.shape[0], before.shape[1:]
-        step = max(_SLAB // math.prod(rest), 1)
+        step = max(SLAB // math.prod(rest), 1)
 
         def read(start: int) -> list[tuple[Array, Any]]:
             stop, reads = min(start + step, length), []
@@ -123,19 +168,28 @@ class Filter:
         coming = read(0)
         for start in range(0, length, step):
             reads, coming = coming, read(start + step) if start + step < length else []
-            pixels, found = (read.result() or _on_device(array) for array, read in reads)
+            pixels, found = (read.result() or on_device(array) for array, read in reads)
             expected = self.reference(pixels.astype("float64"))[min(start, self.halo) :]
-            error = float(abs(expected[: len(found)] - found).max())
-            if not error <= counts + 1e-5 * float(pixels.max()):
-                raise SystemExit(f"{result}: pixels are off by {error} from index {start} on")
+            allowed = tolerance(pixels, counts)
+            compare(expected[: len(found)], found, allowed, f"{result}, from index {start} on")
         del pixels, found, expected
         release()
+
+
+def tolerance(pixels: Array, counts: float = 0.5) -> float:
+    return counts + 1e-5 * float(pixels.max())
+
+
+def compare(expected: Array, found: Array, allowed: float, where: str) -> None:
+    error = float(abs(expected - found).max())
+    if not error <= allowed:
+        raise SystemExit(f"{where}: pixels are off by {error}")
 
 
 @functools.cache
 def _buffer(number: int) -> Array:
     """Room for a slab with its halo, pinned if there is a GPU."""
-    size = 3 * _SLAB
+    size = 3 * SLAB
     if libraries()[0] is np:
         return np.empty(size, "uint8")
     import cupyx
@@ -143,7 +197,7 @@ def _buffer(number: int) -> Array:
     return cupyx.empty_pinned(size, "uint8")
 
 
-def _on_device(array: Array) -> Array:
+def on_device(array: Array) -> Array:
     xp, _ = libraries()
     if xp is np:
         return array
@@ -178,11 +232,10 @@ def _on_host(array: Array) -> Array:
 
 
 def evict(path: Path) -> None:
-    """Put every file on the disk, and out of the page cache."""
+    """Drop every file from the page cache, which works only for those that are synced."""
 
     def one(file: Path) -> None:
         with file.open("rb") as opened_file:
-            os.fsync(opened_file.fileno())
             os.posix_fadvise(opened_file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     with ThreadPoolExecutor(16) as pool:
