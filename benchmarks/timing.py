@@ -140,14 +140,13 @@ class _Race:
         def copy() -> None:
             volumes.copy(source, out, sync=on_disk)
 
-        codecs = _planned_codecs(source)
         if not self._warm:  # The first copy also pays for tensorstore's threads and memory.
             seconds_of(copy, out)
         own, copies = [], []
         while not own or (len(own) < self._repeats and sum(own + copies) < self._budget):
             copies.append(seconds_of(copy, out, cold))
             # The first job with a kind of store or a codec loads libraries and compiles kernels.
-            kind = type(source), codec, codecs
+            kind = type(source), codec
             if kind not in self._warm and (not self._warm or copies[0] < _LONG):
                 seconds_of(ours, out)
             self._warm.add(kind)
@@ -155,13 +154,8 @@ class _Race:
         best = reports[-len(own) :][own.index(min(own))]
         workers = f"{best.device}: {'; '.join(self._client.run(_describe_worker).values())}"
         cores = len(os.sched_getaffinity(0))
-        return Timing(min(own), min(copies), len(own), cores, workers, codecs, best.stage_seconds)
-
-
-def _planned_codecs(source: Place) -> str:
-    plan = str(GAUSSIAN.apply(pl.open(source)).plan())
-    rows = (row.partition(" ") for row in plan.splitlines())
-    return next((text.strip() for name, _, text in rows if name == "codecs"), "not in the plan")
+        facts = len(own), cores, workers, best.codecs, best.stage_seconds
+        return Timing(min(own), min(copies), *facts)
 
 
 def _for_each_thread(action: Callable[[int], Any]) -> list[Any]:

@@ -12,7 +12,14 @@ import numpy as np
 
 from pipeline.core.geometry import Box, shape_of
 from pipeline.diagnostics.bottleneck import bottleneck
-from pipeline.diagnostics.meter import DECODED, STAGES, TileResult
+from pipeline.diagnostics.meter import (
+    DECODED,
+    DECODED_ON_GPU,
+    ENCODED,
+    ENCODED_ON_GPU,
+    STAGES,
+    TileResult,
+)
 from pipeline.plan import Plan
 from pipeline.plan.drawing import shown_axes
 from pipeline.util.text import plural, shape_text
@@ -149,6 +156,18 @@ class Monitor:
         return self.sums[DECODED] / max(sum(map(reader.chunks_in, boxes)) if reader else 0, 1)
 
     @property
+    def codecs(self) -> str:
+        """Where the chunks so far were decoded and encoded. A GPU may leave some to the CPU."""
+        found = []
+        for verb, by_gpu in ((DECODED, DECODED_ON_GPU), (ENCODED, ENCODED_ON_GPU)):
+            if self._plan.device == "gpu" and self.sums[verb]:
+                share = self.sums[by_gpu] / self.sums[verb]
+                places = {0.0: "on the CPU", 1.0: "on the GPU"}
+                mixed = f"{min(max(share, 0.01), 0.99):.0%} on the GPU and the rest on the CPU"
+                found.append(f"{verb} {places.get(share, mixed)}")
+        return ", ".join(found)
+
+    @property
     def bottleneck(self) -> str:
         return bottleneck(self._plan, self.sums, self.seconds)
 
@@ -170,6 +189,7 @@ class Monitor:
             "last_sweep": self._last_sweep,
             "device": plan._resources.description if plan.device == "gpu" else "CPU",
             "plan": _summary(plan),
+            "codecs": self.codecs,
             "share": done / total if total else 1,
             "tiles": self.tiles,
             "seconds": self.seconds,

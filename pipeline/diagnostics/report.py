@@ -71,6 +71,9 @@ class Report:
     moved : int
         The number of valid values that were changed to a neighbouring value, because they would
         have equalled the nodata value.
+    codecs : str
+        Where a job on GPUs decoded and encoded its chunks, such as "decoded on the CPU, encoded on
+        the GPU". It is empty for a job on the CPU.
 
     Examples
     --------
@@ -107,6 +110,7 @@ class Report:
     changes: tuple[float, ...] = field(default=(), repr=False)
     converged: bool | None = None
     moved: int = 0
+    codecs: str = ""
 
     def __str__(self) -> str:
         if not self.workers:
@@ -133,5 +137,5 @@ class Report:
 
     def _repr_html_(self) -> str:
         stages = [f"{name} {time:.2f} s" for name, time in self.stage_seconds.items() if time]
-        rows = {"time": ", ".join(stages), "pace": self.bottleneck}
+        rows = {"time": ", ".join(stages), "codecs": self.codecs, "pace": self.bottleneck}
         return markup.card(str(self), [(name, text) for name, text in rows.items() if text])

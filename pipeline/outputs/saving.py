@@ -189,6 +189,7 @@ def _save(job: Saving, plan: Plan, client: Any, on_progress: OnProgress | None) 
         worker_seconds=monitor.worker_seconds,
         gpu_memory=monitor.gpu_memory,
         bottleneck=monitor.bottleneck,
+        codecs=monitor.codecs,
         sweeps=sum(map(len, histories)),
         changes=tuple(change for history in histories for change in history),
         converged=record.get("converged"),

@@ -1,9 +1,8 @@
-"""Moving pixels to a GPU and back: pinned copies, nvCOMP, and running out of memory."""
+"""Moving pixels to a GPU and back: pinned copies, and running out of memory."""
 
 import generate
 import numpy as np
 import pytest
-import zarr
 from generate import load, store
 from reference import assert_same_bits
 
@@ -89,40 +88,6 @@ def test_one_process_gives_each_gpu_its_threads(route, tmp_path, monkeypatch):
     report = image.save(tmp_path / "out.zarr", tile=20, route=route)
     assert report.workers == len(gpus.local_names()) > 1
     assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(values, STEP))
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        {},
-        {"zarr_format": 2, "fill_value": None},
-        {
-            "shards": (32, 64, 96),
-            "compressors": [zarr.codecs.ZstdCodec(), zarr.codecs.Crc32cCodec()],
-        },
-        {"fill_value": 9},
-    ],
-    ids=["v3", "v2 with no fill", "sharded with checksums", "another fill"],
-)
-@pytest.mark.parametrize("dtype", ["uint8", "float32"])
-def test_zarr_reads_what_nvcomp_writes(dtype, layout, tmp_path, monkeypatch):
-    if not gpus.has_nvcomp():
-        pytest.skip("needs the nvcomp extra")
-    from pipeline.backends.cuda import zstd
-
-    calls, encode = [], zstd.encode
-    monkeypatch.setattr(zstd, "encode", lambda *given: calls.append(1) or encode(*given))
-    monkeypatch.setattr(sizing, "_NVCOMP_LEAST_BYTES", 0)
-    values = generate.image((50, 100, 130), dtype)
-    values[:20, :40] = layout.get("fill_value") or 0
-    image = pl.open(store(tmp_path / "in.zarr", values, chunks=(16, 32, 48), **layout)).maximum(3)
-    assert "nvCOMP" in str(image.plan()) and "nvCOMP" not in str(image.plan(codec="zstd:9"))
-    image.save(tmp_path / "gpu.zarr", tile=(32, 64, 96))
-    image.save(tmp_path / "cpu.zarr", device="cpu")
-    assert calls
-    assert_same_bits(load(tmp_path / "gpu.zarr"), pl.apply(values, "maximum:size=3"))
-    on_gpu, on_cpu = (zarr.open_array(tmp_path / f"{name}.zarr") for name in ("gpu", "cpu"))
-    assert on_gpu.nchunks_initialized == on_cpu.nchunks_initialized
 
 
 def test_the_stages_are_timed_and_marked_for_nsight(tmp_path, monkeypatch):

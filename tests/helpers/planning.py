@@ -24,11 +24,17 @@ def cut_finely(monkeypatch, rng, least=0):
     ):
         monkeypatch.setattr(sizing, name, 1)
     monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
-    on_gpu = bool(rng.choice([True, False]))
-    monkeypatch.setattr(
-        codecs, "_gpu_wins", lambda pass_, *_: on_gpu and pass_.resources.device == "gpu"
-    )
+    codecs_on_the_gpu(monkeypatch, bool(rng.choice([True, False])))
     monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))
+
+
+def codecs_on_the_gpu(monkeypatch, wanted=True):
+    """Make the planner choose a GPU's codecs wherever they exist, or else nowhere."""
+
+    def wins(pass_, *_):
+        return wanted and pass_.resources.device == "gpu"
+
+    monkeypatch.setattr(codecs, "_gpu_wins", wins)
 
 
 def force_streaming(monkeypatch):

@@ -115,6 +115,7 @@ function draw(figures) {
     seconds: duration(job.seconds),
     left: job.state === "running" && job.seconds_left !== null ? duration(job.seconds_left) : "–",
     bottleneck: job.bottleneck,
+    codecs: job.codecs ? `Chunks are ${job.codecs}.` : "",
   };
   for (const [id, text] of Object.entries(texts)) {
     if (byId(id).textContent !== text) byId(id).textContent = text; // or it could not be selected
