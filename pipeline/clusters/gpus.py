@@ -159,12 +159,17 @@ def free_unused(gpu: int) -> None:
     """Give back to the driver whatever CuPy's pool holds and no array uses."""
     import cupy
 
-    from pipeline.backends.cuda import transfer
-
     gc.collect()
-    transfer.drop_buffers(gpu)
+    release_buffers(gpu)
     with cupy.cuda.Device(gpu):
         cupy.get_default_memory_pool().free_all_blocks()
+
+
+def release_buffers(gpu: int | None = None) -> None:
+    """Hand the threads' buffers on a GPU back to CuPy's pool, where other work can use them."""
+    from pipeline.backends.cuda import transfer
+
+    transfer.drop_buffers(current() if gpu is None else gpu)
 
 
 def limit_pool(job: str, size: int | None, gpu: int | None = None) -> None:

@@ -17,6 +17,7 @@ from pipeline.execution.cpu import Cpu
 from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, evaluate
 from pipeline.storage import Reader, TileWriter
+from pipeline.storage.batches import new_bytes
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.util.threads import Call, Helpers
@@ -51,24 +52,25 @@ class Gpu(Cpu):
     ) -> None:
         """Decode a batch into rows, on the GPU or in pinned memory. The GPU then scatters them."""
         files, gaps = reader.batched_files, self.gaps(is_main)
-        assert files and files.codecs
+        assert files
         rows = _rows(lane, files, box)
-        on_gpu = self.setting.gpu_decodes and codecs.can_decode(files.codecs.compressor)
+        on_gpu = self.setting.gpu_decodes and codecs.can_decode(files.compressor)
         with self.meter.stage("read"):
-            if on_gpu:
-                encoded = reader.fetch(box, gaps, lambda size: lane.staging(size, rows.size))
-                if reader.decode_by(GpuCodec(lane, files).decode, encoded, rows).any():
+            pinned = functools.partial(lane.staging, usual=rows.size)
+            encoded = reader.fetch(box, gaps, pinned if on_gpu else new_bytes)
+            left = encoded.present
+            if on_gpu or codecs.can_unshuffle(files.compressor):
+                left = reader.decode_by(GpuCodec(lane, files).decode, encoded, rows)
+            if left.any():
+                if on_gpu:  # The staging buffer is needed for the rows now.
                     on_gpu, encoded = False, encoded._replace(data=encoded.data.copy())
-            else:
-                encoded = reader.fetch(box, gaps)
-            if (count := int(encoded.present.sum())) and not on_gpu:
                 reader.decode(box, encoded, staged := lane.staging_like(rows))
                 lane.send(staged, rows)
         with self.meter.stage("upload"):
             moves.scatter(lane, files, box, target, rows, encoded.present)
             lane.settle()
-        self.meter.add(DECODED, count * is_main)
-        self.meter.add(DECODED_ON_GPU, count * is_main * on_gpu)
+        self.meter.add(DECODED, count := int(encoded.present.sum()) * is_main)
+        self.meter.add(DECODED_ON_GPU, count * on_gpu)
 
     def batch(self, array: Array, usual: Shape) -> Shape:
         if not transfer.is_pinned(array):

@@ -61,6 +61,8 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if any(each.setting.has_gpu_codecs for each in self.plan._passes):
+            self.executor.scheduler.release_buffers()
         self.executor.scheduler.close()
 
     def run_pass(
@@ -98,8 +100,9 @@ class Runner:
                 work = Work.of(plan, name or self.plan._name, writers, self.admission)
                 # A tile that reads its own halo can be split. Blocks that wait on a GPU cannot,
                 # and neither can a tile's smaller levels or the buffers of a GPU's codecs.
-                gpu_codecs = setting.gpu_decodes or setting.gpu_encodes
-                is_lean = not (_has_waiting_blocks(plan) or setting.levels or gpu_codecs)
+                is_lean = not (
+                    _has_waiting_blocks(plan) or setting.levels or setting.has_gpu_codecs
+                )
                 direct = out if resources.is_local else None
                 function = functools.partial(work.run, out=direct, may_split=is_lean)
                 try:

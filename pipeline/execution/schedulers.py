@@ -50,6 +50,9 @@ class Scheduler(Protocol):
     def abort(self, job: str) -> None:
         """Release every task, and ask those that are running to stop."""
 
+    def release_buffers(self) -> None:
+        """Free the buffers that the workers' threads keep on their GPUs."""
+
     def close(self) -> None: ...
 
 
@@ -111,6 +114,9 @@ class DaskCluster:
         self.release(list(self._futures))
         self._unfit_before = set(self._roster.unfit)
         self._tell_workers(threads.stop, job)
+
+    def release_buffers(self) -> None:
+        self._tell_workers(gpus.release_buffers)
 
     def close(self) -> None:
         self.release(list(self._futures))
@@ -223,6 +229,10 @@ class Threads:
         threads.stop(job)
         self._futures.clear()
         futures.wait([future for future in list(self._unfinished) if not future.cancel()])
+
+    def release_buffers(self) -> None:
+        for name in self._names:
+            gpus.release_buffers(gpus.number(name))
 
     def close(self) -> None:
         self._futures.clear()

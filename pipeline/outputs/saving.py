@@ -67,10 +67,8 @@ def plan_save(graph: Node, output_format: OutputFormat, client: Any, options: Ru
     """Plan the job that saves a graph made by `finished`. The output's path has no effect."""
     layout, nowhere = output_format.layout, Disk(Path("output"))
     encoder_bytes = layout.encoder_bytes(graph.spec.dtype)
-    codecs = output_format.files(nowhere).codecs
-    target = Target(
-        layout.chunks, layout.unit, codecs.compressor if codecs else None, encoder_bytes
-    )
+    compressor = output_format.files(nowhere).compressor
+    target = Target(layout.chunks, layout.unit, compressor, encoder_bytes)
 
     def as_levels(root: Node) -> tuple[Level, ...]:
         if (first := next(derivations := output_format.derivations(nowhere), None)) is None:

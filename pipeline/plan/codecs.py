@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 from pipeline.backends.cuda import codecs
-from pipeline.backends.cuda.codecs import Compressor
 from pipeline.graph import Node, origin
 from pipeline.plan.passes import Pass
+from pipeline.storage.codecs import Compressor
 
 _LEAST_BYTES = 2**27  # of an image; a smaller one is done before the kernels are compiled
+_LEAST_THREADS = 12
 _BLOSC_STREAM = 2**17  # bytes, at the usual levels
 _LARGEST_ZSTD_CHUNK = 2**24
 
@@ -27,7 +28,7 @@ _ZSTD_ENCODING = _Rates(0.17e9, 10e6, 8e9)
 
 def compressor_of(source: Node) -> Compressor:
     files = (reader := origin(source).reader) and reader.batched_files
-    return files.codecs.compressor if files and files.codecs else None
+    return files.compressor if files else None
 
 
 def gpu_decodes(pass_: Pass, in_work: int) -> bool:
@@ -58,6 +59,14 @@ def _gpu_wins(pass_: Pass, rates: _Rates, streams: float, size: int) -> bool:
     resources = pass_.resources
     is_faster = min(streams * rates.stream, rates.peak) > resources.threads * rates.core
     return resources.device == "gpu" and size >= _LEAST_BYTES and is_faster
+
+
+def threads(pass_: Pass) -> int:
+    """How many work with a GPU's codecs. They sleep meanwhile, so they may outnumber the cores."""
+    cores, target = pass_.resources.threads, pass_.target
+    if target and codecs.algorithm(target.compressor) == "zstd":
+        return cores + codecs.NVCOMP_BATCHES
+    return max(cores, _LEAST_THREADS)
 
 
 def codec_name(compressor: Compressor) -> str:

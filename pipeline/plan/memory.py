@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-from pipeline.backends.cuda.codecs import algorithm
+from pipeline.backends.cuda.codecs import NVCOMP_BATCHES, algorithm, can_unshuffle
 from pipeline.core.geometry import Shape, ceil_div
 from pipeline.graph import origin
+from pipeline.plan.codecs import compressor_of
 from pipeline.plan.model import Setting, window_order
 from pipeline.plan.passes import Pass
 from pipeline.util.heap import LARGEST_REUSED
@@ -14,7 +15,8 @@ _LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
 _ZARR_COPIES = 8  # that zarr-python makes of what it reads
 GPU_CODEC_BUFFERS = 4  # of a batch's size, for each thread: rows, shuffled, streams and packed
-_NVCOMP_WORK = 4  # times a batch
+# nvCOMP works in a gigabyte on an H100, and in more on a larger GPU. Each byte to encode adds some.
+_NVCOMP_BYTES, _NVCOMP_PER_BYTE = 1.5e9, 1.7
 
 
 class Memory(NamedTuple):
@@ -75,10 +77,12 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
         device += waiting + blocks  # Dask joins CuPy blocks one axis at a time
         faces = max(block - round(tile * pass_.input_bytes_per_pixel), 0)
         host += faces * at_once * (pass_.resources.workers > 1)
-    if setting.gpu_decodes or setting.gpu_encodes:
+    if setting.has_gpu_codecs:
         device += (GPU_CODEC_BUFFERS - 1) * staging
+    elif any(can_unshuffle(compressor_of(node)) for node in pass_.root.sources):
+        device += staging
     if target and setting.gpu_encodes and algorithm(target.compressor) == "zstd":
-        device += _NVCOMP_WORK * staging
+        device += round(_NVCOMP_BYTES + _NVCOMP_PER_BYTE * NVCOMP_BATCHES * written)
     return Memory(host, device)
 
 

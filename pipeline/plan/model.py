@@ -53,6 +53,10 @@ class Setting:
         return self.tiling.largest
 
     @property
+    def has_gpu_codecs(self) -> bool:
+        return self.gpu_decodes or self.gpu_encodes
+
+    @property
     def shares_no_halo(self) -> bool:
         """Whether there are several tiles, but none gets its halo from another."""
         return math.prod(self.window) == 1 < math.prod(self.tiling.counts)

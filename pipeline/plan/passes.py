@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from pipeline.backends.cuda.codecs import Compressor
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Box, Shape, ceil_div, size_of, whole
 from pipeline.formats import Source, is_dask
@@ -16,6 +15,7 @@ from pipeline.graph.evaluate import demands, reads
 from pipeline.graph.filter import takes_mask
 from pipeline.graph.mask import ApplyMask
 from pipeline.graph.read import OpenOptions
+from pipeline.storage.codecs import Compressor
 
 
 @dataclass(frozen=True)

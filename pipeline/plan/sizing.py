@@ -15,7 +15,6 @@ from pipeline.storage.batches import MOST_CHUNKS
 # Sizes in pixels, or in bytes for batches. Larger ones gain nothing on an H100 with 16 cores.
 _GPU_SUB_TILE, _CPU_SUB_TILE, _CPU_BLOCK = 2**27, 2**25, 2**21
 _CPU_BATCH, _GPU_BATCH, _GPU_CODEC_BATCH, _MEMORY_BATCH = 2**23, 2**24, 2**26, 2**24
-_WAITING_THREADS = 8  # more than the cores, since a thread sleeps while a GPU's codec runs
 _BATCHES_PER_THREAD = 1.5  # that are being encoded, or wait for it
 _SLAB_BYTES = 2**27
 _HALOS_IN_A_SLAB, _HALOS_IN_A_SUB_TILE, _HALOS_IN_A_CPU_BLOCK = 2, 4, 8
@@ -48,7 +47,7 @@ def leanest(pass_: Pass, tiling: Tiling) -> Setting:
 def lean(pass_: Pass, setting: Setting) -> Setting:
     """What a pass goes on with once a GPU has run out of memory. Its tiles can then be split."""
     every = (each for choices in _settings(pass_, setting.tiling, "own-halo") for each in choices)
-    by_cpu = next(each for each in every if not (each.gpu_decodes or each.gpu_encodes))
+    by_cpu = next(each for each in every if not each.has_gpu_codecs)
     return dataclasses.replace(
         by_cpu,
         window=setting.window if pass_.by_dask else by_cpu.window,
@@ -95,7 +94,7 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
 
     def sized(decodes: bool, encodes: bool) -> Setting:
         """With all threads, and one tile at once."""
-        threads = cores + _WAITING_THREADS * (decodes or encodes)
+        threads = codecs.threads(pass_) if decodes or encodes else cores
         size, batches = functools.partial(_batch_bytes, pass_, threads), []
         for node in pass_.root.sources:
             within = shape_of(held[node]) if held else node.spec.shape
@@ -121,7 +120,7 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
             setting, tiles_at_once=tiles, sub_tiles_at_once=max(wanted, 2), threads=threads
         )
 
-    by_cpu, threads = sized(False, False), cores + _WAITING_THREADS
+    by_cpu, threads = sized(False, False), codecs.threads(pass_)
     in_work = threads * _batch_bytes(pass_, threads, True) if on_gpu else 0
     by_gpu = codecs.gpu_decodes(pass_, in_work), codecs.gpu_encodes(pass_, in_work)
     best = sized(*by_gpu) if any(by_gpu) else by_cpu

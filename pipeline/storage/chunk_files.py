@@ -26,7 +26,7 @@ from pipeline.core.geometry import (
     slices,
     within,
 )
-from pipeline.storage.codecs import BYTE_CODECS, Codecs, most_encoded, numcodecs_config
+from pipeline.storage.codecs import BYTE_CODECS, Codecs, Compressor, most_encoded, numcodecs_config
 from pipeline.storage.folders import File, Folder
 from pipeline.util.native import Integers
 
@@ -93,6 +93,10 @@ class ChunkFiles:
     @cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def compressor(self) -> Compressor:
+        return self.codecs.compressor if self.codecs else None
 
     @property
     def most_bytes(self) -> int:

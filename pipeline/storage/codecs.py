@@ -13,6 +13,8 @@ import numpy as np
 
 from pipeline.core.dtypes import Array
 
+Compressor = Mapping[str, Any] | None  # a numcodecs configuration, if a single one compresses
+
 # These codecs are lossless and suit any dtype. Arrays with other codecs are read by zarr-python.
 BYTE_CODECS = "blosc zstd gzip zlib lz4 bz2 lzma crc32c crc32 adler32 fletcher32".split()
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
@@ -86,7 +88,7 @@ class Codecs:
         return Codecs(self.configs[:-1]) if self.has_checksum else self
 
     @property
-    def compressor(self) -> Mapping[str, Any] | None:
+    def compressor(self) -> Compressor:
         """The one codec before the checksum, which may be "none". None if there are several."""
         first, *others = self.without_checksum.configs or [{"id": "none"}]
         return None if others else first

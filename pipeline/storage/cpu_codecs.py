@@ -38,6 +38,26 @@ def for_cpu(codecs: Codecs, chunk: Shape, dtype: DType) -> BatchCodec:
     return _OneByOne(codecs.without_checksum, chunk, dtype)
 
 
+def decode_zstd_streams(streams: Encoded, targets: Integers, sizes: Integers) -> Integers:
+    """Decode the streams of Blosc chunks, and return their sizes, or -1 for those that fail.
+
+    Blosc itself would set up zstd anew for each one.
+    """
+    sources, lengths = streams.addresses, streams.lengths
+    found, sizes = np.full(lengths.shape, -1), np.broadcast_to(sizes, lengths.shape)
+    if c_libraries.function(_Zstd.needs):
+        is_plain = lengths == sizes
+        call_each(_MEMMOVE, targets[is_plain], sources[is_plain], sizes[is_plain])
+        found[is_plain], coded = sizes[is_plain], ~is_plain
+        found[coded] = _zstd_decompress(*(a[coded] for a in (targets, sizes, sources, lengths)))
+    return found
+
+
+def _zstd_decompress(*buffers: Any) -> Integers:
+    with _context("ZSTD_createDCtx", "ZSTD_freeDCtx") as context:
+        return _call("ZSTD_decompressDCtx", context, *buffers)
+
+
 def with_checksums(encoded: Encoded) -> Encoded:
     """Put each chunk's CRC-32C in the room after it."""
     here = encoded.present
@@ -164,9 +184,8 @@ class _Zstd(_Library):
     needs = "ZSTD_compress2"
 
     def decompress(self, encoded: Encoded, targets: Integers, size: int) -> Mask:
-        with _context("ZSTD_createDCtx", "ZSTD_freeDCtx") as context:
-            buffers = targets, size, encoded.addresses, encoded.lengths
-            return np.asarray(_call("ZSTD_decompressDCtx", context, *buffers) == size)
+        sizes = _zstd_decompress(targets, size, encoded.addresses, encoded.lengths)
+        return np.asarray(sizes == size)
 
     def compress(self, sources: Integers, size: int, targets: Integers, room: int) -> Integers:
         with _context("ZSTD_createCCtx", "ZSTD_freeCCtx") as context:

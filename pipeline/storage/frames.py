@@ -17,12 +17,14 @@ import numpy as np
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import ceil_div
 from pipeline.storage.batches import Encoded, Mask, packed
+from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.codecs import BLOSC_HEADER, Codecs
 from pipeline.util.native import Integers
 
 _HEADER = struct.Struct("<BBBBII")  # two versions, flags, typesize, size and block; then the length
 _VERSIONS = 2, 1
-_SHUFFLE, _PLAIN, _BITSHUFFLE, _UNSPLIT, _LZ4 = 0x01, 0x02, 0x04, 0x10, 0x20
+_SHUFFLE, _PLAIN, _BITSHUFFLE, _UNSPLIT = 0x01, 0x02, 0x04, 0x10  # flags
+_FORMATS = {"lz4": 1, "zstd": 4}  # in the top three flags
 _FEWEST_SPLIT = 128  # items in a block
 _SMALLEST_BLOCK = 2**12  # bytes, unless it is the whole chunk; smaller ones are left to the CPU
 _WORD = 4
@@ -93,11 +95,11 @@ class BloscFrame(Frame):
         return cls(size, block, flags & ~_PLAIN, typesize) if is_usual else None
 
     @classmethod
-    def of_lz4(cls, encoded: Encoded, size: int) -> "BloscFrame | None":
-        """The frame of a batch's first chunk, if that is usual and holds LZ4."""
+    def of_batch(cls, encoded: Encoded, size: int, holding: str) -> "BloscFrame | None":
+        """The frame of a batch's first chunk, if that is usual and is `holding` "lz4" or "zstd"."""
         numbers = np.flatnonzero(encoded.lengths >= BLOSC_HEADER)
         frame = cls.of(encoded.chunk(numbers[0]), size) if len(numbers) else None
-        return frame if frame and frame.flags & 0xE0 == _LZ4 else None
+        return frame if frame and frame.flags >> 5 == _FORMATS[holding] else None
 
     @property
     def shuffles_bits(self) -> bool:
@@ -167,13 +169,11 @@ class BloscFrame(Frame):
         return Streams(*(each[is_sound] for each in (numbers, is_plain, firsts + starts, lengths)))
 
 
-def as_the_cpu_writes(codecs: Codecs, size: int, dtype: DType) -> Frame | None:
-    """The frame that these codecs give a chunk of `size` bytes, or None if it is an unusual one."""
-    config = codecs.compressor
-    assert config
-    if config["id"] != "blosc":
-        return Frame(size, size)
-    return _blosc_frame(json.dumps(config), size, dtype)
+def as_the_cpu_writes(files: ChunkFiles) -> Frame | None:
+    """The frame that the CPU's encoder gives these chunks, or None if it is an unusual one."""
+    if files.compressor and files.compressor["id"] == "blosc":
+        return _blosc_frame(json.dumps(files.compressor), files.chunk_bytes, files.dtype)
+    return Frame(files.chunk_bytes, files.chunk_bytes)
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,6 +2,7 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import generate
 import numcodecs
@@ -144,3 +145,24 @@ def test_a_chunk_from_the_gpu_is_at_most_five_percent_larger(cname, level, lane)
     codec = numcodecs.get_codec(config := blosc(cname, level))
     chunks = zip(encode(lane, pixels, config), pixels, strict=True)
     assert max(len(chunk) / len(codec.encode(each)) for chunk, each in chunks if chunk) <= 1.05
+
+
+@pytest.mark.parametrize("cname", ["lz4", "zstd"])
+def test_a_batch_gets_the_same_bytes_whatever_else_is_encoded(cname, monkeypatch):
+    """The journal notes the files' sizes, and Dask may run a finished task again."""
+    from pipeline.backends.cuda import transfer
+
+    if cname == "zstd" and not gpus.has_nvcomp():
+        pytest.skip("needs nvCOMP")
+    monkeypatch.setattr("pipeline.backends.cuda.codecs.size_check._MOST_EXCESS", np.inf)
+
+    def run(seed):
+        with transfer.lane(0) as lane:
+            return encode(
+                lane, textured((1 + seed, 2**17), seed=seed), blosc(cname, 1 + seed % 2 * 4)
+            )
+
+    alone = list(map(run, range(8)))
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(run, [*range(8)] * 3)) == alone * 3
+    assert all(map(all, alone))

@@ -32,6 +32,8 @@ def on_the_gpu(monkeypatch):
 def mixed(dtype, fill):
     """An image with edge chunks, chunks that hold only the fill value, and incompressible ones."""
     values = textured((40, 70, 110), dtype)
+    if values.dtype.kind == "f":  # Whole numbers would shrink so far that the CPU gets them.
+        values += np.random.default_rng(0).integers(0, 256, values.shape) / 256
     values[:16, :40] = fill
     noise = np.random.default_rng(0).integers(0, 256, (16, 32, 48 * values.itemsize), np.uint8)
     values[16:32, :32, :48] = np.where(np.isfinite(noise.view(dtype)), noise.view(dtype), 1)

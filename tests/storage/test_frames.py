@@ -32,7 +32,7 @@ def transposed(frame, data, back=False):
 def decoded(chunks, size):
     """The bytes of each chunk that the parser accepts and whose streams are sound, by number."""
     encoded, results = Encoded.of(chunks, new_bytes), {}
-    if not (frame := BloscFrame.of_lz4(encoded, size)):
+    if not (frame := BloscFrame.of_batch(encoded, size, "lz4")):
         return results
     for number, is_plain, starts, lengths in zip(*frame.find_streams(encoded), strict=True):
         first = encoded.starts[number]
@@ -98,7 +98,7 @@ def test_numcodecs_reads_our_frames(cname, dtype, shuffle):
             textured((2, count), dtype),
             chunk_files((count,), dtype, blosc(cname, 1, shuffle)),
         )
-        frame = frames.as_the_cpu_writes(files.codecs, files.chunk_bytes, files.dtype)
+        frame = frames.as_the_cpu_writes(files)
         encoded, _ = framed(frame, pixels.view(np.uint8), encode)
         for number, each in enumerate(pixels):
             assert bytes(numcodecs.Blosc().decode(encoded.chunk(number))) == each.tobytes()
@@ -111,7 +111,7 @@ def test_the_size_check_keeps_only_chunks_within_five_percent(config):
     noise = [rng.poisson(mean, count) for mean in (90, 100, 110)]
     pixels = np.stack([*noise, *textured((3, count))]).astype("uint16")
     files, rows = chunk_files((count,), "uint16", config), pixels.view(np.uint8)
-    frame = frames.as_the_cpu_writes(files.codecs, files.chunk_bytes, files.dtype)
+    frame = frames.as_the_cpu_writes(files)
     level = 1 if config.get("clevel") else 9
 
     def stand_in(raw):

@@ -33,7 +33,8 @@ def kernels(gpu: int) -> Iterator[None]:
     """Work on a GPU's default stream that is done when the block ends, and so is fit for lanes."""
     with cupy.cuda.Device(gpu), cupy.cuda.Stream.null:
         yield
-        _wait(_event())
+        (done := _event()).record()
+        done.synchronize()
 
 
 def allocate(shape: Shape, dtype: DType, gpu: int) -> Array:
@@ -43,13 +44,8 @@ def allocate(shape: Shape, dtype: DType, gpu: int) -> Array:
 
 
 def _event() -> Any:
+    """An event that a thread waits for without spinning."""
     return cupy.cuda.Event(block=True, disable_timing=True)
-
-
-def _wait(event: Any) -> None:
-    """Wait, without spinning, for what has been queued on the current stream."""
-    event.record()
-    event.synchronize()
 
 
 def pinned(size: int) -> Array:
@@ -146,7 +142,8 @@ class Lane:
         self.receive(packed, host)
 
     def settle(self) -> None:
-        _wait(self._done)
+        self._done.record(self.stream)
+        self._done.synchronize()
 
     def trim(self) -> None:
         for buffers in (self._on_host, self._on_device):

@@ -3,10 +3,11 @@
 This module says which codecs there are, and needs no CuPy, so that the planner can ask.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from importlib import resources
 
-Compressor = Mapping[str, Any] | None  # as `Codecs.compressor` gives it
+from pipeline.storage.codecs import Compressor
+
+NVCOMP_BATCHES = 12  # the most that it encodes at once
 
 
 def algorithm(compressor: Compressor) -> str | None:
@@ -22,5 +23,19 @@ def can_decode(compressor: Compressor) -> bool:
     return algorithm(compressor) == "lz4" or (compressor or {}).get("cname") == "lz4hc"
 
 
+def can_unshuffle(compressor: Compressor) -> bool:
+    """Whether the CPU can decode only the streams of a Blosc chunk, and leave the rest to a GPU."""
+    config = compressor or {}
+    return (
+        config.get("id") == "blosc" and config.get("cname") == "zstd" and config.get("shuffle") != 0
+    )
+
+
 def can_encode(compressor: Compressor, has_nvcomp: bool) -> bool:
     return algorithm(compressor) == "lz4" or (algorithm(compressor) == "zstd" and has_nvcomp)
+
+
+def source(file: str) -> str:
+    """The CUDA code of one of the files here."""
+    folder = resources.files(__package__)
+    return "".join((folder / name).read_text(encoding="utf-8") for name in ("types.cuh", file))

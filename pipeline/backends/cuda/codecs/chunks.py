@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.cuda.codecs import algorithm, lz4, moves, size_check, zstd
+from pipeline.backends.cuda.codecs import algorithm, can_decode, lz4, moves, size_check, zstd
 from pipeline.backends.cuda.transfer import Lane
 from pipeline.core.dtypes import Array
-from pipeline.storage import frames
+from pipeline.storage import cpu_codecs, frames
 from pipeline.storage.batches import ABSENT, CHECKSUM_BYTES, Encoded, Mask, packed
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.frames import BloscFrame, Frame
@@ -19,37 +19,44 @@ _ENCODERS: Mapping[str | None, Any] = {"lz4": lz4, "zstd": zstd}
 
 @dataclass(frozen=True)
 class GpuCodec:
-    """The encoded chunks are in the lane's pinned memory, and the rows are on its GPU."""
+    """The rows are on the lane's GPU. It encodes into the lane's staging buffer."""
 
     lane: Lane
     files: ChunkFiles
 
     def decode(self, encoded: Encoded, rows: Array) -> Mask:
+        """Blosc-LZ4 is in the staging buffer. Blosc-zstd is not, since the CPU decodes into it."""
         lane, size, done = self.lane, rows.shape[1], np.zeros(len(rows), bool)
-        if not (frame := BloscFrame.of_lz4(encoded, size)):
+        is_lz4 = can_decode(self.files.compressor)
+        if not (frame := BloscFrame.of_batch(encoded, size, "lz4" if is_lz4 else "zstd")):
             return done
         found = frame.find_streams(encoded)
-        source = lane.on_device("streams", len(encoded.data), rows.size)
-        lane.send(encoded.data, source)
+        places = found.numbers[:, None] * size + frame.offsets
         planes = lane.on_device("planes", rows.size) if frame.shuffles else rows
-        firsts = np.where(found.is_plain, rows.data.ptr, planes.data.ptr) + found.numbers * size
-        targets = firsts[:, None] + frame.offsets
-        sizes = lz4.decode(
-            lane, source.data.ptr + found.starts, found.lengths, targets, frame.sizes
-        )
+        if is_lz4:
+            lane.send(
+                encoded.data, source := lane.on_device("streams", len(encoded.data), rows.size)
+            )
+            streams = source.data.ptr + found.starts, found.lengths, planes.data.ptr + places
+            sizes = lz4.decode(lane, *streams, frame.sizes)
+        else:
+            staged, every = lane.staging(rows.size), Encoded(encoded.data, *found[2:])
+            sizes = cpu_codecs.decode_zstd_streams(every, staged.ctypes.data + places, frame.sizes)
+            lane.send(staged, planes)
         if frame.shuffles:
             done[found.numbers] = ~found.is_plain
             moves.shuffle(lane, frame, rows, planes, done, back=True)
+            plain = found.numbers[found.is_plain] * size
+            moves.copy_ranges(lane, planes.data.ptr + plain, size, rows.data.ptr + plain)
         lane.settle()
-        done[found.numbers] = (sizes.reshape(targets.shape) == frame.sizes).all(1)
+        done[found.numbers] = (sizes.reshape(places.shape) == frame.sizes).all(1)
         return done
 
     def encode(self, rows: Array, wanted: Mask) -> Encoded:
         """It leaves out each chunk that the CPU would make clearly smaller."""
-        lane, codecs, numbers = self.lane, self.files.codecs, np.flatnonzero(wanted)
-        assert codecs
-        streams = _ENCODERS.get(algorithm(codecs.compressor))
-        frame = streams and frames.as_the_cpu_writes(codecs, rows.shape[1], self.files.dtype)
+        lane, numbers = self.lane, np.flatnonzero(wanted)
+        streams = _ENCODERS.get(algorithm(self.files.compressor))
+        frame = streams and frames.as_the_cpu_writes(self.files)
         if not (len(numbers) and streams and frame and streams.takes(frame.sizes)):
             return Encoded.none(len(rows))
         planes = rows

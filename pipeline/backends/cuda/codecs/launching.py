@@ -2,12 +2,12 @@
 
 import functools
 import threading
-from importlib import resources
 from typing import Any
 
 import cupy
 import numpy as np
 
+from pipeline.backends.cuda import codecs
 from pipeline.backends.cuda.kernel import OPTIONS
 
 _compiling = threading.Lock()  # or every thread would compile the same file at once
@@ -15,8 +15,7 @@ _compiling = threading.Lock()  # or every thread would compile the same file at 
 
 @functools.cache
 def _module(file: str) -> Any:
-    code = (resources.files(__package__) / file).read_text(encoding="utf-8")
-    return cupy.RawModule(code=code, options=OPTIONS)
+    return cupy.RawModule(code=codecs.source(file), options=OPTIONS)
 
 
 @functools.cache

@@ -4,10 +4,6 @@
 // repeats bytes from up to 65,535 back. The token holds both lengths, and a length that is too long
 // for it goes on in further bytes. The last sequence has only literals.
 
-typedef unsigned char u8;
-typedef unsigned int u32;
-typedef long long i64;
-
 struct Stream {
     const u8* source;
     i64 source_size;
@@ -23,8 +19,14 @@ constexpr int LAST_LITERALS = 5;  // A stream ends with at least this many,
 constexpr int LAST_MATCH = 12;    // and no match starts closer to the end than this.
 
 __device__ void copy(u8* target, const u8* __restrict__ source, int size) {
-#pragma unroll 4
-    for (int i = threadIdx.x; i < size; i += WARP) target[i] = source[i];
+    int i = threadIdx.x;
+    for (; i + 7 * WARP < size; i += 8 * WARP) {  // with eight loads in flight
+        u8 bytes[8];
+        for (int n = 0; n < 8; n++) bytes[n] = source[i + n * WARP];
+        for (int n = 0; n < 8; n++) target[i + n * WARP] = bytes[n];
+    }
+#pragma unroll 1
+    for (; i < size; i += WARP) target[i] = source[i];
 }
 
 // Decoding
@@ -64,8 +66,11 @@ __device__ int decode(const u8* __restrict__ in, int in_size, u8* out, int out_s
         const int length = extra + SHORTEST_MATCH;
         const u8* earlier = out + done - distance;
         __syncwarp();
-        for (int i = threadIdx.x; i < length; i += WARP) {
-            out[done + i] = earlier[i < distance ? i : i % distance];
+        const int step = WARP % distance;
+#pragma unroll 1
+        for (int i = threadIdx.x, from = i % distance; i < length; i += WARP) {
+            out[done + i] = earlier[from];
+            from += from + step < distance ? step : step - distance;
         }
         done += length;
     }
@@ -139,13 +144,23 @@ __device__ void write_continuation(u8* out, int length) {
 __device__ bool write_sequence(
     u8* out, int& at, int room, const u8* literals, int count, int distance, int extra
 ) {
+    const int lane = threadIdx.x, token = min(count, 15) << 4 | min(extra, 15);
+    if (distance && count < 15 && extra < 15 + 255) {  // The usual case takes a byte from each lane.
+        const int size = 3 + count + (extra >= 15), ending = distance | (extra - 15 & 255) << 16;
+        if (at + size > room) return false;
+        int byte = lane ? ending >> 8 * (lane - count - 1 & 3) : token;
+        if (lane && lane <= count) byte = literals[lane - 1];
+        if (lane < size) out[at + lane] = byte;
+        at += size;
+        return true;
+    }
     const int first_literal = at + 1 + continuation(count), match = first_literal + count;
     const int end = distance ? match + 2 + continuation(extra) : match;
     if (end > room) return false;
-    if (threadIdx.x == 0) out[at] = min(count, 15) << 4 | min(extra, 15);
+    if (lane == 0) out[at] = token;
     write_continuation(out + at + 1, count);
     copy(out + first_literal, literals, count);
-    if (distance && threadIdx.x < 2) out[match + threadIdx.x] = distance >> 8 * threadIdx.x;
+    if (distance && lane < 2) out[match + lane] = distance >> 8 * lane;
     write_continuation(out + match + 2, extra);
     at = end;
     return true;

@@ -14,7 +14,7 @@ from pipeline.storage.batches import Mask
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.frames import BloscFrame
 
-_THREADS, _ITEMS, _MOST_AXES = 256, 4096, 32  # as in moves.cu
+_THREADS, _ITEMS, _MOST_AXES = 256, 4096, 32  # as in the kernels
 
 
 def gather(lane: Lane, files: ChunkFiles, box: Box, pixels: Array, rows: Array) -> Mask:
@@ -52,7 +52,7 @@ def _move_rows(
     table = _marks(lane, "rows", marks, len(rows))
     addresses = pixels.data.ptr, rows.data.ptr, table.ctypes.data
     blocks = len(rows) * ceil_div(rows.shape[1] // word, _ITEMS)
-    launch("moves.cu", name, blocks, _THREADS, *addresses, by_value(layout))
+    launch("rows.cu", name, blocks, _THREADS, *addresses, by_value(layout))
     return table
 
 
@@ -64,12 +64,12 @@ def shuffle(
     how = by_value([frame.typesize, items, frame.block // frame.typesize, frame.shuffles_bits])
     addresses = rows.data.ptr, planes.data.ptr, _marks(lane, "planes", which, len(rows)).ctypes.data
     name, blocks = "unshuffle" if back else "shuffle", len(rows) * ceil_div(items, _ITEMS)
-    launch("moves.cu", name, blocks, _THREADS, *addresses, how)
+    launch("blosc.cu", name, blocks, _THREADS, *addresses, how)
 
 
 def copy_ranges(lane: Lane, sources: ArrayLike, sizes: ArrayLike, targets: ArrayLike) -> None:
     ranges = lane.table("ranges", sources, sizes, targets)
-    launch("moves.cu", "copy_ranges", len(ranges), _THREADS, ranges.ctypes.data)
+    launch("blosc.cu", "copy_ranges", len(ranges), _THREADS, ranges.ctypes.data)
 
 
 def _marks(lane: Lane, name: str, values: ArrayLike, count: int) -> Mask:

@@ -2,11 +2,14 @@
 
 import ctypes
 import functools
+import threading
 from ctypes import byref, c_size_t, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pipeline.backends.cuda.codecs import NVCOMP_BATCHES
 from pipeline.backends.cuda.transfer import Lane
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import round_up
@@ -15,6 +18,7 @@ from pipeline.util.native import Integers
 
 _SOURCE_ALIGNMENT, _TARGET_ALIGNMENT = 4, 16
 _LONGEST_STREAM = 2**24
+_encoders: "dict[int, _Encoder]" = {}
 
 
 class _Options(ctypes.Structure):
@@ -38,30 +42,88 @@ def takes(sizes: Integers) -> bool:
     )
 
 
+@dataclass(eq=False)
+class _Request:
+    """The streams of one batch."""
+
+    sources: Integers
+    sizes: Integers
+    targets: Integers
+    lengths: Integers | None = None  # of their frames, once they are encoded
+
+
+class _Encoder:
+    """One GPU's nvCOMP, which needs a gigabyte to work in and many streams at once to be fast.
+
+    So the threads share it. The first to find it free encodes for all those that are waiting.
+    """
+
+    def __init__(self, gpu: int) -> None:
+        self._lane, self._is_busy = Lane(gpu), False
+        self._waiting: list[_Request] = []
+        self._changed = threading.Condition()
+
+    def encode(self, own: _Request) -> Integers:
+        with self._changed:
+            self._waiting.append(own)
+            self._changed.wait_for(lambda: own.lengths is not None or not self._is_busy)
+            if own.lengths is not None:
+                return own.lengths
+            self._waiting.remove(own)
+            # nvCOMP adapts to the largest stream, and a batch's frames must not depend on luck.
+            alike = [each for each in self._waiting if each.sizes[0] == own.sizes[0]]
+            group, self._is_busy = [own, *alike[: NVCOMP_BATCHES - 1]], True
+        lengths = []  # If this fails, each of the others tries for itself.
+        try:
+            lengths = self._run(group)
+        finally:
+            with self._changed:
+                for each, its in zip(group, lengths, strict=False):
+                    each.lengths = its
+                self._waiting = [each for each in self._waiting if each.lengths is None]
+                self._is_busy = False
+                self._changed.notify_all()
+        return lengths[0]
+
+    def _run(self, group: list[_Request]) -> list[Integers]:
+        lane, counts = self._lane, [len(each.sizes) for each in group]
+        # The rows are the streams' addresses and sizes, those of the frames, and the statuses.
+        table = lane.on_host("table", 5 * 8 * sum(counts)).view(np.int64).reshape(5, -1)
+        table[:3] = np.concatenate([(each.sources, each.sizes, each.targets) for each in group], 1)
+        table[3:], largest = 0, int(table[1, 0])
+        usual = self._work_bytes(NVCOMP_BATCHES * max(counts), largest)
+        work = lane.on_device("work", self._work_bytes(sum(counts), largest), usual)
+        lane.send(table, there := lane.on_device("table", table.nbytes))
+        rows = [c_void_p(there.data.ptr + number * table[0].nbytes) for number in range(5)]
+        inputs = *rows[:2], c_size_t(largest), c_size_t(sum(counts))
+        outputs = *rows[2:4], _Options(), rows[4], c_void_p(lane.stream.ptr)
+        try:
+            _call("Async", *inputs, c_void_p(work.data.ptr), c_size_t(work.size), *outputs)
+        finally:
+            lane.settle()  # A copy that did this waiting could hold up other streams' copies.
+        lane.receive(there, table)
+        if table[4].any():
+            raise RunError("nvCOMP could not encode a chunk.")
+        return np.split(table[3].copy(), np.cumsum(counts)[:-1])
+
+    def _work_bytes(self, count: int, largest: int) -> int:
+        size, stream = c_size_t(), c_void_p(self._lane.stream.ptr)
+        sizes = c_size_t(count), c_size_t(largest), _Options()
+        _call("GetTempSize", *sizes, byref(size), c_size_t(count * largest), stream)
+        return size.value
+
+
 def encode(lane: Lane, sources: Integers, sizes: Integers) -> tuple[Array, Integers, Integers]:
-    """Return a buffer, and the place and length of each stream's frame in it."""
-    count, largest, total = map(c_size_t, (len(sizes), int(sizes.max()), int(sizes.sum())))
-    options, stream = _Options(), c_void_p(lane.stream.ptr)
-    most, work_size = c_size_t(), c_size_t()
-    _call("GetMaxOutputChunkSize", largest, options, byref(most))
-    _call("GetTempSize", count, largest, options, byref(work_size), total, stream)
+    """Return a buffer, and the place and length of each stream's frame in it.
+
+    No stream may be larger than the first.
+    """
+    _call("GetMaxOutputChunkSize", c_size_t(int(sizes[0])), _Options(), byref(most := c_size_t()))
     step = round_up(most.value, _TARGET_ALIGNMENT)
     room, places = lane.on_device("streams", len(sizes) * step), np.arange(len(sizes)) * step
-    work = lane.on_device("work", work_size.value)
-
-    # The table's rows are the streams' addresses and sizes, those of the frames, and the statuses.
-    table = lane.on_host("streams", 5 * 8 * len(sizes)).view(np.int64).reshape(5, -1)
-    table[0], table[1], table[2], table[3:] = sources, sizes, room.data.ptr + places, 0
-    there = lane.on_device("table", table.nbytes)
-    lane.send(table, there)
-    rows = [c_void_p(there.data.ptr + number * table[0].nbytes) for number in range(5)]
-    inputs = *rows[:2], largest, count, c_void_p(work.data.ptr), work_size
-    _call("Async", *inputs, *rows[2:4], options, rows[4], stream)
-    lane.settle()  # A copy that did this waiting could hold up other streams' copies.
-    lane.receive(there, table)
-    if table[4].any():
-        raise RunError("nvCOMP could not encode a chunk.")
-    return room, places, table[3].copy()
+    lane.settle()  # since the encoder has a stream of its own
+    encoder = _encoders.get(lane.gpu) or _encoders.setdefault(lane.gpu, _Encoder(lane.gpu))
+    return room, places, encoder.encode(_Request(sources, sizes, room.data.ptr + places))
 
 
 def _call(name: str, *arguments: Any) -> None:
