@@ -1,3 +1,4 @@
+import errno
 import os
 import uuid
 from pathlib import Path
@@ -48,7 +49,7 @@ def without_waiting_for_the_disk(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("slow"):
             patch.setattr(os, "fsync", os.fstat)
-            patch.setattr(many_files, "_sync", lambda files: (files >= 0).all())
+            patch.setattr(many_files, "_sync", lambda files: errno.EBADF * (files < 0))
         yield
 
 

@@ -120,9 +120,10 @@ class Gpu(Cpu):
                 self.put(box, encoded, writer)
                 self.meter.add(ENCODED_ON_GPU, int(encoded.present.sum()))
                 wanted = wanted & ~encoded.present
-            if wanted.any():
+            if len(left := np.flatnonzero(wanted)):
+                staged, span = lane.staging_like(rows), slice(left[0], left[-1] + 1)
                 with self.meter.stage("download"):
-                    lane.receive(rows, staged := lane.staging_like(rows))
+                    lane.receive(rows[span], staged[span])
                 self.write_rows(box, staged, wanted, writer)
         return None
 

@@ -51,7 +51,7 @@ def publish(
         workspace.complete({key: data for key, data in files.items() if key not in nested})
     try:
         if output.workspace.array != output.folder:
-            output.check()  # again: the job may have run for hours
+            output.check(has_begun=True)  # again: the job may have run for hours
         output.workspace.publish()
     except OSError as error:
         raise StoreError(

@@ -10,20 +10,21 @@ from pipeline.storage.codecs import Compressor
 
 _LEAST_BYTES = 2**27  # of an image; a smaller one is done before the kernels are compiled
 _LEAST_THREADS = 12
-_BLOSC_STREAM = 2**17  # bytes, at the usual levels
+_BLOSC_STREAM, _DOUBLY_SLOW = 2**17, 2**22  # bytes of a stream, the first at Blosc's usual levels
+_CALLS = 0.004  # seconds for the copies and launches of a batch
 _LARGEST_ZSTD_CHUNK = 2**24
 
 
-class _Rates(NamedTuple):
-    """In bytes of pixels a second."""
+class _Speed(NamedTuple):
+    """Roughly, on a Xeon and an H100. The rates are in bytes of pixels a second."""
 
     core: float
-    stream: float  # on a GPU, which needs many streams at once to reach its `peak`
-    peak: float
+    gpu: float  # with enough streams at once
+    seconds: float  # that the GPU takes for a batch, however few streams of the usual size it has
 
 
-_LZ4_DECODING, _LZ4_ENCODING = _Rates(1e9, 25e6, 130e9), _Rates(0.5e9, 25e6, 45e9)
-_ZSTD_ENCODING = _Rates(0.17e9, 10e6, 8e9)
+_LZ4_DECODING, _LZ4_ENCODING = _Speed(1e9, 60e9, 0.006), _Speed(0.6e9, 35e9, 0.012)
+_ZSTD_ENCODING = _Speed(0.17e9, 10e9, 0.035)
 
 
 def compressor_of(source: Node) -> Compressor:
@@ -32,13 +33,12 @@ def compressor_of(source: Node) -> Compressor:
 
 
 def gpu_decodes(pass_: Pass, in_work: int) -> bool:
-    """`in_work` is how many bytes the batches of all threads hold together."""
+    """`in_work` is the bytes in the batches of all threads. About half are on the GPU at a time."""
     source = pass_.root.sources[0]
     if not (codecs.can_decode(compressor_of(source)) and pass_.read_chunk) or pass_.by_dask:
         return False
     chunk = math.prod(pass_.read_chunk) * source.spec.dtype.itemsize
-    streams = in_work / min(chunk, _BLOSC_STREAM)
-    return _gpu_wins(pass_, _LZ4_DECODING, streams, pass_.input_bytes(pass_.shape))
+    return _gpu_wins(pass_, _LZ4_DECODING, min(chunk, _BLOSC_STREAM), in_work)
 
 
 def gpu_encodes(pass_: Pass, in_work: int) -> bool:
@@ -50,14 +50,15 @@ def gpu_encodes(pass_: Pass, in_work: int) -> bool:
     is_lz4 = codecs.algorithm(target.compressor) == "lz4"
     if not is_lz4 and (chunk % 4 or (chunk > _LARGEST_ZSTD_CHUNK and not is_blosc)):
         return False
-    streams = in_work / (min(chunk, _BLOSC_STREAM) if is_blosc else chunk)
-    rates = _LZ4_ENCODING if is_lz4 else _ZSTD_ENCODING
-    return _gpu_wins(pass_, rates, streams, pass_.pixels(pass_.shape) * itemsize)
+    stream = min(chunk, _BLOSC_STREAM) if is_blosc else chunk
+    return _gpu_wins(pass_, _LZ4_ENCODING if is_lz4 else _ZSTD_ENCODING, stream, in_work)
 
 
-def _gpu_wins(pass_: Pass, rates: _Rates, streams: float, size: int) -> bool:
-    resources = pass_.resources
-    is_faster = min(streams * rates.stream, rates.peak) > resources.threads * rates.core
+def _gpu_wins(pass_: Pass, speed: _Speed, stream: int, in_work: int) -> bool:
+    # A longer stream takes longer, though nvCOMP works on the parts of a large one side by side.
+    seconds = speed.seconds * (min(stream / _BLOSC_STREAM, 1) + stream / _DOUBLY_SLOW) + _CALLS
+    resources, size = pass_.resources, pass_.pixels(pass_.shape) * pass_.dtype.itemsize
+    is_faster = min(in_work / 2 / seconds, speed.gpu) > resources.threads * speed.core
     return resources.device == "gpu" and size >= _LEAST_BYTES and is_faster
 
 

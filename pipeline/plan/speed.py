@@ -28,6 +28,7 @@ _AS_FAST = 1.03
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
 # many bytes has to earn its keep: more so if it leaves few tiles, and less among many workers.
 _HANDY_TILE, _BURDEN = {"cpu": 2**27, "gpu": 2**29}, 0.02
+_HANDY_WITH_GPU_CODECS = 8  # times as many, since such a tile is done that much sooner
 
 
 def first_as_fast(pass_: Pass, settings: Sequence[Setting]) -> Setting:
@@ -81,12 +82,15 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     full = max(full, faces * _NETWORK, latency / setting.tiles_at_once)
     mean = full * math.prod(pass_.shape) / (tiles * tile)
     working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
+    if joined and setting.gpu_encodes:  # Nothing is written until the first tiles are joined.
+        working += 2 * _JOIN
     if is_shared:  # the first tiles wait for their neighbours, and the last ones end unevenly
         early = (lookahead(setting.window) - 1) / (setting.tiles_at_once * workers)
         working *= 1 + _LOCKSTEP * (setting.tiles_at_once < 3) + _EARLY_PLACING * early
         working += full
     scheduling = tiles * (_TASK + bool(joined) * (_TASK + 3**joined * _FACE))
-    doublings = max(math.log2(tile * max(source, result) / _HANDY_TILE[resources.device]), 0)
+    handy = _HANDY_TILE[resources.device] * (_HANDY_WITH_GPU_CODECS if setting.gpu_encodes else 1)
+    doublings = max(math.log2(tile * max(source, result) / handy), 0)
     if pass_.read_chunk is None and pass_.target is None and resources.device == "gpu":
         doublings = 0  # it is over in a moment
     burden = _BURDEN * doublings * (1 + 4 / tiles) / math.sqrt(resources.workers)

@@ -1,6 +1,7 @@
 """Where pixels live: folders, readers, and outputs to write."""
 
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.disk import Disk
+from pipeline.storage.folders import Folder
 from pipeline.storage.layout import Layout, output_layout, read_codec
 from pipeline.storage.output import Output
 from pipeline.storage.places import Place, locate

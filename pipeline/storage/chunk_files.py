@@ -118,8 +118,13 @@ class ChunkFiles:
     def keys_in(self, box: Box) -> list[str]:
         """The keys of the files that `box` touches, in C order."""
         prefix, separator = self.keys
-        every = itertools.product(*(map(str, span) for span in cell_indices(box, self.unit)))
-        return [prefix + separator.join(self._stored(each)) for each in every]
+        *outer, last = (list(map(str, span)) for span in cell_indices(box, self.unit))
+        if self.order:
+            return [
+                prefix + separator.join(self._stored(i)) for i in itertools.product(*outer, last)
+            ]
+        heads = (prefix + separator.join((*each, "")) for each in itertools.product(*outer))
+        return [head + index for head in heads for index in last]
 
     def numbers_in(self, box: Box) -> Integers:
         """The numbers of those files."""

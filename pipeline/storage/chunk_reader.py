@@ -13,9 +13,10 @@ from pipeline.errors import ReadError
 from pipeline.storage import cpu_codecs
 from pipeline.storage.batches import MOST_CHUNKS, Allocate, Bytes, Encoded, Mask, new_bytes
 from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import wrap_errors
 from pipeline.storage.fetching import Fetcher
-from pipeline.storage.folders import Disk, File
+from pipeline.storage.folders import File
 from pipeline.storage.reader import Reader
 from pipeline.storage.rows import from_rows, in_place
 

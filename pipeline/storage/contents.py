@@ -17,8 +17,9 @@ import numpy as np
 
 from pipeline.core.geometry import cells, grown, slices, whole
 from pipeline.storage import waiting, zarr_metadata
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.folders import Folder
 
 RECORD_ATTRIBUTE = "halo_pipeline"
 MEMBERS = "members"  # the record's key for the list

@@ -12,8 +12,9 @@ from pipeline.errors import ReadError
 from pipeline.storage import many_files, waiting
 from pipeline.storage.batches import ABSENT, Allocate, Encoded, new_bytes, packed
 from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry, wrap_errors
-from pipeline.storage.folders import Disk, File, within_limit
+from pipeline.storage.folders import File, within_limit
 from pipeline.util.native import Integers
 
 # One request to a remote store takes in gaps of this many bytes, and ends near this size.

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+UNSUPPORTED = errno.EINVAL, errno.ENOTSUP  # what fsync gives on a file system that lacks it
 _BINARY = getattr(os, "O_BINARY", 0)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _MOST_BUFFERS = 1024  # in one call of pwritev
@@ -101,8 +102,7 @@ def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # These two mean that the file system does not support fsync.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+        if error.errno not in UNSUPPORTED:
             raise
 
 

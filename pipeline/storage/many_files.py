@@ -9,19 +9,23 @@ import contextlib
 import ctypes
 import errno
 import functools
+import itertools
 import os
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.dtypes import Array
 from pipeline.storage.batches import ABSENT, Allocate, Encoded
+from pipeline.storage.files import UNSUPPORTED
 from pipeline.util.native import Integers, addresses, call_each
 
+MANY = 16  # files; fewer are as quickly handled one by one
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BASIC_STATS = -100, 0x100, 0x7FF
+_NO_REPLACE = 1
 _TIME = [("seconds", "i8"), ("nanoseconds", "u4")]
 _STATX = np.dtype(  # the same on every architecture
     {
@@ -36,7 +40,7 @@ _STATX = np.dtype(  # the same on every architecture
 @functools.cache
 def _libc() -> Any:
     libc = ctypes.CDLL(None) if sys.platform == "linux" and sys.maxsize > 2**32 else None
-    return libc if hasattr(libc, "statx") else None
+    return libc if hasattr(libc, "statx") and hasattr(libc, "renameat2") else None
 
 
 @functools.cache
@@ -84,8 +88,10 @@ def _opened(paths: Integers, flags: int) -> Iterator[Integers]:
         _call("close", descriptors[descriptors >= 0])
 
 
-def _sync(files: Integers) -> bool:
-    return not _call("fsync", files).any()
+def _sync(files: Integers) -> Integers:
+    """Return each file's errno, or 0. A file system that cannot sync at all is no error."""
+    errors = -_call("fsync", files)
+    return np.where(np.isin(errors, UNSUPPORTED), 0, errors)
 
 
 def _groups(count: int) -> Iterator[slice]:
@@ -142,21 +148,62 @@ def read_ranges(path: str, offsets: Integers, sizes: Integers, targets: Integers
         return bool((_call("pread", file, targets, sizes, offsets) == sizes).all())
 
 
-def write(folder: str, keys: Sequence[str], encoded: Encoded, temporary: str) -> bool:
-    """Write a file for each chunk that is present. The keys' folders must exist.
+def folders(keys: Iterable[str]) -> dict[str, str]:
+    """The folders that hold these keys, each with one of its keys."""
+    return {key.rpartition("/")[0]: key for key in keys}
 
-    Each is written under a name that starts with `temporary`, synced, and then renamed.
+
+def write(root: str, keys: Sequence[str], encoded: Encoded, temporary: str) -> bool:
+    """Write a file for each chunk that is present. The parents of the keys' folders must exist.
+
+    The files of each folder are written in a draft folder, whose path starts with `temporary`, and
+    synced. If the real folder does not exist yet, the draft becomes it. Otherwise each file is
+    moved, which is slower: Linux moves only one thing at a time between the folders of a disk.
     """
     if not _libc():
         return False
-    drafts = _Paths(temporary, [f"-{number}" for number in range(len(keys))])
-    paths, here = _Paths(f"{folder}/", keys), encoded.present
-    sources, sizes = encoded.addresses[here], encoded.lengths[here]
-    for some in _groups(len(keys)):
+    names = {folder: f"-{number}/" for number, folder in enumerate(folders(keys))}
+    parts = [key.rpartition("/") for key in keys]
+    draft_folders = _Paths(temporary, list(names.values()))
+    drafts = _Paths(temporary, [names[folder] + name for folder, _, name in parts])
+    is_left = np.ones(len(names), bool)
+    try:
+        if _call("mkdir", draft_folders.addresses, 0o777).any() or not _fill(drafts, encoded):
+            return False
+        real_folders, is_below = _Paths(f"{root}/", list(names)), np.array(list(names)) != ""
+        old, new = draft_folders.addresses[is_below], real_folders.addresses[is_below]
+        is_left[is_below] = _call("renameat2", _AT_FDCWD, old, _AT_FDCWD, new, _NO_REPLACE) != 0
+        if not is_left.any():
+            return True
+        _call("mkdir", real_folders.addresses[is_left & is_below], 0o777)  # NFS refuses that flag.
+        left, paths = set(itertools.compress(names, is_left)), _Paths(f"{root}/", keys)
+        moving = np.array([folder in left for folder, _, _ in parts])
+        return not _call("rename", drafts.addresses[moving], paths.addresses[moving]).any()
+    finally:
+        if _call("rmdir", draft_folders.addresses[is_left]).any():
+            _call("unlink", drafts.addresses)
+            _call("rmdir", draft_folders.addresses)
+
+
+def _fill(drafts: _Paths, encoded: Encoded) -> bool:
+    sources, sizes = encoded.addresses[encoded.present], encoded.lengths[encoded.present]
+    for some in _groups(len(sources)):
         with _opened(drafts.addresses[some], os.O_WRONLY | os.O_CREAT | os.O_EXCL) as files:
             is_whole = (_call("pwrite", files, sources[some], sizes[some], 0) == sizes[some]).all()
-            is_durable = is_whole and _sync(files)
-        if not is_durable or _call("rename", drafts.addresses[some], paths.addresses[some]).any():
-            _call("unlink", drafts.addresses[some])
-            return False
+            if not is_whole or _sync(files).any():
+                return False
+    return True
+
+
+def sync_folders(root: str, keys: Sequence[str]) -> bool:
+    """Make the entries of these folders durable. A failure raises, since a retry would pass."""
+    if not _libc():
+        return False
+    paths = _Paths(f"{root}/", keys)
+    for some in _groups(len(keys)):
+        with _opened(paths.addresses[some], os.O_RDONLY) as opened:
+            if (opened < 0).any():
+                return False
+            if error := int(_sync(opened).max()):
+                raise OSError(error, os.strerror(error))
     return True

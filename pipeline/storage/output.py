@@ -12,8 +12,9 @@ from pipeline.storage import contents, streams, zarr_metadata
 from pipeline.storage.buckets import Bucket
 from pipeline.storage.contents import RECORD_ATTRIBUTE as RECORD_ATTRIBUTE
 from pipeline.storage.contents import WEIGHTS_FILE as WEIGHTS_FILE
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry, wrap_errors
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.folders import Folder
 from pipeline.storage.places import Place, locate
 from pipeline.storage.read_only import ReadOnly
 from pipeline.storage.side_files import stale_sidecar
@@ -85,8 +86,11 @@ class Output:
             f"The output {self.shown} {relation} the input {source}. Choose another path."
         )
 
-    def check(self) -> None:
-        """Refuse the output unless its place is free, or holds only what this job may replace."""
+    def check(self, *, has_begun: bool = False) -> None:
+        """Refuse the output unless its place is free, or holds only what this job may replace.
+
+        Once the job `has_begun`, the workspace is its own, so no input can have links into that.
+        """
         with self.wrap_errors():
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
@@ -102,7 +106,7 @@ class Output:
                         "(overwrite=True in Python, overwrite: true in a job file)."
                     )
                 self._refuse(self._objection() or _protection(self.folder))
-            if taken or self.workspace.folder.exists():
+            if taken or (not has_begun and self.workspace.folder.exists()):
                 self._check_links()
 
     def finish_swap(self) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 from pipeline import redaction
 from pipeline.errors import InvalidTypeError, InvalidValueError
 from pipeline.storage.buckets import SCHEMES, Bucket
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.disk import Disk
+from pipeline.storage.folders import Folder
 from pipeline.storage.web import Web
 from pipeline.util.values import expanded, shown
 

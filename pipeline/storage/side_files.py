@@ -8,8 +8,9 @@ from pathlib import Path
 
 from pipeline.errors import AccessError, InvalidValueError, OutputExistsError, StoreError
 from pipeline.storage import streams, waiting
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry, wrap_errors
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.folders import Folder
 
 # The endings that GDAL and ArcGIS look for beside a.tif: appended to "a.tif", and to "a".
 _AFTER_NAME = ".aux.xml", ".aux", ".msk", ".ovr", ".vat.dbf"

@@ -20,8 +20,9 @@ from pathlib import Path
 
 from pipeline.errors import OutputExistsError
 from pipeline.storage import claims, files, writer, zarr_metadata
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.folders import Folder
 from pipeline.storage.swaps import Swap, remove_all
 from pipeline.storage.writer import PERMIT
 

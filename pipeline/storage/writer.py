@@ -16,18 +16,18 @@ import numpy as np
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box
 from pipeline.errors import StoreError
-from pipeline.storage import cpu_codecs, listing, waiting
+from pipeline.storage import cpu_codecs, listing, many_files, waiting
 from pipeline.storage.batches import Bytes, Encoded, Mask, packed
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.files import write
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.folders import Folder
 from pipeline.storage.rows import has_data
 from pipeline.util.native import Integers
 
 PERMIT = "permit"  # a file that exists in `scratch` for as long as the job may write
 PERMIT_SECONDS = 1.0  # how long a task may write to an object store after it last saw the permit
-_MANY_FILES = 16  # in a batch; fewer are as quickly written one by one
 _SENDING_BYTES = 2**24  # the most that one tile has in flight to a remote store
 
 
@@ -127,7 +127,7 @@ class TileWriter:
 
     def _put_files(self, keys: list[str], encoded: Encoded) -> None:
         folder, scratch = self.writer.files.folder, self.writer.scratch
-        is_many = len(keys) >= _MANY_FILES
+        is_many = len(keys) >= many_files.MANY
         if is_many and isinstance(folder, Disk) and folder.put_many(keys, encoded, scratch):
             return
         for key, number in zip(keys, np.flatnonzero(encoded.present), strict=True):
@@ -155,7 +155,7 @@ class TileWriter:
 
     def _note(self, keys: list[str], numbers: Any, sizes: Any) -> None:
         self._digests.append(listing.digest(numbers, sizes))
-        self._a_key_in.update({key.rpartition("/")[0]: key for key in keys})
+        self._a_key_in.update(many_files.folders(keys))
 
     def _send(self, key: str, size: int, put: Callable[..., None], *what: Any) -> None:
         """Write one file. To a remote store this is asynchronous, with a few files in flight."""

@@ -16,8 +16,9 @@ from pipeline.errors import ReadError
 from pipeline.storage import zarr_metadata
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
+from pipeline.storage.disk import Disk
 from pipeline.storage.faults import is_transient, retry, wrap_errors
-from pipeline.storage.folders import Disk, Folder
+from pipeline.storage.folders import Folder
 from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.places import bucket_of, folder_of
 from pipeline.storage.probing import ProbedListing

@@ -10,7 +10,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import cupy
 import numpy as np
@@ -19,11 +19,13 @@ from numpy.typing import ArrayLike
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import Shape, round_up
 from pipeline.storage.batches import Bytes
+from pipeline.util.heap import unpooled
 from pipeline.util.native import Integers
 
 _LARGEST_KEPT = 2**28  # bytes of a lane's buffers, from one use to the next
 _GROWTH = 2**16
 _SHORTEST_RUN = 2**18
+_SMALLEST_REGISTERED, _PAGE = 2**22, 2**12
 _threads = threading.local()
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
 
@@ -54,6 +56,18 @@ def pinned(size: int) -> Array:
     return np.frombuffer(memory, np.uint8, size)
 
 
+def _registered(size: int) -> Array:
+    """Like `pinned`, but quicker for many bytes, since the driver only has to lock huge pages."""
+    if size < _SMALLEST_REGISTERED:
+        return pinned(size)
+    runtime, memory = cupy.cuda.runtime, unpooled((size,), np.dtype(np.uint8))
+    memory[::_PAGE] = 0
+    runtime.hostRegister(memory.ctypes.data, size, runtime.hostAllocPortable)
+    array = np.frombuffer(memory.data, np.uint8)  # a new owner, which all views keep alive
+    weakref.finalize(array, lambda: runtime.hostUnregister(memory.ctypes.data)).atexit = False
+    return array
+
+
 def is_pinned(array: Array) -> bool:
     """Whether a GPU can copy `array` where it lies, in runs that are long enough to pay."""
     if not (array.dtype.isnative and array.size):
@@ -78,7 +92,8 @@ class Lane:
     """For use inside `lane`, with pinned host arrays.
 
     Its buffers have names. Each is the caller's until that name is next asked for, and the caller
-    must keep a reference to it until the lane has settled.
+    must keep a reference to it until the lane has settled. One that has to grow gets at least its
+    `usual` size, so that it seldom grows again.
     """
 
     def __init__(self, gpu: int) -> None:
@@ -89,10 +104,9 @@ class Lane:
         self._on_device: dict[str, Array] = {}
         _lanes.add(self)
 
-    def on_host(self, name: str, size: int, usual: int = 0) -> Bytes:
-        """Pinned bytes. A new buffer gets at least the `usual` size, since pinning is slow."""
-        buffer: Bytes = _reused(self._on_host, name, size, usual, pinned)
-        return buffer
+    def on_host(self, name: str, size: int) -> Bytes:
+        """Pinned bytes that a kernel can use directly."""
+        return cast(Bytes, _reused(self._on_host, name, size, 0, pinned))
 
     def on_device(self, name: str, size: int, usual: int = 0) -> Array:
         def new(size: int) -> Array:
@@ -102,7 +116,7 @@ class Lane:
 
     def staging(self, size: int, usual: int = 0) -> Bytes:
         """The one large pinned buffer, through which pixels or encoded chunks cross the bus."""
-        return self.on_host("staging", size, usual)
+        return cast(Bytes, _reused(self._on_host, "staging", size, usual, _registered))
 
     def staging_like(self, array: Array) -> Array:
         return self.staging(array.nbytes).view(array.dtype).reshape(array.shape)
