@@ -31,6 +31,7 @@ class Inputs:
         self._filling: list[tuple[Block, Node, list[list[range]], Array | None]] = []
         self._readers: list[Reader | None] = []  # for each of those
         self._started: dict[tuple[int, Box], Future[None]] = {}
+        self._pending: list[Future[None]] = []
         for node, held in needed:
             own = [block for block in given if block.key == node.key]
             pixels = fetch(own, node, held) if own else None
@@ -58,11 +59,16 @@ class Inputs:
                 if holds(block.box, box, node) or not any(is_held):
                     for batch in itertools.product(*map(_touched, cuts, box, block.box)):
                         if (number, batch) not in self._started:
-                            self._started[number, batch] = self._helpers.start(
-                                self._fill, number, batch
-                            )
+                            self._pending.append(self._helpers.start(self._fill, number, batch))
+                            self._started[number, batch] = self._pending[-1]
                         calls.append(self._started[number, batch])
         return calls
+
+    @property
+    def pending(self) -> int:
+        """The number of calls that have been started and have not ended."""
+        self._pending = [call for call in self._pending if not call.done()]
+        return len(self._pending)
 
     def _fill(self, number: int, batch: Box) -> None:
         block, node, _, pixels = self._filling[number]

@@ -37,6 +37,7 @@ from pipeline.util.text import shape_text
 from pipeline.util.threads import Helpers, finish
 
 _SMALLEST_SPLIT = 2**14  # pixels
+_LEAST_AHEAD = 2  # sub-tiles whose input is being read
 
 
 class _Shared:
@@ -199,9 +200,11 @@ class Work:
         arriving: deque[list[Future[None]]] = deque()
         leaving: deque[list[Future[None]]] = deque()
         at_once = self.setting.sub_tiles_at_once
-        ahead = 2 * at_once  # the sub-tiles whose input is being read
         for number, each in enumerate(sub_tiles):
-            for coming in sub_tiles[number + len(arriving) : number + ahead]:
+            # The helpers take calls in order, so reads far ahead would hold up the writes.
+            for coming in sub_tiles[number + len(arriving) : number + 2 * at_once]:
+                if len(arriving) >= _LEAST_AHEAD and inputs.pending >= self.setting.threads:
+                    break
                 arriving.append(inputs.start(demands(self.root, coming)))
             finish(arriving.popleft())
             if len(leaving) == at_once:

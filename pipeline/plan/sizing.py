@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+from pipeline.backends.cuda.codecs import can_unshuffle
 from pipeline.core.geometry import Shape, ceil_div, grown, round_up, shape_of
 from pipeline.graph import origin
 from pipeline.plan import codecs, memory, speed
@@ -17,6 +18,7 @@ _GPU_SUB_TILE, _CPU_SUB_TILE, _CPU_BLOCK = 2**27, 2**25, 2**21
 _CPU_BATCH, _GPU_BATCH, _GPU_CODEC_BATCH, _MEMORY_BATCH = 2**23, 2**24, 2**26, 2**24
 _BATCHES_PER_THREAD = 1.5  # that are being encoded, or wait for it
 _SLAB_BYTES = 2**27
+_UNSHUFFLE_BIG = False
 _HALOS_IN_A_SLAB, _HALOS_IN_A_SUB_TILE, _HALOS_IN_A_CPU_BLOCK = 2, 4, 8
 _SHORTEST_ROW = 512  # of a CPU block; shorter ones vectorise badly
 # A window's graph is built in well under a second, and its cross-section does not grow with the
@@ -92,6 +94,7 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
         cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
     held = dict(pass_.held(tile))
 
+    @functools.cache
     def sized(decodes: bool, encodes: bool) -> Setting:
         """With all threads, and one tile at once."""
         threads = codecs.threads(pass_) if decodes or encodes else cores
@@ -99,7 +102,16 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
         for node in pass_.root.sources:
             within = shape_of(held[node]) if held else node.spec.shape
             if reader := origin(node).reader:
-                files, most = reader.batched_files, size(decodes) // node.spec.dtype.itemsize
+                files, most = (
+                    reader.batched_files,
+                    size(
+                        decodes
+                        or (
+                            encodes and _UNSHUFFLE_BIG and can_unshuffle(codecs.compressor_of(node))
+                        )
+                    )
+                    // node.spec.dtype.itemsize,
+                )
                 batches.append(_batch(reader.chunks, files.shards if files else None, within, most))
             else:
                 batches.append(
@@ -120,11 +132,11 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
             setting, tiles_at_once=tiles, sub_tiles_at_once=max(wanted, 2), threads=threads
         )
 
-    by_cpu, threads = sized(False, False), codecs.threads(pass_)
+    threads = codecs.threads(pass_)
     in_work = threads * _batch_bytes(pass_, threads, True) if on_gpu else 0
     by_gpu = codecs.gpu_decodes(pass_, in_work), codecs.gpu_encodes(pass_, in_work)
-    best = sized(*by_gpu) if any(by_gpu) else by_cpu
-    choices = [(best, best.threads)] * any(by_gpu) + [(by_cpu, n) for n in _halvings(cores)]
+    best = sized(*by_gpu)
+    choices = [(by_gpu, threads)] * any(by_gpu) + [((False, False), n) for n in _halvings(cores)]
 
     within, each = (tile, best.write_batch) if on_gpu else (sub_tile, cpu_block)
     jobs = ceil_div(pass_.pixels(within), pass_.pixels(each))
@@ -133,7 +145,7 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
     waits = on_gpu + (route == "overlap" and (on_gpu or resources.workers > 1))
     at_once = min(ceil_div(best.threads, jobs) + 1 + waits, per_worker)
     for count in _halvings(at_once) if at_once > 4 else range(at_once, 0, -1):
-        yield (with_threads(setting, count, threads) for setting, threads in choices)
+        yield (with_threads(sized(*each), count, threads) for each, threads in choices)
 
 
 def _batch_bytes(pass_: Pass, threads: int, gpu_codec: bool | None = None) -> int:

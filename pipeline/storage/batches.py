@@ -75,11 +75,13 @@ class Encoded(NamedTuple):
 
     def words(self, places: Integers) -> Integers:
         """The little-endian 32-bit numbers at these places in `data`."""
-        return np.asarray(self.data[places[..., None] + np.arange(4)].view("<u4")[..., 0], np.int64)
+        return np.asarray(self._word_at_each_byte()[places], np.int64)
 
     def set_words(self, places: Integers, values: Any) -> None:
-        words = np.ascontiguousarray(np.broadcast_to(values, places.shape), "<u4")
-        self.data[places[..., None] + np.arange(4)] = words[..., None].view(np.uint8)
+        self._word_at_each_byte()[places] = values
+
+    def _word_at_each_byte(self) -> Array:
+        return np.ndarray(max(len(self.data) - 3, 0), "<u4", self.data, 0, (1,))
 
 
 class BatchCodec(Protocol):

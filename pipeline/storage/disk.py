@@ -7,7 +7,7 @@ import stat
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -134,14 +134,19 @@ class Disk(Folder):
                 Path(temporary).unlink()
             raise
 
-    def put_many(self, keys: Sequence[str], encoded: Encoded, scratch: Folder) -> bool:
-        """Try to `put` all the chunks that are present at once, and return whether that worked."""
+    def put_many(
+        self, keys: Sequence[str], folders: Collection[str], encoded: Encoded, scratch: Folder
+    ) -> bool:
+        """Try to `put` all the chunks that are present at once, and return whether that worked.
+
+        `folders` are those that hold the keys.
+        """
         try:
-            for folder in many_files.folders(many_files.folders(keys)).values():
+            for folder in many_files.folders(folders).values():
                 self._make_parent(folder)
         except OSError:
             return False
-        return many_files.write(str(self), keys, encoded, scratch.temporary())
+        return many_files.write(str(self), keys, folders, encoded, scratch.temporary())
 
     def create(self, key: str, data: bytes) -> None:
         path = self.path / key

@@ -62,7 +62,7 @@ class Frame:
         """Where each stream starts in its encoded chunk."""
         return np.zeros_like(lengths)
 
-    def write(self, encoded: Encoded, lengths: Integers) -> None:
+    def write(self, encoded: Encoded, places: Integers, lengths: Integers) -> None:
         """Write all but the streams, which are at their `places`."""
 
 
@@ -92,7 +92,7 @@ class BloscFrame(Frame):
             and size % typesize == block % typesize == 0
             and min(_SMALLEST_BLOCK, size) <= block <= size
         )
-        return cls(size, block, flags & ~_PLAIN, typesize) if is_usual else None
+        return _shared(size, block, flags & ~_PLAIN, typesize) if is_usual else None
 
     @classmethod
     def of_batch(cls, encoded: Encoded, size: int, holding: str) -> "BloscFrame | None":
@@ -120,13 +120,13 @@ class BloscFrame(Frame):
         full, rest = divmod(self.size, self.block)
         return np.repeat([self.block // self._splits, rest], [full * self._splits, rest > 0])
 
-    @property
+    @cached_property
     def _header(self) -> Integers:
         """Its words, without the length."""
         header = _HEADER.pack(*_VERSIONS, self.flags, self.typesize, self.size, self.block)
         return np.frombuffer(header, "<u4").astype(np.int64)
 
-    @property
+    @cached_property
     def _table(self) -> Integers:
         """Where the start of each block is stated."""
         return BLOSC_HEADER + _WORD * np.arange(ceil_div(self.size, self.block))
@@ -138,8 +138,8 @@ class BloscFrame(Frame):
     def places(self, lengths: Integers) -> Integers:
         return np.asarray(self._table[-1] + _WORD + np.cumsum(lengths + _WORD, axis=1) - lengths)
 
-    def write(self, encoded: Encoded, lengths: Integers) -> None:
-        firsts, stated_at = encoded.starts[:, None], self.places(lengths) - _WORD
+    def write(self, encoded: Encoded, places: Integers, lengths: Integers) -> None:
+        firsts, stated_at = encoded.starts[:, None], places - _WORD
         encoded.set_words(firsts + _WORD * np.arange(3), self._header)
         encoded.set_words(encoded.starts + _HEADER.size, encoded.lengths)
         encoded.set_words(firsts + self._table, stated_at[:, :: self._splits])
@@ -167,6 +167,9 @@ class BloscFrame(Frame):
         is_sound &= np.where(is_plain, totals[:, 0] == BLOSC_HEADER + self.size, is_inside.all(1))
         starts[is_plain], lengths[is_plain] = BLOSC_HEADER + self.offsets, self.sizes
         return Streams(*(each[is_sound] for each in (numbers, is_plain, firsts + starts, lengths)))
+
+
+_shared = functools.lru_cache(maxsize=64)(BloscFrame)  # so that its tables are made once
 
 
 def as_the_cpu_writes(files: ChunkFiles) -> Frame | None:

@@ -13,7 +13,7 @@ import itertools
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ def _open_at_once() -> int:
     import resource
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return min(max(limit // (4 * max(os.cpu_count() or 1, 16)), 1), 256)
+    return min(max(limit // (4 * max(os.cpu_count() or 1, 16)), 1), 1024)
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ def _opened(paths: Integers, flags: int) -> Iterator[Integers]:
 def _sync(files: Integers) -> Integers:
     """Return each file's errno, or 0. A file system that cannot sync at all is no error."""
     errors = -_call("fsync", files)
-    return np.where(np.isin(errors, UNSUPPORTED), 0, errors)
+    return errors * ~np.isin(errors, UNSUPPORTED) if errors.any() else errors
 
 
 def _groups(count: int) -> Iterator[slice]:
@@ -153,8 +153,10 @@ def folders(keys: Iterable[str]) -> dict[str, str]:
     return {key.rpartition("/")[0]: key for key in keys}
 
 
-def write(root: str, keys: Sequence[str], encoded: Encoded, temporary: str) -> bool:
-    """Write a file for each chunk that is present. The parents of the keys' folders must exist.
+def write(
+    root: str, keys: Sequence[str], folders: Collection[str], encoded: Encoded, temporary: str
+) -> bool:
+    """Write a file for each chunk that is present. The parents of their `folders` must exist.
 
     The files of each folder are written in a draft folder, whose path starts with `temporary`, and
     synced. If the real folder does not exist yet, the draft becomes it. Otherwise each file is
@@ -162,8 +164,8 @@ def write(root: str, keys: Sequence[str], encoded: Encoded, temporary: str) -> b
     """
     if not _libc():
         return False
-    names = {folder: f"-{number}/" for number, folder in enumerate(folders(keys))}
     parts = [key.rpartition("/") for key in keys]
+    names = {folder: f"-{n}/" for n, folder in enumerate(folders)}
     draft_folders = _Paths(temporary, list(names.values()))
     drafts = _Paths(temporary, [names[folder] + name for folder, _, name in parts])
     is_left = np.ones(len(names), bool)

@@ -89,12 +89,12 @@ class Output:
     def check(self, *, has_begun: bool = False) -> None:
         """Refuse the output unless its place is free, or holds only what this job may replace.
 
-        Once the job `has_begun`, the workspace is its own, so no input can have links into that.
+        Once the job `has_begun`, the workspace is its own, and is not searched for links again.
         """
         with self.wrap_errors():
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
-            self.workspace.check()
+            self.workspace.check(has_begun=has_begun)
             self._check_sidecars()
             taken = self.folder.exists()
             if taken and self.workspace.has_work_in_place():

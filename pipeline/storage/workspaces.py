@@ -63,13 +63,17 @@ class Workspace(abc.ABC):
             return _OnDisk(place)
         return _InBucket(place, for_file)
 
-    def check(self) -> None:
+    def check(self, *, has_begun: bool = False) -> None:
         """Refuse an existing folder of the workspace's name that no job has made."""
-        if (foreign := self._foreign_content()) is not None:
+        if foreign := self._foreign_content() or (None if has_begun else self._foreign_link()):
             raise OutputExistsError(
                 f"{self.folder} is where this job would keep its work, but {foreign}. "
                 "Move it away, or choose another output."
             )
+
+    def _foreign_link(self) -> str | None:
+        """Describe a link through which the job would write outside the workspace, if any."""
+        return None
 
     def has_work_in_place(self) -> bool:
         """Return whether the output's place holds an unfinished job's chunks, not an old output."""
@@ -199,6 +203,9 @@ class _OnDisk(Workspace):
             for name in names:
                 if not _OWN.fullmatch(name) or claims.LOCK not in names:
                     return f"it holds {name}"
+        return None
+
+    def _foreign_link(self) -> str | None:
         for key, found in Disk(self._path).walk():
             if found.is_symlink() and not key.startswith(("old/", "trash-")):
                 return f"it holds the link {key}"

@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -122,13 +122,17 @@ class TileWriter:
                         self._append(key, cell, encoded, numbers)
         elif (here := encoded.present).any():
             keys = list(itertools.compress(files.keys_in(box), here.tolist()))
-            self._put_files(keys, encoded)
-            self._note(keys, files.numbers_in(box)[here], encoded.lengths[here])
+            self._put_files(keys, folders := many_files.folders(keys), encoded)
+            self._note(folders, files.numbers_in(box)[here], encoded.lengths[here])
 
-    def _put_files(self, keys: list[str], encoded: Encoded) -> None:
+    def _put_files(self, keys: list[str], folders: Collection[str], encoded: Encoded) -> None:
         folder, scratch = self.writer.files.folder, self.writer.scratch
         is_many = len(keys) >= many_files.MANY
-        if is_many and isinstance(folder, Disk) and folder.put_many(keys, encoded, scratch):
+        if (
+            is_many
+            and isinstance(folder, Disk)
+            and folder.put_many(keys, folders, encoded, scratch)
+        ):
             return
         for key, number in zip(keys, np.flatnonzero(encoded.present), strict=True):
             # A remote write is asynchronous and the caller reuses its buffer, so it is copied.
@@ -153,9 +157,9 @@ class TileWriter:
         data = encoded.data.data
         retry(write, shard.temporary, [data[start : start + size] for start, size in runs], offset)
 
-    def _note(self, keys: list[str], numbers: Any, sizes: Any) -> None:
+    def _note(self, folders: Mapping[str, str], numbers: Any, sizes: Any) -> None:
         self._digests.append(listing.digest(numbers, sizes))
-        self._a_key_in.update(many_files.folders(keys))
+        self._a_key_in.update(folders)
 
     def _send(self, key: str, size: int, put: Callable[..., None], *what: Any) -> None:
         """Write one file. To a remote store this is asynchronous, with a few files in flight."""
@@ -189,7 +193,7 @@ class TileWriter:
                 write(shard.temporary, index, shard.size, sync=True)
             size = shard.size + memoryview(index).nbytes
             self._send(key, size, files.folder.put_file, shard.temporary)
-            self._note([key], files.numbers_of([key]), [size])
+            self._note(many_files.folders([key]), files.numbers_of([key]), [size])
         for sending in self.sending:
             sending.result()
         with wrap_errors(StoreError, "write in", files.folder):

@@ -84,7 +84,7 @@ def framed(frame, rows, encode):
     for number, places in enumerate(frame.places(lengths)):
         for at, stream in zip(places, streams[number], strict=True):
             encoded.chunk(number)[at : at + len(stream)] = np.frombuffer(stream, np.uint8)
-    frame.write(encoded, lengths)
+    frame.write(encoded, frame.places(lengths), lengths)
     return encoded, lengths
 
 
@@ -118,7 +118,7 @@ def test_the_size_check_keeps_only_chunks_within_five_percent(config):
         return imagecodecs.zstd_encode(raw, level if len(set(raw[:999])) > 30 else -9)
 
     encoded, lengths = framed(frame, rows, stand_in)
-    check = size_check.Check(frame, lengths)
+    check = size_check.Check(frame, lengths, "zstd")
     places = zip(check.chunks, check.offsets, strict=True)
     passes = check.passes(files, np.stack([rows[n, at : at + frame.block] for n, at in places]))
     excess = encoded.lengths / [len(files.codecs.encode(each)) for each in pixels]
