@@ -9,7 +9,7 @@ from pipeline.plan.passes import Pass
 from pipeline.storage.codecs import Compressor
 
 _LEAST_BYTES = 2**27  # of an image; a smaller one is done before the kernels are compiled
-_LEAST_THREADS = 12
+_LEAST_THREADS = 8
 _BLOSC_STREAM, _DOUBLY_SLOW = 2**17, 2**22  # bytes of a stream, the first at Blosc's usual levels
 _CALLS = 0.004  # seconds for the copies and launches of a batch
 _LARGEST_ZSTD_CHUNK = 2**24
@@ -58,7 +58,7 @@ def _gpu_wins(pass_: Pass, speed: _Speed, stream: int, in_work: int) -> bool:
     # A longer stream takes longer, though nvCOMP works on the parts of a large one side by side.
     seconds = speed.seconds * (min(stream / _BLOSC_STREAM, 1) + stream / _DOUBLY_SLOW) + _CALLS
     resources, size = pass_.resources, pass_.pixels(pass_.shape) * pass_.dtype.itemsize
-    is_faster = min(in_work / 2 / seconds, speed.gpu) > resources.threads * speed.core
+    is_faster = min(min(in_work / 2, size) / seconds, speed.gpu) > resources.threads * speed.core
     return resources.device == "gpu" and size >= _LEAST_BYTES and is_faster
 
 

@@ -13,8 +13,8 @@ from pipeline.util.heap import LARGEST_REUSED
 
 _LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
-_ZARR_COPIES = 8  # that zarr-python makes of what it reads
-GPU_CODEC_BUFFERS = 4  # of a batch's size, for each thread: rows, shuffled, streams and packed
+_ZARR_COPIES, _REQUEST_COPIES = 8, 2  # that zarr-python and a remote store make of what they read
+GPU_CODEC_BUFFERS = 4  # of a batch's size, for each thread: rows, planes, streams and frames
 # nvCOMP works in a gigabyte on an H100, and in more on a larger GPU. Each byte to encode adds some.
 _NVCOMP_BYTES, _NVCOMP_PER_BYTE = 1.5e9, 1.7
 
@@ -52,7 +52,8 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
         size = math.prod(map(min, own, node.spec.shape)) * itemsize
         if reader:
             chunk = math.prod(reader.chunks) * itemsize
-            beside += setting.threads * _ZARR_COPIES * size * reader.makes_copies
+            copies = _REQUEST_COPIES if reader.batched_files else _ZARR_COPIES
+            beside += setting.threads * copies * size * reader.makes_copies
             size = math.prod(own) * itemsize if reader.batched_files else size
             coding = max(coding, 3 * chunk, (1 + on_cpu) * size * bool(reader.batched_files))
         batch = max(batch, size)

@@ -5,20 +5,15 @@ import functools
 import math
 from collections.abc import Iterator
 
-from pipeline.backends.cuda.codecs import can_unshuffle
 from pipeline.core.geometry import Shape, ceil_div, grown, round_up, shape_of
-from pipeline.graph import origin
-from pipeline.plan import codecs, memory, speed
+from pipeline.plan import batching, codecs, memory, speed
 from pipeline.plan.model import Route, Setting, Tiling
 from pipeline.plan.passes import Pass
-from pipeline.storage.batches import MOST_CHUNKS
 
-# Sizes in pixels, or in bytes for batches. Larger ones gain nothing on an H100 with 16 cores.
+# Sizes in pixels. Larger ones gain nothing on an H100 with 16 cores.
 _GPU_SUB_TILE, _CPU_SUB_TILE, _CPU_BLOCK = 2**27, 2**25, 2**21
-_CPU_BATCH, _GPU_BATCH, _GPU_CODEC_BATCH, _MEMORY_BATCH = 2**23, 2**24, 2**26, 2**24
 _BATCHES_PER_THREAD = 1.5  # that are being encoded, or wait for it
 _SLAB_BYTES = 2**27
-_UNSHUFFLE_BIG = False
 _HALOS_IN_A_SLAB, _HALOS_IN_A_SUB_TILE, _HALOS_IN_A_CPU_BLOCK = 2, 4, 8
 _SHORTEST_ROW = 512  # of a CPU block; shorter ones vectorise badly
 # A window's graph is built in well under a second, and its cross-section does not grow with the
@@ -92,36 +87,22 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
         size = min(_CPU_BLOCK, resources.memory // (4 * cores * per_pixel))
         row = (*ones[1:], min(_SHORTEST_ROW, size + 1))
         cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
-    held = dict(pass_.held(tile))
+    held, sources = dict(pass_.held(tile)), pass_.root.sources
+    withins = [shape_of(held[node]) if held else node.spec.shape for node in sources]
+    many = codecs.threads(pass_)
+    large = batching.for_gpu_codecs(pass_, many) if on_gpu else 0
 
     @functools.cache
     def sized(decodes: bool, encodes: bool) -> Setting:
-        """With all threads, and one tile at once."""
-        threads = codecs.threads(pass_) if decodes or encodes else cores
-        size, batches = functools.partial(_batch_bytes, pass_, threads), []
-        for node in pass_.root.sources:
-            within = shape_of(held[node]) if held else node.spec.shape
-            if reader := origin(node).reader:
-                files, most = (
-                    reader.batched_files,
-                    size(
-                        decodes
-                        or (
-                            encodes and _UNSHUFFLE_BIG and can_unshuffle(codecs.compressor_of(node))
-                        )
-                    )
-                    // node.spec.dtype.itemsize,
-                )
-                batches.append(_batch(reader.chunks, files.shards if files else None, within, most))
-            else:
-                batches.append(
-                    grown((1,) * len(within), within, size() // node.spec.dtype.itemsize)
-                )
-        write_batch = grown(ones, sub_tile, size() // itemsize)
-        if target := pass_.target:
-            write_batch = _batch(target.chunks, target.unit, sub_tile, size(encodes) // itemsize)
-        sizes = ones, tiling, sub_tile, cpu_block, tuple(batches), write_batch, levels
-        return Setting(route, *sizes, 1, 2, threads, decodes, encodes)
+        """`with_threads` sets how many tiles, sub-tiles and threads it has."""
+        size = large if decodes or encodes else None
+        reads = (
+            batching.read_batch(pass_, *each, size) for each in zip(sources, withins, strict=True)
+        )
+        batches = tuple(reads), batching.write_batch(pass_, sub_tile, large if encodes else None)
+        return Setting(
+            route, ones, tiling, sub_tile, cpu_block, *batches, levels, 1, 1, 1, decodes, encodes
+        )
 
     def with_threads(setting: Setting, tiles: int, threads: int) -> Setting:
         # A GPU is done with a sub-tile at once. If those are small, it takes several to give every
@@ -132,42 +113,17 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
             setting, tiles_at_once=tiles, sub_tiles_at_once=max(wanted, 2), threads=threads
         )
 
-    threads = codecs.threads(pass_)
-    in_work = threads * _batch_bytes(pass_, threads, True) if on_gpu else 0
-    by_gpu = codecs.gpu_decodes(pass_, in_work), codecs.gpu_encodes(pass_, in_work)
-    best = sized(*by_gpu)
-    choices = [(by_gpu, threads)] * any(by_gpu) + [((False, False), n) for n in _halvings(cores)]
-
-    within, each = (tile, best.write_batch) if on_gpu else (sub_tile, cpu_block)
+    # The GPU's codecs come first, if they are faster. The CPU's need less memory.
+    by_gpu = codecs.gpu_decodes(pass_, many * large), codecs.gpu_encodes(pass_, many * large)
+    choices = [(by_gpu, many)] * any(by_gpu) + [((False, False), n) for n in _halvings(cores)]
+    within, each = (tile, sized(*by_gpu).write_batch) if on_gpu else (sub_tile, cpu_block)
     jobs = ceil_div(pass_.pixels(within), pass_.pixels(each))
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
     # Beside the tiles that fill the cores, one waits for the bus and one for its halo.
     waits = on_gpu + (route == "overlap" and (on_gpu or resources.workers > 1))
-    at_once = min(ceil_div(best.threads, jobs) + 1 + waits, per_worker)
+    at_once = min(ceil_div(choices[0][1], jobs) + 1 + waits, per_worker)
     for count in _halvings(at_once) if at_once > 4 else range(at_once, 0, -1):
         yield (with_threads(sized(*each), count, threads) for each, threads in choices)
-
-
-def _batch_bytes(pass_: Pass, threads: int, gpu_codec: bool | None = None) -> int:
-    """What one thread moves at a time. `gpu_codec` is None for an array in memory."""
-    resources = pass_.resources
-    if resources.device == "cpu":
-        size = _MEMORY_BATCH if gpu_codec is None else _CPU_BATCH
-        return min(size, resources.memory // (16 * threads))
-    if gpu_codec:
-        on_device = resources.device_memory // (3 * memory.GPU_CODEC_BUFFERS * threads)
-        return min(_GPU_CODEC_BATCH, resources.memory // (4 * threads), on_device)
-    size = _MEMORY_BATCH if gpu_codec is None else _GPU_BATCH
-    return min(size, resources.memory // (16 * threads), resources.device_memory // (8 * threads))
-
-
-def _batch(chunk: Shape, shard: Shape | None, within: Shape, pixels: int) -> Shape:
-    """Whole chunks, of about so many pixels together. They fill one shard before the next."""
-    most, counts = min(pixels // math.prod(chunk), MOST_CHUNKS), tuple(map(ceil_div, within, chunk))
-    in_shard = tuple(map(min, map(ceil_div, shard or chunk, chunk), (max(n, 1) for n in counts)))
-    if (batch := grown((1,) * len(chunk), in_shard, most)) == in_shard:
-        batch = grown(in_shard, counts, most)
-    return tuple(count * length for count, length in zip(batch, chunk, strict=True))
 
 
 def _halvings(count: int) -> list[int]:

@@ -6,7 +6,6 @@ of a few microseconds, that queue sets the pace. Here a whole batch releases it 
 
 import ctypes
 import functools
-import threading
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 
 Integers = NDArray[np.int64]
 _MOST_ARGUMENTS = 10
-
-# Threads hold this around a run of short NumPy or CuPy calls, and never while they wait. Each such
-# call offers the GIL to the threads that queue for it, and waking one costs more than the call.
-short_calls = threading.Lock()
 
 
 def call_each(function: int, *arguments: ArrayLike, errno: int = 0) -> Integers:

@@ -110,3 +110,26 @@ def test_the_cpu_decodes_chunks_that_differ_from_the_rest(tmp_path):
     store(tmp_path / "other.zarr", values, chunks=CHUNKS, compressors=CODECS["blosc-zstd"])
     (tmp_path / "other.zarr/c/1/1/1").replace(tmp_path / "in.zarr/c/1/1/1")
     assert_same_bits(pl.open(source).compute(), values)
+
+
+@pytest.mark.parametrize("codec", ["lz4", "blosc-zstd"])
+def test_the_codecs_stay_within_the_planned_gpu_memory_and_give_it_back(codec, tmp_path):
+    """The budget is what a card with 8 GB would have free."""
+    import cupy
+
+    if "zstd" in codec and not gpus.has_nvcomp():
+        pytest.skip("needs nvCOMP")
+    values = np.tile(textured((64, 256, 256)), (2, 4, 4))
+    source = store(tmp_path / "in.zarr", values, chunks=(64, 128, 128), compressors=CODECS[codec])
+    image, pool, sizes = pl.open(source).gaussian(2), cupy.get_default_memory_pool(), []
+    planned = image.plan(gpu_memory="7.5GB").device_memory
+    gpus.free_unused(0)
+    held, used = pool.total_bytes(), pool.used_bytes()
+    report = image.save(
+        tmp_path / "out.zarr",
+        gpu_memory="7.5GB",
+        progress=lambda *_: sizes.append(pool.total_bytes()),
+    )
+    assert "GPU" in report.codecs.split(", ")[1] and not report.out_of_gpu_memory
+    assert values.nbytes < max(sizes) - held <= planned
+    assert pool.used_bytes() - used < 2**20

@@ -1,21 +1,17 @@
 """Steer the planner, so that a small image takes the paths that a large one would."""
 
 import pipeline as pl
-from pipeline.plan import Resources, codecs, sizing
+from pipeline.plan import Resources, batching, codecs, sizing
 
 
 def cut_finely(monkeypatch, rng, least=0):
     """Shrink the size limits, so that a small image has several windows, sub-tiles and batches."""
-    for name in (
-        "_GPU_SUB_TILE",
-        "_CPU_SUB_TILE",
-        "_CPU_BLOCK",
-        "_CPU_BATCH",
-        "_GPU_BATCH",
-        "_GPU_CODEC_BATCH",
-        "_MEMORY_BATCH",
+    for module, names in (
+        (sizing, "_GPU_SUB_TILE _CPU_SUB_TILE _CPU_BLOCK"),
+        (batching, "_CPU_BATCH _GPU_BATCH _GPU_CODEC_BATCH _MEMORY_BATCH"),
     ):
-        monkeypatch.setattr(sizing, name, max(int(rng.choice([100, 600, 4000])), least))
+        for name in names.split():
+            monkeypatch.setattr(module, name, max(int(rng.choice([100, 600, 4000])), least))
     for name in (
         "_HALOS_IN_A_SLAB",
         "_HALOS_IN_A_SUB_TILE",
@@ -46,8 +42,8 @@ def force_streaming(monkeypatch):
     monkeypatch.setattr("pipeline.plan.iteration._resident", too_large)
 
 
-def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9, nvcomp=False):
+def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9, nvcomp=False, cores=16):
     """Make the planner see that many GPU workers, each with `gpu_memory` bytes."""
     names = tuple(map(str, range(workers)))
-    found = Resources("gpu", "a card", names, 16, 16 * 10**9, gpu_memory, nvcomp)
+    found = Resources("gpu", "a card", names, cores, 16 * 10**9, gpu_memory, nvcomp)
     monkeypatch.setattr("pipeline.clusters.workers.resources", lambda *_, **__: found)

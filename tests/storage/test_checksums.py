@@ -12,6 +12,7 @@ from reference import assert_same_bits
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
 import pipeline as pl
+from pipeline.backends.cuda.codecs import can_encode
 from pipeline.formats import output_format
 from pipeline.storage import layout
 
@@ -55,7 +56,7 @@ def test_levels_and_labels_have_one_too():
 @pytest.mark.parametrize("version", [2, 3])
 def test_inherited_zstd_still_suits_nvcomp(version):
     image = pl.open(store("in.zarr", IMAGE, zarr_format=version, compressors="auto"))
-    assert image.plan()._main.pass_.target.plain_zstd
+    assert can_encode(image.plan()._main.pass_.target.compressor, has_nvcomp=True)
 
 
 @pytest.mark.parametrize("is_plate", [False, True], ids=["array", "plate"])

@@ -10,10 +10,10 @@ from pipeline.backends.cuda.codecs import algorithm, can_decode, lz4, moves, siz
 from pipeline.backends.cuda.transfer import Lane
 from pipeline.core.dtypes import Array
 from pipeline.storage import cpu_codecs, frames
-from pipeline.storage.batches import ABSENT, CHECKSUM_BYTES, Bytes, Encoded, Mask, packed
+from pipeline.storage.batches import CHECKSUM_BYTES, Bytes, Encoded, Mask, packed
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.frames import BloscFrame
-from pipeline.util.native import Integers, short_calls
+from pipeline.storage.frames import BloscFrame, Frame
+from pipeline.util.native import Integers
 
 _ENCODERS: Mapping[str, Any] = {"lz4": lz4, "zstd": zstd}
 
@@ -35,9 +35,8 @@ class GpuCodec:
         if is_lz4:
             source = lane.on_device("streams", len(encoded.data), rows.size)
             lane.send(encoded.data, source)
-        with short_calls:
-            found = frame.find_streams(encoded)
-            places = found.numbers[:, None] * size + frame.offsets
+        found = frame.find_streams(encoded)
+        places = found.numbers[:, None] * size + frame.offsets
         if is_lz4:
             streams = source.data.ptr + found.starts, found.lengths, planes.data.ptr + places
             sizes = lz4.decode(lane, *streams, frame.sizes)
@@ -68,41 +67,35 @@ class GpuCodec:
         sizes = np.tile(frame.sizes, len(numbers))
         room, places, lengths = _ENCODERS[name].encode(lane, sources.ravel(), sizes)
 
-        with short_calls:
-            # A stream that has not shrunk is stored as it is. Then a bare one is not ordinary.
-            has_shrunk = ((lengths >= 0) & (lengths < sizes)).reshape(sources.shape)
-            sources = np.where(has_shrunk, room.data.ptr + places.reshape(sources.shape), sources)
-            lengths = np.where(has_shrunk, lengths.reshape(sources.shape), frame.sizes)
-            totals = frame.totals(lengths)
-            if not (kept := size_check.is_ordinary(totals, frame.size)).any():
-                return Encoded.none(len(rows))
-            numbers, sources, lengths, totals = (
-                a[kept] for a in (numbers, sources, lengths, totals)
-            )
-            check = size_check.Check(frame, lengths, name)
-            # Each stream goes to its place in a frame, and the samples follow the last frame.
-            starts, end = packed(totals + CHECKSUM_BYTES), int((totals + CHECKSUM_BYTES).sum())
-            samples = rows.data.ptr + numbers[check.chunks] * frame.size + check.offsets
-            size, places = end + len(samples) * frame.block, frame.places(lengths)
-            ranges = (
-                np.append(sources, samples),
-                np.append(lengths, np.full(len(samples), frame.block)),
-                np.append(starts[:, None] + places, np.arange(end, size, frame.block)),
-            )
-        data = self._download(*ranges, size, rows.size)
-        with short_calls:
-            frame.write(Encoded(data, starts, totals), places, lengths)
-        is_small = check.passes(self.files, data[end:].reshape(-1, frame.block))
-        encoded = Encoded.none(len(rows))._replace(data=data)
-        encoded.starts[numbers] = starts
-        encoded.lengths[numbers] = np.where(is_small, totals, ABSENT)
+        # A stream that has not shrunk is stored as it is. Only Blosc allows that, but any other
+        # such chunk is not ordinary.
+        has_shrunk = ((lengths >= 0) & (lengths < sizes)).reshape(sources.shape)
+        sources = np.where(has_shrunk, room.data.ptr + places.reshape(sources.shape), sources)
+        lengths = np.where(has_shrunk, lengths.reshape(sources.shape), frame.sizes)
+        if not (kept := size_check.is_ordinary(frame.totals(lengths), frame.size)).any():
+            return Encoded.none(len(rows))
+        check = size_check.Check(frame, lengths[kept], name)
+        samples = rows.data.ptr + numbers[kept][check.chunks] * frame.size + check.offsets
+        framed, pixels = self._download(frame, sources[kept], lengths[kept], samples, rows.size)
+        encoded = Encoded.none(len(rows))._replace(data=framed.data)
+        encoded.starts[numbers[kept]] = framed.starts
+        encoded.lengths[numbers[kept]] = framed.only(check.passes(self.files, pixels)).lengths
         return encoded
 
     def _download(
-        self, sources: Integers, lengths: Integers, places: Integers, size: int, usual: int
-    ) -> Bytes:
-        """Put ranges of device memory at these places in one buffer, and bring that to the host."""
-        together, data = self.lane.on_device("work", size, usual), self.lane.staging(size, usual)
-        moves.copy_ranges(self.lane, sources, lengths, together.data.ptr + places)
-        self.lane.receive(together, data)
-        return data
+        self, frame: Frame, sources: Integers, lengths: Integers, samples: Integers, usual: int
+    ) -> tuple[Encoded, Bytes]:
+        """In one copy, bring over the streams, each to its place in a frame, and the samples."""
+        lane, totals, places = self.lane, frame.totals(lengths), frame.places(lengths)
+        starts, end = packed(totals + CHECKSUM_BYTES), int((totals + CHECKSUM_BYTES).sum())
+        size = end + len(samples) * frame.block
+        together, data = lane.on_device("framed", size, usual), lane.staging(size, usual)
+        moves.copy_ranges(
+            lane,
+            np.append(sources, samples),
+            np.append(lengths, np.full(len(samples), frame.block)),
+            together.data.ptr + np.append(starts[:, None] + places, range(end, size, frame.block)),
+        )
+        lane.receive(together, data)
+        frame.write(framed := Encoded(data, starts, totals), places, lengths)
+        return framed, data[end:].reshape(-1, frame.block)

@@ -15,7 +15,7 @@ from pipeline.storage import cpu_codecs
 from pipeline.storage.batches import Bytes, Mask, packed
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.frames import Frame
-from pipeline.util.native import Integers, short_calls
+from pipeline.util.native import Integers
 
 _MOST_EXCESS = 1.04  # which leaves 1% for the error of the estimate
 # The ratio of the largest to the smallest encoded block in a group. LZ4 has no entropy coding and
@@ -62,9 +62,8 @@ class Check:
         assert files.codecs
         codec = cpu_codecs.for_cpu(files.codecs, block, files.dtype)
         by_cpu = codec.encode(samples, np.ones(len(samples), bool)).lengths - frame.header_bytes
-        with short_calls:
-            gains = np.add.reduceat(by_cpu, self._firsts) / self._by_gpu
-            as_if_full = self._encoded.astype(float)
-            as_if_full[:, -1] *= frame.block / (frame.size % frame.block or frame.block)
-            estimates = self._encoded * gains[np.searchsorted(self._group_ends[:-1], as_if_full)]
-            return np.asarray(self._encoded.sum(1) <= _MOST_EXCESS * estimates.sum(1))
+        gains = np.add.reduceat(by_cpu, self._firsts) / self._by_gpu
+        as_if_full = self._encoded.astype(float)
+        as_if_full[:, -1] *= frame.block / (frame.size % frame.block or frame.block)
+        estimates = self._encoded * gains[np.searchsorted(self._group_ends[:-1], as_if_full)]
+        return np.asarray(self._encoded.sum(1) <= _MOST_EXCESS * estimates.sum(1))
