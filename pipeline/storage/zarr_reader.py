@@ -13,7 +13,7 @@ from pipeline import redaction
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, box_text, cells, slices
 from pipeline.errors import ReadError
-from pipeline.storage import zarr_metadata
+from pipeline.storage import waiting, zarr_metadata
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.disk import Disk
@@ -93,14 +93,18 @@ class ZarrReader(ChunkReader):
 
     def fingerprint(self) -> str:
         self.check()
-        files, digest = self.files, hashlib.sha256()
-        for step in range(_SAMPLES) if files and all(self.shape) else ():
-            assert files
+        if not ((files := self.files) and all(self.shape)):
+            return hashlib.sha256().hexdigest()
+
+        def sample(step: int) -> bytes:
             corner = ((n - 1) * step // (_SAMPLES - 1) for n in self.shape)
             key = files.key(tuple(range(start, start + 1) for start in corner))
             with contextlib.suppress(Exception):  # reading the pixels will report it
-                digest.update(retry(head, files.folder, key))
-        return digest.hexdigest()
+                return retry(head, files.folder, key)
+            return b""
+
+        samples = waiting.for_each(sample, range(_SAMPLES), remote=files.folder.is_remote)
+        return hashlib.sha256(b"".join(samples)).hexdigest()
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         files = self.files
