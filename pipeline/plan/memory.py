@@ -13,7 +13,7 @@ from pipeline.util.heap import LARGEST_REUSED
 
 _LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
-_ZARR_COPIES, _REQUEST_COPIES = 8, 2  # that zarr-python and a remote store make of what they read
+_ZARR_COPIES, _REQUEST_COPIES = 8, 4  # that zarr-python and a remote store make of what they read
 GPU_CODEC_BUFFERS = 4  # of a batch's size, for each thread: rows, planes, streams and frames
 # nvCOMP works in a gigabyte on an H100, and in more on a larger GPU. Each byte to encode adds some.
 _NVCOMP_BYTES, _NVCOMP_PER_BYTE = 1.5e9, 1.7

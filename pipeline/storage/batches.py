@@ -88,8 +88,8 @@ class BatchCodec(Protocol):
     """A compressor on the CPU or on a GPU. The rows are on its device.
 
     It may leave out any chunk, such as a damaged one. A slower and more general codec then takes
-    that chunk: the CPU after the GPU, and numcodecs after the C libraries. The last one raises the
-    errors, so they are the same on every device.
+    that chunk: the CPU after the GPU, and numcodecs after the C libraries. `ChunkReader` calls
+    numcodecs for one chunk at a time and raises its errors, so they are the same on every device.
     """
 
     def decode(self, encoded: Encoded, rows: Array) -> Mask:

@@ -101,7 +101,7 @@ class Bucket(Folder):
     @contextlib.contextmanager
     def opened(self, key: str) -> Iterator[File | None]:
         entry = (self / key).entry()
-        yield entry and _Object(self._store, f"{self.path}/{key}", entry.size)
+        yield entry and _Object(self._store, f"{self.path}/{key}", entry.size, entry)
 
     def read(self, key: str, most: int) -> bytes | None:
         """Read the file in one request, where opening it first would take two."""
@@ -202,6 +202,7 @@ class _Object:
     store: Any
     path: str
     size: int
+    version: Entry
 
     def read(self, offset: int, length: int) -> bytes:
         span = {"start": offset, "end": offset + length}

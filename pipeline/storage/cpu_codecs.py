@@ -89,7 +89,8 @@ class _OneByOne:
     dtype: DType
 
     def decode(self, encoded: Encoded, rows: Bytes) -> Mask:
-        return np.zeros(len(rows), bool)  # the reader does this itself, to name a file that fails
+        """It leaves every chunk to `ChunkReader`, which can name a file that fails."""
+        return np.zeros(len(rows), bool)
 
     def encode(self, rows: Bytes, wanted: Mask) -> Encoded:
         chunks = zip(rows.view(self.dtype).reshape(-1, *self.chunk), wanted, strict=True)

@@ -1,5 +1,6 @@
 """Fetch the encoded bytes of a batch of chunks, from files of their own or from shards."""
 
+import contextlib
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,13 +18,16 @@ from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.folders import File, within_limit
 from pipeline.util.native import Integers
 
-# One request to a remote store takes in gaps of this many bytes, and ends near this size.
-_WIDEST_GAP, _REQUEST_BYTES = 2**18, 2**23
+# A request to a remote store ends near this size. It takes in a gap that is no longer than the
+# range before it, so a fetch holds at most twice the bytes that it needs.
+_REQUEST_BYTES = 2**23
+_TRIES = 3  # for shards that are replaced while they are read
 
 
 class _Shard(NamedTuple):
     index: Array
     size: int
+    version: object
     remote: File | None  # kept, since to open it again would take a request
 
 
@@ -35,25 +39,26 @@ class _Ranges(NamedTuple):
     sizes: Integers
     starts: Integers
 
-    def cut(self, firsts: Integers) -> Iterator["_Ranges"]:
+    def requests(self) -> Iterator["_Ranges"]:
+        firsts = self.firsts(self.sizes[:-1])
         columns = (np.split(column, firsts[1:]) for column in self[1:])
         return (_Ranges(self.key, *each) for each in zip(*columns, strict=True))
 
-    def firsts(self, gap: int, most: int) -> Integers:
-        """Where the groups of ranges begin that lie within `gap` bytes of each other."""
+    def firsts(self, widest: Integers | int) -> Integers:
+        """Where the groups of ranges begin whose gaps are no wider than that."""
         gaps = self.offsets[1:] - (self.offsets + self.sizes)[:-1]
-        is_apart = (gaps < 0) | (gaps > gap) | (np.diff(self.offsets // most) != 0)
+        is_apart = (gaps < 0) | (gaps > widest) | (np.diff(self.offsets // _REQUEST_BYTES) != 0)
         return np.flatnonzero(np.append(True, is_apart))
 
     def joined(self) -> "_Ranges":
         """With neighbours as one range."""
-        firsts = self.firsts(0, _REQUEST_BYTES)
+        firsts = self.firsts(0)
         sizes = np.add.reduceat(self.sizes, firsts)
         return _Ranges(self.key, self.offsets[firsts], sizes, self.starts[firsts])
 
 
 class Fetcher:
-    """It reads each shard's index once, so it must not outlive the task that it serves."""
+    """It serves one task, and remembers each shard's index for as long as that file stays."""
 
     def __init__(self, files: ChunkFiles) -> None:
         self._files, self._folder = files, files.folder
@@ -70,7 +75,8 @@ class Fetcher:
             with wrap_errors(ReadError, "read", folder, key):
                 return retry(folder.read, key, most)
 
-        at_once = isinstance(folder, Disk) and many_files.read(str(folder), keys, most, allocate)
+        is_many = isinstance(folder, Disk) and len(keys) > 1
+        at_once = is_many and many_files.read(str(folder), keys, most, allocate)
         encoded = at_once or Encoded.of(
             waiting.for_each(read, keys, remote=folder.is_remote), allocate
         )
@@ -82,14 +88,49 @@ class Fetcher:
         return encoded
 
     def _from_shards(self, box: Box, gaps: list[Box], allocate: Allocate) -> Encoded:
-        files, is_remote = self._files, self._folder.is_remote
-        parts = list(files.by_shard(box))
-        shards = waiting.for_each(self._shard, [key for key, *_ in parts], remote=is_remote)
-        starts, lengths = np.zeros(files.count(box), np.int64), np.full(files.count(box), ABSENT)
-        wanted, total = list[_Ranges](), 0
+        """A task that runs twice replaces its shards, and their chunks may be in another order."""
+        parts, is_remote = list(self._files.by_shard(box)), self._folder.is_remote
+        keys = [key for key, *_ in parts]
+        for _ in range(_TRIES):
+            shards = waiting.for_each(self._shard, keys, remote=is_remote)
+            encoded, every = (
+                self._by_indices(parts, shards, allocate),
+                zip(keys, shards, strict=True),
+            )
+            if not any(replaced := waiting.for_each(self._is_replaced, every, remote=is_remote)):
+                gaps += [
+                    cell for (_, cell, _), shard in zip(parts, shards, strict=True) if not shard
+                ]
+                return encoded
+        with wrap_errors(ReadError, "read", self._folder, keys[replaced.index(True)]):
+            raise ValueError("it has changed while it was read")
+
+    def _is_replaced(self, known: tuple[str, _Shard | None]) -> bool:
+        """If so, its index is forgotten."""
+        key, shard = known
+
+        def version() -> object:
+            with self._folder.opened(key) as file:
+                return file and file.version
+
+        with wrap_errors(ReadError, "read", self._folder, key):
+            if shard is None or shard.version is None or retry(version) == shard.version:
+                return False
+        with self._locks[key]:
+            self._shards.pop(key, None)
+        return True
+
+    def _by_indices(
+        self,
+        parts: list[tuple[str, Box, Integers]],
+        shards: list[_Shard | None],
+        allocate: Allocate,
+    ) -> Encoded:
+        files, count = self._files, sum(len(numbers) for *_, numbers in parts)
+        starts, lengths = np.zeros(count, np.int64), np.full(count, ABSENT)
+        wanted, total = list[tuple[_Ranges, File | None]](), 0
         for (key, cell, numbers), shard in zip(parts, shards, strict=True):
             if shard is None:
-                gaps.append(cell)
                 continue
             entries = files.entries(shard.index, cell).reshape(-1, 2)
             stored = np.flatnonzero((entries != NO_CHUNK).any(1))
@@ -98,24 +139,24 @@ class Fetcher:
                     offsets, sizes = _checked(entries[stored], shard.size, files.most_bytes)
                 own = _Ranges(key, offsets, sizes, total + packed(sizes))
                 starts[numbers[stored]], lengths[numbers[stored]] = own.starts, sizes
-                wanted.append(own.joined())
+                wanted.append((own.joined(), shard.remote))
                 total += int(sizes.sum())
         encoded = Encoded(allocate(total), starts, lengths)
-        if isinstance(self._folder, Disk):
-            wanted = [each for each in wanted if not self._read_at_once(each, encoded)]
-        requests = [
-            request
-            for each in wanted
-            for request in each.cut(each.firsts(_WIDEST_GAP, _REQUEST_BYTES))
-        ]
-        waiting.for_each(lambda each: self._request(each, encoded), requests, remote=is_remote)
+        if self._folder.is_remote:
+            requests = [(each, file) for ranges, file in wanted for each in ranges.requests()]
+            waiting.for_each(lambda each: self._read(*each, encoded), requests, remote=True)
+        else:
+            for ranges, _ in wanted:
+                self._read(ranges, None, encoded)
         return encoded
 
     def _shard(self, key: str) -> _Shard | None:
         def read() -> _Shard | None:
             with self._folder.opened(key) as file:
+                if file is None:
+                    return None
                 kept = file if self._folder.is_remote else None
-                return _Shard(self._files.read_index(file), file.size, kept) if file else None
+                return _Shard(self._files.read_index(file), file.size, file.version, kept)
 
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._shards:
@@ -123,26 +164,29 @@ class Fetcher:
                     self._shards[key] = retry(read)
             return self._shards[key]
 
-    def _read_at_once(self, ranges: _Ranges, into: Encoded) -> bool:
-        path, targets = f"{self._folder}/{ranges.key}", into.data.ctypes.data + ranges.starts
-        return many_files.read_ranges(path, ranges.offsets, ranges.sizes, targets)
+    def _read(self, ranges: _Ranges, remote: File | None, into: Encoded) -> None:
+        folder, targets = self._folder, into.data.ctypes.data + ranges.starts
+        path, (key, offsets, sizes, _) = f"{folder}/{ranges.key}", ranges
+        if isinstance(folder, Disk) and many_files.read_ranges(path, offsets, sizes, targets):
+            return
 
-    def _request(self, ranges: _Ranges, into: Encoded) -> None:
-        """Read the ranges as one, with the gaps between them."""
-        first, shard = int(ranges.offsets[0]), self._shards[ranges.key]
-        size = int(ranges.offsets[-1] + ranges.sizes[-1]) - first
+        def read() -> None:
+            with contextlib.nullcontext(remote) if remote else folder.opened(key) as file:
+                for request in ranges.requests():
+                    _request(file, request, into)
 
-        def read() -> bytes:
-            if shard and shard.remote:
-                return shard.remote.read(first, size)
-            with self._folder.opened(ranges.key) as file:
-                return file.read(first, size) if file else b""
+        with wrap_errors(ReadError, "read", folder, key):
+            retry(read)
 
-        with wrap_errors(ReadError, "read", self._folder, ranges.key):
-            if len(data := np.frombuffer(retry(read), np.uint8)) != size:
-                raise ValueError("it has changed while it was read")
-        for offset, length, start in zip(*ranges[1:], strict=True):
-            into.data[start : start + length] = data[offset - first :][:length]
+
+def _request(file: File | None, ranges: _Ranges, into: Encoded) -> None:
+    """Read the ranges as one, with the gaps between them."""
+    first = int(ranges.offsets[0])
+    size = int(ranges.offsets[-1] + ranges.sizes[-1]) - first
+    if len(data := np.frombuffer(file.read(first, size) if file else b"", np.uint8)) != size:
+        raise ValueError("it has changed while it was read")
+    for offset, length, start in zip(*ranges[1:], strict=True):
+        into.data[start : start + length] = data[offset - first :][:length]
 
 
 def _checked(entries: Array, shard_size: int, most: int) -> tuple[Integers, Integers]:

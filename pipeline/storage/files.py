@@ -22,7 +22,8 @@ _MOST_BUFFERS = 1024  # in one call of pwritev
 class LocalFile:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self.size = os.fstat(descriptor).st_size
+        about = os.fstat(descriptor)
+        self.size, self.version = about.st_size, (about.st_ino, about.st_ctime_ns)
 
     def read(self, offset: int, length: int) -> bytes:
         data = b""

@@ -19,6 +19,10 @@ class File(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def version(self) -> object:
+        """What differs once the file is replaced. None if a read would notice that by itself."""
+
     def read(self, offset: int, length: int) -> bytes: ...
 
 

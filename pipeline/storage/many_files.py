@@ -177,7 +177,8 @@ def write(
         is_left[is_below] = _call("renameat2", _AT_FDCWD, old, _AT_FDCWD, new, _NO_REPLACE) != 0
         if not is_left.any():
             return True
-        _call("mkdir", real_folders.addresses[is_left & is_below], 0o777)  # NFS refuses that flag.
+        # Some file systems, such as NFS, refuse every such rename, so the folder may be missing.
+        _call("mkdir", real_folders.addresses[is_left & is_below], 0o777)
         left, paths = set(itertools.compress(names, is_left)), _Paths(f"{root}/", keys)
         moving = np.array([folder in left for folder, _, _ in parts])
         return not _call("rename", drafts.addresses[moving], paths.addresses[moving]).any()

@@ -224,6 +224,7 @@ class _Resource:
     place: Web
     entry: Entry
     has_ranges: bool  # False if range requests are useless, as with a content encoding
+    version = None
 
     @property
     def size(self) -> int:

@@ -105,6 +105,8 @@ def _members(archive: Folder, version: Entry) -> tuple[dict[str, zipfile.ZipInfo
 class _Member:
     """One file in the archive. It is read directly, since zipfile makes threads take turns."""
 
+    version = None
+
     def __init__(self, file: File, about: zipfile.ZipInfo) -> None:
         if about.flag_bits & 1 or about.compress_type not in (0, zipfile.ZIP_DEFLATED):
             raise ValueError("it is encrypted, or packed by another method than deflate")

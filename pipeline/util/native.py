@@ -28,7 +28,9 @@ def call_each(function: int, *arguments: ArrayLike, errno: int = 0) -> Integers:
     if len(table):
         _loop()(function, table.ctypes.data, len(table), errno or table.ctypes.data)
     results, errors = table[:, _MOST_ARGUMENTS:].T
-    return np.asarray(np.where((results.astype(np.int32) == -1) & bool(errno), -errors, results))
+    if errno:  # A function that returns an int leaves the upper 32 bits undefined.
+        results = np.where(results.astype(np.int32) == -1, -errors, results)
+    return np.asarray(results)
 
 
 def addresses(rows: NDArray[Any]) -> Integers:

@@ -141,6 +141,8 @@ def test_a_chunk_from_the_gpu_is_at_most_five_percent_larger(cname, level, lane)
     if cname == "zstd" and not gpus.has_nvcomp():
         pytest.skip("needs nvCOMP")
     noisy = [np.random.default_rng(n).poisson(n, 2**18) for n in (3, 40, 250, 260, 3000)]
+    if cname == "lz4":  # Planes that repeat must not pass for the noise that they are made of.
+        noisy.append(noisy[3][: 2**17].reshape(8, -1).repeat(2, axis=0).ravel())
     pixels = np.concatenate([noisy, kinds_of_pixels(2**18, "uint16")]).astype("uint16")
     codec = numcodecs.get_codec(config := blosc(cname, level))
     chunks = zip(encode(lane, pixels, config), pixels, strict=True)

@@ -113,13 +113,14 @@ def test_the_cpu_decodes_chunks_that_differ_from_the_rest(tmp_path):
 
 
 @pytest.mark.parametrize("codec", ["lz4", "blosc-zstd"])
-def test_the_codecs_stay_within_the_planned_gpu_memory_and_give_it_back(codec, tmp_path):
+def test_the_codecs_keep_to_the_planned_gpu_memory_and_give_it_back(codec, tmp_path, monkeypatch):
     """The budget is what a card with 8 GB would have free."""
     import cupy
 
     if "zstd" in codec and not gpus.has_nvcomp():
         pytest.skip("needs nvCOMP")
-    values = np.tile(textured((64, 256, 256)), (2, 4, 4))
+    monkeypatch.setattr("pipeline.backends.cuda.codecs.size_check._MOST_EXCESS", np.inf)
+    values = np.tile(np.random.default_rng(0).poisson(900, (64, 128, 128)).astype("u2"), (2, 8, 8))
     source = store(tmp_path / "in.zarr", values, chunks=(64, 128, 128), compressors=CODECS[codec])
     image, pool, sizes = pl.open(source).gaussian(2), cupy.get_default_memory_pool(), []
     planned = image.plan(gpu_memory="7.5GB").device_memory
@@ -130,6 +131,6 @@ def test_the_codecs_stay_within_the_planned_gpu_memory_and_give_it_back(codec, t
         gpu_memory="7.5GB",
         progress=lambda *_: sizes.append(pool.total_bytes()),
     )
-    assert "GPU" in report.codecs.split(", ")[1] and not report.out_of_gpu_memory
+    assert report.codecs.endswith("encoded on the GPU") and not report.out_of_gpu_memory
     assert values.nbytes < max(sizes) - held <= planned
     assert pool.used_bytes() - used < 2**20

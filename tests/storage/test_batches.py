@@ -12,12 +12,15 @@ from chunk_cases import blosc, chunk_files, textured
 from generate import load, store
 
 import pipeline as pl
-from pipeline.core.geometry import whole
+from pipeline.core.geometry import slices, whole
+from pipeline.graph import origin
 from pipeline.internals import c_libraries
-from pipeline.storage import Disk, cpu_codecs, many_files
+from pipeline.storage import Disk, Writer, buckets, cpu_codecs, many_files
 from pipeline.storage.batches import Encoded, new_bytes
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.listing import Listing
+from pipeline.storage.rows import to_rows
+from pipeline.storage.writer import PERMIT
 from pipeline.storage.zarr_reader import ZarrReader
 
 on_linux = pytest.mark.skipif(not many_files._libc(), reason="needs Linux and glibc")
@@ -29,6 +32,10 @@ CONFIGS = [
     {"id": "gzip", "level": 1},
     {"id": "zlib", "level": -1},
 ]
+
+
+def reader_of(place):
+    return origin(pl.open(place)._node).reader
 
 
 @on_linux
@@ -78,6 +85,33 @@ def test_a_task_reads_a_shards_index_once_and_joins_its_ranges(tmp_path, monkeyp
     for rows in (range(32), range(32, 64)):
         assert reader.read((rows, range(64)), found[rows.start : rows.stop]) == 128
     assert (found == values).all() and len(indices) == 1 and list(map(len, ranges)) == [1, 1]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_shard_that_is_written_again_in_another_order_is_read_right(is_remote, out, request):
+    """Dask may run a finished task again while a later pass reads its files."""
+    place = f"{request.getfixturevalue('bucket')}/out.zarr" if is_remote else out
+    values = np.arange(64 * 64, dtype="uint16").reshape(64, 64)
+    pl.open(values).save(place, chunks=16, shards=64, codec="none")
+    reader, found = reader_of(place).for_task(), values * 0
+    reader.read((range(32), range(64)), found[:32])
+    files, halves = reader.files, [(range(32, 64), range(64)), (range(32), range(64))]
+    files.folder.write(PERMIT, b"1")
+    with Writer(files, files.folder).tile() as tile:
+        for box in halves:
+            rows = to_rows(files, box, values[slices(box)])
+            tile.put(box, tile.encode(rows, np.ones(len(rows), bool)))
+    reader.read(halves[0], found[32:])
+    assert (found == values).all()
+
+
+def test_a_thin_crop_of_a_remote_shard_downloads_little_else(bucket, monkeypatch):
+    values, lengths, read = generate.image((64, 1024), "uint16"), [], buckets._Object.read
+    pl.open(values).save(f"{bucket}/in.zarr", chunks=16, shards=(64, 1024), codec="none")
+    reader, found = reader_of(f"{bucket}/in.zarr"), values[:, :16] * 0
+    monkeypatch.setattr(buckets._Object, "read", lambda *a: lengths.append(a[2]) or read(*a))
+    reader.read((range(64), range(16)), found)
+    assert (found == values[:, :16]).all() and found.nbytes < sum(lengths[1:]) < 2 * found.nbytes
 
 
 @pytest.mark.parametrize("fault", ["damaged", "folder", "dangling link"])

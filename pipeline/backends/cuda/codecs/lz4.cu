@@ -89,6 +89,9 @@ extern "C" __global__ __launch_bounds__(WARP) void lz4_decode(Stream* streams) {
 // A hash table finds the last place that began with the same five bytes. An entry holds that place
 // above a few more bits of the hash, which rule out most false leads without a look at the input.
 constexpr int SLOT_BITS = 11, TAG_BITS = 9;
+// Those slots are overwritten within a few kilobytes. So one hash in 64 has slots of its own, which
+// last long enough to find a row or a plane that repeats from as far back as a match can reach.
+constexpr int RARITY = 64, RARE_SLOTS = 1024, SLOTS = (1 << SLOT_BITS) + RARE_SLOTS;
 constexpr int LOOK = 16;  // the bytes that each lane compares by itself
 constexpr int TAIL = 24;  // No match starts in these last bytes, so no read leaves the stream.
 
@@ -169,15 +172,17 @@ __device__ bool write_sequence(
 // The lanes look for a match at 32 places in a row, and the warp then takes them from left to right.
 // The result depends on the input alone, so a task that runs twice writes the same bytes.
 __device__ int encode(const u8* __restrict__ in, int size, u8* out, int room) {
-    __shared__ u32 table[1 << SLOT_BITS];
+    __shared__ u32 table[SLOTS];
     const int lane = threadIdx.x;
-    for (int i = lane; i < 1 << SLOT_BITS; i += WARP) table[i] = 0;
+    for (int i = lane; i < SLOTS; i += WARP) table[i] = 0;
     int written = 0, done = 0;
     for (int first = 0; first <= size - TAIL; first = max(first + WARP, done)) {
         const int at = min(first + lane, size - TAIL);
         const Bytes<LOOK / 4> own(in + at);
         const u32 hash = own.words[0] * 2654435761u + (own.words[1] & 255) * 2246822519u;
-        const u32 slot = hash >> (32 - SLOT_BITS), tag = hash << SLOT_BITS >> (32 - TAG_BITS);
+        const u32 tag = hash << SLOT_BITS >> (32 - TAG_BITS), usual = hash >> (32 - SLOT_BITS);
+        const bool is_rare = hash / RARITY % RARITY == 1;
+        const u32 slot = is_rare ? (1 << SLOT_BITS) + usual % RARE_SLOTS : usual;
         __syncwarp();
         const u32 entry = table[slot];
         __syncwarp();
