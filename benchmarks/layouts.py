@@ -1,7 +1,7 @@
 """Time a Gaussian of V in ten common layouts, each beside a plain copy, and check every pixel.
 
 python benchmarks/layouts.py /dev/shm
-python benchmarks/layouts.py /dev/shm --rows lz4 lz4-small --repeats 5 --budget 10
+python benchmarks/layouts.py /dev/shm --rows lz4 lz4-small --repeats 9 --budget 20
 
 It needs 15 GB in the folder. The rows that share a cluster are run together. The size is that of
 our chunks over numcodecs' encoding of the same pixels, for a sample: in total, and at worst.
@@ -99,7 +99,8 @@ def _stored_size(result: Path, array: Any, index: Shape) -> int:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, repeats=3)
+    parser = argument_parser(__doc__, repeats=5)
+    parser.set_defaults(budget=6)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     arguments = parser.parse_args()
     waiting = {name: ROWS[name] for name in arguments.rows}
