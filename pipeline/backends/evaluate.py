@@ -1,6 +1,6 @@
 """Evaluate primitives on a block, by handing each pass to the code that runs its kind."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,7 +33,14 @@ class Backend(Protocol):
         The numbers of clipped and NaN results are added to `tally`, which is on the block's device.
         """
 
-    def rank(self, each: Pass, primitive: Rank, block: Array) -> Array: ...
+    def fuses(self, each: Pass, source: DType, work: DType) -> bool:
+        """Return whether `arithmetic` also takes this pass of a `Combine`, as its first."""
+
+    def rank(self, passes: Sequence[Pass], block: Array) -> tuple[Array, int]:
+        """Run the first of these rank filters, and any that can be fused with it.
+
+        Return the result, and the number of passes that were run.
+        """
 
 
 @dataclass(frozen=True)
@@ -72,15 +79,19 @@ class Evaluator:
         """
         read, passes = trace(primitives, block.shape, want)
         values, pending = block[slices(read)], list[Pass]()
-        for each in passes:
+        while passes:
+            each = passes.pop(0)
             primitive = each.primitive
             if isinstance(primitive, Rank):
                 values = self._flush(values, pending)
                 dtype = primitive.dtype_after(values.dtype, self.work)
                 values = self._convert(values, dtype)
-                values, pending = self.backend.rank(each, primitive, values), []
+                values, taken = self.backend.rank([each, *self._ranks_in(dtype, passes)], values)
+                passes, pending = passes[taken - 1 :], []
             elif isinstance(primitive, Combine):
-                values, pending = self._combine(primitive, self._flush(values, pending), each.box)
+                values, pending = self._flush(values, pending), [each]
+                if not self.backend.fuses(each, values.dtype, self.work):
+                    values, pending = self._combine(primitive, values, each.box)
             elif isinstance(primitive, Function):
                 values, pending = self._call(primitive, self._run(pending, values), each.box), []
             elif isinstance(primitive, Correlation) and primitive.by_fft:
@@ -100,6 +111,14 @@ class Evaluator:
             else:
                 pending.append(each)
         return values, pending
+
+    def _ranks_in(self, dtype: DType, passes: Sequence[Pass]) -> Iterator[Pass]:
+        """Yield the leading passes for as long as they are rank filters that keep `dtype`."""
+        for each in passes:
+            primitive = each.primitive
+            if not isinstance(primitive, Rank) or primitive.dtype_after(dtype, self.work) != dtype:
+                return
+            yield each
 
     def _convert(self, values: Array, dtype: DType) -> Array:
         return values if values.dtype == dtype else self._run([], values, dtype)

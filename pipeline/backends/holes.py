@@ -51,6 +51,14 @@ class HoleBackend(Protocol):
     def with_centre(self, sums: Array, weights: Array, centre: Array) -> Array:
         """Return sums + weights * centre, or just the sum where the weight is 0."""
 
+    def rank_directly(
+        self, each: Pass, values: Array, valid: Array, ranks: Array, dtype: DType
+    ) -> Array | None:
+        """Like `rank_among_valid`, but compute every window, and take any value in the holes.
+
+        Return None if the back end has no kernel for this window.
+        """
+
     def rank_among_valid(
         self,
         each: Pass,
@@ -174,18 +182,31 @@ class HoleEvaluator:
         self, primitive: AroundHoles, first: Rank, block: Array, valid: Array, box: Box
     ) -> Array:
         block = self._convert(block, first.dtype_after(block.dtype, self.plain.work))
-        values = self.backend.filled(block, valid, math.inf * (-1 if first.extreme == "max" else 1))
-        result = self.plain.values(primitive.primitives, values, box)
-        if not first.extreme:
-            todo = valid[slices(box)] > self.plain.values(_bounding_box_minimum(first), valid, box)
-            each, ranks = Pass(first, values.shape, box), _ranks(first, bool(primitive.midpoint))
-            dtype = primitive.dtype_after(values.dtype, self.plain.work)
-            result = self.backend.rank_among_valid(each, values, valid, todo, result, ranks, dtype)
+        if first.extreme:
+            never_wins = math.inf if first.extreme == "min" else -math.inf
+            values = self.backend.filled(block, valid, never_wins)
+            result = self.plain.values(primitive.primitives, values, box)
+        else:
+            result = self._inner_rank(primitive, first, block, valid, box)
         if not all(map(_holds_centre, primitive.primitives)):
             # A pixel with no valid pixel in its window keeps its value.
             some = self.plain.values([_any_of(each) for each in primitive.primitives], valid, box)
             result = namespace(block).where(some, result, block[slices(box)])
         return result
+
+    def _inner_rank(
+        self, primitive: AroundHoles, rank: Rank, block: Array, valid: Array, box: Box
+    ) -> Array:
+        """Take a rank that depends on how many of the window's pixels are valid."""
+        each, ranks = Pass(rank, block.shape, box), _ranks(rank, bool(primitive.midpoint))
+        dtype = primitive.dtype_after(block.dtype, self.plain.work)
+        result = self.backend.rank_directly(each, block, valid, ranks, dtype)
+        if result is not None:
+            return result
+        values = self.backend.filled(block, valid, math.inf)
+        usual = self.plain.values([rank], values, box)
+        todo = valid[slices(box)] > self.plain.values(_bounding_box_minimum(rank), valid, box)
+        return self.backend.rank_among_valid(each, values, valid, todo, usual, ranks, dtype)
 
     def _as_nan(self, values: Array, valid: Array) -> Array:
         return self.backend.filled(self._convert(values, self.plain.work), valid, math.nan)

@@ -23,20 +23,23 @@ class Node(NamedTuple):
 
 class Network(NamedTuple):
     nodes: tuple[Node, ...]
-    outputs: tuple[int, ...]  # the node that holds each pixel's result, from top to bottom
+    outputs: tuple[int, ...]  # the nodes that hold the results, pixel by pixel from the top
 
 
-def network(window: NDArray[np.bool_], rank: int, pixels: int) -> Network:
+def network(
+    window: NDArray[np.bool_], rank: int, pixels: int, *, and_lower: bool = False
+) -> Network:
     """Build the network that selects `rank` for a column of `pixels` pixels.
 
-    The axes of `window` are plane, row and column.
+    The axes of `window` are plane, row and column. With `and_lower`, each pixel has a result for
+    every rank up to `rank`, in ascending order.
     """
     taps = frozenset((y, z, x) for z, y, x in np.argwhere(window).tolist())
-    return _network(taps, rank, pixels)
+    return _network(taps, rank, pixels, and_lower)
 
 
 @functools.lru_cache(maxsize=64)
-def _network(taps: frozenset[Tap], rank: int, pixels: int) -> Network:
+def _network(taps: frozenset[Tap], rank: int, pixels: int, and_lower: bool) -> Network:
     nodes: dict[Node, int] = {}
 
     def node(kind: str, *of: int) -> int:
@@ -66,7 +69,7 @@ def _network(taps: frozenset[Tap], rank: int, pixels: int) -> Network:
     def select(group: range, kept: list[int], seen: frozenset[Tap], rank: int) -> list[int]:
         windows = (frozenset((y + pixel, z, x) for y, z, x in taps) for pixel in group)
         shared = frozenset.intersection(*windows)
-        low = max(rank - (len(taps) - len(shared)), 0)
+        low = 0 if and_lower else max(rank - (len(taps) - len(shared)), 0)
         kept = merge(kept, sort(sorted(shared - seen)))[low : rank + 1]
         if len(group) == 1:
             return kept

@@ -7,10 +7,10 @@ from importlib import resources
 import numpy as np
 import pytest
 from cuda_compiler import compile_for, hole_kernels, kernels, stencil_kernel
-from kernel_cases import CASES
+from kernel_cases import CASES, RANKS_WITH_HOLES
 from marks import slow, slow_except
 
-from pipeline.backends.cuda import general, stencil
+from pipeline.backends.cuda import general, ranks, stencil
 from pipeline.backends.cuda.kernel import Types
 from pipeline.backends.passes import Pass, dims_of
 from pipeline.core.geometry import whole
@@ -73,3 +73,15 @@ def test_the_kernels_for_holes_compile(types):
         windows.append(general.bilateral(skipping, dims_of(bilateral), real).kernel)
     for kernel in hole_kernels(*types) + windows:
         assert kernel.name in compile_for(kernel, "sm_90")
+
+
+@pytest.mark.parametrize("name", slow_except(RANKS_WITH_HOLES, "even, colour"))
+def test_the_networks_for_holes_compile_without_spills(name):
+    shape, axes, dtype, step = RANKS_WITH_HOLES[name]
+    source = np.dtype(dtype)
+    (stage,) = lower(parse_steps([step]), axes, shape, source, None, Nodata(7))
+    (window,) = stage.primitives
+    each = Pass(window.primitives[0], shape, whole(shape))
+    launch = ranks.plan_among_valid(each, source, window.dtype_after(source, stage.work))
+    spills = re.findall(r"(\d+) bytes spill stores", compile_for(launch.kernel, "sm_90"))
+    assert spills and set(spills) == {"0"}

@@ -5,9 +5,8 @@ import pytest
 
 from pipeline.backends.cuda import pixelwise, ranks, stencil
 from pipeline.backends.cuda.kernel import OPTIONS
-from pipeline.backends.cuda.schedule import schedule
+from pipeline.backends.cuda.schedule import is_one_launch, schedule
 from pipeline.backends.evaluate import Evaluator
-from pipeline.backends.passes import dims_of
 from pipeline.core.geometry import shape_of, whole
 from pipeline.steps import lower, parse_steps
 
@@ -27,11 +26,12 @@ class Recorder:
             shape = each.shape
         return np.empty(shape, dtype)
 
-    def rank(self, each, primitive, block):
-        self.kernels.append(
-            ranks.plan(primitive, dims_of(each), block.dtype, True, 227 * 1024).kernel
-        )
-        return np.empty(shape_of(each.box), block.dtype)
+    fuses = staticmethod(is_one_launch)
+
+    def rank(self, passes, block):
+        launch, taken = ranks.plan(passes, block.dtype, True, 227 * 1024)
+        self.kernels.append(launch.kernel)
+        return np.empty(shape_of(passes[taken - 1].box), block.dtype), taken
 
 
 def kernels(shape, axes, dtype, steps, count=True):
@@ -64,7 +64,14 @@ def hole_kernels(source, result):
 def compile_for(kernel, architecture):
     """Compile the kernel, and return the assembler's report."""
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cu12 or cu13 extra")
-    options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
+    # CuPy adds the first two of these options.
+    options = [
+        *OPTIONS,
+        "-ftz=true",
+        "-default-device",
+        f"-arch={architecture}",
+        "--ptxas-options=-v",
+    ]
     _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]

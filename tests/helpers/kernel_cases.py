@@ -40,7 +40,7 @@ CASES = {
     "blend": ((40, 600), "yx", "uint16", [_step("unsharp", sigma=1), _CLIP], ["march"]),
     "blend, odd": ((40, 131), "yx", "uint8", [_step("sobel"), _THRESHOLD], ["march"] * 2),
     "blend in a column": (
-        (9, 10, 33),
+        (8, 10, 33),
         "zyx",
         "int16",
         [_step("gaussian_laplace", sigma=1)],
@@ -70,18 +70,12 @@ CASES = {
         ["network"],
     ),
     "network, 64 bits": ((20, 70), "yx", "float64", [_step("median", size=4)], ["network"]),
-    "extremum": (
-        (101, 2400),
-        "yx",
-        "uint16",
-        [_step("white_tophat", size=31)],
-        ["extremum"] * 4 + ["pointwise"],
-    ),
+    "extremum": ((101, 2400), "yx", "uint16", [_step("maximum", size=[170, 31])], ["extremum"] * 2),
     "extremum, odd": (
-        (45, 301, 3),
+        (15, 301, 3),
         "yxc",
         "int8",
-        [_step("maximum", size=[10, 17], mode="constant", cval=99)],
+        [_step("maximum", size=[20, 17], mode="constant", cval=99)],
         ["extremum"] * 2,
     ),
     "extremum, floats": (
@@ -91,6 +85,39 @@ CASES = {
         [_step("minimum", size=[70, 12])],
         ["extremum"] * 2,
     ),
+    "top-hat": ((101, 1300), "yx", "uint16", [_step("white_tophat", size=31)], ["morphology"]),
+    "top-hat, colour": (
+        (45, 301, 3),
+        "yxc",
+        "int8",
+        [_step("black_tophat", size=[10, 17], mode="constant", cval=99), _STRETCH],
+        ["morphology"],
+    ),
+    "top-hat, small": (
+        (2, 40, 301),
+        "cyx",
+        "float32",
+        [_step("white_tophat", size=3)],
+        ["morphology"],
+    ),
+    "top-hat in 3-D": (
+        (9, 20, 70),
+        "zyx",
+        "uint8",
+        [_step("white_tophat", size=7)],
+        ["extremum", "morphology"] * 2 + ["pointwise"],
+    ),
+    "erosion": ((90, 301), "yx", "int32", [_step("minimum", size=[70, 12])], ["morphology"]),
+    **{
+        f"closing, {mode}": (
+            (40, 530),
+            "yx",
+            "int16",
+            [_step("closing", size=[6, 9], mode=mode, cval=3)],
+            ["morphology"] * (2 if mode == "mirror" else 1),
+        )
+        for mode in MODES
+    },
     "sorted tile": ((45, 70), "yx", "uint8", [_step("median", size=15)], ["sorted_tile"]),
     "sorted tile, colour": (
         (35, 40, 3),
@@ -107,8 +134,35 @@ CASES = {
         ["sorted_tile"],
     ),
     "bisection": ((30, 50), "yx", "float32", [_step("median", footprint=_HOLES)], ["bisect"]),
-    "volume": ((30, 40, 136), "zyx", "uint16", [_blur(2)], ["march"] * 2),
-    "volume, odd": ((19, 21, 33), "zyx", "float32", [_blur(1)], ["march"] * 2),
+    "volume": ((40, 70, 136), "zyx", "uint16", [_blur(2)], ["volume"]),
+    "volume, odd": ((29, 21, 33), "zyx", "float32", [_blur([1, 0.5, 1.5])], ["volume"]),
+    "volume, shallow": ((9, 40, 136), "zyx", "uint16", [_blur(2)], ["march"] * 2),
+    "volume, channels between": (
+        (2, 20, 2, 11, 104),
+        "tzcyx",
+        "uint8",
+        [_blur(1), _STRETCH, _CLIP],
+        ["volume"],
+    ),
+    "volume, float64": ((20, 37, 100), "zyx", "float64", [_blur(1)], ["volume"]),
+    "three branches": (
+        (36, 40, 104),
+        "zyx",
+        "float32",
+        [_step("gaussian_laplace", sigma=2)],
+        ["volume"],
+    ),
+    "three branches, length": ((12, 70, 37), "zyx", "int16", [_step("sobel")], ["volume"]),
+    **{
+        f"volume, {mode}": (
+            (14, 9, 104),
+            "zyx",
+            "int16",
+            [_step("uniform", size=[4, 5, 6], mode=mode, cval=3)],
+            ["volume"],
+        )
+        for mode in MODES
+    },
     "one row": ((5000,), "x", "float32", [_blur(3)], ["march"]),
     "colour mask": ((70, 400, 3), "yxc", "uint8", [_mask((5, 5)), _STRETCH], ["march"]),
     "colour mask, odd": ((33, 401, 3), "yxc", "uint8", [_mask((4, 3))], ["march"]),
@@ -151,4 +205,23 @@ CASES = {
         dtype: ((20, 144), "yx", dtype, [_STRETCH, _blur(1), _STRETCH], ["pointwise", "march"])
         for dtype in DTYPES
     },
+}
+
+# name: (shape, axes, dtype, step), for the selection network that skips holes
+RANKS_WITH_HOLES = {
+    "median": ((70, 301), "yx", "uint16", _step("median", size=5)),
+    "even, colour": (
+        (21, 50, 3),
+        "yxc",
+        "int8",
+        _step("median", size=[2, 3], mode="constant", cval=3),
+    ),
+    "large": ((30, 90), "yx", "uint8", _step("median", size=6)),
+    "3-D": ((5, 11, 40), "zyx", "float32", _step("median", size=3, mode="wrap")),
+    "ring, 64 bits": (
+        (20, 70),
+        "yx",
+        "int64",
+        _step("percentile", q=70, footprint=[[1, 1, 1], [1, 0, 1], [0, 1, 1]]),
+    ),
 }

@@ -1,7 +1,7 @@
 """The CPU back end: Numba loops and NumPy calls that vectorise and release the GIL."""
 
 from pipeline.backends.cpu import holes, sweeps
-from pipeline.backends.cpu.arithmetic import arithmetic
+from pipeline.backends.cpu.arithmetic import arithmetic, fuses
 from pipeline.backends.cpu.ranks import rank
 
-__all__ = ["arithmetic", "holes", "rank", "sweeps"]
+__all__ = ["arithmetic", "fuses", "holes", "rank", "sweeps"]

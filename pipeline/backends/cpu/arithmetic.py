@@ -23,6 +23,11 @@ from pipeline.core.primitives import (
 _BILATERAL_PIECE = 2**16  # values; each tap goes over them several times
 
 
+def fuses(each: Pass, source: DType, work: DType) -> bool:
+    """A piece stays in the cache from one branch to the next, so fusing them would gain nothing."""
+    return False
+
+
 def arithmetic(
     passes: Sequence[Pass], block: Array, work: DType, dtype: DType, tally: Array | None
 ) -> Array:

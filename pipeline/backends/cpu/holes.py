@@ -36,6 +36,10 @@ def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
         return np.where(weights == 0, sums, sums + weights * centre.astype(sums.dtype))
 
 
+def rank_directly(each: Pass, values: Array, valid: Array, ranks: Array, dtype: DType) -> None:
+    """The CPU has no such kernel."""
+
+
 def rank_among_valid(
     each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:

@@ -6,6 +6,7 @@ rest use a sliding histogram.
 
 import functools
 import json
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -24,7 +25,9 @@ _DOUBLING_PIECE = 2**18
 _HISTOGRAM_PIECE = 2**14
 
 
-def rank(each: Pass, primitive: Rank, block: Array) -> Array:
+def rank(passes: Sequence[Pass], block: Array) -> tuple[Array, int]:
+    each, primitive = passes[0], passes[0].primitive
+    assert isinstance(primitive, Rank)
     values = loops.plain(block, block.dtype)
     result = np.empty(shape_of(each.box), values.dtype)
     if primitive.extreme and primitive.is_line and primitive.taps > _MAX_NETWORK_LINE:
@@ -35,7 +38,7 @@ def rank(each: Pass, primitive: Rank, block: Array) -> Array:
         _by_histogram(primitive, values, each.box, result)
     if result.dtype.kind == "f":
         result += 0  # turns -0 into 0, since the methods differ in which they pick
-    return result
+    return result, 1
 
 
 def _by_doubling(primitive: Rank, values: Array, box: Box, result: Array) -> None:

@@ -1,5 +1,6 @@
 """The GPU kernels of `pipeline.backends.holes.HoleBackend`."""
 
+import functools
 from typing import Any
 
 import cupy
@@ -8,11 +9,20 @@ import numpy as np
 from pipeline.backends.cuda import general, pixelwise
 from pipeline.backends.cuda.kernel import Types
 from pipeline.backends.cuda.launch import NULL, start
+from pipeline.backends.cuda.ranks import plan_among_valid
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import Pass, dims_of
 from pipeline.core.dtypes import FLOAT32, Array, DType
+from pipeline.core.geometry import shape_of
 from pipeline.core.holes import neighbours
 from pipeline.core.primitives import Rank
+
+# Up to this size, the network that skips holes costs less than finding the windows that hold one.
+_MAX_DIRECT_TAPS = 27
+_MAX_BISECTED_SHARE = 0.03  # of the windows; with more, that network is faster than bisection
+_SAMPLE = 2**14  # windows
+
+_remembered_network = functools.lru_cache(maxsize=32)(plan_among_valid)
 
 
 def survey(block: Array, nodata: float) -> tuple[Array, bool, bool]:
@@ -35,6 +45,14 @@ def with_centre(sums: Array, weights: Array, centre: Array) -> Array:
     return _run("CENTRE", sums, sums.dtype, weights, centre, other=centre.dtype)
 
 
+def rank_directly(
+    each: Pass, values: Array, valid: Array, ranks: Array, dtype: DType
+) -> Array | None:
+    assert isinstance(each.primitive, Rank)
+    is_small = each.primitive.taps <= _MAX_DIRECT_TAPS
+    return _by_network(each, values, valid, ranks, dtype) if is_small else None
+
+
 def rank_among_valid(
     each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
@@ -42,7 +60,23 @@ def rank_among_valid(
     types = Types(values.dtype, FLOAT32, FLOAT32, dtype, values.dtype)
     arrays = *map(cupy.ascontiguousarray, (valid, todo, usual)), cupy.asarray(ranks)
     launch = general.rank_among_valid(each.primitive, dims_of(each), types, *arrays)
+    # Bisection is slow, but it does only the windows that hold a hole. Both kernels are exact, so a
+    # sample may choose between them.
+    if _remembered_network(each, values.dtype, dtype):
+        sample = todo.ravel()[:: todo.size // _SAMPLE | 1].get()
+        if sample.mean() > _MAX_BISECTED_SHARE:
+            return _by_network(each, values, valid, ranks, dtype)
     return start(launch, cupy.ascontiguousarray(values), usual.shape)
+
+
+def _by_network(
+    each: Pass, values: Array, valid: Array, ranks: Array, dtype: DType
+) -> Array | None:
+    launch = _remembered_network(each, values.dtype, dtype)
+    if launch is None:
+        return None
+    more = cupy.ascontiguousarray(valid), cupy.asarray(ranks)
+    return start(launch, cupy.ascontiguousarray(values), shape_of(each.box), more=more)
 
 
 def marked(

@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.core.dtypes import DType
+from pipeline.core.geometry import ceil_div
 
 OPTIONS = ("--std=c++17",)
 WIDEST_ACCESS = 16  # bytes
 PLAIN_SHARED_BYTES = 48 * 1024  # the shared memory that a block gets on any GPU without opting in
+MOST_SHARED_BYTES = 64 * 1024  # what any GPU gives a block that opts in
 MOST_INDEX = 2**30  # the fast kernels index with 32 bits
 
 Defines = tuple[tuple[str, int | str], ...]
@@ -44,6 +46,7 @@ class Kernel:
     types: Types
     threads: int
     defines: Defines = ()
+    shared_bytes: int = 0  # dynamic shared memory that every launch has; it may need opting in
 
     @property
     def name(self) -> str:
@@ -64,6 +67,7 @@ class Kernel:
             ("FINISH", f'"{types.finish}"'),
             ("COUNT", int(types.counting)),
             ("THREADS", self.threads),
+            ("SHARED_BYTES", self.shared_bytes),
             *self.defines,
         )
         prelude = "".join(f"#define {name} {value}\n" for name, value in defines)
@@ -86,11 +90,16 @@ class Launch:
 
     kernel: Kernel
     configure: Callable[[int], tuple[int, Sequence[Any]]]
-    shared_bytes: int = 0
+    shared_bytes: int = 0  # besides the kernel's own
 
     @classmethod
     def of(cls, kernel: Kernel, blocks: int, *arguments: Any, shared_bytes: int = 0) -> "Launch":
         return cls(kernel, lambda _: (blocks, arguments), shared_bytes)
+
+
+def odd_multiple(length: int, step: int) -> int:
+    """Pad a line of shared memory against bank conflicts, as common.cuh does."""
+    return (ceil_div(length, step) | 1) * step
 
 
 def by_value(values: ArrayLike, dtype: DType | type = np.int64) -> np.ndarray[Any, Any]:

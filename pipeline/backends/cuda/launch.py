@@ -10,11 +10,11 @@ import numpy as np
 
 from pipeline.backends.cuda import ranks
 from pipeline.backends.cuda.kernel import OPTIONS, WIDEST_ACCESS, Kernel, Launch, Table, by_value
-from pipeline.backends.cuda.schedule import schedule
-from pipeline.backends.passes import Blend, Pass, constants, dims_of
+from pipeline.backends.cuda.schedule import is_one_launch, schedule
+from pipeline.backends.passes import Blend, Pass, constants
 from pipeline.core.dtypes import Array, DType, is_cupy
 from pipeline.core.geometry import Shape, shape_of
-from pipeline.core.primitives import Pointwise, Rank
+from pipeline.core.primitives import Pointwise
 from pipeline.errors import DeviceMemoryError
 
 NULL: Any = np.uint64(0)
@@ -57,22 +57,17 @@ def arithmetic(
     return values
 
 
-def rank(each: Pass, primitive: Rank, block: Array) -> Array:
+def rank(passes: Sequence[Pass], block: Array) -> tuple[Array, int]:
     values = cupy.ascontiguousarray(block)
     shared_bytes = _attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"]
-    launch = _remembered_rank(each, primitive, values.dtype, is_aligned(values), shared_bytes)
-    return start(launch, values, shape_of(each.box))
+    launch, taken = _remembered_rank(tuple(passes), values.dtype, is_aligned(values), shared_bytes)
+    return start(launch, values, shape_of(passes[taken - 1].box)), taken
 
 
 # These are cached because choosing a launch can take as long as running it.
 _remembered_schedule = functools.lru_cache(maxsize=32)(schedule)
-
-
-@functools.lru_cache(maxsize=32)
-def _remembered_rank(
-    each: Pass, primitive: Rank, dtype: DType, aligned: bool, shared: int
-) -> Launch:
-    return ranks.plan(primitive, dims_of(each), dtype, aligned, shared)
+_remembered_rank = functools.lru_cache(maxsize=32)(ranks.plan)
+fuses = functools.lru_cache(maxsize=32)(is_one_launch)
 
 
 def is_aligned(values: Array) -> bool:
@@ -85,7 +80,9 @@ def start(
     shape: Shape,
     finish: Sequence[Pointwise] = (),
     tally: Array | None = None,
+    more: Sequence[Array] = (),
 ) -> Array:
+    """Launch a kernel on `values`, and return its result. `more` follows the launch's arguments."""
     kernel = launch.kernel
     function, resident = compiled(kernel, values.device.id)
     blocks, arguments = launch.configure(resident)
@@ -101,7 +98,8 @@ def start(
     )
     own = [cupy.asarray(a.values) if isinstance(a, Table) else a for a in arguments]
     arrays = (values, result, other, NULL if tally is None else tally, numbers)
-    function((blocks,), (kernel.threads,), (*arrays, *own), shared_mem=launch.shared_bytes)
+    shared_bytes = kernel.shared_bytes + launch.shared_bytes
+    function((blocks,), (kernel.threads,), (*arrays, *own, *more), shared_mem=shared_bytes)
     return result
 
 
@@ -114,11 +112,9 @@ def _attributes(device: int) -> Any:
 def compiled(kernel: Kernel, device: int) -> tuple[Any, int]:
     """Compile the kernel, and return it with the number of its blocks that the GPU runs at once."""
     function = cupy.RawKernel(kernel.source, kernel.name, options=OPTIONS)
-    card = _attributes(device)
-    if kernel.template == "sorted_tile":  # the only kernel that needs extra shared memory
-        spare = card["MaxSharedMemoryPerBlockOptin"] - function.shared_size_bytes
-        function.max_dynamic_shared_size_bytes = spare
+    if kernel.shared_bytes:
+        function.max_dynamic_shared_size_bytes = kernel.shared_bytes
     each = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-        function.kernel.ptr, kernel.threads, 0
+        function.kernel.ptr, kernel.threads, kernel.shared_bytes
     )
-    return function, each * card["MultiProcessorCount"]
+    return function, each * _attributes(device)["MultiProcessorCount"]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.backends.cuda.bands import band_length
 from pipeline.backends.cuda.kernel import (
     MOST_INDEX,
     PLAIN_SHARED_BYTES,
@@ -87,7 +88,7 @@ def plan(
 
     @functools.cache
     def configure(resident: int) -> tuple[int, Sequence[Any]]:
-        band_rows = _band_rows(y.out, y.taps, planes * strips, resident)
+        band_rows = band_length(y.out, y.taps + 8, planes * strips, resident)
         bands = ceil_div(y.out, band_rows)
         depth, rows = (z.length, z.out, z.first, between), (y.length, y.out, y.first)
         frame = (*depth, *rows, in_width, out_width, first_column, strips, bands, band_rows)
@@ -129,17 +130,3 @@ def _tiling(
     room = PLAIN_SHARED_BYTES - strip * types.result.itemsize
     most_rows = room // (2 * (strip + halo + 8) * types.total.itemsize) if kx > 1 else rows
     return None if kz > most_rows else Tiling(threads, values, min(rows, most_rows))
-
-
-def _band_rows(rows: int, taps: int, columns: int, resident: int) -> int:
-    """Choose the number of rows for each block.
-
-    Long bands reread fewer rows for the window, while short ones balance the work better.
-    """
-
-    def cost(bands: int) -> float:
-        waves = ceil_div(columns * bands, resident)
-        return (waves + 0.5) * (ceil_div(rows, bands) + taps + 8)
-
-    options = {min(rows, max(1, waves * resident // columns)) for waves in range(1, 33)}
-    return ceil_div(rows, min(sorted(options), key=cost))

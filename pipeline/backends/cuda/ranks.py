@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.backends.cuda import general
+from pipeline.backends.cuda import general, morphology
 from pipeline.backends.cuda.kernel import (
     MOST_INDEX,
     PLAIN_SHARED_BYTES,
@@ -22,12 +22,13 @@ from pipeline.backends.cuda.kernel import (
 )
 from pipeline.backends.network import Network, network
 from pipeline.backends.padding import scalar
-from pipeline.backends.passes import MOST_INTERLEAVED, UNIT, Dim, as_line, as_rows
+from pipeline.backends.passes import MOST_INTERLEAVED, UNIT, Dim, Pass, as_line, as_rows, dims_of
 from pipeline.core.dtypes import FLOAT32, DType
 from pipeline.core.geometry import Shape, ceil_div
 from pipeline.core.primitives import MODES, Rank
 
 _MAX_NETWORK_REGISTERS = 125  # for the window's values
+_MAX_REGISTERS_WITH_HOLES = 81
 _MAX_NETWORK_LINE = 5
 _MAX_NETWORK_SPAN = 25  # a sparse footprint's length along any axis
 _NETWORK_THREADS = 128
@@ -40,10 +41,30 @@ _TILE_MASK_BYTES = 13 * 1024
 
 
 def plan(
-    primitive: Rank, dims: Sequence[Dim], dtype: DType, aligned: bool, shared_bytes: int
-) -> Launch:
-    """Plan a rank filter. `shared_bytes` is the most shared memory that this GPU gives a block."""
+    passes: Sequence[Pass], dtype: DType, aligned: bool, shared_bytes: int
+) -> tuple[Launch, int]:
+    """Plan a launch for the first of these rank filters, and count the passes that it covers.
+
+    `shared_bytes` is the most shared memory that this GPU gives a block.
+    """
     types = Types(dtype, FLOAT32, FLOAT32, dtype, dtype)
+    fused = morphology.plan_ranks(passes, types)
+    return fused or (_single(passes[0], types, aligned, shared_bytes), 1)
+
+
+def plan_among_valid(each: Pass, source: DType, dtype: DType) -> Launch | None:
+    """Plan a selection network that skips holes, or return None if the window is too large.
+
+    The launch lacks its last two arguments, valid and ranks: see network.cu.
+    """
+    assert isinstance(each.primitive, Rank)
+    types = Types(source, FLOAT32, FLOAT32, dtype, dtype)
+    return _network(each.primitive, dims_of(each), types, holes=True)
+
+
+def _single(each: Pass, types: Types, aligned: bool, shared_bytes: int) -> Launch:
+    primitive, dims = each.primitive, dims_of(each)
+    assert isinstance(primitive, Rank)
     if primitive.extreme and primitive.is_line and primitive.taps > _MAX_NETWORK_LINE:
         return _extremum(primitive, dims, types, aligned)
     return (
@@ -53,24 +74,32 @@ def plan(
     )
 
 
-def _network(primitive: Rank, dims: Sequence[Dim], types: Types) -> Launch | None:
+def _network(
+    primitive: Rank, dims: Sequence[Dim], types: Types, *, holes: bool = False
+) -> Launch | None:
     above, x, pitch = as_rows(dims)
     *outer, y = [UNIT] * (2 - len(above)) + above
     window = primitive.window.reshape(-1, y.taps, x.taps)
     registers = primitive.taps * ceil_div(types.source.itemsize, 4)
     rows = 8 if registers <= 49 else 4  # more would be faster, but slow to compile
+    if holes:  # each pixel then keeps half of its window sorted
+        rows = 4 if registers <= 27 else 2
     strips = ceil_div(x.out * pitch, _NETWORK_THREADS * (2 if types.source.itemsize <= 2 else 1))
     bands = ceil_div(y.out, _NETWORK_BAND)
     blocks = math.prod(dim.out for dim in outer) * strips * bands
     if (
-        registers > _MAX_NETWORK_REGISTERS
+        registers > (_MAX_REGISTERS_WITH_HOLES if holes else _MAX_NETWORK_REGISTERS)
         or max(window.shape) > _MAX_NETWORK_SPAN
         or max(x.length * pitch * types.source.itemsize, blocks, *(dim.length for dim in dims))
         > MOST_INDEX
     ):
         return None
+    net = network(window, primitive.rank, rows, and_lower=holes)
     defines: Defines = (
-        ("NETWORK", _as_macros(network(window, primitive.rank, rows))),
+        ("NETWORK", _as_macros(net, rows)),
+        ("HOLES", int(holes)),
+        ("RANKS", len(net.outputs) // rows),
+        ("WINDOW_TAPS", f'"{"".join(map(str, window.ravel().astype(int)))}"'),
         *zip(("KZ", "KY", "KX"), window.shape, strict=True),
         ("PITCH", pitch),
         ("OUTER", len(outer)),
@@ -86,13 +115,17 @@ def _network(primitive: Rank, dims: Sequence[Dim], types: Types) -> Launch | Non
 
 
 @functools.lru_cache(maxsize=64)
-def _as_macros(net: Network) -> str:
-    rows = {node: [y for y, n in enumerate(net.outputs) if n == node] for node in net.outputs}
-    return " ".join(
+def _as_macros(net: Network, rows: int) -> str:
+    """Write the network for network.cu, with each row's result as soon as its nodes are known."""
+    each = len(net.outputs) // rows
+    lines = [
         f"{kind.upper()}({index},{','.join(map(str, of))})"
-        + "".join(f" RESULT({y},{index})" for y in rows.get(index, ()))
         for index, (kind, of) in enumerate(net.nodes)
-    )
+    ]
+    for y in range(rows):
+        nodes = net.outputs[y * each : (y + 1) * each]
+        lines[max(nodes)] += f" RESULT({y},{','.join(f'v{node}' for node in nodes)})"
+    return " ".join(lines)
 
 
 def _extremum(primitive: Rank, dims: Sequence[Dim], types: Types, aligned: bool) -> Launch:
@@ -159,14 +192,14 @@ def _sorted_tile(
         ("SORTED", entries),
         ("REST", len(rest)),
     )
+    label = "x".join(map(str, taps))
     return Launch.of(
-        Kernel("sorted_tile", "x".join(map(str, taps)), types, _TILE_THREADS, defines),
+        Kernel("sorted_tile", label, types, _TILE_THREADS, defines, entries * entry_bytes),
         blocks,
         by_value(box + rest),
         np.int32(primitive.rank),
         np.int32(MODES.index(primitive.mode)),
         scalar(primitive.cval, types.source),
-        shared_bytes=entries * entry_bytes,
     )
 
 

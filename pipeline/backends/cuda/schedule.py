@@ -8,12 +8,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.backends.cuda import general, line, march, pixelwise
+from pipeline.backends.cuda import general, line, march, morphology, pixelwise, volume
 from pipeline.backends.cuda.kernel import Launch, Types
 from pipeline.backends.passes import Blend, Pass, dims_of
 from pipeline.core.dtypes import FLOAT64, DType, can_overflow
 from pipeline.core.geometry import Shape, shape_of, whole
-from pipeline.core.primitives import Affine, Bilateral, Correlation, Pointwise
+from pipeline.core.primitives import Affine, Bilateral, Combine, Correlation, Pointwise
 
 _MAX_FUSED = 8
 _IDENTITY = Affine(1.0, -0.0)  # adding -0.0 changes nothing, not even the sign of a zero
@@ -45,7 +45,7 @@ def schedule(
         if isinstance(rest[0].primitive, Pointwise) and not isinstance(rest[0].primitive, Affine):
             # It can only be fused into a kernel, so give it one that does nothing.
             rest.insert(0, Pass(_IDENTITY, shape, whole(shape)))
-        for taken in (2, 1) if _are_row_then_column(rest[:2], work) else (1,):
+        for taken in (3, 2, 1)[-len(rest) :] if _are_row_then_column(rest[:2], work) else (1,):
             finish = _fusable(rest[taken:], work)
             following = rest[taken + len(finish) :]
             result = work if following else dtype
@@ -71,6 +71,12 @@ def schedule(
                 break
         source, aligned = work, True
     return launches
+
+
+def is_one_launch(each: Pass, source: DType, work: DType) -> bool:
+    """Return whether one kernel can run all the branches of this pass of a `Combine`."""
+    types = Types(source, work, work, work, work)
+    return all(_launch([each], types, aligned) for aligned in (True, False))
 
 
 def _are_row_then_column(passes: Sequence[Pass], work: DType) -> bool:
@@ -107,8 +113,16 @@ def _fusable(passes: Sequence[Pass], work: DType) -> tuple[Pointwise, ...]:
 
 
 def _launch(passes: Sequence[Pass], types: Types, aligned: bool) -> Launch | None:
-    """Plan one launch for all of `passes`, or return None. A single pass always has one."""
+    """Plan one launch for all of `passes`, or return None.
+
+    A single pass always has one, unless it is a `Combine`.
+    """
     primitive = passes[0].primitive
+    if isinstance(primitive, Combine):
+        tophat = morphology.plan_tophat(passes[0], types)
+        return tophat or volume.plan_combined(passes[0], types, aligned)
+    if len(passes) == 3:
+        return volume.plan_lines(passes, types, aligned)
     if isinstance(primitive, Affine):
         return pixelwise.affine(primitive, math.prod(passes[0].shape), types, aligned)
     dims = dims_of(*passes)

@@ -7,17 +7,6 @@
 #include "order.cuh"
 #include "window.cuh"
 
-// The mean of two values, of which `a` is the lower. An integer one is rounded half to even.
-template <class T> INLINE Out midpoint(T a, T b) {
-  if constexpr (is_float<Out>) {
-    const Out half = multiply_add(to_float<Out>(a), Out(0.5), Out(0));
-    return multiply_add(to_float<Out>(b), Out(0.5), half);
-  } else {
-    const T floor = (a >> 1) + (b >> 1) + (a & b & 1);
-    return floor + ((a ^ b) & floor & 1);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const Axes axes, const i64 size, TAP_TABLES, const In cval,
 #if HOLES

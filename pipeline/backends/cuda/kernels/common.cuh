@@ -9,6 +9,7 @@
 //   COUNT      whether clipped and NaN results are counted
 //   THREADS    threads in a block
 //   NAME       the kernel's name
+//   SHARED_BYTES, the dynamic shared memory that every launch of it has
 //
 // CuPy always compiles with -ftz=true. Float arithmetic is therefore written in PTX, which keeps
 // subnormal values at no cost and which the compiler cannot reorder.
@@ -29,6 +30,7 @@ typedef double f64;
 
 __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 __host__ __device__ constexpr int round_up(int a, int step) { return (a + step - 1) / step * step; }
+__host__ __device__ constexpr int odd_multiple(int a, int step) { return (round_up(a, step) / step | 1) * step; }
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
@@ -111,6 +113,15 @@ template <class Index> INLINE Index source_index(Index index, Index length, Mode
   return index >= 0 && index < length ? index : Index(fold_index(index, length, mode));
 }
 
+// Like `source_index` for an index that is less than `length` outside, but with no call. An index
+// that is larger still, or one that stands for the constant, lands somewhere on the axis.
+INLINE int near_index(int index, int length, Mode mode) {
+  const int turn = mode == REFLECT;
+  if (mode == WRAP) index += index < 0 ? length : index >= length ? -length : 0;
+  if (mode == REFLECT || mode == MIRROR) index = min(max(index, -index - turn), 2 * length - 2 + turn - index);
+  return max(mode == REFLECT || mode == MIRROR ? index : min(index, length - 1), 0);
+}
+
 template <int BYTES> struct Word;
 template <> struct Word<1> { typedef u8 type; };
 template <> struct Word<2> { typedef u16 type; };
@@ -141,6 +152,16 @@ template <class T, int N> struct Pack {
     *reinterpret_cast<Bits*>(to) = bits;
   }
 };
+
+// Fills an array from an aligned address, N elements at a time.
+template <int N, class T, int LENGTH> INLINE void load_packs(const T* from, T (&to)[LENGTH]) {
+#pragma unroll
+  for (int i = 0; i < LENGTH; i += N) {
+    Pack<T, N> pack;
+    pack.load(from + i);
+    pack.copy_to(to + i);
+  }
+}
 
 constexpr int FINISHES = sizeof(FINISH) - 1;
 

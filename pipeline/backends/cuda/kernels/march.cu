@@ -253,12 +253,7 @@ NAME(ARRAYS, const Frame frame, const Weights weights, const Sum cval) {
     for (int r = 0; r < ROWS; ++r) {
       Sum window[WINDOW];
       if constexpr (KX > 1) {
-#pragma unroll
-        for (int i = 0; i < WINDOW; i += SHARED_PACK) {
-          Pack<Sum, SHARED_PACK> pack;
-          pack.load(shared[side][r] + threadIdx.x * V + i);
-          pack.unpack(window + i);
-        }
+        load_packs<SHARED_PACK>(shared[side][r] + threadIdx.x * V, window);
       } else {
 #pragma unroll
         for (int i = 0; i < LOADS; ++i) batch.body[r][i].unpack(window + i * LOAD);

@@ -35,6 +35,23 @@ template <class T = In> INLINE T value_of(Key key) {
   }
 }
 
+// The value that sorts last.
+template <class T = In> INLINE T highest() {
+  if constexpr (is_float<T>) return to_float<T>(__int_as_float(0x7f800000));
+  else return Limits<T>::high;
+}
+
+// The mean of two values, of which `a` is the lower. An integer one is rounded half to even.
+template <class T> INLINE Out midpoint(T a, T b) {
+  if constexpr (is_float<Out>) {
+    const Out half = multiply_add(to_float<Out>(a), Out(0.5), Out(0));
+    return multiply_add(to_float<Out>(b), Out(0.5), half);
+  } else {
+    const T floor = (a >> 1) + (b >> 1) + (a & b & 1);
+    return floor + ((a ^ b) & floor & 1);
+  }
+}
+
 // A register's worth of pixels: two of up to 16 bits, which one instruction compares, or else one.
 constexpr int PAIR = sizeof(In) <= 2 ? 2 : 1;
 typedef Choose<PAIR == 2, u32, In>::type Lane;
