@@ -8,6 +8,7 @@ import time
 import dask
 import dask.array as da
 import generate
+import numpy as np
 import object_store
 import pytest
 import zarr
@@ -259,7 +260,8 @@ def test_a_task_that_outlives_its_job_writes_nothing_more(s3, bucket, monkeypatc
         Writer(files, workspace.scratch).tile() as tile,
     ):
         pl.open(NEW).save(out, overwrite=True, chunks=10)
-        tile.put([((range(10), range(10)), tile.encode(OLD[:10, :10].copy()))])
+        rows = OLD[:10, :10].reshape(1, -1).view(np.uint8)
+        tile.put((range(10), range(10)), tile.encode(rows, np.ones(1, bool)))
     assert_same_bits(load(out), NEW)
 
 
