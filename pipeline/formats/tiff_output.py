@@ -14,13 +14,12 @@ import numpy as np
 from pipeline._version import __version__
 from pipeline.core import metadata as kinds
 from pipeline.core.axes import CHANNEL, SPACE
-from pipeline.core.geometry import Shape, ceil_div, cells, grown, round_up, shape_of, whole
+from pipeline.core.geometry import Shape, ceil_div, cells, round_up, shape_of, whole
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats import contrast, geotiff, imagej, ome_xml, pictures, tiff_input
 from pipeline.formats.output_format import FileFormat, WriteOptions, axis_order
 from pipeline.storage import Folder, Layout, Reader, read_codec
-from pipeline.storage.batches import MOST_CHUNKS
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.codecs import Codecs
@@ -31,7 +30,6 @@ from pipeline.util.text import shape_text
 
 _TILE, _TILE_STEP = 512, 16
 _MANY_TILES = 4096  # with more tiles than this, they are staged four to a file
-_FETCHED_BYTES = 2**24
 _MOST_CLASSIC_BYTES = 2**32 - 2**26
 _COMPRESSIONS = {"none": 1, "gzip": 8, "zstd": 50000}
 _DEFLATE, _MASK = 8, 4
@@ -321,10 +319,9 @@ class Tiff(FileFormat):
 
 
 def _tiles(staged: ChunkFiles, blank: bytes) -> Iterator[bytes]:
-    """Yield the encoded tiles in order. They are fetched a run at a time."""
-    fetcher, grid = Fetcher(staged), shape_of(staged.chunk_grid(whole(staged.shape)))
-    counts = grown((1,) * len(grid), grid, min(_FETCHED_BYTES // staged.chunk_bytes, MOST_CHUNKS))
-    for run in cells(whole(staged.shape), np.multiply(counts, staged.chunks).tolist()):
-        encoded = fetcher.fetch(run, [])
+    """Yield the encoded tiles in order. They are fetched a batch at a time."""
+    fetcher = Fetcher(staged)
+    for batch in staged.batches(whole(staged.shape)):
+        encoded = fetcher.fetch(batch, [])
         for number, is_present in enumerate(encoded.present.tolist()):
             yield encoded.chunk(number).tobytes() if is_present else blank

@@ -12,7 +12,6 @@ _LEAST_BYTES = 2**27  # of an image; a smaller one is done before the kernels ar
 _LEAST_THREADS = 8
 _BLOSC_STREAM, _DOUBLY_SLOW = 2**17, 2**22  # bytes of a stream, the first at Blosc's usual levels
 _CALLS = 0.004  # seconds for the copies and launches of a batch
-_LARGEST_ZSTD_CHUNK = 2**24
 
 
 class _Speed(NamedTuple):
@@ -48,9 +47,9 @@ def gpu_encodes(pass_: Pass, in_work: int) -> bool:
     assert target.compressor
     chunk, is_blosc = math.prod(target.chunks) * itemsize, target.compressor["id"] == "blosc"
     is_lz4 = codecs.algorithm(target.compressor) == "lz4"
-    if not is_lz4 and (chunk % 4 or (chunk > _LARGEST_ZSTD_CHUNK and not is_blosc)):
-        return False
     stream = min(chunk, _BLOSC_STREAM) if is_blosc else chunk
+    if not is_lz4 and (chunk % codecs.NVCOMP_ALIGNMENT or stream > codecs.NVCOMP_LONGEST_STREAM):
+        return False
     return _gpu_wins(pass_, _LZ4_ENCODING if is_lz4 else _ZSTD_ENCODING, stream, in_work)
 
 

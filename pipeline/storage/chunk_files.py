@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -21,11 +21,13 @@ from pipeline.core.geometry import (
     cells,
     cut_at_multiples,
     folded,
+    grown,
     shape_of,
     size_of,
     slices,
     within,
 )
+from pipeline.storage.batches import MOST_CHUNKS
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, Compressor, most_encoded, numcodecs_config
 from pipeline.storage.folders import File, Folder
 from pipeline.util.native import Integers
@@ -33,6 +35,7 @@ from pipeline.util.native import Integers
 T = TypeVar("T")
 
 NO_CHUNK = 2**64 - 1  # marks an absent chunk in a shard's index
+_BATCH_BYTES = 2**24  # for a caller that has no plan, or asks for more than a plan's batch
 _ONLY_DIGITS = str.maketrans("c/.", "   ")
 _INDEX_CODECS = Codecs([{"id": "crc32c"}])
 
@@ -114,6 +117,14 @@ class ChunkFiles:
 
     def count(self, box: Box) -> int:
         return size_of(self.chunk_grid(box))
+
+    def batches(self, box: Box) -> Iterable[Box]:
+        """Cut `box` between chunks, into parts that can be held at once. They are in C order."""
+        most = max(min(_BATCH_BYTES // self.chunk_bytes, MOST_CHUNKS), 1)
+        if all(box) and self.count(box) <= most:
+            return [box]
+        counts = grown((1,) * len(box), shape_of(self.chunk_grid(box)), most)
+        return cells(box, np.multiply(counts, self.chunks).tolist())
 
     def keys_in(self, box: Box) -> list[str]:
         """The keys of the files that `box` touches, in C order."""

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Box, cells, folded, grown, shape_of, slices, within
+from pipeline.core.geometry import Box, cells, folded, slices, within
 from pipeline.core.regions import Region
 from pipeline.errors import ReadError
 from pipeline.storage import cpu_codecs
-from pipeline.storage.batches import MOST_CHUNKS, Allocate, Bytes, Encoded, Mask, new_bytes
+from pipeline.storage.batches import Allocate, Bytes, Encoded, Mask, new_bytes
 from pipeline.storage.chunk_files import NO_CHUNK, ChunkFiles
 from pipeline.storage.disk import Disk
 from pipeline.storage.faults import wrap_errors
@@ -19,8 +19,6 @@ from pipeline.storage.fetching import Fetcher
 from pipeline.storage.folders import File
 from pipeline.storage.reader import Reader
 from pipeline.storage.rows import from_rows, in_place
-
-_BATCH_BYTES = 2**24  # for a caller that asks for more than a plan's batch at once
 
 
 class ChunkReader(Reader):
@@ -47,13 +45,7 @@ class ChunkReader(Reader):
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         files, reader, decoded = self.files, self.for_task(), 0
         assert files
-        grid = files.chunk_grid(box)
-        most = min(_BATCH_BYTES // files.chunk_bytes, MOST_CHUNKS)
-        counts = grown((1,) * len(box), shape_of(grid), most)
-        is_one_batch = all(box) and files.count(box) <= max(most, 1)
-        for batch in (
-            [box] if is_one_batch else cells(box, np.multiply(counts, self.chunks).tolist())
-        ):
+        for batch in files.batches(box):
             pixels, encoded = out[slices(within(batch, box))], reader.fetch(batch, gaps)
             if (rows := in_place(files, batch, pixels)) is not None:
                 self.decode(batch, encoded, rows)

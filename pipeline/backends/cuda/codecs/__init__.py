@@ -8,6 +8,7 @@ from importlib import resources
 from pipeline.storage.codecs import Compressor
 
 NVCOMP_BATCHES = 12  # the most that it encodes at once
+NVCOMP_LONGEST_STREAM, NVCOMP_ALIGNMENT = 2**24, 4  # bytes
 
 
 def algorithm(compressor: Compressor) -> str | None:

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.cuda.codecs import NVCOMP_BATCHES
+from pipeline.backends.cuda.codecs import NVCOMP_ALIGNMENT, NVCOMP_BATCHES, NVCOMP_LONGEST_STREAM
 from pipeline.backends.cuda.transfer import Lane
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import round_up
 from pipeline.errors import RunError
 from pipeline.util.native import Integers
 
-_SOURCE_ALIGNMENT, _TARGET_ALIGNMENT = 4, 16
-_LONGEST_STREAM = 2**24
+_TARGET_ALIGNMENT = 16
 _encoders: "dict[int, _Encoder]" = {}
 
 
@@ -38,7 +37,7 @@ def library() -> Any:
 
 def takes(sizes: Integers) -> bool:
     return bool(
-        library() and sizes.max() <= _LONGEST_STREAM and not (sizes % _SOURCE_ALIGNMENT).any()
+        library() and sizes.max() <= NVCOMP_LONGEST_STREAM and not (sizes % NVCOMP_ALIGNMENT).any()
     )
 
 
