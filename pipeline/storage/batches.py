@@ -37,6 +37,7 @@ class Encoded(NamedTuple):
     data: Bytes
     starts: Integers
     lengths: Integers  # `ABSENT` for a chunk that is not here
+    has_checksums: bool = False  # whether that room holds them already
 
     @classmethod
     def empty(cls, lengths: Integers, allocate: Allocate, spare: int = 0) -> "Encoded":

@@ -59,9 +59,10 @@ def _zstd_decompress(*buffers: Any) -> Integers:
 
 
 def with_checksums(encoded: Encoded) -> Encoded:
-    """Put each chunk's CRC-32C in the room after it."""
+    """Put each chunk's CRC-32C in the room after it, and count that as part of the chunk."""
     here = encoded.present
-    encoded.set_words((encoded.starts + encoded.lengths)[here], _checksums(encoded))
+    if not encoded.has_checksums:
+        encoded.set_words((encoded.starts + encoded.lengths)[here], _checksums(encoded))
     return encoded._replace(lengths=encoded.lengths + CHECKSUM_BYTES * here)
 
 

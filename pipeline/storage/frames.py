@@ -62,8 +62,9 @@ class Frame:
         """Where each stream starts in its encoded chunk."""
         return np.zeros_like(lengths)
 
-    def write(self, encoded: Encoded, places: Integers, lengths: Integers) -> None:
-        """Write all but the streams, which are at their `places`."""
+    def words(self, places: Integers, lengths: Integers) -> tuple[Integers, Integers]:
+        """The places and values of the 32-bit numbers around streams that are at `places`."""
+        return places[:, :0], lengths[:, :0]
 
 
 class Streams(NamedTuple):
@@ -138,12 +139,13 @@ class BloscFrame(Frame):
     def places(self, lengths: Integers) -> Integers:
         return np.asarray(self._table[-1] + _WORD + np.cumsum(lengths + _WORD, axis=1) - lengths)
 
-    def write(self, encoded: Encoded, places: Integers, lengths: Integers) -> None:
-        firsts, stated_at = encoded.starts[:, None], places - _WORD
-        encoded.set_words(firsts + _WORD * np.arange(3), self._header)
-        encoded.set_words(encoded.starts + _HEADER.size, encoded.lengths)
-        encoded.set_words(firsts + self._table, stated_at[:, :: self._splits])
-        encoded.set_words(firsts + stated_at, lengths)
+    def words(self, places: Integers, lengths: Integers) -> tuple[Integers, Integers]:
+        front = self._table[-1] // _WORD + 1  # the words of the header and the table
+        where, values = np.empty((2, len(places), front + len(self.sizes)), np.int64)
+        where[:, :front], where[:, front:] = _WORD * np.arange(front), places - _WORD
+        values[:, :3], values[:, 3] = self._header, places[:, -1] + lengths[:, -1]
+        values[:, 4:front], values[:, front:] = where[:, front :: self._splits], lengths
+        return where, values
 
     def find_streams(self, encoded: Encoded) -> Streams:
         """Leave out each chunk that has another frame, or a stream that does not lie within it."""

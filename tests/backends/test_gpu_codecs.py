@@ -12,6 +12,7 @@ from chunk_cases import blosc, by_numcodecs, chunk_files, damaged, sound_chunks,
 
 from pipeline.clusters import gpus
 from pipeline.storage.batches import Encoded
+from pipeline.storage.cpu_codecs import with_checksums
 
 pytestmark = pytest.mark.gpu
 DTYPES = ["uint8", "uint16", "float32", "float64"]
@@ -45,7 +46,11 @@ def encode(lane, pixels, config, wanted=None):
     codec = GpuCodec(lane, chunk_files(pixels[0].shape, pixels.dtype, config))
     wanted = np.ones(len(pixels), bool) if wanted is None else wanted
     encoded = codec.encode(cupy.asarray(pixels.view(np.uint8)), wanted)
-    return [encoded.chunk(n).tobytes() if here else None for n, here in enumerate(encoded.present)]
+    summed = with_checksums(encoded)
+    return [
+        bytes(numcodecs.CRC32C().decode(summed.chunk(n))) if here else None
+        for n, here in enumerate(encoded.present)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -107,6 +112,22 @@ def test_the_decoder_accepts_no_damage_that_numcodecs_refuses_or_reads_otherwise
             assert rows[2 * number + 1].tobytes() == by_numcodecs(bad[number], rows.shape[1])
         accepted, tried = accepted + done[1::2].sum(), tried + len(bad)
     assert 0.05 * tried < accepted < 0.6 * tried
+
+
+def test_a_checksum_follows_a_range_of_any_length_and_alignment(lane):
+    import cupy
+
+    from pipeline.backends.cuda.codecs import moves
+
+    rng = np.random.default_rng(0)
+    sizes = np.array([*range(1, 20), *range(2040, 2060), *rng.integers(1, 10**5, 20), 2**24 + 5])
+    starts = np.cumsum(sizes + 5) - sizes - 5
+    data = cupy.asarray(expected := rng.integers(0, 256, (sizes + 5).sum(), np.uint8))
+    moves.append_checksums(lane, data.data.ptr + starts, sizes)
+    lane.settle()
+    for start, size in zip(starts, sizes, strict=True):
+        expected[start:][: size + 4] = numcodecs.CRC32C().encode(expected[start:][:size])
+    assert data.get().tobytes() == expected.tobytes()
 
 
 def kinds_of_pixels(count, dtype):

@@ -11,7 +11,7 @@ from pipeline.backends.cuda import codecs
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", slow("sm_90"), slow("sm_120")])
-@pytest.mark.parametrize("file", ["rows.cu", "blosc.cu", "lz4.cu"])
+@pytest.mark.parametrize("file", ["rows.cu", "blosc.cu", "frames.cu", "lz4.cu"])
 def test_they_compile_without_spills(file, architecture):
     report = compile_for(SimpleNamespace(source=codecs.source(file)), architecture)
     assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}

@@ -84,7 +84,8 @@ def framed(frame, rows, encode):
     for number, places in enumerate(frame.places(lengths)):
         for at, stream in zip(places, streams[number], strict=True):
             encoded.chunk(number)[at : at + len(stream)] = np.frombuffer(stream, np.uint8)
-    frame.write(encoded, frame.places(lengths), lengths)
+    where, values = frame.words(frame.places(lengths), lengths)
+    encoded.set_words(encoded.starts[:, None] + where, values)
     return encoded, lengths
 
 

@@ -85,22 +85,3 @@ extern "C" __global__ void shuffle(u8* plain, u8* shuffled, const u8* marks, con
 extern "C" __global__ void unshuffle(u8* plain, u8* shuffled, const u8* marks, const Shuffle how) {
     move_items<false>(plain, shuffled, marks, how);
 }
-
-// Ranges of bytes, such as the streams on their way into a frame, with one block for each
-
-struct Range {
-    const u8* source;
-    i64 size;
-    u8* target;
-};
-
-extern "C" __global__ void copy_ranges(const Range* ranges) {
-    __shared__ Range range;
-    if (threadIdx.x == 0) range = ranges[blockIdx.x];
-    __syncthreads();
-    const u8* __restrict__ source = range.source;
-    u8* __restrict__ target = range.target;
-    const u32 size = range.size;
-#pragma unroll 8
-    for (u32 i = threadIdx.x; i < size; i += THREADS) target[i] = source[i];
-}

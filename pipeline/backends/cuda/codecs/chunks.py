@@ -1,4 +1,4 @@
-"""The GPU's `BatchCodec`. The host reads and writes the frames, and the GPU does the streams."""
+"""The GPU's `BatchCodec`. The host works out where each stream lies, and the GPU does the rest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,7 +77,7 @@ class GpuCodec:
         check = size_check.Check(frame, lengths[kept], name)
         samples = rows.data.ptr + numbers[kept][check.chunks] * frame.size + check.offsets
         framed, pixels = self._download(frame, sources[kept], lengths[kept], samples, rows.size)
-        encoded = Encoded.none(len(rows))._replace(data=framed.data)
+        encoded = Encoded.none(len(rows))._replace(data=framed.data, has_checksums=True)
         encoded.starts[numbers[kept]] = framed.starts
         encoded.lengths[numbers[kept]] = framed.only(check.passes(self.files, pixels)).lengths
         return encoded
@@ -85,17 +85,22 @@ class GpuCodec:
     def _download(
         self, frame: Frame, sources: Integers, lengths: Integers, samples: Integers, usual: int
     ) -> tuple[Encoded, Bytes]:
-        """In one copy, bring over the streams, each to its place in a frame, and the samples."""
+        """Make chunks of the streams, and bring them over in one copy with the samples."""
         lane, totals, places = self.lane, frame.totals(lengths), frame.places(lengths)
         starts, end = packed(totals + CHECKSUM_BYTES), int((totals + CHECKSUM_BYTES).sum())
         size = end + len(samples) * frame.block
         together, data = lane.on_device("framed", size, usual), lane.staging(size, usual)
+        chunks = together.data.ptr + starts
         moves.copy_ranges(
             lane,
             np.append(sources, samples),
             np.append(lengths, np.full(len(samples), frame.block)),
-            together.data.ptr + np.append(starts[:, None] + places, range(end, size, frame.block)),
+            np.append(
+                chunks[:, None] + places, together.data.ptr + np.arange(end, size, frame.block)
+            ),
         )
+        where, values = frame.words(places, lengths)
+        moves.write_words(lane, (chunks[:, None] + where).ravel(), values.ravel())
+        moves.append_checksums(lane, chunks, totals)
         lane.receive(together, data)
-        frame.write(framed := Encoded(data, starts, totals), places, lengths)
-        return framed, data[end:].reshape(-1, frame.block)
+        return Encoded(data, starts, totals), data[end:].reshape(-1, frame.block)

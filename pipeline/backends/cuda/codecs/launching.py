@@ -25,7 +25,7 @@ def _kernel(file: str, name: str, gpu: int) -> Any:
 
 
 def launch(file: str, name: str, blocks: int, threads: int, *arguments: Any) -> None:
-    """An argument that is a Python int is an address."""
+    """An argument that is a Python int is an address or a count."""
     if blocks:
         given = tuple(np.int64(each) if isinstance(each, int) else each for each in arguments)
         _kernel(file, name, cupy.cuda.runtime.getDevice())((blocks,), (threads,), given)

@@ -13,6 +13,7 @@ from pipeline.core.geometry import Box, ceil_div, shape_of
 from pipeline.storage.batches import Mask
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.frames import BloscFrame
+from pipeline.util.native import Integers
 
 _THREADS, _ITEMS, _MOST_AXES = 256, 4096, 32  # as in the kernels
 
@@ -69,7 +70,19 @@ def shuffle(
 
 def copy_ranges(lane: Lane, sources: ArrayLike, sizes: ArrayLike, targets: ArrayLike) -> None:
     ranges = lane.table("ranges", sources, sizes, targets)
-    launch("blosc.cu", "copy_ranges", len(ranges), _THREADS, ranges.ctypes.data)
+    launch("frames.cu", "copy_ranges", len(ranges), _THREADS, ranges.ctypes.data)
+
+
+def write_words(lane: Lane, targets: Integers, values: Integers) -> None:
+    """Write little-endian numbers of 32 bits to these addresses."""
+    words, blocks = lane.table("words", targets, values), ceil_div(len(targets), _THREADS)
+    launch("frames.cu", "write_words", blocks, _THREADS, words.ctypes.data, len(words))
+
+
+def append_checksums(lane: Lane, sources: Integers, sizes: Integers) -> None:
+    """Write the CRC-32C of each range of bytes directly after it."""
+    ranges = lane.table("summed ranges", sources, sizes, sources + sizes)
+    launch("frames.cu", "write_checksums", len(ranges), _THREADS, ranges.ctypes.data)
 
 
 def _marks(lane: Lane, name: str, values: ArrayLike, count: int) -> Mask:
