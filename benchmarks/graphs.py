@@ -9,6 +9,7 @@ import argparse
 import itertools
 import math
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -25,7 +26,6 @@ import zarr
 from cupyx.scipy import ndimage
 from harness import print_table
 from specimen import CHUNKS
-from stores import forget_peaks, peaks
 
 import pipeline as pl
 
@@ -134,37 +134,43 @@ def with_gpu_peak(run: Callable[[], object]) -> int:
     return int(max(used) - used[0])
 
 
-def checksums(array: Path) -> dict[Path, bytes]:
-    """The CRC-32C with which each chunk ends."""
-    found = {}
-    for path in array.glob("c/*/*/*"):
-        with path.open("rb") as file:
-            file.seek(-4, os.SEEK_END)
-            found[path] = file.read()
-    return found
+def peaks(on_gpu: bool = False) -> tuple[int, int]:
+    """Bytes of this process on the host and in CuPy's pool."""
+    status = Path("/proc/self/status").read_text()
+    pooled = sys.modules["cupy"].get_default_memory_pool().total_bytes() if on_gpu else 0
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]), pooled
+
+
+def forget_peaks(on_gpu: bool = False) -> int:
+    if on_gpu:
+        sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+    Path("/proc/self/clear_refs").write_text("5")
+    return peaks()[0]
 
 
 def memories(client: Any, volume: Path) -> Iterator[list[str]]:
     large, out = enlarged(volume), volume.with_name("out.zarr")
     cases = [(volume, None), (volume, "1GB"), (large, None), (large, "4GB")]
-    checked: dict[Path, object] = {}
+    pl.open(volume)[:64, :64, :64].gaussian(2).compute()  # loads the libraries
+    idle = next(iter(client.run(forget_peaks, True).values()))
+    print(f"The idle worker holds {idle / 1e9:.2f} GB.")
     for source, cap in cases:
         image, reports = pl.open(source).gaussian(2), []
+        plan = image.plan(memory="4GB", gpu_memory=cap)
         client.run(forget_peaks, True)
         before = forget_peaks()
         rise = with_gpu_peak(
             lambda i=image, c=cap, r=reports: r.append(i.save(out, memory="4GB", gpu_memory=c))
         )
         (host, pool), grown = next(iter(client.run(peaks, True).values())), peaks()[0] - before
-        if source not in checked:
-            check(source, out)
-        if checked.setdefault(source, found := checksums(out)) != found:
-            raise SystemExit(f"A cap of {cap} has changed the result.")
+        check(source, out)
         volumes.remove(out)
-        figures = [reports[0].seconds, *(size / 1e9 for size in (host, grown, pool, rise))]
+        sizes = host - idle, plan.memory, grown, pool, plan.device_memory, rise
+        figures = [reports[0].seconds, *(size / 1e9 for size in sizes)]
         name = "V" if source == volume else "ten times V"
         short = "yes" if reports[0].out_of_gpu_memory else "no"
-        yield (row := [name, cap or "none", *(f"{figure:.2f}" for figure in figures), short])
+        row = [name, cap or "none", *(f"{n:.2f}" for n in figures), short, reports[0].codecs]
+        yield row
         print(*row, file=sys.stderr)
 
 
@@ -177,13 +183,16 @@ def main() -> None:
     pynvml.nvmlInit()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         volume = volumes.generate(Path(folder, "v.zarr"), SHAPE, "uint16", CHUNKS)
-        with pl.cluster() as client:
-            if arguments.only != "memory":
+        if arguments.only != "memory":
+            with pl.cluster():
                 header = ["Job", "Seconds", "Times V's, per pixel", "Remarks"]
                 print_table(header, list(speeds(volume, arguments.rounds)))
-            if arguments.only != "speed":
-                sizes = ["Worker", "Client's growth", "CuPy's pool", "Rise on the GPU"]
-                header = ["Image", "Cap", "Seconds", *(f"{s}, GB" for s in sizes), "Ran out"]
+        if arguments.only != "speed":
+            with pl.cluster() as client:
+                sizes = ["Worker's growth", "Planned", "Client's growth"]
+                sizes += ["CuPy's pool", "Planned on the GPU", "Rise on the GPU"]
+                header = ["Image", "Cap", "Seconds", *(f"{s}, GB" for s in sizes)]
+                header += ["Ran out", "Codecs"]
                 print_table(header, list(memories(client, volume)))
 
 

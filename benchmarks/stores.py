@@ -2,12 +2,11 @@
 
 python benchmarks/stores.py /dev/shm
 
-It needs 50 GB in the folder, which should be in memory. layouts.py times the job itself.
+It needs 15 GB in the folder, which should be in memory. layouts.py times the job itself.
 """
 
 import argparse
 import logging
-import re
 import shutil
 import statistics
 import subprocess
@@ -76,7 +75,6 @@ class Bench:
         self.timed(lambda: GAUSSIAN.apply(pl.open(self.volume)).save(self.out), 1)  # warms up
         yield from self.bookkeeping(client, copy)
         yield self.ours("V, `route=own-halo`", self.volume, copy, repeat=2, route="own-halo")
-        yield from self.ten_times(client, copy)
 
         source, side = self.folder / "in.zarr", 32768 // self.shrink
         volumes.generate(source, (side, side, 3), "uint8", (1024, 1024, 3))
@@ -98,25 +96,6 @@ class Bench:
             yield self.row(
                 name, statistics.median(each), copy, f"{min(each):.3f} to {max(each):.3f}"
             )
-
-    def ten_times(self, client: Any, copy: float) -> Iterator[Row]:
-        large = volumes.repeated(self.volume, self.folder / "large.zarr", 10)
-        for name, source in (("V", self.volume), ("10 times V", large)):
-            volumes.remove(self.out)
-            image = GAUSSIAN.apply(pl.open(source))
-            plan = image.plan(memory="4GB")
-            on_gpu, own = plan.device == "gpu", forget_peaks()
-            client.run(forget_peaks, on_gpu)
-            seconds = self.timed(lambda image=image: image.save(self.out, memory="4GB"), 1)
-            (host, gpu), grown = next(iter(client.run(peaks, on_gpu).values())), peaks()[0] - own
-            GAUSSIAN.check(source, self.out)
-            remark = (
-                f"peaks, GB: worker {host / 1e9:.2f} in all ({plan.memory / 1e9:.2f} planned for "
-                f"the job), GPU {gpu / 1e9:.1f} ({plan.device_memory / 1e9:.1f} planned), "
-                f"client and scheduler +{grown / 1e9:.3f}"
-            )
-            yield self.row(f"{name}, `memory=4GB`", seconds, copy, remark)
-        shutil.rmtree(large)
 
     def from_a_cold_start(self, copy: float) -> Iterator[Row]:
         for where in ("local", "none"):
@@ -166,20 +145,6 @@ def keep_books(on: bool) -> None:
             mock.patch(f"pipeline.outputs.journal.Journal.{name}", lambda *_: 0).start()
         for name in ("_sync", "sync_folder"):
             mock.patch(f"pipeline.storage.files.{name}", lambda _: None).start()
-
-
-def peaks(on_gpu: bool = False) -> tuple[int, int]:
-    """Bytes of this process on the host and in CuPy's pool."""
-    status = Path("/proc/self/status").read_text()
-    pooled = sys.modules["cupy"].get_default_memory_pool().total_bytes() if on_gpu else 0
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]), pooled
-
-
-def forget_peaks(on_gpu: bool = False) -> int:
-    if on_gpu:
-        sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
-    Path("/proc/self/clear_refs").write_text("5")
-    return peaks()[0]
 
 
 def main() -> None:

@@ -117,17 +117,6 @@ def copy(source: Place, out: Place, sync: bool = False) -> None:
     write.result()
 
 
-def repeated(source: Path, path: Path, times: int) -> Path:
-    """`source` so many times along its first axis. The chunks are hard links, to save room."""
-    array = zarr.open_array(source)
-    shape = (times * array.shape[0], *array.shape[1:])
-    create(path, shape, array.dtype.name, "blosc-lz4", chunks=array.chunks)
-    for layer in range(times * array.cdata_shape[0]):
-        original = source / "c" / str(layer % array.cdata_shape[0])
-        shutil.copytree(original, path / "c" / str(layer), copy_function=os.link)
-    return path
-
-
 def remove(place: Place) -> None:
     if isinstance(place, str):
         store = fsspec.filesystem("s3", use_listings_cache=False)
