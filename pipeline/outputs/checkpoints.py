@@ -36,7 +36,7 @@ class Checkpoints(States):
         return new_files(self._workspace.folder / name, shape, dtype, layout)
 
     def _digest(self, files: ChunkFiles) -> int:
-        return retry(lambda: listing.Listing(files, files.folder.tables(), stamped=False)).digest
+        return retry(lambda: listing.Listing.of(files, stamped=False)).digest
 
     def latest(self) -> tuple[Source, Histories] | None:
         with wrap_errors(StoreError, "read", self._workspace.folder):

@@ -284,4 +284,4 @@ class Journal:
     def _output_listing(self) -> Listing:
         files = self._files
         with wrap_errors(StoreError, "read", files.folder):
-            return retry(lambda: Listing(files, files.folder.tables(), stamped=False))
+            return retry(lambda: Listing.of(files, stamped=False))

@@ -259,7 +259,7 @@ def _read_all(findings: Findings, reader: Reader, on_progress: Callable[[int, in
     piece = grown(reader.chunks, unit, _PIECE_BYTES // reader.dtype.itemsize)
     boxes: Iterator[Box]
     if files and files.folder.can_list:
-        listing = Listing(files, files.folder.tables(), stamped=False)
+        listing = Listing.of(files, stamped=False)
         boxes, count, size = map(files.cell, listing.numbers), len(listing), unit
     else:
         boxes, count, size = cells(whole(reader.shape), piece), 0, piece
@@ -290,7 +290,7 @@ def _missing(reader: Reader, recomputation: Recomputation) -> Iterator[str]:
     """
     files = reader.files
     assert files
-    present = set(Listing(files, files.folder.tables(), stamped=False).numbers.tolist())
+    present = set(Listing.of(files, stamped=False).numbers.tolist())
     absent = (number for number in range(math.prod(files.counts)) if number not in present)
     for cell in map(files.cell, itertools.islice(absent, _MOST_ABSENT)):
         sides = _sample_shape(shape_of(cell), _SAMPLE_PIXELS // 16)

@@ -4,23 +4,17 @@ import contextlib
 import itertools
 import os
 import stat
-import threading
 import uuid
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.storage import files, many_files, waiting
-from pipeline.storage.batches import Encoded
-from pipeline.storage.folders import Entries, Entry, File, Folder, batched, in_tables
+from pipeline.storage import files, many_files
+from pipeline.storage.batches import Encoded, Mask
+from pipeline.storage.folders import Entries, Entry, File, Folder
 
-_TABLES_AHEAD = 8
-# A walk lets go of the GIL for each file, so two at once take longer than one after the other.
-_walking = threading.Lock()
 _MAX_HOPS = 40  # symbolic links that are followed in a row
 _MAX_DEPTH = 34  # levels of folders that are walked, since links can form a cycle
 
@@ -76,27 +70,15 @@ class Disk(Folder):
         return files.opened(f"{self.path}/{key}")
 
     def entries(self) -> Iterator[Entry]:
-        return _entries(self.walk())
+        for key, found in self.walk():
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                if not found.is_dir():
+                    yield _entry(key, found.stat())
 
-    def tables(self) -> Iterator[Entries]:
-        """Other threads ask for the files' sizes and times, while this one walks on."""
-        batches, started = batched(self.walk()), deque[Future[list[Entries]]]()
-        while True:
-            with _walking:
-                some = next(batches, None)
-            if some:
-                started.append(waiting.pool().submit(self._tables, some))
-            while len(started) > _TABLES_AHEAD * bool(some):
-                yield from started.popleft().result()
-            if not some:
-                return
-
-    def _tables(self, walked: list[tuple[str, os.DirEntry[str]]]) -> list[Entries]:
-        keys = [key for key, found in walked if not found.is_dir()]
-        if keys and (about := many_files.status(str(self), keys)):
-            size, modified, inode, changed = about
-            return [Entries(keys, size, modified, modified / 1e9, _identity(inode, changed))]
-        return list(in_tables(_entries(walked)))
+    def look_up(self, keys: Sequence[str]) -> tuple[Mask, Entries]:
+        """Return which of these files `entries` would yield, and a row for every key."""
+        exists, (size, modified, inode, changed) = many_files.status(str(self), keys)
+        return exists, Entries(keys, size, modified, modified / 1e9, _identity(inode, changed))
 
     def walk(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Yield every file, folder and link below this folder. It follows links, as readers do."""
@@ -175,12 +157,8 @@ class Disk(Folder):
                 (self.path / parent).mkdir(exist_ok=True)
 
     def settle(self, keys: Iterable[str]) -> None:
-        folders = set()
-        for key in keys:
-            while key:
-                key = key.rpartition("/")[0]
-                folders.add(key)
-        if len(folders) < many_files.MANY or not many_files.sync_folders(str(self), list(folders)):
+        folders = many_files.folders_above(keys)
+        if len(folders) < many_files.MANY or not many_files.sync_folders(str(self), folders):
             for folder in folders:
                 files.sync_folder(f"{self.path}/{folder}")
 
@@ -189,13 +167,6 @@ class Disk(Folder):
         for key in keys:
             (self.path / key).unlink(missing_ok=True)
         self.settle(keys)
-
-
-def _entries(walked: Iterable[tuple[str, os.DirEntry[str]]]) -> Iterator[Entry]:
-    for key, found in walked:
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            if not found.is_dir():
-                yield _entry(key, found.stat())
 
 
 def _entry(key: str, about: os.stat_result) -> Entry:

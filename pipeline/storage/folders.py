@@ -1,18 +1,13 @@
 """A place where files live, on a disk or in an object store. A key is a path within it."""
 
 import abc
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pipeline.core.dtypes import Array
-
-T = TypeVar("T")
-
-_TABLE_ROWS = 2048
 
 
 class File(Protocol):
@@ -54,15 +49,6 @@ class Entries(NamedTuple):
 
     def at(self, number: int) -> Entry:
         return Entry(self.key[number], *(column[number].item() for column in self[1:]))
-
-
-def in_tables(entries: Iterable[Entry]) -> Iterator[Entries]:
-    return map(Entries.of, batched(iter(entries)))
-
-
-def batched(items: Iterator[T]) -> Iterator[list[T]]:
-    """Yield as many items at a time as a table has rows."""
-    return iter(lambda: list(itertools.islice(items, _TABLE_ROWS)), [])
 
 
 class Folder(abc.ABC):
@@ -122,10 +108,6 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def entries(self) -> Iterator[Entry]:
         """Yield every file below this folder, at any depth, where there is permission to look."""
-
-    def tables(self) -> Iterator[Entries]:
-        """Yield the same files as `entries`, many at a time."""
-        return in_tables(self.entries())
 
     def children(self) -> list[str]:
         """Return the names of the files and folders directly in this folder."""

@@ -1,7 +1,9 @@
 """List an array's chunk files, with digests that show whether those of a region have changed."""
 
 import copy
+import itertools
 import math
+import threading
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -9,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.geometry import Box, cell_indices, cells, folded
+from pipeline.storage import finding
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.folders import Entries, Entry
+from pipeline.storage.folders import Entry
 
 _WRAP = 2**64
 
@@ -77,12 +80,13 @@ class Listing:
     covers the entry's `stamp` and `identity`, so that rewriting or replacing the file changes it.
     """
 
-    def __init__(self, files: ChunkFiles, tables: Iterable[Entries], *, stamped: bool) -> None:
+    def __init__(
+        self, files: ChunkFiles, tables: Iterable[finding.Table], *, stamped: bool
+    ) -> None:
         self._files = files
         self.newest: Entry | None = None
         parts = [np.zeros((3, 0), np.uint64)]
-        for table in tables:
-            numbers = files.numbers_of(table.key)
+        for numbers, table in tables:
             if not (is_chunk := numbers >= 0).any():
                 continue
             versions = (table.stamp + table.identity) * stamped, table.stamp * stamped
@@ -96,6 +100,12 @@ class Listing:
         self.numbers = numbers[order].astype(np.int64)
         self._sums = _running_sums(current[order])
         self._format_1 = _running_sums(format_1[order]) if stamped else self._sums
+
+    @staticmethod
+    def of(files: ChunkFiles, *, stamped: bool, stop: threading.Event | None = None) -> "Listing":
+        """List the files that exist now. The listing is incomplete if `stop` gets set."""
+        tables = itertools.takewhile(lambda _: not (stop and stop.is_set()), finding.tables(files))
+        return Listing(files, tables, stamped=stamped)
 
     def as_format_1(self) -> "Listing | Stamp":
         """Return a copy with format 1's digests, which left out each file's identity."""

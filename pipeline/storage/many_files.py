@@ -19,13 +19,15 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.dtypes import Array
-from pipeline.storage.batches import ABSENT, Allocate, Encoded
+from pipeline.storage.batches import ABSENT, Allocate, Encoded, Mask
 from pipeline.storage.files import UNSUPPORTED
 from pipeline.util.native import Integers, addresses, call_each
 
-MANY = 16  # files; fewer are as quickly handled one by one
+MANY = 4  # files; fewer are as quickly handled one by one
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BASIC_STATS = -100, 0x100, 0x7FF
 _NO_REPLACE = 1
+_KIND = 0o170000  # the bits of a mode that tell a file from a folder
+_OUT_OF_SIGHT = errno.ENOENT, errno.ENOTDIR, errno.EACCES
 _TIME = [("seconds", "i8"), ("nanoseconds", "u4")]
 _STATX = np.dtype(  # the same on every architecture
     {
@@ -103,18 +105,29 @@ def _status(paths: Integers, flags: int = 0) -> tuple[Integers, Any]:
     return _call("statx", _AT_FDCWD, paths, flags, _STATX_BASIC_STATS, addresses(about)), about
 
 
-def status(folder: str, keys: Sequence[str]) -> list[Array] | None:
-    """The files' sizes, modification times, inodes and change times. Times are in nanoseconds."""
+def status(folder: str, keys: Sequence[str]) -> tuple[Mask, list[Array]]:
+    """Which of the files exist, and their sizes, modification times, inodes and change times.
+
+    Times are in nanoseconds. Unlike the other functions here, it raises an error at a surprise.
+    """
     if not _libc():
-        return None
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    # NFS remembers that a file was absent, until its folder is opened again.
+    above = _Paths(f"{folder}/", folders_above(keys))
+    for some in _groups(len(above.addresses)):
+        with _opened(above.addresses[some], os.O_RDONLY | os.O_DIRECTORY):
+            pass
     paths = _Paths(f"{folder}/", keys)
     errors, about = _status(paths.addresses)
+    for number in np.flatnonzero(errors)[~np.isin(-errors[errors != 0], _OUT_OF_SIGHT)]:
+        raise OSError(code := -int(errors[number]), os.strerror(code), f"{folder}/{keys[number]}")
     modified, changed = (
         about[time]["seconds"] * 10**9 + about[time]["nanoseconds"]
         for time in ("modified", "changed")
     )
     columns = about["size"], modified, about["inode"], changed
-    return None if errors.any() else [each.astype(np.uint64) for each in columns]
+    exists = (errors == 0) & (about["mode"] & _KIND != stat.S_IFDIR)
+    return exists, [each.astype(np.uint64) for each in columns]
 
 
 def read(folder: str, keys: Sequence[str], most: int, allocate: Allocate) -> Encoded | None:
@@ -124,7 +137,7 @@ def read(folder: str, keys: Sequence[str], most: int, allocate: Allocate) -> Enc
     paths = _Paths(f"{folder}/", keys)
     errors, about = _status(paths.addresses)
     found = errors == 0
-    is_usual = (about["mode"] & 0o170000 == stat.S_IFREG) & (about["size"] <= most)
+    is_usual = (about["mode"] & _KIND == stat.S_IFREG) & (about["size"] <= most)
     # A link that leads nowhere is not an absent file.
     is_absent = _status(paths.addresses[~found], _AT_SYMLINK_NOFOLLOW)[0] == -errno.ENOENT
     if not (is_usual[found].all() and is_absent.all()):
@@ -151,6 +164,14 @@ def read_ranges(path: str, offsets: Integers, sizes: Integers, targets: Integers
 def folders(keys: Iterable[str]) -> dict[str, str]:
     """The folders that hold these keys, each with one of its keys."""
     return {key.rpartition("/")[0]: key for key in keys}
+
+
+def folders_above(keys: Iterable[str]) -> list[str]:
+    """The folders on the paths to these keys, each before those within it."""
+    found = set[str]()
+    while keys := folders(filter(None, keys)).keys() - found:
+        found |= keys
+    return sorted(found)
 
 
 def write(

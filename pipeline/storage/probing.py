@@ -10,7 +10,8 @@ from pipeline.core.regions import Region
 from pipeline.storage import waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import retry
-from pipeline.storage.folders import Entry, in_tables
+from pipeline.storage.finding import numbered
+from pipeline.storage.folders import Entry
 from pipeline.storage.listing import Listing, Stamp
 
 _AT_ONCE = waiting.AT_ONCE // 2  # the job's own reads may share the threads
@@ -22,7 +23,7 @@ class ProbedListing(Listing):
     def __init__(
         self, files: ChunkFiles, stop: threading.Event | None, boxes: Sequence[Box] | None
     ) -> None:
-        super().__init__(files, in_tables(_entries(files, stop, boxes)), stamped=True)
+        super().__init__(files, numbered(files, _entries(files, stop, boxes)), stamped=True)
 
     def as_format_1(self) -> Stamp:
         """Format 1 knew nothing of the files on a web server."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
 import threading
 from collections.abc import Sequence
@@ -67,14 +66,10 @@ class ZarrReader(ChunkReader):
     ) -> Listing | Stamp:
         files = self.files
         assert files
-
-        def look() -> Listing:
-            tables = files.folder.tables()
-            wanted = itertools.takewhile(lambda _: not (stop and stop.is_set()), tables)
-            return Listing(files, wanted, stamped=True)
-
         with self.wrap_errors():
-            return ProbedListing(files, stop, boxes) if self.is_probed else retry(look)
+            if self.is_probed:
+                return ProbedListing(files, stop, boxes)
+            return retry(lambda: Listing.of(files, stamped=True, stop=stop))
 
     def why_changes_are_hidden(self) -> str | None:
         if not (self.is_probed and self.folder):

@@ -15,7 +15,7 @@ import pipeline as pl
 from pipeline.core.geometry import slices, whole
 from pipeline.graph import origin
 from pipeline.internals import c_libraries
-from pipeline.storage import Disk, Writer, buckets, cpu_codecs, many_files
+from pipeline.storage import Disk, Writer, buckets, cpu_codecs, finding, many_files
 from pipeline.storage.batches import Encoded, new_bytes
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.listing import Listing
@@ -183,18 +183,48 @@ def test_every_file_and_folder_of_a_job_is_synced(out, monkeypatch):
     assert len(every) > 420 and {path.stat().st_ino for path in every} <= synced
 
 
-def test_a_listing_is_the_same_with_and_without_batched_calls(tmp_path, monkeypatch):
-    """Records and journals hold its digests."""
-    source = store(tmp_path / "in.zarr", textured((30, 40)), chunks=(4, 4))
+@on_linux
+@pytest.mark.parametrize("separator", "/.")
+def test_asking_for_files_by_name_lists_the_same_as_a_walk(separator, tmp_path, monkeypatch):
+    """Records and journals hold the digests of a listing."""
+    source, keys = tmp_path / "in.zarr", {"name": "default", "separator": separator}
+    array = zarr.create_array(
+        source, data=textured((30, 40)), chunks=(4, 4), chunk_key_encoding=keys
+    )
+    path = lambda name: source / name.replace("/", separator)  # noqa: E731
     for name in ("c/1/01", "c/8/0", "c/1/2.tmp", "c/1/" + "9" * 30, "0"):
-        (tmp_path / "in.zarr" / name).parent.mkdir(exist_ok=True)
-        (tmp_path / "in.zarr" / name).write_text("not a chunk")
-    files = ZarrReader(zarr.open_array(source)).files
+        path(name).parent.mkdir(exist_ok=True)
+        path(name).write_text("not a chunk")
+    for number in range(4):
+        path(f"c/0/{number}").unlink()
+    path("c/0/1").mkdir()
+    path("c/0/2").symlink_to("nowhere")
+    path("c/0/3").symlink_to(path("c/0/4"))
+    files = ZarrReader(array).files
+    monkeypatch.setattr(finding, "_TABLE_ROWS", 3)
 
     def facts():
-        found = Listing(files, files.folder.tables(), stamped=True)
-        return found.numbers.tolist(), found.digest, found.as_format_1().digest, found.newest
+        found = Listing.of(files, stamped=True)
+        digests = found.digest, found.as_format_1().digest
+        return found.numbers.tolist(), digests, found.newest.modified
 
-    batched = facts()
+    with monkeypatch.context() as patch:
+        patch.delattr(Disk, "walk")
+        by_name = facts()
     monkeypatch.setattr(many_files, "_libc", lambda: None)
-    assert batched == facts() and batched[0] == list(range(80))
+    assert by_name == facts() and by_name[0] == list(range(3, 80))
+
+
+def test_a_huge_sparse_array_is_listed_by_its_few_files(tmp_path):
+    array = zarr.create_array(tmp_path / "in.zarr", shape=(2**24,) * 2, chunks=(4, 4), dtype="u1")
+    array[5, 9] = 1
+    assert Listing.of(ZarrReader(array).files, stamped=False).numbers.tolist() == [2**22 + 2]
+
+
+@on_linux
+def test_a_listing_names_a_file_that_it_cannot_look_at(tmp_path):
+    source = store(tmp_path / "in.zarr", textured((400, 40)), chunks=(4, 4))
+    (loop := tmp_path / "in.zarr/c/7/3").unlink()
+    loop.symlink_to(loop)
+    with pytest.raises(OSError, match="c/7/3"):
+        Listing.of(ZarrReader(zarr.open_array(source)).files, stamped=False)
