@@ -12,6 +12,7 @@ from workloads import PLANE, gaussian, median
 import pipeline as pl
 
 NODATA = 0
+_SMALL = 4096, 4096  # for the medians that take the peers seconds
 _CHECKED = 512  # rows of a median, whose windows are sorted for that
 
 
@@ -45,10 +46,11 @@ def check_median(image: Array, result: Array, size: int) -> None:
 def main() -> None:
     peers, rows = gpu_peers(), []
     blurs = [gaussian(PLANE, "float32", sigma) for sigma in (2, 8)]
-    for workload in (*blurs, median(PLANE, "uint16", 3), median(PLANE, "uint16", 5)):
+    medians = [median(PLANE if size < 7 else _SMALL, "uint16", size) for size in (3, 5, 7, 11, 15)]
+    for workload in (*blurs, *medians):
         whole = noise(cupy, workload) + 1
         plain = gpu_milliseconds(partial(workload.ours, whole))
-        for name, holes in patterns(PLANE).items():
+        for name, holes in patterns(whole.shape).items():
             image = cupy.where(holes, whole.dtype.type(NODATA), whole)
             ours = partial(pl.apply, image, workload.step, nodata=NODATA)
             if workload.exact:

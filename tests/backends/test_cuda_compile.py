@@ -83,5 +83,23 @@ def test_the_networks_for_holes_compile_without_spills(name):
     (window,) = stage.primitives
     each = Pass(window.primitives[0], shape, whole(shape))
     launch = ranks.plan_among_valid(each, source, window.dtype_after(source, stage.work))
-    spills = re.findall(r"(\d+) bytes spill stores", compile_for(launch.kernel, "sm_90"))
-    assert spills and set(spills) == {"0"}
+    assert_all_in_registers(launch.kernel)
+
+
+@pytest.mark.parametrize("side", [slow(9), 13])
+def test_a_sparse_footprint_with_holes_takes_no_local_memory(side):
+    """The driver would reserve it for every thread that the GPU can hold, which is gigabytes."""
+    footprint, shape, dtype = np.zeros((side,) * 3, bool), (30, 30, 30), np.dtype("float32")
+    footprint[:: side // 2, :: side // 2, :: side // 2] = True
+    (stage,) = lower(parse_steps([{"median": {"footprint": footprint}}]), "zyx", shape, dtype)
+    launch = ranks.plan_among_valid(Pass(stage.primitives[0], shape, whole(shape)), dtype, dtype)
+    assert (launch is None) == (side > 9)
+    if launch:
+        assert_all_in_registers(launch.kernel)
+
+
+def assert_all_in_registers(kernel):
+    """The few bytes of stack that may remain hold the kernel's arguments."""
+    report = compile_for(kernel, "sm_90")
+    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) < 128

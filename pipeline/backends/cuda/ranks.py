@@ -29,6 +29,7 @@ from pipeline.core.primitives import MODES, Rank
 
 _MAX_NETWORK_REGISTERS = 125  # for the window's values
 _MAX_REGISTERS_WITH_HOLES = 81
+_MAX_BOX_WITH_HOLES = 9**3  # pixels around a sparse footprint; more go to local memory
 _MAX_NETWORK_LINE = 5
 _MAX_NETWORK_SPAN = 25  # a sparse footprint's length along any axis
 _NETWORK_THREADS = 128
@@ -58,6 +59,9 @@ def plan_among_valid(each: Pass, source: DType, dtype: DType) -> Launch | None:
     The launch lacks its last two arguments, valid and ranks: see network.cu.
     """
     assert isinstance(each.primitive, Rank)
+    # A NaN beyond the edge would come out with other bits than bisection gives it.
+    if each.primitive.window.size > _MAX_BOX_WITH_HOLES or math.isnan(each.primitive.cval):
+        return None
     types = Types(source, FLOAT32, FLOAT32, dtype, dtype)
     return _network(each.primitive, dims_of(each), types, holes=True)
 

@@ -45,7 +45,8 @@ def schedule(
         if isinstance(rest[0].primitive, Pointwise) and not isinstance(rest[0].primitive, Affine):
             # It can only be fused into a kernel, so give it one that does nothing.
             rest.insert(0, Pass(_IDENTITY, shape, whole(shape)))
-        for taken in (3, 2, 1)[-len(rest) :] if _are_row_then_column(rest[:2], work) else (1,):
+        most = min(len(rest), 3) if _are_row_then_column(rest[:2], work) else 1
+        for taken in range(most, 0, -1):  # as many passes as one kernel can do
             finish = _fusable(rest[taken:], work)
             following = rest[taken + len(finish) :]
             result = work if following else dtype
@@ -69,6 +70,8 @@ def schedule(
                 launches.append(Scheduled(launch, finish, shape))
                 rest = following
                 break
+        else:
+            raise AssertionError(f"No kernel does {rest[0].primitive}.")
         source, aligned = work, True
     return launches
 

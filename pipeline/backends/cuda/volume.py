@@ -192,7 +192,8 @@ def _tiling(
     load = math.gcd(step, pack, WIDEST_ACCESS // types.source.itemsize)
     width = round_up(x.first % load + _WIDTH + x.taps - 1, load)
     # Lower tiles repeat more rows of the halo, which only several branches can make up for.
-    for values in (8, 4, 2)[words - 1 : None if branches > 1 else words]:
+    tallest_first = (8, 4, 2) if words == 1 else (4, 2)
+    for values in tallest_first if branches > 1 else tallest_first[:1]:
         height = _THREADS // _WIDTH * values + y.taps - 1
         columns = rows * _WIDTH * odd_multiple(height, min(values, pack))
         shared_bytes = 2 * size * (height * odd_multiple(width, pack) + columns)
