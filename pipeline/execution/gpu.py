@@ -17,12 +17,14 @@ from pipeline.execution.cpu import Cpu
 from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, evaluate
 from pipeline.storage import Reader, TileWriter
-from pipeline.storage.batches import new_bytes
+from pipeline.storage.batches import Bytes, Mask, new_bytes
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
+from pipeline.util import threads
 from pipeline.util.threads import Call, Helpers
 
 _PINNED_BATCH = 2**26  # bytes; such a copy takes no buffer and no core
+_SHARE = 2**23  # bytes of pixels, which a core encodes in some 50 ms
 
 
 @dataclass(frozen=True)
@@ -124,8 +126,19 @@ class Gpu(Cpu):
                 staged, span = lane.staging_like(rows), slice(left[0], left[-1] + 1)
                 with self.meter.stage("download"):
                     lane.receive(rows[span], staged[span])
-                self.write_rows(box, staged, wanted, writer)
+                if self.setting.gpu_encodes:
+                    self._write_in_shares(box, staged, wanted, writer)
+                else:
+                    self.write_rows(box, staged, wanted, writer)
         return None
+
+    def _write_in_shares(self, box: Box, rows: Bytes, wanted: Mask, writer: TileWriter) -> None:
+        """A GPU's batch is so large that a job would end late if one core encoded what is left."""
+        shares = (np.cumsum(wanted) - 1) * rows.shape[1] // _SHARE
+        pool = threads.pool(None, self.setting.threads, threads.depth())
+        with Helpers(pool) as helpers:
+            for share in np.unique(shares[wanted]):
+                helpers.start(self.write_rows, box, rows, wanted & (shares == share), writer)
 
 
 def _rows(lane: transfer.Lane, files: ChunkFiles, box: Box) -> Array:

@@ -116,6 +116,11 @@ class BloscFrame(Frame):
         is_split = not self.flags & _UNSPLIT and self.block // self.typesize >= _FEWEST_SPLIT
         return self.typesize if is_split else 1
 
+    def with_split(self, is_split: bool) -> "BloscFrame":
+        """The same frame, with a stream for each byte of an item or one for the whole block."""
+        flags = self.flags & ~_UNSPLIT if is_split else self.flags | _UNSPLIT
+        return _shared(self.size, self.block, flags, self.typesize)
+
     @cached_property
     def sizes(self) -> Integers:
         full, rest = divmod(self.size, self.block)

@@ -58,7 +58,7 @@ if hasattr(os, "register_at_fork"):
 class Helpers:
     """Starts calls on a pool. None of them is still running when the `with` block has ended."""
 
-    def __init__(self, executor: futures.Executor, job: str) -> None:
+    def __init__(self, executor: futures.Executor, job: str | None = None) -> None:
         self._executor, self._job = executor, job
         self._started: list[futures.Future[Any]] = []
 

@@ -11,7 +11,7 @@ import pytest
 from chunk_cases import blosc, by_numcodecs, chunk_files, damaged, sound_chunks, textured
 
 from pipeline.clusters import gpus
-from pipeline.storage.batches import Encoded
+from pipeline.storage.batches import Encoded, new_bytes
 from pipeline.storage.cpu_codecs import with_checksums
 
 pytestmark = pytest.mark.gpu
@@ -28,14 +28,15 @@ def lane():
         yield lane
 
 
-def decode(lane, pixels, chunks):
+def decode(lane, pixels, chunks, cname="lz4"):
     import cupy
 
     from pipeline.backends.cuda.codecs.chunks import GpuCodec
 
     rows = cupy.full((len(chunks), pixels[0].nbytes), 0xAB, np.uint8)
-    codec = GpuCodec(lane, chunk_files(pixels[0].shape, pixels.dtype, blosc()))
-    return codec.decode(Encoded.of(chunks, lane.staging), rows), rows.get()
+    codec = GpuCodec(lane, chunk_files(pixels[0].shape, pixels.dtype, blosc(cname)))
+    encoded = Encoded.of(chunks, lane.staging if cname == "lz4" else new_bytes)
+    return codec.decode(encoded, rows), rows.get()
 
 
 def encode(lane, pixels, config, wanted=None):
@@ -154,6 +155,20 @@ def test_numcodecs_reads_what_the_gpu_encodes(cname, dtype, lane, monkeypatch):
             for chunk, each in zip(chunks, pixels, strict=True):
                 if chunk:
                     assert bytes(numcodecs.get_codec(config).decode(chunk)) == each.tobytes()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_batch_of_blosc_zstd_may_mix_chunks_from_the_gpu_and_the_cpu(dtype, lane, monkeypatch):
+    if not gpus.has_nvcomp():
+        pytest.skip("needs nvCOMP")
+    monkeypatch.setattr("pipeline.backends.cuda.codecs.size_check._MOST_EXCESS", np.inf)
+    pixels, config = kinds_of_pixels(100_000, dtype), blosc("zstd", 3)
+    chunks = encode(lane, pixels, config, np.arange(7) % 2 == 0)
+    assert chunks[2] and not chunks[1]
+    by_cpu = map(numcodecs.get_codec(config).encode, pixels)
+    chunks = [ours or theirs for ours, theirs in zip(chunks, by_cpu, strict=True)]
+    done, rows = decode(lane, pixels, chunks, "zstd")
+    assert done.all() and rows.tobytes() == pixels.tobytes()
 
 
 @pytest.mark.parametrize("level", [1, 5, 9])

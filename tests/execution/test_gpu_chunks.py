@@ -27,6 +27,7 @@ CODECS = {
 @pytest.fixture(autouse=True)
 def on_the_gpu(monkeypatch):
     codecs_on_the_gpu(monkeypatch)
+    monkeypatch.setattr("pipeline.execution.gpu._SHARE", 10**5)
 
 
 def mixed(dtype, fill):
@@ -102,6 +103,15 @@ def test_a_damaged_chunk_is_an_error_that_names_its_file(damage, has_checksum, t
     file.write_bytes(damaged[damage])
     with pytest.raises(pl.errors.ReadError, match="c/1/1/1"):
         pl.open(source).maximum(3).compute()
+
+
+@pytest.mark.parametrize("shards", [None, (32, 64, 96)])
+def test_the_cpu_encodes_all_that_the_gpu_would_make_too_large(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.backends.cuda.codecs.size_check._MOST_EXCESS", 0)
+    values, layout = mixed("uint16", 0), {"chunks": CHUNKS, "shards": shards}
+    image = pl.open(store(tmp_path / "in.zarr", values, compressors=CODECS["lz4"], **layout))
+    assert image.save(tmp_path / "out.zarr").codecs == "decoded on the GPU, encoded on the CPU"
+    assert_same_bits(load(tmp_path / "out.zarr"), values)
 
 
 def test_the_cpu_decodes_chunks_that_differ_from_the_rest(tmp_path):

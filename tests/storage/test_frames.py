@@ -99,10 +99,11 @@ def test_numcodecs_reads_our_frames(cname, dtype, shuffle):
             textured((2, count), dtype),
             chunk_files((count,), dtype, blosc(cname, 1, shuffle)),
         )
-        frame = frames.as_the_cpu_writes(files)
-        encoded, _ = framed(frame, pixels.view(np.uint8), encode)
-        for number, each in enumerate(pixels):
-            assert bytes(numcodecs.Blosc().decode(encoded.chunk(number))) == each.tobytes()
+        for is_split in (False, True):
+            frame = frames.as_the_cpu_writes(files).with_split(is_split)
+            encoded, _ = framed(frame, pixels.view(np.uint8), encode)
+            for number, each in enumerate(pixels):
+                assert bytes(numcodecs.Blosc().decode(encoded.chunk(number))) == each.tobytes()
 
 
 @pytest.mark.parametrize("config", [blosc("zstd", 3), blosc("zstd", 9), {"id": "zstd", "level": 9}])

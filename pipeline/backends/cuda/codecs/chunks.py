@@ -27,37 +27,60 @@ class GpuCodec:
 
     def decode(self, encoded: Encoded, rows: Array) -> Mask:
         """Blosc-LZ4 is in the staging buffer. Blosc-zstd is not, since the CPU decodes into it."""
-        lane, size, done = self.lane, rows.shape[1], np.zeros(len(rows), bool)
-        is_lz4 = can_decode(self.files.compressor)
+        lane, size, is_lz4 = self.lane, rows.shape[1], can_decode(self.files.compressor)
         if not (frame := BloscFrame.of_batch(encoded, size, "lz4" if is_lz4 else "zstd")):
-            return done
+            return np.zeros(len(rows), bool)
         planes = lane.on_device("planes", rows.size) if frame.shuffles else rows
-        if is_lz4:
-            source = lane.on_device("streams", len(encoded.data), rows.size)
-            lane.send(encoded.data, source)
-        found = frame.find_streams(encoded)
-        places = found.numbers[:, None] * size + frame.offsets
-        if is_lz4:
-            streams = source.data.ptr + found.starts, found.lengths, planes.data.ptr + places
-            sizes = lz4.decode(lane, *streams, frame.sizes)
-        else:
-            staged, every = lane.staging(rows.size), Encoded(encoded.data, *found[2:])
-            sizes = cpu_codecs.decode_zstd_streams(every, staged.ctypes.data + places, frame.sizes)
-            lane.send(staged, planes)
+        done, is_plain = (self._lz4_streams if is_lz4 else self._zstd_streams)(
+            frame, encoded, planes
+        )
         if frame.shuffles:
-            done[found.numbers] = ~found.is_plain
-            moves.shuffle(lane, frame, rows, planes, done, back=True)
-        if frame.shuffles and len(plain := found.numbers[found.is_plain] * size):
+            moves.shuffle(lane, frame, rows, planes, done & ~is_plain, back=True)
+        if frame.shuffles and len(plain := np.flatnonzero(done & is_plain) * size):
             moves.copy_ranges(lane, planes.data.ptr + plain, size, rows.data.ptr + plain)
         lane.settle()
-        done[found.numbers] = (sizes.reshape(places.shape) == frame.sizes).all(1)
         return done
+
+    def _lz4_streams(self, frame: BloscFrame, encoded: Encoded, planes: Array) -> tuple[Mask, Mask]:
+        """Decode into `planes`. Return which chunks are done, and which were never shuffled."""
+        lane, (done, is_plain) = self.lane, np.zeros((2, len(encoded.lengths)), bool)
+        source = lane.on_device("streams", len(encoded.data), planes.size)
+        lane.send(encoded.data, source)
+        found = frame.find_streams(encoded)
+        targets = planes.data.ptr + found.numbers[:, None] * frame.size + frame.offsets
+        sizes = lz4.decode(
+            lane, source.data.ptr + found.starts, found.lengths, targets, frame.sizes
+        )
+        lane.settle()
+        done[found.numbers] = (sizes.reshape(targets.shape) == frame.sizes).all(1)
+        is_plain[found.numbers] = found.is_plain
+        return done, is_plain
+
+    def _zstd_streams(
+        self, first: BloscFrame, encoded: Encoded, planes: Array
+    ) -> tuple[Mask, Mask]:
+        """The same for zstd. In one array, the GPU may have split blocks where the CPU has not."""
+        staged, (done, is_plain) = (
+            self.lane.staging(planes.size),
+            np.zeros((2, len(encoded.lengths)), bool),
+        )
+        for frame in (first.with_split(False), first.with_split(True)):
+            if (encoded.present & ~done).any():
+                found = frame.find_streams(encoded)
+                targets = staged.ctypes.data + found.numbers[:, None] * frame.size + frame.offsets
+                streams = Encoded(encoded.data, found.starts, found.lengths)
+                sizes = cpu_codecs.decode_zstd_streams(streams, targets, frame.sizes)
+                done[found.numbers], is_plain[found.numbers] = (
+                    (sizes == frame.sizes).all(1),
+                    found.is_plain,
+                )
+        self.lane.send(staged, planes)
+        return done, is_plain
 
     def encode(self, rows: Array, wanted: Mask) -> Encoded:
         """It leaves out each chunk that the CPU would make clearly smaller."""
         lane, numbers, name = self.lane, np.flatnonzero(wanted), algorithm(self.files.compressor)
-        frame = frames.as_the_cpu_writes(self.files) if name else None
-        if not (len(numbers) and name and frame and _ENCODERS[name].takes(frame.sizes)):
+        if not (len(numbers) and name and (frame := _frame_for(self.files, name))):
             return Encoded.none(len(rows))
         planes = rows
         if isinstance(frame, BloscFrame) and frame.shuffles:
@@ -104,3 +127,16 @@ class GpuCodec:
         moves.append_checksums(lane, chunks, totals)
         lane.receive(together, data)
         return Encoded(data, starts, totals), data[end:].reshape(-1, frame.block)
+
+
+def _frame_for(files: ChunkFiles, name: str) -> Frame | None:
+    """The CPU's frame, if this encoder takes its streams.
+
+    The CPU leaves the blocks of Blosc-zstd whole. Split, each byte of an item gets entropy codes of
+    its own, which wins back much of what nvCOMP's quicker search loses.
+    """
+    frame = frames.as_the_cpu_writes(files)
+    choices = [frame] if frame else []
+    if name == "zstd" and isinstance(frame, BloscFrame) and frame.shuffles:
+        choices.insert(0, frame.with_split(True))
+    return next((each for each in choices if _ENCODERS[name].takes(each.sizes)), None)

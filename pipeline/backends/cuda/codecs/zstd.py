@@ -48,6 +48,7 @@ class _Request:
     sources: Integers
     sizes: Integers
     targets: Integers
+    largest: int  # of the sizes
     lengths: Integers | None = None  # of their frames, once they are encoded
 
 
@@ -70,7 +71,7 @@ class _Encoder:
                 return own.lengths
             self._waiting.remove(own)
             # nvCOMP adapts to the largest stream, and a batch's frames must not depend on luck.
-            alike = [each for each in self._waiting if each.sizes[0] == own.sizes[0]]
+            alike = [each for each in self._waiting if each.largest == own.largest]
             group, self._is_busy = [own, *alike[: NVCOMP_BATCHES - 1]], True
         lengths = []  # If this fails, each of the others tries for itself.
         try:
@@ -89,7 +90,7 @@ class _Encoder:
         # The rows are the streams' addresses and sizes, those of the frames, and the statuses.
         table = lane.on_host("table", 5 * 8 * sum(counts)).view(np.int64).reshape(5, -1)
         table[:3] = np.concatenate([(each.sources, each.sizes, each.targets) for each in group], 1)
-        table[3:], largest = 0, int(table[1, 0])
+        table[3:], largest = 0, group[0].largest
         usual = self._work_bytes(NVCOMP_BATCHES * max(counts), largest)
         work = lane.on_device("work", self._work_bytes(sum(counts), largest), usual)
         lane.send(table, there := lane.on_device("table", table.nbytes))
@@ -113,16 +114,14 @@ class _Encoder:
 
 
 def encode(lane: Lane, sources: Integers, sizes: Integers) -> tuple[Array, Integers, Integers]:
-    """Return a buffer, and the place and length of each stream's frame in it.
-
-    No stream may be larger than the first.
-    """
-    _call("GetMaxOutputChunkSize", c_size_t(int(sizes[0])), _Options(), byref(most := c_size_t()))
+    """Return a buffer, and the place and length of each stream's frame in it."""
+    largest = int(sizes.max())
+    _call("GetMaxOutputChunkSize", c_size_t(largest), _Options(), byref(most := c_size_t()))
     step = round_up(most.value, _TARGET_ALIGNMENT)
     room, places = lane.on_device("streams", len(sizes) * step), np.arange(len(sizes)) * step
     lane.settle()  # since the encoder has a stream of its own
     encoder = _encoders.get(lane.gpu) or _encoders.setdefault(lane.gpu, _Encoder(lane.gpu))
-    return room, places, encoder.encode(_Request(sources, sizes, room.data.ptr + places))
+    return room, places, encoder.encode(_Request(sources, sizes, room.data.ptr + places, largest))
 
 
 def _call(name: str, *arguments: Any) -> None:
