@@ -1,7 +1,8 @@
 """A SIMULATION of many GPU workers on a 1 TB volume. No pixel is read, filtered or written.
 
 The planner, the graphs, the client, the scheduler and the workers' Dask side are real. Each worker
-waits as long as an H100 with 16 cores took over the same number of bytes in stores.py.
+waits as long as an H100 machine takes over as many bytes when its 16 cores run blosc-lz4. With the
+codecs on the GPU, a worker is about three times as fast, and the store is more likely the limit.
 
 python benchmarks/simulated.py [WORKERS...]
 """

@@ -19,6 +19,7 @@ from processes import dask, until
 import pipeline as pl
 from pipeline.diagnostics.bottleneck import bottleneck
 from pipeline.diagnostics.meter import STAGES
+from pipeline.diagnostics.monitor import Monitor
 
 IMAGE = generate.image((160, 240), "uint16")
 
@@ -36,8 +37,9 @@ def page():
         yield page
 
 
-def test_the_page_follows_a_job(client, page, source, tmp_path):
+def test_the_page_follows_a_job(client, page, source, tmp_path, monkeypatch):
     pytest.importorskip("bokeh")
+    monkeypatch.setattr(Monitor, "codecs", "decoded on the CPU, encoded on the GPU")
     gate = tmp_path / "go on"
 
     def slowly(block):
@@ -68,6 +70,7 @@ def test_the_page_follows_a_job(client, page, source, tmp_path):
     assert (
         page.inner_text("#bottleneck") == report.bottleneck and page.inner_text("#share") == "100%"
     )
+    assert page.inner_text("#codecs") == "Chunks are decoded on the CPU, encoded on the GPU."
     for name, seconds in report.worker_seconds.items():
         assert f"{seconds['kernel']:.1f} s" in page.inner_text(f'tr[title="{name}"]')
     assert len(report.worker_seconds) == 2 and not page.evaluate(COLOURS)["running"]
@@ -80,7 +83,7 @@ def test_the_report_holds_the_figures_of_the_page(client, source, out):
     shown = jobs(client)[0]
     assert (shown["state"], shown["share"], shown["tiles"]) == ("done", 1, report.tiles)
     assert shown["map"] == [[1] * 6] * 4
-    for name in ("seconds", "bytes_per_second", "bottleneck"):
+    for name in ("seconds", "bytes_per_second", "bottleneck", "codecs"):
         assert shown[name] == getattr(report, name)
     assert {each["name"]: each["seconds"] for each in shown["workers"]} == report.worker_seconds
     assert set(report.worker_seconds) == set(client.nthreads())
