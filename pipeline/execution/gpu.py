@@ -135,6 +135,7 @@ class Gpu(Cpu):
     def _write_in_shares(self, box: Box, rows: Bytes, wanted: Mask, writer: TileWriter) -> None:
         """A GPU's batch is so large that a job would end late if one core encoded what is left."""
         shares = (np.cumsum(wanted) - 1) * rows.shape[1] // _SHARE
+        # This is a helper thread, so the pool is one level deeper than the one that it belongs to.
         pool = threads.pool(None, self.setting.threads, threads.depth())
         with Helpers(pool) as helpers:
             for share in np.unique(shares[wanted]):

@@ -76,9 +76,10 @@ class Disk(Folder):
                     yield _entry(key, found.stat())
 
     def look_up(self, keys: Sequence[str]) -> tuple[Mask, Entries]:
-        """Return which of these files `entries` would yield, and a row for every key."""
-        exists, (size, modified, inode, changed) = many_files.status(str(self), keys)
-        return exists, Entries(keys, size, modified, modified / 1e9, _identity(inode, changed))
+        """Return which of these files exist and can be seen, and a row for every key."""
+        exists, columns = many_files.status(str(self), keys)
+        size, modified, inode, changed = (each.astype("uint64") for each in columns)
+        return exists, Entries(keys, size, modified, columns[1] / 1e9, _identity(inode, changed))
 
     def walk(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Yield every file, folder and link below this folder. It follows links, as readers do."""

@@ -38,7 +38,10 @@ def numbered(files: ChunkFiles, entries: Iterable[Entry]) -> Iterator[Table]:
 
 
 def _is_dense(files: ChunkFiles, disk: Disk) -> bool:
-    """Both ways find the same files, so a sample may choose between them."""
+    """Both ways find the same files, so a sample may choose between them.
+
+    The exception is a folder that may be entered but not read, in which a walk finds nothing.
+    """
     if not all(files.shape):
         return False
     dice = random.Random(0)

@@ -118,6 +118,7 @@ class BloscFrame(Frame):
 
     def with_split(self, is_split: bool) -> "BloscFrame":
         """The same frame, with a stream for each byte of an item or one for the whole block."""
+        is_split &= self.block // self.typesize >= _FEWEST_SPLIT  # Blosc2 would refuse the flag
         flags = self.flags & ~_UNSPLIT if is_split else self.flags | _UNSPLIT
         return _shared(self.size, self.block, flags, self.typesize)
 

@@ -125,9 +125,8 @@ def status(folder: str, keys: Sequence[str]) -> tuple[Mask, list[Array]]:
         about[time]["seconds"] * 10**9 + about[time]["nanoseconds"]
         for time in ("modified", "changed")
     )
-    columns = about["size"], modified, about["inode"], changed
     exists = (errors == 0) & (about["mode"] & _KIND != stat.S_IFDIR)
-    return exists, [each.astype(np.uint64) for each in columns]
+    return exists, [about["size"], modified, about["inode"], changed]
 
 
 def read(folder: str, keys: Sequence[str], most: int, allocate: Allocate) -> Encoded | None:

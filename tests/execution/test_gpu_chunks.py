@@ -122,16 +122,26 @@ def test_the_cpu_decodes_chunks_that_differ_from_the_rest(tmp_path):
     assert_same_bits(pl.open(source).compute(), values)
 
 
-@pytest.mark.parametrize("codec", ["lz4", "blosc-zstd"])
-def test_the_codecs_keep_to_the_planned_gpu_memory_and_give_it_back(codec, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("codec", "dtype", "chunks"),
+    [
+        ("lz4", "u2", (64, 128, 128)),
+        ("blosc-zstd", "u2", (64, 128, 128)),
+        ("blosc-zstd", "f4", (1, 250, 260)),  # Blosc's last block is just short of a full one.
+    ],
+)
+def test_the_codecs_keep_to_the_planned_gpu_memory_and_give_it_back(
+    codec, dtype, chunks, tmp_path, monkeypatch
+):
     """The budget is what a card with 8 GB would have free."""
     import cupy
 
     if "zstd" in codec and not gpus.has_nvcomp():
         pytest.skip("needs nvCOMP")
     monkeypatch.setattr("pipeline.backends.cuda.codecs.size_check._MOST_EXCESS", np.inf)
-    values = np.tile(np.random.default_rng(0).poisson(900, (64, 128, 128)).astype("u2"), (2, 8, 8))
-    source = store(tmp_path / "in.zarr", values, chunks=(64, 128, 128), compressors=CODECS[codec])
+    values = np.tile(np.random.default_rng(0).poisson(900, (64, 128, 128)).astype(dtype), (2, 8, 8))
+    values = values[:, : 1024 // chunks[1] * chunks[1], : 1024 // chunks[2] * chunks[2]]
+    source = store(tmp_path / "in.zarr", values, chunks=chunks, compressors=CODECS[codec])
     image, pool, sizes = pl.open(source).gaussian(2), cupy.get_default_memory_pool(), []
     planned = image.plan(gpu_memory="7.5GB").device_memory
     gpus.free_unused(0)

@@ -197,6 +197,7 @@ def test_asking_for_files_by_name_lists_the_same_as_a_walk(separator, tmp_path, 
         path(name).write_text("not a chunk")
     for number in range(4):
         path(f"c/0/{number}").unlink()
+    os.utime(path("c/2/2"), (-3600, -3600))
     path("c/0/1").mkdir()
     path("c/0/2").symlink_to("nowhere")
     path("c/0/3").symlink_to(path("c/0/4"))

@@ -92,7 +92,7 @@ def framed(frame, rows, encode):
 @pytest.mark.parametrize("shuffle", [0, 1, 2])
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "float64"])
 @pytest.mark.parametrize("cname", ["lz4", "zstd"])
-def test_numcodecs_reads_our_frames(cname, dtype, shuffle):
+def test_blosc_1_and_2_read_our_frames(cname, dtype, shuffle):
     encode = {"lz4": imagecodecs.lz4_encode, "zstd": imagecodecs.zstd_encode}[cname]
     for count in (100, 5000, 150_001):
         pixels, files = (
@@ -104,6 +104,7 @@ def test_numcodecs_reads_our_frames(cname, dtype, shuffle):
             encoded, _ = framed(frame, pixels.view(np.uint8), encode)
             for number, each in enumerate(pixels):
                 assert bytes(numcodecs.Blosc().decode(encoded.chunk(number))) == each.tobytes()
+                assert imagecodecs.blosc2_decode(encoded.chunk(number)) == each.tobytes()
 
 
 @pytest.mark.parametrize("config", [blosc("zstd", 3), blosc("zstd", 9), {"id": "zstd", "level": 9}])

@@ -26,7 +26,10 @@ class GpuCodec:
     files: ChunkFiles
 
     def decode(self, encoded: Encoded, rows: Array) -> Mask:
-        """Blosc-LZ4 is in the staging buffer. Blosc-zstd is not, since the CPU decodes into it."""
+        """For Blosc-LZ4, `encoded.data` must be the lane's staging buffer.
+
+        For Blosc-zstd it must not be, since the CPU decodes the streams into that buffer.
+        """
         lane, size, is_lz4 = self.lane, rows.shape[1], can_decode(self.files.compressor)
         if not (frame := BloscFrame.of_batch(encoded, size, "lz4" if is_lz4 else "zstd")):
             return np.zeros(len(rows), bool)
@@ -90,8 +93,8 @@ class GpuCodec:
         sizes = np.tile(frame.sizes, len(numbers))
         room, places, lengths = _ENCODERS[name].encode(lane, sources.ravel(), sizes)
 
-        # A stream that has not shrunk is stored as it is. Only Blosc allows that, but any other
-        # such chunk is not ordinary.
+        # A stream that has not shrunk is stored as it is. Only Blosc allows that. Any other
+        # chunk has just that one stream, so `is_ordinary` leaves it to the CPU.
         has_shrunk = ((lengths >= 0) & (lengths < sizes)).reshape(sources.shape)
         sources = np.where(has_shrunk, room.data.ptr + places.reshape(sources.shape), sources)
         lengths = np.where(has_shrunk, lengths.reshape(sources.shape), frame.sizes)

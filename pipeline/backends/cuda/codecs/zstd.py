@@ -14,6 +14,7 @@ from pipeline.backends.cuda.transfer import Lane
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import round_up
 from pipeline.errors import RunError
+from pipeline.storage.batches import packed
 from pipeline.util.native import Integers
 
 _TARGET_ALIGNMENT = 16
@@ -43,12 +44,11 @@ def takes(sizes: Integers) -> bool:
 
 @dataclass(eq=False)
 class _Request:
-    """The streams of one batch."""
+    """The streams of one batch that have the same size."""
 
     sources: Integers
-    sizes: Integers
+    size: int
     targets: Integers
-    largest: int  # of the sizes
     lengths: Integers | None = None  # of their frames, once they are encoded
 
 
@@ -71,7 +71,7 @@ class _Encoder:
                 return own.lengths
             self._waiting.remove(own)
             # nvCOMP adapts to the largest stream, and a batch's frames must not depend on luck.
-            alike = [each for each in self._waiting if each.largest == own.largest]
+            alike = [each for each in self._waiting if each.size == own.size]
             group, self._is_busy = [own, *alike[: NVCOMP_BATCHES - 1]], True
         lengths = []  # If this fails, each of the others tries for itself.
         try:
@@ -86,16 +86,16 @@ class _Encoder:
         return lengths[0]
 
     def _run(self, group: list[_Request]) -> list[Integers]:
-        lane, counts = self._lane, [len(each.sizes) for each in group]
+        lane, counts = self._lane, [len(each.sources) for each in group]
         # The rows are the streams' addresses and sizes, those of the frames, and the statuses.
         table = lane.on_host("table", 5 * 8 * sum(counts)).view(np.int64).reshape(5, -1)
-        table[:3] = np.concatenate([(each.sources, each.sizes, each.targets) for each in group], 1)
-        table[3:], largest = 0, group[0].largest
-        usual = self._work_bytes(NVCOMP_BATCHES * max(counts), largest)
-        work = lane.on_device("work", self._work_bytes(sum(counts), largest), usual)
+        table[0], table[2] = np.concatenate([(each.sources, each.targets) for each in group], 1)
+        table[1], table[3:] = (size := group[0].size), 0
+        usual = self._work_bytes(NVCOMP_BATCHES * max(counts), size)
+        work = lane.on_device("work", self._work_bytes(sum(counts), size), usual)
         lane.send(table, there := lane.on_device("table", table.nbytes))
         rows = [c_void_p(there.data.ptr + number * table[0].nbytes) for number in range(5)]
-        inputs = *rows[:2], c_size_t(largest), c_size_t(sum(counts))
+        inputs = *rows[:2], c_size_t(size), c_size_t(sum(counts))
         outputs = *rows[2:4], _Options(), rows[4], c_void_p(lane.stream.ptr)
         try:
             _call("Async", *inputs, c_void_p(work.data.ptr), c_size_t(work.size), *outputs)
@@ -114,14 +114,24 @@ class _Encoder:
 
 
 def encode(lane: Lane, sources: Integers, sizes: Integers) -> tuple[Array, Integers, Integers]:
-    """Return a buffer, and the place and length of each stream's frame in it."""
-    largest = int(sizes.max())
-    _call("GetMaxOutputChunkSize", c_size_t(largest), _Options(), byref(most := c_size_t()))
-    step = round_up(most.value, _TARGET_ALIGNMENT)
-    room, places = lane.on_device("streams", len(sizes) * step), np.arange(len(sizes)) * step
+    """Return a buffer, and the place and length of each stream's frame in it.
+
+    nvCOMP takes memory for each stream as if it were the largest, so each size has its own call.
+    """
+    distinct, kinds = np.unique(sizes, return_inverse=True)
+    steps = np.array(list(map(_room_for, distinct.tolist())))[kinds]
+    room, places, lengths = lane.on_device("streams", int(steps.sum())), packed(steps), 0 * sizes
     lane.settle()  # since the encoder has a stream of its own
     encoder = _encoders.get(lane.gpu) or _encoders.setdefault(lane.gpu, _Encoder(lane.gpu))
-    return room, places, encoder.encode(_Request(sources, sizes, room.data.ptr + places, largest))
+    for size in distinct.tolist():
+        own = sizes == size
+        lengths[own] = encoder.encode(_Request(sources[own], size, room.data.ptr + places[own]))
+    return room, places, lengths
+
+
+def _room_for(size: int) -> int:
+    _call("GetMaxOutputChunkSize", c_size_t(size), _Options(), byref(most := c_size_t()))
+    return round_up(most.value, _TARGET_ALIGNMENT)
 
 
 def _call(name: str, *arguments: Any) -> None:
