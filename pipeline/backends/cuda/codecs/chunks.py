@@ -34,9 +34,8 @@ class GpuCodec:
         if not (frame := BloscFrame.of_batch(encoded, size, "lz4" if is_lz4 else "zstd")):
             return np.zeros(len(rows), bool)
         planes = lane.on_device("planes", rows.size) if frame.shuffles else rows
-        done, is_plain = (self._lz4_streams if is_lz4 else self._zstd_streams)(
-            frame, encoded, planes
-        )
+        decode_streams = self._lz4_streams if is_lz4 else self._zstd_streams
+        done, is_plain = decode_streams(frame, encoded, planes)
         if frame.shuffles:
             moves.shuffle(lane, frame, rows, planes, done & ~is_plain, back=True)
         if frame.shuffles and len(plain := np.flatnonzero(done & is_plain) * size):
@@ -51,9 +50,8 @@ class GpuCodec:
         lane.send(encoded.data, source)
         found = frame.find_streams(encoded)
         targets = planes.data.ptr + found.numbers[:, None] * frame.size + frame.offsets
-        sizes = lz4.decode(
-            lane, source.data.ptr + found.starts, found.lengths, targets, frame.sizes
-        )
+        sources = source.data.ptr + found.starts
+        sizes = lz4.decode(lane, sources, found.lengths, targets, frame.sizes)
         lane.settle()
         done[found.numbers] = (sizes.reshape(targets.shape) == frame.sizes).all(1)
         is_plain[found.numbers] = found.is_plain
@@ -63,20 +61,16 @@ class GpuCodec:
         self, first: BloscFrame, encoded: Encoded, planes: Array
     ) -> tuple[Mask, Mask]:
         """The same for zstd. In one array, the GPU may have split blocks where the CPU has not."""
-        staged, (done, is_plain) = (
-            self.lane.staging(planes.size),
-            np.zeros((2, len(encoded.lengths)), bool),
-        )
+        staged = self.lane.staging(planes.size)
+        done, is_plain = np.zeros((2, len(encoded.lengths)), bool)
         for frame in (first.with_split(False), first.with_split(True)):
             if (encoded.present & ~done).any():
                 found = frame.find_streams(encoded)
                 targets = staged.ctypes.data + found.numbers[:, None] * frame.size + frame.offsets
                 streams = Encoded(encoded.data, found.starts, found.lengths)
                 sizes = cpu_codecs.decode_zstd_streams(streams, targets, frame.sizes)
-                done[found.numbers], is_plain[found.numbers] = (
-                    (sizes == frame.sizes).all(1),
-                    found.is_plain,
-                )
+                done[found.numbers] = (sizes == frame.sizes).all(1)
+                is_plain[found.numbers] = found.is_plain
         self.lane.send(staged, planes)
         return done, is_plain
 
@@ -117,13 +111,12 @@ class GpuCodec:
         size = end + len(samples) * frame.block
         together, data = lane.on_device("framed", size, usual), lane.staging(size, usual)
         chunks = together.data.ptr + starts
+        sample_targets = together.data.ptr + np.arange(end, size, frame.block)
         moves.copy_ranges(
             lane,
             np.append(sources, samples),
             np.append(lengths, np.full(len(samples), frame.block)),
-            np.append(
-                chunks[:, None] + places, together.data.ptr + np.arange(end, size, frame.block)
-            ),
+            np.append(chunks[:, None] + places, sample_targets),
         )
         where, values = frame.words(places, lengths)
         moves.write_words(lane, (chunks[:, None] + where).ravel(), values.ravel())
