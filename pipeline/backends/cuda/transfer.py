@@ -109,7 +109,11 @@ class Lane:
         return cast(Bytes, _reused(self._on_host, name, size, 0, pinned))
 
     def on_device(self, name: str, size: int, usual: int = 0) -> Array:
+        outgrows_a_large_one = _LARGEST_KEPT < len(self._on_device.get(name, ())) < size
+
         def new(size: int) -> Array:
+            if outgrows_a_large_one:  # The pool would keep that, and the plan does not count it.
+                cupy.get_default_memory_pool().free_all_blocks()
             return allocate((size,), np.dtype(np.uint8), self.gpu)
 
         return _reused(self._on_device, name, size, usual, new)

@@ -123,7 +123,7 @@ def encode(lane: Lane, sources: Integers, sizes: Integers) -> tuple[Array, Integ
     room, places, lengths = lane.on_device("streams", int(steps.sum())), packed(steps), 0 * sizes
     lane.settle()  # since the encoder has a stream of its own
     encoder = _encoders.get(lane.gpu) or _encoders.setdefault(lane.gpu, _Encoder(lane.gpu))
-    for size in distinct.tolist():
+    for size in reversed(distinct.tolist()):  # The largest usually needs the most working memory.
         own = sizes == size
         lengths[own] = encoder.encode(_Request(sources[own], size, room.data.ptr + places[own]))
     return room, places, lengths
