@@ -75,11 +75,20 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
         ]
         return tuple(map(min, grown(least, within, size), within))
 
+    many = codecs.threads(pass_)
+    large = batching.for_gpu_codecs(pass_, many) if on_gpu else 0
     if on_gpu:
         size = min(_GPU_SUB_TILE, resources.device_memory // (16 * per_pixel))
         # From memory to memory the link sets the pace, and thin slabs keep it busiest.
         halos = _HALOS_IN_A_SUB_TILE if pass_.target else _HALOS_IN_A_SLAB
         size = size if pass_.target else min(size, _SLAB_BYTES // itemsize)
+        # If a batch can hold whole shards, it should. Threads that write to one file take turns.
+        in_files = tuple(map(math.lcm, unit, pass_.target.unit)) if pass_.target else unit
+        if (
+            math.prod(in_files) * itemsize <= large
+            and math.prod(cut(tile, in_files, halos, 0)) <= size
+        ):
+            unit = in_files
         cpu_block = sub_tile = cut(tile, unit, halos, size)
     else:
         size = min(_CPU_SUB_TILE, resources.memory // (32 * itemsize))
@@ -89,8 +98,6 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
         cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
     held, sources = dict(pass_.held(tile)), pass_.root.sources
     withins = [shape_of(held[node]) if held else node.spec.shape for node in sources]
-    many = codecs.threads(pass_)
-    large = batching.for_gpu_codecs(pass_, many) if on_gpu else 0
 
     @functools.cache
     def sized(decodes: bool, encodes: bool) -> Setting:

@@ -12,11 +12,14 @@ import pipeline as pl
 LZ4, BLOSC_ZSTD = BloscCodec(cname="lz4"), BloscCodec(cname="zstd", clevel=3)
 
 
-def planned(folder, codec, shape=(512, 2048, 2048), chunks=(64, 256, 256), name="out.zarr"):
+def planned(
+    folder, codec, shape=(512, 2048, 2048), chunks=(64, 256, 256), name="out.zarr", shards=None
+):
     array = zarr.create_array(
         folder / "in.zarr",
         shape=shape,
         chunks=chunks,
+        shards=shards,
         dtype="u2",
         compressors=codec,
         overwrite=True,
@@ -62,6 +65,12 @@ def test_the_cpu_takes_over_where_the_gpu_would_lose(codec, tmp_path, monkeypatc
     assert not is_on_gpu(memory=300 * 10**6)
     assert not is_on_gpu(cores=128)
     assert not is_on_gpu(shape=(64, 512, 512))
+
+
+def test_a_batch_writes_whole_shards_if_they_are_small_enough(tmp_path, monkeypatch):
+    on_gpus(monkeypatch, 1, 64 * 10**9, cores=16)
+    plan = planned(tmp_path, LZ4, (512, 1536, 2048), (32, 32, 32), shards=(256, 256, 256))
+    assert [length % 256 for length in plan._main.setting.write_batch] == [0, 0, 0]
 
 
 def test_the_cpu_encodes_zstd_chunks_that_nvcomp_cannot_take(tmp_path, monkeypatch):
