@@ -194,6 +194,12 @@ def grown(unit: Sequence[int], shape: Shape, size: int) -> Shape:
     return tuple(piece)
 
 
+def cell_groups(box: Box, cell: Shape, most: int) -> Iterator[Box]:
+    """Cut `box` between cells, into parts that touch up to `most` cells each, in C order."""
+    counts = grown((1,) * len(box), shape_of(cell_indices(box, cell)), most)
+    return cells(box, tuple(count * length for count, length in zip(counts, cell, strict=True)))
+
+
 def within(box: Box, outer: Box) -> Box:
     """Return `box` relative to the corner of `outer`."""
     return tuple(

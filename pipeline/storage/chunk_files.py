@@ -16,12 +16,12 @@ from pipeline.core.geometry import (
     Box,
     Shape,
     ceil_div,
+    cell_groups,
     cell_index,
     cell_indices,
     cells,
     cut_at_multiples,
     folded,
-    grown,
     shape_of,
     size_of,
     slices,
@@ -123,8 +123,7 @@ class ChunkFiles:
         most = max(min(_BATCH_BYTES // self.chunk_bytes, MOST_CHUNKS), 1)
         if all(box) and self.count(box) <= most:
             return [box]
-        counts = grown((1,) * len(box), shape_of(self.chunk_grid(box)), most)
-        return cells(box, np.multiply(counts, self.chunks).tolist())
+        return cell_groups(box, self.chunks, most)
 
     def keys_in(self, box: Box) -> list[str]:
         """The keys of the files that `box` touches, in C order."""

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from pipeline.core.geometry import Box, cells, grown, whole
+from pipeline.core.geometry import Box, cell_groups, whole
 from pipeline.storage import waiting
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.disk import Disk
@@ -58,11 +58,8 @@ def _by_name(files: ChunkFiles, disk: Disk) -> Iterator[Table]:
         exists, entries = disk.look_up(files.keys_in(box))
         return np.where(exists, files.numbers_in(box), -1), entries
 
-    counts, started = (
-        grown((1,) * len(files.shape), files.counts, _TABLE_ROWS),
-        deque[Future[Table]](),
-    )
-    for box in cells(whole(files.shape), np.multiply(counts, files.unit).tolist()):
+    started = deque[Future[Table]]()
+    for box in cell_groups(whole(files.shape), files.unit, _TABLE_ROWS):
         started.append(waiting.pool().submit(table, box))
         if len(started) > _TABLES_AHEAD:
             yield started.popleft().result()
