@@ -61,41 +61,13 @@ def _fits(pass_: Pass, setting: Setting, times: int = 1) -> bool:
 
 def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Setting]]:
     """For each number of tiles at once, from the most to one, settings with ever fewer threads."""
-    resources, tile, itemsize = pass_.resources, tiling.largest, pass_.dtype.itemsize
+    resources, tile = pass_.resources, tiling.largest
     cores, on_gpu, ones = resources.threads, resources.device == "gpu", (1,) * len(tile)
     is_whole = zip(tiling.usual, tiling.counts, pass_.shape, strict=True)
     levels = pass_.levels_within(tuple(own if count > 1 else n for own, count, n in is_whole))
-    unit = pass_.sub_tile_unit(levels)
-    per_pixel = max(pass_.scratch_bytes(pass_.shape) // pass_.pixels(pass_.shape), 1)
-
-    def cut(within: Shape, unit: Shape, halos: int, size: int) -> Shape:
-        least = [
-            round_up(max(min(halos * halo, length), 1), step)
-            for halo, length, step in zip(pass_.halo, within, unit, strict=True)
-        ]
-        return tuple(map(min, grown(least, within, size), within))
-
     many = codecs.threads(pass_)
     large = batching.for_gpu_codecs(pass_, many) if on_gpu else 0
-    if on_gpu:
-        size = min(_GPU_SUB_TILE, resources.device_memory // (16 * per_pixel))
-        # From memory to memory the link sets the pace, and thin slabs keep it busiest.
-        halos = _HALOS_IN_A_SUB_TILE if pass_.target else _HALOS_IN_A_SLAB
-        size = size if pass_.target else min(size, _SLAB_BYTES // itemsize)
-        # If a batch can hold whole shards, it should. Threads that write to one file take turns.
-        in_files = tuple(map(math.lcm, unit, pass_.target.unit)) if pass_.target else unit
-        if (
-            math.prod(in_files) * itemsize <= large
-            and math.prod(cut(tile, in_files, halos, 0)) <= size
-        ):
-            unit = in_files
-        cpu_block = sub_tile = cut(tile, unit, halos, size)
-    else:
-        size = min(_CPU_SUB_TILE, resources.memory // (32 * itemsize))
-        sub_tile = cut(tile, unit, _HALOS_IN_A_SUB_TILE, size)
-        size = min(_CPU_BLOCK, resources.memory // (4 * cores * per_pixel))
-        row = (*ones[1:], min(_SHORTEST_ROW, size + 1))
-        cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
+    sub_tile, cpu_block = _sub_tile_and_block(pass_, tile, levels, large)
     held, sources = dict(pass_.held(tile)), pass_.root.sources
     withins = [shape_of(held[node]) if held else node.spec.shape for node in sources]
 
@@ -131,6 +103,43 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
     at_once = min(ceil_div(choices[0][1], jobs) + 1 + waits, per_worker)
     for count in _halvings(at_once) if at_once > 4 else range(at_once, 0, -1):
         yield (with_threads(sized(*each), count, threads) for each, threads in choices)
+
+
+def _sub_tile_and_block(
+    pass_: Pass, tile: Shape, levels: int, batch_bytes: int
+) -> tuple[Shape, Shape]:
+    """What is computed at a time, and the part of it that one core filters."""
+    resources, itemsize = pass_.resources, pass_.dtype.itemsize
+    unit = pass_.sub_tile_unit(levels)
+    per_pixel = max(pass_.scratch_bytes(pass_.shape) // pass_.pixels(pass_.shape), 1)
+
+    def cut(within: Shape, unit: Shape, halos: int, size: int) -> Shape:
+        least = [
+            round_up(max(min(halos * halo, length), 1), step)
+            for halo, length, step in zip(pass_.halo, within, unit, strict=True)
+        ]
+        return tuple(map(min, grown(least, within, size), within))
+
+    if resources.device == "gpu":
+        size = min(_GPU_SUB_TILE, resources.device_memory // (16 * per_pixel))
+        # From memory to memory the link sets the pace, and thin slabs keep it busiest.
+        halos = _HALOS_IN_A_SUB_TILE if pass_.target else _HALOS_IN_A_SLAB
+        size = size if pass_.target else min(size, _SLAB_BYTES // itemsize)
+        # If a batch can hold whole shards, it should. Threads that write to one file take turns.
+        in_files = tuple(map(math.lcm, unit, pass_.target.unit)) if pass_.target else unit
+        if (
+            math.prod(in_files) * itemsize <= batch_bytes
+            and math.prod(cut(tile, in_files, halos, 0)) <= size
+        ):
+            unit = in_files
+        cpu_block = sub_tile = cut(tile, unit, halos, size)
+    else:
+        size = min(_CPU_SUB_TILE, resources.memory // (32 * itemsize))
+        sub_tile = cut(tile, unit, _HALOS_IN_A_SUB_TILE, size)
+        size = min(_CPU_BLOCK, resources.memory // (4 * resources.threads * per_pixel))
+        row = (*(1,) * (len(tile) - 1), min(_SHORTEST_ROW, size + 1))
+        cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
+    return sub_tile, cpu_block
 
 
 def _halvings(count: int) -> list[int]:
