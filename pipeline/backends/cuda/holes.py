@@ -57,15 +57,15 @@ def rank_among_valid(
     each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
     assert isinstance(each.primitive, Rank)
-    types = Types(values.dtype, FLOAT32, FLOAT32, dtype, values.dtype)
-    arrays = *map(cupy.ascontiguousarray, (valid, todo, usual)), cupy.asarray(ranks)
-    launch = general.rank_among_valid(each.primitive, dims_of(each), types, *arrays)
     # Bisection is slow, but it does only the windows that hold a hole. Both kernels are exact, so a
     # sample may choose between them.
     if _remembered_network(each, values.dtype, dtype):
         sample = todo.ravel()[:: todo.size // _SAMPLE | 1].get()
         if sample.mean() > _MAX_BISECTED_SHARE:
             return _by_network(each, values, valid, ranks, dtype)
+    types = Types(values.dtype, FLOAT32, FLOAT32, dtype, values.dtype)
+    arrays = *map(cupy.ascontiguousarray, (valid, todo, usual)), cupy.asarray(ranks)
+    launch = general.rank_among_valid(each.primitive, dims_of(each), types, *arrays)
     return start(launch, cupy.ascontiguousarray(values), usual.shape)
 
 
