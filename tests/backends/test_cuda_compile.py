@@ -6,7 +6,7 @@ from importlib import resources
 
 import numpy as np
 import pytest
-from cuda_compiler import compile_for, hole_kernels, kernels, stencil_kernel
+from cuda_compiler import assert_no_spills, compile_for, hole_kernels, kernels, stencil_kernel
 from kernel_cases import CASES, RANKS_WITH_HOLES
 from marks import slow, slow_except
 
@@ -27,8 +27,7 @@ def test_each_case_takes_its_kernels_and_they_compile_without_spills(name):
     chosen = kernels(*case)
     assert [kernel.template for kernel in chosen] == templates
     for kernel in chosen:
-        spills = re.findall(r"(\d+) bytes spill stores", compile_for(kernel, "sm_90"))
-        assert spills and set(spills) == {"0"}
+        assert_no_spills(compile_for(kernel, "sm_90"))
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", slow("sm_120")])
@@ -101,5 +100,5 @@ def test_a_sparse_footprint_with_holes_takes_no_local_memory(side):
 def assert_all_in_registers(kernel):
     """The few bytes of stack that may remain hold the kernel's arguments."""
     report = compile_for(kernel, "sm_90")
-    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
+    assert_no_spills(report)
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) < 128

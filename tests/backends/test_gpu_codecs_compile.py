@@ -1,10 +1,9 @@
 """The codecs' kernels are compiled here with no GPU."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
-from cuda_compiler import compile_for
+from cuda_compiler import assert_no_spills, compile_for
 from marks import slow
 
 from pipeline.backends.cuda import codecs
@@ -14,4 +13,4 @@ from pipeline.backends.cuda import codecs
 @pytest.mark.parametrize("file", ["rows.cu", "blosc.cu", "frames.cu", "lz4.cu"])
 def test_they_compile_without_spills(file, architecture):
     report = compile_for(SimpleNamespace(source=codecs.source(file)), architecture)
-    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
+    assert_no_spills(report)

@@ -1,5 +1,7 @@
 """Choose CUDA kernels and compile them with NVRTC, neither of which needs a GPU."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -79,3 +81,7 @@ def compile_for(kernel, architecture):
     nvrtc.nvrtcDestroyProgram(program)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
     return log.decode()
+
+
+def assert_no_spills(report):
+    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
