@@ -8,8 +8,19 @@ import sys
 from functools import partial
 
 import cupy
-from harness import check, floor_milliseconds, gpu_milliseconds, gpu_peers, noise, print_table
+from harness import (
+    Array,
+    Workload,
+    check,
+    floor_milliseconds,
+    gpu_milliseconds,
+    gpu_peers,
+    noise,
+    print_table,
+)
 from workloads import HEADLINE, gaussian
+
+_LOOP = 50  # calls
 
 
 def ceilings() -> tuple[float, float]:
@@ -21,6 +32,12 @@ def ceilings() -> tuple[float, float]:
     card = cupy.cuda.Device().attributes
     lanes = 64 if cupy.cuda.Device().compute_capability in ("75", "80") else 128
     return copy_rate, card["MultiProcessorCount"] * lanes * card["ClockRate"] * 1e3
+
+
+def in_a_loop(workload: Workload, image: Array) -> None:
+    """The host prepares each call while the GPU runs the one before, as it does in a job."""
+    for _ in range(_LOOP):
+        workload.ours(image)
 
 
 def main() -> None:
@@ -39,9 +56,11 @@ def main() -> None:
         theirs = [gpu_milliseconds(partial(workload.peer, peer, image)) for peer in peers.values()]
         times = [f"{time:.3g}" for time in (ours, *theirs)]
         ratios = [f"{min(theirs) / ours:.1f}", f"{floor:.2f}", f"{ours / floor:.2f}"]
-        rows.append([workload.name, *times, *ratios])
+        queued = gpu_milliseconds(partial(in_a_loop, workload, image)) / _LOOP
+        rows.append([workload.name, *times, *ratios, f"{queued:.3g}", f"{queued / floor:.2f}"])
     names = [f"{name}, ms" for name in ("Ours", *peers)]
-    print_table(["Workload", *names, "Times faster", "Floor, ms", "Times the floor"], rows)
+    floors = "Floor, ms", "Times the floor", "In a loop, ms", "Times the floor"
+    print_table(["Workload", *names, "Times faster", *floors], rows)
     tiny = gaussian((64, 64), "float32", 2)
     image = noise(cupy, tiny)
     calls = [partial(tiny.ours, image), *(partial(tiny.peer, p, image) for p in peers.values())]

@@ -11,21 +11,18 @@ import math
 import os
 import re
 import statistics
-import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cupy
-import pynvml
 import volumes
 import zarr
 from cupyx.scipy import ndimage
-from harness import print_table
-from specimen import CHUNKS
+from harness import Table, print_table
+from specimen import CHUNKS, shape_text
 
 import pipeline as pl
 
@@ -116,62 +113,60 @@ def enlarged(volume: Path) -> Path:
     return path
 
 
-def with_gpu_peak(run: Callable[[], object]) -> int:
-    """How far the memory in use on the GPU rises, as the driver counts it every 5 ms."""
-    card, ended = pynvml.nvmlDeviceGetHandleByIndex(0), threading.Event()
-    used = [pynvml.nvmlDeviceGetMemoryInfo(card).used]
-
-    def sample() -> None:
-        while not ended.wait(0.005):
-            used.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
-
-    (sampler := threading.Thread(target=sample)).start()
-    try:
-        run()
-    finally:
-        ended.set()
-        sampler.join()
-    return int(max(used) - used[0])
+def host_peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def peaks(on_gpu: bool = False) -> tuple[int, int]:
-    """Bytes of this process on the host and in CuPy's pool."""
-    status = Path("/proc/self/status").read_text()
-    pooled = sys.modules["cupy"].get_default_memory_pool().total_bytes() if on_gpu else 0
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]), pooled
-
-
-def forget_peaks(on_gpu: bool = False) -> int:
-    if on_gpu:
-        sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+def forget_host_peak() -> int:
+    """Return the bytes that this process holds now."""
     Path("/proc/self/clear_refs").write_text("5")
-    return peaks()[0]
+    return host_peak()
 
 
-def memories(client: Any, volume: Path) -> Iterator[list[str]]:
-    large, out = enlarged(volume), volume.with_name("out.zarr")
-    cases = [(volume, None), (volume, "1GB"), (large, None), (large, "4GB")]
-    pl.open(volume)[:64, :64, :64].gaussian(2).compute()  # loads the libraries
-    idle = next(iter(client.run(forget_peaks, True).values()))
-    print(f"The idle worker holds {idle / 1e9:.2f} GB.")
-    for source, cap in cases:
-        image, reports = pl.open(source).gaussian(2), []
+def watch_gpu(dask_worker: Any) -> None:
+    """After each allocation, note the bytes in use in CuPy's pool, and the pool's size."""
+    pool, sizes = cupy.get_default_memory_pool(), []
+
+    def allocate(size: int) -> Any:
+        memory = pool.malloc(size)
+        sizes.append((pool.used_bytes(), pool.total_bytes()))
+        return memory
+
+    pool.free_all_blocks()
+    cupy.cuda.set_allocator(allocate)
+    dask_worker.gpu_sizes = sizes
+
+
+def worker_peaks(dask_worker: Any) -> tuple[int, ...]:
+    return host_peak(), *map(max, zip(*dask_worker.gpu_sizes, strict=True))
+
+
+def memory_row(source: Path, cap: str | None) -> list[str]:
+    """Each job gets a new cluster, since a worker keeps buffers from one job to the next."""
+    image, out = pl.open(source).gaussian(2), source.with_name("out.zarr")
+    with pl.cluster() as client:
+        pl.open(source)[:64, :64, :64].gaussian(2).compute()  # loads the libraries
         plan = image.plan(memory="4GB", gpu_memory=cap)
-        client.run(forget_peaks, True)
-        before = forget_peaks()
-        rise = with_gpu_peak(
-            lambda i=image, c=cap, r=reports: r.append(i.save(out, memory="4GB", gpu_memory=c))
-        )
-        (host, pool), grown = next(iter(client.run(peaks, True).values())), peaks()[0] - before
-        check(source, out)
-        volumes.remove(out)
-        sizes = host - idle, plan.memory, grown, pool, plan.device_memory, rise
-        figures = [reports[0].seconds, *(size / 1e9 for size in sizes)]
-        name = "V" if source == volume else "ten times V"
-        short = "yes" if reports[0].out_of_gpu_memory else "no"
-        row = [name, cap or "none", *(f"{n:.2f}" for n in figures), short, reports[0].codecs]
-        yield row
-        print(*row, file=sys.stderr)
+        client.run(watch_gpu)
+        (idle,), before = client.run(forget_host_peak).values(), forget_host_peak()
+        report = image.save(out, memory="4GB", gpu_memory=cap)
+        ((host, in_use, pool),), grown = client.run(worker_peaks).values(), host_peak() - before
+    check(source, out)
+    volumes.remove(out)
+    sizes = host - idle, plan.memory, grown, in_use, plan.device_memory, pool
+    figures = [f"{n:.2f}" for n in (report.seconds, *(size / 1e9 for size in sizes))]
+    short = "yes" if report.out_of_gpu_memory else "no"
+    return [shape_text(image.shape), cap or "none", *figures, short, report.codecs]
+
+
+def memories(volume: Path) -> None:
+    large, sizes = enlarged(volume), ["Worker's growth", "Planned", "Client's growth"]
+    sizes += ["In use on the GPU", "Planned on the GPU", "CuPy's pool"]
+    header = ["Image", "Cap", "Seconds", *(f"{size}, GB" for size in sizes), "Ran out", "Codecs"]
+    with Table(*header) as table:
+        for source, cap in (volume, None), (volume, "1GB"), (large, None), (large, "7.5GB"):
+            with table.row() as cells:
+                cells += memory_row(source, cap)
 
 
 def main() -> None:
@@ -180,7 +175,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["speed", "memory"], help="one of the two tables")
     arguments = parser.parse_args()
-    pynvml.nvmlInit()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         volume = volumes.generate(Path(folder, "v.zarr"), SHAPE, "uint16", CHUNKS)
         if arguments.only != "memory":
@@ -188,12 +182,7 @@ def main() -> None:
                 header = ["Job", "Seconds", "Times V's, per pixel", "Remarks"]
                 print_table(header, list(speeds(volume, arguments.rounds)))
         if arguments.only != "speed":
-            with pl.cluster() as client:
-                sizes = ["Worker's growth", "Planned", "Client's growth"]
-                sizes += ["CuPy's pool", "Planned on the GPU", "Rise on the GPU"]
-                header = ["Image", "Cap", "Seconds", *(f"{s}, GB" for s in sizes)]
-                header += ["Ran out", "Codecs"]
-                print_table(header, list(memories(client, volume)))
+            memories(volume)
 
 
 if __name__ == "__main__":
