@@ -35,7 +35,7 @@ def ceilings() -> tuple[float, float]:
 
 
 def in_a_loop(workload: Workload, image: Array) -> None:
-    """The host prepares each call while the GPU runs the one before, as it does in a job."""
+    """The host prepares each call while the GPU runs the one before."""
     for _ in range(_LOOP):
         workload.ours(image)
 
