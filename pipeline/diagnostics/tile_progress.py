@@ -18,6 +18,7 @@ class Costs:
     def __init__(self, threads_per_gpu: int) -> None:
         """A GPU runs one kernel at a time, while many threads read and write."""
         self._scale = {"kernel": threads_per_gpu}
+        self.stages_overlap = threads_per_gpu > 1
         self._seconds, self._pixels = dict[Stage, float](), Counter[Stage]()
         self.lock = threading.Lock()
 
@@ -52,7 +53,12 @@ class TileProgress:
 
     @property
     def share(self) -> float:
-        """Each stage counts by its cost. Nothing does until a kernel has shown what it costs."""
+        """The share of the tile's time that has passed. It is 0 until a kernel has been timed.
+
+        On a CPU the stages share the cores, so their times add up. On a GPU they run side by side,
+        so only the longest counts. There, a read that waits behind a kernel also looks costly,
+        and a sum would take the reads that have run ahead for much of the job.
+        """
         with self._costs.lock:
             costs, size = self._costs.per_pixel(), max(size_of(self.box), 1)
             done = {stage: min(self._done.get(stage, 0) + self._skipped, size) for stage in costs}
@@ -60,7 +66,9 @@ class TileProgress:
             return 0
         # A tile that is handed its input reads none of it.
         done["read"] = max(done.get("read", 0), done["kernel"])
-        return sum(cost * done[stage] for stage, cost in costs.items()) / size / sum(costs.values())
+        left = [cost * (1 - done[stage] / size) for stage, cost in costs.items()]
+        combined = max if self._costs.stages_overlap else sum
+        return 1 - combined(left) / combined(costs.values())
 
 
 _running: dict[TileProgress, tuple[str, int]] = {}  # each with its job, and the id of its thread

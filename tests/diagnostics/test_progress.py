@@ -12,6 +12,7 @@ from images import plate
 import pipeline as pl
 from pipeline.diagnostics.batch_monitor import BatchMonitor
 from pipeline.diagnostics.pace import Pace
+from pipeline.diagnostics.tile_progress import Costs, TileProgress
 from pipeline.diagnostics.watch import Audience
 from pipeline.execution import schedulers
 from pipeline.formats.tiff_output import Tiff
@@ -138,6 +139,28 @@ def test_a_simulated_gpu_counts_down_between_its_sub_tiles(sub_tiles, writing):
         pace.note(now, done)
         if now >= 12:
             assert pace.seconds_for(sub_tiles - done, now) == pytest.approx(60 - now, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("threads_per_gpu", "read", "kernel", "write", "expected"),
+    [
+        (16, (30, 100), (6, 10), (0.1, 10), 0.1),  # the reads have waited behind a long kernel
+        (16, (1, 100), (0.01, 60), (80, 20), 0.2),  # a slow codec sets the pace
+        (16, (80, 30), (0.01, 20), (0.1, 20), 0.3),  # a slow store does
+        (1, (2, 100), (3, 50), (0.5, 25), 0.55),  # a CPU has spent 5.5 s of 2 + 6 + 2
+    ],
+)
+def test_a_tile_counts_its_slowest_stage_on_a_gpu_and_all_stages_on_a_cpu(
+    monkeypatch, threads_per_gpu, read, kernel, write, expected
+):
+    """Each stage is given as its seconds so far, and the pixels of 100 that it has passed."""
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("pipeline.diagnostics.tile_progress.time", clock)
+    tile = TileProgress((range(100),), Costs(threads_per_gpu))
+    for name, (seconds, pixels) in {"read": read, "kernel": kernel, "write": write}.items():
+        with tile.stage(name, pixels):
+            clock.now += seconds
+    assert tile.share == pytest.approx(expected)
 
 
 def test_a_job_that_slows_down_a_hundredfold_is_still_followed():
