@@ -1,5 +1,6 @@
 import errno
 import os
+import signal
 import types
 import uuid
 from pathlib import Path
@@ -79,6 +80,14 @@ def device(request):
 @pytest.fixture
 def device_class(device):
     return Cpu if device == "cpu" else pytest.importorskip("pipeline.execution.gpu").Gpu
+
+
+@pytest.fixture
+def interruptible():
+    """A test run that was started in the background would ignore SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

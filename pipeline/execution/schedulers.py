@@ -26,6 +26,7 @@ from pipeline.internals.root_tasks import as_root
 from pipeline.plan import Resources
 from pipeline.redaction import redact_error
 from pipeline.util import threads
+from pipeline.util.interrupts import deferring_interrupts
 
 T = TypeVar("T")
 Key = Any  # of a Dask task
@@ -85,9 +86,11 @@ class DaskCluster:
         graph = {key: as_root(_sealed(task)) for key, task in tasks.items()}
         # An image in this process's memory has no other way to the workers than in the graph.
         quiet = {"distributed.admin.large-graph-warning-threshold": "1PB"}
-        with _configuring, dask.config.set(quiet):
+        # A future that was not noted here could not be released. A notebook keeps an interrupt's
+        # traceback, and with it such a future, whose result would then stay on its worker.
+        with _configuring, deferring_interrupts(), dask.config.set(quiet):
             started = self._client.get(graph, wanted, list(only_on), sync=False, fifo_timeout="0s")
-        self._futures.update(zip(wanted, started, strict=True))
+            self._futures.update(zip(wanted, started, strict=True))
 
     def fetch(self, key: Key) -> futures.Future[Any]:
         """It cannot be cancelled, since Dask shares one request among all who fetch."""
@@ -106,9 +109,10 @@ class DaskCluster:
         return result
 
     def release(self, keys: Collection[Key]) -> None:
-        for key in keys:
-            if (future := self._futures.pop(key, None)) is not None:
-                future.release()
+        with deferring_interrupts():
+            for key in keys:
+                if (future := self._futures.pop(key, None)) is not None:
+                    future.release()
 
     def ask(self, question: Callable[[], T]) -> futures.Future[list[T]]:
         async def replies(names: list[str]) -> list[T]:

@@ -29,10 +29,8 @@ def interrupt():
 
 
 @pytest.fixture
-def image(tmp_path):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield pl.open(generate.store(tmp_path / "in.zarr", VALUES, chunks=(10, 10))).gaussian(1)
-    signal.signal(signal.SIGINT, before)
+def image(tmp_path, interruptible):
+    return pl.open(generate.store(tmp_path / "in.zarr", VALUES, chunks=(10, 10))).gaussian(1)
 
 
 def test_a_saved_job_stops_and_can_be_resumed(image, out):
