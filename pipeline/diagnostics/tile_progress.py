@@ -18,7 +18,7 @@ class Costs:
     def __init__(self, threads_per_gpu: int) -> None:
         """A GPU runs one kernel at a time, while many threads read and write."""
         self._scale = {"kernel": threads_per_gpu}
-        self.stages_overlap = threads_per_gpu > 1
+        self._kernels_overlap = threads_per_gpu > 1
         self._seconds, self._pixels = dict[Stage, float](), Counter[Stage]()
         self.lock = threading.Lock()
 
@@ -28,6 +28,16 @@ class Costs:
 
     def per_pixel(self) -> dict[Stage, float]:
         return {stage: self._seconds[stage] / n for stage, n in self._pixels.items() if n}
+
+    def elapsed(self, times: dict[Stage, float]) -> float:
+        """How long stages with these times take together.
+
+        Stages that share the threads add up. A GPU's kernels run beside them, so only the longer
+        of the two counts. A sum would mislead there: a read that waits behind a kernel looks
+        costly, and the reads that have run ahead would pass for much of the job.
+        """
+        kernels, others = times["kernel"], times.get("read", 0) + times.get("write", 0)
+        return max(kernels, others) if self._kernels_overlap else kernels + others
 
 
 class TileProgress:
@@ -53,12 +63,7 @@ class TileProgress:
 
     @property
     def share(self) -> float:
-        """The share of the tile's time that has passed. It is 0 until a kernel has been timed.
-
-        On a CPU the stages share the cores, so their times add up. On a GPU they run side by side,
-        so only the longest counts. There, a read that waits behind a kernel also looks costly,
-        and a sum would take the reads that have run ahead for much of the job.
-        """
+        """The share of the tile's time that has passed. It is 0 until a kernel has been timed."""
         with self._costs.lock:
             costs, size = self._costs.per_pixel(), max(size_of(self.box), 1)
             done = {stage: min(self._done.get(stage, 0) + self._skipped, size) for stage in costs}
@@ -66,9 +71,8 @@ class TileProgress:
             return 0
         # A tile that is handed its input reads none of it.
         done["read"] = max(done.get("read", 0), done["kernel"])
-        left = [cost * (1 - done[stage] / size) for stage, cost in costs.items()]
-        combined = max if self._costs.stages_overlap else sum
-        return 1 - combined(left) / combined(costs.values())
+        left = {stage: cost * (1 - done[stage] / size) for stage, cost in costs.items()}
+        return 1 - self._costs.elapsed(left) / self._costs.elapsed(costs)
 
 
 _running: dict[TileProgress, tuple[str, int]] = {}  # each with its job, and the id of its thread

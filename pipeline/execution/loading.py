@@ -23,18 +23,22 @@ from pipeline.util.threads import Helpers
 
 
 class Inputs:
-    """`blocks` are on the device. Each comes from one that was `given`, or else from the store."""
+    """What is `needed` to compute `box`.
+
+    `blocks` are on the device. Each comes from one that was `given`, or else from the store.
+    """
 
     def __init__(
         self,
         root: Node,
+        box: Box,
         needed: Sequence[tuple[Node, Box]],
         given: Sequence[Block],
         device: Cpu,
         helpers: Helpers,
     ) -> None:
         self.blocks: list[Block] = []
-        self._root, self._device, self._helpers = root, device, helpers
+        self._root, self._box, self._device, self._helpers = root, box, device, helpers
         # For each block that has to be filled: its node, where each axis is cut, and its pixels on
         # the host.
         self._filling: list[tuple[Block, Node, list[list[range]], Array | None]] = []
@@ -84,7 +88,7 @@ class Inputs:
         place, reader = slices(within(batch, block.box)), self._readers[number]
         device, is_main = self._device, node is self._root.sources[0]
         share = size_of(batch) / size_of(block.box) * is_main
-        with device.progress.stage("read", share * size_of(device.progress.box)):
+        with device.progress.stage("read", share * size_of(self._box)):
             if pixels is not None:
                 device.upload(pixels[place], block.pixels[place])
             else:

@@ -116,7 +116,7 @@ class Work:
         with self._helpers(gpu) as helpers:
             node = next(node for node in self.root.sources if node.key == key)
             device = self._device(None if to_host else gpu, self._shared(gpu), self._untracked(box))
-            inputs = Inputs(self.root, [(node, box)], (), device, helpers)
+            inputs = Inputs(self.root, box, [(node, box)], (), device, helpers)
             inputs.start({node: [box]})
         return inputs.blocks[0].pixels
 
@@ -205,7 +205,7 @@ class Work:
                 sub_tiles.append(each)
         if not sub_tiles:
             return
-        inputs = Inputs(self.root, reads(demands(self.root, box)), given, device, helpers)
+        inputs = Inputs(self.root, box, reads(demands(self.root, box)), given, device, helpers)
         arriving: deque[list[Future[None]]] = deque()
         leaving: deque[list[Future[None]]] = deque()
         at_once = self.setting.sub_tiles_at_once

@@ -15,6 +15,7 @@ from pipeline.diagnostics.pace import Pace
 from pipeline.diagnostics.tile_progress import Costs, TileProgress
 from pipeline.diagnostics.watch import Audience
 from pipeline.execution import schedulers
+from pipeline.execution.work import Work
 from pipeline.formats.tiff_output import Tiff
 from pipeline.jobs.job import Job
 from pipeline.steps import parse_steps
@@ -144,13 +145,13 @@ def test_a_simulated_gpu_counts_down_between_its_sub_tiles(sub_tiles, writing):
 @pytest.mark.parametrize(
     ("threads_per_gpu", "read", "kernel", "write", "expected"),
     [
-        (16, (30, 100), (6, 10), (0.1, 10), 0.1),  # the reads have waited behind a long kernel
-        (16, (1, 100), (0.01, 60), (80, 20), 0.2),  # a slow codec sets the pace
-        (16, (80, 30), (0.01, 20), (0.1, 20), 0.3),  # a slow store does
+        (16, (30, 100), (2, 10), (0.1, 10), 0.1),  # the reads have waited behind a long kernel
+        (16, (0, 100), (0.01, 60), (80, 20), 0.2),  # a slow codec sets the pace
+        (16, (60, 60), (0.01, 40), (20, 20), 0.4),  # a slow store: threads have spent 80 s of 200
         (1, (2, 100), (3, 50), (0.5, 25), 0.55),  # a CPU has spent 5.5 s of 2 + 6 + 2
     ],
 )
-def test_a_tile_counts_its_slowest_stage_on_a_gpu_and_all_stages_on_a_cpu(
+def test_a_tile_counts_the_slower_of_its_gpu_and_its_threads(
     monkeypatch, threads_per_gpu, read, kernel, write, expected
 ):
     """Each stage is given as its seconds so far, and the pixels of 100 that it has passed."""
@@ -161,6 +162,30 @@ def test_a_tile_counts_its_slowest_stage_on_a_gpu_and_all_stages_on_a_cpu(
         with tile.stage(name, pixels):
             clock.now += seconds
     assert tile.share == pytest.approx(expected)
+
+
+def test_a_tile_that_is_handed_its_input_does_not_wait_for_reads():
+    (costs := Costs(16)).add("read", 1000, 100)  # as timed on another tile
+    with (tile := TileProgress((range(100),), costs)).stage("kernel", 50):
+        pass
+    assert tile.share == pytest.approx(0.5)
+
+
+def test_a_tile_that_is_taken_in_portions_counts_each_pixel_as_read_once(
+    monkeypatch, tmp_path, out
+):
+    """A tile is split like this once its GPU has run out of memory."""
+    read, stage = [], TileProgress.stage
+
+    def counting(tile, name, pixels):
+        read.append(pixels * (name == "read"))
+        return stage(tile, name, pixels)
+
+    monkeypatch.setattr(TileProgress, "stage", counting)
+    monkeypatch.setattr(Work, "_halved", lambda *_: (32, 32))
+    image = pl.open(store(tmp_path / "in.zarr", generate.image((64, 64)), chunks=(16, 16)))
+    assert image.uniform(3).save(out, tile=64, device="cpu").tiles == 1
+    assert sum(read) == pytest.approx(64 * 64)
 
 
 def test_a_job_that_slows_down_a_hundredfold_is_still_followed():
