@@ -3,13 +3,18 @@
 Choose steps that take about a minute on the machine:
 
 python benchmarks/time_left.py /dev/shm out.zarr median:size=5 --device cpu
+
+With --download, the input comes from an HTTP server on loopback that takes so many seconds to send
+it. That, or a slow --codec, makes reading or writing set the pace of the job.
 """
 
 import argparse
+import contextlib
 import tempfile
 import time
 from pathlib import Path
 
+import slow_server
 import volumes
 from harness import print_table
 
@@ -18,16 +23,21 @@ from pipeline.diagnostics.progress import Progress
 from pipeline.diagnostics.watch import Audience
 from pipeline.jobs.job import Job
 from pipeline.steps import parse_steps
-from pipeline.storage import Disk
+from pipeline.storage import Disk, locate
 
 _EVERY = 0.25  # seconds between the moments that are judged
 
 
 def main(folder: Path, given: argparse.Namespace) -> None:
-    source = volumes.generate(folder / "in.zarr", tuple(given.shape), "uint16", (64, 256, 256))
+    stored = volumes.generate(folder / "in.zarr", tuple(given.shape), "uint16", tuple(given.chunks))
     told: list[tuple[float, Progress]] = []
-    with pl.cluster(device=given.device) as client:
-        job = Job(Disk(source), Disk(folder / given.output), parse_steps(given.steps)).opened()
+    with contextlib.ExitStack() as stack:
+        source, options = locate(stored), {"codec": given.codec} if given.codec else {}
+        if given.download:
+            server = slow_server.serving(folder, volumes.stored_bytes(stored) / given.download)
+            source = locate(f"{stack.enter_context(server)}/{stored.name}")
+        client = stack.enter_context(pl.cluster(device=given.device))
+        job = Job(source, Disk(folder / given.output), parse_steps(given.steps), options).opened()
         started = time.perf_counter()
         report = job.run(client, Audience(lambda now: told.append((time.perf_counter(), now))))
         ended = time.perf_counter()
@@ -64,6 +74,9 @@ if __name__ == "__main__":
     parser.add_argument("output", help="a name, whose suffix chooses the format")
     parser.add_argument("steps", nargs="+")
     parser.add_argument("--shape", type=int, nargs=3, default=[128, 1024, 1024])
+    parser.add_argument("--chunks", type=int, nargs=3, default=[64, 256, 256])
+    parser.add_argument("--download", type=float, metavar="SECONDS")
+    parser.add_argument("--codec", help="of the output")
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:

@@ -55,7 +55,7 @@ def without_waiting_for_the_disk(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("slow"):
             patch.setattr(os, "fsync", os.fstat)
-            patch.setattr(many_files, "_sync", lambda files: errno.EBADF * (files < 0))
+            patch.setattr(many_files, "_sync", lambda files, *_: errno.EBADF * (files < 0))
         yield
 
 

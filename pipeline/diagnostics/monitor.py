@@ -25,7 +25,7 @@ class Monitor(Watch):
         self.tiles = self.splits = 0
         self._kept = 0  # the pixels of the main pass that earlier runs have finished
         self._running: Sequence[Box] = ()
-        self._within: dict[Box, float] = {}  # the share that is done of tiles that are running
+        self._within: dict[Box, float] = {}  # the share that is done of unfinished tiles
         self._last_sweep = ""
 
     @functools.cached_property
@@ -65,12 +65,17 @@ class Monitor(Watch):
         passes.done[passes.role.kind] = passes.total[passes.role.kind]
         self.see((), {})
 
-    def see(self, running: Sequence[Box], shares: Mapping[Box, float]) -> None:
-        """Note which tiles are running, and how far the workers say that some of them are."""
+    def see(self, running: Sequence[Box], shares: Mapping[Box, float] | None) -> None:
+        """Note which tiles are running, and the workers' `shares` of tiles, if there are new ones.
+
+        Those include tiles that have been read for the halo of a running one.
+        """
         if shares and not any(shares.values()):
             self.passes.has_warmed_up()
-        known = {**self._within, **shares}
-        self._running, self._within = running, {box: known[box] for box in running if box in known}
+        if shares is not None:
+            known = {box: self._within[box] for box in running if box in self._within}
+            self._within = {**known, **shares}
+        self._running = running
         self.advance(0)
         self.tell()
 

@@ -7,6 +7,7 @@ _MOST_SAMPLES = 256
 _RECENT = 0.75  # of the time so far
 _SMALLEST_STEP = 0.1  # of the step before it
 _LONGEST_WAIT = 2  # for a larger step, as a multiple of the time that the step before took
+_OVERRATED = 1.1  # A sample is dropped once it is this many times what is now said to be done.
 _RECENT_GAPS = 4  # between samples; the longest of them limits how far an estimate counts down
 
 
@@ -29,6 +30,10 @@ class Pace:
         follows, the work really has slowed down, and tiny steps are sampled again.
         """
         samples = self._samples
+        while (
+            samples[-1][1] > _OVERRATED * done >= 0
+        ):  # A stage has proved costlier than it seemed.
+            samples.pop()
         last, done_last = samples[-1]
         earlier, done_earlier = samples[-2] if len(samples) > 1 else samples[-1]
         is_overdue = now - last > _LONGEST_WAIT * (last - earlier)

@@ -3,59 +3,40 @@
 import contextlib
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal
 
 from pipeline.core.geometry import Box, size_of
+from pipeline.diagnostics.stage_costs import Call, Costs, Stage
 
-Stage = Literal["read", "kernel", "write"]
-
-
-class Costs:
-    """The seconds that a pixel of one pass takes in each stage, as measured so far."""
-
-    def __init__(self, threads_per_gpu: int) -> None:
-        """A GPU runs one kernel at a time, while many threads read and write."""
-        self._scale = {"kernel": threads_per_gpu}
-        self._kernels_overlap = threads_per_gpu > 1
-        self._seconds, self._pixels = dict[Stage, float](), Counter[Stage]()
-        self.lock = threading.Lock()
-
-    def add(self, stage: Stage, seconds: float, pixels: float) -> None:
-        self._seconds[stage] = self._seconds.get(stage, 0) + seconds * self._scale.get(stage, 1)
-        self._pixels[stage] += round(pixels)
-
-    def per_pixel(self) -> dict[Stage, float]:
-        return {stage: self._seconds[stage] / n for stage, n in self._pixels.items() if n}
-
-    def elapsed(self, times: dict[Stage, float]) -> float:
-        """How long stages with these times take together.
-
-        Stages that share the threads add up. A GPU's kernels run beside them, so only the longer
-        of the two counts. A sum would mislead there: a read that waits behind a kernel looks
-        costly, and the reads that have run ahead would pass for much of the job.
-        """
-        kernels, others = times["kernel"], times.get("read", 0) + times.get("write", 0)
-        return max(kernels, others) if self._kernels_overlap else kernels + others
+_MOST_READ_AHEAD = 64  # tiles that are remembered between their read task and their own
 
 
 class TileProgress:
     """Counts the pixels of one tile that have passed each stage."""
 
-    def __init__(self, box: Box, costs: Costs) -> None:
-        self.box, self._costs, self._done = box, costs, dict[Stage, float]()
-        self._skipped = 0
+    def __init__(self, box: Box, costs: Costs, *, is_read: bool = False) -> None:
+        """A tile `is_read` if its task is handed the input."""
+        self.box, self._costs, self._calls = box, costs, set[Call]()
+        self._done = defaultdict[Stage, float](float, read=size_of(box) * is_read)
+        self._skipped, self._began = 0, time.perf_counter()
         self.is_computing = False  # whether it has started its first kernel
 
     @contextlib.contextmanager
     def stage(self, name: Stage, pixels: float) -> Iterator[None]:
-        started = time.perf_counter()
+        call, costs = Call(name, pixels, time.perf_counter()), self._costs
         self.is_computing |= name == "kernel"
-        yield
-        with self._costs.lock:
-            self._costs.add(name, time.perf_counter() - started, pixels)
-            self._done[name] = self._done.get(name, 0) + pixels
+        with costs.lock:
+            costs.start(call)
+            self._calls.add(call)
+        try:
+            with call.transfer.in_this_thread():
+                yield
+        finally:
+            with costs.lock:
+                costs.end(call)
+                self._calls.remove(call)
+                self._done[name] += pixels
 
     def skip(self, box: Box) -> None:
         """Count a part of the tile that needs no work, because the input has no chunks there."""
@@ -65,32 +46,70 @@ class TileProgress:
     def share(self) -> float:
         """The share of the tile's time that has passed. It is 0 until a kernel has been timed."""
         with self._costs.lock:
-            costs, size = self._costs.per_pixel(), max(size_of(self.box), 1)
-            done = {stage: min(self._done.get(stage, 0) + self._skipped, size) for stage in costs}
+            costs, done, calls = self._costs.per_pixel(), self._done.copy(), list(self._calls)
         if "kernel" not in costs:
             return 0
-        # A tile that is handed its input reads none of it.
-        done["read"] = max(done.get("read", 0), done["kernel"])
-        left = {stage: cost * (1 - done[stage] / size) for stage, cost in costs.items()}
-        return 1 - self._costs.elapsed(left) / self._costs.elapsed(costs)
+        asked_for = done["read"] + sum(call.pixels for call in calls if call.stage == "read")
+        for call in calls:
+            done[call.stage] += call.done
+        size = max(size_of(self.box), 1)
+        whole = {stage: cost * size for stage, cost in costs.items()}
+        left = {s: cost * max(size - done[s] - self._skipped, 0) for s, cost in costs.items()}
+        if self.is_computing or (calls and done["read"]):
+            waited, to_wait = self._first_wait(asked_for / max(done["read"], 1))
+            whole["kernel"] += waited + to_wait
+            left["kernel"] += to_wait
+        return 1 - self._costs.elapsed(left) / self._costs.elapsed(whole)
+
+    def _first_wait(self, asked_per_read: float) -> tuple[float, float]:
+        """How long a slow store has kept a GPU from its first kernel, and how long it still will.
+
+        That time adds to the kernels'. They start once about all that is asked for has been read.
+        """
+        costs = self._costs
+        if costs.gpu_weight == 1 or costs.trial is None:
+            return 0, 0
+        since = costs.computing_since
+        waited = max((since or time.perf_counter()) - self._began, 0) * costs.gpu_weight
+        return waited, 0 if since else waited * (asked_per_read - 1)
 
 
 _running: dict[TileProgress, tuple[str, int]] = {}  # each with its job, and the id of its thread
+_read_ahead: dict[tuple[str, Box], TileProgress] = {}  # by job and box, from the oldest on
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def tracked(job: str, box: Box, costs: Costs) -> Iterator[TileProgress]:
-    _running[tile := TileProgress(box, costs)] = job, threading.get_ident()
+def tracked(job: str, tile: TileProgress, *, only_reads: bool = False) -> Iterator[TileProgress]:
+    """Report on a tile while this block runs.
+
+    With `map_overlap`, one task `only_reads` a tile, and another computes it once its neighbours
+    are there too. The tile's reading is reported in between as well.
+    """
+    with _lock:
+        _running[tile] = job, threading.get_ident()
+        _read_ahead.pop((job, tile.box), None)
     try:
         yield tile
     finally:
-        del _running[tile]
+        with _lock:
+            del _running[tile]
+            if only_reads:
+                _read_ahead[job, tile.box] = tile
+                if len(_read_ahead) > _MOST_READ_AHEAD:
+                    del _read_ahead[next(iter(_read_ahead))]
 
 
 def shares(job: str) -> dict[Box, float]:
-    """The share that is done of each tile that this process is computing for a job."""
-    tiles = (tile for tile, (own, _) in _running.copy().items() if own == job)
-    return {tile.box: tile.share for tile in tiles if tile.is_computing}
+    """The share that is done of each tile that this process has worked on for a job.
+
+    A share of 0 means that the tile is in its first kernel. A tile that was only read here may
+    have been finished elsewhere.
+    """
+    with _lock:
+        tiles = [tile for (own, _), tile in _read_ahead.items() if own == job]
+        tiles += [tile for tile, (own, _) in _running.items() if own == job]
+    return {tile.box: share for tile in tiles if (share := tile.share) or tile.is_computing}
 
 
 def pixels_by_thread() -> dict[int, float]:

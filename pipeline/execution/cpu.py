@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -23,7 +24,8 @@ from pipeline.core.geometry import (
     within,
 )
 from pipeline.diagnostics.meter import DECODED, ENCODED, Meter
-from pipeline.diagnostics.tile_progress import Stage, TileProgress
+from pipeline.diagnostics.stage_costs import Stage
+from pipeline.diagnostics.tile_progress import TileProgress
 from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, evaluate
 from pipeline.graph.filter import rehearsable
@@ -39,6 +41,8 @@ _SMALL_WINDOW = 2**18  # pixels; padding one pixel to a larger window could take
 
 @dataclass(frozen=True)
 class Cpu:
+    SAMPLE_PIXELS: ClassVar[int] = 2**18  # enough to time the kernels on
+
     shape: Shape  # of the pass's result, which the setting's sizes are for
     setting: Setting
     meter: Meter
@@ -78,6 +82,10 @@ class Cpu:
                 pixel = np.zeros((1,) * len(chain.shape), chain.source)
                 for stage in chain.stages:
                     pixel, _ = filter_block(stage, pixel, "cpu", count=stage is chain.stages[-1])
+
+    def try_kernels(self, node: Node, box: Box, blocks: Sequence[Block]) -> None:
+        """Compute a sample from blocks on the host, in this thread, and discard the result."""
+        evaluate(node, box, blocks, "cpu")
 
     @contextlib.contextmanager
     def kernel_stage(self, node: Node, box: Box) -> Iterator[None]:

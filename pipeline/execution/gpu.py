@@ -31,6 +31,8 @@ _SHARE = 2**23  # bytes of pixels, which a core encodes in some 50 ms
 
 @dataclass(frozen=True)
 class Gpu(Cpu):
+    SAMPLE_PIXELS = 2**21
+
     gpu: int
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
@@ -94,6 +96,11 @@ class Gpu(Cpu):
         if rehearsable(node):
             with cupy.cuda.Device(self.gpu), cupy.cuda.Stream.null, launch.compiling_only():
                 evaluate(node, box, blocks, "gpu")
+
+    def try_kernels(self, node: Node, box: Box, blocks: Sequence[Block]) -> None:
+        with transfer.kernels(self.gpu):
+            uploaded = [block._replace(pixels=cupy.asarray(block.pixels)) for block in blocks]
+            evaluate(node, box, uploaded, "gpu")
 
     def compute(
         self, node: Node, box: Box, blocks: Sequence[Block], helpers: Helpers

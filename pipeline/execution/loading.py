@@ -87,7 +87,8 @@ class Inputs:
         block, node, _, pixels = self._filling[number]
         place, reader = slices(within(batch, block.box)), self._readers[number]
         device, is_main = self._device, node is self._root.sources[0]
-        share = size_of(batch) / size_of(block.box) * is_main
+        # Pixels that were given have been counted by the task that read them.
+        share = size_of(batch) / size_of(block.box) * (is_main and pixels is None)
         with device.progress.stage("read", share * size_of(self._box)):
             if pixels is not None:
                 device.upload(pixels[place], block.pixels[place])

@@ -95,7 +95,7 @@ class Runner:
                 try:
                     graphs = task_graphs(plan, work, function, done)
                     limit = functools.partial(_tiles_in_work, plan, done)
-                    self.run_tasks(graphs, work.job, limit, on_tile)
+                    self.run_tasks(graphs, work.job, limit, on_tile, done)
                     return plan
                 except WorkerLostError:
                     if (restarts := restarts + 1) > MOST_RESTARTS:
@@ -107,14 +107,24 @@ class Runner:
                     plan = dataclasses.replace(plan, setting=sizing.lean(plan.pass_, setting))
 
     def run_tasks(
-        self, graphs: Iterable[TaskGraph], job: str, limit: Limit, use: Callable[[Any], None]
+        self,
+        graphs: Iterable[TaskGraph],
+        job: str,
+        limit: Limit,
+        use: Callable[[Any], None],
+        done: Region | None = None,
     ) -> None:
-        """Run task graphs, and keep the monitor informed of how far their tiles are."""
+        """Run task graphs, and tell the monitor how far the tiles are that are not yet `done`."""
         poll = Poll(self.executor.scheduler, functools.partial(tile_progress.shares, job))
 
         def on_wait(running: list[Box]) -> None:
-            answers = poll.answers() or ()
-            self.monitor.see(running, {box: s for each in answers for box, s in each.items()})
+            if (answers := poll.answers()) is None:
+                return self.monitor.see(running, None)
+            shares: dict[Box, float] = {}  # One worker may have read a tile that another computes.
+            for box, share in (item for each in answers for item in each.items()):
+                if not done or done.missing(box):
+                    shares[box] = max(share, shares.get(box, 0))
+            return self.monitor.see(running, shares)
 
         self.executor.run(graphs, job, limit, use, on_wait)
 

@@ -88,14 +88,17 @@ class _Overlap:
         return moved(self.blocks.box(index), [span.start for span in self.outer])
 
     def read(self, work: Work, to_host: bool, block_id: Shape = ()) -> Array:
-        return work.read(self.key, self.block(block_id), to_host=to_host)
+        return work.read(self.key, self.block(block_id), self._box(block_id), to_host=to_host)
 
     def tile(self, pixels: Array, block_id: Shape = ()) -> Any:
         """What `map_overlap` calls with a block and its halo."""
         spans = zip(widened(self.block(block_id), self.depth), self.outer, strict=True)
         held = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
-        tile = moved(self.tiles.box([block_id[axis] for axis in self.axes]), self.corner)
-        return self.function(tile, [Block(self.key, held, pixels)])
+        return self.function(self._box(block_id), [Block(self.key, held, pixels)])
+
+    def _box(self, block_id: Shape) -> Box:
+        """The tile that a block is for."""
+        return moved(self.tiles.box([block_id[axis] for axis in self.axes]), self.corner)
 
     def array(self, source: Node, work: Work, name: str, dtype: Any, *, to_host: bool) -> Any:
         """A Dask array with the input's axes, whose blocks are whatever `function` returns."""

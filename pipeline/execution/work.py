@@ -23,11 +23,13 @@ from pipeline.core.dtypes import Array, is_cupy
 from pipeline.core.geometry import Box, Shape, ceil_div, pieces, round_up, shape_of
 from pipeline.core.spec import ImageSpec
 from pipeline.diagnostics.meter import Meter, TileResult
-from pipeline.diagnostics.tile_progress import Costs, TileProgress, tracked
+from pipeline.diagnostics.stage_costs import Costs
+from pipeline.diagnostics.tile_progress import TileProgress, tracked
 from pipeline.errors import DeviceMemoryError, RunError
 from pipeline.execution import sinks
 from pipeline.execution.cpu import Cpu
 from pipeline.execution.loading import Inputs
+from pipeline.execution.trial import Trial
 from pipeline.graph import Node, Reduction, origin
 from pipeline.graph.blank import Blank
 from pipeline.graph.evaluate import Block, blank_result, demands, reads
@@ -47,6 +49,7 @@ class _Shared:
     def __init__(self, tiles_at_once: int, threads_per_gpu: int) -> None:
         self.meter, self.slots = Meter(), threading.Semaphore(tiles_at_once)
         self.costs = Costs(threads_per_gpu)
+        self.trial = Trial(self.costs)
         self.is_prepared = False  # whether a task has begun to compile the kernels
         self.alone = threading.Lock()  # once GPU memory has run out, one tile runs at a time
         self.halvings = 0
@@ -110,13 +113,22 @@ class Work:
     def is_on_gpu(self, blocks: Sequence[Block]) -> bool:
         return any(is_cupy(block.pixels) for block in blocks)
 
-    def read(self, key: int, box: Box, *, to_host: bool = False) -> Array:
-        """A source's pixels in `box`, on the device that will compute with them."""
+    def read(self, key: int, box: Box, tile: Box | None = None, *, to_host: bool = False) -> Array:
+        """A source's pixels in `box`, on the device that will compute with them.
+
+        If they are for a `tile` of the pass, they count towards its progress.
+        """
         gpu = self._begin(())
-        with self._helpers(gpu) as helpers:
-            node = next(node for node in self.root.sources if node.key == key)
-            device = self._device(None if to_host else gpu, self._shared(gpu), self._untracked(box))
-            inputs = Inputs(self.root, box, [(node, box)], (), device, helpers)
+        shared = self._shared(gpu)
+        node = next(node for node in self.root.sources if node.key == key)
+        with contextlib.ExitStack() as stack:
+            progress = TileProgress(tile, shared.costs) if tile else self._untracked(box)
+            if tile:
+                stack.enter_context(tracked(self.job, progress, only_reads=True))
+                stack.enter_context(self._trial(self._device(gpu, shared, progress), shared))
+            device = self._device(None if to_host else gpu, shared, progress)
+            helpers = stack.enter_context(self._helpers(gpu))
+            inputs = Inputs(self.root, progress.box, [(node, box)], (), device, helpers)
             inputs.start({node: [box]})
         return inputs.blocks[0].pixels
 
@@ -169,8 +181,12 @@ class Work:
     ) -> TileResult:
         shared, counts = self._shared(gpu), list[Counts]()
         with contextlib.ExitStack() as stack:
-            progress = stack.enter_context(tracked(self.job, box, shared.costs))
+            is_read = any(block.key == self.root.sources[0].key for block in blocks)
+            progress = TileProgress(box, shared.costs, is_read=is_read)
+            stack.enter_context(tracked(self.job, progress))
             device = self._device(gpu, shared, progress)
+            if not is_read:
+                stack.enter_context(self._trial(device, shared))
             sink: sinks.Sink
             if self.writers:
                 writers = [stack.enter_context(writer.tile()) for writer in self.writers]
@@ -225,6 +241,12 @@ class Work:
             leaving.append(sink.put(each, pixels, helpers))
             del pixels
             yield counts
+
+    def _trial(self, device: Cpu, shared: _Shared) -> contextlib.AbstractContextManager[None]:
+        """A stream has many small images, whose number tells its progress."""
+        if self.stream:
+            return contextlib.nullcontext()
+        return shared.trial.if_due(self.root, self.halo, device)
 
     def _blank(self, shared: _Shared) -> Blank | None:
         with shared.lock:

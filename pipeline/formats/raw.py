@@ -13,6 +13,7 @@ from pipeline.formats.source import Source
 from pipeline.storage import Folder, Reader, streams
 from pipeline.storage.folders import File
 from pipeline.storage.reader import FileReader, Rearranged
+from pipeline.util.transfers import watched
 
 NPY_START = b"\x93NUMPY"
 _CHUNK_BYTES = 2**18  # large enough to be worth a request
@@ -30,7 +31,7 @@ class RawReader(FileReader):
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         with self.wrap_errors(), streams.opened(self.file) as file:
-            read_raw(file, self._offset, self.shape, self._stored, box, out)
+            read_raw(file, self._offset, self.shape, self._stored, box, out, is_batch=True)
         return self.chunks_in(box)
 
 
@@ -41,8 +42,20 @@ def row_chunks(shape: Shape, dtype: DType) -> Shape:
     )
 
 
-def read_raw(file: File, offset: int, shape: Shape, dtype: DType, box: Box, out: Array) -> None:
-    """Read `box` into `out`, in as few contiguous reads as possible without wasting many bytes."""
+def read_raw(
+    file: File,
+    offset: int,
+    shape: Shape,
+    dtype: DType,
+    box: Box,
+    out: Array,
+    *,
+    is_batch: bool = False,
+) -> None:
+    """Read `box` into `out`, in as few contiguous reads as possible without wasting many bytes.
+
+    If the box `is_batch`, and not just a part of one, those reads count as its progress.
+    """
     strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
     cut = next(
         axis
@@ -50,12 +63,17 @@ def read_raw(file: File, offset: int, shape: Shape, dtype: DType, box: Box, out:
         if stride
         <= max(_MAX_WASTE * math.prod(out.shape[axis + 1 :]) * dtype.itemsize, _SMALL_BYTES)
     )
-    for index in itertools.product(*map(range, out.shape[:cut])):
+
+    def read(index: Shape) -> None:
         corner = [*(span[i] for span, i in zip(box, index, strict=False)), box[cut].start]
         start = offset + sum(i * stride for i, stride in zip(corner, strides, strict=False))
         data = streams.exactly(file, start, len(box[cut]) * strides[cut])
         run = np.frombuffer(data, dtype).reshape(len(box[cut]), *shape[cut + 1 :])
         out[index] = run[:, *slices(box[cut + 1 :])]
+
+    each = watched(read, math.prod(out.shape[:cut])) if is_batch else read
+    for index in itertools.product(*map(range, out.shape[:cut])):
+        each(index)
 
 
 def open_npy(file: Folder) -> Source:

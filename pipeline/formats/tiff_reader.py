@@ -24,6 +24,7 @@ from pipeline.storage.folders import Entry, within_limit
 from pipeline.storage.layout import check_limits
 from pipeline.storage.places import inside
 from pipeline.storage.reader import FileReader, Rearranged
+from pipeline.util.transfers import watched
 
 # After it logs one of these, tifffile goes on with pages left out or filled with zeros.
 _SIGNS_OF_DAMAGE = (
@@ -128,6 +129,7 @@ class _SegmentReader(FileReader):
         return vars(self) | {"pages": None}
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        count = self.chunks_in(box)
         with self.wrap_errors():
             if (pages := self.pages) is None:
                 with _parse_lock:
@@ -136,10 +138,11 @@ class _SegmentReader(FileReader):
                 page = pages[int(np.ravel_multi_index(index, self.shape[:-5])) if index else 0]
                 target = out[tuple(i - span.start for i, span in zip(index, box, strict=False))]
                 with streams.opened(page.file) as file:
-                    self._read_page(file, page, box[-5:], target)
-        return self.chunks_in(box)
+                    self._read_page(file, page, box[-5:], target, count)
+        return count
 
-    def _read_page(self, file: Any, page: _Page, box: Box, out: Array) -> None:
+    def _read_page(self, file: Any, page: _Page, box: Box, out: Array, of: int) -> None:
+        """Read a box of one page, whose tiles or strips are some `of` those of a batch."""
         shaped, segment = self.shape[-5:], self._segment
         counts = tuple(map(ceil_div, shaped, segment))
         max_bytes = _MAX_EXPANSION * most_encoded(math.prod(segment) * self.dtype.itemsize)
@@ -161,7 +164,10 @@ class _SegmentReader(FileReader):
                     raise ValueError(f"tile or strip {number} is too small")
                 target[0] = pixels
 
-        waiting.for_each(read, cells(box, segment), remote=page.file.is_remote)
+        is_remote = page.file.is_remote
+        waiting.for_each(
+            watched(read, of) if is_remote else read, cells(box, segment), remote=is_remote
+        )
 
 
 class TiffReader(Rearranged):

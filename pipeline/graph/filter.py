@@ -65,6 +65,11 @@ class Filter(Op):
         is_stored = is_wide(source) and not self.content.is_carried
         return is_stored and primitives.keeps_integers(self.chain.primitives, source)
 
+    @property
+    def takes_samples(self) -> bool:
+        """Whether it may be run on made-up pixels. A user's function or a loop may not."""
+        return not any(isinstance(each, Function | Sweeps) for each in self.chain.primitives)
+
     def unrounded(self) -> "Filter":
         """This op where another follows it."""
         chain = self.chain if self._is_exact else self.chain.unrounded()
@@ -100,7 +105,7 @@ class Filter(Op):
     def on_blank(self, blank: Blank, device: Device) -> Blank | None:
         """Filters a constant image that is just large enough to show what happens at the edges."""
         chain, value = self.chain, blank.value
-        if value is None or any(isinstance(each, Function | Sweeps) for each in chain.primitives):
+        if value is None or not self.takes_samples:
             return None
         lengths = [min(n, 2 * halo + 1) for n, halo in zip(chain.shape, chain.halo, strict=True)]
         if any(each.channels is not None for each in chain.primitives):

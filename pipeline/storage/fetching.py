@@ -17,6 +17,7 @@ from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.folders import File, within_limit
 from pipeline.util.native import Integers
+from pipeline.util.transfers import watched
 
 # A request to a remote store ends near this size. It takes in a gap that is no longer than the
 # range before it, so a fetch holds at most twice the bytes that it needs.
@@ -78,7 +79,7 @@ class Fetcher:
         is_many = isinstance(folder, Disk) and len(keys) > 1
         at_once = is_many and many_files.read(str(folder), keys, most, allocate)
         encoded = at_once or Encoded.of(
-            waiting.for_each(read, keys, remote=folder.is_remote), allocate
+            waiting.for_each(watched(read, len(keys)), keys, remote=folder.is_remote), allocate
         )
         if not encoded.present.any():
             gaps.append(box)
@@ -144,10 +145,15 @@ class Fetcher:
         encoded = Encoded(allocate(total), starts, lengths)
         if self._folder.is_remote:
             requests = [(each, file) for ranges, file in wanted for each in ranges.requests()]
-            waiting.for_each(lambda each: self._read(*each, encoded), requests, remote=True)
+
+            def read(request: tuple[_Ranges, File | None]) -> None:
+                self._read(*request, encoded)
+
+            waiting.for_each(watched(read, len(requests)), requests, remote=True)
         else:
+            count = sum(len(ranges.sizes) for ranges, _ in wanted)
             for ranges, _ in wanted:
-                self._read(ranges, None, encoded)
+                self._read(ranges, None, encoded, count)
         return encoded
 
     def _shard(self, key: str) -> _Shard | None:
@@ -164,10 +170,10 @@ class Fetcher:
                     self._shards[key] = retry(read)
             return self._shards[key]
 
-    def _read(self, ranges: _Ranges, remote: File | None, into: Encoded) -> None:
+    def _read(self, ranges: _Ranges, remote: File | None, into: Encoded, of: int = 0) -> None:
         folder, targets = self._folder, into.data.ctypes.data + ranges.starts
         path, (key, offsets, sizes, _) = f"{folder}/{ranges.key}", ranges
-        if isinstance(folder, Disk) and many_files.read_ranges(path, offsets, sizes, targets):
+        if isinstance(folder, Disk) and many_files.read_ranges(path, offsets, sizes, targets, of):
             return
 
         def read() -> None:

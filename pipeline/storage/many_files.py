@@ -50,9 +50,12 @@ def _function(name: str) -> int:
     return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 
-def _call(name: str, *arguments: Any) -> Integers:
-    """Make a system call for each item. Those that fail give minus their errno."""
-    results = call_each(_function(name), *arguments, errno=_errno_location()())
+def _call(name: str, *arguments: Any, of: int = 0) -> Integers:
+    """Make a system call for each item. Those that fail give minus their errno.
+
+    If these calls are what a batch's read or write waits for, `of` is their number in the batch.
+    """
+    results = call_each(_function(name), *arguments, errno=_errno_location()(), of=of)
     return results if name in ("pread", "pwrite") else results.astype(np.int32).astype(np.int64)
 
 
@@ -90,9 +93,9 @@ def _opened(paths: Integers, flags: int) -> Iterator[Integers]:
         _call("close", descriptors[descriptors >= 0])
 
 
-def _sync(files: Integers) -> Integers:
+def _sync(files: Integers, of: int = 0) -> Integers:
     """Return each file's errno, or 0. A file system that cannot sync at all is no error."""
-    errors = -_call("fsync", files)
+    errors = -_call("fsync", files, of=of)
     return errors * ~np.isin(errors, UNSUPPORTED) if errors.any() else errors
 
 
@@ -147,18 +150,19 @@ def read(folder: str, keys: Sequence[str], most: int, allocate: Allocate) -> Enc
     sources, targets, sizes = paths.addresses[found], encoded.addresses[found], about["size"][found]
     for some in _groups(len(sources)):
         with _opened(sources[some], os.O_RDONLY) as files:
-            if (_call("pread", files, targets[some], sizes[some] + 1, 0) != sizes[some]).any():
+            got = _call("pread", files, targets[some], sizes[some] + 1, 0, of=len(sources))
+            if (got != sizes[some]).any():
                 return None
     return encoded
 
 
-def read_ranges(path: str, offsets: Integers, sizes: Integers, targets: Integers) -> bool:
-    """Read parts of one file to these addresses."""
+def read_ranges(path: str, offsets: Integers, sizes: Integers, targets: Integers, of: int) -> bool:
+    """Read parts of one file to these addresses. They are some `of` the parts of a batch."""
     if not _libc():
         return False
     name = _Paths(path, [""])
     with _opened(name.addresses, os.O_RDONLY) as file:
-        return bool((_call("pread", file, targets, sizes, offsets) == sizes).all())
+        return bool((_call("pread", file, targets, sizes, offsets, of=of) == sizes).all())
 
 
 def folders(keys: Iterable[str]) -> dict[str, str]:
@@ -214,7 +218,7 @@ def _fill(drafts: _Paths, encoded: Encoded) -> bool:
     for some in _groups(len(sources)):
         with _opened(drafts.addresses[some], os.O_WRONLY | os.O_CREAT | os.O_EXCL) as files:
             is_whole = (_call("pwrite", files, sources[some], sizes[some], 0) == sizes[some]).all()
-            if not is_whole or _sync(files).any():
+            if not is_whole or _sync(files, len(sources)).any():
                 return False
     return True
 

@@ -22,12 +22,14 @@ from pipeline import redaction
 from pipeline.errors import InvalidValueError
 from pipeline.storage.folders import Entry, File, Folder, within_limit
 from pipeline.storage.read_only import ReadOnly
+from pipeline.util import transfers
 
 _TIMEOUT = 15, 60  # seconds to connect, and between bytes
 _MAX_WHOLE_BYTES = 2**28  # the largest file that is read from a server without range requests
 # Up to this size an unwanted body is read to its end. Closing the connection is cheaper beyond it.
 _MAX_DRAINED_BYTES = 2**16
 _SNIFFED_BYTES = 1024
+_PIECE_BYTES = 2**18  # of a body; each counts as progress
 _FIRST_TAG = re.compile(
     rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|(?><!--.*?-->))*+<(!doctype html|\w+)[\s>/]",
     re.IGNORECASE | re.DOTALL,
@@ -282,11 +284,12 @@ def _body(reply: Any, most: int) -> Iterator[bytes]:
 
     urllib3 decompresses a content encoding piece by piece, so the limit bounds that too.
     """
-    start, size = b"", 0
-    for piece in reply.iter_content(2**20):
+    start, size, length = b"", 0, reply.raw.length_remaining
+    for piece in reply.iter_content(_PIECE_BYTES):
         if size < _SNIFFED_BYTES and reply.status_code == 200:
             _refuse_page(reply, start := start + piece[:_SNIFFED_BYTES])
         size = within_limit(size + len(piece), most)
+        transfers.has_received(size / length if length else 0)
         yield piece
 
 

@@ -24,6 +24,7 @@ from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.files import write
 from pipeline.storage.folders import Folder
 from pipeline.storage.rows import has_data
+from pipeline.util import transfers
 from pipeline.util.native import Integers
 
 PERMIT = "permit"  # a file that exists in `scratch` for as long as the job may write
@@ -138,12 +139,15 @@ class TileWriter:
             and folder.put_many(keys, folders, encoded, scratch)
         ):
             return
+        sent: list[str] = []
+        transfers.watch(sent.__len__, len(keys))
         for key, number in zip(keys, np.flatnonzero(encoded.present), strict=True):
             # A remote write is asynchronous and the caller reuses its buffer, so it is copied.
             data = encoded.chunk(number)
             self._send(
                 key, len(data), folder.put, data.tobytes() if folder.is_remote else data, scratch
             )
+            sent.append(key)
 
     def _append(self, key: str, cell: Box, encoded: Encoded, numbers: Integers) -> None:
         """Add these chunks of a batch to their shard, in one write."""

@@ -12,7 +12,7 @@ from images import plate
 import pipeline as pl
 from pipeline.diagnostics.batch_monitor import BatchMonitor
 from pipeline.diagnostics.pace import Pace
-from pipeline.diagnostics.tile_progress import Costs, TileProgress
+from pipeline.diagnostics.tile_progress import TileProgress
 from pipeline.diagnostics.watch import Audience
 from pipeline.execution import schedulers
 from pipeline.execution.work import Work
@@ -142,35 +142,6 @@ def test_a_simulated_gpu_counts_down_between_its_sub_tiles(sub_tiles, writing):
             assert pace.seconds_for(sub_tiles - done, now) == pytest.approx(60 - now, rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("threads_per_gpu", "read", "kernel", "write", "expected"),
-    [
-        (16, (30, 100), (2, 10), (0.1, 10), 0.1),  # the reads have waited behind a long kernel
-        (16, (0, 100), (0.01, 60), (80, 20), 0.2),  # a slow codec sets the pace
-        (16, (60, 60), (0.01, 40), (20, 20), 0.4),  # a slow store: threads have spent 80 s of 200
-        (1, (2, 100), (3, 50), (0.5, 25), 0.55),  # a CPU has spent 5.5 s of 2 + 6 + 2
-    ],
-)
-def test_a_tile_counts_the_slower_of_its_gpu_and_its_threads(
-    monkeypatch, threads_per_gpu, read, kernel, write, expected
-):
-    """Each stage is given as its seconds so far, and the pixels of 100 that it has passed."""
-    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr("pipeline.diagnostics.tile_progress.time", clock)
-    tile = TileProgress((range(100),), Costs(threads_per_gpu))
-    for name, (seconds, pixels) in {"read": read, "kernel": kernel, "write": write}.items():
-        with tile.stage(name, pixels):
-            clock.now += seconds
-    assert tile.share == pytest.approx(expected)
-
-
-def test_a_tile_that_is_handed_its_input_does_not_wait_for_reads():
-    (costs := Costs(16)).add("read", 1000, 100)  # as timed on another tile
-    with (tile := TileProgress((range(100),), costs)).stage("kernel", 50):
-        pass
-    assert tile.share == pytest.approx(0.5)
-
-
 def test_a_tile_that_is_taken_in_portions_counts_each_pixel_as_read_once(
     monkeypatch, tmp_path, out
 ):
@@ -202,6 +173,15 @@ def test_a_burst_of_empty_tiles_at_the_start_does_not_set_the_pace(burst):
         pace.note(now, done := burst + (1 - burst) * (now - 1) / 59)
         if now >= 12:
             assert pace.seconds_for(1 - done, now) == pytest.approx(60 - now, rel=0.05)
+
+
+def test_the_pace_recovers_from_work_that_was_overrated():
+    """Kernels run ahead of the first writes, whose cost is known only later."""
+    pace = Pace()
+    pace.note(1, 0.3)
+    for second in range(5, 13):
+        pace.note(second, second / 60)
+    assert pace.seconds_for(48 / 60, now=12) == pytest.approx(48)
 
 
 def test_the_estimate_of_a_stalled_job_does_not_run_down_to_nothing():

@@ -160,7 +160,7 @@ def test_batches_share_folders_and_replace_files(put, tmp_path):
 @on_linux
 def test_no_file_appears_unless_it_is_synced_and_the_job_still_runs(put, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(many_files, "_sync", lambda files: np.full(len(files), errno.EIO))
+        patch.setattr(many_files, "_sync", lambda files, *_: np.full(len(files), errno.EIO))
         assert not put("c/0/0", "c/0/1")
         with pytest.raises(OSError, match="Input/output"):
             many_files.sync_folders(str(tmp_path), ["array"])
@@ -177,7 +177,9 @@ def test_every_file_and_folder_of_a_job_is_synced(out, monkeypatch):
         synced.add(os.fstat(descriptor).st_ino)
 
     monkeypatch.setattr(os, "fsync", note)
-    monkeypatch.setattr(many_files, "_sync", lambda files: np.array([note(f) or 0 for f in files]))
+    monkeypatch.setattr(
+        many_files, "_sync", lambda files, *_: np.array([note(f) or 0 for f in files])
+    )
     pl.open(textured((80, 80))).save(out, chunks=4)
     every = list(out.rglob("*"))
     assert len(every) > 420 and {path.stat().st_ino for path in every} <= synced

@@ -1,0 +1,89 @@
+"""What a pixel of one pass costs in each stage, as a worker has measured it so far."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pipeline.util.transfers import Transfer
+
+Stage = Literal["read", "kernel", "write"]
+_MOVES: tuple[Stage, ...] = "read", "write"
+
+# A GPU sets the pace if it has been at work for this share of the time, and for so many seconds.
+_BUSY, _BUSY_SECONDS = 0.9, 2
+
+
+@dataclass(eq=False)
+class Call:
+    """A batch that is being read or written, or a block that is being computed."""
+
+    stage: Stage
+    pixels: float
+    started: float
+    transfer: Transfer = field(default_factory=Transfer)
+
+    @property
+    def done(self) -> float:
+        return self.pixels * self.transfer.share
+
+
+class Costs:
+    """Costs are in seconds of one thread. Hold the `lock` to use any method."""
+
+    def __init__(self, threads_per_gpu: int) -> None:
+        """A GPU runs one kernel at a time, so a second of it is worth one of every thread."""
+        self.gpu_weight = threads_per_gpu
+        self.trial: float | None = None  # the seconds that the kernels took for a sample's pixel
+        self.computing_since: float | None = None  # when the first real kernel was started
+        self.lock = threading.Lock()
+        self._seconds, self._pixels = defaultdict[Stage, float](float), Counter[Stage]()
+        self._running: set[Call] = set()
+
+    def start(self, call: Call) -> None:
+        if call.stage == "kernel" and self.computing_since is None:
+            self.computing_since = call.started
+        self._running.add(call)
+
+    def end(self, call: Call) -> None:
+        self._running.remove(call)
+        self._seconds[call.stage] += time.perf_counter() - call.started
+        self._pixels[call.stage] += round(call.pixels)
+
+    def per_pixel(self) -> dict[Stage, float]:
+        """A stage is left out for as long as nothing is known of it."""
+        costs: dict[Stage, float] = {}
+        for stage in () if self._is_gpu_busy else _MOVES:
+            calls = [call for call in self._running if call.stage == stage]
+            pixels = self._pixels[stage] + sum(call.done for call in calls)
+            # If nothing has got through yet, it costs at least as much as if all ended now.
+            if pixels := pixels or sum(call.pixels for call in calls):
+                costs[stage] = self._spent(stage) / pixels
+        if pixels := self._pixels["kernel"]:
+            costs["kernel"] = self._seconds["kernel"] / pixels * self.gpu_weight
+        elif self.trial is not None:
+            costs["kernel"] = self.trial * self.gpu_weight
+        return costs
+
+    def _spent(self, stage: Stage) -> float:
+        now = time.perf_counter()
+        running = sum(now - call.started for call in self._running if call.stage == stage)
+        return self._seconds[stage] + running
+
+    @property
+    def _is_gpu_busy(self) -> bool:
+        """If so, reads and writes spend their time waiting behind kernels, and cost nothing."""
+        if self.gpu_weight == 1 or self.computing_since is None:
+            return False
+        seconds = time.perf_counter() - self.computing_since
+        return self._spent("kernel") > max(_BUSY * seconds, _BUSY_SECONDS)
+
+    def elapsed(self, times: dict[Stage, float]) -> float:
+        """How long stages with these times take together.
+
+        Stages that share the threads add up. A GPU's kernels run beside them, so only the longer
+        of the two counts.
+        """
+        kernels, others = times["kernel"], times.get("read", 0) + times.get("write", 0)
+        return max(kernels, others) if self.gpu_weight > 1 else kernels + others

@@ -1,0 +1,76 @@
+"""Time a pass's kernels on a made-up sample, while a slow store has yet to deliver its input.
+
+Progress weighs the stages by their costs. Without the cost of the kernels, it could not tell
+whether the reading so far was most of the job or next to nothing.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from pipeline.core.geometry import Box, Shape, grown, shape_of, size_of, whole
+from pipeline.diagnostics.stage_costs import Costs
+from pipeline.execution.cpu import Cpu
+from pipeline.graph import Filter, Node
+from pipeline.graph.evaluate import Block, demands, reads
+
+_PATIENCE = 3.0  # seconds for which a pass may wait for its first kernel without a trial
+_HALOS_IN_A_SAMPLE = 8  # along each axis, since a thin sample would be mostly halo
+_MOST_INPUT = 2**24  # pixels
+
+
+class Trial:
+    """It is made at most once for a pass in each process, and its result goes into `costs`."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs, self._due = costs, time.monotonic() + _PATIENCE
+        self._begun = threading.Lock()  # is never released
+
+    @contextlib.contextmanager
+    def if_due(self, root: Node, halo: Shape, device: Cpu) -> Iterator[None]:
+        """Make the trial beside this block, if no kernel has started by the time it is due."""
+        if not self._is_wanted:
+            yield
+            return
+        timer = threading.Timer(self._due - time.monotonic(), self._make, (root, halo, device))
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._costs.computing_since is None and not self._begun.locked()
+
+    def _make(self, root: Node, halo: Shape, device: Cpu) -> None:
+        if self._is_wanted and self._begun.acquire(blocking=False):
+            # A job must not fail over pixels that are not its own, or the memory that they take.
+            with contextlib.suppress(Exception):
+                self._costs.trial = _seconds_per_pixel(root, _sample_box(halo, device), device)
+
+
+def _sample_box(halo: Shape, device: Cpu) -> Box:
+    block = device.setting.cpu_block
+    least = [min(max(_HALOS_IN_A_SAMPLE * h, 1), n) for h, n in zip(halo, block, strict=True)]
+    return whole(tuple(map(min, grown(least, block, device.SAMPLE_PIXELS), block)))
+
+
+def _seconds_per_pixel(root: Node, box: Box, device: Cpu) -> float | None:
+    needed = reads(demands(root, box))
+    is_allowed = all(node.op.takes_samples for node in root.nodes if isinstance(node.op, Filter))
+    if not is_allowed or sum(size_of(held) for _, held in needed) > _MOST_INPUT:
+        return None
+    random, blocks = np.random.default_rng(0), []
+    for node, held in needed:
+        pixels = random.integers(1, 100, shape_of(held), np.uint8).astype(node.spec.dtype)
+        blocks.append(Block(node.key, held, pixels))
+    device.try_kernels(root, box, blocks)  # which also compiles them
+    started = time.perf_counter()
+    device.try_kernels(root, box, blocks)
+    return (time.perf_counter() - started) / size_of(box)

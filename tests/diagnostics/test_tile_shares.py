@@ -1,0 +1,103 @@
+"""How a tile's stages add up to its share, on a clock that the test sets."""
+
+import types
+
+import pytest
+
+from pipeline.diagnostics import tile_progress
+from pipeline.diagnostics.stage_costs import Costs
+from pipeline.diagnostics.tile_progress import TileProgress, tracked
+from pipeline.util import transfers
+
+BOX = (range(100),)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = types.SimpleNamespace(now=1.0, perf_counter=lambda: clock.now)
+    for module in "tile_progress", "stage_costs":
+        monkeypatch.setattr(f"pipeline.diagnostics.{module}.time", clock)
+    return clock
+
+
+def spend(clock, tile, stage, seconds, pixels):
+    with tile.stage(stage, pixels):
+        clock.now += seconds
+
+
+@pytest.mark.parametrize(
+    ("threads_per_gpu", "read", "kernel", "write", "expected"),
+    [
+        (16, (30, 100), (1.9, 10), (0.1, 10), 0.1),  # the kernels are slower than 16 threads
+        (16, (0, 100), (0.01, 60), (80, 20), 0.2),  # a slow codec sets the pace
+        (16, (60, 60), (0.01, 40), (20, 20), 0.4),  # a slow store: threads have spent 80 s of 200
+        (1, (2, 100), (3, 50), (0.5, 25), 0.55),  # a CPU has spent 5.5 s of 2 + 6 + 2
+    ],
+)
+def test_a_tile_counts_the_slower_of_its_gpu_and_its_threads(
+    clock, threads_per_gpu, read, kernel, write, expected
+):
+    """Each stage is given as its seconds so far, and the pixels of 100 that it has passed."""
+    tile = TileProgress(BOX, Costs(threads_per_gpu))
+    for stage, spent in {"read": read, "kernel": kernel, "write": write}.items():
+        spend(clock, tile, stage, *spent)
+    assert tile.share == pytest.approx(expected)
+
+
+def test_a_tile_that_is_handed_its_input_does_not_wait_for_reads(clock):
+    spend(clock, TileProgress(BOX, costs := Costs(1)), "read", 6, 100)
+    spend(clock, tile := TileProgress(BOX, costs, is_read=True), "kernel", 1, 50)
+    assert tile.share == pytest.approx(7 / 8)
+
+
+def test_writes_that_wait_behind_kernels_cost_nothing(clock):
+    spend(clock, tile := TileProgress(BOX, Costs(2)), "kernel", 6, 10)
+    with tile.stage("write", 1), tile.stage("write", 1):
+        spend(clock, tile, "kernel", 6, 10)
+        assert tile.share == pytest.approx(0.2)
+
+
+def test_kernels_that_run_ahead_of_the_first_slow_write_count_for_little(clock):
+    spend(clock, tile := TileProgress(BOX, Costs(16)), "kernel", 0.01, 60)
+    with tile.stage("write", 10):
+        clock.now += 5
+        assert tile.share == 0
+
+
+@pytest.mark.parametrize(
+    ("threads_per_gpu", "kernel_seconds", "expected"),
+    [
+        (1, None, 0),  # nothing is known of the kernels
+        (1, 20, 4 / 60),  # reading takes 40 s
+        (2, 0.1, 0.1),  # On a GPU, reading sets the pace.
+        (2, 52, 4 / 60),  # Here the kernels do, once they have waited 8 s for their first input.
+    ],
+)
+def test_a_read_that_is_under_way_counts_against_the_trial(
+    clock, threads_per_gpu, kernel_seconds, expected
+):
+    tile = TileProgress(BOX, costs := Costs(threads_per_gpu))
+    costs.trial = kernel_seconds and kernel_seconds / 100
+    with tile.stage("read", 20):
+        transfers.watch(lambda: 1, 2)
+        clock.now += 4
+        assert tile.share == pytest.approx(expected)
+
+
+def test_a_tile_is_reported_between_its_read_task_and_its_own(clock):
+    (costs := Costs(1)).trial = 0.01
+    with tracked("job", TileProgress(BOX, costs), only_reads=True) as tile:
+        spend(clock, tile, "read", 3, 100)
+    assert tile_progress.shares("job") == {BOX: pytest.approx(0.75)}
+    assert tile_progress.shares("another job") == {}
+    with tracked("job", TileProgress(BOX, costs, is_read=True)):
+        assert tile_progress.shares("job") == {BOX: pytest.approx(0.75)}
+    assert tile_progress.shares("job") == {}
+
+
+def test_few_tiles_are_remembered_that_other_workers_have_computed(clock):
+    (costs := Costs(1)).trial = 0.01
+    for start in range(1000):
+        with tracked("long", TileProgress((range(start, start + 1),), costs), only_reads=True) as t:
+            spend(clock, t, "read", 1, 1)
+    assert 0 < len(shares := tile_progress.shares("long")) < 100 and (range(999, 1000),) in shares
