@@ -50,6 +50,8 @@ def main(folder: Path, given: argparse.Namespace) -> None:
     early = max(abs(error) / left for left, error in errors if left >= whole / 10)
     late = max(abs(error) for left, error in errors if left < whole / 10)
     first = next(at for at, now in told if now.share >= 0.01) - started
+    pace = [f"{given.download:.0f} s to download"] if given.download else []
+    what = [f"{' '.join(given.steps)} to {given.output}", *pace, *options.values()]
     print_table(
         [
             "Job",
@@ -61,7 +63,7 @@ def main(folder: Path, given: argparse.Namespace) -> None:
         ],
         [
             [
-                f"{' '.join(given.steps)} to {given.output}, {report.device.upper()}",
+                ", ".join([*what, report.device.upper()]),
                 *(str(report.tiles), f"{whole:.0f}", f"{first:.1f}", f"{early:.0%}", f"{late:.1f}"),
             ]
         ],

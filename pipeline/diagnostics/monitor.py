@@ -109,7 +109,7 @@ class Monitor(Watch):
         done = total if passes.share == 1 else min(round(passes.share * total), total - 1)
         rate = max(done - self.resumed * total, 0) * self._plan.dtype.itemsize / self.seconds
         # Until a tile has been timed, the kernels are taken to set the pace.
-        moving = 1 - stages["kernel"] / spent if (spent := sum(stages.values())) else 0
+        moving = _moving(stages) / spent if (spent := sum(stages.values())) else 0
         left, doing = passes.seconds_left(moving), _DOING.get(passes.role.kind, "")
         return Progress(done, total, rate, left, passes.may_end_early, doing)
 
@@ -142,6 +142,12 @@ class Monitor(Watch):
     def _is_on_map(self) -> bool:
         """Whether the current pass has the result's grid."""
         return self.passes.role.kind in ("tiles", "sweeps")
+
+
+def _moving(stages: Mapping[str, float]) -> float:
+    """The seconds to write the result and read it again. A slow input does not make that longer."""
+    writing = stages["download"] + stages["encode"] + stages["write"]
+    return writing + min(stages["read"] + stages["upload"], writing)
 
 
 def _summary(plan: Plan) -> str:

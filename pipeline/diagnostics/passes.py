@@ -91,7 +91,7 @@ class Passes:
         return self._share
 
     def seconds_left(self, moving: float) -> float | None:
-        """`moving` is the share of the workers' time that went on anything but the kernels."""
+        """`moving` is the share of the workers' time that moving the result's pixels takes."""
         seconds, now = 0.0, self._tick()
         for kind in filter(self._left, list(self.total)):
             clock = now if kind == self.role.kind else self._clocks[kind]

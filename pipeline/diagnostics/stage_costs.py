@@ -13,6 +13,7 @@ _MOVES: tuple[Stage, ...] = "read", "write"
 
 # A GPU sets the pace if it has been at work for this share of the time, and for so many seconds.
 _BUSY, _BUSY_SECONDS = 0.9, 2
+_FIRST_WRITE = 3  # seconds for which the start of a pass may be waiting to time a write
 
 
 @dataclass(eq=False)
@@ -32,12 +33,13 @@ class Call:
 class Costs:
     """Costs are in seconds of one thread. Hold the `lock` to use any method."""
 
-    def __init__(self, threads_per_gpu: int) -> None:
+    def __init__(self, threads_per_gpu: int, *, writes: bool = False) -> None:
         """A GPU runs one kernel at a time, so a second of it is worth one of every thread."""
         self.gpu_weight = threads_per_gpu
         self.trial: float | None = None  # the seconds that the kernels took for a sample's pixel
         self.computing_since: float | None = None  # when the first real kernel was started
         self.lock = threading.Lock()
+        self._write_due = time.perf_counter() + _FIRST_WRITE * writes
         self._seconds, self._pixels = defaultdict[Stage, float](float), Counter[Stage]()
         self._running: set[Call] = set()
 
@@ -52,8 +54,13 @@ class Costs:
         self._pixels[call.stage] += round(call.pixels)
 
     def per_pixel(self) -> dict[Stage, float]:
-        """A stage is left out for as long as nothing is known of it."""
+        """A stage is left out for as long as nothing is known of it.
+
+        At the very start all are, since reads and kernels may run far ahead of a slow first write.
+        """
         costs: dict[Stage, float] = {}
+        if not self._pixels["write"] and time.perf_counter() < self._write_due:
+            return costs
         for stage in () if self._is_gpu_busy else _MOVES:
             calls = [call for call in self._running if call.stage == stage]
             pixels = self._pixels[stage] + sum(call.done for call in calls)

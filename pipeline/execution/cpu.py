@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,7 +23,6 @@ from pipeline.core.geometry import (
     within,
 )
 from pipeline.diagnostics.meter import DECODED, ENCODED, Meter
-from pipeline.diagnostics.stage_costs import Stage
 from pipeline.diagnostics.tile_progress import TileProgress
 from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, evaluate
@@ -46,7 +44,7 @@ class Cpu:
     shape: Shape  # of the pass's result, which the setting's sizes are for
     setting: Setting
     meter: Meter
-    notes_gaps: bool  # whether the job records where the input has no file
+    written: float  # pixels for each of the result, with its smaller levels; 0 if it is not saved
     progress: TileProgress
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
@@ -73,7 +71,7 @@ class Cpu:
 
     def gaps(self, is_main: bool) -> list[Box] | None:
         """The list in which a read notes where its source has no file, if the job needs to know."""
-        return self.meter.gaps if self.notes_gaps and is_main else None
+        return self.meter.gaps if self.written and is_main else None
 
     def prepare(self, node: Node, box: Box, blocks: Sequence[Block]) -> None:
         """Compile the kernels that `compute` will need. The blocks are still being read."""
@@ -89,12 +87,10 @@ class Cpu:
 
     @contextlib.contextmanager
     def kernel_stage(self, node: Node, box: Box) -> Iterator[None]:
-        with self.meter.stage("kernel"), self._counted("kernel", node.spec.shape, box):
+        """The smaller levels of a tile add to the cost of its kernels, but not to their pixels."""
+        pixels = size_of(box) * (node.spec.shape == self.shape)
+        with self.meter.stage("kernel"), self.progress.stage("kernel", pixels):
             yield
-
-    def _counted(self, stage: Stage, shape: Shape, box: Box) -> AbstractContextManager[None]:
-        """The smaller levels of a tile add to its cost, but not to its pixels."""
-        return self.progress.stage(stage, size_of(box) * (shape == self.shape))
 
     def compute(
         self, node: Node, box: Box, blocks: Sequence[Block], helpers: Helpers
@@ -144,7 +140,7 @@ class Cpu:
         files = writer.writer.files
 
         def write(batch: Box, pixels: Array) -> None:
-            with self._counted("write", files.shape, batch):
+            with self.progress.stage("write", size_of(batch) / self.written):
                 self.write(batch, pixels, writer)
 
         for batch in pieces(box, tuple(map(round_up, self.setting.write_batch, files.chunks))):

@@ -46,9 +46,9 @@ _LEAST_AHEAD = 2  # sub-tiles whose input is being read
 class _Shared:
     """What the tasks of one pass share in one process, or on one GPU of it."""
 
-    def __init__(self, tiles_at_once: int, threads_per_gpu: int) -> None:
+    def __init__(self, tiles_at_once: int, threads_per_gpu: int, writes: bool) -> None:
         self.meter, self.slots = Meter(), threading.Semaphore(tiles_at_once)
-        self.costs = Costs(threads_per_gpu)
+        self.costs = Costs(threads_per_gpu, writes=writes)
         self.trial = Trial(self.costs)
         self.is_prepared = False  # whether a task has begun to compile the kernels
         self.alone = threading.Lock()  # once GPU memory has run out, one tile runs at a time
@@ -61,8 +61,8 @@ _lock = threading.Lock()
 
 
 @functools.lru_cache(maxsize=256)
-def _shared(job: str, gpu: int | None, tiles_at_once: int, threads: int) -> _Shared:
-    return _Shared(tiles_at_once, 1 if gpu is None else threads)
+def _shared(job: str, gpu: int | None, tiles_at_once: int, threads: int, writes: bool) -> _Shared:
+    return _Shared(tiles_at_once, 1 if gpu is None else threads, writes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,8 +288,11 @@ class Work:
         return Helpers(threads.pool(gpu, self.setting.threads, self.depth), self.job, self.stream)
 
     def _shared(self, gpu: int | None) -> _Shared:
+        setting = self.setting
         with _lock:
-            return _shared(self.job, gpu, self.setting.tiles_at_once, self.setting.threads)
+            return _shared(
+                self.job, gpu, setting.tiles_at_once, setting.threads, bool(self.writers)
+            )
 
     @staticmethod
     def _untracked(box: Box) -> TileProgress:
@@ -297,7 +300,9 @@ class Work:
         return TileProgress(box, Costs(1))
 
     def _device(self, gpu: int | None, shared: _Shared, progress: TileProgress) -> Cpu:
-        common = self.root.spec.shape, self.setting, shared.meter, bool(self.writers), progress
+        sizes = [max(math.prod(node.spec.shape), 1) for node in (self.root, *self.levels)]
+        written = sum(sizes[: len(self.writers)]) / sizes[0]
+        common = self.root.spec.shape, self.setting, shared.meter, written, progress
         if gpu is None:
             return Cpu(*common)
         from pipeline.execution.gpu import Gpu

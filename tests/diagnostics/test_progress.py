@@ -11,6 +11,8 @@ from images import plate
 
 import pipeline as pl
 from pipeline.diagnostics.batch_monitor import BatchMonitor
+from pipeline.diagnostics.meter import STAGES
+from pipeline.diagnostics.monitor import _moving
 from pipeline.diagnostics.pace import Pace
 from pipeline.diagnostics.tile_progress import TileProgress
 from pipeline.diagnostics.watch import Audience
@@ -157,6 +159,24 @@ def test_a_tile_that_is_taken_in_portions_counts_each_pixel_as_read_once(
     image = pl.open(store(tmp_path / "in.zarr", generate.image((64, 64)), chunks=(16, 16)))
     assert image.uniform(3).save(out, tile=64, device="cpu").tiles == 1
     assert sum(read) == pytest.approx(64 * 64)
+
+
+def test_the_smaller_levels_of_a_tile_are_part_of_its_writing(monkeypatch, tmp_path):
+    written, stage = [], TileProgress.stage
+
+    def counting(tile, name, pixels):
+        written.extend([pixels] * (name == "write"))
+        return stage(tile, name, pixels)
+
+    monkeypatch.setattr(TileProgress, "stage", counting)
+    image = pl.open(generate.image((64, 64))).uniform(3)
+    image.save(tmp_path / "out.ome.zarr", tile=64, chunks=64, levels=2, device="cpu")
+    assert sorted(written) == pytest.approx([0.2 * 64 * 64, 0.8 * 64 * 64])
+
+
+def test_a_slow_input_does_not_make_the_pyramid_seem_slow():
+    stages = dict.fromkeys(STAGES, 0) | {"encode": 2, "write": 1}
+    assert [_moving(stages | {"read": seconds}) for seconds in (1, 100)] == [4, 6]
 
 
 def test_a_job_that_slows_down_a_hundredfold_is_still_followed():

@@ -33,6 +33,7 @@ INPUTS = {
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(trial, "_PATIENCE", 0)
+    monkeypatch.setattr("pipeline.diagnostics.stage_costs._FIRST_WRITE", 0)
 
 
 def save_through_a_stall(server, image, out, stall, **options):

@@ -57,6 +57,13 @@ def test_writes_that_wait_behind_kernels_cost_nothing(clock):
         assert tile.share == pytest.approx(0.2)
 
 
+def test_nothing_counts_in_the_first_moments_unless_a_write_has_been_timed(clock):
+    spend(clock, tile := TileProgress(BOX, Costs(1, writes=True)), "kernel", 1, 50)
+    assert tile.share == 0
+    spend(clock, tile, "write", 1, 10)
+    assert tile.share == pytest.approx(2 / 12)
+
+
 def test_kernels_that_run_ahead_of_the_first_slow_write_count_for_little(clock):
     spend(clock, tile := TileProgress(BOX, Costs(16)), "kernel", 0.01, 60)
     with tile.stage("write", 10):
