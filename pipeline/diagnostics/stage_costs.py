@@ -13,7 +13,8 @@ _MOVES: tuple[Stage, ...] = "read", "write"
 
 # A GPU sets the pace if it has been at work for this share of the time, and for so many seconds.
 _BUSY, _BUSY_SECONDS = 0.9, 2
-_FIRST_WRITE = 3  # seconds for which the start of a pass may be waiting to time a write
+# Seconds within which a pass usually starts its first write, and within which that usually ends.
+_FIRST_WRITE, _SLOW_WRITE = 3, 1
 
 
 @dataclass(eq=False)
@@ -54,19 +55,14 @@ class Costs:
         self._pixels[call.stage] += round(call.pixels)
 
     def per_pixel(self) -> dict[Stage, float]:
-        """A stage is left out for as long as nothing is known of it.
-
-        At the very start all are, since reads and kernels may run far ahead of a slow first write.
-        """
+        """A stage is left out until some pixels are through it."""
         costs: dict[Stage, float] = {}
-        if not self._pixels["write"] and time.perf_counter() < self._write_due:
-            return costs
         for stage in () if self._is_gpu_busy else _MOVES:
-            calls = [call for call in self._running if call.stage == stage]
-            pixels = self._pixels[stage] + sum(call.done for call in calls)
-            # If nothing has got through yet, it costs at least as much as if all ended now.
-            if pixels := pixels or sum(call.pixels for call in calls):
+            under_way = sum(call.done for call in self._running if call.stage == stage)
+            if pixels := self._pixels[stage] + under_way:
                 costs[stage] = self._spent(stage) / pixels
+            elif stage == "write" and self._may_write_slowly:
+                return {}  # What has been read and computed may be next to nothing of the job.
         if pixels := self._pixels["kernel"]:
             costs["kernel"] = self._seconds["kernel"] / pixels * self.gpu_weight
         elif self.trial is not None:
@@ -77,6 +73,13 @@ class Costs:
         now = time.perf_counter()
         running = sum(now - call.started for call in self._running if call.stage == stage)
         return self._seconds[stage] + running
+
+    @property
+    def _may_write_slowly(self) -> bool:
+        """Whether the pass is too young to have written, or its first writes are taking long."""
+        now = time.perf_counter()
+        starts = [call.started for call in self._running if call.stage == "write"]
+        return now < self._write_due or now - min(starts, default=now) > _SLOW_WRITE
 
     @property
     def _is_gpu_busy(self) -> bool:

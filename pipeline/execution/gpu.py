@@ -24,6 +24,7 @@ from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.util import threads
 from pipeline.util.threads import Call, Helpers
+from pipeline.util.transfers import watched
 
 _PINNED_BATCH = 2**26  # bytes; such a copy takes no buffer and no core
 _SHARE = 2**23  # bytes of pixels, which a core encodes in some 50 ms
@@ -31,7 +32,7 @@ _SHARE = 2**23  # bytes of pixels, which a core encodes in some 50 ms
 
 @dataclass(frozen=True)
 class Gpu(Cpu):
-    SAMPLE_PIXELS = 2**21
+    SAMPLE_PIXELS = 2**23
 
     gpu: int
 
@@ -152,9 +153,11 @@ class Gpu(Cpu):
         shares = (np.cumsum(wanted) - 1) * rows.shape[1] // _SHARE
         # This is a helper thread, so the pool is one level deeper than the one that it belongs to.
         pool = threads.pool(None, self.setting.threads, threads.depth())
+        masks = [wanted & (shares == share) for share in np.unique(shares[wanted])]
+        write = watched(lambda mask: self.write_rows(box, rows, mask, writer), len(masks))
         with Helpers(pool) as helpers:
-            for share in np.unique(shares[wanted]):
-                helpers.start(self.write_rows, box, rows, wanted & (shares == share), writer)
+            for mask in masks:
+                helpers.start(write, mask)
 
 
 def _rows(lane: transfer.Lane, files: ChunkFiles, box: Box) -> Array:

@@ -19,7 +19,7 @@ from pipeline.graph.evaluate import Block, demands, reads
 
 _PATIENCE = 3.0  # seconds for which a pass may wait for its first kernel without a trial
 _HALOS_IN_A_SAMPLE = 8  # along each axis, since a thin sample would be mostly halo
-_MOST_INPUT = 2**24  # pixels
+_MOST_INPUT = 2**25  # pixels
 
 
 class Trial:

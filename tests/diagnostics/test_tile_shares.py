@@ -64,11 +64,13 @@ def test_nothing_counts_in_the_first_moments_unless_a_write_has_been_timed(clock
     assert tile.share == pytest.approx(2 / 12)
 
 
-def test_kernels_that_run_ahead_of_the_first_slow_write_count_for_little(clock):
-    spend(clock, tile := TileProgress(BOX, Costs(16)), "kernel", 0.01, 60)
-    with tile.stage("write", 10):
-        clock.now += 5
+def test_stages_that_run_ahead_of_a_slow_first_write_do_not_count_until_it_is_timed(clock):
+    spend(clock, tile := TileProgress(BOX, Costs(1)), "kernel", 1, 100)
+    with tile.stage("write", 20):
+        clock.now += 4
         assert tile.share == 0
+        transfers.watch(lambda: 1, 2)
+        assert tile.share == pytest.approx(5 / 41)
 
 
 @pytest.mark.parametrize(
