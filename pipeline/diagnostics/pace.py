@@ -7,7 +7,7 @@ _MOST_SAMPLES = 256
 _RECENT = 0.75  # of the time so far
 _SMALLEST_STEP = 0.1  # of the step before it
 _LONGEST_WAIT = 2  # for a larger step, as a multiple of the time that the step before took
-_OVERRATED = 1.1  # A sample is dropped once it is this many times what is now said to be done.
+_OVERRATED = 1.1  # times what is now said to be done; a smaller fall is noise
 _RECENT_GAPS = 4  # between samples; the longest of them limits how far an estimate counts down
 
 
@@ -16,10 +16,11 @@ class Pace:
 
     def __init__(self) -> None:
         self._samples = [(0.0, 0.0)]  # each time at which more was done, with the amount by then
+        self._has_worked = False
 
     def has_warmed_up(self, now: float) -> None:
         """The time before this went on starting, unless some work was done in it."""
-        if self._samples == [(0, 0)]:
+        if self._samples == [(0, 0)] and not self._has_worked:
             self._samples = [(now, 0.0)]
 
     def note(self, now: float, done: float) -> None:
@@ -30,10 +31,10 @@ class Pace:
         follows, the work really has slowed down, and tiny steps are sampled again.
         """
         samples = self._samples
-        while (
-            samples[-1][1] > _OVERRATED * done >= 0
-        ):  # A stage has proved costlier than it seemed.
-            samples.pop()
+        self._has_worked |= done > 0
+        # If a stage has proved costlier than it seemed, all earlier amounts were overrated.
+        if samples[-1][1] > _OVERRATED * done:
+            del samples[1:]
         last, done_last = samples[-1]
         earlier, done_earlier = samples[-2] if len(samples) > 1 else samples[-1]
         is_overdue = now - last > _LONGEST_WAIT * (last - earlier)

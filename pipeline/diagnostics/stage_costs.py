@@ -15,10 +15,11 @@ _MOVES: tuple[Stage, ...] = "read", "write"
 _BUSY, _BUSY_SECONDS = 0.9, 2
 # Seconds within which a pass usually starts its first write, and within which that usually ends.
 _FIRST_WRITE, _SLOW_WRITE = 3, 1
+_SLOW_READ = 3  # seconds into a pass
 
 
 @dataclass(eq=False)
-class Call:
+class StageCall:
     """A batch that is being read or written, or a block that is being computed."""
 
     stage: Stage
@@ -40,19 +41,38 @@ class Costs:
         self.trial: float | None = None  # the seconds that the kernels took for a sample's pixel
         self.computing_since: float | None = None  # when the first real kernel was started
         self.lock = threading.Lock()
-        self._write_due = time.perf_counter() + _FIRST_WRITE * writes
+        self._began, self._writes = time.perf_counter(), writes
+        self._has_read_slowly = False  # before the first kernel
+        self._kernel_seconds = 0.0  # in which any kernel was running, up to `_changed`
+        self._changed = self._began
         self._seconds, self._pixels = defaultdict[Stage, float](float), Counter[Stage]()
-        self._running: set[Call] = set()
+        self._running: set[StageCall] = set()
 
-    def start(self, call: Call) -> None:
-        if call.stage == "kernel" and self.computing_since is None:
-            self.computing_since = call.started
+    def start(self, call: StageCall) -> None:
+        if call.stage == "kernel":
+            self._count_kernel_seconds()
+            self.computing_since = self.computing_since or call.started
         self._running.add(call)
 
-    def end(self, call: Call) -> None:
+    def end(self, call: StageCall) -> None:
+        now = time.perf_counter()
+        if call.stage == "kernel":
+            self._count_kernel_seconds()
+        elif self.computing_since is None:
+            self._has_read_slowly = now - self._began > _SLOW_READ
         self._running.remove(call)
-        self._seconds[call.stage] += time.perf_counter() - call.started
+        self._seconds[call.stage] += now - call.started
         self._pixels[call.stage] += round(call.pixels)
+
+    @property
+    def starts_slowly(self) -> bool:
+        """Whether a slow store has held up the first kernel. That wait is part of the work."""
+        return self.trial is not None or self._has_read_slowly
+
+    @property
+    def lacks_writes(self) -> bool:
+        """Whether the pass has to write, and has not finished a write yet."""
+        return self._writes and not self._pixels["write"]
 
     def per_pixel(self) -> dict[Stage, float]:
         """A stage is left out until some pixels are through it."""
@@ -79,15 +99,22 @@ class Costs:
         """Whether the pass is too young to have written, or its first writes are taking long."""
         now = time.perf_counter()
         starts = [call.started for call in self._running if call.stage == "write"]
-        return now < self._write_due or now - min(starts, default=now) > _SLOW_WRITE
+        is_young = self._writes and now - self._began < _FIRST_WRITE
+        return is_young or now - min(starts, default=now) > _SLOW_WRITE
 
     @property
     def _is_gpu_busy(self) -> bool:
         """If so, reads and writes spend their time waiting behind kernels, and cost nothing."""
         if self.gpu_weight == 1 or self.computing_since is None:
             return False
-        seconds = time.perf_counter() - self.computing_since
-        return self._spent("kernel") > max(_BUSY * seconds, _BUSY_SECONDS)
+        self._count_kernel_seconds()
+        seconds = self._changed - self.computing_since
+        return self._kernel_seconds > max(_BUSY * seconds, _BUSY_SECONDS)
+
+    def _count_kernel_seconds(self) -> None:
+        before, self._changed = self._changed, time.perf_counter()
+        if any(call.stage == "kernel" for call in self._running):
+            self._kernel_seconds += self._changed - before
 
     def elapsed(self, times: dict[Stage, float]) -> float:
         """How long stages with these times take together.

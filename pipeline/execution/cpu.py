@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -39,12 +38,11 @@ _SMALL_WINDOW = 2**18  # pixels; padding one pixel to a larger window could take
 
 @dataclass(frozen=True)
 class Cpu:
-    SAMPLE_PIXELS: ClassVar[int] = 2**18  # enough to time the kernels on
-
     shape: Shape  # of the pass's result, which the setting's sizes are for
     setting: Setting
     meter: Meter
-    written: float  # pixels for each of the result, with its smaller levels; 0 if it is not saved
+    notes_gaps: bool  # whether the job records where the input has no file
+    pyramid_factor: float  # the pixels of a tile with its smaller levels, over those of the tile
     progress: TileProgress
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
@@ -71,7 +69,7 @@ class Cpu:
 
     def gaps(self, is_main: bool) -> list[Box] | None:
         """The list in which a read notes where its source has no file, if the job needs to know."""
-        return self.meter.gaps if self.written and is_main else None
+        return self.meter.gaps if self.notes_gaps and is_main else None
 
     def prepare(self, node: Node, box: Box, blocks: Sequence[Block]) -> None:
         """Compile the kernels that `compute` will need. The blocks are still being read."""
@@ -140,7 +138,7 @@ class Cpu:
         files = writer.writer.files
 
         def write(batch: Box, pixels: Array) -> None:
-            with self.progress.stage("write", size_of(batch) / self.written):
+            with self.progress.stage("write", size_of(batch) / self.pyramid_factor):
                 self.write(batch, pixels, writer)
 
         for batch in pieces(box, tuple(map(round_up, self.setting.write_batch, files.chunks))):

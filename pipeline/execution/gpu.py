@@ -32,8 +32,6 @@ _SHARE = 2**23  # bytes of pixels, which a core encodes in some 50 ms
 
 @dataclass(frozen=True)
 class Gpu(Cpu):
-    SAMPLE_PIXELS = 2**23
-
     gpu: int
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
@@ -154,7 +152,7 @@ class Gpu(Cpu):
         # This is a helper thread, so the pool is one level deeper than the one that it belongs to.
         pool = threads.pool(None, self.setting.threads, threads.depth())
         masks = [wanted & (shares == share) for share in np.unique(shares[wanted])]
-        write = watched(lambda mask: self.write_rows(box, rows, mask, writer), len(masks))
+        write = watched(functools.partial(self.write_rows, box, rows, writer=writer), len(masks))
         with Helpers(pool) as helpers:
             for mask in masks:
                 helpers.start(write, mask)

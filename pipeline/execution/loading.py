@@ -45,6 +45,7 @@ class Inputs:
         self._readers: list[Reader | None] = []  # for each of those
         self._started: dict[tuple[int, Box], Future[None]] = {}
         self._pending: list[Future[None]] = []
+        self._main_pixels = sum(size_of(held) for node, held in needed if node is root.sources[0])
         for node, held in needed:
             own = [block for block in given if block.key == node.key]
             pixels = fetch(own, node, held) if own else None
@@ -88,7 +89,7 @@ class Inputs:
         place, reader = slices(within(batch, block.box)), self._readers[number]
         device, is_main = self._device, node is self._root.sources[0]
         # Pixels that were given have been counted by the task that read them.
-        share = size_of(batch) / size_of(block.box) * (is_main and pixels is None)
+        share = size_of(batch) / self._main_pixels if is_main and pixels is None else 0
         with device.progress.stage("read", share * size_of(self._box)):
             if pixels is not None:
                 device.upload(pixels[place], block.pixels[place])

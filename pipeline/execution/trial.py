@@ -11,14 +11,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.core.geometry import Box, Shape, grown, shape_of, size_of, whole
+from pipeline.core.geometry import Box, Shape, ceil_div, shape_of, size_of, whole
 from pipeline.diagnostics.stage_costs import Costs
 from pipeline.execution.cpu import Cpu
 from pipeline.graph import Filter, Node
 from pipeline.graph.evaluate import Block, demands, reads
 
 _PATIENCE = 3.0  # seconds for which a pass may wait for its first kernel without a trial
-_HALOS_IN_A_SAMPLE = 8  # along each axis, since a thin sample would be mostly halo
+_HALVINGS = 4  # from a block to the sample, so that its two runs take an eighth of a block's time
 _MOST_INPUT = 2**25  # pixels
 
 
@@ -42,7 +42,7 @@ class Trial:
             yield
         finally:
             timer.cancel()
-            timer.join()
+        timer.join()  # An error or an interrupt does not wait for it.
 
     @property
     def _is_wanted(self) -> bool:
@@ -52,25 +52,28 @@ class Trial:
         if self._is_wanted and self._begun.acquire(blocking=False):
             # A job must not fail over pixels that are not its own, or the memory that they take.
             with contextlib.suppress(Exception):
-                self._costs.trial = _seconds_per_pixel(root, _sample_box(halo, device), device)
+                self._time(root, _sample_box(device.setting.cpu_block, halo), device)
+
+    def _time(self, root: Node, box: Box, device: Cpu) -> None:
+        needed = reads(demands(root, box))
+        is_allowed = all(n.op.takes_samples for n in root.nodes if isinstance(n.op, Filter))
+        if not is_allowed or sum(size_of(held) for _, held in needed) > _MOST_INPUT:
+            return
+        random, blocks = np.random.default_rng(0), []
+        for node, held in needed:
+            pixels = random.integers(1, 100, shape_of(held), np.uint8).astype(node.spec.dtype)
+            blocks.append(Block(node.key, held, pixels))
+        device.try_kernels(root, box, blocks)  # which also compiles them
+        if self._costs.computing_since is None:
+            started = time.perf_counter()
+            device.try_kernels(root, box, blocks)
+            self._costs.trial = (time.perf_counter() - started) / size_of(box)
 
 
-def _sample_box(halo: Shape, device: Cpu) -> Box:
-    block = device.setting.cpu_block
-    least = [min(max(_HALOS_IN_A_SAMPLE * h, 1), n) for h, n in zip(halo, block, strict=True)]
-    return whole(tuple(map(min, grown(least, block, device.SAMPLE_PIXELS), block)))
-
-
-def _seconds_per_pixel(root: Node, box: Box, device: Cpu) -> float | None:
-    needed = reads(demands(root, box))
-    is_allowed = all(node.op.takes_samples for node in root.nodes if isinstance(node.op, Filter))
-    if not is_allowed or sum(size_of(held) for _, held in needed) > _MOST_INPUT:
-        return None
-    random, blocks = np.random.default_rng(0), []
-    for node, held in needed:
-        pixels = random.integers(1, 100, shape_of(held), np.uint8).astype(node.spec.dtype)
-        blocks.append(Block(node.key, held, pixels))
-    device.try_kernels(root, box, blocks)  # which also compiles them
-    started = time.perf_counter()
-    device.try_kernels(root, box, blocks)
-    return (time.perf_counter() - started) / size_of(box)
+def _sample_box(block: Shape, halo: Shape) -> Box:
+    """A small part of a block. It is cut where it is thickest, so that it is not mostly halo."""
+    shape = list(block)
+    for _ in range(_HALVINGS):
+        axis = max(range(len(shape)), key=lambda a: (shape[a] - 1) / (halo[a] + 1))
+        shape[axis] = ceil_div(shape[axis], 2)
+    return whole(tuple(shape))

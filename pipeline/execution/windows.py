@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,7 @@ class _Overlap:
     blocks: Grid
     outer: Box  # all the blocks together
     depth: Shape
+    has_progress: bool = True  # A lazy array has none.
 
     @classmethod
     def of(cls, plan: PassPlan, window: Box, function: OnTile) -> "_Overlap | None":
@@ -88,7 +89,8 @@ class _Overlap:
         return moved(self.blocks.box(index), [span.start for span in self.outer])
 
     def read(self, work: Work, to_host: bool, block_id: Shape = ()) -> Array:
-        return work.read(self.key, self.block(block_id), self._box(block_id), to_host=to_host)
+        tile = self._box(block_id) if self.has_progress else None
+        return work.read(self.key, self.block(block_id), tile, to_host=to_host)
 
     def tile(self, pixels: Array, block_id: Shape = ()) -> Any:
         """What `map_overlap` calls with a block and its halo."""
@@ -225,6 +227,7 @@ def lazy_array(plan: PassPlan, work: Work) -> Any:
         index = tuple(slice(None) if a in root.spec.axes else None for a in source.spec.axes)
         function = functools.partial(_lazy_block, work, index)
         if overlap := _Overlap.of(plan, whole(plan.grid.counts), function):
+            overlap = replace(overlap, has_progress=False)
             array = overlap.array(source, work, name, root.spec.dtype, to_host=True)
             return array[tuple(0 if each is None else each for each in index)]
     tasks, arrays, function = (

@@ -301,8 +301,8 @@ class Work:
 
     def _device(self, gpu: int | None, shared: _Shared, progress: TileProgress) -> Cpu:
         sizes = [max(math.prod(node.spec.shape), 1) for node in (self.root, *self.levels)]
-        written = sum(sizes[: len(self.writers)]) / sizes[0]
-        common = self.root.spec.shape, self.setting, shared.meter, written, progress
+        saving = bool(self.writers), sum(sizes) / sizes[0]
+        common = self.root.spec.shape, self.setting, shared.meter, *saving, progress
         if gpu is None:
             return Cpu(*common)
         from pipeline.execution.gpu import Gpu

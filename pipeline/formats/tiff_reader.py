@@ -141,8 +141,8 @@ class _SegmentReader(FileReader):
                     self._read_page(file, page, box[-5:], target, count)
         return count
 
-    def _read_page(self, file: Any, page: _Page, box: Box, out: Array, of: int) -> None:
-        """Read a box of one page, whose tiles or strips are some `of` those of a batch."""
+    def _read_page(self, file: Any, page: _Page, box: Box, out: Array, batch_total: int) -> None:
+        """Read a box of one page. Its batch has `batch_total` tiles or strips in all."""
         shaped, segment = self.shape[-5:], self._segment
         counts = tuple(map(ceil_div, shaped, segment))
         max_bytes = _MAX_EXPANSION * most_encoded(math.prod(segment) * self.dtype.itemsize)
@@ -166,7 +166,7 @@ class _SegmentReader(FileReader):
 
         is_remote = page.file.is_remote
         waiting.for_each(
-            watched(read, of) if is_remote else read, cells(box, segment), remote=is_remote
+            watched(read, batch_total) if is_remote else read, cells(box, segment), remote=is_remote
         )
 
 

@@ -170,10 +170,14 @@ class Fetcher:
                     self._shards[key] = retry(read)
             return self._shards[key]
 
-    def _read(self, ranges: _Ranges, remote: File | None, into: Encoded, of: int = 0) -> None:
+    def _read(
+        self, ranges: _Ranges, remote: File | None, into: Encoded, batch_total: int = 0
+    ) -> None:
         folder, targets = self._folder, into.data.ctypes.data + ranges.starts
         path, (key, offsets, sizes, _) = f"{folder}/{ranges.key}", ranges
-        if isinstance(folder, Disk) and many_files.read_ranges(path, offsets, sizes, targets, of):
+        if isinstance(folder, Disk) and many_files.read_ranges(
+            path, offsets, sizes, targets, batch_total
+        ):
             return
 
         def read() -> None:

@@ -50,12 +50,14 @@ def _function(name: str) -> int:
     return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 
-def _call(name: str, *arguments: Any, of: int = 0) -> Integers:
+def _call(name: str, *arguments: Any, batch_total: int = 0) -> Integers:
     """Make a system call for each item. Those that fail give minus their errno.
 
-    If these calls are what a batch's read or write waits for, `of` is their number in the batch.
+    With `batch_total`, the calls count as progress of a batch that takes that many in all.
     """
-    results = call_each(_function(name), *arguments, errno=_errno_location()(), of=of)
+    results = call_each(
+        _function(name), *arguments, errno=_errno_location()(), batch_total=batch_total
+    )
     return results if name in ("pread", "pwrite") else results.astype(np.int32).astype(np.int64)
 
 
@@ -93,9 +95,9 @@ def _opened(paths: Integers, flags: int) -> Iterator[Integers]:
         _call("close", descriptors[descriptors >= 0])
 
 
-def _sync(files: Integers, of: int = 0) -> Integers:
+def _sync(files: Integers, batch_total: int = 0) -> Integers:
     """Return each file's errno, or 0. A file system that cannot sync at all is no error."""
-    errors = -_call("fsync", files, of=of)
+    errors = -_call("fsync", files, batch_total=batch_total)
     return errors * ~np.isin(errors, UNSUPPORTED) if errors.any() else errors
 
 
@@ -150,19 +152,22 @@ def read(folder: str, keys: Sequence[str], most: int, allocate: Allocate) -> Enc
     sources, targets, sizes = paths.addresses[found], encoded.addresses[found], about["size"][found]
     for some in _groups(len(sources)):
         with _opened(sources[some], os.O_RDONLY) as files:
-            got = _call("pread", files, targets[some], sizes[some] + 1, 0, of=len(sources))
+            got = _call("pread", files, targets[some], sizes[some] + 1, 0, batch_total=len(sources))
             if (got != sizes[some]).any():
                 return None
     return encoded
 
 
-def read_ranges(path: str, offsets: Integers, sizes: Integers, targets: Integers, of: int) -> bool:
-    """Read parts of one file to these addresses. They are some `of` the parts of a batch."""
+def read_ranges(
+    path: str, offsets: Integers, sizes: Integers, targets: Integers, batch_total: int
+) -> bool:
+    """Read parts of one file to these addresses. Their batch has `batch_total` parts in all."""
     if not _libc():
         return False
     name = _Paths(path, [""])
     with _opened(name.addresses, os.O_RDONLY) as file:
-        return bool((_call("pread", file, targets, sizes, offsets, of=of) == sizes).all())
+        got = _call("pread", file, targets, sizes, offsets, batch_total=batch_total)
+        return bool((got == sizes).all())
 
 
 def folders(keys: Iterable[str]) -> dict[str, str]:

@@ -17,20 +17,22 @@ Integers = NDArray[np.int64]
 _MOST_ARGUMENTS = 10
 
 
-def call_each(function: int, *arguments: ArrayLike, errno: int = 0, of: int = 0) -> Integers:
+def call_each(
+    function: int, *arguments: ArrayLike, errno: int = 0, batch_total: int = 0
+) -> Integers:
     """Call the function at this address once for each item of the broadcast `arguments`.
 
     They must be integers or addresses, and the results are the whole 64 bits of each return value.
     With `errno`, the address of this thread's errno, the function must return an int or a byte
-    count. A call that fails then gives minus its errno. With `of` as well, these calls count as
-    some of so many that make up this thread's transfer.
+    count. A call that fails then gives minus its errno. With `batch_total` as well, the calls count
+    towards this thread's transfer, which takes that many in all.
     """
     table = np.zeros((np.broadcast(*arguments).size, _MOST_ARGUMENTS + 2), np.int64)
     for column, values in enumerate(arguments):
         table[:, column] = values
-    if of:
+    if batch_total:
         table[:, -1] = -1  # until a call has stored its errno there
-        transfers.watch(lambda: int((table[:, -1] >= 0).sum()), of)
+        transfers.watch(lambda: int((table[:, -1] >= 0).sum()), batch_total)
     if len(table):
         _loop()(function, table.ctypes.data, len(table), errno or table.ctypes.data)
     results, errors = table[:, _MOST_ARGUMENTS:].T

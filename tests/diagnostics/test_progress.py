@@ -144,10 +144,10 @@ def test_a_simulated_gpu_counts_down_between_its_sub_tiles(sub_tiles, writing):
             assert pace.seconds_for(sub_tiles - done, now) == pytest.approx(60 - now, rel=0.15)
 
 
-def test_a_tile_that_is_taken_in_portions_counts_each_pixel_as_read_once(
-    monkeypatch, tmp_path, out
-):
-    """A tile is split like this once its GPU has run out of memory."""
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+@pytest.mark.parametrize("case", ["plain", "in portions", "wrapped crop"])
+def test_each_pixel_counts_as_read_once(case, route, monkeypatch, tmp_path, out):
+    """A tile is taken in portions once its GPU has run out of memory."""
     read, stage = [], TileProgress.stage
 
     def counting(tile, name, pixels):
@@ -155,10 +155,12 @@ def test_a_tile_that_is_taken_in_portions_counts_each_pixel_as_read_once(
         return stage(tile, name, pixels)
 
     monkeypatch.setattr(TileProgress, "stage", counting)
-    monkeypatch.setattr(Work, "_halved", lambda *_: (32, 32))
-    image = pl.open(store(tmp_path / "in.zarr", generate.image((64, 64)), chunks=(16, 16)))
-    assert image.uniform(3).save(out, tile=64, device="cpu").tiles == 1
-    assert sum(read) == pytest.approx(64 * 64)
+    if case == "in portions":
+        monkeypatch.setattr(Work, "_halved", lambda *_: (16, 16))
+    image = pl.open(store(tmp_path / "in.zarr", generate.image((128, 128)), chunks=(16, 16)))
+    image = image[10:100, 10:100].uniform(5, mode="wrap") if "crop" in case else image.uniform(3)
+    image.save(out, tile=32, chunks=16, route=route, device="cpu")
+    assert sum(read) == pytest.approx(np.prod(image.shape))
 
 
 def test_the_smaller_levels_of_a_tile_are_part_of_its_writing(monkeypatch, tmp_path):
@@ -202,6 +204,15 @@ def test_the_pace_recovers_from_work_that_was_overrated():
     for second in range(5, 13):
         pace.note(second, second / 60)
     assert pace.seconds_for(48 / 60, now=12) == pytest.approx(48)
+
+
+def test_the_clock_does_not_restart_once_work_has_been_seen():
+    pace = Pace()
+    pace.note(10, 0.2)
+    pace.note(20, 0)
+    pace.has_warmed_up(21)
+    pace.note(30, 0.5)
+    assert pace.seconds_for(0.5, now=30) == pytest.approx(30)
 
 
 def test_the_estimate_of_a_stalled_job_does_not_run_down_to_nothing():

@@ -13,6 +13,7 @@ from scipy import ndimage
 from web_server import serving
 
 import pipeline as pl
+from pipeline.core.geometry import size_of
 from pipeline.diagnostics.stage_costs import Costs
 from pipeline.execution import trial
 from pipeline.storage import many_files
@@ -157,6 +158,33 @@ def test_a_job_survives_a_trial_that_fails(monkeypatch, tmp_path, out):
     np.testing.assert_array_equal(pl.open(out).compute(), expected)
 
 
+@pytest.mark.parametrize(
+    ("block", "halo"), [((64, 64, 64), (12, 12, 12)), ((1, 3, 512, 999), (0, 0, 300, 1))]
+)
+def test_the_sample_is_a_small_part_of_a_block_however_wide_the_halo(block, halo):
+    assert 0 < size_of(trial._sample_box(block, halo)) < np.prod(block) / 10
+
+
+def test_a_job_that_fails_does_not_wait_for_its_trial(monkeypatch, tmp_path, out):
+    begun, released, waits = threading.Event(), threading.Event(), []
+
+    def trying(*_):
+        begun.set()
+        waits.append(released.wait(30))
+
+    def reading(*_):
+        assert begun.wait(30)
+        raise ValueError("unreadable")
+
+    monkeypatch.setattr("pipeline.execution.cpu.Cpu.try_kernels", trying)
+    monkeypatch.setattr("pipeline.execution.cpu.Cpu.read", reading)
+    image = pl.open(store(tmp_path / "in.zarr", VALUES[:64, :64])).maximum(3)
+    with pytest.raises(pl.errors.RunError, match="unreadable"):
+        image.save(out, device="cpu", tile=64)
+    assert not waits
+    released.set()
+
+
 def test_system_calls_count_one_by_one_within_their_batch():
     """The third of four reads waits for a pipe."""
     transfer, room, (source, sink) = Transfer(), np.zeros(1, "uint8"), os.pipe()
@@ -166,7 +194,7 @@ def test_system_calls_count_one_by_one_within_their_batch():
     def batch():
         with transfer.in_this_thread():
             errno = many_files._errno_location()()
-            call_each(read, [source] * 4, room.ctypes.data, 1, errno=errno, of=8)
+            call_each(read, [source] * 4, room.ctypes.data, 1, errno=errno, batch_total=8)
 
     os.write(sink, b"ab")
     (thread := threading.Thread(target=batch)).start()

@@ -5,6 +5,7 @@ import types
 import pytest
 
 from pipeline.diagnostics import tile_progress
+from pipeline.diagnostics.pace import Pace
 from pipeline.diagnostics.stage_costs import Costs
 from pipeline.diagnostics.tile_progress import TileProgress, tracked
 from pipeline.util import transfers
@@ -39,7 +40,7 @@ def test_a_tile_counts_the_slower_of_its_gpu_and_its_threads(
 ):
     """Each stage is given as its seconds so far, and the pixels of 100 that it has passed."""
     tile = TileProgress(BOX, Costs(threads_per_gpu))
-    for stage, spent in {"read": read, "kernel": kernel, "write": write}.items():
+    for stage, spent in {"kernel": kernel, "read": read, "write": write}.items():
         spend(clock, tile, stage, *spent)
     assert tile.share == pytest.approx(expected)
 
@@ -91,6 +92,40 @@ def test_a_read_that_is_under_way_counts_against_the_trial(
         transfers.watch(lambda: 1, 2)
         clock.now += 4
         assert tile.share == pytest.approx(expected)
+
+
+def test_a_slow_read_and_then_a_slow_write_give_the_true_time_left(clock):
+    """Reading takes 20 s, the kernels 1 s, and ten writes 4 s each."""
+    tile, pace, shown = TileProgress(BOX, costs := Costs(1, writes=True)), Pace(), []
+    costs.trial = 0.01
+    for stage, count, seconds in ("read", 10, 2), ("kernel", 1, 1), ("write", 10, 4):
+        for _ in range(count):
+            with tile.stage(stage, 100 / count):
+                for _ in range(seconds):
+                    clock.now += 1
+                    shown.append(tile.share)
+                    pace.note(clock.now - 1, tile.share)
+            pace.note(now := clock.now - 1, tile.share)
+            if stage == "write" and now < 55:
+                left = pace.seconds_for(1 - tile.share, now)
+                assert left == pytest.approx(61 - now, rel=0.3)
+    assert max(shown) <= 0.95 and min(shown[3:]) > 0
+
+
+@pytest.mark.parametrize(("reading", "is_warm_up"), [(0.5, True), (20, False)])
+def test_only_a_wait_that_is_not_for_reads_is_warming_up(clock, reading, is_warm_up):
+    spend(clock, tile := TileProgress(BOX, Costs(1)), "read", reading, 50)
+    clock.now += 5
+    with tile.stage("kernel", 10):
+        assert tile.has_warmed_up == is_warm_up
+
+
+def test_a_gpu_is_not_busy_for_having_two_kernels_at_once(clock):
+    spend(clock, tile := TileProgress(BOX, Costs(2)), "kernel", 0, 1)
+    spend(clock, tile, "write", 3, 1)
+    with tile.stage("kernel", 30):
+        spend(clock, tile, "kernel", 3, 30)
+    assert tile.share == pytest.approx(0.01)
 
 
 def test_a_tile_is_reported_between_its_read_task_and_its_own(clock):

@@ -39,4 +39,5 @@ def test_no_task_outlives_an_interrupt(client, interruptible, monkeypatch, out, 
     with pytest.raises(KeyboardInterrupt) as caught:
         image.save(out, chunks=16, tile=16)
     until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
-    assert caught.tb and not out.exists()
+    assert not out.exists()
+    del caught
