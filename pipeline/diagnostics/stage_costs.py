@@ -15,6 +15,7 @@ _MOVES: tuple[Stage, ...] = "read", "write"
 _BUSY, _BUSY_SECONDS = 0.9, 2
 # Seconds within which a pass usually starts its first write, and within which that usually ends.
 _FIRST_WRITE, _SLOW_WRITE = 3, 1
+_FIRST_WAVE = 0.25  # of the writes under way must be done, since they end in waves
 _SLOW_READ = 3  # seconds into a pass
 
 
@@ -78,11 +79,13 @@ class Costs:
         """A stage is left out until some pixels are through it."""
         costs: dict[Stage, float] = {}
         for stage in () if self._is_gpu_busy else _MOVES:
-            under_way = sum(call.done for call in self._running if call.stage == stage)
-            if pixels := self._pixels[stage] + under_way:
-                costs[stage] = self._spent(stage) / pixels
-            elif stage == "write" and self._may_write_slowly:
+            calls = [call for call in self._running if call.stage == stage]
+            pixels = self._pixels[stage] + sum(call.done for call in calls)
+            is_timed = pixels > _FIRST_WAVE * sum(call.pixels for call in calls)
+            if stage == "write" and not is_timed and self._may_write_slowly:
                 return {}  # What has been read and computed may be next to nothing of the job.
+            if pixels:
+                costs[stage] = self._spent(stage) / pixels
         if pixels := self._pixels["kernel"]:
             costs["kernel"] = self._seconds["kernel"] / pixels * self.gpu_weight
         elif self.trial is not None:

@@ -70,7 +70,9 @@ def test_stages_that_run_ahead_of_a_slow_first_write_do_not_count_until_it_is_ti
     with tile.stage("write", 20):
         clock.now += 4
         assert tile.share == 0
-        transfers.watch(lambda: 1, 2)
+        transfers.watch(lambda: 1, 10)
+        assert tile.share == 0
+        transfers.watch(lambda: 4, 10)
         assert tile.share == pytest.approx(5 / 41)
 
 
