@@ -39,7 +39,9 @@ def open(
     spacing: Any = None,
     nodata: float | str | None = None,
     categorical: bool | None = None,
+    unpack: bool | None = None,
     variable: str | None = None,
+    allow_external: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Image:
     """Open a stored image or wrap an array, without reading any pixels.
@@ -47,8 +49,9 @@ def open(
     Parameters
     ----------
     source : str, path or array
-        The path or URL of a Zarr, OME-Zarr, TIFF, PNG, JPEG or .npy image, a folder or a glob of
-        planes, or a NumPy, CuPy, Dask, Zarr or xarray array.
+        The path or URL of an image in any of the formats in docs/formats.md, a folder or a glob of
+        planes, or a NumPy, CuPy, Dask, Zarr, h5py or xarray array. A path may go on inside a file,
+        as in "cells.h5/raw".
     axes : str or sequence of str, optional
         One letter for each axis, such as "czyx", if the source does not name its axes or has them
         wrong. Steps filter only along z, y and x, unless their `along` names other axes.
@@ -63,8 +66,14 @@ def open(
     categorical : bool, optional
         Whether the values are labels. Steps that would average labels are refused. By default the
         source's metadata decides.
+    unpack : bool, optional
+        True applies the scale and offset that the source declares, so that steps see physical
+        values. False says that the stored values are meant. If the source is packed and neither is
+        given, steps that compare with a value, such as `threshold` and `clip`, are refused.
     variable : str, optional
-        The variable to read from an xarray store that has several.
+        The variable to read from an xarray store or a NetCDF file that has several.
+    allow_external : bool, optional
+        Whether a VRT or an HDF5 file may refer to files outside its own folder, or to URLs.
     storage_options : mapping, optional
         Options for the source's object store, as fsspec takes them. For HTTP, give `headers`.
 
@@ -91,8 +100,9 @@ def open(
     >>> image.gaussian(sigma="1um").plan(device="cpu").halo
     (0, 8, 8)
     """
-    opened = open_source(source, variable, storage_options)
-    return Image(graph.opened(opened, OpenOptions(axes, spacing, nodata, categorical)))
+    is_allowed = values.flag(allow_external, "allow_external")
+    opened = open_source(source, variable, storage_options, allow_external=is_allowed)
+    return Image(graph.opened(opened, OpenOptions(axes, spacing, nodata, categorical, unpack)))
 
 
 def apply(

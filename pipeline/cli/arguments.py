@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 from pipeline._version import __version__
 from pipeline.errors import InvalidValueError
 
-_INPUT = "Zarr, OME-Zarr, TIFF, PNG, JPEG, .npy, or a folder or glob of planes; a path or a URL"
+_INPUT = "the path or URL of an image, such as Zarr, TIFF or HDF5, or a folder or glob of planes"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,7 +110,7 @@ def _batch(parser: argparse.ArgumentParser) -> None:
 def _info(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="IN", help=_INPUT)
     parser.add_argument("--axes", help="one letter for each axis, such as czyx")
-    parser.add_argument("--variable", metavar="NAME", help="of an xarray store that has several")
+    _choice_options(parser.add_argument)
     parser.add_argument("--json", action="store_true", help="print it as JSON")
     _store_options(parser, "input")
 
@@ -153,7 +153,15 @@ def _input_options(parser: argparse.ArgumentParser) -> None:
     add("--spacing", metavar="2um,0.5um,0.5um", help="the size of a pixel, for sizes such as 1um")
     add("--nodata", metavar="VALUE|none", help="the value of holes, in place of the input's")
     add("--categorical", metavar="yes|no", help="whether values are labels, not to be averaged")
-    add("--variable", metavar="NAME", help="of an xarray store that has several")
+    add("--unpack", metavar="yes|no", help="whether to apply the input's scale and offset")
+    _choice_options(add)
+
+
+def _choice_options(add: Callable[..., object]) -> None:
+    """Add the options that decide which pixels are read."""
+    add("--variable", metavar="NAME", help="of an xarray store or a NetCDF file that has several")
+    text = "let a VRT or an HDF5 file refer to files outside its folder, or to URLs"
+    add("--allow-external", action="store_true", default=None, help=text)
 
 
 def _output_options(parser: argparse.ArgumentParser) -> None:

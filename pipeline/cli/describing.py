@@ -15,7 +15,7 @@ from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source, open_source
 from pipeline.formats.ome_zarr import PYRAMID
-from pipeline.formats.zarr_input import SeveralImagesError
+from pipeline.formats.source import SeveralImagesError
 from pipeline.graph import OpenOptions, opened
 from pipeline.jobs.options import read_options
 from pipeline.outputs import provenance
@@ -27,7 +27,12 @@ _MAX_IMAGES_LISTED = 8
 def info(arguments: Namespace) -> int:
     options = read_options(given_options(arguments))
     try:
-        source = open_source(arguments.input, arguments.variable, options.get("input_options"))
+        source = open_source(
+            arguments.input,
+            arguments.variable,
+            options.get("input_options"),
+            allow_external=bool(arguments.allow_external),
+        )
     except SeveralImagesError as error:
         if arguments.json:
             show_json({"members": error.members, "error": str(error)})

@@ -1,10 +1,10 @@
 """File formats: reading an input's pixels and metadata, and writing both to an output."""
 
 from pipeline.core.metadata import Metadata
+from pipeline.formats.catalogue import format_for
 from pipeline.formats.opening import open_source, stored_attributes
 from pipeline.formats.output_format import OutputFormat, WriteOptions
 from pipeline.formats.source import Source, is_dask, is_xarray
-from pipeline.formats.writing import format_for
 
 __all__ = [
     "Metadata",

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import json
 import os
@@ -19,42 +20,59 @@ from pipeline.errors import (
     PipelineError,
     brief,
 )
-from pipeline.formats import pictures, raw, stacks, tiff_input, xarrays, zarr_input
-from pipeline.formats.ome_zarr import Group, Pyramid
-from pipeline.formats.plates import Collection
-from pipeline.formats.source import Source, example_block, is_dask, is_instance, is_xarray
+from pipeline.formats import hdf5, stacks, xarrays, zarr_input, zarr_stores
+from pipeline.formats.catalogue import FILE_SUFFIXES, FORMATS
+from pipeline.formats.entry import START_BYTES, Request
+from pipeline.formats.source import (
+    Source,
+    example_block,
+    is_dask,
+    is_instance,
+    is_xarray,
+    refuse_several,
+)
 from pipeline.storage import Disk, Folder, Layout, locate, streams, zarr_metadata
 from pipeline.storage.faults import retry, wrap_errors
-from pipeline.storage.output import PNG_START, RECORD_ATTRIBUTE, TIFF_STARTS
+from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import folder_of
 from pipeline.storage.workspaces import RECORD, Workspace
 from pipeline.storage.zipped import Zipped
 
 _ZIP_START = b"PK"
-_KNOWN = "Zarr, OME-Zarr, TIFF, PNG, JPEG or .npy"
-_FILE_SUFFIXES = ".zip", ".ozx", ".tif", ".tiff"  # remote files that a path can lead into
+_WHAT_IS_READ = f"These formats are read: {', '.join(each.name for each in FORMATS)}."
+# The remote files that a path can lead into.
+_FILE_SUFFIXES = ".zip", ".ozx", *(s for each in FORMATS if each.has_members for s in each.suffixes)
 
 
 def open_source(
-    source: Any, variable: str | None = None, options: Mapping[str, Any] | None = None
+    source: Any,
+    variable: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    allow_external: bool = False,
 ) -> Source:
     if is_instance(source, "zarr", "Group"):
         if (folder := folder_of(source)) is None:
             names = sorted(name for name, _ in source.arrays())
-            zarr_input.refuse_several(source.store_path, "a Zarr group", names, "group[name]")
+            refuse_several(source.store_path, "a Zarr group", names, "group[name]")
         source = folder
     if isinstance(source, str | os.PathLike | Folder):
         place = locate(source, options=options)
+        request = Request(place, variable=variable, allow_external=allow_external)
         with wrap_errors(AccessError, "read the input", place):
-            opened = dataclasses.replace(_open_place(place, variable), name=str(place))
+            opened = dataclasses.replace(_open_place(request), name=str(place))
     else:
-        opened = _open_array(source)
-    if variable is not None and xarrays.DATASET not in opened.metadata.extras:
-        raise InvalidValueError("variable is for an xarray store, which the input is not.")
-    return opened
+        opened = _open_array(source, allow_external)
+    if variable is not None and opened.variable is None:
+        raise InvalidValueError(
+            "variable is for an xarray store or a NetCDF file, which the input is not."
+        )
+    return dataclasses.replace(opened, allows_external=True) if allow_external else opened
 
 
-def _open_array(source: Any) -> Source:
+def _open_array(source: Any, allow_external: bool = False) -> Source:
+    if is_instance(source, "h5py", "Dataset"):
+        return hdf5.of_dataset(source, allow_external=allow_external)
     if is_instance(source, "zarr", "Array"):
         return zarr_input.array_source(source, None)
     if is_xarray(source):
@@ -78,24 +96,28 @@ def _open_array(source: Any) -> Source:
         return Source(np.asarray(source))
     raise InvalidTypeError(
         f"Cannot filter a {type(source).__name__}. "
-        "Give a path, or a NumPy, CuPy, Dask, Zarr or xarray array."
+        "Give a path, or a NumPy, CuPy, Dask, Zarr, h5py or xarray array."
     )
 
 
-def _open_place(place: Folder, variable: str | None) -> Source:
+def _open_place(request: Request) -> Source:
+    place = request.place
     if found := holding_file(place):
         file, member = found
-        if not _start(file).startswith(_ZIP_START):
-            return open_file(file, member)
+        if not (start := _start(file)).startswith(_ZIP_START):
+            return open_file(dataclasses.replace(request, place=file, start=start, member=member))
         with _parsing(file):
             place = _within_zip(file, member)
+            request = dataclasses.replace(request, place=place)
             if place.entry():
-                return open_file(place)
-    if _is_zarr(place):
-        return _open_zarr(place, variable)
+                return open_file(request)
+    for entry in FORMATS:
+        if entry.is_folder and entry.recognises(request):
+            return entry.open(request)
     is_pattern = glob.has_magic(str(place)) and not place.exists()
-    if files := stacks.planes_like(place) if is_pattern else stacks.planes_in(place):
-        return stacks.open_stack(place, files, open_file)
+    files = stacks.planes_like(place) if is_pattern else stacks.planes_in(place, FILE_SUFFIXES)
+    if files:
+        return stacks.open_stack(place, files, functools.partial(_open_plane, request))
     workspace = Workspace.of(place.resolved())
     if zarr_metadata.document(workspace.folder, RECORD):
         if workspace.is_swapping():
@@ -110,9 +132,11 @@ def _open_place(place: Folder, variable: str | None) -> Source:
         raise NotFoundError(f"No file matches the input {place}.")
     if not place.resolved().exists():
         raise NotFoundError(f"The input {place} does not exist.")
-    raise InvalidValueError(
-        f"The input {place} is not a Zarr array or group, and holds no TIFF, PNG, JPEG or .npy."
-    )
+    raise InvalidValueError(f"The input {place} is not an image, and holds none. {_WHAT_IS_READ}")
+
+
+def _open_plane(stack: Request, file: Folder) -> Source:
+    return open_file(dataclasses.replace(stack, place=file))
 
 
 def holding_file(place: Folder) -> tuple[Folder, str] | None:
@@ -122,7 +146,7 @@ def holding_file(place: Folder) -> tuple[Folder, str] | None:
         if not each.is_remote or each.name.lower().endswith(_FILE_SUFFIXES):
             may_be_file = True
         else:  # a server may refuse a request for a folder
-            may_be_file = not rest and not _is_zarr(each, ignore_errors=True)
+            may_be_file = not rest and not zarr_stores.is_store(each, ignore_errors=True)
         if may_be_file and retry(each.entry):
             return each, "/".join(reversed(rest))
         if isinstance(each, Disk) and each.exists():
@@ -135,51 +159,26 @@ def _within_zip(file: Folder, member: str) -> Folder:
     """Locate a member of a zip, whose store may be at its root or in a single top folder."""
     root: Folder = Zipped.of(file)
     names = [name for name in root.children() if name != "__MACOSX"]
-    if len(names) == 1 and not _is_zarr(root) and member.partition("/")[0] != names[0]:
+    if len(names) == 1 and not zarr_stores.is_store(root) and member.partition("/")[0] != names[0]:
         root /= names[0]
     return root / member
 
 
-def _is_zarr(folder: Folder, *, ignore_errors: bool = False) -> bool:
-    with contextlib.suppress(NotADirectoryError, *([OSError] if ignore_errors else [])):
-        names = zarr_metadata.OPENING
-        return any(retry(folder.read, name, zarr_metadata.MOST_BYTES) is not None for name in names)
-    return False
-
-
-def _open_zarr(folder: Folder, variable: str | None) -> Source:
-    if (array := zarr_input.open_array(folder)) is not None:
-        return xarrays.noting_its_store(zarr_input.array_source(array, folder))
-    if group := Group.at(folder):
-        if pyramid := Pyramid.of(group):
-            return zarr_input.image_source(pyramid)
-        if collection := Collection.of(group):
-            return collection.first()
-    if dataset := xarrays.open_dataset(zarr_input.open_node(folder), folder, variable):
-        return dataset
-    paths = zarr_input.array_paths(folder)
-    if len(paths) != 1:
-        zarr_input.refuse_several(folder, "a Zarr group, not an array", paths)
-    return _open_zarr(folder / paths[0], variable)
-
-
-def open_file(file: Folder, member: str = "") -> Source:
+def open_file(request: Request) -> Source:
+    file = request.place
     with _parsing(file):
-        start = _start(file)
-        if start.startswith(TIFF_STARTS):
-            return tiff_input.open_tiff(file, member)
-        if member:
-            raise NotFoundError(f"The input {file / member} does not exist.")
-        if start.startswith((PNG_START, pictures.JPEG_START)):
-            return pictures.open_picture(file)
-        if start.startswith(raw.NPY_START):
-            return raw.open_npy(file)
-    raise InvalidValueError(f"The input {file} is not an image in a known format: {_KNOWN}.")
+        request = dataclasses.replace(request, start=request.start or _start(file))
+        for entry in FORMATS:
+            if not entry.is_folder and entry.recognises(request):
+                return entry.open(request)
+    if not request.start:
+        raise InvalidValueError(f"The input {file} is an empty file.")
+    raise InvalidValueError(f"The input {file} is not an image in a known format. {_WHAT_IS_READ}")
 
 
 def _start(file: Folder) -> bytes:
     with streams.opened(file) as opened:
-        return retry(opened.read, 0, min(opened.size, 8))
+        return retry(opened.read, 0, min(opened.size, START_BYTES))
 
 
 @contextlib.contextmanager
@@ -199,7 +198,7 @@ def stored_attributes(place: Folder) -> dict[str, Any] | None:
     if retry(place.entry):
         record = None
         with contextlib.suppress(PipelineError):
-            record = open_file(place).metadata.record
+            record = open_file(Request(place)).metadata.record
         return {RECORD_ATTRIBUTE: record} if record else {}
     stated = zarr_metadata.attributes(place)
     if stated and isinstance(text := stated.get(RECORD_ATTRIBUTE), str):

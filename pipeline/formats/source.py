@@ -4,7 +4,7 @@ import contextlib
 import io
 import sys
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -21,6 +21,22 @@ if TYPE_CHECKING:
 # The key of `Metadata.extras` for an input whose position cannot be expressed in pixels. Such an
 # image does not start at the origin, so a crop of it must not be given a position either.
 UNUSABLE_POSITION = "a position that cannot be converted"
+
+
+class SeveralImagesError(InvalidValueError):
+    """The input holds several images. `members` lists those that the user can choose from."""
+
+    members: tuple[str, ...] = ()
+
+
+def refuse_several(name: object, what: str, members: list[str], example: str = "") -> NoReturn:
+    listed = ", ".join(members[:8]) + (", ..." if len(members) > 8 else "")
+    hint = " Name an array in it."
+    if members:
+        hint = f" It holds {listed}. Name one, as in {example or f'{name}/{members[0]}'}"
+    error = SeveralImagesError(f"{name} is {what}.{hint}")
+    error.members = tuple(members)
+    raise error
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -53,6 +69,8 @@ class Source:
     valid: Any = None
     collection: "Collection | None" = None  # set if this is the first image of a plate or series
     name: str = ""  # the path or URL that the user gave
+    variable: str | None = None  # the one that was opened, of a format that has variables
+    allows_external: bool = False  # whether the user let it refer to other folders and to URLs
 
     def __post_init__(self) -> None:
         dtypes.supported(self.pixels.dtype, "The image's dtype")

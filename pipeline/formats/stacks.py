@@ -20,7 +20,6 @@ from pipeline.storage import Disk, Folder, Reader, waiting
 from pipeline.storage.reader import head
 from pipeline.util.text import natural_key, plural, shape_text
 
-SUFFIXES = ".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy"
 _MAX_CHECKED = 1000  # planes that are checked on opening; the rest are checked when read
 
 Opener = Callable[[Folder], Source]
@@ -77,8 +76,8 @@ def _meaning(source: Source) -> tuple[str, bytes]:
     return nodata, b"" if palette is None else palette.tobytes()
 
 
-def planes_in(folder: Folder) -> list[Folder]:
-    names = (n for n in folder.children() if n.lower().endswith(SUFFIXES) and n[0] != ".")
+def planes_in(folder: Folder, suffixes: tuple[str, ...]) -> list[Folder]:
+    names = (n for n in folder.children() if n.lower().endswith(suffixes) and n[0] != ".")
     return [folder / name for name in sorted(names, key=natural_key)]
 
 

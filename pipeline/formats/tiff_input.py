@@ -13,8 +13,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.formats import geotiff, imagej, masks, ome_xml, sidecars, tiff_reader
 from pipeline.formats.geokeys import Tag
 from pipeline.formats.pictures import PROFILE
-from pipeline.formats.source import UNUSABLE_POSITION, Source
-from pipeline.formats.zarr_input import refuse_several
+from pipeline.formats.source import UNUSABLE_POSITION, Source, refuse_several
 from pipeline.storage import Folder, Reader
 
 RECORD_TAG, PROFILE_TAG = 65112, 34675  # `RECORD_TAG` is in the range for private use.

@@ -41,7 +41,7 @@ _KEEPS = {
 
 class Tiff(FileFormat):
     def __init__(
-        self, result: ImageSpec, write_options: WriteOptions, *, must_be_ome: bool
+        self, result: ImageSpec, write_options: WriteOptions, *, must_be_ome: bool = False
     ) -> None:
         write_options.refuse("not for TIFF", "shards", "ome_version", "levels")
         self.result, metadata, axes = result, result.metadata, result.axes

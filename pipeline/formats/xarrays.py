@@ -15,7 +15,7 @@ from pipeline.core.metadata import Metadata
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, PipelineError, suggest
 from pipeline.formats import ome_zarr, zarr_input
-from pipeline.formats.source import Source
+from pipeline.formats.source import Source, refuse_several
 from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
@@ -172,7 +172,7 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
     images = sorted(name for name, array in arrays.items() if array.ndim and name not in referred)
     if variable is None and len(images) > 1:
         hint = f"--variable {images[0]} (variable= in Python)"
-        zarr_input.refuse_several(folder, "an xarray store of several variables", images, hint)
+        refuse_several(folder, "an xarray store of several variables", images, hint)
     if variable is not None and variable not in images:
         raise InvalidValueError(
             f"{folder} has no variable {variable!r}. {suggest(variable, images)}"
@@ -209,7 +209,7 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
         group=folder,
         extras=extras,
     )
-    return dataclasses.replace(source, metadata=metadata)
+    return dataclasses.replace(source, metadata=metadata, variable=variable)
 
 
 def noting_its_store(source: Source) -> Source:

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from pipeline.core import dtypes
 from pipeline.core.geometry import Selection
@@ -139,22 +139,6 @@ def array_paths(folder: Folder, depth: int = 4) -> list[str]:
 
     keys: list[str] = list(itertools.islice(walk(folder, "", depth), _MOST_LISTED))
     return sorted(keys, key=lambda key: (key.count("/"), key))
-
-
-class SeveralImagesError(InvalidValueError):
-    """The input holds several images. `members` lists those that the user can choose from."""
-
-    members: tuple[str, ...] = ()
-
-
-def refuse_several(name: object, what: str, members: list[str], example: str = "") -> NoReturn:
-    listed = ", ".join(members[:8]) + (", ..." if len(members) > 8 else "")
-    hint = " Name an array in it."
-    if members:
-        hint = f" It holds {listed}. Name one, as in {example or f'{name}/{members[0]}'}"
-    error = SeveralImagesError(f"{name} is {what}.{hint}")
-    error.members = tuple(members)
-    raise error
 
 
 def check_codecs(array: Any) -> None:

@@ -32,6 +32,7 @@ class OpenOptions(NamedTuple):
     spacing: Any = None
     nodata: Any = None
     categorical: Any = None
+    unpack: Any = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,8 +14,8 @@ from pipeline import redaction
 from pipeline.clusters.workers import is_scheduler_file
 from pipeline.errors import InvalidValueError, NotFoundError, PipelineError, suggest
 from pipeline.formats import stored_attributes
+from pipeline.formats.catalogue import FORMATS
 from pipeline.formats.opening import holding_file
-from pipeline.formats.stacks import SUFFIXES
 from pipeline.image import Image
 from pipeline.jobs.job import Job
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
@@ -189,7 +189,7 @@ def _names(inputs: Collection[Folder]) -> dict[Folder, str]:
 def _name(folder: Folder) -> str:
     """Return the last part of the path, without the suffixes that give its format."""
     name = folder.name
-    for suffix in (".zip", ".zarr", *SUFFIXES, ".ome"):
+    for suffix in (".zip", *(suffix for each in FORMATS for suffix in each.suffixes), ".ome"):
         if name.lower().endswith(suffix):
             name = name[: -len(suffix)]
     return name

@@ -13,7 +13,7 @@ import yaml
 from pipeline import graph, redaction
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, ParameterNameError, suggest
-from pipeline.formats import Source, xarrays
+from pipeline.formats import Source
 from pipeline.formats.stacks import StackReader
 from pipeline.graph import Crop, Node
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
@@ -128,8 +128,10 @@ def _open_options(image: Node) -> dict[str, Any]:
     open_options = {
         name: value for name, value in read.options._asdict().items() if value is not None
     }
-    if dataset := read.source.metadata.extras.get(xarrays.DATASET):
-        open_options["variable"] = dataset.variable
+    if read.source.variable is not None:
+        open_options["variable"] = read.source.variable
+    if read.source.allows_external:
+        open_options["allow_external"] = True
     return {name: _option(name, OPTIONS[name](value, name)) for name, value in open_options.items()}
 
 

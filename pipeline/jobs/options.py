@@ -16,7 +16,8 @@ from pipeline.storage import read_codec
 from pipeline.util import values, yaml_text
 
 MOST_WORKERS = 1024
-OF_INPUT = "axes", "spacing", "nodata", "categorical", "variable"  # the options of `pl.open`
+# The options of `pl.open`.
+OF_INPUT = "axes", "spacing", "nodata", "categorical", "unpack", "variable", "allow_external"
 
 
 def _shape(value: Any, name: str) -> Any:
@@ -74,7 +75,9 @@ OPTIONS: Mapping[str, values.Reader] = {
     "spacing": read_spacing,
     "nodata": read_nodata,
     "categorical": values.flag,
+    "unpack": values.flag,
     "variable": values.text,
+    "allow_external": values.flag,
     "input_options": read_store_options,
     "output_options": read_store_options,
     "dtype": lambda value, name: dtypes.supported(values.text(value, name).lower()),

@@ -68,7 +68,12 @@ _KEYS: dict[str, tuple[str, Schema]] = {
     "spacing": ("The size of a pixel, such as 0.5um.", _per_axis(_TEXT)),
     "nodata": ("The value of holes, or none.", {"anyOf": [_ref("number"), {"const": "none"}]}),
     "categorical": ("Whether values are labels, not to be averaged.", {"type": "boolean"}),
-    "variable": ("The variable to read from an xarray store that has several.", _TEXT),
+    "unpack": ("Whether to apply the input's scale and offset.", {"type": "boolean"}),
+    "variable": ("The variable to read from an xarray store or a NetCDF file.", _TEXT),
+    "allow_external": (
+        "Whether the input may refer to other folders or URLs.",
+        {"type": "boolean"},
+    ),
     "input_options": ("Options for the input's object store, such as anon.", {"type": "object"}),
     "output_options": ("Options for the output's object store.", {"type": "object"}),
     "ome_version": ("The OME-Zarr version to write.", {"enum": [*VERSIONS, *map(float, VERSIONS)]}),

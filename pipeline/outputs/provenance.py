@@ -91,6 +91,7 @@ class Recipe:
                 "dtype": source.dtype.name,
                 "metadata": reader.description[:16] if reader else None,
                 **({"categorical": True} if result.was_categorical else {}),
+                **({"allow_external": True} if source.allows_external else {}),
             },
             "output": {
                 "format": output_format.format,

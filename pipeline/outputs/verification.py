@@ -197,7 +197,10 @@ def _recomputation(
         findings.notes.append(f"No pixel was recomputed, since {cause}.")
         return None
     try:
-        source = open_source(given or _find_input(record, output))
+        source = open_source(
+            given or _find_input(record, output),
+            allow_external=stated.get("allow_external") is True,
+        )
     except PipelineError as error:
         raise type(error)(
             f"{error} Say where it is with --input, or only read the chunks with --samples 0."

@@ -1,0 +1,79 @@
+"""Every format that is read or written. An input is in the first that recognises it."""
+
+import dataclasses
+import functools
+
+from pipeline.core.holes import held
+from pipeline.core.spec import ImageSpec
+from pipeline.formats import (
+    czi,
+    gdal_input,
+    hdf5,
+    imaris,
+    lif,
+    mrc,
+    n5,
+    nd2,
+    netcdf,
+    nifti,
+    pictures,
+    raw,
+    tiff_input,
+    zarr_stores,
+)
+from pipeline.formats.entry import Format
+from pipeline.formats.output_format import OutputFormat, WriteOptions
+from pipeline.formats.png_output import Png
+from pipeline.formats.tiff_output import Tiff
+from pipeline.storage.output import PNG_START, TIFF_STARTS, Kind
+
+FORMATS = (
+    zarr_stores.ZARR,
+    Format(
+        "TIFF (with GeoTIFF, OME-TIFF and ImageJ's)",
+        (".tif", ".tiff"),
+        lambda request: request.start.startswith(TIFF_STARTS),
+        lambda request: tiff_input.open_tiff(request.place, request.member),
+        has_members=True,
+        writers={"tiff": Tiff, "ome-tiff": functools.partial(Tiff, must_be_ome=True)},
+    ),
+    Format(
+        "PNG",
+        (".png",),
+        lambda request: request.start.startswith(PNG_START),
+        lambda request: pictures.open_picture(request.place),
+        writers={"png": Png},
+    ),
+    Format(
+        "JPEG",
+        (".jpg", ".jpeg"),
+        lambda request: request.start.startswith(pictures.JPEG_START),
+        lambda request: pictures.open_picture(request.place),
+    ),
+    Format(
+        "NumPy's .npy",
+        (".npy",),
+        lambda request: request.start.startswith(raw.NPY_START),
+        lambda request: raw.open_npy(request.place),
+    ),
+    gdal_input.JPEG_2000,
+    gdal_input.VRT,
+    netcdf.FORMAT,  # NetCDF-4 and Imaris are kinds of HDF5, so they come before it
+    imaris.FORMAT,
+    hdf5.FORMAT,
+    n5.FORMAT,
+    nd2.FORMAT,
+    czi.FORMAT,
+    lif.FORMAT,
+    nifti.FORMAT,
+    mrc.FORMAT,
+)
+FILE_SUFFIXES = tuple(suffix for each in FORMATS if not each.is_folder for suffix in each.suffixes)
+
+
+def format_for(kind: Kind, result: ImageSpec, write_options: WriteOptions) -> OutputFormat:
+    if result.holes is None and (stated := result.metadata.nodata) is not None:
+        # The input's dtype cannot hold the value that it declares, but the result's may.
+        result = dataclasses.replace(result, nodata=held(stated, result.dtype))
+    writer = next(each.writers[kind] for each in FORMATS if kind in each.writers)
+    return writer(result, write_options)

@@ -1,0 +1,12 @@
+"""To be written."""
+
+from typing import Any, NoReturn
+
+from pipeline.formats.entry import Format
+
+
+def of_dataset(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError
+
+
+FORMAT = Format("imaris", (), lambda request: False, of_dataset)
