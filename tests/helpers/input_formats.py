@@ -48,7 +48,7 @@ def assert_jobs_work(cli, path, pixels):
     expected = pl.open(pixels, axes=image.axes).median(3).compute(device="cpu")
     options = {"device": "cpu", "tile": 8, "chunks": 8}
     stopped(image, "out.zarr", 0.5, **options)
-    assert pl.open(path).median(3).save("out.zarr", resume=True, **options).resumed_tiles
+    assert pl.open(path).median(3).save("out.zarr", resume=True, **options).resumed
     np.testing.assert_array_equal(zarr.open_array("out.zarr"), expected)
     status, *said = cli("verify", "out.zarr")
     assert status == 0, said
