@@ -24,8 +24,8 @@ from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.files import write
 from pipeline.storage.folders import Folder
 from pipeline.storage.rows import has_data
-from pipeline.util import transfers
 from pipeline.util.native import Integers
+from pipeline.util.transfers import watched
 
 PERMIT = "permit"  # a file that exists in `scratch` for as long as the job may write
 PERMIT_SECONDS = 1.0  # how long a task may write to an object store after it last saw the permit
@@ -139,15 +139,17 @@ class TileWriter:
             and folder.put_many(keys, folders, encoded, scratch)
         ):
             return
-        sent: list[str] = []
-        transfers.watch(sent.__len__, len(keys))
-        for key, number in zip(keys, np.flatnonzero(encoded.present), strict=True):
+
+        def send(chunk: tuple[str, int]) -> None:
+            key, data = chunk[0], encoded.chunk(chunk[1])
             # A remote write is asynchronous and the caller reuses its buffer, so it is copied.
-            data = encoded.chunk(number)
             self._send(
                 key, len(data), folder.put, data.tobytes() if folder.is_remote else data, scratch
             )
-            sent.append(key)
+
+        counted = watched(send, len(keys))
+        for chunk in zip(keys, np.flatnonzero(encoded.present).tolist(), strict=True):
+            counted(chunk)
 
     def _append(self, key: str, cell: Box, encoded: Encoded, numbers: Integers) -> None:
         """Add these chunks of a batch to their shard, in one write."""
