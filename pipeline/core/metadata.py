@@ -57,6 +57,7 @@ class Metadata:
     codec: str = "none"
     names: tuple[str | None, ...] | None = None  # of the dimensions
     spacing: tuple[Length | None, ...] | None = None  # the size of a pixel along each axis
+    why_no_spacing: str | None = None  # a sentence, if a map's pixels have no one size in metres
     # How many pixels from the origin the first one lies, along each axis. GeoTIFF and xarray state
     # a position in their own terms instead.
     position: tuple[float, ...] | None = None

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,12 @@ class Georeference:
             rpcs = {**rpcs, **{k: repr(float(rpcs[k].split()[0]) - n) for k, n in starts.items()}}
         points = tuple((j - row, i - column, x, y, z) for j, i, x, y, z in self.control_points)
         return dataclasses.replace(self, transform=transform, control_points=points, rpcs=rpcs)
+
+    @property
+    def crs_name(self) -> str | None:
+        """The CRS's code, such as "EPSG:32610", or else its WKT, which varies between releases."""
+        code = re.search(r'(?:ID|AUTHORITY)\["(\w+)","?(\w+)"?\]\]$', self.crs or "")
+        return f"{code[1]}:{code[2]}" if code else self.crs
 
     def centres(self) -> dict[str, tuple[float, float]]:
         """Return the first pixel's centre and the step along y and x. It is {} if rotated."""

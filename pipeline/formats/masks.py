@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, shape_of
 from pipeline.core.holes import held
 from pipeline.core.metadata import Metadata
-from pipeline.formats import sidecars, tiff_reader
-from pipeline.formats.geotiff import JOINT_NODATA
+from pipeline.formats import tiff_reader
+from pipeline.formats.gdal_metadata import JOINT_NODATA
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, Reader
 from pipeline.storage.reader import Rearranged, Wrapped
@@ -19,9 +19,9 @@ from pipeline.storage.reader import Rearranged, Wrapped
 _SIX_DIGITS = 3e-6  # how far printing with %g can move a float's limit
 
 
-def beside(file: Folder) -> Reader | None:
-    """Return a reader for the .msk file beside `file`, or None if there is none."""
-    if not (place := sidecars.beside(file, f"{file.name}.msk")):
+def beside(sidecars: Mapping[str, Folder]) -> Reader | None:
+    """Return a reader for the .msk file among an image's sidecars, or None if there is none."""
+    if not (place := sidecars.get(".tif.msk")):
         return None
     with tiff_reader.parsed(place) as (tiff, companions):
         if not tiff.series:

@@ -13,9 +13,9 @@ import numpy as np
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, slices
 from pipeline.core.metadata import PALETTE, TRANSPARENCY, Metadata
-from pipeline.formats import geotiff, masks, sidecars
+from pipeline.formats import masks, sidecars
 from pipeline.formats.source import Source
-from pipeline.storage import Folder, streams
+from pipeline.storage import Folder, side_files, streams
 from pipeline.storage.folders import Entry
 from pipeline.storage.output import PNG_START, RECORD_ATTRIBUTE
 from pipeline.storage.reader import FileReader
@@ -119,8 +119,9 @@ def open_picture(file: Folder) -> Source:
         record=record,
         extras=extras,
     )
-    metadata = sidecars.described(file, metadata, geotiff.Stated(nodata=(None,) * channels))
+    beside = side_files.readable(file)
+    metadata = sidecars.described(metadata, (shape[0], shape[1], channels), beside)
     dtype = np.dtype("uint16" if bits == 16 else "uint8")
-    reader, mask = PictureReader(file, shape, dtype, shape), masks.beside(file)
+    reader, mask = PictureReader(file, shape, dtype, shape), masks.beside(beside)
     reader.companions = mask.places() if mask else []
     return masks.source(reader, "YXS"[: len(shape)], metadata, mask)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from pipeline.core import dtypes
@@ -11,10 +12,9 @@ from pipeline.core.metadata import PALETTE, Metadata
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import geotiff, imagej, masks, ome_xml, sidecars, tiff_reader
-from pipeline.formats.geokeys import Tag
 from pipeline.formats.pictures import PROFILE
 from pipeline.formats.source import UNUSABLE_POSITION, Source, refuse_several
-from pipeline.storage import Folder, Reader
+from pipeline.storage import Folder, Reader, side_files
 
 RECORD_TAG, PROFILE_TAG = 65112, 34675  # `RECORD_TAG` is in the range for private use.
 # Keys of `Metadata.extras`. Each is worded for the message that lists what an output has dropped.
@@ -59,7 +59,8 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         series = tiff.series[number]
         if series.dtype != bool:
             dtypes.supported(series.dtype, "The image's dtype")
-        metadata = _metadata(file, tiff, number)
+        beside = {} if number else side_files.readable(file)  # they describe only the first image
+        metadata = _with_gdal(_metadata(tiff, number), series.keyframe, beside)
         if not member and len(images) > 1:
             metadata = dataclasses.replace(
                 metadata, extras={**metadata.extras, "the file's other images": None}
@@ -74,7 +75,7 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         mask: Reader | None = next(
             (tiff_reader.series_reader(file, tiff, n, [], 0) for n in own), None
         )
-    if mask := mask or masks.beside(file):
+    if mask := mask or masks.beside(beside):
         reader.companions += [place for place in mask.places() if place != file]
     return masks.source(reader, series.axes, metadata, mask)
 
@@ -103,19 +104,19 @@ def _axis_names(axes: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
     return tuple(letters.get(letter, letter.lower()) for letter in axes), notes
 
 
-def _metadata(file: Folder, tiff: Any, number: int) -> Metadata:
+def _metadata(tiff: Any, number: int) -> Metadata:
     series = tiff.series[number]
     page, (names, notes) = series.keyframe, _axis_names(series.axes)
     samples, kinds = page.samplesperpixel, list(page.extrasamples)
     is_rgb = page.photometric == _RGB or (page.photometric == _YCBCR and page.compression in _JPEG)
     alphas = [samples - len(kinds) + index for index, kind in enumerate(kinds) if kind]
     extras: dict[str, Any] = {
-        PALETTE: page.colormap if page.photometric == _PALETTE else None,
+        PALETTE: page.colormap if _has_palette(page) else None,
         COLOUR_SPACE: None
         if is_rgb or page.photometric in (_MINISBLACK, _PALETTE)
         else page.photometric,
         PREMULTIPLIED: True if 1 in kinds else None,
-        TAGS: _tags(tiff, page, _DESCRIPTIVE_TAGS) or None,
+        TAGS: list(geotiff.copied_tags(page, _DESCRIPTIVE_TAGS)) or None,
         PROFILE: page.tags.valueof(PROFILE_TAG),
         DESCRIPTION: _description(series) or None,
     }
@@ -137,7 +138,7 @@ def _metadata(file: Folder, tiff: Any, number: int) -> Metadata:
         ),
         is_rgb=is_rgb and "C" not in series.axes,
         alpha=alphas[0] if alphas and "C" not in series.axes else None,
-        categorical=page.photometric == _PALETTE,
+        categorical=PALETTE in extras,
         levels=tuple(level.shape for level in series.levels[1:]),
         notes=notes,
         record=_record(tiff.pages.first),
@@ -154,16 +155,28 @@ def _metadata(file: Folder, tiff: Any, number: int) -> Metadata:
     if metadata.position is None and any(n[0] if isinstance(n, tuple) else n for n in offsets):
         extras = {**metadata.extras, UNUSABLE_POSITION: None}
         metadata = dataclasses.replace(metadata, extras=extras)
-    stated = geotiff.Stated.of(page, _tags(tiff, page, geotiff.PLACING_TAGS))
-    if number == 0:  # GDAL's sidecar files describe only the first image.
-        metadata = sidecars.described(file, metadata, stated)
-    else:
-        metadata = geotiff.described(metadata, stated)
-    return (
-        dataclasses.replace(metadata, format="GeoTIFF")
-        if geotiff.GEO in metadata.extras
-        else metadata
-    )
+    return metadata
+
+
+def _with_gdal(metadata: Metadata, page: Any, beside: Mapping[str, Folder]) -> Metadata:
+    tags = geotiff.copied_tags(page, (*geotiff.PLACING_TAGS, geotiff.METADATA_TAG))
+    nodata = page.tags.valueof(geotiff.NODATA_TAG)
+    shape = page.imagelength, page.imagewidth, page.samplesperpixel
+    text = None if nodata is None else str(nodata).strip("\0")
+    metadata = sidecars.described(metadata, shape, beside, tags, text)
+    is_placed = geotiff.GEO in metadata.extras
+    return dataclasses.replace(metadata, format="GeoTIFF") if is_placed else metadata
+
+
+def _has_palette(page: Any) -> bool:
+    """GDAL leaves the photometric tag as it is if a palette is set after the pixels are written.
+
+    Microscopes also add a colour map to a grey image, but only for display.
+    """
+    if page.photometric != _MINISBLACK or page.colormap is None:
+        return bool(page.photometric == _PALETTE)
+    is_whole = page.colormap.shape == (3, 2**page.bitspersample) and page.samplesperpixel == 1
+    return is_whole and (page.is_geotiff or not (page.software or page.flags))
 
 
 def _description(series: Any) -> str:
@@ -184,18 +197,3 @@ def _with_ome(metadata: Metadata, tiff: Any, number: int) -> Metadata:
     stated = ome_xml.metadata(root, images[number], metadata.names or ())
     stated["extras"] |= metadata.extras
     return dataclasses.replace(metadata, format="OME-TIFF", categorical=False, **stated)
-
-
-def _tags(tiff: Any, page: Any, codes: tuple[int, ...]) -> list[Tag]:
-    """Read the tags with these codes.
-
-    Text is copied byte for byte, because GeoTIFF's keys hold offsets into it.
-    """
-    found = []
-    for tag in (page.tags[code] for code in codes if code in page.tags):
-        value = tag.value
-        if tag.dtype in (1, 2, 7):
-            tiff.filehandle.seek(tag.valueoffset)
-            value = tiff.filehandle.read(tag.count)
-        found.append((tag.code, int(tag.dtype), tag.count, value))
-    return found

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pipeline.formats import Source
+from pipeline.formats.georeference import GEO
 from pipeline.outputs import fingerprints, function_digest, provenance
 from pipeline.outputs.job_input import JobInput
 from pipeline.outputs.provenance import Recipe, Record, value_text
@@ -41,7 +42,10 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     steps = _as_format_1(now["steps"]) if was["version"] == 1 else now["steps"]
     if was["steps"] != steps:
         return _other_steps(was["steps"], steps)
-    if was.get("spacing") != now["spacing"]:
+    # Format 1 read no pixel size from some inputs, and took a map's metres for those on the ground.
+    result = recipe.graph.spec
+    is_reread = was["version"] == 1 and (not was.get("spacing") or GEO in result.metadata.extras)
+    if was.get("spacing") != now["spacing"] and not (is_reread and not result.new_spacing):
         return f"its spacing is {_contrast(was.get('spacing'), now['spacing'])}"
     if was.get("nodata", now["nodata"]) != now["nodata"]:
         return f"its holes are {_contrast(was['nodata'], now['nodata'])}"

@@ -21,6 +21,7 @@ import numpy as np
 
 from pipeline.errors import ReadError
 from pipeline.formats import OutputFormat, Source, ome_zarr_members
+from pipeline.formats.georeference import Georeference
 from pipeline.formats.ome_xml import Changes
 from pipeline.formats.output_format import Copy, ZarrArray
 from pipeline.formats.plates import Collection
@@ -53,7 +54,9 @@ def of_output(source: Source, output_format: OutputFormat) -> dict[str, str]:
     assert source.reader
     spec = output_format.result
     result = [spec.axes, spec.spacing, spec.dtype, spec.nodata, spec.holes, spec.masks]
-    metadata = dataclasses.replace(source.metadata, notes=(), record=None, extras={})
+    metadata = dataclasses.replace(
+        source.metadata, notes=(), why_no_spacing=None, record=None, extras={}
+    )
     # Only the values of the extras are hashed, since their keys are text for messages. None marks
     # metadata that no output keeps.
     extras = sorted(
@@ -160,6 +163,8 @@ def _plain(value: Any) -> Any:
         return ElementTree.tostring(value, encoding="unicode")
     if is_instance(value, "zarr", "Array"):  # its chunks are among the copied members
         return _plain([value.shape, value.attrs.asdict()])
+    if isinstance(value, Georeference):
+        value = dataclasses.replace(value, crs=value.crs_name)
     if dataclasses.is_dataclass(value):  # a new field changes no digest until it is set
         fields = ((f, _plain(getattr(value, f.name))) for f in dataclasses.fields(value))
         return _plain({f.name: own for f, own in fields if not _is_default(f, own)})

@@ -32,7 +32,8 @@ def linked_errors(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _redact_one(error: BaseException) -> None:
-    error.args = tuple(map(_redacted_value, error.args))
+    with contextlib.suppress(AttributeError):  # rasterio derives them from its attributes
+        error.args = tuple(map(_redacted_value, error.args))
     # The built-in exceptions keep the four named attributes outside of `vars`.
     for name in (*vars(error), "strerror", "filename", "filename2", "msg"):
         with contextlib.suppress(Exception):

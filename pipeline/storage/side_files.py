@@ -4,38 +4,88 @@ import contextlib
 import errno
 import itertools
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pipeline.errors import AccessError, InvalidValueError, OutputExistsError, StoreError
+from pipeline.errors import AccessError, InvalidValueError, OutputExistsError, StoreError, warn
 from pipeline.storage import streams, waiting
 from pipeline.storage.disk import Disk
-from pipeline.storage.faults import retry, wrap_errors
+from pipeline.storage.faults import is_transient, retry, wrap_errors
 from pipeline.storage.folders import Folder
 
 # The endings that GDAL and ArcGIS look for beside a.tif: appended to "a.tif", and to "a".
 _AFTER_NAME = ".aux.xml", ".aux", ".msk", ".ovr", ".vat.dbf"
 _AFTER_STEM = ".wld", ".prj", ".aux", ".rrd", ".tab", ".rpb", ".rpc", "_rpc.txt", ".imd"
+_OF_SATELLITES = ".rpb", "_rpc.txt", ".imd"  # their makers write these in upper case
 # Other programs use these suffixes too, so such a file counts only if it starts like this.
 _STARTS = {"aux": b"ehfa_header_tag", "tab": b"!table"}
 
 
-def sidecars(image: Folder) -> list[Folder]:
-    """Return the files beside `image` that have the names of its sidecars."""
+def _names(image: Folder, *, in_any_case: bool) -> dict[str, str]:
+    """Map each name that a sidecar of `image` may have to the ending that it has beside a.tif."""
     stem, _, suffix = image.name.rpartition(".")
-    world_files = f".{suffix[:1]}{suffix[-1:]}w", f".{suffix}w"
-    pairs = [(image.name, ending) for ending in _AFTER_NAME]
-    pairs += [(stem, ending) for ending in (*world_files, *_AFTER_STEM)]
-    cases = str.lower, str.upper
-    names = [start + case(ending) for start, ending in pairs for case in cases]
-    names += [] if image.is_remote else [case(name) for name in names for case in cases]
-    folder, names = image.parent, list(dict.fromkeys(names))
+    kinds = {(image.name, ending): f".tif{ending}" for ending in _AFTER_NAME}
+    kinds |= {(stem, f".{suffix[:1]}{suffix[-1:]}w"): ".tfw", (stem, f".{suffix}w"): ".tifw"}
+    kinds |= {(stem, ending): ending for ending in _AFTER_STEM}
+    names = {}
+    for (start, ending), kind in kinds.items():
+        names[start + ending.lower()] = kind
+        if in_any_case or suffix.isupper() or kind in _OF_SATELLITES:
+            names[start + ending.upper()] = kind
+    if not image.is_remote:  # Elsewhere each name costs a request.
+        names |= {case(n): kind for n, kind in names.items() for case in (str.lower, str.upper)}
+    return names
+
+
+def _candidates(folder: Folder, names: list[str]) -> list[Folder]:
     if isinstance(folder, Disk):  # There are dozens of names, and seldom a file.
         with contextlib.suppress(OSError):
             names = list(itertools.compress(names, folder.look_up(names)[0]))
-    places = [folder / name for name in names]
+    return [folder / name for name in names]
+
+
+def sidecars(image: Folder) -> list[Folder]:
+    """Return the files beside `image` that have the names of its sidecars."""
+    places = _candidates(image.parent, list(_names(image, in_any_case=True)))
     found = waiting.for_each(is_file, places, remote=image.is_remote)
     return [place for place, is_there in zip(places, found, strict=True) if is_there]
+
+
+def readable(image: Folder) -> dict[str, Folder]:
+    """Return the sidecars of an input, by the ending that they would have beside a.tif.
+
+    Some stores answer 403 or a login page for any name that they do not have. Then a refusal is
+    taken for absence, with a warning. In any other store it is an error.
+    """
+    names = _names(image, in_any_case=not image.is_remote)
+    places = _candidates(image.parent, list(names))
+
+    def look(place: Folder) -> bool | OSError:
+        try:
+            return is_file(place, strict=True)
+        except OSError as error:
+            return error
+
+    found = dict(zip(places, waiting.for_each(look, places, remote=image.is_remote), strict=True))
+    if errors := {place: each for place, each in found.items() if isinstance(each, OSError)}:
+        is_vague = image.is_remote and look(image.parent / f"{uuid.uuid4().hex}.tfw") is not False
+        for place, error in errors.items():
+            if is_transient(error) or not is_vague:
+                with wrap_errors(AccessError, "look for", place):
+                    raise error
+        warn(
+            f"The store does not say whether files such as .aux.xml or .msk lie beside {image}, so "
+            "none is read. If there are any, give credentials for the whole folder."
+        )
+    kept = (place for place in reversed(places) if found[place] is True and _is_sidecar(place))
+    return {names[place.name]: place for place in kept}
+
+
+def _is_sidecar(place: Folder) -> bool:
+    """Return False if a file only shares a sidecar's suffix, as LaTeX's .aux does."""
+    start = _STARTS.get(place.name.rpartition(".")[2].lower())
+    return start is None or _start(place).lower().startswith(start)
 
 
 def stale_sidecar(image: Folder, inputs: Sequence[Folder]) -> Folder | None:
@@ -45,10 +95,9 @@ def stale_sidecar(image: Folder, inputs: Sequence[Folder]) -> Folder | None:
     """
     stem = image.name.rpartition(".")[0]
     for place in sidecars(image):
-        kind = place.name.rpartition(".")[2].lower()
-        if kind == "prj" and _has_namesake(image, stem, inputs):
+        if place.name.lower().endswith(".prj") and _has_namesake(image, stem, inputs):
             continue  # it belongs to that file, and is not applied without a world file
-        if kind not in _STARTS or _start(place).lower().startswith(_STARTS[kind]):
+        if _is_sidecar(place):
             return place
     return None
 

@@ -66,33 +66,26 @@ def test_all_is_as_if_it_were_in_the_file(device):
 
 @pytest.mark.parametrize("transform", [NORTH_UP, TURNED])
 @pytest.mark.parametrize(
-    ("crs", "halo"),
+    "crs",
     [
-        ("EPSG:27700", (4, 8)),
-        ("EPSG:2227", (13, 26)),  # in feet
-        ("EPSG:32610+5703", (4, 8)),
-        ("EPSG:4326", None),
-        ("+proj=longlat +R=3390000", None),
-        (UNNAMED, (13, 26)),
-        (SHIFTED, (4, 8)),
-        ("+proj=eqc +lat_ts=20 +lat_0=10 +datum=WGS84", (4, 8)),  # ArcGIS has no lat_0 here
-        ("+proj=geos +h=35786023 +lon_0=-75 +sweep=x +ellps=GRS80", (4, 8)),
-        ("+proj=tmerc +lon_0=20 +axis=neu +datum=WGS84", (4, 8)),
-        ("+proj=longlat +datum=WGS84 +lon_wrap=180", None),
-        (None, None),
+        "EPSG:27700",
+        "EPSG:2227",  # in feet
+        "EPSG:32610+5703",
+        "EPSG:4326",
+        "+proj=longlat +R=3390000",
+        UNNAMED,
+        SHIFTED,
+        "+proj=eqc +lat_ts=20 +lat_0=10 +datum=WGS84",
+        "+proj=geos +h=35786023 +lon_0=-75 +sweep=x +ellps=GRS80",
+        "+proj=tmerc +lon_0=20 +axis=neu +datum=WGS84",
+        None,
     ],
 )
-def test_coordinate_systems(crs, halo, transform):
+def test_coordinate_systems(crs, transform):
     geotiff("in.tif", BANDS[:1], crs=crs, transform=transform, profile="BASELINE")
     before, after = converted("in.tif")
     assert after["transform"] == transform
     assert (crs and after["crs"].to_dict()) == (crs and before["crs"].to_dict())
-    for name in ("in.tif", "out.tif"):
-        if halo:
-            assert pl.open(name).gaussian("20m").plan().halo == halo
-        else:
-            with pytest.raises(ValueError, match="--spacing"):
-                pl.open(name).gaussian("20m")
 
 
 @pytest.mark.parametrize("dialect", ["WKT1_GDAL", "WKT1_ESRI"])
@@ -166,8 +159,8 @@ def test_which_of_them_counts(text, pixel):
     aux("in.tif", text)
     before, after = converted("in.tif")
     assert before == after
-    with rasterio.open("out.tif") as file:
-        assert file.tags()["AREA_OR_POINT"] == pixel
+    with rasterio.open("in.tif") as given, rasterio.open("out.tif") as file:
+        assert file.tags()["AREA_OR_POINT"] == given.tags().get("AREA_OR_POINT", "Area")
 
 
 def test_control_points():
@@ -355,10 +348,10 @@ def test_statistics_do_not_change_the_format():
     [
         ("in.tif.aux.xml", "<html><p>Not found", "in.tif.aux.xml"),
         ("in.tif.aux.xml", "", "in.tif.aux.xml"),
-        ("in.tif.aux.xml", "<PAMDataset><SRS>+init=other</SRS></PAMDataset>", "The CRS in"),
-        ("in.tif.aux.xml", "<PAMDataset><GeoTransform>1,2</GeoTransform></PAMDataset>", "position"),
-        ("in.tif.aux.xml", "<PAMDataset><GCPList><GCP/></GCPList></PAMDataset>", "position"),
-        ("in.tif.aux.xml", '<PAMDataset><Metadata domain="RPC"/></PAMDataset>', "(RPC)"),
+        ("in.tif.aux.xml", "<PAMDataset><GeoTransform>1,2</GeoTransform></PAMDataset>", "(Geo"),
+        ("in.RPB", "satId = QB02;", "in.RPB"),
+        ("in.tif.ovr", "II*", "in.tif.ovr"),
+        ("in.tif.vat.dbf", "table", "in.tif.vat.dbf"),
         ("in.tfw", "1\n0\n0\n", "in.tfw"),
         ("in.tfw", "0\n0\n0\n0\n5\n5", "in.tfw"),
         ("in.wld", "nan\n0\n0\n1\n5\n5", "in.wld"),
@@ -367,9 +360,16 @@ def test_statistics_do_not_change_the_format():
 def test_what_is_not_understood_is_named(name, text, named):
     tifffile.imwrite("in.tif", BANDS[0])
     Path(name).write_text(text)
-    (dropped,) = pl.open("in.tif").save("out.tif").dropped
-    assert named in dropped
+    assert named in pl.open("in.tif").save("out.tif").dropped[-1]
     assert_same_bits(tifffile.imread("out.tif"), BANDS[0])
+
+
+@pytest.mark.parametrize("text", ["<SRS>+init=other</SRS>", "<GCPList><GCP/></GCPList>"])
+def test_what_gdal_refuses_is_refused_by_name(text):
+    tifffile.imwrite("in.tif", BANDS[0])
+    aux("in.tif", text)
+    with pytest.raises(InvalidValueError, match=r"Cannot read .*in\.tif\.aux\.xml"):
+        pl.open("in.tif")
 
 
 def test_no_job_goes_on_with_other_holes():

@@ -251,29 +251,6 @@ def test_a_palette_is_not_averaged_and_is_kept(cli):
     assert "Dropped: the palette" in text
 
 
-@pytest.mark.parametrize(
-    ("stated", "halo"),
-    [
-        ({"crs": "EPSG:2227"}, (13, 26)),  # in feet
-        ({"geotiff_version": "1.1"}, (4, 8)),  # which leaves the unit to the CRS's code
-        ({"geotiff_version": "1.1", "crs": "EPSG:2227"}, (13, 26)),
-        ({"crs": "EPSG:3140"}, (20, 40)),  # in links
-        ({"transform": (6, -16, 0, 8, 12, 0)}, (4, 8)),  # turned
-        ({"crs": "EPSG:4326"}, None),
-        ({"crs": None}, None),
-    ],
-)
-def test_metres_on_the_ground(stated, halo, tmp_path):
-    rasterio = pytest.importorskip("rasterio")
-    stated = {k: rasterio.Affine(*v) if k == "transform" else v for k, v in stated.items()}
-    image = pl.open(geotiff(tmp_path / "in.tif", BANDS[:1], **stated))
-    if halo:
-        assert image.gaussian("20m").plan().halo == halo
-    else:
-        with pytest.raises(ValueError, match="--spacing"):
-            image.gaussian("20m")
-
-
 def test_it_appears_whole_or_not_at_all_and_is_resumed(monkeypatch, tmp_path, out):
     monkeypatch.setattr("pipeline.formats.tiff_output._MANY_TILES", 4)
     tifffile.imwrite(source := tmp_path / "in.tif", BANDS[0], tile=(16, 16))

@@ -1,6 +1,7 @@
 """Where a crop lies. Transforms are moved, so that every pixel keeps its place in the world."""
 
 import contextlib
+import dataclasses
 import re
 from typing import Any
 
@@ -32,17 +33,28 @@ def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
     spec = editing.with_attributes(spec, lambda given: of_attributes(given, cut))
     spec = editing.with_gdal_items(spec, lambda item, _: of_attributes(item, cut))
     extras = spec.metadata.extras
-    if placing := extras.get(geotiff.GEO):
-        if cut.removes("yx") or not set("yx") <= set(spec.axes):
-            spec = editing.dropping(spec, geotiff.GEO)
-        else:
-            tags = [geotiff.moved(tag, cut.span("x").start, cut.span("y").start) for tag in placing]
-            spec = editing.with_extra(spec, geotiff.GEO, tags)
+    if extras.get(geotiff.GEO):
+        is_placed = set("yx") <= set(spec.axes) and not cut.removes("yx")
+        spec = _georeference(spec, cut) if is_placed else editing.dropping(spec, geotiff.GEO)
     if (settings := extras.get(imagej.SETTINGS)) and cut.shortens(spec.axes):
         kept = {key: value for key, value in settings.items() if key not in _OVERLAYS}
         spec = editing.with_extra(spec, imagej.SETTINGS, kept)
         spec = editing.naming(spec, ["ImageJ's overlays"] * (len(kept) < len(settings)))
     return pyramids.after_crop(spec, cut) if ome_zarr.PYRAMID in extras else spec
+
+
+def _georeference(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    """Move the georeference. On the ground, a crop's pixels may have a size of their own."""
+    rows, columns, given = cut.span("y"), cut.span("x"), spec.metadata.extras[geotiff.GEO]
+    moved = given.moved(columns.start, rows.start)
+    spec = editing.with_extra(spec, geotiff.GEO, moved)
+    sizes, why = moved.ground_spacing(len(rows), len(columns))
+    if not (sizes or why):
+        return spec
+    stated = zip(spec.axes, spec.metadata.spacing or (), strict=False)
+    own = {letter: size for letter, size in stated if size and letter not in "yx"} | sizes
+    spec = dataclasses.replace(spec, spacing=own | spec.new_spacing)
+    return editing.with_metadata(spec, spacing=tuple(map(own.get, spec.axes)), why_no_spacing=why)
 
 
 def _first_pixel(spec: ImageSpec, cut: Cut) -> ImageSpec:
