@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -107,6 +108,11 @@ class OutputFormat(abc.ABC):
 
 
 class FileFormat(OutputFormat):
+    @property
+    def staged_pixels(self) -> int:
+        """How many pixels `assemble` puts in the file, on all its levels."""
+        return math.prod(self.result.shape)
+
     @abc.abstractmethod
     def assemble(
         self, staged: ChunkFiles, record: Mapping[str, Any], path: str, advance: Advance
@@ -127,7 +133,8 @@ class ZarrArray(OutputFormat):
     )
 
     def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
-        write_options.refuse("only for an output that ends in .ome.zarr", "ome_version", "levels")
+        write_options.refuse("only for an output that ends in .ome.zarr", "ome_version")
+        write_options.refuse("only for an output that ends in .ome.zarr or .tif", "levels")
         self.result = result
         layout = self._layout(result.layout, write_options)
         self.layout = layout.named(result.shape, result.axes, result.metadata.names)

@@ -6,12 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pipeline.core.axes import CHANNEL
 from pipeline.core.geometry import Shape, ceil_div
+from pipeline.core.spec import ImageSpec
 from pipeline.storage import Reader
 from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.util import values
 
 _SMALL_ENOUGH = 256  # pixels along the longest axis of the last level
 _AS_FINE = math.sqrt(2)  # halving a coarser axis would make the pixels less isotropic
+
+read_levels = values.integer(1, 64)
 
 
 class LevelGeometry(NamedTuple):
@@ -81,6 +86,12 @@ class SpecialChannels(NamedTuple):
     masks: tuple[int, ...] = ()  # these take each block's maximum, so that thin objects survive
     alpha: int | None = None  # where it is 0, the other channels have holes
 
+    @classmethod
+    def of(cls, result: ImageSpec, letters: str) -> "SpecialChannels":
+        """Return those of an image whose axes are stored in the order of `letters`."""
+        axis = letters.index(CHANNEL) if CHANNEL in letters else None
+        return cls(axis, result.masks, result.holes.alpha if result.holes else None)
+
     def stated(self) -> dict[str, Any]:
         """Return these channels as stored in the `metadata` of an OME-Zarr's `multiscales`."""
         both = {"max_channels": list(self.masks), "alpha_channel": self.alpha}
@@ -101,3 +112,4 @@ class Derivation:
     averages: bool = False
     nodata: float | None = None
     special: SpecialChannels = field(default_factory=SpecialChannels)
+    valid: Reader | None = None  # a mask of `source`, as `Source.valid` is

@@ -13,23 +13,44 @@ import numpy as np
 from pipeline._version import __version__
 from pipeline.core import metadata as kinds
 from pipeline.core.axes import CHANNEL, SPACE
-from pipeline.core.geometry import Shape, ceil_div, cells, round_up, shape_of, whole
+from pipeline.core.geometry import Shape, ceil_div, cells, round_up, shape_of, slices, whole
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
-from pipeline.formats import contrast, geotiff, imagej, ome_xml, pictures, tiff_input
+from pipeline.formats import (
+    cog,
+    contrast,
+    geotiff,
+    imagej,
+    ome_xml,
+    pictures,
+    tiff_input,
+    tiff_levels,
+)
 from pipeline.formats.output_format import Advance, FileFormat, WriteOptions, axis_order
-from pipeline.formats.tiff_tiles import COMPRESSIONS, TileCodecs, in_order
+from pipeline.formats.pyramids import Derivation, read_levels
+from pipeline.formats.tiff_levels import StagedLevel, TiffLevels
+from pipeline.formats.tiff_tiles import (
+    COMPRESSIONS,
+    TILE_STEP,
+    MaskCodecs,
+    Subfile,
+    TileCodecs,
+    blank_of,
+    in_order,
+)
 from pipeline.storage import Folder, Layout, Reader, read_codec
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.layout import check_limits
+from pipeline.storage.reader import Rearranged
 from pipeline.util import values
 from pipeline.util.text import shape_text
 
-_TILE, _TILE_STEP = 512, 16
+_TILE = 512
 _MANY_TILES = 4096  # with more tiles than this, they are staged four to a file
 _MOST_CLASSIC_BYTES = 2**32 - 2**26
-_DEFLATE, _MASK = 8, 4
+_CAMERA_FRAME = 2048  # An OME-TIFF with no longer side than this is quick to show without levels.
+_REDUCED, _MASK = 1, 4  # flags of the tag NewSubfileType
 _COMMON = {kinds.NODATA, tiff_input.TAGS, pictures.PROFILE, tiff_input.PREMULTIPLIED}
 _KEEPS = {
     "GeoTIFF": {kinds.CHANNELS, geotiff.GEO, geotiff.GDAL, geotiff.SCALING, tiff_input.DESCRIPTION},
@@ -43,7 +64,7 @@ class Tiff(FileFormat):
     def __init__(
         self, result: ImageSpec, write_options: WriteOptions, *, must_be_ome: bool = False
     ) -> None:
-        write_options.refuse("not for TIFF", "shards", "ome_version", "levels")
+        write_options.refuse("not for TIFF", "shards", "ome_version")
         self.result, metadata, axes = result, result.metadata, result.axes
         self._plane = "yx" if {"y", "x"} <= set(axes) else "".join(a for a in axes if a in SPACE)
         if len(self._plane) != 2 or not all(result.shape):
@@ -71,6 +92,7 @@ class Tiff(FileFormat):
         )
         self._stored = self._pages + self._plane + CHANNEL * self._is_interleaved
         self.order = axis_order(result, self._stored)
+        self._letters = "".join(axes[axis] for axis in self.order or range(len(axes)))
 
         name, level = read_codec(write_options.codec or "gzip")
         if name not in COMPRESSIONS:
@@ -94,11 +116,14 @@ class Tiff(FileFormat):
         stated = () if name == "none" else ({"id": name, "level": level},)
         self.layout = Layout(chunks, shards if are_many else None, compressors=stated)
 
-        valid = result.valid if result.is_masked else None
-        self._valid = valid if isinstance(valid, Reader) and self.format == "GeoTIFF" else None
+        self._valid = self._mask()
+        if write_options.levels is not None:
+            self.levels = read_levels(write_options.levels, "levels")
+        self._pyramid = self._levels(has_chosen_tile=write_options.chunks is not None)
         has_samples = self._is_interleaved or self._is_planar
         kept = {
             kinds.MASK: self._valid,
+            kinds.LEVELS: self._pyramid,
             kinds.PALETTE: self._palette is not None,
             kinds.ALPHA: has_samples,
             kinds.POSITION: self.format == "ImageJ TIFF"
@@ -150,16 +175,62 @@ class Tiff(FileFormat):
     def _tile(self, chunks: object) -> Shape:
         lengths = [self.result.length(letter) for letter in self._plane]
         if chunks is None:
-            return tuple(min(round_up(length, _TILE_STEP), _TILE) for length in lengths)
+            return tuple(min(round_up(length, TILE_STEP), _TILE) for length in lengths)
         tile = values.shape(chunks, "chunks")
         if len(tile) != 2:
             every = values.lengths(chunks, "chunks", len(self.result.axes))
             tile = tuple(every[self.result.axes.index(letter)] for letter in self._plane)
-        if any(length % _TILE_STEP for length in tile):
+        if any(length % TILE_STEP for length in tile):
             raise InvalidValueError(
-                f"chunks are a TIFF's tiles, whose sides must be multiples of {_TILE_STEP}."
+                f"chunks are a TIFF's tiles, whose sides must be multiples of {TILE_STEP}."
             )
         return tile
+
+    def _mask(self) -> Reader | None:
+        """Return the mask in the file's axis order. GDAL's is one plane for all the bands."""
+        result, valid = self.result, self.result.valid
+        if not (self.format == "GeoTIFF" and result.is_masked and isinstance(valid, Reader)):
+            return None
+        plane = tuple(result.length(a) if a in self._plane else 1 for a in self._letters)
+        is_plane = math.prod(valid.shape) == math.prod(plane)
+        return Rearranged(valid, plane, self.order) if is_plane else None
+
+    @property
+    def _can_have_levels(self) -> bool:
+        """OME-TIFF has SubIFDs for each page. GDAL's overviews are for a file of one page."""
+        is_one_page = self._is_planar if self._pages == CHANNEL else not self._pages
+        return self.format == "OME-TIFF" or (is_one_page and self.format != "ImageJ TIFF")
+
+    @property
+    def default_levels(self) -> int:
+        sides = tuple(map(self.result.length, self._plane))
+        are_wanted = (
+            self.format == "GeoTIFF"
+            or self.result.metadata.levels
+            or (self.format == "OME-TIFF" and max(sides) > _CAMERA_FRAME)
+        )
+        return tiff_levels.usual_count(sides) if are_wanted and self._can_have_levels else 1
+
+    def _levels(self, *, has_chosen_tile: bool) -> TiffLevels | None:
+        result, count = self.result, self.levels or self.default_levels
+        if count == 1:
+            return None
+        if not self._can_have_levels:
+            kind = "an ImageJ TIFF" if self.format == "ImageJ TIFF" else "a TIFF of several pages"
+            raise InvalidValueError(
+                f"levels is {count}, but this output is {kind}, which cannot hold a pyramid. "
+                "End it in .ome.tif or .ome.zarr."
+            )
+        shape = tuple(map(result.length, self._letters))
+        smaller = tiff_levels.halvings(shape, self._letters, self._plane)[: count - 1]
+        if len(smaller) < count - 1:
+            sides = shape_text(tuple(map(result.length, self._plane)))
+            raise InvalidValueError(
+                f"levels is {count}, but halving both sides of {sides} gives only "
+                f"{len(smaller) + 1}."
+            )
+        keeps_tile = has_chosen_tile or self.format != "GeoTIFF"
+        return TiffLevels(result, self._letters, self._plane, smaller, self._valid, keeps_tile)
 
     def _colormap(self) -> Any:
         result = self.result
@@ -175,47 +246,93 @@ class Tiff(FileFormat):
         sizes = result.shape, result.dtype, layout.chunks, layout.shards
         return ChunkFiles(folder, *sizes, result.nodata or 0, ("c/", "/"), self._codecs, self.order)
 
+    def derivations(self, folder: Folder) -> Iterator[Derivation]:
+        pyramid = self._pyramid
+        return pyramid.derivations(self.files(folder).as_stored()) if pyramid else iter(())
+
+    @property
+    def staged_pixels(self) -> int:
+        smaller = self._pyramid.smaller if self._pyramid else ()
+        pixels = math.prod(self.result.shape) + sum(math.prod(level.shape) for level in smaller)
+        return pixels + (pixels // self.result.length(CHANNEL) if smaller and self._valid else 0)
+
     def assemble(
         self, staged: ChunkFiles, record: Mapping[str, Any], path: str, advance: Advance
     ) -> None:
         import tifffile
 
-        staged, codecs = staged.as_stored(), self._codecs
-        blank = codecs.blank(staged.fill, staged.dtype)
-        count = math.prod(map(ceil_div, staged.shape, staged.chunks))
-        size = sum(entry.size for entry in staged.folder.entries()) + count * (len(blank) + 256)
-        is_big = size > _MOST_CLASSIC_BYTES and self.format != "ImageJ TIFF"
-        if codecs.compression == 1:
-            is_big = count * (len(blank) + 256) > _MOST_CLASSIC_BYTES
-        flavour = {"imagej": self.format == "ImageJ TIFF", "ome": False, "bigtiff": is_big}
-        with Path(path).open("wb") as file:
-            with tifffile.TiffWriter(file, **flavour) as writer:  # type: ignore[arg-type]
-                writer.write(in_order(staged, blank, advance), **self._options(staged, record))
-                if self._valid:
-                    self._write_mask(writer, self._valid)
+        staged = staged.as_stored()
+        levels = self._pyramid.staged(staged) if self._pyramid else [StagedLevel(staged, None)]
+        subfiles = [self._subfiles(level, number, advance) for number, level in enumerate(levels)]
+        subfiles[0][0].options.update(self._metadata(staged, record))
+        is_big = self._most_bytes(staged.folder, levels) > _MOST_CLASSIC_BYTES
+        with Path(path).open("w+b") as file:
+            if self._pyramid and self.format != "OME-TIFF":
+                cog.write(file, subfiles, is_big=is_big)
+            else:
+                subfiles[0][0].options["subifds"] = len(levels) - 1
+                is_imagej = self.format == "ImageJ TIFF"
+                is_big &= not is_imagej
+                with tifffile.TiffWriter(file, bigtiff=is_big, imagej=is_imagej, ome=False) as tiff:
+                    for each in itertools.chain(*subfiles):
+                        tiff.write(each.tiles, **each.options)
             file.flush()
             os.fsync(file.fileno())
 
-    def _options(self, staged: ChunkFiles, record: Mapping[str, Any]) -> dict[str, Any]:
-        result, metadata, codecs = self.result, self.result.metadata, self._codecs
+    def _most_bytes(self, folder: Folder, levels: list[StagedLevel]) -> int:
+        """Return a bound on the size of the file's tiles and of the tables that list them."""
+        is_compressed = self._codecs.compression != COMPRESSIONS["none"]
+        size = sum(entry.size for entry in folder.entries()) if is_compressed else 0
+        for files, _ in levels:
+            each = len(blank_of(files)) + 256
+            each += math.prod(self._codecs.tile[:2]) // 8 if self._valid else 0
+            size += files.count(whole(files.shape)) * each
+        return size
+
+    def _subfiles(self, level: StagedLevel, number: int, advance: Advance) -> list[Subfile]:
+        """Return a level's image, and then its mask if it has one."""
+        pixels, codecs = level.pixels, level.pixels.codecs
+        assert isinstance(codecs, TileCodecs)
+        lengths = dict(zip(self._letters, pixels.shape, strict=True))
+        common = {"tile": codecs.tile[:2], "metadata": None, "software": False}
+        image = {
+            "shape": tuple(lengths[letter] for letter in self._stored),
+            "dtype": pixels.dtype,
+            "compression": codecs.compression,
+            "predictor": codecs.predictor,
+            "subfiletype": _REDUCED if number else None,
+            "extratags": [(*tag, True) for tag in self._nodata_tags()],
+        }
+        subfiles = [Subfile(in_order(pixels, advance), common | image | self._colours())]
+        if self._valid:
+            mask = {
+                "shape": tuple(lengths[letter] for letter in self._plane),
+                "dtype": bool,
+                "compression": MaskCodecs.like(codecs).compression,
+                "photometric": "mask",
+                "subfiletype": _MASK | (_REDUCED if number else 0),
+            }
+            tiles = in_order(level.mask, advance) if level.mask else self._mask_tiles(self._valid)
+            subfiles.append(Subfile(tiles, common | mask))
+        return subfiles
+
+    def _metadata(self, staged: ChunkFiles, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options for tifffile that only the full-resolution image has."""
+        metadata = self.result.metadata
         tags = [*metadata.extras.get(tiff_input.TAGS, ())]
         tags.append((tiff_input.RECORD_TAG, 2, 0, json.dumps(record)))
-        if result.nodata is not None:
-            tags.append((geotiff.NODATA_TAG, 2, 0, repr(result.nodata)))
         if self.format == "GeoTIFF":
             tags += geotiff.tags(metadata, metadata.channels)
         options = {
-            "shape": tuple(map(result.length, self._stored)),
-            "dtype": result.dtype,
-            "tile": codecs.tile[:2],
-            "compression": codecs.compression,
-            "predictor": codecs.predictor,
             "software": f"halo-pipeline {__version__}",
             "iccprofile": metadata.extras.get(pictures.PROFILE),
-            "extratags": [(*tag, True) for tag in tags],
-            "metadata": None,
+            "extratags": [(*tag, True) for tag in tags + self._nodata_tags()],
         }
-        return options | self._colours() | self._description(staged)
+        return options | self._description(staged)
+
+    def _nodata_tags(self) -> list[tuple[int, int, int, str]]:
+        nodata = self.result.nodata
+        return [] if nodata is None else [(geotiff.NODATA_TAG, 2, 0, repr(nodata))]
 
     def _colours(self) -> dict[str, Any]:
         result, extras = self.result, self.result.metadata.extras
@@ -242,8 +359,7 @@ class Tiff(FileFormat):
         if self._is_interleaved or self._is_planar:
             axes = axes.replace("C", "S")
         if self.format == "ImageJ TIFF":
-            letters = "".join(result.axes[a] for a in self.order or range(len(result.axes)))
-            reader = ChunkReader(staged)
+            reader, letters = ChunkReader(staged), self._letters
             return imagej.options(
                 result, axes, lambda c: contrast.measured_range([reader], letters, c, result.nodata)
             )
@@ -266,21 +382,13 @@ class Tiff(FileFormat):
             options["resolution"] = metadata.extras[tiff_input.PRINT_SIZE]
         return options
 
-    def _write_mask(self, writer: Any, valid: Reader) -> None:
-        """Write the mask as GDAL does, in a page of one bit per pixel."""
-        from tifffile import TIFF
-
-        tile, axes = self._codecs.tile[:2], self.result.axes
-        lengths = dict(zip(self._plane, tile, strict=True))
-
-        def tiles() -> Iterator[bytes]:
-            for box in cells(whole(valid.shape), [lengths.get(letter, 1) for letter in axes]):
-                bits, own = np.zeros(tile, np.uint8), np.empty(shape_of(box), valid.dtype)
-                valid.read(box, own)
-                rows, columns = (len(box[axes.index(letter)]) for letter in self._plane)
-                bits[:rows, :columns] = own.reshape(rows, columns) != 0
-                yield bytes(TIFF.COMPRESSORS[_DEFLATE](np.packbits(bits, axis=1)))
-
-        shape = tuple(map(self.result.length, self._plane))
-        stated = {"photometric": "mask", "subfiletype": _MASK, "metadata": None, "software": False}
-        writer.write(tiles(), shape=shape, dtype=bool, tile=tile, compression=_DEFLATE, **stated)
+    def _mask_tiles(self, valid: Reader) -> Iterator[bytes]:
+        """Read and encode the mask of an output without levels, which has not been staged."""
+        codecs = MaskCodecs.like(self._codecs)
+        lengths = dict(zip(self._plane, codecs.tile[:2], strict=True))
+        chunks = [lengths.get(letter, 1) for letter in self._letters]
+        for box in cells(whole(valid.shape), chunks):
+            tile, own = np.zeros(chunks, valid.dtype), np.empty(shape_of(box), valid.dtype)
+            valid.read(box, own)
+            tile[slices(whole(own.shape))] = own
+            yield bytes(codecs.encode(tile))

@@ -18,7 +18,9 @@ from pipeline.storage.fetching import Fetcher
 from pipeline.storage.held import Held
 
 COMPRESSIONS = {"none": 1, "gzip": 8, "zstd": 50000}  # our names, and TIFF's numbers
+TILE_STEP = 16  # the sides of a tile are multiples of this
 _BATCH_CODECS = {1: "none", 8: "zlib", 50000: "zstd"}
+_MASK_LEVEL = 6
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class TileCodecs(Codecs):
     def compressor(self) -> None:
         return None
 
-    def for_batches(self, dtype: DType) -> BatchCodec:
+    def for_batches(self, dtype: DType) -> BatchCodec | None:
         config = {"id": _BATCH_CODECS[self.compression], "level": self.level}
         return _Batches(self, dtype, cpu_codecs.for_cpu(Codecs([config]), self.tile, dtype))
 
@@ -61,6 +63,29 @@ class TileCodecs(Codecs):
         out[...] = pixels.reshape(out.shape)
 
 
+class MaskCodecs(TileCodecs):
+    """The tiles of a mask as GDAL stores it, with one bit for each pixel."""
+
+    @classmethod
+    def like(cls, image: TileCodecs) -> "MaskCodecs":
+        return cls([], COMPRESSIONS["gzip"], _MASK_LEVEL, 1, (*image.tile[:2], 1))
+
+    def for_batches(self, dtype: DType) -> None:
+        return None
+
+    def encode(self, data: Any) -> Any:
+        return super().encode(np.packbits(data != 0))  # Each row is a whole number of bytes.
+
+    def blank(self, fill: Any, dtype: DType) -> bytes:
+        return bytes(self.encode(np.full(self.tile, fill, dtype)))
+
+    def decode(self, data: Any, out: Any) -> None:
+        from tifffile import TIFF
+
+        packed = np.frombuffer(TIFF.DECOMPRESSORS[self.compression](data), np.uint8)
+        out[...] = np.unpackbits(packed).reshape(out.shape)
+
+
 @functools.lru_cache(maxsize=8)
 def _blank(settings: tuple[int, int, int, Shape], fill: bytes, dtype: DType) -> bytes:
     codecs = TileCodecs([], *settings)
@@ -76,7 +101,7 @@ class _Batches:
     compressor: BatchCodec
 
     def decode(self, encoded: Encoded, rows: Bytes) -> Mask:
-        """Tiles are seldom read back, so they are left to `TileCodecs.decode`."""
+        """Leave every tile to `TileCodecs.decode`."""
         return np.zeros(len(rows), bool)
 
     def encode(self, rows: Bytes, wanted: Mask) -> Encoded:
@@ -88,9 +113,23 @@ class _Batches:
         return self.compressor.encode(rows, wanted)
 
 
-def in_order(staged: ChunkFiles, blank: bytes, advance: Advance) -> Iterator[bytes]:
+@dataclass(frozen=True, eq=False)
+class Subfile:
+    """One level of the image or of its mask, on its way into the file."""
+
+    tiles: Iterator[bytes]
+    options: dict[str, Any]  # for tifffile's `write`
+
+
+def blank_of(staged: ChunkFiles) -> bytes:
+    """Return the encoded tile that stands for those that were not staged."""
+    assert isinstance(staged.codecs, TileCodecs)
+    return staged.codecs.blank(staged.fill, staged.dtype)
+
+
+def in_order(staged: ChunkFiles, advance: Advance) -> Iterator[bytes]:
     """Yield the encoded tiles. They are fetched a batch at a time."""
-    fetcher, folder = Fetcher(staged), staged.folder
+    fetcher, folder, blank = Fetcher(staged), staged.folder, blank_of(staged)
     for batch in staged.batches(whole(staged.shape)):
         advance(size_of(batch))
         if isinstance(folder, Held):

@@ -22,6 +22,8 @@ class Downsample(Op):
 
     It is the mean of the bin's valid pixels, or its first pixel if the op does not average. A mask
     takes the bin's maximum, and there the last bin also takes any pixels that are left over.
+
+    If there is a `valid_shape`, a second input of that shape is 0 in the holes of the first.
     """
 
     source: Shape
@@ -30,6 +32,7 @@ class Downsample(Op):
     averages: bool = False
     nodata: float | None = None
     special: SpecialChannels = field(default_factory=SpecialChannels)
+    valid_shape: Shape | None = None  # a length of 1 stands for a whole axis
 
     def infer(self, *inputs: ImageSpec) -> ImageSpec:
         result = dataclasses.replace(inputs[0], shape=self.shape, unrounded=None)
@@ -46,7 +49,10 @@ class Downsample(Op):
                 spans[each] = range(spans[each].start, self.source[each])
         if axis is not None and alpha is not None:
             spans[axis] = range(self.source[axis])
-        return (tuple(spans),)
+        if self.valid_shape is None:
+            return (tuple(spans),)
+        pairs = zip(spans, self.valid_shape, strict=True)
+        return tuple(spans), tuple(span if length > 1 else range(1) for span, length in pairs)
 
     def covered(self, box: Box) -> Box:
         """The box of the result that comes from `box` of the input, which starts at a bin."""
@@ -54,17 +60,20 @@ class Downsample(Op):
         return tuple(range(n)[s.start // f : ceil_div(s.stop, f)] for s, f, n in spans)
 
     def apply(self, box: Box, device: Device, *inputs: Array) -> tuple[Array, Counts]:
-        (block,), (axis, masks, _) = inputs, self.special
+        block, (axis, masks, _) = inputs[0], self.special
+        valid = inputs[1] != 0 if self.valid_shape else None
         if axis is None:
-            return self._binned(block, box, None, is_mask=bool(masks)), Counts()
+            return self._binned(block, box, valid, is_mask=bool(masks)), Counts()
         before, first, parts = (slice(None),) * axis, self.required(box)[0][axis].start, []
         for is_mask, run in itertools.groupby(box[axis], self._kind):
             channels = list(run)
             own = (*box[:axis], range(channels[0], channels[-1] + 1), *box[axis + 1 :])
             values = block[*before, channels[0] - first : channels[-1] + 1 - first]
-            alpha = None if is_mask is None else self.special.alpha
-            opacity = None if alpha is None else block[*before, alpha : alpha + 1]
-            parts.append(self._binned(values, own, opacity, is_mask=bool(is_mask)))
+            counted = valid
+            if is_mask is False and (alpha := self.special.alpha) is not None:
+                is_opaque = block[*before, alpha : alpha + 1] != 0
+                counted = is_opaque if valid is None else is_opaque & valid
+            parts.append(self._binned(values, own, counted, is_mask=bool(is_mask)))
         return parts[0] if len(parts) == 1 else namespace(block).concatenate(parts, axis), Counts()
 
     def _kind(self, channel: int) -> bool | None:
@@ -72,17 +81,20 @@ class Downsample(Op):
         is_mask = channel in self.special.masks
         return None if channel == self.special.alpha and not is_mask else is_mask
 
-    def _binned(self, block: Array, box: Box, opacity: Array | None, *, is_mask: bool) -> Array:
+    def _binned(self, block: Array, box: Box, valid: Array | None, *, is_mask: bool) -> Array:
         if is_mask:
+            if valid is not None:
+                block = namespace(block).where(valid, block, block.dtype.type(self.nodata or 0))
             return binning.maxima(block, self.factors, shape_of(box), self.nodata)
         bins = tuple(slice(len(span)) for span in self.underlying(box)[0])
         if not self.averages:
             return block[bins][tuple(slice(None, None, factor) for factor in self.factors)]
-        valid = None if opacity is None else opacity[bins] != 0
+        valid = None if valid is None else valid[bins]
         return binning.means(block[bins], self.factors, self.nodata, valid)
 
     def memory(self, box: Box, device: Device) -> int:
-        return _BYTES_PER_PIXEL * (1 + (self.nodata is not None)) * size_of(self.required(box)[0])
+        has_holes = self.nodata is not None or self.valid_shape is not None
+        return _BYTES_PER_PIXEL * (1 + has_holes) * size_of(self.required(box)[0])
 
     def on_blank(self, blank: Blank, device: Device) -> Blank | None:
         """A constant stays as it is, unless it is a hole that has to become the nodata value."""

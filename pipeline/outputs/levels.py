@@ -12,7 +12,7 @@ from pipeline.formats import Source
 from pipeline.formats.pyramids import Derivation
 from pipeline.graph import Downsample, Node, OpenOptions, opened
 from pipeline.plan import Level, Pass, Target, plan_pass
-from pipeline.storage import Writer
+from pipeline.storage import Reader, Writer
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import wrap_errors
 from pipeline.storage.workspaces import Workspace
@@ -22,19 +22,24 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 def downsampled(node: Node, derivation: Derivation) -> Node:
     rule = derivation.factors, derivation.averages, derivation.nodata, derivation.special
-    return Node.of(Downsample(node.spec.shape, derivation.files.shape, *rule), node)
+    valid = derivation.valid
+    op = Downsample(node.spec.shape, derivation.files.shape, *rule, valid.shape if valid else None)
+    return Node.of(op, node, _read(valid)) if valid else Node.of(op, node)
 
 
 def graph_of(derivation: Derivation) -> Node:
     """Return the graph that computes a derived array from its stored source."""
-    axes = _LETTERS[: len(derivation.source.shape)]
-    return downsampled(opened(Source(derivation.source), OpenOptions(axes)), derivation)
+    return downsampled(_read(derivation.source), derivation)
+
+
+def _read(reader: Reader) -> Node:
+    return opened(Source(reader), OpenOptions(_LETTERS[: len(reader.shape)]))
 
 
 def following(files: ChunkFiles, derivations: Iterable[Derivation]) -> Iterator[Derivation]:
-    """Yield derivations for as long as each reads the previous one, starting from `files`."""
+    """Yield derivations for as long as each reads only the previous one, starting at `files`."""
     for each in derivations if files.order is None else ():
-        if each.source.folder != files.folder:
+        if each.source.folder != files.folder or each.valid:
             return
         files = each.files
         yield each

@@ -134,10 +134,15 @@ class Saving:
     @property
     def holds_tiles(self) -> bool:
         """Whether the tiles of a TIFF or a PNG may wait in memory until the file is assembled."""
-        is_file = (
-            isinstance(self.output_format, FileFormat) and not self.output_format.layout.shards
-        )
-        return bool(is_file and self.slot and 2 * self.size <= self.slot.resources.memory)
+        may_hold = self._staged_bytes and not self.output_format.layout.shards
+        return bool(may_hold and self.slot and 2 * self._staged_bytes <= self.slot.resources.memory)
+
+    @property
+    def _staged_bytes(self) -> int:
+        """The bytes that a TIFF or a PNG is assembled from, before compression. 0 for Zarr."""
+        if not isinstance(self.output_format, FileFormat):
+            return 0
+        return self.output_format.staged_pixels * self.recipe.graph.spec.dtype.itemsize
 
     @property
     def is_small(self) -> bool:
@@ -162,7 +167,7 @@ class Saving:
     def _plan(self) -> Plan:
         graph, resources = self.recipe.graph, self.slot and self.slot.resources
         if resources and self.holds_tiles:
-            resources = dataclasses.replace(resources, memory=resources.memory - self.size)
+            resources = dataclasses.replace(resources, memory=resources.memory - self._staged_bytes)
         return plan_save(graph, self.output_format, current_client(), self.options, resources)
 
     def check(self, *, dry_run: bool = False) -> Report | None:
@@ -199,7 +204,8 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         # A streamed image of one tile has nothing that a journal could keep.
         is_whole = slot is not None and left is None and plan.tiles == 1
         is_held = is_whole and job.holds_tiles
-        files = output_format.files(Held(str(output.shown)) if is_held else workspace.array)
+        folder = Held(str(output.shown)) if is_held else workspace.array
+        files = output_format.files(folder)
         journal = Journal(workspace, files, recipe.input, recipe.why_not_resumable, is_whole)
         journal.has_work = left is not None
         stack.push(lambda _, error, __: _abandon(output, journal, error) if error else None)
@@ -211,11 +217,12 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         with wrap_errors(StoreError, "write", output.shown):
             files.folder.make(workspace.array)
         journal.start()
-        derivations = list(output_format.derivations(workspace.array))
+        derivations = list(output_format.derivations(folder))
         # The journal does not cover the levels, so a job that reuses tiles makes them afterwards.
         made = 0 if journal.done.boxes() else plan._main.setting.levels
         monitor.passes.total["levels"] = levels.pixels_read(derivations[made:])
-        monitor.passes.total["file"] = math.prod(plan.shape) * isinstance(output_format, FileFormat)
+        if isinstance(output_format, FileFormat):
+            monitor.passes.total["file"] = output_format.staged_pixels
         main, histories = iteration.run_earlier_passes(
             runner, Checkpoints(plan, workspace, journal)
         )

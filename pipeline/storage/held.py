@@ -24,10 +24,14 @@ class _HeldFile:
 
 @dataclass(frozen=True, eq=False)
 class Held(Folder):
-    """It is reached only by keys, and has no place among other folders."""
+    """It is reached only by keys and subfolders, and has no place among other folders."""
 
     shown: str  # for messages
     _files: dict[str, bytes] = field(default_factory=dict)
+    _subfolders: dict[str, "Held"] = field(default_factory=dict)
+
+    def __truediv__(self, name: str) -> "Held":
+        return self._subfolders.setdefault(name, Held(self.shown))
 
     def __str__(self) -> str:
         return self.shown
@@ -57,7 +61,9 @@ class Held(Folder):
         return contextlib.nullcontext(_HeldFile(self._files[key]) if key in self._files else None)
 
     def entries(self) -> Iterator[Entry]:
-        return (Entry(key, len(data), 0, 0) for key, data in self._files.items())
+        yield from (Entry(key, len(data), 0, 0) for key, data in self._files.items())
+        for name, folder in self._subfolders.items():
+            yield from (Entry(f"{name}/{e.key}", e.size, 0, 0) for e in folder.entries())
 
     def put(self, key: str, data: Any, scratch: Folder) -> None:
         self._files[key] = bytes(data)
@@ -72,4 +78,4 @@ class Held(Folder):
     def _unsupported(self, *_: object) -> NoReturn:
         raise TypeError(f"{self} is held in memory, and has no path.")
 
-    __truediv__ = zarr_store = temporary = put_file = _unsupported  # type: ignore[assignment]
+    zarr_store = temporary = put_file = _unsupported  # type: ignore[assignment]

@@ -119,7 +119,7 @@ def test_the_user_chooses_how_many_levels(cli, tmp_path, count):
         ("a.ome.zarr", 0, "levels"),
         ("a.ome.zarr", 6, "gives only 5"),
         ("a.zarr", 2, "levels is only for an output that ends in .ome.zarr"),
-        ("a.tif", 2, "not for"),
+        ("a.png", 2, "not for"),
     ],
 )
 def test_levels_that_cannot_be_are_refused_before_any_work(name, count, says, tmp_path):
