@@ -108,10 +108,8 @@ def test_gdal_reads_every_level_of_any_geotiff(device, seed, tmp_path, out, monk
     side = int(rng.choice([32, 64, 128]))
     options = {"codec": str(rng.choice(["gzip", "zstd", "none"])), "chunks": (16, 16)}
     options |= {"tile": tuple(count if a == "c" else side for a in image.axes), "device": device}
-    assert (
-        image.save(out, levels=4, **options).dropped
-        == image.save(flat := tmp_path / "flat.tif", levels=1, **options).dropped
-    )
+    without = image.save(flat := tmp_path / "flat.tif", levels=1, **options)
+    assert image.save(out, levels=4, **options).dropped == without.dropped
 
     assert_is_cog(out)
     assert (out.read_bytes()[2] == 43) == is_big
@@ -303,7 +301,8 @@ def test_a_batch_makes_the_levels_of_its_images_in_memory(cli, tmp_path, monkeyp
     assert held == [Held] * 3
     for name in "abc":
         assert_is_cog(f"out/{name}.tif")
-        assert len(levels := by_gdal(f"out/{name}.tif")) == 3
+        levels = by_gdal(f"out/{name}.tif")
+        assert len(levels) == 3
         assert_levels_follow(levels)
 
 
@@ -311,5 +310,6 @@ def test_a_batch_makes_the_levels_of_its_images_in_memory(cli, tmp_path, monkeyp
 def test_the_workers_of_a_cluster_make_the_levels(client, tmp_path, out):
     masked(tmp_path / "in.tif").save(out, levels=3, chunks=16, tile=32)
     assert_is_cog(out)
-    assert len(levels := by_gdal(out)) == 3
+    levels = by_gdal(out)
+    assert len(levels) == 3
     assert_levels_follow(levels)
