@@ -56,9 +56,9 @@ def open(
         One letter for each axis, such as "czyx", if the source does not name its axes or has them
         wrong. Steps filter only along z, y and x, unless their `along` names other axes.
     spacing : str, or one for each space axis, optional
-        The size of a pixel, such as "0.5um", ["2um", "0.5um", "0.5um"] or {"z": "2um"}. It
-        overrides the source's calibration. A step's sigma or size can be a physical length only if
-        the pixel size is known.
+        The size of a pixel, such as "0.5um", ["2um", "0.5um", "0.5um"] or {"z": "2um"}, whose
+        keys may be dimension names. It overrides the source's calibration. A step's sigma or size
+        can be a physical length only if the pixel size is known.
     nodata : float or "none", optional
         The value that marks missing pixels, called holes. It overrides the source's nodata value,
         and "none" says that no value marks a hole. Holes stay holes, and steps leave them out when
@@ -67,9 +67,10 @@ def open(
         Whether the values are labels. Steps that would average labels are refused. By default the
         source's metadata decides.
     unpack : bool, optional
-        True applies the scale and offset that the source declares, so that steps see physical
-        values. False says that the stored values are meant. If the source is packed and neither is
-        given, steps that compare with a value, such as `threshold` and `clip`, are refused.
+        True applies the scale and offset that the source declares, so that the image has physical
+        values, as floats with NaN in the holes. False says that the stored values are meant. If the
+        source is packed and neither is given, steps work on the stored values, and those that
+        compare with a value, such as `threshold` and `clip`, are refused.
     variable : str, optional
         The variable to read from an xarray store or a NetCDF file that has several.
     allow_external : bool, optional
@@ -112,6 +113,7 @@ def apply(
     axes: str | Sequence[str] | None = None,
     dtype: DTypeLike | None = None,
     nodata: float | str | None = None,
+    unpack: bool | None = None,
     device: DeviceChoice = "auto",
 ) -> A:
     """Apply steps to an array, and return a new array of the same kind.
@@ -124,7 +126,7 @@ def apply(
         An xarray `DataArray` is treated like the array inside it, and keeps its coordinates.
     steps : str, mapping, or a list of them
         The steps, as `Image.apply` takes them.
-    axes, nodata : optional
+    axes, nodata, unpack : optional
         See `open`.
     dtype, device : optional
         See the shared options of `Image`.
@@ -162,10 +164,10 @@ def apply(
             f"pl.apply takes a NumPy, CuPy, Dask or xarray array, not a {type(array).__name__}. "
             "For a path or a Zarr array, use pl.open."
         )
-    node = open(array, axes=axes, nodata=nodata)._node
+    node = open(array, axes=axes, nodata=nodata, unpack=unpack)._node
     is_labelled = is_xarray(array)
     if is_labelled and nodata is None and _has_no_holes(node):
-        node = open(array, axes=axes, nodata=NONE)._node
+        node = open(array, axes=axes, nodata=NONE, unpack=unpack)._node
     node = graph.finished(graph.with_steps(node, parse_steps(steps)), dtype)
     if is_dask(graph.origin(node).source.pixels):
         result: Any = computing.lazy(node, current_client(), RunOptions(device))

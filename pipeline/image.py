@@ -358,10 +358,11 @@ class Image(StepMethods):
         device, dtype : optional
             See the shared options of `Image`.
         **position
-            The region, by axis letter, as in `z=118, y=slice(0, 300), c="DAPI"`. A number picks a
-            plane or, along an axis of the picture, the region's centre. A slice gives a range, so
-            `z=slice(None), y=100` is an xz section. `c` picks channels by index or name. The
-            default is the middle of each space axis, the first time point, and up to six channels.
+            The region, by axis letter or dimension name, as in `z=118, y=slice(0, 300), time=4`. A
+            number picks a plane or, along an axis of the picture, the region's centre. A slice
+            gives a range, so `z=slice(None), y=100` is an xz section. `c` picks channels by index
+            or name, as in `c="DAPI"`. The default is the middle of each space axis, the first time
+            point, and up to six channels.
 
         Returns
         -------

@@ -13,6 +13,7 @@ from pipeline.graph import origin
 from pipeline.jobs.options import OF_INPUT, read_options
 from pipeline.util.text import printable
 from pipeline.views.preview import check_place
+from pipeline.views.regions import by_letter
 
 _INDEX_OR_RANGE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
 
@@ -24,7 +25,7 @@ def preview(arguments: Namespace) -> int:
     image = image.apply(arguments.steps)
     check_place(arguments.output, origin(image._node).source.folders())
     how = {name: options[name] for name in ("device", "dtype") if name in options}
-    shown = image.preview(size=arguments.size, **how, **position)
+    shown = image.preview(size=arguments.size, **how, **by_letter(image._node, position))
     shown.save(arguments.output)
     show(printable(f"Wrote {arguments.output}: {shown._view}"))
     return DONE
@@ -34,13 +35,14 @@ def _position(texts: list[str]) -> dict[str, Any]:
     """Parse the values of --at, such as "z=118,y=0:512,c=DAPI,GFP", for `Image.preview`."""
     position: dict[str, Any] = {}
     for pair in re.split(r",(?=\s*\w+\s*=)", ",".join(texts)) if texts else ():
-        letter, _, text = map(str.strip, pair.partition("="))
-        letter, found = letter.lower(), _INDEX_OR_RANGE.fullmatch(text)
-        if len(letter) != 1 or not (found or (text and letter == CHANNEL)):
+        axis, _, text = map(str.strip, pair.partition("="))
+        axis, found = axis.lower(), _INDEX_OR_RANGE.fullmatch(text)
+        may_be_channel = axis == CHANNEL or len(axis) > 1
+        if not axis or not (found or (text and may_be_channel)):
             raise InvalidValueError(f"--at is written z=118,y=0:512,c=DAPI, not {pair!r}.")
         if found is None:
-            position[letter] = [name.strip() for name in text.split(",")]
+            position[axis] = [name.strip() for name in text.split(",")]
         else:
             at, start, stop = (None if each is None else int(each) for each in found.groups())
-            position[letter] = slice(start, stop) if at is None else at
+            position[axis] = slice(start, stop) if at is None else at
     return position

@@ -30,6 +30,7 @@ class Content(NamedTuple):
     has_new_holes: bool = False  # a derivative has made holes of pixels that were valid
     # Whether the values come from steps before a slice: unrounded, with NaN for their holes.
     is_carried: bool = False
+    unpacked: DType | None = None  # the float that the stored values have been unpacked to
 
     @classmethod
     def of(
@@ -41,7 +42,7 @@ class Content(NamedTuple):
 
     @property
     def work(self) -> DType:
-        return working_float(self.origin)
+        return working_float(self.origin if self.unpacked is None else self.unpacked)
 
     @property
     def dtype(self) -> DType:

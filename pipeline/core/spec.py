@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pipeline.core.axes import CHANNEL
+from pipeline.core.axis_names import AxisNames
 from pipeline.core.content import Content
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Shape
@@ -49,6 +50,10 @@ class ImageSpec:
     def length(self, letter: str) -> int:
         """The length of an axis, which is 1 if the image lacks it."""
         return self.shape[self.axes.index(letter)] if letter in self.axes else 1
+
+    @property
+    def axis_names(self) -> AxisNames:
+        return AxisNames(self.axes, self.metadata.names)
 
     @property
     def channels(self) -> tuple[str, ...]:

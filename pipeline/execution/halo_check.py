@@ -1,7 +1,7 @@
 """Whether a user's function leaves seams: a sample filtered whole, against the same in tiles."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.execution.computing import compute
 from pipeline.execution.planning import RunOptions
 from pipeline.formats import Source
-from pipeline.graph import Node, OpenOptions
+from pipeline.graph import Filter, Node, OpenOptions
 from pipeline.graph.filter import fitted
 from pipeline.steps import Map
 
@@ -25,14 +25,14 @@ _TOLERANCE = 1e-5
 def check_halo(node: Node, step: Map, client: Any, device: object) -> None:
     """Refuse `step`, as the next step after `node`, if its halo is too narrow."""
     node, axes = graph.first_image(node), node.spec.axes
+    step = cast(Map, fitted(step, node.spec))
     box = _sample_box(node.spec.shape, axes, step.spread("halo", axes, 0))
     work = graph.last_stage(graph.finished(node)).work
     part = graph.finished(graph.with_crop(node, Selection(box, tuple(range(len(box))))), work)
     sample = as_floats(compute(part, client, RunOptions(device))[0], part.spec.nodata).astype(work)
     for pixels in _trials(sample):
-        trial = graph.with_steps(
-            graph.opened(Source(pixels), OpenOptions(axes)), [fitted(step, node.spec)]
-        )
+        given = graph.opened(Source(pixels), OpenOptions(axes))
+        trial = Node.of(Filter.of(given.spec, [step]), given)
         _compare(graph.finished(trial, "float64"), client, device)
 
 

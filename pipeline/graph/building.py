@@ -13,25 +13,38 @@ from pipeline.formats import Source
 from pipeline.graph import metadata
 from pipeline.graph.crop import Crop
 from pipeline.graph.filter import Filter, fitted
+from pipeline.graph.metadata import packing
 from pipeline.graph.node import Node
 from pipeline.graph.read import OpenOptions, Read
-from pipeline.steps import Step, check_count
+from pipeline.steps import Step, check_count, with_letters
+from pipeline.util import values
 
 
 def opened(source: Source, options: OpenOptions | None = None) -> Node:
-    return Node.of(Read(source, options or OpenOptions()))
+    return _unpacked(Node.of(Read(source, options or OpenOptions())))
+
+
+def _unpacked(read: Node) -> Node:
+    """Start the chain with the steps that `unpack=True` asks for. The user did not write those."""
+    unpack = origin(read).options.unpack
+    is_asked = unpack is not None and values.flag(unpack, "unpack")
+    steps = packing.unpacking(read.spec) if is_asked else ()
+    return Node.of(Filter.of(read.spec, steps), read) if steps else read
 
 
 def with_steps(node: Node, steps: Sequence[Step]) -> Node:
     """Add steps. They join the steps that come just before them, so that one halo serves all."""
     if not steps:
         return node
-    check_count(len(steps) + (len(_parts(node)) if node.inputs else 0))
+    check_count(len(steps) + (len(_parts(node, as_written=True)) if node.inputs else 0))
     before = written = tuple[Step, ...]()
     if isinstance(node.op, Filter):
         before, written, node = node.op.steps, node.op.written, node.inputs[0]
     added = (fitted(step, node.spec) for step in steps)
-    return Node.of(Filter.of(node.spec, (*before, *added), (*written, *steps)), node)
+    op = Filter.of(node.spec, (*before, *added), (*written, *steps))
+    if origin(node).options.unpack is None:
+        packing.check_unambiguous(op.steps, node.spec)
+    return Node.of(op, node)
 
 
 def with_crop(node: Node, selection: Selection) -> Node:
@@ -99,11 +112,11 @@ def _parts(node: Node, *, as_written: bool = False) -> list[object]:
 def steps_on_input(node: Node) -> tuple[Step, ...]:
     """All the steps, as they would be written for the input without any crop."""
     steps: tuple[Step, ...] = ()
-    for op in (each.op for each in reversed(lineage(node))):
-        if isinstance(op, Filter):
+    for each in reversed(lineage(node)):
+        if isinstance(op := each.op, Filter):
             steps = (*op.written, *steps)
         elif isinstance(op, Crop):
-            steps = tuple(map(op.on_whole, steps))
+            steps = tuple(op.on_whole(with_letters(step, each.spec.axis_names)) for step in steps)
     return steps
 
 
@@ -114,7 +127,7 @@ def replayed(
 ) -> Node:
     """The same crops and steps on another `source`, with the steps as `rewrite` changes them."""
     first, *others = lineage(node)
-    result = opened(source, origin(node).options) if source else first
+    result = opened(source, origin(node).options) if source else _unpacked(first)
     for op in (each.op for each in others):
         if isinstance(op, Filter):
             result = with_steps(result, rewrite(op.written))

@@ -19,7 +19,7 @@ from pipeline.core.spec import ImageSpec
 from pipeline.graph import metadata
 from pipeline.graph.blank import Blank
 from pipeline.graph.node import Node, Op
-from pipeline.steps import Iterate, Step, in_pixels, lowered, on_channels
+from pipeline.steps import Iterate, Step, in_pixels, lowered, on_channels, with_letters
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Filter(Op):
     chain: Chain
     axes: str
     content: Content  # of the result
-    steps: tuple[Step, ...] = ()  # with lengths in pixels and channels as indices
+    steps: tuple[Step, ...] = ()  # as `fitted` gives them, after any that unpack the input
     written: tuple[Step, ...] = ()  # as the user gave them
     is_last: bool = True  # whether it rounds to the result's dtype, and counts what that loses
 
@@ -141,11 +141,11 @@ def takes_mask(spec: ImageSpec) -> bool:
 
 
 def fitted(step: Step, spec: ImageSpec) -> Step:
-    """The step with its lengths in pixels and its channels as indices."""
+    """The step with its axes as letters, its lengths in pixels and its channels as indices."""
     if isinstance(step, Iterate):  # its channels are the default of its steps'
         inner = (dataclasses.replace(s, channels=s.channels or step.channels) for s in step.inner)
         return dataclasses.replace(step, channels=None).with_inner([fitted(s, spec) for s in inner])
-    step, names = in_pixels(step, spec.axes, spec.shape, spec.spacing), spec.metadata.channels
+    step, names = in_pixels(with_letters(step, spec.axis_names), spec), spec.metadata.channels
     if CHANNEL not in spec.axes and len(names) == 1 and step.channels == names:
         return dataclasses.replace(step, channels=None)
     return on_channels(step, spec.length(CHANNEL), spec.channels, spec.alpha)

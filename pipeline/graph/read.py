@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.backends import Counts, Device, gather
 from pipeline.core import holes
 from pipeline.core.axes import CHANNEL, resolve
+from pipeline.core.axis_names import AxisNames
 from pipeline.core.content import Content
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, cells, folded, shape_of, slices, whole, within
@@ -32,7 +33,7 @@ class OpenOptions(NamedTuple):
     spacing: Any = None
     nodata: Any = None
     categorical: Any = None
-    unpack: Any = None
+    unpack: Any = None  # `Read` gives stored values, and `opened` adds the steps that unpack them
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class Read(Op):
         spacing = {a: size for a, size in zip(axes, metadata.spacing or (), strict=False) if size}
         if options.spacing is not None:
             given = calibration.read_spacing(options.spacing, "spacing")
-            spacing |= calibration.by_axis(given, axes)
+            spacing |= calibration.by_axis(given, AxisNames(axes, metadata.names))
         nodata, more = _nodata(source, options.nodata)
         labels = metadata.categorical
         if options.categorical is not None:

@@ -34,8 +34,8 @@ def _one_or_list(item: Schema) -> Schema:
 
 
 def _per_axis(item: Schema) -> Schema:
-    by_letter = {"type": "object", "propertyNames": {"pattern": "^[a-z]$"}}
-    return {"anyOf": [*_one_or_list(item)["anyOf"], by_letter | {"additionalProperties": item}]}
+    by_name = {"type": "object", "additionalProperties": item}
+    return {"anyOf": [*_one_or_list(item)["anyOf"], by_name]}
 
 
 _NUMERAL = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"

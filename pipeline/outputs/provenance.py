@@ -30,7 +30,16 @@ from pipeline.formats.plates import Collection
 from pipeline.graph import Crop, Filter, Node, Op, last_stage, lineage, origin
 from pipeline.outputs import fingerprints, function_digest
 from pipeline.outputs.job_input import JobInput
-from pipeline.steps import AxesStep, GaussianStep, Iterate, Map, Step, parse_steps, since_format_1
+from pipeline.steps import (
+    AxesStep,
+    GaussianStep,
+    Iterate,
+    Map,
+    Step,
+    Unpack,
+    parse_steps,
+    since_format_1,
+)
 from pipeline.storage import Disk, Folder
 from pipeline.storage.codecs import numcodecs_config
 from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
@@ -91,6 +100,7 @@ class Recipe:
                 "dtype": source.dtype.name,
                 "metadata": reader.description[:16] if reader else None,
                 **({"categorical": True} if result.was_categorical else {}),
+                **({"variable": source.variable} if source.variable else {}),
                 **({"allow_external": True} if source.allows_external else {}),
             },
             "output": {
@@ -226,6 +236,8 @@ def steps_of(record: Record, folder: Folder) -> tuple[Step | Crop, ...] | None:
         return tuple(one(name, dict(given)) for step in steps for name, given in step.items())
 
     def one(name: str, given: Record) -> Step:
+        if name == Unpack.name:
+            return Unpack.from_keywords(given)
         size = given.pop("pixel_size", None)
         given = {k: parsed(v) if k == "steps" else restored(v) for k, v in given.items()}
         (step,) = parse_steps([{name: given}])

@@ -18,7 +18,7 @@ from pipeline.graph import Crop, Filter, Node, finished, last_stage
 from pipeline.graph.evaluate import Block, demands, evaluate, read_blocks
 from pipeline.outputs import provenance
 from pipeline.plan import fused
-from pipeline.steps import GaussianStep, Step
+from pipeline.steps import GaussianStep, Step, Unpack
 from pipeline.steps.pointwise import Threshold
 
 _TOLERANCE = 2e-5  # per step, since each of two back ends may be 1e-5 from the exact result
@@ -78,6 +78,9 @@ class Recomputation:
                 continue
             before, size = size, _largest(result(self._up_to(number), FLOAT64), given)
             recipe = step.recipe(axes)
+            if isinstance(step, Unpack):  # it starts from stored values, which are exact
+                error = _TOLERANCE * size
+                continue
             error *= max(_gain(recipe), step.channels is not None)
             if isinstance(step, Threshold):
                 lowered[number] = dataclasses.replace(step, value=step.value - error)

@@ -30,6 +30,7 @@ from pipeline.formats import Source, open_source
 from pipeline.formats.ome_zarr import PYRAMID, Pyramid, mapping
 from pipeline.formats.opening import holding_file
 from pipeline.formats.pyramids import Derivation, SpecialChannels
+from pipeline.formats.source import SeveralImagesError
 from pipeline.formats.stacks import planes_like
 from pipeline.graph import Crop, OpenOptions, opened
 from pipeline.graph.evaluate import compute_box
@@ -197,10 +198,7 @@ def _recomputation(
         findings.notes.append(f"No pixel was recomputed, since {cause}.")
         return None
     try:
-        source = open_source(
-            given or _find_input(record, output),
-            allow_external=stated.get("allow_external") is True,
-        )
+        source = _reopened(given or _find_input(record, output), stated)
     except PipelineError as error:
         raise type(error)(
             f"{error} Say where it is with --input, or only read the chunks with --samples 0."
@@ -230,6 +228,19 @@ def _recomputation(
         findings.notes.append(f"No pixel was recomputed, since {revision}")
         return None
     return recomputation
+
+
+def _reopened(place: Folder, stated: Record) -> Source:
+    """Open the input as the job did. `place` may be its variable, or the file that holds that."""
+    variable, is_allowed = stated.get("variable"), stated.get("allow_external") is True
+    try:
+        source = open_source(place, allow_external=is_allowed)
+        if variable is None or source.variable in (None, variable):
+            return source
+    except SeveralImagesError:
+        if variable is None:
+            raise
+    return open_source(place, variable, allow_external=is_allowed)
 
 
 def _fits(steps: Sequence[object], shape: Shape) -> bool:

@@ -8,11 +8,13 @@ from pipeline.steps.custom import Map
 from pipeline.steps.derivatives import DerivativeMethods
 from pipeline.steps.iteration import Iterate, IterationMethods
 from pipeline.steps.lowering import Lowered, lower, lowered
+from pipeline.steps.named_axes import with_letters
 from pipeline.steps.pointwise import PointwiseMethods
 from pipeline.steps.rank import RankMethods
 from pipeline.steps.revisions import since_format_1
 from pipeline.steps.step import AxesStep, GaussianStep, Step, catalogue
 from pipeline.steps.syntax import StepLike, check_count, parse_steps
+from pipeline.steps.unpacking import Unpack
 
 
 class StepMethods(
@@ -36,6 +38,7 @@ __all__ = [
     "Step",
     "StepLike",
     "StepMethods",
+    "Unpack",
     "catalogue",
     "check_count",
     "derivative_unit",
@@ -45,4 +48,5 @@ __all__ = [
     "on_channels",
     "parse_steps",
     "since_format_1",
+    "with_letters",
 ]

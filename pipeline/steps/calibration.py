@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.core.axes import space_of
+from pipeline.core.axis_names import AxisNames
+from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length, Unit
 from pipeline.errors import InvalidValueError
 from pipeline.steps.step import AxesStep, GaussianStep, Step, gaussian_steps, per_axis
@@ -25,7 +27,7 @@ def _spacing(value: object, name: str) -> Length:
 
 
 def read_spacing(value: Any, name: str) -> Any:
-    """Parse a spacing: one length, a length for each space axis, or lengths by axis letter.
+    """Parse a spacing: one length, a length for each space axis, or lengths by axis name.
 
     Text is accepted too, such as "2um,0.5um,0.5um", "2,0.5,0.5um" or "z=2um".
     """
@@ -43,21 +45,21 @@ def read_spacing(value: Any, name: str) -> Any:
     return per_axis(_spacing)(value, name)
 
 
-def by_axis(given: Any, axes: str) -> dict[str, Length]:
+def by_axis(given: Any, names: AxisNames) -> dict[str, Length]:
     """Convert a result of `read_spacing` to lengths by axis letter."""
-    space = space_of(axes)
+    space = space_of(names.axes)
     if isinstance(given, Length):
         return dict.fromkeys(space, given)
     if isinstance(given, tuple) and len(given) != len(space):
         raise InvalidValueError(f"spacing has {len(given)} values, but space is {space!r}.")
-    named = dict(zip(space, given, strict=True)) if isinstance(given, tuple) else dict(given)
-    if strange := named.keys() - set(axes):
-        raise InvalidValueError(f"spacing names {strange.pop()!r}, but the axes are {axes!r}.")
-    return named
+    if isinstance(given, tuple):
+        return dict(zip(space, given, strict=True))
+    return names.by_letter(given, "spacing")
 
 
-def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
+def in_pixels(step: Step, spec: ImageSpec) -> Step:
     """Return `step` with each physical length converted to pixels."""
+    axes, shape, spacing = spec.axes, spec.shape, spec.spacing
     changes: dict[str, Any] = {}
     lengths: list[str] = []
     for name, reader in step.per_axis_readers().items():
@@ -75,7 +77,7 @@ def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -
                 lengths += [f"{name} {item}"] if item.value or name == "size" else []
                 item = reader.from_pixels(min(item / spacing[letter], math.ldexp(1, 60)))
             elif isinstance(item, Length) and shape[axis] > 1:
-                raise _no_spacing(step, f"{name} is {item}", letter)
+                raise _no_spacing(step, f"{name} is {item}", letter, spec)
             if isinstance(item, int | float):
                 changes[name][letter] = item
     if not changes:
@@ -87,7 +89,7 @@ def in_pixels(step: Step, axes: str, shape: tuple[int, ...], spacing: Spacing) -
     with step.prefix_errors():
         _check_has_window(step, lengths[0], axes, shape, spacing)
     if isinstance(step, GaussianStep) and step.is_derivative(axes):
-        return _per_unit(step, axes, shape, spacing)
+        return _per_unit(step, spec)
     return step
 
 
@@ -102,13 +104,13 @@ def _unit(spacing: Spacing) -> Unit:
     return spacing[innermost].own_unit
 
 
-def _per_unit(step: GaussianStep, axes: str, shape: tuple[int, ...], spacing: Spacing) -> Step:
-    unit, sizes = _unit(spacing), {}
-    for letter in step.differentiated(axes):
-        if letter in spacing:
-            sizes[letter] = spacing[letter] / unit.length
-        elif letter in space_of(axes) and shape[axes.index(letter)] > 1:
-            raise _no_spacing(step, f"its derivatives are per {unit.symbol}", letter)
+def _per_unit(step: GaussianStep, spec: ImageSpec) -> Step:
+    unit, sizes = _unit(spec.spacing), {}
+    for letter in step.differentiated(spec.axes):
+        if letter in spec.spacing:
+            sizes[letter] = spec.spacing[letter] / unit.length
+        elif letter in space_of(spec.axes) and spec.length(letter) > 1:
+            raise _no_spacing(step, f"its derivatives are per {unit.symbol}", letter, spec)
     return dataclasses.replace(step, pixel_size=sizes or None)
 
 
@@ -130,7 +132,12 @@ def _check_has_window(
         )
 
 
-def _no_spacing(step: Step, need: str, letter: str) -> InvalidValueError:
+def _no_spacing(step: Step, need: str, letter: str, spec: ImageSpec) -> InvalidValueError:
+    if why := spec.metadata.why_no_spacing:
+        return InvalidValueError(
+            f"{step.name}: {need}, but a pixel has no known size along {letter}. {why} Give a "
+            "pixel's size with --spacing (spacing= in Python), or the step's sizes in pixels."
+        )
     return InvalidValueError(
         f"{step.name}: {need}, but the image does not say how large a pixel is along {letter}. "
         "Give that with --spacing (spacing= in Python)."

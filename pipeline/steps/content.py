@@ -5,13 +5,17 @@ import math
 from collections.abc import Sequence
 
 from pipeline.core.content import Channel, Content, Kind
+from pipeline.core.dtypes import supported
 from pipeline.core.primitives import Affine, Function, Primitive, Rank, Threshold, is_exact, nested
 from pipeline.errors import InvalidValueError
 from pipeline.steps.step import Step
+from pipeline.steps.unpacking import Unpack
 
 
 def content_after(content: Content, step: Step, recipe: Sequence[Primitive]) -> Content:
     """The content once `step` has run. Refuses a step that would merge labels."""
+    if isinstance(step, Unpack):
+        content = content._replace(unpacked=supported(step.dtype))
     is_threshold = any(isinstance(primitive, Threshold) for primitive in recipe)
 
     ranks = (primitive for primitive in nested(recipe) if isinstance(primitive, Rank))

@@ -120,6 +120,9 @@ class Bilateral(WindowStep):
         box, before = np.ones(weights.shape, bool), middle(weights.shape)
         return [primitives.Bilateral(box, before, self.mode, self.cval, weights, self.sigma_range)]
 
+    def ambiguous(self, scale: float, offset: float) -> str | None:
+        return "sigma_range" if abs(scale) != 1 else super().ambiguous(scale, offset)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Std(WindowStep):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from pipeline.core.axes import letters
+from pipeline.core.axis_names import read_names
 from pipeline.core.primitives import Affine, Combine, Primitive
 from pipeline.errors import InvalidValueError
 from pipeline.steps.kernels import (
@@ -30,9 +30,10 @@ def _magnitude(components: Sequence[Sequence[Primitive]]) -> list[Primitive]:
 def _axis(value: Any, name: str) -> str | int:
     if values.as_float(value) is not None:
         return values.integer(-64, 64)(value, name)
-    if len(letter := letters(value, name)) > 1:
+    given = read_names(value, name)
+    if not isinstance(given, str) and len(given) > 1:
         raise InvalidValueError(f"{name} is one axis, such as x, not {value!r}.")
-    return letter
+    return "".join(given)
 
 
 class _Difference(Signed, WindowStep):
@@ -49,8 +50,8 @@ class Sobel(_Difference):
     Parameters
     ----------
     axis : str or int, optional
-        The axis of the derivative, as a letter or an index among the image's axes. Without it, the
-        result is the gradient's magnitude.
+        The axis of the derivative, as a letter, a name or an index among the image's axes. Without
+        it, the result is the gradient's magnitude.
 
     Examples
     --------

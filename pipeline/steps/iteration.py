@@ -77,6 +77,9 @@ class Iterate(Step):
         steps: Any = self.steps
         return tuple(steps)
 
+    def ambiguous(self, scale: float, offset: float) -> str | None:
+        return "tol" if self.tol and abs(scale) != 1 else None
+
     def unrolled(self) -> tuple[Step, ...]:
         return self.inner
 

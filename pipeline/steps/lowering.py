@@ -13,7 +13,7 @@ from pipeline.core.chain import Stage, stages
 from pipeline.core.content import Content
 from pipeline.core.dtypes import DType, is_wide, working_float
 from pipeline.core.geometry import Shape
-from pipeline.core.holes import Holes, Nodata, spare_value
+from pipeline.core.holes import Holes, Nodata, held, spare_value
 from pipeline.core.primitives import (
     Affine,
     AroundHoles,
@@ -22,6 +22,7 @@ from pipeline.core.primitives import (
     Midpoint,
     Primitive,
     Rank,
+    Threshold,
     is_exact,
 )
 from pipeline.errors import InvalidValueError
@@ -165,6 +166,8 @@ class _Lowering:
         after = content_after(content, step, primitives)
         if self.midpoint == "integer":
             primitives = [*map(_with_whole_constants, primitives)]
+        if content.unpacked is not None:
+            primitives = [_with_rounded_threshold(each, content.unpacked) for each in primitives]
         if after.of_kind("labels"):  # float32 is exact only for labels of up to 24 bits
             primitives = [
                 dataclasses.replace(
@@ -203,15 +206,16 @@ class _Lowering:
     ) -> tuple[Stage, ...]:
         axis, work = self.channel_axis, working_float(self.source)
         alpha = self._alpha(content, nodata)
+        given = math.nan if content.is_carried or nodata.value is None else nodata.value
+        if content.unpacked is not None and nodata.value is not None:
+            nodata = nodata._replace(value=math.nan)  # the stored one may be a valid physical value
         clears_alpha = alpha is not None and not nodata.masked
         needs_mark = (nodata.value in (0, 1) and content.is_thresholded) or (
             nodata.value is None and content.has_new_holes and not clears_alpha
         )
         if needs_mark and self.override is None:
             result = _with_a_spare_value(result, content, nodata.alpha)
-        holes = nodata.holes(result, binary=content.is_thresholded)
-        if content.is_carried:
-            holes = holes._replace(given=math.nan)
+        holes = nodata.holes(result, binary=content.is_thresholded)._replace(given=given)
         first = (alpha.to_holes(work),) if alpha else ()
         is_float = alpha or (nodata.masked and not content.is_carried)
         cut = functools.partial(stages, source=work if is_float else self.source, channel_axis=axis)
@@ -255,6 +259,13 @@ def _with_whole_constants(primitive: Primitive) -> Primitive:
         if isinstance(primitive, Rank)
         else primitive
     )
+
+
+def _with_rounded_threshold(primitive: Primitive, dtype: DType) -> Primitive:
+    """Round a threshold like the unpacked values, so that 2000 * 1e-4 is not above 0.2."""
+    if not isinstance(primitive, Threshold) or (value := held(primitive.a, dtype)) is None:
+        return primitive
+    return dataclasses.replace(primitive, a=value)
 
 
 def _with_a_spare_value(dtype: DType, content: Content, alpha: int | None) -> DType:

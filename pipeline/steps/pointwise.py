@@ -83,6 +83,9 @@ class Clip(Step):
         low = -math.inf if self.min is None else self.min
         return [primitives.Clip(low, math.inf if self.max is None else self.max)]
 
+    def ambiguous(self, scale: float, offset: float) -> str | None:
+        return "max" if self.min is None else "min"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Threshold(Step):
@@ -105,6 +108,9 @@ class Threshold(Step):
 
     def recipe(self, axes: str) -> list[Primitive]:
         return [primitives.Threshold(self.value)]
+
+    def ambiguous(self, scale: float, offset: float) -> str | None:
+        return "value"
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
         return np.dtype("uint8")

@@ -13,6 +13,7 @@ from pipeline.core.primitives import (
     Clip,
     Rank,
     Threshold,
+    Unpacking,
     nested,
     spreads_holes,
 )
@@ -47,7 +48,8 @@ def since_format_1(
         "Transparent pixels are now holes.": has_alpha_holes(primitives),
         "64-bit integers are now compared exactly.": is_wide(source) and has_constant,
         "Labels are now renumbered exactly.": any(
-            isinstance(primitive, Affine) and primitive.precise for primitive in primitives
+            isinstance(each, Affine) and each.precise and not isinstance(each, Unpacking)
+            for each in primitives
         ),
     }
     return tuple(sentence for sentence, applies in changes.items() if applies)

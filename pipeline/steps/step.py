@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ from typing import (
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.core.axes import letters, space_of
+from pipeline.core.axes import space_of
+from pipeline.core.axis_names import read_names
 from pipeline.core.dtypes import DType
 from pipeline.core.primitives import MODES, Mode, Primitive
 from pipeline.core.units import Length
@@ -52,7 +54,7 @@ def catalogue() -> Mapping[str, type["Step"]]:
 
 @dataclass(frozen=True)
 class per_axis:
-    """A reader for one value, a list with a value for each filtered axis, or values by axis letter.
+    """A reader for one value, a list with a value for each filtered axis, or values by axis name.
 
     If `from_pixels` is given, a value can also be a physical length. Once the length has been
     divided by the spacing, `from_pixels` turns it into the parameter's value, such as an odd size.
@@ -138,6 +140,13 @@ class Step(abc.ABC):
         """Return whether the step differentiates, so that any hole in a window gives a hole."""
         return False
 
+    def ambiguous(self, scale: float, offset: float) -> str | None:
+        """Return a parameter that is a pixel value, and whose meaning depends on unpacking.
+
+        The image is packed with this scale and offset. They are NaN if they are not known.
+        """
+        return None
+
     def unrolled(self) -> tuple["Step", ...]:
         """Return the steps that this one repeats, or else this step alone."""
         return (self,)
@@ -204,13 +213,17 @@ class AxesStep(Step):
     Parameters
     ----------
     along : str or sequence of str, optional
-        The axes to filter, such as "yx" for each plane by itself. By default, z, y and x.
+        The axes to filter, such as "yx" for each plane by itself. Dimension names work too, as in
+        "time" or ["lat", "lon"]. By default, z, y and x.
     """
 
-    along: Annotated[str | Sequence[str] | None, letters] = None
+    along: Annotated[str | Sequence[str] | None, read_names] = None
 
     def filtered(self, axes: str) -> str:
-        """Return the letters of the axes that this step filters, in the image's order."""
+        """Return the letters of the axes that this step filters, in the image's order.
+
+        Here and below, `with_letters` must have replaced any names of axes.
+        """
         chosen = "".join(self.along or space_of(axes))
         if not chosen:
             raise InvalidValueError(f"none of the axes {axes!r} is space. Name some with along.")
@@ -271,6 +284,10 @@ class WindowStep(AxesStep):
 
     mode: Annotated[Mode, values.choice(MODES)] = "reflect"
     cval: Annotated[float, values.any_number] = 0.0
+
+    def ambiguous(self, scale: float, offset: float) -> str | None:
+        is_used = self.mode == "constant" and not math.isnan(self.cval)
+        return "cval" if is_used and scale * self.cval + offset != self.cval else None
 
     def fitted(self, name: str, axes: str) -> NDArray[Any]:
         """Return the array parameter `name`, reshaped to one dimension for each of `axes`."""

@@ -16,6 +16,7 @@ from pipeline.graph import Node
 from pipeline.util import markup
 from pipeline.views import knobs, painting
 from pipeline.views.preview import Preview
+from pipeline.views.regions import by_letter
 
 Show = Callable[[Node, Mapping[str, Any]], Preview]
 
@@ -30,6 +31,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self, image: Node, position: Mapping[str, Any], show: Show, wrap: Callable[[Any], Any]
     ) -> None:
         self._original, self._show, self._wrap = image, show, wrap
+        position = by_letter(image, position)
         self._channels = {CHANNEL: position[CHANNEL]} if CHANNEL in position else {}
         self._preview = show(image, position)
         self._view, self._png = self._preview._view, self._preview._repr_png_()

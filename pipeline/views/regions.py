@@ -38,10 +38,8 @@ class View:
         the middle of a space axis or an axis of the picture, and the start of any other axis.
         """
         axes, side = image.spec.axes, values.integer(1, LONGEST_SIDE)(size, "size")
-        given = {a: slice(*at) if _is_pair(a, at) else at for a, at in position.items()}
-        given = {letter: at for letter, at in given.items() if at is not None}
-        if unknown := given.keys() - set(axes):
-            raise ParameterNameError(f"There is no axis {min(unknown)!r}. The axes are {axes}.")
+        given = by_letter(image, position)
+        given = {a: slice(*at) if _is_pair(a, at) else at for a, at in given.items()}
         if not all(image.spec.shape):
             raise InvalidValueError(
                 f"An image of {shape_text(image.spec.shape)} has nothing to show."
@@ -86,6 +84,15 @@ class View:
             plane = np.moveaxis(plane, self.crop.of_axes(self.axes).index(CHANNEL), 0)
             plane = plane[np.array(self.colouring.channels) - min(self.colouring.channels)]
         return plane.reshape(len(self.colouring.channels), -1, plane.shape[-1])
+
+
+def by_letter(image: Node, position: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parts of a position that are set, with letters in place of the axes' names."""
+    given = {name: at for name, at in position.items() if at is not None}
+    try:
+        return image.spec.axis_names.by_letter(given, "The position")
+    except InvalidValueError as error:
+        raise ParameterNameError(str(error)) from None
 
 
 def _is_pair(letter: str, at: object) -> bool:

@@ -149,7 +149,7 @@ def test_the_command(cli, cells):
         ("-o mine.png", "is not a preview"),
         ("-o check.jpg", "must end in .png"),
         ("--at z=12", "12 long"),
-        ("--at t=0", "no axis 't'"),
+        ("--at t=0", "names 't', but the axes are"),
         ("--at c=GFP", "no channel 'GFP'"),
         ("--at z=five", "--at is written"),
         ("--at z=:,x=:", "at most two"),

@@ -32,6 +32,7 @@ from pipeline.core.primitives.simple import (
     Rank,
     Square,
     Threshold,
+    Unpacking,
     Window,
     rank_at,
 )
@@ -56,6 +57,7 @@ __all__ = [
     "Square",
     "Sweeps",
     "Threshold",
+    "Unpacking",
     "Window",
     "is_exact",
     "keeps_integers",

@@ -216,6 +216,13 @@ class Affine(Pointwise):
         return work if _fits_float32(self.a) and _fits_float32(self.b) and not cancels else FLOAT64
 
 
+class Unpacking(Affine):
+    """a * x + b, rounded only once. So 2000 * 1e-4 is the float that a user means by 0.2."""
+
+    def sum_dtype(self, work: DType) -> DType:
+        return FLOAT64
+
+
 class Clip(Pointwise):
     """x, clamped to the range from a to b. NaN stays NaN."""
 

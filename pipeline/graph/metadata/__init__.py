@@ -16,13 +16,14 @@ from pipeline.graph.metadata import (
     channels,
     coordinates,
     effects,
+    packing,
     position,
     ranges,
     windows,
 )
 from pipeline.graph.metadata.crops import Cut
 from pipeline.graph.metadata.editing import describes_values
-from pipeline.steps import Step
+from pipeline.steps import Step, Unpack
 from pipeline.storage.layout import cropped
 
 
@@ -33,6 +34,11 @@ def after_steps(source: ImageSpec, result: ImageSpec, steps: Sequence[Step]) -> 
     """
     if not describes_values(source):
         return result
+    if unpacking := [step for step in steps if isinstance(step, Unpack)]:  # these come first
+        changes, steps = effects.of_steps(unpacking, source), steps[len(unpacking) :]
+        for topic in (categories, ranges, windows):
+            result = topic.after_steps(result, changes)
+        result = packing.after_unpacking(result)
     changes = effects.of_steps(steps, source)
     result = categories.after_steps(result, changes)
     if any(changes):

@@ -1,7 +1,7 @@
 """The scale, offset and unit that turn stored values into physical ones, and how steps change them.
 
-Steps work on the stored values. So `linear` repacks an image that has a scale or an offset: those
-are renewed such that readers get the same physical values as before.
+Unless the image is unpacked (see `packing`), steps work on the stored values. So `linear` repacks
+it: its scale and offset are renewed such that readers get the same physical values as before.
 """
 
 import math
@@ -17,9 +17,9 @@ from pipeline.graph.metadata.editing import Attributes
 from pipeline.graph.metadata.effects import Change, Kind
 
 # The CF conventions' names, and those that rasterio's lists have in a DataArray.
-_KEYS = ("scale_factor", "add_offset"), ("scales", "offsets")
+KEYS = ("scale_factor", "add_offset"), ("scales", "offsets")
 _ROLES = {"scale": "the bands' scale", "offset": "the bands' offset", "unittype": "the bands' unit"}
-_IMAGEJ_FUNCTION, _STRAIGHT_LINE = re.compile(r"cf|c\d|vunit"), 0
+IMAGEJ_FUNCTION, _STRAIGHT_LINE = re.compile(r"cf|c\d|vunit"), 0
 _TOLERANCE = 1e-6  # files often hold a scale as a float32
 
 
@@ -44,7 +44,7 @@ def after_steps(spec: ImageSpec, changes: Sequence[Change]) -> ImageSpec:
     return _imagej(_bands(spec, changes), changes)
 
 
-def _changed(state: Calibration, change: Change) -> Calibration:
+def changed(state: Calibration, change: Change) -> Calibration:
     weight = 1.0  # the sum of the weights that no `linear` has divided by yet
     for kind, a, b, *_ in change:
         if kind is Kind.LINEAR and weight != 1 and _is_close(a * weight, 1):
@@ -96,8 +96,8 @@ def _attributes(given: Attributes, changes: Sequence[Change], spec: ImageSpec) -
     count, kept = len(changes), dict(given)
     if not effects.keep_meaning(changes):  # no convention says how these apply, so none is renewed
         kept = {k: value for k, value in kept.items() if not editing.may_calibrate(k, value, spec)}
-    states = [_changed(Calibration(), change) for change in changes]
-    for keys in (keys for keys in reversed(_KEYS) if given.keys() & keys):
+    states = [changed(Calibration(), change) for change in changes]
+    for keys in (keys for keys in reversed(KEYS) if given.keys() & keys):
         scales, offsets = (
             _per_channel(given.get(key, usual), count)
             for key, usual in zip(keys, (1.0, 0.0), strict=True)
@@ -109,7 +109,7 @@ def _attributes(given: Attributes, changes: Sequence[Change], spec: ImageSpec) -
         before = [Calibration(*each) for each in zip(scales, offsets, strict=True)]
         states = [_NONE] * count
         if not _are_mixed(before, changes):
-            states = list(map(_changed, before, changes))
+            states = list(map(changed, before, changes))
         is_listed = any(editing.is_list(given.get(key)) for key in keys)
         states = states if is_listed else [_shared(states)] * count
         for field, (key, old) in enumerate(zip(keys, (scales, offsets), strict=True)):
@@ -136,21 +136,24 @@ def _per_channel(value: Any, count: int) -> list[float] | None:
     return found if len(found) == count else found * count if len(found) == 1 else None
 
 
-def _bands(spec: ImageSpec, changes: Sequence[Change]) -> ImageSpec:
-    """GDAL has a scale, an offset and a unit for each band."""
-    items = spec.metadata.extras.get(geotiff.GDAL) or []
+def band_items(spec: ImageSpec) -> dict[int, dict[str, Element]]:
+    """GDAL has a scale, an offset and a unit for each band. Return those by band and role."""
     stated: dict[int, dict[str, Element]] = {}
-    for item in items:
+    for item in spec.metadata.extras.get(geotiff.GDAL) or []:
         if item.get("role") in _ROLES and (band := editing.band_of(item)) is not None:
             stated.setdefault(band, {})[item.get("role")] = item
-    if not stated:
+    return stated
+
+
+def _bands(spec: ImageSpec, changes: Sequence[Change]) -> ImageSpec:
+    if not (stated := band_items(spec)):
         return spec
     letter, lost = editing.band_letter(spec), list[str]()
-    given = {band: _of_items(own) for band, own in stated.items()}
+    given = {band: of_items(own) for band, own in stated.items()}
     every = [given.get(band, Calibration()) for band in range(len(changes))]
-    are_mixed, items = _are_mixed(every, changes), list(items)
+    are_mixed, items = _are_mixed(every, changes), list(spec.metadata.extras[geotiff.GDAL])
     for band, own in stated.items():
-        states = [_changed(given[band], each) for each in effects.of_band(changes, band, letter)]
+        states = [changed(given[band], each) for each in effects.of_band(changes, band, letter)]
         state = _NONE if are_mixed else _shared(states)
         for field, role in enumerate(_ROLES):
             if state[field] == given[band][field]:
@@ -164,7 +167,7 @@ def _bands(spec: ImageSpec, changes: Sequence[Change]) -> ImageSpec:
     return editing.naming(editing.with_band_items(spec, items), lost)
 
 
-def _of_items(items: dict[str, Element]) -> Calibration:
+def of_items(items: dict[str, Element]) -> Calibration:
     def number(role: str, usual: float) -> float:
         try:
             return float(items[role].text or "")
@@ -174,16 +177,21 @@ def _of_items(items: dict[str, Element]) -> Calibration:
     return Calibration(number("scale", 1.0), number("offset", 0.0))
 
 
+def imagej_line(settings: Attributes) -> Calibration | None:
+    """ImageJ's function of the values, if that is a straight line: c0 + c1 * x."""
+    line = editing.as_numbers([settings.get("c1", 1), settings.get("c0", 0)])
+    is_line = settings.get("cf", _STRAIGHT_LINE) == _STRAIGHT_LINE
+    return Calibration(line[0], line[1]) if line and is_line else None
+
+
 def _imagej(spec: ImageSpec, changes: Sequence[Change]) -> ImageSpec:
-    """ImageJ has one function for all channels. Only a straight line, c0 + c1 * x, is renewed."""
+    """ImageJ has one function for all channels. Only a straight line is renewed."""
     settings = spec.metadata.extras.get(imagej.SETTINGS) or {}
     if not settings.keys() & {"cf", "vunit"} or effects.keep_meaning(changes):
         return spec
-    line = editing.as_numbers([settings.get("c1", 1), settings.get("c0", 0)])
-    state = _NONE
-    if line and settings.get("cf", _STRAIGHT_LINE) == _STRAIGHT_LINE:
-        state = _shared([_changed(Calibration(line[0], line[1]), change) for change in changes])
-    kept = {key: value for key, value in settings.items() if not _IMAGEJ_FUNCTION.fullmatch(key)}
+    line = imagej_line(settings)
+    state = _shared([changed(line, change) for change in changes]) if line else _NONE
+    kept = {key: value for key, value in settings.items() if not IMAGEJ_FUNCTION.fullmatch(key)}
     if (state.scale, state.offset) != (1, 0):
         kept |= {"cf": _STRAIGHT_LINE, "c0": state.offset, "c1": state.scale}
     if state.has_unit and "vunit" in settings:
