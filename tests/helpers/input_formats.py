@@ -53,7 +53,7 @@ def assert_jobs_work(cli, path, pixels):
     status, *said = cli("verify", "out.zarr")
     assert status == 0, said
     image.write_job("job.yaml", output="again.zarr", device="cpu")
-    status, *said = cli("run", "job.yaml")
+    status, *said = cli("batch", "job.yaml")
     assert status == 0, said
     np.testing.assert_array_equal(zarr.open_array("again.zarr"), expected)
 
