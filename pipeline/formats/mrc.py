@@ -25,7 +25,7 @@ _SIGNED, _USUAL_ORIGIN, _HALF_BYTES = 1, 4, 16  # those flags
 
 
 def _byte_order(start: bytes) -> str | None:
-    """The order in which the header makes sense. Many writers leave out the stamp that states it."""
+    """The order in which the header makes sense. Many writers do not state it."""
     if len(start) < _SIGNATURE_AT:
         return None
     fitting = {}

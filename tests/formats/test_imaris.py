@@ -78,5 +78,6 @@ def test_a_missing_library(monkeypatch):
     input_formats.assert_names_its_extra(monkeypatch, "in.ims", "hdf5plugin", "hdf5")
 
 
+@pytest.mark.slow
 def test_jobs(cli):
     input_formats.assert_jobs_work(cli, "in.ims/1", IMAGE[..., ::2, ::2])

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import generate
 import input_formats
-import numpy as np
 import pytest
 from input_formats import assert_reads, info, transforms
 from web_server import serving
@@ -133,6 +132,7 @@ def test_in_a_zip_a_bucket_and_on_a_web_server(s3, bucket):
         assert_reads(f"{server.url}/in.n5", VOLUME)
 
 
+@pytest.mark.slow
 def test_jobs(cli):
     written("in.n5/s1", VOLUME[::2])
     input_formats.assert_jobs_work(cli, str(Path(written("in.n5/s0")).parent), VOLUME)

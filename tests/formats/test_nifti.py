@@ -149,5 +149,6 @@ def test_a_missing_library(monkeypatch):
     input_formats.assert_names_its_extra(monkeypatch, written("in.nii.gz"), "nibabel", "nifti")
 
 
+@pytest.mark.slow
 def test_jobs(cli):
     input_formats.assert_jobs_work(cli, written("in.nii.gz"), VOLUME)
