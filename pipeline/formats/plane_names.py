@@ -49,7 +49,7 @@ _DIALECTS = (
     re.compile(r"(?i)(?<![a-z])(?P<place>r\d+[-_]?c\d+)"),  # a row and a column
 )
 _UNIQUE_ID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")  # MetaXpress adds one
-_SUFFIX = re.compile(r"(?i)(\.ome|\.nii)?\.\w+$")
+_SUFFIX = re.compile(r"(?i)(\.ome|\.nii)?\.[a-z]\w*$")
 
 
 class _Field(NamedTuple):
@@ -134,7 +134,8 @@ class Names:
     def __init__(self, place: str, folder: str | None, names: Sequence[str]) -> None:
         self._place, self._folder, self._names = place, folder, names
         self._columns = _varying(names, guessing=False)
-        if not any(map(self._tells_apart, self._columns)):
+        named = self._of_kind(*"tcz")
+        if not (self._tells_apart(*named) if named else any(map(self._tells_apart, self._columns))):
             self._columns = _varying(names, guessing=True)
 
     def arranged(self) -> Arrangement:

@@ -166,7 +166,9 @@ def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
     metadata = stack_metadata.described(firsts, axes, arrangement.channels)
 
     step = ceil_div(len(files), _MAX_CHECKED) * (100 if place.is_remote else 1)
-    positions = reader.each(lambda n: reader.checked(n).metadata.position, range(0, len(files), step))
+    positions = reader.each(
+        lambda n: reader.checked(n).metadata.position, range(0, len(files), step)
+    )
     if len(set(positions)) > 1:
         metadata = dropping(dataclasses.replace(metadata, position=None), UNUSABLE_POSITION)
     notes = [
