@@ -139,6 +139,7 @@ class Names:
             self._columns = _varying(names, guessing=True)
 
     def arranged(self) -> Arrangement:
+        _check_order(self._place, self._names)
         if not (axes := self._named_axes()):
             return self._one_axis()
         if not self._tells_apart(*axes.values()):
@@ -182,7 +183,6 @@ class Names:
 
     def _one_axis(self) -> Arrangement:
         numbers, count = self._of_kind(_NUMBER, _PLACE, *"tcz"), len(self._names)
-        _check_order(self._place, self._names)
         counter = next(filter(self._tells_apart, numbers), None)
         if counter and _first(counter).kind == _PLACE:
             self._refuse_place([counter])
@@ -217,7 +217,8 @@ class Names:
         steps = [after - before for before, after in pairs]
         least = min(steps, default=1)
         is_year = all(1900 < number < 2100 for number in fields)
-        if is_year or any(step % least for step in steps) or 2 * steps.count(least) < len(steps):
+        is_run = 4 * steps.count(least) >= 3 * len(steps) or sum(steps) < 2 * least * len(steps)
+        if is_year or not is_run or any(step % least for step in steps):
             return None
         for before, after in (pair for pair in pairs if pair[1] - pair[0] > least):
             one, other = (self._names[column.index(fields[n])] for n in (before, after))

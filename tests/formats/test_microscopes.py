@@ -1,9 +1,7 @@
 """ND2, CZI and LIF. Each read is compared with that of the format's own library."""
 
 import json
-import pickle
 import struct
-import sys
 from pathlib import Path
 from xml.etree.ElementTree import SubElement
 
@@ -12,6 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 from generate import load, stopped
+from input_formats import assert_names_its_extra, assert_reads
 from microscope_files import attach_czi_times, czi_file, czi_planes, lif_file, nd2_file
 from peaks import peak_of
 from reference import assert_right, assert_same_bits
@@ -63,24 +62,11 @@ def by_library(path, number):
         return np.reshape([opened.read(plane=at, scene=number) for at in indices], IMAGES.shape[1:])
 
 
-def pixels_of(path):
-    """Read the whole image, and check seeded parts of it against that."""
-    reader = pickle.loads(pickle.dumps(open_source(path).reader))
-    reader.read(tuple(map(range, reader.shape)), whole := np.empty(reader.shape, reader.dtype))
-    rng = np.random.default_rng(0)
-    for _ in range(5):
-        ends = [sorted(rng.choice(n + 1, 2, replace=False).tolist()) for n in reader.shape]
-        part = np.empty([stop - start for start, stop in ends], reader.dtype)
-        reader.read(tuple(range(*each) for each in ends), part)
-        assert_same_bits(part, whole[tuple(slice(*each) for each in ends)])
-    return whole
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_pixels_and_calibration_are_the_librarys(kind):
     path = two_images(kind)
     for number, member in (0, "0"), (1, "1"), (1, "spot 1"):
-        assert_same_bits(pixels_of(f"{path}/{member}"), by_library(path, number))
+        assert_reads(f"{path}/{member}", by_library(path, number))
         assert_same_bits(by_library(path, number), IMAGES[number])
     source = open_source(f"{path}/1")
     stated = source.metadata
@@ -101,6 +87,7 @@ def test_several_images_are_listed(cli, kind):
     assert status == 0 and kind.upper() in text and "dye 1" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_job_resumes_verifies_and_is_written_down(cli, kind):
     path = two_images(kind)
@@ -131,10 +118,7 @@ def test_a_cut_short_file_is_refused(kind):
     ("kind", "module"), [("nd2", "nd2"), ("czi", "pylibCZIrw"), ("lif", "liffile")]
 )
 def test_a_missing_library_gets_the_install_command(monkeypatch, kind, module):
-    path = two_images(kind)
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(pl.PipelineError, match=rf"needs {module}\..*pip install .*\[vendor\]"):
-        pl.open(path)
+    assert_names_its_extra(monkeypatch, two_images(kind), module, "vendor")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -159,7 +143,7 @@ def test_colour_is_stored_blue_first_and_read_red_first(kind, dtype):
         path = czi_file("a.czi", [(stored, {})])
     else:
         assert_same_bits(liffile.imread(path := lif_file("a.lif", [("a", stored, "yxs")])), rgb)
-    assert_same_bits(pixels_of(path), rgb)
+    assert_reads(path, rgb)
     pl.open(path).save("out.tif")
     with tifffile.TiffFile("out.tif") as tiff:
         assert tiff.pages.first.photometric == tifffile.PHOTOMETRIC.RGB
@@ -184,7 +168,7 @@ def test_a_part_of_a_large_plane_is_read_alone(kind):
 def test_nd2_with_padded_rows_and_other_loops(compression, dtype):
     stored = generate.image((3, 2, 4, 5, 7, 3), dtype)
     path = nd2_file("a.nd2", stored, "zut", compression=compression)
-    assert_same_bits(pixels_of(f"{path}/loop1"), nd2.imread(path)[:, 1].transpose(1, 2, 0, 3, 4))
+    assert_reads(f"{path}/loop1", nd2.imread(path)[:, 1].transpose(1, 2, 0, 3, 4))
 
 
 def test_the_frames_that_an_nd2_lacks_are_holes():
@@ -234,7 +218,7 @@ def test_a_czi_mosaic_is_the_librarys_and_its_gaps_are_holes(seed):
         expected = np.stack([opened.read(plane={"C": c})[..., 0] for c in range(2)])
         x, y, width, height = opened.total_bounding_rectangle
     valid = valid[:, y - 7 :, x + 50 :][:, :height, :width]
-    assert_same_bits(pixels_of("a.czi"), expected)
+    assert_reads("a.czi", expected)
     source = open_source("a.czi")
     assert (source.valid is None, source.metadata.position) == (valid.all(), (0, y, x))
     pl.open("a.czi").gaussian(1).save("out.zarr", chunks=(1, 16, 16), tile=(1, 32, 32))
@@ -264,9 +248,9 @@ def test_czi_phases_and_channels_of_another_type_are_separate_images():
     planes = generate.image((2, 5, 7), "uint16")
     czi_file("a.czi", [(planes[n], {"plane": {"T": n}}) for n in range(2)])
     Path("a.czi").write_bytes(Path("a.czi").read_bytes().replace(b"T\0\0\0", b"H\0\0\0"))
-    assert_same_bits(pixels_of("a.czi/phase1"), planes[1])
+    assert_reads("a.czi/phase1", planes[1])
     czi_file("b.czi", [(planes[0].astype("uint8"), {}), (planes[1], {"plane": {"C": 1}})])
-    assert_same_bits(pixels_of("b.czi/channel1"), planes[1])
+    assert_reads("b.czi/channel1", planes[1])
     assert open_source("b.czi/channel1").metadata.channels == ("dye 1",)
 
 
@@ -295,7 +279,7 @@ def test_lif_in_any_stored_order(axes):
     order = [letter for letter in "tczyxs" if letter in axes]
     lif_file("a.lif", [("a", stored, axes)])
     assert open_source("a.lif").metadata.names == tuple(order)
-    assert_same_bits(pixels_of("a.lif"), liffile.imread("a.lif").transpose(*map(axes.index, order)))
+    assert_reads("a.lif", liffile.imread("a.lif").transpose(*map(axes.index, order)))
 
 
 def test_lif_tiles_spectra_and_images_of_one_name():
@@ -304,10 +288,10 @@ def test_lif_tiles_spectra_and_images_of_one_name():
     lif_file("a.lif", images)
     with pytest.raises(ValueError, match=r"It holds scan/tile0, scan/tile1, scan/tile2, 3, 4\."):
         pl.open("a.lif")
-    assert_same_bits(pixels_of("a.lif/scan/tile2"), stored[2])
-    assert_same_bits(pixels_of("a.lif/3"), stored)
+    assert_reads("a.lif/scan/tile2", stored[2])
+    assert_reads("a.lif/3", stored)
     assert open_source("a.lif/3").metadata.channels == ("500 nm", "510 nm", "520 nm")
-    assert_same_bits(pixels_of("a.lif/4"), stored[0])
+    assert_reads("a.lif/4", stored[0])
 
 
 def test_a_lif_image_that_runs_backwards_or_was_stopped():

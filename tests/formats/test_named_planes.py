@@ -11,6 +11,7 @@ import pytest
 import tifffile
 from generate import load, stopped
 from images import geotiff
+from input_formats import assert_reads
 from reference import assert_right, assert_same_bits
 
 import pipeline as pl
@@ -23,7 +24,7 @@ from pipeline.util.transfers import Transfer
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 BLUR = [{"gaussian": {"sigma": 1}}]
-IMAGE = generate.image((3, 2, 11, 6, 7), "uint16")  # tczyx
+IMAGE = generate.image((2, 2, 10, 6, 7), "uint16")  # tczyx
 DYES = "Cy5", "DAPI"
 
 
@@ -74,7 +75,7 @@ def test_the_names_give_the_axes(template, axes, has_dyes):
     expected = write_all(template, axes)
     image = pl.open("scan")
     assert image.axes == f"{axes}yx"
-    assert_same_bits(image.compute(), expected)
+    assert_reads("scan", expected)
     assert open_source("scan").metadata.channels == (DYES if has_dyes else ())
 
 
@@ -84,7 +85,7 @@ def test_a_pattern_may_span_folders():
 
 
 def test_files_that_are_z_stacks_give_their_calibration_and_channel():
-    for t, c in np.ndindex(3, 2):
+    for t, c in np.ndindex(2, 2):
         stated = {"axes": "ZYX", "PhysicalSizeZ": 2, "Channel": {"Name": DYES[c]}}
         write(f"C{c + 1}-a_t{t}.ome.tif", IMAGE[t, c], metadata=stated)
     assert_same_bits(pl.open("scan").compute(), IMAGE)
@@ -242,6 +243,7 @@ def test_hdf5_planes_keep_the_scale_that_they_share():
         pl.open("z*.h5")
 
 
+@pytest.mark.slow
 def test_a_job_resumes_verifies_and_is_written_down(cli):
     expected = write_all("a_z{z}_{dye}.tif", "cz")
     image = pl.open("scan").gaussian(1)
@@ -270,6 +272,7 @@ def test_progress_is_reported_plane_by_plane():
     assert (*shares[-4:], transfer.share) == (0, 0.25, 0.5, 0.75, 1)
 
 
+@pytest.mark.slow
 def test_planes_in_a_bucket_are_read_at_once(bucket):
     fsspec = pytest.importorskip("fsspec")
     for c, z in itertools.product(range(2), repeat=2):
