@@ -17,7 +17,6 @@ from pipeline.graph.metadata import packing
 from pipeline.graph.node import Node
 from pipeline.graph.read import OpenOptions, Read
 from pipeline.steps import Step, check_count, with_letters
-from pipeline.util import values
 
 
 def opened(source: Source, options: OpenOptions | None = None) -> Node:
@@ -26,9 +25,7 @@ def opened(source: Source, options: OpenOptions | None = None) -> Node:
 
 def _unpacked(read: Node) -> Node:
     """Start the chain with the steps that `unpack=True` asks for. The user did not write those."""
-    unpack = origin(read).options.unpack
-    is_asked = unpack is not None and values.flag(unpack, "unpack")
-    steps = packing.unpacking(read.spec) if is_asked else ()
+    steps = packing.unpacking(read.spec) if origin(read).options.unpacks else ()
     return Node.of(Filter.of(read.spec, steps), read) if steps else read
 
 

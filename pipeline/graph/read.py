@@ -19,7 +19,7 @@ from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source
 from pipeline.formats.ome_zarr import PYRAMID
-from pipeline.graph.metadata import after_new_nodata
+from pipeline.graph.metadata import after_new_nodata, packing
 from pipeline.graph.node import Op
 from pipeline.steps import calibration
 from pipeline.storage import Reader
@@ -34,6 +34,10 @@ class OpenOptions(NamedTuple):
     nodata: Any = None
     categorical: Any = None
     unpack: Any = None  # `Read` gives stored values, and `opened` adds the steps that unpack them
+
+    @property
+    def unpacks(self) -> bool:
+        return self.unpack is not None and values.flag(self.unpack, "unpack")
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +82,7 @@ class Read(Op):
             metadata=metadata,
             layout=source.layout,
         )
+        spec = spec if options.unpacks else packing.noted(spec)
         return spec if options.nodata is None else after_new_nodata(spec)
 
     def required(self, box: Box) -> tuple[Box, ...]:

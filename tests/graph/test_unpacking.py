@@ -1,5 +1,7 @@
 """`unpack` gives the values that GDAL and xarray give, and without it no value is guessed at."""
 
+import os
+import shutil
 import warnings
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import tifffile
 import zarr
 from generate import load, stopped, store
 from images import by_gdal, geotiff, levels, ome_zarr, plate
+from paths import ROOT
 
 import pipeline as pl
 
@@ -62,6 +65,13 @@ def test_a_geotiff_is_unpacked_band_by_band(holes, device, cli):
     np.testing.assert_array_equal(physical("out.tif"), physical("in.tif").astype("float32"))
     assert "recomputed 1 sample" in cli("verify", "out.tif")[1]
     assert pl.open("out.tif").threshold(0).dtype == "uint8"
+
+
+def test_a_real_scene(samples):
+    path = samples / "geotiff-cog/cog_scale.tif"
+    pl.open(path, unpack=True).save("out.tif")
+    assert set(by_gdal(path)[2]["scales"]) != set(by_gdal("out.tif")[2]["scales"]) == {1}
+    np.testing.assert_array_equal(physical("out.tif"), physical(path).astype("float32"))
 
 
 def test_steps_see_physical_values_and_holes(device):
@@ -334,6 +344,7 @@ def test_a_job_file_gives_each_image_of_a_batch_its_own_scale(cli):
 
 def test_the_command_line_names_the_choice_and_shows_it(cli):
     run = "run", packed_zarr(), "out.zarr", "threshold:value=0", "--cluster", "none"
+    assert "scale and offset (0.01 and -50)" in cli("info", "in.zarr")[1]
     status, _, error = cli(*run)
     assert status == 2 and "--unpack yes" in error
     assert "unpack:scale=0.01,offset=-50" in cli(*run, "--unpack", "yes")[1]
@@ -375,3 +386,17 @@ def test_verify_opens_the_variable_that_the_job_opened(cli):
     for given in ("moved.zarr", "moved.zarr/v"):
         status, out, _ = cli("verify", "out.zarr", "--input", given)
         assert status == 0 and "recomputed 1 sample" in out
+
+
+def test_a_job_of_format_1_goes_on_once_stored_values_are_chosen(cli):
+    shutil.copytree(ROOT / "tests/formats/v1-packed", ".", dirs_exist_ok=True)
+    for path in Path("in.zarr").rglob("*"):
+        os.utime(path, (10**9, 10**9))  # when it was written, which git does not keep
+    assert "recomputed 1 sample" in cli("verify", "finished.zarr")[1]
+    how = {"resume": True, "device": "cpu"}
+    with pytest.raises(ValueError, match="its steps are clip, not unpack,clip"):
+        pl.open("in.zarr", unpack=True).clip(min=5000).save("half.zarr", **how)
+    image = pl.open("in.zarr", unpack=False).clip(min=5000)
+    assert image.save("finished.zarr", **how).workers == 0
+    assert image.save("half.zarr", **how).resumed == 0.5
+    np.testing.assert_array_equal(load("half.zarr"), load("in.zarr").clip(5000))

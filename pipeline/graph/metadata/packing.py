@@ -100,6 +100,20 @@ def after_unpacking(spec: ImageSpec) -> ImageSpec:
     return editing.with_metadata(spec, untrue=untrue)
 
 
+def noted(spec: ImageSpec) -> ImageSpec:
+    """Add a note to an input that is packed, and that will stay so."""
+    if not (packings := set(_declared(spec)) - {_PLAIN}):
+        return spec
+    first, *others = packings
+    note = "Steps work on the stored values, before their "
+    if any(each.obstacle for each in packings):
+        note += "calibration."
+    else:
+        own = f" ({first.scale:.8g} and {first.offset:.8g})" * (not others)
+        note += f"scale and offset{own}; --unpack yes applies those first."
+    return editing.with_metadata(spec, notes=(*spec.metadata.notes, note))
+
+
 def check_unambiguous(steps: Sequence[Step], spec: ImageSpec) -> None:
     """Refuse a step with a parameter that could be a stored value or a physical one.
 
