@@ -24,9 +24,9 @@ def opened(source: Source, options: OpenOptions | None = None) -> Node:
 
 
 def _unpacked(read: Node) -> Node:
-    """Start the chain with the steps that `unpack=True` asks for. The user did not write those."""
-    steps = packing.unpacking(read.spec) if origin(read).options.unpacks else ()
-    return Node.of(Filter.of(read.spec, steps), read) if steps else read
+    """Start the chain with the step that `unpack=True` asks for. It is not among those written."""
+    step = packing.unpacking(read.spec) if origin(read).options.unpacks else None
+    return Node.of(Filter.of(read.spec, [step]), read) if step else read
 
 
 def with_steps(node: Node, steps: Sequence[Step]) -> Node:

@@ -27,7 +27,7 @@ class Filter(Op):
     chain: Chain
     axes: str
     content: Content  # of the result
-    steps: tuple[Step, ...] = ()  # as `fitted` gives them, after any that unpack the input
+    steps: tuple[Step, ...] = ()  # as `fitted` gives them, after the one that may unpack the input
     written: tuple[Step, ...] = ()  # as the user gave them
     is_last: bool = True  # whether it rounds to the result's dtype, and counts what that loses
 

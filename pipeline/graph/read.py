@@ -33,7 +33,7 @@ class OpenOptions(NamedTuple):
     spacing: Any = None
     nodata: Any = None
     categorical: Any = None
-    unpack: Any = None  # `Read` gives stored values, and `opened` adds the steps that unpack them
+    unpack: Any = None  # `Read` gives stored values, and `opened` adds the step that unpacks them
 
     @property
     def unpacks(self) -> bool:

@@ -295,7 +295,8 @@ def _on_channels(
         return [_with_all_channels(primitive, shape, axis, chosen) for primitive in primitives]
     if any(axis in primitive.reach for primitive in primitives):
         raise InvalidValueError("a step cannot both choose channels and filter along c.")
-    return [dataclasses.replace(primitive, channels=frozenset(chosen)) for primitive in primitives]
+    every = frozenset(chosen)
+    return [dataclasses.replace(each, channels=each.channels or every) for each in primitives]
 
 
 def _with_all_channels(

@@ -12,11 +12,15 @@ import pytest
 import scipy.ndimage as ndi
 import tifffile
 import zarr
+from cuda_compiler import Recorder, assert_no_spills, compile_for
 from generate import load, stopped, store
 from images import by_gdal, geotiff, levels, ome_zarr, plate
 from paths import ROOT
 
 import pipeline as pl
+from pipeline.backends.evaluate import Evaluator
+from pipeline.core.geometry import whole
+from pipeline.steps import Unpack, lower, parse_steps
 
 rasterio, xr = pytest.importorskip("rasterio"), pytest.importorskip("xarray")
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -71,7 +75,7 @@ def test_a_real_scene(samples):
     path = samples / "geotiff-cog/cog_scale.tif"
     pl.open(path, unpack=True).save("out.tif")
     assert set(by_gdal(path)[2]["scales"]) != set(by_gdal("out.tif")[2]["scales"]) == {1}
-    np.testing.assert_array_equal(physical("out.tif"), physical(path).astype("float32"))
+    np.testing.assert_allclose(physical("out.tif"), physical(path), 1e-15)  # its offset is large
 
 
 def test_steps_see_physical_values_and_holes(device):
@@ -166,14 +170,35 @@ def test_the_float_keeps_stored_values_apart(stored, scale, offset, dtype, devic
     np.testing.assert_allclose(image[1:].sobel().compute(device=device)[1:-1], 2 * scale, 0.01)
 
 
-def test_alpha_is_not_scaled():
+def test_a_hyperspectral_image_is_unpacked_by_one_short_step(device):
+    cube, scales = generate.image((300, 4, 4), "int16"), np.linspace(0.5, 2, 300)
+    array = xr.DataArray(cube, dims=("band", "y", "x"), attrs={"scales": scales, "add_offset": 1})
+    image = pl.open(array, unpack=True)
+    assert len(repr(image)) < 200
+    np.testing.assert_allclose(image.compute(device=device), cube * scales[:, None, None] + 1, 1e-7)
+
+
+def test_the_gpus_kernel_takes_stored_values_and_compiles():
+    steps = [Unpack(1e-4, 0, "float32"), *parse_steps("threshold:value=0.2")]
+    (stage,), recorder = lower(steps, "yx", STORED.shape, STORED.dtype), Recorder(True)
+    Evaluator(recorder, stage.work).result(
+        stage.primitives, STORED, whole(STORED.shape), stage.dtype, None
+    )
+    (kernel,) = recorder.kernels
+    assert (kernel.types.source, kernel.types.total) == ("uint16", "float64")
+    assert_no_spills(compile_for(kernel, "sm_90"))
+
+
+@pytest.mark.parametrize("scales", [(0.5, 0.5, 0.5, 0.5), (0.5, 2, 0.5, 4)])
+def test_alpha_is_not_scaled(scales, cli):
     rgba = generate.image((4, 20, 30), "uint8")
     rgba[3] = np.where(STORED > 900, 255, 0)
-    scene("in.tif", [0.5] * 4, [1] * 4, rgba, photometric="RGB", alpha="YES")
+    scene("in.tif", scales, [1] * 4, rgba, photometric="RGB", alpha="YES")
     image = pl.open("in.tif", unpack=True)
     image.save("out.tif")
     pixels, _, stated = by_gdal("out.tif")
-    np.testing.assert_array_equal(pixels[:3], np.where(rgba[3], rgba[:3] * 0.5 + 1, np.nan))
+    np.testing.assert_array_equal(pixels[:3], physical("in.tif")[:3])
+    assert "recomputed 1 sample" in cli("verify", "out.tif")[1]
     np.testing.assert_array_equal(pixels[3], rgba[3])
     assert stated["scales"] == (1,) * 4
 

@@ -11,6 +11,9 @@ from generate import load, store
 from paths import ROOT
 
 import pipeline as pl
+from pipeline.core.metadata import Metadata
+from pipeline.formats import Source
+from pipeline.graph import opened
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -75,6 +78,13 @@ def test_spacing(cube):
         assert image.plan(device="cpu").halo == (0, 0, 4, 8)
     with pytest.raises(ValueError, match="spacing names 'depth'"):
         pl.open("in.zarr", spacing={"depth": "2m"})
+
+
+def test_a_refusal_says_why_a_pixel_has_no_size():
+    metadata = Metadata(why_no_spacing="The map's scale varies too much.")
+    image = pl.Image(opened(Source(CUBE[0, 0], metadata=metadata)))
+    with pytest.raises(ValueError, match=r"varies too much\. .*--spacing .* in pixels"):
+        image.gaussian(sigma="100m")
 
 
 def test_a_slice_keeps_the_names_of_its_axes(cube):

@@ -34,8 +34,8 @@ def after_steps(source: ImageSpec, result: ImageSpec, steps: Sequence[Step]) -> 
     """
     if not describes_values(source):
         return result
-    if unpacking := [step for step in steps if isinstance(step, Unpack)]:  # these come first
-        changes, steps = effects.of_steps(unpacking, source), steps[len(unpacking) :]
+    if steps and isinstance(steps[0], Unpack):
+        changes, steps = effects.of_steps(steps[:1], source), steps[1:]
         for topic in (categories, ranges, windows):
             result = topic.after_steps(result, changes)
         result = packing.after_unpacking(result)

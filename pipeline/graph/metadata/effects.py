@@ -9,7 +9,7 @@ from pipeline.core import primitives
 from pipeline.core.axes import CHANNEL
 from pipeline.core.primitives import Affine, Combine, Correlation, Primitive, Rank, Window
 from pipeline.core.spec import ImageSpec
-from pipeline.steps import Iterate, Step
+from pipeline.steps import Iterate, Step, Unpack
 from pipeline.steps.around_holes import is_median
 
 _MOST_SWEEPS_FOLLOWED = 64
@@ -58,6 +58,9 @@ def of_steps(steps: Sequence[Step], spec: ImageSpec) -> list[Change]:
     for step in steps:
         if isinstance(step, Iterate):
             added = [_repeated(sweep, step) for sweep in of_steps(step.inner, spec)]
+        elif isinstance(step, Unpack):
+            lines = step.lines(len(changes))
+            added = [_linear(*lines.get(channel, (1, 0))) for channel in range(len(changes))]
         else:
             own, chosen = _of_step(step, spec), step.channels
             is_chosen = [not isinstance(chosen, tuple) or c in chosen for c in range(len(changes))]
@@ -84,12 +87,16 @@ def _repeated(sweep: Change, step: Iterate) -> Change:
     return (Effect(Kind.UNKNOWN),)
 
 
+def _linear(a: float, b: float) -> Change:
+    return () if (a, b) == (1, 0) else (Effect(Kind.LINEAR, a, b),)
+
+
 def _of_step(step: Step, spec: ImageSpec) -> Change:
     match recipe := step.recipe(spec.axes):
-        case [] | [Affine(a=1, b=0)]:
+        case []:
             return ()
         case [Affine(a=a, b=b)]:
-            return (Effect(Kind.LINEAR, a, b),)
+            return _linear(a, b)
         case [primitives.Clip(a=a, b=b)]:
             return (Effect(Kind.CLIP, a, b),)
         case [primitives.Threshold()]:

@@ -1,6 +1,6 @@
 """Packed images, whose metadata declares a scale and an offset for the stored values.
 
-This module finds that declaration, makes the steps that apply it, removes it afterwards, and
+This module finds that declaration, makes the step that applies it, removes it afterwards, and
 refuses a step whose values could be meant either way. `calibration` renews it for an image that
 stays packed.
 """
@@ -44,25 +44,20 @@ class Packing(NamedTuple):
 _PLAIN = Packing()
 
 
-def unpacking(spec: ImageSpec) -> tuple[Unpack, ...]:
-    """The steps that give an input its physical values. There are none unless it is packed."""
+def unpacking(spec: ImageSpec) -> Unpack | None:
+    """The step that gives an input its physical values, or None if it is not packed."""
     packings = _declared(spec)
     if obstacle := next((each.obstacle for each in packings if each.obstacle), None):
         raise InvalidValueError(
             f"The image cannot be unpacked: {obstacle}. To work on the stored values, give "
             "--unpack no (unpack=False in Python)."
         )
-    groups: dict[Packing, list[int]] = {}
-    for channel, packing in enumerate(packings):
-        if channel != spec.alpha:
-            groups.setdefault(packing, []).append(channel)
-    if groups.keys() <= {_PLAIN}:
-        return ()
-    dtype = np.result_type(*(_float_for(packing, spec.dtype) for packing in groups))
-    return tuple(
-        Unpack(each.scale, each.offset, dtype, channels=own if len(own) < len(packings) else None)
-        for each, own in groups.items()
-    )
+    if set(packings) == {_PLAIN}:
+        return None
+    channels = [channel for channel in range(len(packings)) if channel != spec.alpha]
+    scales, offsets, _ = zip(*(packings[channel] for channel in channels), strict=True)
+    dtype = np.result_type(*{_float_for(packing, spec.dtype) for packing in set(packings)})
+    return Unpack(scales, offsets, dtype, channels=None if spec.alpha is None else channels)
 
 
 def _float_for(packing: Packing, stored: DType) -> DType:
