@@ -32,7 +32,7 @@ from pipeline.formats.source import (
     refuse_several,
 )
 from pipeline.storage import Disk, Folder, Layout, locate, streams, zarr_metadata
-from pipeline.storage.faults import retry, wrap_errors
+from pipeline.storage.faults import is_refusal, retry, wrap_errors
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import folder_of
 from pipeline.storage.workspaces import RECORD, Workspace
@@ -58,8 +58,8 @@ def open_source(
         source = folder
     if isinstance(source, str | os.PathLike | Folder):
         place = locate(source, options=options)
-        request = Request(place, variable=variable, allow_external=allow_external)
         with wrap_errors(AccessError, "read the input", place):
+            request = Request(place.as_input(), variable=variable, allow_external=allow_external)
             opened = dataclasses.replace(_open_place(request), name=str(place))
     else:
         opened = _open_array(source, allow_external)
@@ -130,6 +130,8 @@ def _open_place(request: Request) -> Source:
         raise NotFoundError(f"{place} is not finished. Let its job end, or resume it.")
     if is_pattern:
         raise NotFoundError(f"No file matches the input {place}.")
+    if not place.can_list:  # Each refusal was taken for an absent file. This reports its reason.
+        retry(place.read, zarr_metadata.OPENING[0], zarr_metadata.MOST_BYTES)
     if not place.resolved().exists():
         raise NotFoundError(f"The input {place} does not exist.")
     raise InvalidValueError(f"The input {place} is not an image, and holds none. {_WHAT_IS_READ}")
@@ -143,16 +145,27 @@ def holding_file(place: Folder) -> tuple[Folder, str] | None:
     """Return the file that is or contains `place`, and the path within it, or None."""
     rest: list[str] = []
     for each in place.lineage():
-        if not each.is_remote or each.name.lower().endswith(_FILE_SUFFIXES):
-            may_be_file = True
-        else:  # a server may refuse a request for a folder
-            may_be_file = not rest and not zarr_stores.is_store(each, ignore_errors=True)
-        if may_be_file and retry(each.entry):
+        if _is_file(each, is_last=not rest):
             return each, "/".join(reversed(rest))
         if isinstance(each, Disk) and each.exists():
             break
         rest.append(each.name)
     return None
+
+
+def _is_file(place: Folder, *, is_last: bool) -> bool:
+    if not place.is_remote:
+        return bool(retry(place.entry))
+    if place.name.lower().endswith(_FILE_SUFFIXES):
+        return bool(place.parent.look_for(place.name, lambda name: (place.parent / name).entry()))
+    if not is_last or zarr_stores.is_store(place, ignore_errors=True):
+        return False
+    try:
+        return bool(retry(place.entry))
+    except Exception as error:  # A server may refuse a request for a folder.
+        if place.can_list or not is_refusal(error):
+            raise
+        return False
 
 
 def _within_zip(file: Folder, member: str) -> Folder:

@@ -12,13 +12,12 @@ from pipeline.formats.plates import Collection
 from pipeline.formats.source import Source, refuse_several
 from pipeline.formats.xarray_output import XarrayStore
 from pipeline.storage import Folder, zarr_metadata
-from pipeline.storage.faults import retry
 
 
 def is_store(folder: Folder, *, ignore_errors: bool = False) -> bool:
     with contextlib.suppress(NotADirectoryError, *([OSError] if ignore_errors else [])):
-        names = zarr_metadata.OPENING
-        return any(retry(folder.read, name, zarr_metadata.MOST_BYTES) is not None for name in names)
+        names, most = zarr_metadata.OPENING, zarr_metadata.MOST_BYTES
+        return any(folder.read_optional(name, most) is not None for name in names)
     return False
 
 

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline import redaction
-from pipeline.errors import InvalidValueError
+from pipeline.errors import InvalidValueError, brief
 from pipeline.storage import waiting
-from pipeline.storage.folders import Entry, File, Folder, within_limit
+from pipeline.storage.faults import is_refusal, is_transient, retry_finally
+from pipeline.storage.folders import MAY_BE_ABSENT, Entry, File, Folder, within_limit
 
 # For each URL scheme: the fsspec package that implements it, and the extra that installs that.
 SCHEMES = {
@@ -24,6 +25,11 @@ SCHEMES = {
     **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
     **dict.fromkeys(("az", "abfs"), ("adlfs", "azure")),
 }
+_TRANSIENT_CODES = "InternalError", "OperationAborted", "ServiceUnavailable", "SlowDown"
+
+
+class _RangeError(Exception):
+    """A range request has failed, as it does on an empty object. Stores report that differently."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Bucket(Folder):
     path: str  # the bucket's name, then the prefix
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     scheme: str = "s3"
+    can_list: bool = field(default=True, compare=False)
 
     @staticmethod
     def at(url: str, options: Mapping[str, Any]) -> "Bucket":
@@ -75,16 +82,28 @@ class Bucket(Folder):
     def resolved(self) -> Self:
         return self
 
+    def as_input(self) -> Self:
+        try:
+            (self / uuid.uuid4().hex).exists()  # This lists no file, so it is quick.
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            return dataclasses.replace(self, can_list=False)
+        return self
+
     @property
     def _store(self) -> Any:
         import fsspec
 
-        return fsspec.filesystem(self.scheme, **{**self.options, "use_listings_cache": False})
+        return fsspec.filesystem(self.scheme, **{**self._settings, "use_listings_cache": False})
 
-    def zarr_store(self) -> Any:
-        import zarr
+    @property
+    def _settings(self) -> Mapping[str, Any]:
+        return self.options
 
-        return zarr.storage.FsspecStore.from_url(str(self), dict(self.options), read_only=True)
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call the file system, with retries. `put` has none, as a task must recheck its permit."""
+        return retry_finally(lambda: getattr(self._store, method)(*arguments, **options))
 
     def exists(self) -> bool:
         return bool(next(self.entries(), None) or self.entry())
@@ -96,7 +115,20 @@ class Bucket(Folder):
         return None
 
     def _about(self) -> Any:
-        return self._store.info(self.path)
+        if not self.can_list:  # For an absent file, `info` would go on to look for a folder.
+            with contextlib.suppress(_RangeError):
+                self._start(self.path, 1)
+        return self._ask("info", self.path)
+
+    def _start(self, path: str, length: int) -> bytes:
+        try:
+            return bytes(self._ask("cat_file", path, start=0, end=length))
+        except Exception as error:
+            if is_refusal(error) and not self.can_list:
+                raise PermissionError(f"{brief(error).rstrip('.')}. {MAY_BE_ABSENT}") from error
+            if isinstance(error, FileNotFoundError) or is_refusal(error) or is_transient(error):
+                raise
+            raise _RangeError from error
 
     @contextlib.contextmanager
     def opened(self, key: str) -> Iterator[File | None]:
@@ -106,23 +138,29 @@ class Bucket(Folder):
     def read(self, key: str, most: int) -> bytes | None:
         """Read the file in one request, where opening it first would take two."""
         try:
-            data: bytes = self._store.cat_file(f"{self.path}/{key}", start=0, end=most + 1)
+            data = self._start(f"{self.path}/{key}", most + 1)
         except FileNotFoundError:
             return None
-        except Exception:  # a range request fails on an empty object
+        except _RangeError:
             return super().read(key, most)
         within_limit(len(data), most)
         return data
 
     def entries(self) -> Iterator[Entry]:
+        return self._listed() if self.can_list else iter(())
+
+    def _listed(self) -> Iterator[Entry]:
         with contextlib.suppress(FileNotFoundError):
-            for path, about in self._store.find(self.path, detail=True).items():
+            found = self._ask("find", self.path, detail=True)
+            for path in found:  # For a file, adlfs gives a list of its own path and no details.
                 if path.startswith(f"{self.path}/") and not path.endswith("/"):
-                    yield _entry(path[len(self.path) + 1 :], about)
+                    yield _entry(path[len(self.path) + 1 :], found[path])
 
     def children(self) -> list[str]:
+        if not self.can_list:
+            return []
         with contextlib.suppress(FileNotFoundError):
-            paths = {path.rstrip("/") for path in self._store.ls(self.path, detail=False)}
+            paths = {path.rstrip("/") for path in self._ask("ls", self.path, detail=False)}
             return sorted(path.rpartition("/")[2] for path in paths - {self.path})
         return []
 
@@ -131,6 +169,9 @@ class Bucket(Folder):
 
     def put(self, key: str, data: Any, scratch: Folder) -> None:
         self._store.pipe_file(f"{self.path}/{key}", bytes(memoryview(data)))
+
+    def write(self, key: str, data: Any) -> None:
+        retry_finally(self.put, key, data, self)
 
     def create(self, key: str, data: bytes) -> None:
         self._store.pipe_file(f"{self.path}/{key}", data, mode="create")
@@ -149,7 +190,7 @@ class Bucket(Folder):
     def remove(self, keys: Iterable[str]) -> None:
         def one(key: str) -> None:
             with contextlib.suppress(FileNotFoundError):
-                self._store.rm_file(f"{self.path}/{key}")
+                self._ask("rm_file", f"{self.path}/{key}")
 
         waiting.for_each(one, keys, remote=True)
 
@@ -157,15 +198,26 @@ class Bucket(Folder):
 class S3Bucket(Bucket):
     """A bucket that calls S3 directly, to make fewer requests and to list page by page."""
 
+    @property
+    def _settings(self) -> Mapping[str, Any]:
+        settings = dict(self.options)
+        # Tasks make requests of their own beside those of the pool. botocore's default is 10.
+        pool = {"max_pool_connections": 2 * waiting.AT_ONCE}
+        settings["config_kwargs"] = pool | dict(settings.get("config_kwargs") or {})
+        if settings.get("requester_pays"):  # Some versions of s3fs leave it out of most requests.
+            more = dict(settings.get("s3_additional_kwargs") or {})
+            settings["s3_additional_kwargs"] = {"RequestPayer": "requester"} | more
+        return settings
+
     def _about(self) -> Any:
-        about = self._store.call_s3("head_object", **self.parent._address(self.name))
+        about = self._ask("call_s3", "head_object", **self.parent._address(self.name))
         return {**about, "size": about["ContentLength"], "type": "file"}
 
-    def entries(self) -> Iterator[Entry]:
+    def _listed(self) -> Iterator[Entry]:
         address = self._address("")
         query = {"Bucket": address["Bucket"], "Prefix": address["Key"]}
         while True:
-            page = self._store.call_s3("list_objects_v2", **query)
+            page = self._ask("call_s3", "list_objects_v2", **query)
             for each in page.get("Contents", ()):
                 key = each["Key"].removeprefix(address["Key"])
                 if key and not key.endswith("/"):  # some tools create such keys as folder markers
@@ -175,14 +227,20 @@ class S3Bucket(Bucket):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def remove(self, keys: Iterable[str]) -> None:
-        addresses = list(map(self._address, keys))
-        for start in range(0, len(addresses), 1000):
-            some = [{"Key": each["Key"]} for each in addresses[start : start + 1000]]
-            reply = self._store.call_s3(
-                "delete_objects", Bucket=addresses[0]["Bucket"], Delete={"Objects": some}
-            )
-            for failure in reply.get("Errors", ()):
-                raise PermissionError(f"cannot remove {failure['Key']}: {failure['Message']}")
+        names = [self._address(key)["Key"] for key in keys]
+        for start in range(0, len(names), 1000):
+            retry_finally(self._remove_batch, names[start : start + 1000])
+
+    def _remove_batch(self, names: list[str]) -> None:
+        """Leave in `names` those that the store failed to remove, for the next attempt."""
+        bucket, objects = self._address("")["Bucket"], [{"Key": name} for name in names]
+        reply = self._store.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": objects})
+        failures = reply.get("Errors", ())
+        names[:] = [each["Key"] for each in failures]
+        lasting = [each for each in failures if each.get("Code") not in _TRANSIENT_CODES]
+        for failure in lasting or failures:
+            kind = PermissionError if lasting else ConnectionError
+            raise kind(f"cannot remove {failure['Key']}: {failure['Message']}")
 
     def _address(self, key: str) -> dict[str, str]:
         bucket, _, within = f"{self.path}/{key}".partition("/")

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -29,7 +29,9 @@ from pipeline.core.geometry import (
 )
 from pipeline.storage.batches import MOST_CHUNKS
 from pipeline.storage.codecs import BYTE_CODECS, Codecs, Compressor, most_encoded, numcodecs_config
-from pipeline.storage.folders import File, Folder
+from pipeline.storage.faults import retry
+from pipeline.storage.folders import Entry, File, Folder
+from pipeline.storage.separators import spellings
 from pipeline.util.native import Integers
 
 T = TypeVar("T")
@@ -53,10 +55,14 @@ class ChunkFiles:
     keys: tuple[str, str]  # a key's prefix, and the separator between its indices
     codecs: Codecs | None  # None if only zarr-python can decode the files
     order: Shape | None = None  # the order of the axes in the files, if it differs from `shape`
+    separators: str = ""  # those to try in turn for each key, if it is not known which is in use
 
     @classmethod
-    def of(cls, array: Any, folder: Folder) -> "ChunkFiles":
-        """Describe an array that zarr-python has opened, and has therefore validated."""
+    def of(cls, array: Any, folder: Folder, separators: str = "") -> "ChunkFiles":
+        """Describe an array that zarr-python has opened, and has therefore validated.
+
+        `separators` overrides the metadata, and comes from `separators.in_use`.
+        """
         first = array.metadata.encode_chunk_key((0,))
         separator = array.metadata.encode_chunk_key((0, 0))[len(first)]
         return cls(
@@ -66,8 +72,9 @@ class ChunkFiles:
             tuple(max(length, 1) for length in array.chunks),
             array.shards,
             array.fill_value,
-            (first[:-1], separator),
+            (first[:-1], separators[:1] or separator),
             _plain_codecs(array),
+            separators=separators if len(separators) > 1 else "",
         )
 
     def turned(self, order: Shape | None) -> "ChunkFiles":
@@ -150,6 +157,16 @@ class ChunkFiles:
         prefix, separator = self.keys
         indices = self._stored(cell_index(cell, self.unit[: len(cell)]))
         return prefix + separator.join(map(str, indices))
+
+    def find(self, key: str, action: Callable[[str], T | None]) -> T | None:
+        """Call `action` with each name that the file `key` may have, until it finds the file."""
+        for name in spellings(key, self.separators):
+            if (found := action(name)) is not None:
+                return found
+        return None
+
+    def entry(self, key: str) -> Entry | None:
+        return self.find(key, lambda name: retry((self.folder / name).entry))
 
     def numbers_of(self, keys: Sequence[str]) -> Integers:
         """The number of the file with each key, or -1 for a key that is not the array's."""

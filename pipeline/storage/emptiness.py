@@ -37,7 +37,7 @@ def _of_files(files: ChunkFiles) -> str | None:
 
     def exists(index: Shape) -> bool:
         key = files.key(files.cell(int(np.ravel_multi_index(index, files.counts))))
-        return retry((files.folder / key).exists)
+        return bool(files.find(key, lambda name: retry((files.folder / name).exists) or None))
 
     with contextlib.suppress(Exception):  # reading the pixels will report the error
         if not files.folder.can_list:

@@ -23,15 +23,29 @@ _TRANSIENT_CLASSES = {
     "ClientPayloadError",
 }
 _TRANSIENT_CLASSES |= {"ChunkedEncodingError"}  # a reply that broke off
+_TRANSIENT_CLASSES |= {"ClientConnectionError", "ServiceRequestError", "ServiceResponseError"}
+_TRANSIENT_STATUSES = 408, 429, 500, 502, 503, 504
 
 
 def is_transient(error: BaseException) -> bool:
     """Return whether a retry may help. Network libraries' errors are recognised by class name."""
     return any(
         getattr(each, "errno", None) in _TRANSIENT_ERRNOS
+        or _status(each) in _TRANSIENT_STATUSES
         or _TRANSIENT_CLASSES.intersection(kind.__name__ for kind in type(each).__mro__)
         for each in causes(error)
     )
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Return whether a store has denied access. gcsfs says so only in its message."""
+    is_forbidden = isinstance(error, OSError) and str(error).startswith("Forbidden")
+    return isinstance(error, PermissionError) or is_forbidden or _status(error) in (401, 403)
+
+
+def _status(error: BaseException) -> object:
+    """Return the HTTP status in an error of Azure's library or of gcsfs, or None."""
+    return vars(error).get("status_code") or vars(error).get("code")
 
 
 def retry(action: Callable[..., T], *arguments: Any) -> T:
@@ -40,10 +54,19 @@ def retry(action: Callable[..., T], *arguments: Any) -> T:
         try:
             return action(*arguments)
         except Exception as error:
-            if not is_transient(error):
+            if not is_transient(error) or hasattr(error, "is_final"):
                 raise
         time.sleep(pause)
     return action(*arguments)
+
+
+def retry_finally(action: Callable[..., T], *arguments: Any) -> T:
+    """Like `retry`, but a `retry` around this call does not start all over when it has failed."""
+    try:
+        return retry(action, *arguments)
+    except Exception as error:
+        vars(error)["is_final"] = True
+        raise
 
 
 @contextlib.contextmanager

@@ -74,7 +74,7 @@ class Fetcher:
 
         def read(key: str) -> bytes | None:
             with wrap_errors(ReadError, "read", folder, key):
-                return retry(folder.read, key, most)
+                return self._files.find(key, lambda name: retry(folder.read, name, most))
 
         is_many = isinstance(folder, Disk) and len(keys) > 1
         at_once = is_many and many_files.read(str(folder), keys, most, allocate)

@@ -1,15 +1,20 @@
 """A place where files live, on a disk or in an object store. A key is a path within it."""
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from pipeline.core.dtypes import Array
-from pipeline.storage.faults import retry
+from pipeline.storage.faults import is_refusal, retry
+
+T = TypeVar("T")
+
+MAY_BE_ABSENT = "A store that may not be listed also answers so for a file that it does not have"
 
 
 class File(Protocol):
@@ -85,9 +90,15 @@ class Folder(abc.ABC):
     def parent(self) -> "Folder":
         """The enclosing folder. The root is its own parent."""
 
-    @abc.abstractmethod
+    def as_input(self) -> "Folder":
+        """Return this place, having found out whether we may list it. Outputs must be listable."""
+        return self
+
     def zarr_store(self) -> Any:
         """Return a read-only store for zarr-python."""
+        from pipeline.storage.zarr_store import FolderStore
+
+        return FolderStore(self)
 
     @abc.abstractmethod
     def exists(self) -> bool: ...
@@ -110,6 +121,25 @@ class Folder(abc.ABC):
     def read(self, key: str, most: int) -> bytes | None:
         with self.opened(key) as file:
             return file.read(0, within_limit(file.size, most)) if file else None
+
+    def look_for(self, key: str, action: Callable[[str], T | None]) -> T | None:
+        """Return `action(key)` for a file that may well be absent. It must not be a chunk.
+
+        A store that may not be listed often denies access to any name that it does not have. If
+        it also denies a made-up name of the same kind, the file counts as absent.
+        """
+        try:
+            return retry(action, key)
+        except Exception as error:
+            if self.can_list or not is_refusal(error):
+                raise
+            if _is_refused(action, f"{key}-{uuid.uuid4().hex}"):
+                return None
+            raise
+
+    def read_optional(self, key: str, most: int) -> bytes | None:
+        """Read a metadata file as `look_for` describes, with retries."""
+        return self.look_for(key, lambda name: self.read(name, most))
 
     @abc.abstractmethod
     def entries(self) -> Iterator[Entry]:
@@ -168,6 +198,16 @@ class Folder(abc.ABC):
         yield (folder := self)
         while (parent := folder.parent) != folder:
             yield (folder := parent)
+
+
+def _is_refused(action: Callable[[str], object], key: str) -> bool:
+    try:
+        retry(action, key)
+    except Exception as error:
+        if is_refusal(error):
+            return True
+        raise
+    return False
 
 
 def within_limit(size: int, most: int) -> int:

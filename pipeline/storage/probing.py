@@ -9,7 +9,6 @@ from pipeline.core.geometry import Box, cells, folded, round_up, whole
 from pipeline.core.regions import Region
 from pipeline.storage import waiting
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.faults import retry
 from pipeline.storage.finding import numbered
 from pipeline.storage.folders import Entry
 from pipeline.storage.listing import Listing, Stamp
@@ -35,7 +34,7 @@ def _entries(
 ) -> Iterator[Entry]:
     def probe(key: str) -> Entry | None:
         try:
-            entry = retry((files.folder / key).entry)
+            entry = files.entry(key)
         except (OSError, ValueError):  # reading it will report that
             entry = Entry(key, 0, 0, 0.0)
         # A file with no validator must never look the same twice.

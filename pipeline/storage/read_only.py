@@ -7,11 +7,6 @@ from pipeline.storage.folders import Folder
 
 
 class ReadOnly(Folder):
-    def zarr_store(self) -> Any:
-        from pipeline.storage.zarr_store import FolderStore
-
-        return FolderStore(self)
-
     def temporary(self) -> str:
         self._refuse()
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from pipeline import redaction
 from pipeline.errors import InvalidValueError
-from pipeline.storage.folders import Entry, File, Folder, within_limit
+from pipeline.storage.folders import MAY_BE_ABSENT, Entry, File, Folder, within_limit
 from pipeline.storage.read_only import ReadOnly
 from pipeline.util import transfers
 
@@ -46,7 +46,7 @@ _SIGNING_FIELD = re.compile(
 _local = threading.local()
 
 
-class _WebPageError(OSError):
+class _WebPageError(PermissionError):
     """The server has sent an HTML page, such as a login form, in place of a file."""
 
 
@@ -187,6 +187,9 @@ class Web(ReadOnly):
             stream=True,
         ) as reply:
             status = reply.status_code
+            if status in (401, 403):
+                hint = f". {MAY_BE_ABSENT}" if status == 403 else ""
+                raise PermissionError(f"the server answers {status} {reply.reason}{hint}")
             if status not in (200, 404, *((206, 416) if "Range" in headers else ())):
                 kind = ConnectionError if status >= 500 or status in (408, 429) else OSError
                 raise kind(f"the server answers {status} {reply.reason}")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent import futures
@@ -59,7 +60,8 @@ class Writer:
     def try_out(self) -> None:
         self.check()
         with wrap_errors(StoreError, "write in", self.scratch):
-            retry(self.scratch.put, "trial", b"1", self.scratch)
+            # Google Cloud Storage allows only one write a second to each name.
+            retry(self.scratch.put, f"trial-{uuid.uuid4().hex}", b"1", self.scratch)
 
     def is_fill(self, pixels: Array) -> bool:
         """Return whether these pixels can be left out, since they all equal the fill value."""

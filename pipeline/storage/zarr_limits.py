@@ -34,7 +34,8 @@ from pipeline.storage.codecs import (
 )
 from pipeline.storage.folders import Folder
 from pipeline.storage.layout import check_limits
-from pipeline.storage.zarr_store import FolderStore
+from pipeline.storage.separators import possible
+from pipeline.storage.zarr_store import FolderStore, Respelled
 
 _MAX_WIDENING = 16  # A filter may store a one-byte pixel in the widest dtype.
 _OVERHEAD_BYTES = 256  # This allows for a chunk's entry in a shard's index and its codecs' headers.
@@ -43,10 +44,11 @@ _TEXT_BYTES = 2**10
 _MAX_TEXT_BYTES = 2**26
 
 
-def bounded(array: Any, folder: Folder | None = None) -> Any:
+def bounded(array: Any, folder: Folder | None = None, separators: str | None = None) -> Any:
     """Reopen an array for reading, so that a chunk that decodes to more than its shape is an error.
 
     If the array's `folder` is given, a file that is too large to be a chunk is an error as well.
+    A v2 chunk is looked for with each of `separators`, which are both by default.
     """
     metadata = array.metadata
     with zarr_metadata.quietly():
@@ -56,6 +58,8 @@ def bounded(array: Any, folder: Folder | None = None) -> Any:
             codecs, limit = _bounded_v3(metadata.codecs, array.shards or array.chunks, array.dtype)
             metadata = dataclasses.replace(metadata, codecs=codecs)
     path = StorePath(FolderStore(folder, limit)) if folder else array.store_path
+    if separators := possible(array) if separators is None else separators:
+        path = StorePath(Respelled(path.store, separators, path.path), path.path)
     return zarr.Array(zarr.AsyncArray(metadata, path))
 
 

@@ -112,7 +112,7 @@ def open_array(folder: Folder, zarr_format: int | None = None) -> Any:
     """
     import zarr
 
-    read = functools.partial(retry, folder.read)
+    read = folder.read_optional
     if zarr_format != 2 and (text := read("zarr.json", MOST_BYTES)) is not None:
         metadata = _parsed(text)
     elif zarr_format != 3 and (text := read(".zarray", MOST_BYTES)) is not None:
@@ -154,7 +154,7 @@ def _digest(text: bytes) -> str:
 def document(folder: Folder, key: str) -> dict[str, Any] | None:
     """Read a JSON object. Return None if the file is absent or holds something else."""
     with contextlib.suppress(ValueError, RecursionError, NotADirectoryError, IsADirectoryError):
-        found = json.loads(retry(folder.read, key, MOST_BYTES) or b"")
+        found = json.loads(folder.read_optional(key, MOST_BYTES) or b"")
         return found if isinstance(found, dict) else None
     return None
 

@@ -11,7 +11,7 @@ from pipeline import redaction
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, box_text, cells, slices
 from pipeline.errors import ReadError
-from pipeline.storage import waiting, zarr_metadata
+from pipeline.storage import separators, waiting, zarr_metadata
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.disk import Disk
@@ -41,6 +41,7 @@ class ZarrReader(ChunkReader):
             redaction.protect_logs()
         self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
         self._format, self._given = array.metadata.zarr_format, array
+        self._separators = ""
         if folder and array.ndim:
             self._given = None
             with self.wrap_errors():
@@ -48,7 +49,8 @@ class ZarrReader(ChunkReader):
                 if (current.shape, current.dtype) != (array.shape, array.dtype):
                     raise ValueError("it has changed since it was opened")
                 array, self.description = current, self._describe()
-                self.files = ChunkFiles.of(array, folder)
+                self._separators = separators.in_use(array, folder)
+                self.files = ChunkFiles.of(array, folder, self._separators)
         self.chunks = tuple(max(length, 1) for length in array.chunks)
         self.fill = 0 if array.fill_value is None else array.fill_value
         self.makes_copies = not (self.files and self.files.codecs) or self.files.folder.is_remote
@@ -129,7 +131,9 @@ class ZarrReader(ChunkReader):
         """The zarr-python array, with limits on the size that a chunk may decode to."""
         from pipeline.storage.zarr_limits import bounded
 
-        return bounded(self._open(), self.folder) if self._given is None else bounded(self._given)
+        if self._given is None:
+            return bounded(self._open(), self.folder, self._separators)
+        return bounded(self._given)
 
     def _open(self) -> Any:
         assert self.folder

@@ -4,14 +4,17 @@ This module is imported late, because importing zarr is slow.
 """
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
+from zarr.storage import WrapperStore
 
 from pipeline.storage import streams, zarr_metadata
 from pipeline.storage.faults import retry
 from pipeline.storage.folders import Folder, within_limit
+from pipeline.storage.separators import spellings
 
 _DEFAULT_LIMIT = 2**28  # This is enough for metadata and coordinates.
 
@@ -36,7 +39,11 @@ class FolderStore(Store):
         return self._folder.can_list
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        data = await asyncio.to_thread(retry, self._read, key, byte_range)
+        if key.rpartition("/")[2] in (*zarr_metadata.OPENING, ".zattrs"):
+            read = functools.partial(self._folder.read_optional, key, zarr_metadata.MOST_BYTES)
+        else:
+            read = functools.partial(retry, self._read, key, byte_range)
+        data = await asyncio.to_thread(read)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     def _read(self, key: str, byte_range: Any) -> bytes | None:
@@ -46,9 +53,7 @@ class FolderStore(Store):
         chunk and silently fill it.
         """
         if byte_range is None:
-            is_metadata = key.rpartition("/")[2] in (*zarr_metadata.OPENING, ".zattrs")
-            data = self._folder.read(key, zarr_metadata.MOST_BYTES if is_metadata else self._limit)
-            if data == b"" and not is_metadata:
+            if (data := self._folder.read(key, self._limit)) == b"":
                 raise ValueError("it is empty")
             return data
         with self._folder.opened(key) as file:
@@ -86,3 +91,24 @@ class FolderStore(Store):
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         for name in (self._folder / prefix).children():
             yield name
+
+
+class Respelled(WrapperStore[Store]):
+    """Looks for the chunks of the v2 array at `path` with each of `separators` in turn."""
+
+    def __init__(self, store: Store, separators: str, path: str) -> None:
+        super().__init__(store)
+        self._separators, self._start = separators, f"{path}/".lstrip("/")
+
+    def _names(self, key: str) -> list[str]:
+        names = spellings(key.removeprefix(self._start), self._separators)
+        return [self._start + name for name in names]
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        for name in self._names(key):
+            if (data := await super().get(name, prototype, byte_range)) is not None:
+                return data
+        return None
+
+    async def exists(self, key: str) -> bool:
+        return any([await self._store.exists(name) for name in self._names(key)])

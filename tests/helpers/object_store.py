@@ -54,10 +54,12 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         del self.headers["Expect"]
         self.close_connection = True
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.watch(self.headers, body)
         if answer := self.server.intercept(self.command, self.path):
             status, code = answer
             headers = [("Connection", "close")]
             body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            body = code if isinstance(code, bytes) else body
             if status is None:
                 return
         else:
@@ -69,20 +71,21 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         for header in headers:
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
 
 @contextlib.contextmanager
-def proxy(intercept):
+def proxy(intercept, watch=lambda headers, body: None):
     """Yield an endpoint that passes each request on, unless `intercept(method, path)` answers it.
 
-    An answer is a status and an error code. With the status None, the connection is dropped.
+    An answer is a status and an error code, or a status and the bytes of a body. With the status
+    None, the connection is dropped. `watch` sees each request first.
     """
     with _Proxy(("127.0.0.1", 0), _Forwarder) as server:
         server.behind = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
-        server.intercept = intercept
+        server.intercept, server.watch = intercept, watch
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
