@@ -1,15 +1,18 @@
 """Open a file with GDAL, through rasterio, in any of our stores."""
 
 import contextlib
+import functools
 import io
+import re
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
-from pipeline.errors import root_cause
+from pipeline.errors import InvalidValueError, root_cause
 from pipeline.storage import Disk, Folder, streams
 from pipeline.storage.faults import retry
+from pipeline.storage.output import PNG_START, TIFF_STARTS
 from pipeline.storage.places import inside
 
 _OPTIONS = {
@@ -18,8 +21,31 @@ _OPTIONS = {
     "GTIFF_REPORT_COMPD_CS": "YES",  # or the vertical part of an older GeoTIFF's CRS is lost
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "YES",  # or a JPEG that is cut short ends in grey
 }
+NO_SIDECARS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
+_DRIVERS = {
+    **dict.fromkeys(TIFF_STARTS, "GTiff"),
+    PNG_START: "PNG",
+    b"\xff\xd8\xff": "JPEG",
+    b"\0\0\0\x0cjP  \r\n": "JP2OpenJPEG",
+    b"\xff\x4f\xff\x51": "JP2OpenJPEG",  # a bare codestream
+}
 _ROOT = "folder"  # what GDAL takes for the folder of a file that is not on a disk
 _filters_lock = threading.Lock()
+
+
+def driver_of(start: bytes) -> str | None:
+    """Return GDAL's driver for a file that starts like this, if it is one that we rely on."""
+    if re.search(rb"<[A-Za-z_]{4}", start.partition(b"\0")[0]):
+        return None  # the drivers for XML search this part, and may be tried first
+    return next((name for magic, name in _DRIVERS.items() if start.startswith(magic)), None)
+
+
+def refuse_overview_file(dataset: Any, file: Folder) -> None:
+    """Refuse a dataset whose metadata names a file, which GDAL would open to look for a mask."""
+    if name := dataset.get_tag_item("OVERVIEW_FILE", "OVERVIEWS"):
+        raise InvalidValueError(
+            f"{file} refers to {name} for its overviews, which may be outside the input's folder."
+        )
 
 
 @contextlib.contextmanager
@@ -42,7 +68,9 @@ def environment(**options: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(file: Folder, driver: str, *, page: int | None = None, **options: Any) -> Iterator[Any]:
+def opened(
+    file: Folder, driver: str | None, *, page: int | None = None, **options: Any
+) -> Iterator[Any]:
     """Yield the file's dataset. `page` is the offset of a page in a TIFF.
 
     A file that is not on a disk is read through our own storage, with its credentials and retries.
@@ -71,23 +99,24 @@ def _opener(folder: Folder) -> Iterator[Any]:
 
     errors: list[Exception] = []
 
-    def size_of(path: str) -> int:
+    @functools.cache
+    def streamed(path: str) -> IO[bytes] | None:
         try:
             place = inside(folder, path.removeprefix(f"{_ROOT}/"))
-            if path.startswith(f"{_ROOT}/") and (entry := retry(place.entry)):
-                return entry.size
+            if path.startswith(f"{_ROOT}/") and retry(place.entry):
+                return stack.enter_context(streams.streamed(place))
         except Exception as error:
             errors.append(error)
-        raise FileNotFoundError(path)
+        return None
 
     class Files(FileContainer):  # type: ignore[misc]
         def open(self, path: str, mode: str = "r", **_: Any) -> Any:
-            self.size(path)
-            place = inside(folder, path.removeprefix(f"{_ROOT}/"))
-            return _Recording(stack.enter_context(streams.streamed(place)), errors)
+            if (stream := streamed(path)) is None:
+                raise FileNotFoundError(path)
+            return _Handle(stream, errors)
 
         def size(self, path: str) -> int:
-            return sizes[path] if path in sizes else sizes.setdefault(path, size_of(path))
+            return int(self.open(path).seek(0, io.SEEK_END))
 
         def isfile(self, path: str) -> bool:
             return True  # `size` has been asked first
@@ -104,7 +133,6 @@ def _opener(folder: Folder) -> Iterator[Any]:
         def rm(self, path: str) -> None:
             raise PermissionError(path)
 
-    sizes: dict[str, int] = {}
     with contextlib.ExitStack() as stack:
         try:
             yield Files()
@@ -113,18 +141,23 @@ def _opener(folder: Folder) -> Iterator[Any]:
                 raise errors[0]
 
 
-class _Recording(io.RawIOBase):
-    """A stream that notes its errors in a list, and then seems to have ended."""
+class _Handle(io.RawIOBase):
+    """A position in a shared stream. After an error, which it notes, the file seems to end."""
 
     def __init__(self, stream: IO[bytes], errors: list[Exception]) -> None:
-        self._stream, self._errors = stream, errors
+        self._stream, self._errors, self._position = stream, errors, 0
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        return self._stream.seek(offset, whence)
+        self._stream.seek(self._position)
+        self._position = self._stream.seek(offset, whence)
+        return self._position
 
     def read(self, size: int = -1) -> bytes:
         try:
-            return self._stream.read(size)
+            self.seek(0, io.SEEK_CUR)
+            data = self._stream.read(size)
         except Exception as error:
             self._errors.append(error)
             return b""
+        self._position += len(data)
+        return data

@@ -20,7 +20,14 @@ from pipeline.formats.georeference import GEO, Georeference
 JOINT_NODATA = "NODATA_VALUES"  # one value per band; a pixel is missing if all bands match
 CONTROL_POINTS = "the control points"
 # These domains and items describe the input's layout, or are written anew with the georeference.
-_OWN_DOMAINS = "IMAGE_STRUCTURE", "DERIVED_SUBDATASETS", "SUBDATASETS", "rio_creation_kwds", "RPC"
+_OWN_DOMAINS: tuple[str, ...] = (
+    "IMAGE_STRUCTURE",
+    "DERIVED_SUBDATASETS",
+    "SUBDATASETS",
+    "rio_creation_kwds",
+    "RPC",
+)
+_OWN_DOMAINS += "OVERVIEWS", "xml:VRT", "xml:gml.root-instance", "vrt_sources"
 _OWN_ITEMS = "OVR_", "OVERVIEW_", "TIFFTAG_", "AREA_OR_POINT", JOINT_NODATA
 _UNKEPT_DOMAINS = "GEOLOCATION", "xml:", "json:"
 
@@ -41,6 +48,7 @@ class Stated(NamedTuple):
         owners = range(dataset.count + 1)  # 0 is the whole dataset, and the bands count from 1
         domains = [(n, each) for n in owners for each in (None, *dataset.tag_namespaces(n))]
         unkept = {each for _, each in domains if str(each).startswith(_UNKEPT_DOMAINS)}
+        unkept -= set(_OWN_DOMAINS)
         items = [
             geotiff.item(name, text, owner - 1 if owner else None, domain=domain)
             for owner, domain in domains

@@ -33,7 +33,7 @@ class Georeference:
     # Whether a value is a sample at its pixel's centre. This does not shift `transform`.
     is_point: bool = False
 
-    def moved(self, column: int, row: int) -> "Georeference":
+    def moved(self, column: float, row: float) -> "Georeference":
         """Return the georeference of a crop that starts at this column and row."""
         transform, rpcs = self.transform, self.rpcs
         if transform:

@@ -81,12 +81,16 @@ def _encoded(georeference: Georeference) -> tuple[tuple[Tag, ...], str | None]:
     import tifffile
 
     stated: dict[str, Any] = {"crs": georeference.crs}
-    if georeference.transform:
-        stated["transform"] = rasterio.Affine(*georeference.transform)
-    elif points := georeference.control_points:
+    # For samples at points, the tags count from the first pixel's centre. GDAL 3.10 would move
+    # control points there in the wrong direction, so it is told to move nothing.
+    stored = georeference.moved(0.5, 0.5) if georeference.is_point else georeference
+    options = {"GTIFF_POINT_GEO_IGNORE": True, "GDAL_PAM_ENABLED": False}
+    if stored.transform:
+        stated["transform"] = rasterio.Affine(*stored.transform)
+    elif points := stored.control_points:
         stated["gcps"] = [rasterio.control.GroundControlPoint(*each) for each in points]
         stated["crs"] = georeference.crs or rasterio.CRS()
-    with gdal.environment(GDAL_PAM_ENABLED=False), rasterio.MemoryFile() as memory:
+    with gdal.environment(**options), rasterio.MemoryFile() as memory:
         with memory.open("GTiff", 1, 1, 1, dtype="uint8", **stated) as dataset:
             dataset.update_tags(ns="RPC", **georeference.rpcs or {})
             if georeference.is_point:

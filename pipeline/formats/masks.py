@@ -26,7 +26,7 @@ def beside(sidecars: Mapping[str, Folder]) -> Reader | None:
     with tiff_reader.parsed(place) as (tiff, companions):
         if not tiff.series:
             raise ValueError(f"{place.name} holds no mask")
-        return tiff_reader.series_reader(place, tiff, 0, companions, 0)
+        return tiff_reader.series_reader(place, tiff, (0,), companions, 0)
 
 
 def source(reader: Reader, axes: str, metadata: Metadata, mask: Reader | None) -> Source:

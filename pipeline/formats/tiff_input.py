@@ -11,10 +11,21 @@ from pipeline.core.holes import held
 from pipeline.core.metadata import PALETTE, Metadata
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
-from pipeline.formats import geotiff, imagej, masks, ome_xml, sidecars, tiff_reader
+from pipeline.formats import (
+    geotiff,
+    imagej,
+    masks,
+    ome_companions,
+    ome_xml,
+    sidecars,
+    tiff_dialects,
+    tiff_reader,
+)
+from pipeline.formats.entry import Request
 from pipeline.formats.pictures import PROFILE
 from pipeline.formats.source import UNUSABLE_POSITION, Source, refuse_several
 from pipeline.storage import Folder, Reader, side_files
+from pipeline.storage.places import inside
 
 RECORD_TAG, PROFILE_TAG = 65112, 34675  # `RECORD_TAG` is in the range for private use.
 # Keys of `Metadata.extras`. Each is worded for the message that lists what an output has dropped.
@@ -36,7 +47,7 @@ _LAYOUT_TAGS = {
     320,
     *range(322, 326),
 }
-_LAYOUT_TAGS |= {330, 338, 339, 347, 530, 531, 532, 32997, 32998, 50838, 50839}
+_LAYOUT_TAGS |= {330, 338, 339, 347, 530, 531, 532, 32997, 32998, 50674, 50838, 50839}
 _KNOWN_TAGS = {*_LAYOUT_TAGS, *_DESCRIPTIVE_TAGS, *geotiff.PLACING_TAGS, RECORD_TAG, PROFILE_TAG}
 _KNOWN_TAGS |= {geotiff.METADATA_TAG, geotiff.NODATA_TAG}
 _AUXILIARY_NAMES = "thumbnail", "label", "macro", "overview"  # A slide scan comes with such images.
@@ -53,31 +64,63 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         main = [n for n in images if not _is_auxiliary(tiff.series[n])] or images
         if not images:
             raise ValueError("it holds no image")
-        if member not in map(str, images) and (member or len(main) > 1):
+        numbers = (main[0],)
+        if not member and len(main) > 1 and _are_frames(tiff):
+            numbers = tuple(main)
+        elif member in map(str, images):
+            numbers = (int(member),)
+        elif member or len(main) > 1:
             refuse_several(file, "a TIFF of several images", list(map(str, images)))
-        number = int(member) if member else main[0]
+        number = numbers[0]
         series = tiff.series[number]
+        # Appended frames are time points if each is a stack already.
+        axes = ("T" if set(series.axes) & set("ZIQ") else "I") * (len(numbers) > 1) + series.axes
         if series.dtype != bool:
             dtypes.supported(series.dtype, "The image's dtype")
         beside = {} if number else side_files.readable(file)  # they describe only the first image
-        metadata = _with_gdal(_metadata(tiff, number), series.keyframe, beside)
-        if not member and len(images) > 1:
+        metadata = _with_gdal(_metadata(tiff, number, axes), series.keyframe, beside)
+        if not member and len(images) > len(numbers):
             metadata = dataclasses.replace(
                 metadata, extras={**metadata.extras, "the file's other images": None}
             )
         fill = held(metadata.nodata or 0, series.dtype) if series.dtype != bool else 0
-        reader = tiff_reader.series_reader(file, tiff, number, companions, fill or 0)
+        reader = tiff_reader.series_reader(file, tiff, numbers, companions, fill or 0)
         reader.folder, reader.name = (
             (file / member, f"{file}/{member}") if member else (file, str(file))
         )
         plane = series.keyframe.shaped[2:4]
         own = (n for n in mask_series if tiff.series[n].keyframe.shaped[2:4] == plane)
         mask: Reader | None = next(
-            (tiff_reader.series_reader(file, tiff, n, [], 0) for n in own), None
+            (tiff_reader.series_reader(file, tiff, (n,), [], 0) for n in own), None
         )
     if mask := mask or masks.beside(beside):
         reader.companions += [place for place in mask.places() if place != file]
-    return masks.source(reader, series.axes, metadata, mask)
+    return masks.source(reader, axes, metadata, mask)
+
+
+def open_companion(request: Request) -> Source:
+    """Open an image that a .companion.ome describes, through the first of its files."""
+    names = ome_companions.first_files(ome_companions.read(request.place))
+    numbers = list(map(str, range(len(names))))
+    if not (names and all(names)):
+        raise ValueError("it is OME-XML that names no TIFF file for its pixels")
+    if request.member not in numbers and (request.member or len(names) > 1):
+        refuse_several(request.place, "an OME-TIFF of several images", numbers)
+    number = int(request.member or 0)
+    file = inside(request.place.parent, names[number])
+    with tiff_reader.parsed(file) as (_, others):
+        if request.place.name not in (each.name for each in others):
+            raise ValueError(f"{file.name} does not refer to it")
+    is_shared = names.count(names[number]) > 1
+    return open_tiff(file, str(names[:number].count(names[number])) if is_shared else "")
+
+
+def _are_frames(tiff: Any) -> bool:
+    """Return whether the series are alike, as when a program appends to a file frame by frame."""
+    kinds = {
+        (each.kind, each.name, each.shape, each.axes, each.keyframe.hash) for each in tiff.series
+    }
+    return len(kinds) == 1 and tiff.series[0].kind == "shaped"
 
 
 def _record(page: Any) -> object:
@@ -104,9 +147,9 @@ def _axis_names(axes: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
     return tuple(letters.get(letter, letter.lower()) for letter in axes), notes
 
 
-def _metadata(tiff: Any, number: int) -> Metadata:
+def _metadata(tiff: Any, number: int, axes: str) -> Metadata:
     series = tiff.series[number]
-    page, (names, notes) = series.keyframe, _axis_names(series.axes)
+    page, (names, notes) = series.keyframe, _axis_names(axes)
     samples, kinds = page.samplesperpixel, list(page.extrasamples)
     is_rgb = page.photometric == _RGB or (page.photometric == _YCBCR and page.compression in _JPEG)
     alphas = [samples - len(kinds) + index for index, kind in enumerate(kinds) if kind]
@@ -148,9 +191,15 @@ def _metadata(tiff: Any, number: int) -> Metadata:
         metadata = imagej.described(metadata, tiff.imagej_metadata, page, series.shape)
     elif series.kind == "ome":
         metadata = _with_ome(metadata, tiff, number)
-    elif tiff.is_ome or tiff.is_imagej:
-        note = "Its OME or ImageJ metadata does not fit its pages, and is ignored."
-        metadata = dataclasses.replace(metadata, notes=(*notes, note))
+    elif axes == series.axes:
+        metadata = tiff_dialects.described(metadata, tiff, series)
+    if series.kind not in ("ome", "imagej", "mmstack") and (tiff.is_ome or tiff.is_imagej):
+        note = (
+            "Its OME or ImageJ metadata does not fit its pages, or its companion file is missing."
+        )
+        metadata = dataclasses.replace(
+            metadata, notes=(*notes, f"{note} It is read as a plain TIFF.")
+        )
     offsets = (page.tags.valueof(code, 0) for code in _POSITION_TAGS)
     if metadata.position is None and any(n[0] if isinstance(n, tuple) else n for n in offsets):
         extras = {**metadata.extras, UNUSABLE_POSITION: None}

@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import Box, Shape, ceil_div, cell_index, cells, folded, slices, within
 from pipeline.errors import InvalidValueError
-from pipeline.formats import ome_xml, tiff_codecs
+from pipeline.formats import gdal, ome_companions, ome_xml, tiff_codecs
+from pipeline.formats.gdal_reader import GdalReader
 from pipeline.formats.raw import RawReader, read_raw, row_chunks
 from pipeline.internals.tifffile_log import captured_messages
 from pipeline.storage import Disk, Folder, Reader, streams, waiting
 from pipeline.storage.codecs import most_encoded
+from pipeline.storage.faults import retry
 from pipeline.storage.folders import Entry, within_limit
 from pipeline.storage.layout import check_limits
 from pipeline.storage.places import inside
@@ -35,7 +38,7 @@ _SIGNS_OF_DAMAGE = (
     "OME series failed",
 )
 _MAX_EXPANSION = 2  # LZW and PackBits can make data longer.
-_JPEG = 7
+_JPEG, _MINISBLACK = 7, 1
 _MAX_PADDING_BYTES = 2**26  # A tile may be this much larger than its whole image.
 _parse_lock = threading.Lock()
 
@@ -51,19 +54,26 @@ def parsed(file: Folder) -> Iterator[tuple[Any, list[Folder]]]:
     with captured_messages() as messages, contextlib.ExitStack() as stack:
         given = file.path if isinstance(file, Disk) else stack.enter_context(streams.streamed(file))
         tiff = stack.enter_context(tifffile.TiffFile(given))
-        yield tiff, _companions(tiff, file)
+        own = ome_xml.parsed(tiff.ome_metadata) if len(tiff.pages[:1]) and tiff.is_ome else None
+        companion = ome_companions.named_in(own, file)
+        if own is not None and companion and retry(companion.entry):
+            xml = ome_companions.for_file(ome_companions.read(companion), file, own)
+            others = [companion, *_other_files(ome_xml.parsed(xml), file)]
+            given = given if isinstance(file, Disk) else stack.enter_context(streams.streamed(file))
+            yield stack.enter_context(tifffile.TiffFile(given, omexml=xml)), others
+        else:
+            yield tiff, _other_files(own, file)
     for message in messages:
         text = message.rpartition("> ")[2]  # tifffile starts with the repr of the object at fault.
         if any(sign in text for sign in _SIGNS_OF_DAMAGE) and "ByteCounts" not in text:
             raise ValueError(f"it is damaged or not whole: {text.partition('. Missing')[0]}")
 
 
-def _companions(tiff: Any, file: Folder) -> list[Folder]:
+def _other_files(root: Element | None, file: Folder) -> list[Folder]:
     """The other files of an OME-TIFF, which must lie in its folder or below.
 
     They are checked here because tifffile would open whatever path the OME-XML names.
     """
-    root = ome_xml.parsed(tiff.ome_metadata) if len(tiff.pages[:1]) and tiff.is_ome else None
     names = [] if root is None else ome_xml.other_files(root, file.name)
     if names and not isinstance(file, Disk):
         raise InvalidValueError(f"{file} is one of several files, which are read from a disk only.")
@@ -90,10 +100,10 @@ def _locate_page(page: Any, file: Folder, tiff: Any) -> _Page:
 
 
 @functools.lru_cache(maxsize=64)
-def _pages(file: Folder, entry: Entry, series: int) -> list[_Page]:
-    """Parse the pages of a series. `entry` is in the cache's key, so a changed file is reread."""
+def _pages(file: Folder, entry: Entry, series: tuple[int, ...]) -> list[_Page]:
+    """Parse the pages of these series. With `entry` in the key, a changed file is reread."""
     with parsed(file) as (tiff, _):
-        return [_locate_page(page, file, tiff) for page in tiff.series[series]]
+        return [_locate_page(page, file, tiff) for n in series for page in tiff.series[n]]
 
 
 class _SegmentReader(FileReader):
@@ -106,7 +116,7 @@ class _SegmentReader(FileReader):
     pages: list[_Page] | None = None  # known only in the process that has opened the file
 
     def __init__(
-        self, file: Folder, number: int, page_shape: Shape, page: Any, fill: float
+        self, file: Folder, series: tuple[int, ...], page_shape: Shape, page: Any, fill: float
     ) -> None:
         shaped, segment = page.shaped, (1, *tiff_codecs.segment_shape(page))
         self._raw: DType | None = None
@@ -122,7 +132,7 @@ class _SegmentReader(FileReader):
             segment if self._raw is None else row_chunks(shaped, dtype)
         )
         super().__init__(file, page_shape + shaped, dtype, chunks)
-        self._number, self._segment, self.fill = number, segment, fill
+        self._series, self._segment, self.fill = series, segment, fill
         self.makes_copies = file.is_remote or self._raw is not None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,7 +143,7 @@ class _SegmentReader(FileReader):
         with self.wrap_errors():
             if (pages := self.pages) is None:
                 with _parse_lock:
-                    pages = _pages(self.file, self.entry, self._number)
+                    pages = _pages(self.file, self.entry, self._series)
             for index in itertools.product(*box[:-5]):
                 page = pages[int(np.ravel_multi_index(index, self.shape[:-5])) if index else 0]
                 target = out[tuple(i - span.start for i, span in zip(index, box, strict=False))]
@@ -185,32 +195,30 @@ class TiffReader(Rearranged):
 
 
 def series_reader(
-    file: Folder, tiff: Any, number: int, companions: list[Folder], fill: float
+    file: Folder, tiff: Any, numbers: tuple[int, ...], companions: list[Folder], fill: float
 ) -> TiffReader:
     """Check that a series is complete and can be decoded, and make its reader.
 
-    Tiles that the file leaves out are read as `fill`.
+    Several series, which must be alike, are read as a stack. Tiles that the file leaves out are
+    read as `fill`.
     """
-    series = tiff.series[number]
-    page, shape = series.keyframe, tuple(series.shape)
+    series = tiff.series[numbers[0]]
+    page, shape = series.keyframe, (*[len(numbers)] * (len(numbers) > 1), *series.shape)
     is_sparse = not (all(page.dataoffsets) and all(page.databytecounts))
-    if not (series.is_multifile or is_sparse or page.dtype == bool or series.dataoffset is None):
+    is_in_pieces = series.is_multifile or is_sparse or len(numbers) > 1
+    if not (is_in_pieces or page.dtype == bool or series.dataoffset is None):
         dtype = page.dtype.newbyteorder(tiff.byteorder)
         return TiffReader(RawReader(file, series.dataoffset, shape, dtype), shape, companions)
     try:
         page.decode(None, 0)
-        # Only some JPEGs that store each band in its own plane can be decoded, so try one.
-        if page.compression == _JPEG and page.shaped[0] > 1:
-            first = page.dataoffsets[:1], page.databytecounts[:1]
-            if data := next(page.parent.filehandle.read_segments(*first))[0]:
-                tiff_codecs.decoder(page)(data, 0)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"no library here decodes it: {error}") from error
-    pages = [_locate_page(each, file, tiff) for each in series]
+    listed = [each for number in numbers for each in tiff.series[number]]
+    pages = [_locate_page(each, file, tiff) for each in listed]
     page_axes = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) == len(pages)), None)
     if page_axes is None:
         raise ValueError(f"its {len(pages)} pages do not make up its shape, {shape}")
-    reader = _SegmentReader(file, number, shape[:page_axes], page, fill)
+    reader = _SegmentReader(file, numbers, shape[:page_axes], page, fill)
     reader.pages = pages
     for each in pages:
         if each.file != file:
@@ -218,4 +226,32 @@ def series_reader(
         end = int((each.offsets + each.counts[: len(each.offsets)]).max())
         if end > reader.entry.size:
             raise ValueError(f"it is cut short: {reader.entry.size:,} bytes, of at least {end:,}")
+    if _needs_gdal(page):
+        return TiffReader(_by_gdal(listed, pages, shape[:page_axes]), shape, companions)
     return TiffReader(reader, shape, companions)
+
+
+def _needs_gdal(page: Any) -> bool:
+    """Return whether tifffile would misread or fail on a JPEG page.
+
+    It takes any three interleaved bands for YCbCr, and tries to convert the colours of planes.
+    """
+    if page.compression != _JPEG or page.samplesperpixel == 1:
+        return False
+    if page.shaped[0] > 1:
+        return bool(page.photometric != _MINISBLACK)
+    return bool(page.samplesperpixel == 3 and page.photometric <= _MINISBLACK and not page.is_jfif)
+
+
+def _by_gdal(listed: list[Any], pages: list[_Page], page_shape: Shape) -> Reader:
+    openers = [
+        functools.partial(gdal.opened, page.file, "GTiff", page=each.offset, **gdal.NO_SIDECARS)
+        for each, page in zip(listed, pages, strict=True)
+    ]
+    with openers[0]() as dataset:
+        reader = GdalReader(pages[0].file, openers, dataset, page_shape=page_shape)
+    if listed[0].keyframe.shaped[0] > 1:
+        return reader
+    *leading, bands, rows, columns = range(len(reader.shape))
+    order = *leading, rows, columns, bands
+    return Rearranged(reader, tuple(reader.shape[axis] for axis in order), order)

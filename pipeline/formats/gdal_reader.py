@@ -1,0 +1,81 @@
+"""Read pixels with GDAL."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from pipeline.core import dtypes
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box, Shape
+from pipeline.storage import Folder
+from pipeline.storage.layout import check_limits
+from pipeline.storage.reader import FileReader
+
+Opener = Callable[[], AbstractContextManager[Any]]  # it yields a dataset, and can be pickled
+
+
+class GdalReader(FileReader):
+    """Reads one dataset for each page, with the axes of `page_shape`, then band, row and column.
+
+    A dataset is opened anew for each read. GDAL keeps decoded blocks until it is closed, and would
+    otherwise fill a cache that no plan counts.
+    """
+
+    makes_copies = True
+    hides_changes = False  # whether GDAL also reads from places that `places` cannot list
+
+    def __init__(
+        self,
+        file: Folder,
+        pages: Sequence[Opener],
+        dataset: Any,
+        *,
+        page_shape: Shape = (),
+        block: tuple[int, int] | None = None,
+        others: Sequence[Folder] = (),
+    ) -> None:
+        if len(kinds := set(dataset.dtypes)) != 1:
+            raise ValueError(f"its bands are of different types: {', '.join(sorted(kinds))}")
+        dtype = dtypes.supported(kinds.pop().replace("complex_int16", "complex64"), "Its dtype")
+        plane = map(min, block or dataset.block_shapes[0], dataset.shape)
+        chunks = *[1] * len(page_shape), dataset.count, *plane
+        check_limits(chunks, None, dtype, "Save the input in tiles.")
+        super().__init__(file, (*page_shape, dataset.count, *dataset.shape), dtype, chunks)
+        self._pages, self._others = pages, others
+
+    def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
+        bands, window = [n + 1 for n in box[-3]], tuple((s.start, s.stop) for s in box[-2:])
+        with self.wrap_errors():
+            for index in np.ndindex(out.shape[:-3]) if out.size else ():
+                page = [span[i] for span, i in zip(box, index, strict=False)]
+                number = int(np.ravel_multi_index(page, self.shape[:-3])) if page else 0
+                with self._pages[number]() as dataset:
+                    self._read(dataset, bands, window, out[index])
+        return self.chunks_in(box)
+
+    def _read(self, dataset: Any, bands: list[int], window: Any, out: Array) -> None:
+        if out.flags.c_contiguous:
+            dataset.read(bands, out, window)
+        else:
+            out[...] = dataset.read(bands, window=window)
+
+    def why_changes_are_hidden(self) -> str | None:
+        if self.hides_changes:
+            return "a change to a source that only GDAL can reach would go unnoticed"
+        return super().why_changes_are_hidden()
+
+    def places(self) -> list[Folder]:
+        return [self.file, *self._others]
+
+
+class GdalMaskReader(GdalReader):
+    """Reads the mask that all the bands share."""
+
+    def __init__(self, pixels: GdalReader) -> None:
+        vars(self).update(vars(pixels), dtype=np.dtype("uint8"))
+        self.shape, self.chunks = (1, *pixels.shape[1:]), (1, *pixels.chunks[1:])
+
+    def _read(self, dataset: Any, bands: list[int], window: Any, out: Array) -> None:
+        out[...] = dataset.read_masks(1, window=window)
