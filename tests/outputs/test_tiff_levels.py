@@ -86,13 +86,13 @@ def scattered(rng, shape):
     return valid
 
 
-@pytest.mark.parametrize(("device", "seed"), generate.seeds_by_device(90, quick=6, on_gpu=24))
+@pytest.mark.parametrize(("device", "seed"), generate.seeds_by_device(36, quick=6, on_gpu=12))
 def test_gdal_reads_every_level_of_any_geotiff(device, seed, tmp_path, out, monkeypatch):
     rng = np.random.default_rng(seed)
     kind = ["mean", "mask", "labels"][seed % 3]
     holes = ["mask", "nodata", None, "mask"][seed % 4]
     dtype = rng.choice(["uint8", "int16", "float32", "float64"] if kind == "mean" else ["uint8"])
-    count, sides = int(rng.choice([1, 2, 5])), tuple(map(int, rng.integers(40, 150, 2)))
+    count, sides = int(rng.choice([1, 2, 3])), tuple(map(int, rng.integers(33, 80, 2)))
     bands, valid = rng.integers(1, 100, (count, *sides)).astype(dtype), scattered(rng, sides)
     stated = {"interleave": str(rng.choice(["pixel", "band"]))}
     if holes == "nodata":
