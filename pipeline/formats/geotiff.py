@@ -97,4 +97,7 @@ def _encoded(georeference: Georeference) -> tuple[tuple[Tag, ...], str | None]:
                 dataset.update_tags(AREA_OR_POINT="Point")
         with memory.open() as dataset, tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
             crs = dataset.crs or dataset.gcps[1]
-            return copied_tags(tiff.pages.first, PLACING_TAGS), crs.to_wkt() if crs else None
+            tags = copied_tags(tiff.pages.first, PLACING_TAGS)
+    # With a vertical CRS, GDAL writes a scale of 1 along z, which would override the band's own.
+    tags = tuple((*t[:3], (*t[3][:2], 0.0)) if t[0] == PLACING_TAGS[0] else t for t in tags)
+    return tags, crs.to_wkt() if crs else None
