@@ -16,7 +16,7 @@ _BUSY, _BUSY_SECONDS = 0.9, 2
 # Seconds within which a pass usually starts its first write, and within which that usually ends.
 _FIRST_WRITE, _SLOW_WRITE = 3, 1
 _FIRST_WAVE = 0.25  # of the writes under way must be done, since they end in waves
-_SLOW_READ = 3  # seconds into a pass
+_SLOW_READ = 3  # seconds for which a pass may wait for its first kernel
 
 
 @dataclass(eq=False)
@@ -60,10 +60,15 @@ class Costs:
         if call.stage == "kernel":
             self._count_kernel_seconds()
         elif self.computing_since is None:
-            self._has_read_slowly = now - self._began > _SLOW_READ
+            self._has_read_slowly = self.until_slow < 0
         self._running.remove(call)
         self._seconds[call.stage] += now - call.started
         self._pixels[call.stage] += round(call.pixels)
+
+    @property
+    def until_slow(self) -> float:
+        """The seconds until a wait for the first kernel counts as slow. It needs no lock."""
+        return self._began + _SLOW_READ - time.perf_counter()
 
     @property
     def starts_slowly(self) -> bool:

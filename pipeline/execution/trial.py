@@ -17,7 +17,6 @@ from pipeline.execution.cpu import Cpu
 from pipeline.graph import Filter, Node
 from pipeline.graph.evaluate import Block, demands, reads
 
-_PATIENCE = 3.0  # seconds for which a pass may wait for its first kernel without a trial
 _HALVINGS = 4  # from a block to the sample, so that its two runs take an eighth of a block's time
 _MOST_INPUT = 2**25  # pixels
 
@@ -26,7 +25,7 @@ class Trial:
     """It is made at most once for a pass in each process, and its result goes into `costs`."""
 
     def __init__(self, costs: Costs) -> None:
-        self._costs, self._due = costs, time.monotonic() + _PATIENCE
+        self._costs = costs
         self._begun = threading.Lock()  # is never released
 
     @contextlib.contextmanager
@@ -35,7 +34,7 @@ class Trial:
         if not self._is_wanted:
             yield
             return
-        timer = threading.Timer(self._due - time.monotonic(), self._make, (root, halo, device))
+        timer = threading.Timer(self._costs.until_slow, self._make, (root, halo, device))
         timer.daemon = True
         timer.start()
         try:

@@ -144,36 +144,35 @@ def test_a_simulated_gpu_counts_down_between_its_sub_tiles(sub_tiles, writing):
             assert pace.seconds_for(sub_tiles - done, now) == pytest.approx(60 - now, rel=0.15)
 
 
-@pytest.mark.parametrize("route", ["overlap", "own-halo"])
-@pytest.mark.parametrize("case", ["plain", "in portions", "wrapped crop"])
-def test_each_pixel_counts_as_read_once(case, route, monkeypatch, tmp_path, out):
-    """A tile is taken in portions once its GPU has run out of memory."""
-    read, stage = [], TileProgress.stage
+@pytest.fixture
+def counted(monkeypatch):
+    """The pixels of each call that the tiles count, by stage."""
+    calls, stage = {"read": [], "kernel": [], "write": []}, TileProgress.stage
 
     def counting(tile, name, pixels):
-        read.append(pixels * (name == "read"))
+        calls[name].append(pixels)
         return stage(tile, name, pixels)
 
     monkeypatch.setattr(TileProgress, "stage", counting)
+    return calls
+
+
+@pytest.mark.parametrize("route", ["overlap", "own-halo"])
+@pytest.mark.parametrize("case", ["plain", "in portions", "wrapped crop"])
+def test_each_pixel_counts_as_read_once(case, route, counted, monkeypatch, tmp_path, out):
+    """A tile is taken in portions once its GPU has run out of memory."""
     if case == "in portions":
         monkeypatch.setattr(Work, "_halved", lambda *_: (16, 16))
     image = pl.open(store(tmp_path / "in.zarr", generate.image((128, 128)), chunks=(16, 16)))
     image = image[10:100, 10:100].uniform(5, mode="wrap") if "crop" in case else image.uniform(3)
     image.save(out, tile=32, chunks=16, route=route, device="cpu")
-    assert sum(read) == pytest.approx(np.prod(image.shape))
+    assert sum(counted["read"]) == pytest.approx(np.prod(image.shape))
 
 
-def test_the_smaller_levels_of_a_tile_are_part_of_its_writing(monkeypatch, tmp_path):
-    written, stage = [], TileProgress.stage
-
-    def counting(tile, name, pixels):
-        written.extend([pixels] * (name == "write"))
-        return stage(tile, name, pixels)
-
-    monkeypatch.setattr(TileProgress, "stage", counting)
+def test_the_smaller_levels_of_a_tile_are_part_of_its_writing(counted, tmp_path):
     image = pl.open(generate.image((64, 64))).uniform(3)
     image.save(tmp_path / "out.ome.zarr", tile=64, chunks=64, levels=2, device="cpu")
-    assert sorted(written) == pytest.approx([0.2 * 64 * 64, 0.8 * 64 * 64])
+    assert sorted(counted["write"]) == pytest.approx([0.2 * 64 * 64, 0.8 * 64 * 64])
 
 
 def test_a_slow_input_does_not_make_the_pyramid_seem_slow():

@@ -33,7 +33,7 @@ INPUTS = {
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(trial, "_PATIENCE", 0)
+    monkeypatch.setattr("pipeline.diagnostics.stage_costs._SLOW_READ", 0)
     monkeypatch.setattr("pipeline.diagnostics.stage_costs._FIRST_WRITE", 0)
 
 
