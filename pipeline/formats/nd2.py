@@ -3,11 +3,13 @@
 A frame holds all the channels, interleaved. Frames are numbered through the experiment's loops.
 """
 
+import contextlib
 import functools
 import math
 import struct
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 
@@ -37,12 +39,18 @@ _STAMP_BYTES = 8  # a frame starts with its time
 _AXES = {"TimeLoop": "t", "NETimeLoop": "t", "ZStackLoop": "z", "XYPosLoop": "position"}
 
 
+@contextlib.contextmanager
+def _opened(file: Folder) -> Iterator[Any]:
+    import nd2
+
+    with streams.streamed(file) as stream, nd2.ND2File(cast("Any", stream)) as opened:
+        yield opened
+
+
 @functools.lru_cache(maxsize=16)
 def _contents(file: Folder, entry: Entry) -> dict[bytes, int]:
     """Return each chunk's offset. `entry` is in the cache's key, so a changed file is reread."""
-    import nd2
-
-    with streams.streamed(file) as stream, nd2.ND2File(stream) as opened:
+    with _opened(file) as opened:
         return chunk_offsets(opened)
 
 
@@ -117,8 +125,6 @@ class _Pixels(_Frames):
 
 
 def open_nd2(request: Request) -> Source:
-    import nd2
-
     if request.start.startswith(_OLD_START):
         raise ValueError(
             "it is in the old kind of ND2, which is made of JPEG 2000. Save it again with a "
@@ -127,7 +133,7 @@ def open_nd2(request: Request) -> Source:
     with streams.opened(request.place) as file:
         if streams.exactly(file, max(file.size - len(_END) - 8, 0), len(_END)) != _END:
             raise ValueError("it is cut short or still being written: it has no table of contents")
-    with streams.streamed(request.place) as stream, nd2.ND2File(stream) as opened:
+    with _opened(request.place) as opened:
         return _open_image(request, opened)
 
 

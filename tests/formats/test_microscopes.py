@@ -309,6 +309,6 @@ def test_a_lif_image_that_runs_backwards_or_was_stopped():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_a_cluster(client, kind):
-    image = pl.open(f"{two_images(kind)}/1").gaussian(1)
-    image.save("out.zarr", chunks=(1, 1, 2, 16, 16), tile=(1, 1, 2, 16, 16))
+    image = pl.open(Path.cwd() / two_images(kind) / "1").gaussian(1)
+    image.save(Path.cwd() / "out.zarr", chunks=(1, 1, 2, 16, 16), tile=(1, 1, 2, 16, 16))
     assert_right(load("out.zarr"), IMAGES[1], BLUR, "tczyx")

@@ -288,5 +288,6 @@ def test_planes_in_a_bucket_are_read_at_once(bucket):
 @pytest.mark.slow
 def test_on_a_cluster(client):
     write_all("t{t}_c{c}_z{z}.tif", "tcz")
-    pl.open("scan").gaussian(1).save("out.zarr", chunks=(1, 1, 4, 6, 7), tile=(2, 1, 4, 6, 7))
+    image = pl.open(Path.cwd() / "scan").gaussian(1)
+    image.save(Path.cwd() / "out.zarr", chunks=(1, 1, 4, 6, 7), tile=(2, 1, 4, 6, 7))
     assert_right(load("out.zarr"), IMAGE, BLUR, "tczyx")
