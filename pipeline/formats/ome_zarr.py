@@ -1,4 +1,4 @@
-"""Read the group metadata of OME-Zarr 0.1 to 0.5, tolerating departures from the specification."""
+"""An OME-Zarr image of version 0.1 to 0.6: its levels, its labels and its metadata."""
 
 import contextlib
 import dataclasses
@@ -16,68 +16,41 @@ from pipeline.core import units
 from pipeline.core.axes import CHANNEL, SPACE, letter_of
 from pipeline.core.geometry import Selection, Shape
 from pipeline.core.metadata import ATTRIBUTES, POSITION, Metadata
-from pipeline.errors import InvalidValueError, PipelineError
+from pipeline.errors import InvalidValueError
+from pipeline.formats import ome_zarr_versions
+from pipeline.formats.ome_zarr_groups import (
+    SCENE,
+    DamagedError,
+    Document,
+    Group,
+    groups_above,
+    mapping,
+    sequence,
+    shape_at,
+    usual_scale,
+)
+from pipeline.formats.ome_zarr_transforms import parameter_paths
 from pipeline.formats.source import UNUSABLE_POSITION
-from pipeline.storage import Folder, zarr_metadata
+from pipeline.storage import Folder
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import inside
+
+__all__ = ["Document", "Group", "Pyramid", "mapping", "sequence"]
 
 PYRAMID = "OME-Zarr's display settings"
 LABELS, OTHERS = "labels", "the other members of the group, such as tables"
 
-Document = dict[str, Any]
-_KEYS = "multiscales omero plate well labels image-label bioformats2raw.layout series".split()
-_VERSIONED = "plate", "well", "image-label", "omero"
 AXIS_TYPES = {"t": "time", CHANNEL: "channel", **dict.fromkeys(SPACE, "space")}
+# What version 0.6 and its extensions may also say about an axis.
+AXIS_DETAILS = {
+    "longName": "the axes' long names",
+    "orientation": "the axes' anatomical orientation",
+    "discrete": "which axes are discrete",
+}
 _LETTERS = {kind: letter for letter, kind in AXIS_TYPES.items() if letter not in SPACE}
 
 
-@dataclass(frozen=True)
-class Group:
-    folder: Folder
-    zarr_format: int
-    ome: Document  # the attributes that the specification defines
-    others: Document
-
-    @classmethod
-    def at(cls, folder: Folder) -> "Group | None":
-        if zarr_metadata.is_absent(folder):
-            return None
-        if (v3 := zarr_metadata.document(folder, "zarr.json")) is not None:
-            stated = mapping(v3.get("attributes"))
-        elif (v2 := zarr_metadata.document(folder, ".zattrs")) is not None:
-            stated = v2
-        elif zarr_metadata.document(folder, ".zgroup") is not None:
-            stated = {}
-        else:
-            return None
-        ome = {key: stated[key] for key in _KEYS if key in stated} | mapping(stated.get("ome"))
-        others = {key: value for key, value in stated.items() if key not in (*_KEYS, "ome")}
-        return cls(folder, 2 if v3 is None else 3, ome, others)
-
-    def documents(
-        self, zarr_format: int, record: object = None, **changes: Any
-    ) -> dict[str, bytes]:
-        """Return the group's metadata files for 0.4 or 0.5, which store the version differently."""
-        inner = {"version": "0.4"} if zarr_format == 2 else {}
-
-        def versioned(part: Any, version: Document) -> Document:
-            return {k: value for k, value in mapping(part).items() if k != "version"} | version
-
-        ome = {key: value for key, value in (self.ome | changes).items() if value is not None}
-        ome.pop("version", None)
-        for key in ome.keys() & _VERSIONED:
-            ome[key] = versioned(ome[key], inner or {"version": "0.5"} if key == "plate" else inner)
-        if "multiscales" in ome:
-            ome["multiscales"] = [versioned(each, inner) for each in ome["multiscales"]]
-        if zarr_format == 3 and ome:
-            ome = {"ome": {"version": "0.5", **ome}}
-        others = {key: value for key, value in self.others.items() if key != RECORD_ATTRIBUTE}
-        own = {RECORD_ATTRIBUTE: record} if record else {}
-        return zarr_metadata.new_group(zarr_format, others | ome | own)
-
-
-# A function that opens an image's labels. Those that cannot be cropped with the image are None.
+# A function that opens an image's labels. Those that cannot be placed on the image are None.
 Labels = Callable[[], Mapping[str, "Pyramid | None"]]
 
 
@@ -93,36 +66,36 @@ class Pyramid:
     """The levels of one image, from the one that was opened to the smallest."""
 
     group: Group
-    stated: Document
+    stated: Document  # the entry of `multiscales`, in the terms of version 0.4
     datasets: tuple[Document, ...]
     part: Part | None = None
+    dropped: tuple[str, ...] = ()  # what `stated` cannot express
+    systems: ome_zarr_versions.Systems | None = None  # of version 0.6
 
     @classmethod
-    def of(cls, group: Group, number: int = 0) -> "Pyramid | None":
+    def of(cls, group: Group, number: int = 0, first: int = 0) -> "Pyramid | None":
+        """Return one of a group's pyramids from the level `first` on, or None if it has none."""
+        group.check_version()
         if "multiscales" not in group.ome:
             return None
-        try:
-            stated = group.ome["multiscales"][number]
-            pyramid = cls(group, stated, tuple(stated["datasets"]))
-            for level in range(max(len(pyramid.datasets), 1)):
-                pyramid.level(level)
-        except (LookupError, TypeError):
-            raise InvalidValueError(f"The multiscales of {group.folder} name no level.") from None
-        return pyramid
+        if not _levels(group, number):
+            raise InvalidValueError(f"The multiscales of {group.folder} name no level.")
+        entry = group.ome["multiscales"][number]
+        stated, dropped, systems = ome_zarr_versions.translated(group, entry, first)
+        return cls(group, stated, tuple(stated["datasets"][first:]), None, dropped, systems)
 
     @classmethod
     def holding(cls, array: Folder) -> "Pyramid | None":
         """Return the pyramid from the level `array` on, or None. The array may be in a subgroup."""
-        for above in itertools.islice(array.lineage(), 1, 3):
-            with contextlib.suppress(OSError, PipelineError, TypeError):
-                if not (group := Group.at(above)):
-                    break
-                for number in range(len(group.ome.get("multiscales", ()))):
-                    pyramid = cls.of(group, number)
-                    assert pyramid
-                    for level in range(len(pyramid.datasets)):
-                        if pyramid.level(level) == array:
-                            return pyramid.from_level(level)
+        for group in groups_above(array, 2):
+            for number in range(len(sequence(group.ome.get("multiscales")))):
+                levels = []
+                with contextlib.suppress(InvalidValueError):  # a path that leads outside
+                    levels = _levels(group, number)
+                if array in levels:
+                    return cls.of(group, number, levels.index(array))
+            if "version" in group.ome:  # An unknown version may list its levels in another way.
+                group.check_version()
         return None
 
     def with_group(self, **changes: Any) -> "Pyramid":
@@ -139,8 +112,11 @@ class Pyramid:
         """The shapes of the levels, up to the first that is missing."""
         if self.part:
             return (self.part.selection.shape,)
-        levels = map(self.level, range(len(self.datasets)))
-        found = list(itertools.takewhile(bool, map(shape_at, levels)))
+        found = [shape_at(self.level(0))]
+        with contextlib.suppress(DamagedError):  # The smaller levels are made anew.
+            for number in range(1, len(self.datasets)):
+                found.append(shape_at(self.level(number)))
+        found = list(itertools.takewhile(bool, found))
         return tuple(shape for shape in found if len(shape) == len(found[0]))
 
     def axes(self, ndim: int) -> list[Document]:
@@ -205,21 +181,43 @@ class Pyramid:
             return self.part.labels()
         if not (group := Group.at(self.group.folder / "labels")):
             return {}
-        found = {}
+        found: dict[str, Pyramid | None] = {}
         for name in sequence(group.ome.get("labels")) or group.folder.children():
             image = Group.at(inside(group.folder, name))
             if image and (pyramid := Pyramid.of(image)) and pyramid.shapes:
-                found[str(name).strip("/")] = pyramid
+                name = str(name).strip("/")
+                found[name] = self._with_own_coordinates(pyramid, f"labels/{name}")
         return found
+
+    def _with_own_coordinates(self, labels: "Pyramid", path: str) -> "Pyramid | None":
+        """Since version 0.6, a transformation may lie between an image and its labels."""
+        if self.systems is None:
+            return labels
+        stated = ome_zarr_versions.on_image(labels.stated, labels.systems, self.systems, path)
+        if stated is None:
+            return None
+        return dataclasses.replace(labels, stated=stated, datasets=tuple(stated["datasets"]))
 
     def other_members(self) -> list[str]:
         stated = (sequence(mapping(each).get("datasets")) for each in self.group.ome["multiscales"])
         levels = [str(mapping(level).get("path")) for each in stated for level in each]
-        return other_members(self.group.folder, [*levels, "labels"])
+        parameters = parameter_paths(self.systems and self.systems.entry)
+        return other_members(self.group.folder, [*levels, *parameters, "labels"])
+
+    def left_out(self) -> list[str]:
+        """Name what the entry says, and no output can."""
+        axes = [mapping(axis) for axis in sequence(self.stated.get("axes"))]
+        axes = [a | {"discrete": None} if a.get("type") == "channel" else a for a in axes]
+        details = [name for key, name in AXIS_DETAILS.items() if any(a.get(key) for a in axes)]
+        return [*self.dropped, *details]
 
     def metadata(self, plain: Metadata, shape: Shape) -> Metadata:
         """Return `plain`, the first level's array metadata, with the OME metadata added."""
         ndim, ome = len(shape), self.group.ome
+        if self.systems and (count := len(self.stated["axes"])) != ndim:
+            raise InvalidValueError(
+                f"{self.level(0)} has {ndim} axes, but its metadata has {count}."
+            )
         axes = self.axes(ndim)
         names = _names(axes)
         scales = list(filter(None, (self.transformation("scale", ndim, at) for at in (0, None))))
@@ -228,7 +226,7 @@ class Pyramid:
         times = (units.seconds(*each) for each, n in zip(stated, names, strict=True) if n == "t")
         channels = [mapping(each) for each in sequence(mapping(ome.get("omero")).get("channels"))]
         labels = tuple(str(each.get("label") or "") for each in channels)
-        extras: Document = {**plain.extras, PYRAMID: self}
+        extras: Document = {**plain.extras, PYRAMID: self, **dict.fromkeys(self.left_out())}
         position = tuple(shift / (scale or 1) for scale, shift in self.grid(ndim))
         if any(self._has_unusable_translation(ndim, level) for level in (0, None)):
             position, extras[UNUSABLE_POSITION] = (), None
@@ -240,6 +238,8 @@ class Pyramid:
             extras[OTHERS] = None
         if self.group.others.keys() - {RECORD_ATTRIBUTE}:
             extras[ATTRIBUTES] = None
+        if self.group.is_0_6 and self._is_in_a_scene():
+            extras[SCENE] = None
         if len(ome["multiscales"]) > 1:
             extras["the group's other pyramids"] = None
         return dataclasses.replace(
@@ -257,11 +257,15 @@ class Pyramid:
         )
 
     def _has_unusable_translation(self, ndim: int, level: int | None) -> bool:
-        """Return whether a translation is malformed, or is stored in a file of its own."""
+        """Return whether a translation is malformed, or is stored in a file that we cannot read."""
         holder = self.stated if level is None else self.datasets[level]
         steps = sequence(holder.get("coordinateTransformations"))
         is_stated = any(mapping(step).get("type") == "translation" for step in steps)
         return is_stated and self.transformation("translation", ndim, level) is None
+
+    def _is_in_a_scene(self) -> bool:
+        above = groups_above(self.group.folder.resolved(), 3)
+        return self.group.is_scene or any(group.is_scene for group in above)
 
     def _is_listed_as_labels(self) -> bool:
         above = self.group.folder.parent
@@ -269,11 +273,12 @@ class Pyramid:
         return bool(group and "labels" in group.ome)
 
 
-def shape_at(array: Folder) -> Shape:
-    """The shape that a level's metadata states. It is () if the level is missing or empty."""
-    stated = zarr_metadata.document(array, "zarr.json") or zarr_metadata.document(array, ".zarray")
-    shape = sequence((stated or {}).get("shape"))
-    return tuple(shape) if all(isinstance(n, int) and n > 0 for n in shape) else ()
+def _levels(group: Group, number: int) -> list[Folder]:
+    """Return where the levels of one of a group's pyramids are. It is empty if it names none."""
+    with contextlib.suppress(LookupError, TypeError):
+        datasets = group.ome["multiscales"][number]["datasets"]
+        return [inside(group.folder, level["path"]) for level in datasets]
+    return []
 
 
 def _names(axes: list[Document]) -> tuple[str | None, ...]:
@@ -290,11 +295,6 @@ def _names(axes: list[Document]) -> tuple[str | None, ...]:
     return tuple(None if name is None else str(name) for name in names)
 
 
-def usual_scale(largest: Shape, shape: Shape) -> list[float]:
-    """Infer the scale of a level that states none, as the nearest power of two on each axis."""
-    return list(np.exp2(np.log2(np.divide(largest, shape)).round()).tolist())
-
-
 def other_members(folder: Folder, known: list[str]) -> list[str]:
     """Return a group's children, except its metadata and those that lead to a `known` path."""
     first = {path.strip("./").partition("/")[0] for path in known} | {"zarr.json", "Thumbs.db"}
@@ -308,11 +308,3 @@ def other_members(folder: Folder, known: list[str]) -> list[str]:
 def colour(value: object) -> str | None:
     found = re.fullmatch(r"#?([0-9a-fA-F]{6})", str(value))
     return found[1].upper() if found else None
-
-
-def mapping(value: object) -> Document:
-    return value if isinstance(value, dict) else {}
-
-
-def sequence(value: object) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -9,9 +9,12 @@ import numpy as np
 
 from pipeline.core.axes import letter_of
 from pipeline.core.geometry import Selection, Shape, ceil_div
-from pipeline.formats import ome_xml, ome_zarr, zarr_input
+from pipeline.formats import bioformats2raw, ome_xml, ome_zarr, zarr_input
+from pipeline.formats.bioformats2raw import XML
 from pipeline.formats.ome_xml import Changes
-from pipeline.formats.ome_zarr import Document, Group, Pyramid
+from pipeline.formats.ome_zarr import Pyramid
+from pipeline.formats.ome_zarr_groups import SCENE, Document, Group, shape_at, usual_scale
+from pipeline.formats.ome_zarr_versions import STEPS
 from pipeline.formats.output_format import Copy, new_files
 from pipeline.formats.plates import Collection
 from pipeline.formats.pyramids import Derivation, LevelGeometry
@@ -20,8 +23,6 @@ from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.layout import cropped, fitted
 from pipeline.storage.reader import selected
-
-_XML = "METADATA.ome.xml"
 
 ImageLevel = Mapping[str, tuple[int, int]]  # axis letter to (length, downsampling factor)
 
@@ -58,18 +59,19 @@ class Members:
 
     def add_others(self, path: str, group: Group, names: list[str], changes: Changes) -> None:
         """Add members that are not images. They are dropped if the Zarr version changes."""
-        for name in (name for name in names if name != "OME"):
-            if group.zarr_format == self.zarr_format:
-                self._trees[f"{path}/{name}".lstrip("/")] = group.folder / name
+        is_old = bioformats2raw.is_old(group)
+        for name in (name for name in names if name != "OME" and not (is_old and name == XML)):
+            member = group.folder / name
+            if group.zarr_format == self.zarr_format and not (group.is_0_6 and _has_0_6(member)):
+                self._trees[f"{path}/{name}".lstrip("/")] = member
             else:
                 self.dropped.append("the member " + f"{path}/{name}".lstrip("/"))
-        if not path and ("OME" in names or not group.folder.can_list):
-            folder = group.folder / "OME"
-            if xml := folder.read(_XML, ome_xml.MOST_BYTES):
-                self.documents[f"OME/{_XML}"] = renewed = changes.applied(xml)
+        if not path and (is_old or "OME" in names or not group.folder.can_list):
+            if xml := bioformats2raw.xml_for_output(group):
+                self.documents[f"OME/{XML}"] = renewed = changes.applied(xml)
                 if renewed.count(b"SignificantBits") < xml.count(b"SignificantBits"):
                     self.dropped.append(ome_xml.BITS)
-            if stated := Group.at(folder):
+            if stated := Group.at(group.folder / "OME"):
                 self.documents |= zarr_metadata.below("OME", stated.documents(self.zarr_format))
 
     def add_labels(self, name: str, pyramid: Pyramid, image: Sequence[ImageLevel]) -> None:
@@ -88,7 +90,7 @@ class Members:
                 layout = dataclasses.replace(
                     layout, separator="/", dimension_names=names, attributes={}
                 )
-                ratios = ome_zarr.usual_scale(shapes[0], level.shape)
+                ratios = usual_scale(shapes[0], level.shape)
                 scale = pyramid.transformation("scale", ndim, number) or ratios
                 shift = pyramid.transformation("translation", ndim, number)
             else:
@@ -102,10 +104,15 @@ class Members:
             self.documents |= zarr_metadata.below(
                 path, zarr_metadata.array_documents(level.shape, source.dtype, layout)
             )
-            steps = {"scale": scale, "translation": shift}
-            stated = [{"type": kind, kind: each} for kind, each in steps.items() if each]
-            datasets.append({"path": str(number), "coordinateTransformations": stated})
+            datasets.append({"path": str(number), STEPS: _steps(scale, shift)})
         own = {"name": name, **pyramid.stated, "axes": axes, "datasets": datasets}
+        if outer := own.get(STEPS):
+            scale = pyramid.transformation("scale", ndim, None) or [1.0] * ndim
+            if outer != (valid := _steps(scale, pyramid.transformation("translation", ndim, None))):
+                own[STEPS] = valid
+        else:
+            own.pop(STEPS, None)
+        self.dropped += pyramid.left_out()
         changes = {"multiscales": [own], "image-label": pyramid.group.ome.get("image-label", {})}
         path = f"labels/{name}"
         self.documents |= zarr_metadata.below(
@@ -115,6 +122,18 @@ class Members:
             self.documents |= zarr_metadata.below(
                 path, zarr_metadata.new_group(self.zarr_format, {})
             )
+
+
+def _steps(scale: list[float], shift: list[float] | None) -> list[Document]:
+    both = {"scale": scale, "translation": shift}
+    return [{"type": kind, kind: each} for kind, each in both.items() if each]
+
+
+def _has_0_6(member: Folder) -> bool:
+    """Return whether a member has metadata of version 0.6, which no output may hold."""
+    if shape_at(member) or not (group := Group.at(member)):
+        return False
+    return group.is_0_6 or any(_has_0_6(member / name) for name in member.children())
 
 
 def _opened(folder: Folder, part: Selection | None) -> tuple[Reader, Layout]:
@@ -144,6 +163,7 @@ def _next_level(
 def _with_type(axis: Document, number: int) -> Document:
     name = str(axis.get("name", f"dim_{number}"))
     kind = axis.get("type") or ome_zarr.AXIS_TYPES.get(letter_of(name) or "")
+    axis = {key: value for key, value in axis.items() if key not in ome_zarr.AXIS_DETAILS}
     return axis | {"name": name} | ({"type": kind} if kind else {})
 
 
@@ -181,6 +201,12 @@ def of_collection(collection: Collection, zarr_format: Literal[2, 3], changes: C
         start = f"{path}/".lstrip("/")
         below = [each[len(start) :] for each in known if each.startswith(start)]
         members.add_others(path, group, ome_zarr.other_members(group.folder, below), changes)
+        members.dropped += [SCENE] * group.is_scene
         if path:
             members.documents |= zarr_metadata.below(path, group.documents(zarr_format))
+    root = collection.groups[""]
+    if bioformats2raw.is_old(root) and collection.kind == "series":
+        # Without this list, layout 3 needs the images to be numbered from 0 with no gap.
+        listing = Group(root.folder / "OME", zarr_format, {"series": list(collection.images)}, {})
+        members.documents |= zarr_metadata.below("OME", listing.documents(zarr_format))
     return members

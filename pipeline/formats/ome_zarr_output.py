@@ -17,6 +17,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.formats import contrast, ome_zarr, ome_zarr_members, pyramids
 from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
+from pipeline.formats.ome_zarr_groups import LAYOUT
 from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, axis_order, new_files
 from pipeline.formats.pyramids import Derivation, SpecialChannels
 from pipeline.storage import Folder, Layout, zarr_metadata
@@ -198,7 +199,7 @@ class OmeZarr(ZarrArray):
         files |= self._members.documents if self._members else {}
         group = self._given.group if self._given else Group(folder, 3, {}, {})
         stated = {"multiscales": [self._multiscales()], "omero": self._omero(folder, group)}
-        stated |= {"bioformats2raw.layout": None}
+        stated |= {LAYOUT: None}
         return files | group.documents(self.layout.zarr_format, record, **stated)
 
     def _axis(self, axis: int) -> Document:

@@ -8,8 +8,9 @@ from functools import cached_property
 
 from pipeline.errors import InvalidValueError
 from pipeline.formats import zarr_input
-from pipeline.formats.ome_zarr import Document, Group, Pyramid, mapping, sequence, shape_at
-from pipeline.formats.source import Source
+from pipeline.formats.ome_zarr import Pyramid
+from pipeline.formats.ome_zarr_groups import LAYOUT, Document, Group, mapping, sequence, shape_at
+from pipeline.formats.source import Source, refuse_several
 from pipeline.storage import Folder, waiting
 from pipeline.storage.places import inside
 from pipeline.util.text import natural_key
@@ -29,11 +30,13 @@ class Collection:
         elif "well" in root.ome:
             well, images = _well(root)
             found = cls("well", tuple(images), {"": well})
-        elif "bioformats2raw.layout" in root.ome:
+        elif LAYOUT in root.ome:
             stated = Group.at(root.folder / "OME")
             paths = sequence(stated.ome.get("series")) if stated else []
             images = [_path(root, path) for path in paths] or _images_in(root.folder)
             found = cls("series", tuple(images), {"": root})
+        elif root.is_scene:
+            refuse_several(root.folder, "a scene of separate images", _images_of_scene(root))
         else:
             return None
         if not found.images:
@@ -97,7 +100,16 @@ def _images_in(folder: Folder) -> list[str]:
     return list(itertools.takewhile(is_image, map(str, itertools.count())))
 
 
+def _images_of_scene(root: Group) -> list[str]:
+    """Return the images that a scene's transformations link, and any others that it holds."""
+    steps = sequence(mapping(root.ome.get("scene")).get("coordinateTransformations"))
+    ends = (mapping(mapping(step).get(key)) for step in steps for key in ("input", "output"))
+    linked = [str(end["path"]) for end in ends if end.get("path")]
+    return sorted({*linked, *_images_in(root.folder)}, key=natural_key)
+
+
 def _well(group: Group) -> tuple[Group, list[str]]:
+    group.check_version()
     stated = mapping(group.ome.get("well"))
     listed = [mapping(each) for each in sequence(stated.get("images"))]
     listed = listed or [{"path": name} for name in _images_in(group.folder)]

@@ -114,7 +114,12 @@ class Contents:
         return None
 
     def _originals(self, path: str) -> list[Folder]:
-        return [each / path for each in self._inputs or () if _exists(each / path)]
+        def has_it(given: Folder) -> bool:
+            # The older layouts of bioformats2raw keep this group's OME-XML in another place.
+            stated = path == "OME" and zarr_metadata.attributes(given)
+            return (stated or {}).get("bioformats2raw.layout") in (1, 2) or _exists(given / path)
+
+        return [each / path for each in self._inputs or () if has_it(each)]
 
     def _is_from_input(self, path: str, stated: Mapping[str, Any]) -> bool:
         """Return whether a member was copied from the input, by comparing their pixels.
