@@ -72,7 +72,7 @@ class TiffLevels:
         if self.valid and nodata is None and result.dtype.kind == "f":
             nodata = math.nan  # which the holes of a filtered level hold too
         for (before, level), own in zip(itertools.pairwise(levels), factors, strict=True):
-            valid = before.mask and ChunkReader(before.mask)
+            valid = ChunkReader(before.mask) if before.mask else None
             yield Derivation(
                 ChunkReader(source), level.pixels, own, averages, nodata, special, valid
             )
