@@ -18,11 +18,24 @@ _NAMES = {
     "x": ("x", "lon", "longitude", "easting", "col", "cols", "column", "columns", "width"),
 }
 _LETTER = {name: letter for letter, names in _NAMES.items() for name in names}
+_HEIGHT = "height"  # a picture's rows, unless another dimension is y
+
+
+class Dimension(str):
+    """The name of a dimension whose letter the file states, as CF's `axis` attribute does."""
+
+    letter: str
+
+    @classmethod
+    def of(cls, name: str, letter: str) -> "Dimension":
+        dimension = cls(name)
+        dimension.letter = letter
+        return dimension
 
 
 def letter_of(name: object) -> str | None:
     """Return the axis letter for a dimension name such as "lat", or None if the name is unknown."""
-    return _LETTER.get(str(name).lower())
+    return name.letter if isinstance(name, Dimension) else _LETTER.get(str(name).lower())
 
 
 def space_of(axes: str) -> str:
@@ -55,7 +68,7 @@ def resolve(
                 f"axes {axes!r} names {len(axes)} axes, but the image has {len(shape)}: {shape}."
             )
         return axes, ()
-    if names and len(names) == len(shape) and any(str(n).lower() in _LETTER for n in names):
+    if names and len(names) == len(shape) and any(map(letter_of, names)):
         return _from_names(names)
     if len(shape) > len(SPACE):
         example = "tczyx"[-len(shape) :]
@@ -83,11 +96,16 @@ def means(names: Sequence[str | None], shape: Shape, axes: str) -> bool:
 def _from_names(names: Sequence[str | None]) -> tuple[str, tuple[str, ...]]:
     texts = [str(name).lower() for name in names]
     spare = (letter for letter in string.ascii_lowercase if letter not in (*_NAMES, *texts))
+    wanted = [letter_of(name) or text for name, text in zip(names, texts, strict=True)]
+    if wanted.count("y") > 1 and _HEIGHT in texts:
+        wanted[texts.index(_HEIGHT)] = "z"
+    # Of two dimensions that want one letter, the first whose name says so gets it.
+    order = sorted(range(len(names)), key=lambda axis: _LETTER.get(texts[axis]) != wanted[axis])
+    owners = {wanted[axis]: axis for axis in reversed(order)}
     axes = ""
     notes = []
-    for name, text in zip(names, texts, strict=True):
-        letter = _LETTER.get(text, text)
-        if letter not in set(string.ascii_lowercase) or letter in axes:
+    for axis, (name, letter) in enumerate(zip(names, wanted, strict=True)):
+        if letter not in set(string.ascii_lowercase) or owners[letter] != axis:
             letter = next(spare, "?")
         if letter not in _NAMES:
             notes.append(

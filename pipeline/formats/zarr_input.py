@@ -12,8 +12,9 @@ from pipeline.core.geometry import Selection
 from pipeline.core.metadata import ATTRIBUTES, Metadata
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, brief
-from pipeline.formats import ome_zarr
+from pipeline.formats import cf_grids, cf_values, ome_zarr
 from pipeline.formats.source import Source
+from pipeline.formats.variables import MOST_BYTES
 from pipeline.storage import Folder, zarr_metadata
 from pipeline.storage.faults import wrap_errors
 from pipeline.storage.layout import AXES_ATTRIBUTE, Layout, check_limits
@@ -23,7 +24,6 @@ from pipeline.storage.zarr_reader import ZarrReader
 
 _UNDERSTOOD = {"_ARRAY_DIMENSIONS", "_FillValue", AXES_ATTRIBUTE, RECORD_ATTRIBUTE}
 _MOST_LISTED = 200
-_MOST_COORDINATE_BYTES = 2**27
 
 
 def open_node(folder: Folder) -> Any:
@@ -65,15 +65,11 @@ def plain_source(array: Any, folder: Folder | None, *, is_level: bool = False) -
     if not reader.batched_files:  # The common codecs are known to be bounded.
         check_codecs(array)
     nodata = layout.nodata(by_fill=not is_level)
-    notes = [f"{n:g} marks missing values too, but is taken as data." for n in nodata[1:] if n == n]
-    if layout.attributes.keys() & {"scale_factor", "add_offset"}:
-        notes.append("Steps work on the stored values, before their scale and offset.")
     metadata = Metadata(
         f"Zarr v{layout.zarr_format}",
         layout.codec,
         names=dimension_names(layout),
         nodata=next(iter(nodata), None),
-        notes=tuple(notes),
         record=layout.attributes.get(RECORD_ATTRIBUTE),
         extras={ATTRIBUTES: None} if layout.attributes.keys() - _UNDERSTOOD else {},
     )
@@ -86,7 +82,7 @@ def array_source(array: Any, folder: Folder | None) -> Source:
     folder = source.pixels.folder
     pyramid = folder and ome_zarr.Pyramid.holding(folder.resolved())
     if not pyramid:
-        return source
+        return cf_grids.with_stated_grid(cf_values.of_stored(source))
     source = plain_source(array, folder, is_level=True)
     metadata = pyramid.metadata(source.metadata, source.shape)
     metadata = dataclasses.replace(metadata, names=source.metadata.names or metadata.names)
@@ -154,8 +150,8 @@ def coordinate_values(array: Any, folder: Folder, part: Selection | None = None)
 
     with wrap_errors(InvalidValueError, "read the coordinates", folder):
         for lengths in (part.shape if part else array.shape, array.chunks):
-            if math.prod(lengths) * array.dtype.itemsize > _MOST_COORDINATE_BYTES:
-                raise ValueError(f"they or their chunks are over {_MOST_COORDINATE_BYTES:,} bytes")
+            if math.prod(lengths) * array.dtype.itemsize > MOST_BYTES:
+                raise ValueError(f"they or their chunks are over {MOST_BYTES:,} bytes")
         return bounded(array, folder)[part.index if part else ...]
 
 

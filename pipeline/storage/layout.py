@@ -25,8 +25,10 @@ CODECS = {
     "gzip": (5, 1, 9),
     "none": (0, 0, 0),
 }
+DIMENSIONS = "_ARRAY_DIMENSIONS"  # where xarray has the dimension names in Zarr v2
 # Zarr v2 has no place for dimension names. xarray's attribute would make the fill value nodata.
 AXES_ATTRIBUTE = "dimension_names"
+MARKS = "_FillValue", "missing_value"
 _DEFAULT_CODEC = "blosc-lz4"
 CHECKSUM = "crc32c"  # the one checksum that every reader of Zarr v3 knows
 _DEFAULT_CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 256, 256)}  # by number of space axes
@@ -53,26 +55,25 @@ class Layout:
 
     def nodata(self, *, by_fill: bool = True) -> list[float]:
         """Return the nodata values, from the places where xarray stores them. NaN comes last."""
-        is_xarrays = by_fill and self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in self.attributes
+        is_xarrays = by_fill and self.zarr_format == 2 and DIMENSIONS in self.attributes
         stated = [self.fill_value] * is_xarrays
-        stated += map(self.attributes.get, ("_FillValue", "missing_value"))
-        found = {repr(float(n)): n for n in map(_number, stated) if n is not None}
-        return sorted(found.values(), key=math.isnan)
+        return marks_of(self.attributes, *stated)
 
     def named(self, shape: Shape, axes: str, names: tuple[str | None, ...] | None) -> "Layout":
         """Return the layout with dimension names that are read back as `axes`.
 
         The input's `names` are kept if they still mean that.
         """
+        names = names and tuple(name and str(name) for name in names)  # a letter is not stored
         if names is None or not means(names, shape, axes):
             names = tuple(axes)
         attributes = dict(self.attributes)
-        if self.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
-            attributes["_ARRAY_DIMENSIONS"] = list(names)
+        if self.zarr_format == 2 and DIMENSIONS in attributes:
+            attributes[DIMENSIONS] = list(names)
         elif self.zarr_format == 2:
             attributes[AXES_ATTRIBUTE] = list(names)
         else:
-            attributes.pop("_ARRAY_DIMENSIONS", None)
+            attributes.pop(DIMENSIONS, None)
             attributes.pop(AXES_ATTRIBUTE, None)
         return dataclasses.replace(self, attributes=attributes, dimension_names=names)
 
@@ -95,7 +96,16 @@ class Layout:
         return "+".join(names) or "none"
 
 
+def marks_of(attributes: Mapping[str, Any], *first: object) -> list[float]:
+    """Return the values that mark missing data by the CF conventions. NaN comes last."""
+    stated = [*first, *map(attributes.get, MARKS)]
+    numbers = (n for each in stated for n in np.ravel(np.array(each, object)))
+    found = {repr(float(n)): n for n in map(_number, numbers) if n is not None}
+    return sorted(found.values(), key=math.isnan)
+
+
 def _number(value: object) -> float | None:
+    value = value.item() if isinstance(value, np.generic) else value
     try:  # xarray writes a float as base64
         value = struct.unpack("<d", base64.b64decode(value))[0] if isinstance(value, str) else value
     except (ValueError, struct.error):
@@ -256,9 +266,15 @@ def _fill(layout: Layout, zarr_format: int, dtype: DType, nodata: float | None) 
     attributes.pop("_FillValue", None)
     if attributes.get("missing_value") != nodata:
         attributes.pop("missing_value", None)
-    if zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
+    if zarr_format == 2 and DIMENSIONS in attributes:
         fill = nodata
     elif nodata is not None:
-        as_text = base64.standard_b64encode(struct.pack("<d", nodata)).decode()
-        attributes["_FillValue"] = as_text if dtype.kind == "f" else nodata
+        attributes["_FillValue"] = fill_attribute(nodata, dtype)
     return {"fill_value": fill, "attributes": attributes}
+
+
+def fill_attribute(nodata: float, dtype: DType) -> float | str:
+    """Return `_FillValue` as xarray stores it in Zarr v3."""
+    if dtype.kind != "f":
+        return nodata
+    return base64.standard_b64encode(struct.pack("<d", nodata)).decode()

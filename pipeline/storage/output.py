@@ -22,9 +22,10 @@ from pipeline.storage.workspaces import RECORD, Workspace
 
 _LONGEST_NAME = 255
 
-Kind = Literal["zarr", "ome-zarr", "tiff", "ome-tiff", "png"]
+Kind = Literal["zarr", "ome-zarr", "xr-zarr", "tiff", "ome-tiff", "png"]
 SUFFIXES: Mapping[str, Kind] = {
     ".ome.zarr": "ome-zarr",
+    ".xr.zarr": "xr-zarr",
     ".zarr": "zarr",
     **dict.fromkeys((".ome.tif", ".ome.tiff"), "ome-tiff"),
     **dict.fromkeys((".tif", ".tiff"), "tiff"),
@@ -38,7 +39,7 @@ def kind_of(place: Folder) -> Kind:
         if place.name.lower().endswith(suffix):
             return kind
     raise InvalidValueError(
-        f"Cannot write {place}: end the name in .zarr, .ome.zarr, .tif, .ome.tif or .png."
+        f"Cannot write {place}: end the name in .zarr, .ome.zarr, .xr.zarr, .tif, .ome.tif or .png."
     )
 
 
@@ -98,7 +99,7 @@ class Output:
             self._check_sidecars()
             taken = self.folder.exists()
             if taken and self.workspace.has_work_in_place():
-                self._refuse(self._contents.added_to_unfinished(self._is_unfinished_group()))
+                self._refuse(self._own_contents().added_to_unfinished(self._is_unfinished_group()))
             elif taken and not self._is_half_swapped():
                 if not self.overwrite:
                     raise OutputExistsError(
@@ -200,7 +201,18 @@ class Output:
         if folder.entry() or (isinstance(folder, Disk) and not folder.path.is_dir()):
             return "it is a file, not a Zarr array"
         ome = {"ome", "multiscales", "plate", "well", "bioformats2raw.layout"}
-        return self._contents.added(ome if self.kind == "ome-zarr" else {RECORD_ATTRIBUTE})
+        record = (zarr_metadata.attributes(folder) or {}).get(RECORD_ATTRIBUTE)
+        lists_variables = isinstance(record, str) and f'"{contents.MEMBERS}": {{' in record
+        found = self._own_contents() if lists_variables else self._contents
+        return found.added(ome if self.kind == "ome-zarr" else {RECORD_ATTRIBUTE})
+
+    def _own_contents(self) -> contents.Contents:
+        """The variables of an xarray store have originals only if it is made from another store."""
+        is_from_files = (
+            self.kind == "zarr" and self._inputs and all(p.entry() for p in self._inputs)
+        )
+        is_made = is_from_files or self.kind == "xr-zarr"
+        return contents.Contents(self.folder, None) if is_made else self._contents
 
     def _refuse(self, objection: str | None) -> None:
         if objection:

@@ -25,7 +25,7 @@ def scaled(scales, offsets, **tags):
         for band in (1, 2):
             file.update_tags(band, **tags)
 
-    return pl.open(geotiff("in.tif", BANDS, describe=describe))
+    return pl.open(geotiff("in.tif", BANDS, describe=describe), unpack=False)
 
 
 def physical(path):
@@ -39,17 +39,17 @@ def physical(path):
 def every_way(array, steps, dtype=None):
     """The result as xarray sees it, undecoded, by each route that a DataArray can take."""
     array.to_dataset(name="v").to_zarr("in.zarr", consolidated=False)
-    image = pl.open("in.zarr").apply(steps)
+    image = pl.open("in.zarr", unpack=False).apply(steps)
     dropped = image.save("out.zarr", dtype=dtype).dropped
     assert all(kind in " ".join(image.plan(dtype=dtype).notes) for kind in dropped)
-    pl.open("in.zarr/v").apply(steps).save("plain.zarr", dtype=dtype)
+    pl.open("in.zarr/v", unpack=False).apply(steps).save("plain.zarr", dtype=dtype)
     plain = zarr.open_array("plain.zarr")
     arrays = [
         xr.open_zarr("out.zarr", mask_and_scale=False).v,
         xr.DataArray(plain[...], dims=array.dims, attrs=plain.attrs.asdict()),
         image.to_xarray(dtype=dtype),
-        pl.open(array).apply(steps).to_xarray(dtype=dtype),
-        pl.apply(array, steps, dtype=dtype),
+        pl.open(array, unpack=False).apply(steps).to_xarray(dtype=dtype),
+        pl.apply(array, steps, dtype=dtype, unpack=False),
     ]
     return arrays, " ".join(dropped)
 
@@ -216,8 +216,6 @@ def test_metadata_is_rounded_only_once_like_the_values():
     [
         ("median:size=3", [0, 1, 2]),
         ("linear:scale=2,offset=1", [1, 3, 5]),
-        ("linear:offset=254", None),
-        ("gaussian:sigma=1", None),
         ("threshold:value=1", None),
     ],
 )
@@ -229,6 +227,13 @@ def test_flags_stay_with_their_categories(step, values):
     for array in arrays:
         assert array.attrs.get("flag_values") == values
         assert ("flag_meanings" in array.attrs) == bool(values)
+
+
+@pytest.mark.parametrize("step", ["linear:offset=254", "gaussian:sigma=1"])
+def test_flags_that_are_taken_as_measurements_are_dropped(step):
+    array = xr.DataArray(CLASSES, dims=("y", "x"), attrs={"flag_values": [0, 1, 2]})
+    with pytest.warns(pl.PipelineWarning, match="flag_values"):
+        assert not pl.open(array, categorical=False).apply(step).to_xarray().attrs
 
 
 @pytest.mark.parametrize("name", ["out.png", "out.tif"])
@@ -309,7 +314,7 @@ def test_imagejs_ranges_and_calibration(layout):
     found, _, dropped = after(pl.open("in.tif").linear(2, 10))
     assert (found["min"], found["max"], found["Ranges"]) == (30, 1810, (30, 1810, 50, 1610))
     assert (found["c0"], found["c1"], found["vunit"], dropped) == (2.5, 0.25, "OD", ())
-    found, _, dropped = after(pl.open("in.tif").threshold(9, channels=1))
+    found, _, dropped = after(pl.open("in.tif", unpack=False).threshold(9, channels=1))
     assert (
         found["Ranges"] == (10, 900, 0, 1) and "cf" not in found and "calibration" in str(dropped)
     )

@@ -1,64 +1,40 @@
-"""An image's coordinates, and what a crop does to them.
-
-A DataArray and an xarray store bring their own. Any other image gets them from its calibration.
-"""
+"""What a crop does to an image's coordinates."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-from pipeline.core.axes import CHANNEL, means
-from pipeline.core.metadata import Coordinate
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import geotiff, xarrays
+from pipeline.formats import cf_grids, frames
+from pipeline.formats.datasets import DATASET, Dataset
 from pipeline.graph.metadata import editing, position, ranges
 from pipeline.graph.metadata.crops import Cut
 from pipeline.graph.metadata.editing import Attributes
 
 
-def dimensions(spec: ImageSpec) -> tuple[str, ...]:
-    """The input's names for the axes if they still mean the same, and otherwise their letters."""
-    if spec.metadata.coordinates is not None:
-        return tuple(name for name, each in spec.metadata.coordinates.items() if each.is_axis)
-    names = spec.metadata.names
-    are_distinct = names and len(set(names) - {None}) == len(names)
-    has_names = names and are_distinct and means(names, spec.shape, spec.axes)
-    return tuple(map(str, (has_names and names) or spec.axes))
-
-
-def from_calibration(spec: ImageSpec) -> Mapping[str, Coordinate]:
-    """The coordinate of each axis in order, and of those that an index has taken away."""
-    if spec.metadata.coordinates is not None:
-        return spec.metadata.coordinates
-    return {n: _along(spec, a) for n, a in zip(dimensions(spec), spec.axes, strict=True)}
-
-
-def _along(spec: ImageSpec, letter: str) -> Coordinate:
-    indices, start = range(spec.length(letter)), spec.position.get(letter, 0.0)
-    if letter == CHANNEL and spec.channels:
-        return Coordinate(indices, names=spec.channels)
-    if placing := spec.metadata.extras.get(geotiff.GEO):
-        return Coordinate(indices, geotiff.centres(placing).get(letter))
-    if size := spec.spacing.get(letter):
-        return Coordinate(indices, (start * size.value, size.value), size.unit)
-    if letter == "t" and (interval := spec.metadata.interval):
-        return Coordinate(indices, (start * interval, interval), "s")
-    return Coordinate(indices)
-
-
 def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
-    index = cut.selection.index
     if spec.metadata.frame is not None:
-        return _of_frame(spec, cut)
-    coordinates = dict(from_calibration(spec))
-    for name, item in zip(dimensions(spec), index, strict=True):
+        return _of_frame(_first_pixel(spec, cut), cut)
+    if spec.metadata.extras.get(DATASET):
+        return _of_dataset(_first_pixel(spec, cut), cut)
+    coordinates = dict(frames.from_calibration(spec))
+    for name, item in zip(frames.dimensions(spec), cut.selection.index, strict=True):
         coordinates[name] = coordinates[name].selected(item)
-    spec = editing.with_metadata(spec, coordinates=coordinates)
-    return _of_dataset(spec, cut) if spec.metadata.extras.get(xarrays.DATASET) else spec
+    return editing.with_metadata(spec, coordinates=coordinates)
+
+
+def _first_pixel(spec: ImageSpec, cut: Cut) -> ImageSpec:
+    """Move `Metadata.position`, which only the coordinates of an image that is no map give."""
+    if (starts := spec.metadata.position) is None:
+        return spec
+    placed = {*spec.spacing, *"t" * bool(spec.metadata.interval)}
+    pairs = zip(spec.axes, starts, strict=True)
+    moved = [start + cut.span(letter).start * (letter in placed) for letter, start in pairs]
+    return editing.with_metadata(spec, position=cut.selection.of_axes(moved))
 
 
 def _attributes(given: Attributes, cut: Cut, *, is_shorter: bool) -> Attributes:
     """Those of a coordinate. The grid mapping is one, and holds the transform."""
+    given = cf_grids.moved(given, cut.span("x").start, cut.span("y").start)
     return position.of_attributes(ranges.other_than_statistics(given) if is_shorter else given, cut)
 
 
@@ -73,20 +49,20 @@ def _of_frame(spec: ImageSpec, cut: Cut) -> ImageSpec:
 
 
 def _of_dataset(spec: ImageSpec, cut: Cut) -> ImageSpec:
-    dataset: xarrays.Dataset = spec.metadata.extras[xarrays.DATASET]
+    dataset: Dataset = spec.metadata.extras[DATASET]
     letters = dict(zip(map(str, spec.metadata.names or ()), spec.axes, strict=True))
     spans: dict[str, Any] = dict(dataset.spans)
     for (name, letter), item in zip(letters.items(), cut.selection.index, strict=True):
         if cut.shortens(letter) or cut.removes(letter):
             spans[name] = spans.get(name, range(spec.length(letter)))[item]
     renewed, lost = {}, list[str]()
-    for name, array in dataset.coordinates.items():
-        own = "".join(letters.get(each, "") for each in xarrays.dimensions_of(array))
-        old = dataset.attributes_of(name)
-        renewed[name] = _attributes(old, cut, is_shorter=cut.shortens(own))
-        lost += [f"{key} of {name}" for key in old if key not in renewed[name]]
-    dataset = dataclasses.replace(dataset, spans=spans, renewed=renewed)
-    spec = editing.naming(editing.with_extra(spec, xarrays.DATASET, dataset), lost)
+    for name, old in dataset.coordinates.items():
+        own = "".join(letters.get(each, "") for each in old.dims)
+        kept = _attributes(dict(old.attributes), cut, is_shorter=cut.shortens(own))
+        renewed[name] = dataclasses.replace(old, attributes=kept)
+        lost += [f"{key} of {name}" for key in old.attributes if key not in kept]
+    dataset = dataclasses.replace(dataset, spans=spans, coordinates=renewed)
+    spec = editing.naming(editing.with_extra(spec, DATASET, dataset), lost)
     # An axis that has gone leaves a scalar, which is a coordinate only if the variable lists it.
     scalars = [n for n, a in letters.items() if cut.removes(a) and n in dataset.coordinates]
     if not (scalars and spec.layout):

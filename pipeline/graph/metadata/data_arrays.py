@@ -6,39 +6,25 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.spec import ImageSpec
-from pipeline.errors import MissingPackageError, PipelineWarning
-from pipeline.formats import xarrays
-from pipeline.graph.metadata import coordinates
-
-_MARKS = "_FillValue", "missing_value"
+from pipeline.errors import PipelineWarning
+from pipeline.formats import frames
+from pipeline.formats.georeference import GEO
+from pipeline.formats.source import is_dask
+from pipeline.storage.layout import MARKS
 
 
 def data_array(spec: ImageSpec, pixels: Any) -> Any:
     """A `DataArray` around `pixels`, for an input of any kind."""
-    try:
-        import xarray
-    except ImportError:
-        raise MissingPackageError("to_xarray needs xarray: pip install xarray") from None
-
-    frame = spec.metadata.frame
-    if frame is None and (dataset := spec.metadata.extras.get(xarrays.DATASET)) and spec.layout:
-        frame = dataset.frame(spec.layout.attributes)
-    if frame is None:
-        stated = coordinates.from_calibration(spec).items()
-        variables = {
-            name: ((name,) * each.is_axis, values, {"units": each.unit} if each.unit else {})
-            for name, each in stated
-            if (values := each.values()) is not None
-        }
-        blank = np.broadcast_to(0, spec.shape)
-        frame = xarray.DataArray(blank, variables, coordinates.dimensions(spec))
-    else:
+    frame = frames.frame_of(spec, "to_xarray")
+    if frames.has_own_coordinates(spec):
         _name_the_dropped(spec)
-    attributes = {key: value for key, value in frame.attrs.items() if key not in _MARKS}
-    if spec.nodata is not None and spec.nodata == spec.nodata:
-        attributes["_FillValue"] = spec.dtype.type(spec.nodata)
-    array = xarray.DataArray(pixels, frame.coords, frame.dims, attrs=attributes)
-    array.name = frame.name  # it would otherwise be Dask's key
+    array = frame.copy(deep=False, data=_marked(spec, pixels))
+    array.attrs = {key: value for key, value in frame.attrs.items() if key not in MARKS}
+    # rioxarray knows that NaN is a GeoTIFF's nodata value only by this attribute.
+    is_stated = "_FillValue" in frame.attrs or not frames.has_own_coordinates(spec)
+    is_for_rioxarray = is_stated and GEO in spec.metadata.extras
+    if spec.nodata is not None and (spec.nodata == spec.nodata or is_for_rioxarray):
+        array.attrs["_FillValue"] = spec.dtype.type(spec.nodata)
     array.encoding = _encoding(frame)
     return array
 
@@ -46,13 +32,24 @@ def data_array(spec: ImageSpec, pixels: Any) -> Any:
 def like_input(spec: ImageSpec, pixels: Any) -> Any:
     """The `DataArray` that the image came in, with `pixels` as its values."""
     _name_the_dropped(spec)
-    result, nodata = spec.metadata.frame.copy(data=pixels), spec.nodata
+    result, nodata = spec.metadata.frame.copy(data=_marked(spec, pixels)), spec.nodata
     result.encoding = _encoding(result)
     if nodata is not None and (nodata == nodata or "_FillValue" in result.attrs):  # NaN needs none
         result.attrs["_FillValue"] = spec.dtype.type(nodata)
         if not np.array_equal(result.attrs.get("missing_value", nodata), nodata):
             del result.attrs["missing_value"]
     return result
+
+
+def _marked(spec: ImageSpec, pixels: Any) -> Any:
+    """xarray would turn masked integers into floats, which a nodata value makes needless."""
+    if spec.nodata is None or not (spec.holes and spec.holes.masked):
+        return pixels
+    if is_dask(pixels):
+        import dask.array as da
+
+        return da.ma.filled(pixels, spec.nodata)
+    return np.ma.filled(pixels, spec.nodata)
 
 
 def _name_the_dropped(spec: ImageSpec) -> None:

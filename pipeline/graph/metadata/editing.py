@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import geotiff, ome_zarr, pictures, xarrays
+from pipeline.formats import datasets, geotiff, ome_zarr, pictures
 from pipeline.util.values import as_float
 
 Attributes = dict[str, Any]
@@ -81,9 +81,9 @@ def with_attributes(spec: ImageSpec, rule: Callable[[Attributes], Attributes]) -
     if frame is not None and frame.attrs:
         frame = frame.copy(deep=False)
         frame.attrs = renewed(frame.attrs)
-    if dataset := extras.get(xarrays.DATASET):
+    if dataset := extras.get(datasets.DATASET):
         attributes = renewed(dataset.attributes)
-        extras[xarrays.DATASET] = dataclasses.replace(dataset, attributes=attributes)
+        extras[datasets.DATASET] = dataclasses.replace(dataset, attributes=attributes)
     if pyramid := extras.get(ome_zarr.PYRAMID):
         extras[ome_zarr.PYRAMID] = pyramid.with_group(others=renewed(pyramid.group.others))
     if text := extras.get(pictures.TEXT):

@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.core.dtypes import DType
 from pipeline.core.spec import ImageSpec
 from pipeline.formats import geotiff
+from pipeline.formats.cf_values import may_be_physical
 from pipeline.graph.metadata import editing, effects
 from pipeline.graph.metadata.editing import Attributes
 from pipeline.graph.metadata.effects import Change, Kind
@@ -16,6 +17,7 @@ from pipeline.graph.metadata.effects import Change, Kind
 Interval = tuple[float, float]
 
 _VALID = "valid_range", "valid_min", "valid_max"
+_OF_UNIT = "units_metadata", "standard_error_multiplier"
 _STATISTIC = re.compile(
     r"statistics(_.*)?|histogram|(actual|data|value)_(range|min|max)|(min|max)_value"
     r"|min(imum)?|max(imum)?|mean|median|std(dev)?|(tifftag_)?s?(min|max)samplevalue",
@@ -110,13 +112,15 @@ def _attributes(given: Attributes, changes: Sequence[Change], spec: ImageSpec) -
         return given
     kept, stay = other_than_statistics(given), _stay_in_range(changes)
     kept = {key: value for key, value in kept.items() if stay or not _BITS.fullmatch(str(key))}
+    if not effects.keep_meaning(changes):
+        kept = {key: value for key, value in kept.items() if key not in _OF_UNIT}
     ends = [given.get("valid_min", -math.inf), given.get("valid_max", math.inf)]
     for keys, stated in ((_VALID[:1], given.get("valid_range")), (_VALID[1:], ends)):
         if not given.keys() & keys:
             continue
         old = editing.as_numbers(stated) or []
-        if len(old) != 2 or _may_be_physical(old, given, spec):  # these cannot be renewed
-            new = old if stay else None
+        if len(old) != 2 or may_be_physical(old, given, spec.content.origin):
+            new = old if stay else None  # these cannot be renewed
         else:
             new = _union([_bounds((old[0], old[1]), change) for change in set(changes)])
         if new == old:
@@ -127,12 +131,6 @@ def _attributes(given: Attributes, changes: Sequence[Change], spec: ImageSpec) -
         elif new:
             kept |= {key: end for key, end in zip(keys, new, strict=True) if math.isfinite(end)}
     return kept
-
-
-def _may_be_physical(ends: list[float], given: Attributes, spec: ImageSpec) -> bool:
-    """The CF conventions want a valid range in stored values, but some packed files differ."""
-    is_packed = spec.content.origin.kind != "f" and given.keys() & {"scale_factor", "add_offset"}
-    return bool(is_packed) and any(isinstance(end, float) and math.isfinite(end) for end in ends)
 
 
 def _union(intervals: Sequence[Interval | None]) -> list[float] | None:
