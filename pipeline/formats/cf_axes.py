@@ -55,7 +55,7 @@ class Line(NamedTuple):
 def length_of(unit: str) -> float | None:
     """Return the metres in a unit such as "km" or "0.3048 metre", or None if it is no length."""
     length = Length.stated(1, unit) or Length.parse(unit)
-    return length and length.to(0)
+    return length.to(0) if length else None
 
 
 def in_degrees(variable: Variable) -> str | None:

@@ -19,7 +19,7 @@ from pipeline.storage.layout import DIMENSIONS, MARKS
 from pipeline.storage.output import RECORD_ATTRIBUTE
 
 # For each role of an item: the attribute for one value, that for a list of them, and the default.
-_ROLES = {
+_ROLES: dict[str, tuple[str, str, Any]] = {
     "scale": ("scale_factor", "scales", 1.0),
     "offset": ("add_offset", "offsets", 0.0),
     "description": ("long_name", "long_name", ""),

@@ -55,8 +55,8 @@ def described(
             metadata = _noting(metadata, "It names no CRS, so its degrees are taken as WGS 84.")
         geo = _georeference(crs, stated, image, coordinates, plane, lines)
     except _UNREADABLE as error:
-        why = f"Its grid mapping cannot be read ({str(error)[:80]})."
-        return _noting(metadata, why, extras={**metadata.extras, GEO: None})
+        note = f"Its grid mapping cannot be read ({str(error)[:80]})."
+        return _noting(metadata, note, extras={**metadata.extras, GEO: None})
     if geo is None:
         return metadata
     metadata = dataclasses.replace(metadata, extras={**metadata.extras, GEO: geo})

@@ -75,6 +75,7 @@ def _read(request: Request) -> Source:
     image, name = variables[path], posixpath.basename(path)
     dtypes.supported(image.dtype, "The image's dtype")
     assert isinstance(image, InFile)
+    images += [key for key, each in variables.items() if each.dtype.kind in "VO"]  # left out too
     beside = _in_scope(path, variables, images)
     source = _source(image, beside, file / path, beside[name].attributes)
     attributes = {k: v for group in _lineage(path)[::-1] for k, v in groups[group].items()}

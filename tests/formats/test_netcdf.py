@@ -104,6 +104,7 @@ def test_variables_and_groups_are_chosen_by_name(cli):
         for number, path in enumerate(("top", "a/v", "a/w", "b/v")):
             out.createVariable(path, "f8", ("y", "x"))[:] = VALUES[number, 0]
         out.createVariable("places/lat", "f8", ("y", "x"))[:] = VALUES[0, 1]
+        out.createVariable("log", out.createCompoundType(np.dtype("i4,f4"), "pair"), ("x",))
         out["a/v"].coordinates, out["b/v"].coordinates = "../places/lat", "lat"
     assert "It holds a/v, a/w, b/v, top" in cli("run", "in.nc", "out.zarr")[2]
     with pytest.raises(ValueError, match="It holds a/v, a/w"):
