@@ -123,6 +123,28 @@ def test_each_kind_of_source_gives_what_xarray_decodes(kind, device):
         assert result.units == "K" and result.valid_range == [np.float32(-49.99), 50]
 
 
+def test_a_nifti_gives_what_nibabel_gives():
+    nibabel = pytest.importorskip("nibabel")
+    written = nibabel.Nifti1Image(BANDS.T, np.eye(4))
+    written.header.set_slope_inter(0.5, -3)
+    written.to_filename("in.nii")
+    found = pl.open("in.nii", unpack=True).compute()
+    np.testing.assert_array_equal(found, nibabel.load("in.nii").get_fdata().T)
+
+
+def test_a_netcdf_variable_gives_what_netcdf4_gives(cli):
+    netcdf4 = pytest.importorskip("netCDF4")
+    array = packed(_FillValue=np.uint16(0), valid_max=np.uint16(9000))
+    xr.Dataset({"u": packed(STORED[::-1]), "v": array}).to_netcdf("in.nc")
+    image = pl.open("in.nc", variable="v", unpack=True)
+    assert "stored values" not in str(image.plan())
+    image.save("out.zarr")
+    with netcdf4.Dataset("in.nc") as file:
+        np.testing.assert_allclose(xr.open_zarr("out.zarr").v, file["v"][:].filled(np.nan), 1e-7)
+    status, out, _ = cli("verify", "out.zarr")
+    assert status == 0 and "recomputed 1 sample" in out
+
+
 def test_a_missing_value_does_not_mark_the_physical_value_that_equals_it():
     result = pl.apply(packed(missing_value=0), [], unpack=True)
     decoded = xr.decode_cf(result.to_dataset()).v
