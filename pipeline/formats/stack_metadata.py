@@ -6,9 +6,10 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.core.axes import letter_of
+from pipeline.core.axes import SPACE, letter_of
 from pipeline.core.metadata import NODATA_BY_BAND, PALETTE, Metadata
 from pipeline.errors import InvalidValueError
+from pipeline.formats.datasets import DATASET
 from pipeline.formats.georeference import GEO, Georeference
 from pipeline.formats.geotiff import GDAL, STATISTICS
 from pipeline.formats.ome_xml import HEIGHT
@@ -18,20 +19,19 @@ from pipeline.storage import Folder
 from pipeline.util.text import shape_text
 
 CHANNELS = "channels"
-OTHER_ATTRIBUTES = "the files' own attributes and coordinates"
+OTHER_ATTRIBUTES = "the files' own attributes"
 
 _SIZE, _HOLES = "size", "holes"
 _SCALE_ROLES = "scale", "offset", "unittype"
 # The attributes that say what a value means. The others may not hold for the whole stack.
-_OF_VALUES = "scale_factor", "add_offset", "units", "_FillValue", "missing_value"
+_OF_VALUES = "scale_factor", "add_offset", "units", "_FillValue"
 _MOST_SHOWN = 120  # characters
 
 Traits = Mapping[str, str]
 
 
 def attributes(source: Source) -> dict[str, Any]:
-    frame = source.metadata.frame
-    stated = source.layout.attributes if source.layout else {} if frame is None else frame.attrs
+    stated = source.layout.attributes if source.layout else {}
     return {key: stated[key] for key in _OF_VALUES if key in stated}
 
 
@@ -45,8 +45,7 @@ def traits(source: Source) -> Traits:
     scales = [f"{each.get('role')} {each.text} in band {each.get('sample')}" for each in items]
     scales += [f"{key} {value}" for key, value in attributes(source).items()]
     sizes = [f"{size.to(0):.6g} m" for size in metadata.spacing or () if size]
-    frame = metadata.frame
-    grid = [] if frame is None else [frame[d].values for d in frame.dims[-2:] if d in frame.coords]
+    grid = _coordinates(source)
     return {
         _SIZE: f"{shape_text(source.shape)} {source.dtype}",
         _HOLES: f"{nodata} {palette is not None and _digest(palette)}",
@@ -61,6 +60,15 @@ def traits(source: Source) -> Traits:
         "colour model": "RGB" if metadata.is_rgb else "",
         CHANNELS: ", ".join(metadata.channels),
     }
+
+
+def _coordinates(source: Source) -> list[Any]:
+    """Return the values of a NetCDF file's coordinates along its space axes."""
+    if not (dataset := source.metadata.extras.get(DATASET)):
+        return []
+    pairs = zip(dataset.dims, _own_letters(source), strict=True)
+    space = [dim for dim, letter in pairs if letter in tuple(SPACE) and dim in dataset.coordinates]
+    return [dataset.coordinates[dim].values() for dim in space]
 
 
 def _digest(array: Any) -> str:
@@ -96,13 +104,19 @@ def _own_names(source: Source) -> tuple[str | None, ...] | None:
     return tuple("yxc" if len(shape) == 3 and shape[-1] in (3, 4) else "zyx"[-len(shape) :])
 
 
+def _own_letters(source: Source) -> list[str | None]:
+    return list(map(letter_of, _own_names(source) or ()))
+
+
 def letters(first: Source, arrangement: Arrangement) -> str:
     """Return the axes that the files lie along. One that the files have too gets another letter."""
-    own = set(map(letter_of, _own_names(first) or ()))
+    own = set(_own_letters(first))
     taken, found = own | set(arrangement.letters), ""
     for letter in arrangement.letters:
         if letter is None or letter in own:
-            spare = "ztcijk" if letter in (None, "z") else "ijk"
+            # NetCDF files with a time axis most likely follow one another in time.
+            is_timed = letter is None and "t" in own and DATASET in first.metadata.extras
+            spare = "ztcijk" if letter in (None, "z") and not is_timed else "ijk"
             found += next(each for each in spare if each not in (*taken, *found))
         else:
             found += letter
@@ -116,14 +130,16 @@ def described(firsts: Sequence[Source], axes: str, channels: tuple[str, ...]) ->
     names = own and (*axes, *own)
     if metadata.names is None and axes == "z" and len(first.shape) < 3:
         names = None  # the shape decides, as it does for any array
-    # The statistics are those of the first file alone.
-    extras = {k: None if k == STATISTICS else each for k, each in metadata.extras.items()}
+    # The statistics and the coordinates are those of the first file alone.
+    extras = {
+        k: None if k in (STATISTICS, DATASET) else each for k, each in metadata.extras.items()
+    }
     position = metadata.position and (*(0.0 for _ in axes), *metadata.position)
     if HEIGHT in extras and "z" in axes:  # the first file gives no distance along z
         del extras[HEIGHT]
         position, extras[UNUSABLE_POSITION] = None, None
     stated = first.layout.attributes if first.layout else {}
-    if metadata.frame is not None or stated.keys() - _OF_VALUES:
+    if stated.keys() - _OF_VALUES:
         extras[OTHER_ATTRIBUTES] = None
     metadata = dataclasses.replace(
         metadata,
@@ -133,7 +149,6 @@ def described(firsts: Sequence[Source], axes: str, channels: tuple[str, ...]) ->
         position=position,
         levels=(),
         record=None,
-        frame=None,
         extras=extras,
     )
     if len(firsts) == 1:

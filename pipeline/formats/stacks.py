@@ -179,7 +179,7 @@ def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
         notes.append(f"It leaves out {plural(len(left_out), 'file')}, such as {left_out[0].name}.")
     notes += filter(None, [arrangement.gap])
     metadata = dataclasses.replace(metadata, notes=(*metadata.notes, *notes))
-    source = Source(reader, metadata=metadata)
+    layout = None
     if attributes := stack_metadata.attributes(first):
-        source = source_with(reader, metadata, attributes, is_chunked=False)
-    return dataclasses.replace(source, variable=first.variable)
+        layout = source_with(reader, metadata, attributes, is_chunked=False).layout
+    return Source(reader, layout, metadata, variable=first.variable)

@@ -243,6 +243,25 @@ def test_hdf5_planes_keep_the_scale_that_they_share():
         pl.open("z*.h5")
 
 
+def test_netcdf_files_share_a_grid_and_are_not_blurred_together():
+    xr = pytest.importorskip("xarray")
+    pytest.importorskip("h5netcdf")
+    days = np.arange(2, dtype="float32").reshape(2, 1, 1, 1) + np.zeros((1, 3, 4), "float32")
+
+    def day(number, west):
+        coordinates = {"time": [number], "lat": [1.0, 2, 3], "lon": west + np.arange(4.0)}
+        array = xr.DataArray(days[number], coordinates, attrs={"units": "K"})
+        array.to_dataset(name="air").to_netcdf(f"day{number}.nc", engine="h5netcdf")
+
+    day(0, 10), day(1, 10)
+    report = pl.open("day*.nc", variable="air").uniform(3).save("out.zarr")
+    assert "xarray's coordinates" in report.dropped
+    assert_same_bits(load("out.zarr"), days)
+    day(1, 11)
+    with pytest.raises(ValueError, match=r"differ in their (transform|coordinates)"):
+        pl.open("day*.nc")
+
+
 @pytest.mark.slow
 def test_a_job_resumes_verifies_and_is_written_down(cli):
     expected = write_all("a_z{z}_{dye}.tif", "cz")
