@@ -46,6 +46,7 @@ class HttpResponseError(Exception):
 
 
 @pytest.mark.usefixtures("as_another_cloud", "in_an_empty_folder")
+@pytest.mark.slow
 def test_a_file_is_replaced_where_find_gives_a_list_for_it(s3, bucket, monkeypatch):
     """adlfs does that, even when it is asked for details."""
     real = s3fs.S3FileSystem._find
@@ -66,6 +67,7 @@ def test_a_file_is_replaced_where_find_gives_a_list_for_it(s3, bucket, monkeypat
 
 @pytest.mark.usefixtures("as_another_cloud")
 @pytest.mark.parametrize("kind", [HttpError, HttpResponseError])
+@pytest.mark.slow
 def test_a_busy_store_is_asked_again(s3, bucket, monkeypatch, kind):
     seen = Counter()
 

@@ -10,6 +10,7 @@ import pytest
 import zarr
 from generate import load, stopped, store
 from images import ome_zarr
+from marks import slow
 from reference import assert_same_bits
 from web_server import serving
 
@@ -40,7 +41,7 @@ def misstate(folder, used, stated):
         path.write_text(json.dumps(metadata))
 
 
-@pytest.fixture(params=["disk", "zip", "bucket", "web", "array", "array in a zip"])
+@pytest.fixture(params=["disk", "zip", slow("bucket"), "web", "array", "array in a zip"])
 def opened(request, tmp_path):
     """A function that opens in.zarr in one of these ways."""
     with serving(tmp_path) as server:

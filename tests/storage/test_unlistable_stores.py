@@ -11,6 +11,7 @@ import pytest
 import tifffile
 from generate import load, stopped, store
 from images import ome_zarr
+from marks import slow
 from reference import assert_same_bits
 from web_server import serving
 
@@ -30,7 +31,7 @@ class Store(NamedTuple):
         return pl.open(f"{self.url}/{name}", storage_options=self.options)
 
 
-@pytest.fixture(params=["web", "s3"])
+@pytest.fixture(params=["web", slow("s3")])
 def remote(request, tmp_path, monkeypatch):
     """A store that serves the working folder."""
     (folder := tmp_path / "served").mkdir()
@@ -92,6 +93,14 @@ def test_files(remote):
     shutil.make_archive("in", "zip", store("in.zarr", IMAGE))
     for name in ("in.tif", "no_suffix", "in.zip"):
         assert_same_bits(remote.open(name).compute(device="cpu"), IMAGE)
+
+
+def test_an_n5_dataset(remote):
+    tensorstore = pytest.importorskip("tensorstore")
+    spec = {"driver": "n5", "kvstore": {"driver": "file", "path": "in.n5"}}
+    stored = tensorstore.open(spec, create=True, dtype="uint16", shape=IMAGE.T.shape).result()
+    stored.write(IMAGE.T).result()
+    assert_same_bits(remote.open("in.n5").compute(device="cpu"), IMAGE)
 
 
 @pytest.mark.parametrize("name", ["absent.zarr", "absent.tif", "absent.zip/a.zarr"])
