@@ -74,7 +74,10 @@ def _parsed(text: str) -> Any:
 def _items(stated: Mapping[str, Any], bands: int) -> Iterator[Element]:
     for role, (single, listed, usual) in _ROLES.items():
         value = stated.get(listed, stated.get(single, usual))
-        values = value if isinstance(value, list) and len(value) == bands else [value] * bands
+        values = value if isinstance(value, list) else [value] * bands
+        if len(values) != bands:  # it is not known which entry is which band's
+            yield geotiff.item(listed, _text(value), None)
+            continue
         given = ((band, each) for band, each in enumerate(values) if each not in (usual, None))
         yield from (geotiff.band_item(role, band, _text(each)) for band, each in given)
     others = ((key, value) for key, value in stated.items() if key not in _NOT_ITEMS)

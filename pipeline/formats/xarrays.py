@@ -45,6 +45,7 @@ class InZarr(Variable):
 
 def of_data_array(array: Any, inner: Source) -> Source:
     """Add a DataArray's metadata to `inner`, the source of the array within it."""
+    array = _with_own_bands(array)
     present = {OWN_COORDINATES: array.coords, OWN_ATTRIBUTES: array.attrs.keys() - set(MARKS)}
     metadata = Metadata(frame=array, extras={kind: None for kind, has in present.items() if has})
     source = cf_values.of_frame(dataclasses.replace(inner, metadata=metadata))
@@ -54,6 +55,21 @@ def of_data_array(array: Any, inner: Source) -> Source:
     coordinates = {str(name): _of_coordinate(each) for name, each in array.coords.variables.items()}
     metadata = datasets.described(source.metadata, image, coordinates, coordinates, array.attrs)
     return dataclasses.replace(source, metadata=metadata)
+
+
+def _with_own_bands(array: Any) -> Any:
+    """Cut rioxarray's lists down to the bands that are left, which selecting some does not do."""
+    band = array.coords.get("band")
+    if band is None or band.dtype.kind not in "iu" or not band.size:
+        return array
+    numbers, array = band.values.ravel().tolist(), array.copy(deep=False)
+    for key in array.attrs.keys() & {"long_name", "units", "scales", "offsets"}:
+        listed = array.attrs[key]
+        is_longer = isinstance(listed, tuple | list) and len(listed) > len(numbers)
+        if is_longer and 0 < min(numbers) <= max(numbers) <= len(listed):
+            own = tuple(listed[number - 1] for number in numbers)
+            array.attrs[key] = own[0] if len(own) == 1 and isinstance(own[0], str) else own
+    return array
 
 
 def _of_coordinate(coordinate: Any) -> Held:

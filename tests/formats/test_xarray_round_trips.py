@@ -108,6 +108,15 @@ def test_the_coordinates_count_where_the_transform_is_stale(grid, index):
     assert place(stored) == place(rioxarray.open_rasterio("out.tif"))
 
 
+def test_bands_that_xarray_has_selected_keep_their_own_name_and_scale():
+    array = rioxarray.open_rasterio(written("north up", (0.5, 2)))
+    for part in (array.sel(band=2), array.sel(band=[2])):
+        found = pl.open(part, unpack=True).to_xarray().squeeze()
+        np.testing.assert_array_equal(found, 2 * BANDS[1] + 3)
+        assert found.long_name == "a & b"
+    assert array.long_name == ("red", "a & b")
+
+
 def test_coordinates_that_lie_on_no_grid_give_no_transform():
     array = rioxarray.open_rasterio(written("north up"))[:, [0, 1, 5, 6]]
     assert "coordinates" in str(pl.open(array).save("out.tif").dropped)
