@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.core.metadata import Metadata
 from pipeline.errors import InvalidValueError
-from pipeline.formats import hdf5_files, hdf5_metadata
+from pipeline.formats import bigdataviewer, hdf5_files, hdf5_metadata
 from pipeline.formats.attributes import dropping, source_with
 from pipeline.formats.entry import Format, Request
 from pipeline.formats.hdf5_files import Files, Found
@@ -67,6 +67,7 @@ def _source(files: Files, found: Found, member: str) -> Source:
     dataset = found.node
     reader = dataset_reader(files, found, files.file / member.strip("/"))
     metadata, attributes = hdf5_metadata.described(dataset, Metadata("HDF5", codec_of(dataset)))
+    metadata, attributes = bigdataviewer.described(files, found, metadata, attributes)
     return source_with(reader, metadata, attributes, is_chunked=bool(dataset.chunks))
 
 

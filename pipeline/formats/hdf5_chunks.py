@@ -113,7 +113,7 @@ class _Index(NamedTuple):
     skipped: Integers  # a bit for each filter that was not applied
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _index(file: Folder, entry: Entry, path: str) -> _Index:
     """Locate a dataset's chunks. `entry` is in the cache's key, so a changed file is reread."""
     found = array.array("q")

@@ -58,7 +58,7 @@ def _without_checksums(encoded: Encoded) -> Encoded:
     from imagecodecs import h5checksum_fletcher32
 
     for number in range(len(encoded.lengths)):
-        chunk = encoded.chunk(number)
+        chunk: Any = encoded.chunk(number)
         found = h5checksum_fletcher32(chunk[:-_CHECKSUM_BYTES]).to_bytes(_CHECKSUM_BYTES, "little")
         # Before version 1.6.3, the library swapped the bytes of each half.
         if chunk[-_CHECKSUM_BYTES:].tobytes() not in (found, found[1::-1] + found[:1:-1]):

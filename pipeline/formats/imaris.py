@@ -18,13 +18,13 @@ from pipeline.formats.attributes import dropping, placed, source_with
 from pipeline.formats.entry import Request
 from pipeline.formats.hdf5_files import Files
 from pipeline.formats.hdf5_readers import codec_of, reader_of
+from pipeline.formats.microscopes import with_times
 from pipeline.formats.mosaic import Member, Mosaic, Piece
 from pipeline.formats.source import Source, refuse_several
 from pipeline.storage import Reader
 from pipeline.storage.reader import Rearranged
 
 _IMAGE, _UNNAMED = "DataSetInfo/Image", "(name not specified)"
-_JITTER = 0.1  # the share of the interval by which a frame may be early or late
 
 
 def _recognises(request: Request) -> bool:
@@ -60,7 +60,7 @@ def _read(request: Request) -> Source:
 
 def _count(files: Files, path: str, kind: str) -> int:
     with files.find(path) as found:
-        count = sum(name.startswith(f"{kind} ") for name in found.node)
+        count: int = sum(name.startswith(f"{kind} ") for name in found.node)
     if not count:
         raise ValueError(f"it is not whole: {path} holds no {kind}")
     return count
@@ -148,10 +148,7 @@ def _with_times(metadata: Metadata, stated: dict[str, str], count: int) -> Metad
         return metadata
     with contextlib.suppress(KeyError, ValueError):
         times = [datetime.datetime.fromisoformat(stated[f"TimePoint{n + 1}"]) for n in range(count)]
-        after = np.array([(time - times[0]).total_seconds() for time in times])
-        interval = float(f"{after[-1] / (count - 1):.10g}")
-        if interval > 0 and np.abs(np.diff(after) - interval).max() <= _JITTER * interval:
-            metadata = dataclasses.replace(metadata, interval=interval)
+        return with_times(metadata, np.array([(time - times[0]).total_seconds() for time in times]))
     return dropping(metadata, "the time of each frame")
 
 

@@ -42,7 +42,7 @@ class Mosaic(FileReader):
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         starts, stops = np.array([(span.start, span.stop) for span in box]).T
         touches = (self._bounds[..., 0] < stops) & (self._bounds[..., 1] > starts)
-        parts = [_part(self._pieces[n], box) for n in np.flatnonzero(touches.all(axis=1))]
+        parts = [_part(self._pieces[int(n)], box) for n in np.flatnonzero(touches.all(axis=1))]
         if not any(tuple(map(len, part.target)) == out.shape for part in parts):
             out[...] = self.fill
         return sum(_read(part, out) for part in parts if all(map(len, part.target)))

@@ -97,7 +97,7 @@ def _letters(header: Any) -> str:
 
 def _axes(header: Any, name: str) -> tuple[dict[str, int], tuple[str, ...]]:
     """The length of each axis in the order of storage, and notes for the user."""
-    sections, rows, columns = _letters(header)
+    sections, rows, columns = tuple(_letters(header))
     count, depth, notes = int(header.nz), int(header.mz), []
     if header.ispg in _VOLUME_STACKS:
         if depth < 1 or count % depth:

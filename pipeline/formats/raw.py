@@ -11,13 +11,14 @@ from pipeline.core.geometry import Box, Shape, grown, slices
 from pipeline.core.metadata import Metadata
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, Reader, streams
+from pipeline.storage.files import LocalFile
 from pipeline.storage.folders import File
 from pipeline.storage.reader import FileReader, Rearranged
 from pipeline.util.transfers import watched
 
 NPY_START = b"\x93NUMPY"
 _CHUNK_BYTES = 2**18  # large enough to be worth a request
-_MAX_WASTE, _SMALL_BYTES = 4, 2**14
+_MAX_WASTE, _SMALL_BYTES, _LARGE_BYTES = 4, 2**14, 2**16
 
 
 class RawReader(FileReader):
@@ -57,11 +58,13 @@ def read_raw(
     If the box `is_batch`, and not just a part of one, those reads count as its progress.
     """
     strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+    wanted = [math.prod(out.shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+    # On a disk, a read of this size costs more for its bytes than for the call.
+    enough = _LARGE_BYTES if isinstance(file, LocalFile) else math.inf
     cut = next(
         axis
-        for axis, stride in enumerate(strides)
-        if stride
-        <= max(_MAX_WASTE * math.prod(out.shape[axis + 1 :]) * dtype.itemsize, _SMALL_BYTES)
+        for axis, (stride, own) in enumerate(zip(strides, wanted, strict=True))
+        if stride <= (own if own >= enough else max(_MAX_WASTE * own, _SMALL_BYTES))
     )
 
     def read(index: Shape) -> None:

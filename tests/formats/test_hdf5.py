@@ -245,6 +245,17 @@ def test_labels_axistags_and_element_size(cli):
     assert info(cli, "in.h5")["axes"] == "cyx"
 
 
+def test_a_volume_of_bigdataviewer(cli):
+    pixels = generate.image(VOLUME.shape, "uint16")
+    with h5py.File("in.h5", "w") as file:
+        file["s01/resolutions"] = [[1.0, 1, 1], [2, 2, 1]]
+        file["t00000/s01/1/cells"] = pixels.view("int16")
+    setup = "<id>1</id><voxelSize><unit>micron</unit><size>0.25 0.5 3</size></voxelSize>"
+    Path("in.xml").write_text(f"<SpimData><ViewSetup>{setup}</ViewSetup></SpimData>")
+    assert info(cli, "in.h5/t00000/s01/1/cells")["spacing"] == [3, 1, 0.5]
+    assert_reads("in.h5/t00000/s01/1/cells", pixels)
+
+
 def test_attributes_mean_what_they_do_in_zarr():
     stated = {"_FillValue": np.uint16([7]), "scale_factor": 0.5, "by": np.bytes_("me"), "z": 1j}
     report = pl.open(written(attributes=stated)).median(3).save("out.zarr", device="cpu")

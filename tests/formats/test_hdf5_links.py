@@ -141,7 +141,7 @@ def virtual(shape, *mappings, dtype="uint16"):
     return "data/in.h5/v"
 
 
-def test_a_virtual_dataset_reads_as_in_h5py(cli):
+def test_a_virtual_dataset_reads_as_in_h5py():
     volume = h5py.VirtualSource("below/values", "g/v", VOLUME.shape)
     plane = h5py.VirtualSource(".", "own", VOLUME.shape[1:])
     path = virtual(
@@ -156,7 +156,7 @@ def test_a_virtual_dataset_reads_as_in_h5py(cli):
     with h5py.File("data/in.h5") as file:
         assert_reads(path, expected := file["v"][...])
     assert (expected[:24:2, :20, :30] == VOLUME).all() and expected[-1, -1, -1] == 9
-    input_formats.assert_jobs_work(cli, path, expected)
+    np.testing.assert_array_equal(pl.open(path).compute(device="cpu", tile=8), expected)
 
 
 def test_a_virtual_dataset_whose_sources_do_not_fit_is_refused():

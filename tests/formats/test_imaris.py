@@ -35,7 +35,7 @@ def test_the_volumes_make_one_image_without_padding(cli):
 
 def test_a_conversion_keeps_the_calibration():
     report = pl.open("in.ims").save("out.ome.zarr", device="cpu")
-    assert set(report.dropped) == {"Imaris's settings", "the time of each frame"}
+    assert report.dropped == ("Imaris's settings",)
     assert transforms("out.ome.zarr") == ([61.1, 1, 2, 0.5, 0.25], [0, 0, 11, -19.75, 0.125])
     output = zarr.open_group("out.ome.zarr")
     shown = [(each["label"], each["color"]) for each in output.attrs["ome"]["omero"]["channels"]]
