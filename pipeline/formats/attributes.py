@@ -12,6 +12,7 @@ from pipeline.core.geometry import Shape
 from pipeline.core.metadata import ATTRIBUTES, Metadata
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
+from pipeline.formats import cf_values
 from pipeline.formats.source import UNUSABLE_POSITION, Source
 from pipeline.storage import Layout, Reader
 from pipeline.storage.layout import default_chunks, fitted
@@ -27,19 +28,10 @@ def source_with(
     If the input `is_chunked`, a Zarr output's chunks line up with its own.
     """
     layout = Layout(_chunks(reader, metadata, is_chunked), attributes=attributes)
-    nodata = layout.nodata()
-    notes = [f"{n:g} marks missing values too, but is taken as data." for n in nodata[1:] if n == n]
-    metadata = dataclasses.replace(
-        metadata,
-        nodata=next(iter(nodata), None),
-        notes=(*metadata.notes, *notes),
-        extras={
-            **metadata.extras,
-            **({ATTRIBUTES: None} if attributes.keys() - {"_FillValue"} else {}),
-        },
-    )
-    layout = dataclasses.replace(layout, fill_value=metadata.nodata or 0)
-    return Source(reader, fitted(layout, reader.shape), metadata)
+    layout = dataclasses.replace(layout, fill_value=next(iter(layout.nodata()), 0))
+    if attributes.keys() - {"_FillValue"}:
+        metadata = dropping(metadata, ATTRIBUTES)
+    return cf_values.of_stored(Source(reader, fitted(layout, reader.shape), metadata))
 
 
 def _chunks(reader: Reader, metadata: Metadata, is_chunked: bool) -> Shape:
