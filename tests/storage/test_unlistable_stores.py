@@ -10,12 +10,13 @@ import object_store
 import pytest
 import tifffile
 from generate import load, stopped, store
-from images import ome_zarr
+from images import ome_zarr, plate, xarray_dataset
 from marks import slow
 from reference import assert_same_bits
 from web_server import serving
 
 import pipeline as pl
+from pipeline.formats.opening import open_source
 
 IMAGE = generate.image((32, 48), "uint16")
 
@@ -77,6 +78,29 @@ def test_an_absent_chunk_is_an_error_that_says_why(remote):
     store("in.zarr", np.where(np.arange(48) < 24, IMAGE, 0))
     with pytest.raises(OSError, match=r"c/\d/1: .* may not be listed also answers so"):
         remote.open("in.zarr").compute(device="cpu")
+
+
+@pytest.mark.parametrize(("version", "labels"), [("0.4", IMAGE), ("0.5", None)])
+def test_an_ome_zarr_keeps_its_metadata_and_labels(remote, tmp_path, version, labels):
+    ome_zarr("in.ome.zarr", IMAGE, "yx", version, labels=labels, chunk=32)
+    remote.open("in.ome.zarr").save(out := tmp_path / "out.ome.zarr", device="cpu")
+    assert_same_bits(load(out / "0"), IMAGE)
+    if labels is not None:
+        assert_same_bits(load(out / "labels/cells/0"), labels)
+    level = open_source(f"{remote.url}/in.ome.zarr/s0", options=remote.options)
+    assert level.metadata.spacing == open_source("in.ome.zarr").metadata.spacing != (None, None)
+
+
+def test_a_plate(remote, tmp_path):
+    plate(Path("in.zarr"), {"A/1/0": IMAGE[:16, :16]})
+    remote.open("in.zarr").save(out := tmp_path / "out.ome.zarr", device="cpu")
+    assert_same_bits(load(out / "A/1/0/0"), IMAGE[:16, :16])
+
+
+def test_an_xarray_store(remote):
+    (dataset := xarray_dataset()).to_zarr("in.zarr", zarr_format=2, write_empty_chunks=True)
+    frame = remote.open("in.zarr").to_xarray(device="cpu")
+    assert_same_bits(frame["lat"].values, dataset["lat"].values)
 
 
 def test_a_job_is_resumed(remote, tmp_path):
