@@ -1,5 +1,6 @@
 """An HDF5 or Imaris file of four times the memory limit, converted in a process of its own."""
 
+import json
 import os
 import signal
 import sys
@@ -21,8 +22,6 @@ pytestmark = [
 ]
 
 SHAPE, MEMORY = (256, 750, 800), 75_000_000
-# The pyramid of the default chunks, which a contiguous input gets, needs more than this limit.
-OPTIONS = {"device": "cpu", "memory": MEMORY, "chunks": (32, 128, 256)}
 SLAB = generate.image((32, *SHAPE[1:]), "uint8").astype("uint16") % 4
 GZIP = {"compression": 1, "shuffle": True}
 LAYOUTS = {
@@ -30,23 +29,23 @@ LAYOUTS = {
     "contiguous.h5": {},
     "in.ims": GZIP | {"chunks": (16, 128, 256)},
 }
-MEASURED = f"""
-import sys, pipeline as pl
+MEASURED = """
+import json, sys, pipeline as pl
 from peaks import peak_of
 
-source, output = sys.argv[1:]
+source, output, options = *sys.argv[1:3], json.loads(sys.argv[3])
 pl.open(source)[..., :2, :300, :300].save(output, device="cpu")  # to import and compile
-peak, error = peak_of(lambda: pl.open(source).save(output, overwrite=True, **{OPTIONS}))
+peak, error = peak_of(lambda: pl.open(source).save(output, overwrite=True, **options))
 print(error or peak)
 """
-KILLED = f"""
-import os, signal, sys, pipeline as pl
+KILLED = """
+import json, os, signal, sys, pipeline as pl
 
 def progress(done, total):
     if done >= total / 2:
         os.kill(os.getpid(), signal.SIGKILL)
 
-pl.open(sys.argv[1]).save(sys.argv[2], progress=progress, **{OPTIONS})
+pl.open(sys.argv[1]).save(sys.argv[2], progress=progress, **json.loads(sys.argv[3]))
 """
 
 
@@ -66,6 +65,12 @@ def source(request, tmp_path_factory):
     path.unlink()
 
 
+def options_for(source):
+    """A contiguous input gets the default chunks, whose pyramid needs more than this limit."""
+    chunks = None if "chunks" in LAYOUTS[source.name] else (32, 128, 256)
+    return {"device": "cpu", "memory": MEMORY, "chunks": chunks}
+
+
 def assert_converted(output):
     array = zarr.open_array(output / "0")
     for z in range(0, SHAPE[0], len(SLAB)):
@@ -74,7 +79,9 @@ def assert_converted(output):
 
 def test_it_converts_within_the_limit(source, tmp_path):
     output, paths = tmp_path / "out.ome.zarr", os.pathsep.join(sys.path)
-    result = python("-c", MEASURED, source, output, PYTHONPATH=paths)
+    result = python(
+        "-c", MEASURED, source, output, json.dumps(options_for(source)), PYTHONPATH=paths
+    )
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) <= MEMORY
     assert_converted(output)
@@ -82,7 +89,8 @@ def test_it_converts_within_the_limit(source, tmp_path):
 
 def test_it_resumes_after_a_kill(source, tmp_path):
     output = tmp_path / "out.ome.zarr"
-    assert python("-c", KILLED, source, output).returncode == -signal.SIGKILL
-    report = pl.open(source).save(output, resume=True, **OPTIONS)
+    killed = python("-c", KILLED, source, output, json.dumps(options_for(source)))
+    assert killed.returncode == -signal.SIGKILL
+    report = pl.open(source).save(output, resume=True, **options_for(source))
     assert 0 < report.resumed < 1
     assert_converted(output)
