@@ -19,6 +19,8 @@ import images
 import numpy as np
 import tifffile
 
+from pipeline.diagnostics.progress import following
+from pipeline.diagnostics.watch import Audience
 from pipeline.jobs.job_files import read_job_file
 from pipeline.outputs import provenance
 
@@ -46,12 +48,13 @@ def iterated(folder):
     return "in.zip/a.npy", "ome.tif", f"spacing: 2um\nnodata: 0\nsteps:\n  - {step}"
 
 
-def stop_at(share):
+def run(path, stop_at=2):
     def progress(done, total):
-        if done >= share * total:
+        if done >= stop_at * total:
             raise KeyboardInterrupt
 
-    return progress
+    with following(progress) as tell:
+        read_job_file(path, {})[0].opened().run(None, Audience(tell))
 
 
 def make(write_input, target):
@@ -62,10 +65,10 @@ def make(write_input, target):
         shutil.make_archive(folder / "in", "zip", content)
         path.write_text(text.replace("finished", "unfinished"))
         try:  # an iteration has to get past its checkpoint
-            read_job_file(path, {})[0].run(stop_at(0.6 if "iterate" in text else 0.5))
+            run(path, stop_at=0.6 if "iterate" in text else 0.5)
         except KeyboardInterrupt:
             path.write_text(text)
-        read_job_file(path, {})[0].run()
+        run(path)
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(folder, target)
 

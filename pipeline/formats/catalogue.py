@@ -64,13 +64,13 @@ FORMATS = (
         tiff_input.open_companion,
         has_members=True,
     ),
+    nd2.FORMAT,  # an old ND2 starts like JPEG 2000, and GDAL would read its first plane alone
     gdal_input.JPEG_2000,
     gdal_input.VRT,
     netcdf.FORMAT,  # NetCDF-4 and Imaris are kinds of HDF5, so they come before it
     imaris.FORMAT,
     hdf5.FORMAT,
     n5.FORMAT,
-    nd2.FORMAT,
     czi.FORMAT,
     lif.FORMAT,
     nifti.FORMAT,

@@ -113,7 +113,7 @@ def described(metadata: Metadata, stated: Stated, plane: tuple[int, int]) -> Met
         colours = np.clip([stated.colours[n] for n in range(len(stated.colours))], 0, 255)
         extras = {**metadata.extras, PALETTE: colours.T[:3].astype(np.uint16) * 257}
         # GDAL itself makes the nodata value's colour transparent.
-        if set(np.flatnonzero(colours[:, 3] != 255)) - {metadata.nodata}:
+        if any(n != metadata.nodata for n in np.flatnonzero(colours[:, 3] != 255)):
             extras[TRANSPARENCY] = None
         metadata = dataclasses.replace(metadata, categorical=True, extras=extras)
     if not (georeference := stated.georeference):

@@ -37,12 +37,13 @@ class Crop(Op):
         (spec,), selection = inputs, self.selection
         axes = "".join(selection.of_axes(spec.axes))
         channels = selection.box[spec.axes.index(CHANNEL)] if CHANNEL in spec.axes else range(1)
+        cropped = metadata.after_crop(spec, selection)
         result = dataclasses.replace(
-            metadata.after_crop(spec, selection),
+            cropped,
             shape=selection.shape,
             axes=axes,
             content=spec.content.part(channels),
-            spacing={letter: size for letter, size in spec.spacing.items() if letter in axes},
+            spacing={letter: size for letter, size in cropped.spacing.items() if letter in axes},
             valid=None if spec.valid is None else self._mask(spec.valid, spec.shape),
         )
         holes = spec.holes

@@ -8,6 +8,8 @@ from typing import Any
 
 from pipeline.formats import Source
 from pipeline.formats.georeference import GEO
+from pipeline.formats.geotiff import GDAL, STATISTICS
+from pipeline.formats.xarrays import DATASET
 from pipeline.outputs import fingerprints, function_digest, provenance
 from pipeline.outputs.job_input import JobInput
 from pipeline.outputs.provenance import Recipe, Record, value_text
@@ -42,9 +44,9 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     steps = _as_format_1(now["steps"]) if was["version"] == 1 else now["steps"]
     if was["steps"] != steps:
         return _other_steps(was["steps"], steps)
-    # Format 1 read no pixel size from some inputs, and took a map's metres for those on the ground.
+    # Formats 1 and 2 had no pixel size for some inputs, and a map's metres for the ground's.
     result = recipe.graph.spec
-    is_reread = was["version"] == 1 and (not was.get("spacing") or GEO in result.metadata.extras)
+    is_reread = was["version"] < 3 and (not was.get("spacing") or GEO in result.metadata.extras)
     if was.get("spacing") != now["spacing"] and not (is_reread and not result.new_spacing):
         return f"its spacing is {_contrast(was.get('spacing'), now['spacing'])}"
     if was.get("nodata", now["nodata"]) != now["nodata"]:
@@ -120,9 +122,19 @@ def _other_fingerprint(recipe: Recipe, record: Record) -> str | None:
         return "it was made from an input whose changes could not be seen"
     for key, digest in (recipe.fingerprint or {}).items():
         is_yet_to_copy = key == fingerprints.MEMBERS and "finished" not in record
-        if stored.get(key) != digest and not is_yet_to_copy:
+        if stored.get(key) == digest or is_yet_to_copy:
+            continue
+        if key != fingerprints.METADATA or not _is_hashed_anew(recipe, record):
             return _OF_FINGERPRINT[key]
+        if change := _written_since(recipe.input, record["started"]):
+            return change
     return None
+
+
+def _is_hashed_anew(recipe: Recipe, record: Record) -> bool:
+    """Format 2 hashed GDAL's and xarray's metadata in another form, which cannot be rebuilt."""
+    kinds = {GEO, GDAL, STATISTICS, DATASET}
+    return bool(record["version"] == 2 and recipe.source.metadata.extras.keys() & kinds)
 
 
 def _other_steps(was: list[Any], now: list[Any]) -> str:

@@ -45,7 +45,7 @@ from pipeline.storage.codecs import numcodecs_config
 from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
 from pipeline.storage.places import query_digest
 
-ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 2
+ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 3
 CROP = "crop"  # the name of the step that records a slice
 Record = dict[str, Any]
 

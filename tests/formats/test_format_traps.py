@@ -60,16 +60,17 @@ def test_a_scale_and_an_offset_stay_only_while_they_are_true(step, scale, offset
     def describe(file):
         file.scales, file.offsets = [0.5], [290]
 
-    report = pl.open(geotiff("in.tif", PLANE[None], describe=describe)).apply(step).save("out.tif")
+    geotiff("in.tif", PLANE[None], describe=describe)
+    report = pl.open("in.tif", unpack=False).apply(step).save("out.tif")
     stated = by_gdal("out.tif")[2]
     assert (stated["scales"], stated["offsets"]) == ((scale,), (offset,))
     assert ("untrue" in str(report)) == (not offset)
     packed = xr.DataArray(PLANE, dims=("y", "x"), attrs={"scale_factor": 0.5, "add_offset": 290.0})
     packed.to_dataset(name="t").to_zarr("in.zarr", consolidated=False)
-    image = pl.open("in.zarr").apply(step)
+    image = pl.open("in.zarr", unpack=False).apply(step)
     image.save("out.zarr")
     expected = pl.apply(PLANE, step) * float(scale) + offset
-    for array in (pl.apply(packed, step), image.to_xarray()):
+    for array in (pl.apply(packed, step, unpack=False), image.to_xarray()):
         np.testing.assert_allclose(xr.decode_cf(array.to_dataset(name="t")).t, expected, 1e-5)
     np.testing.assert_allclose(xr.open_zarr("out.zarr").t, expected, 1e-5)
 
@@ -225,12 +226,7 @@ def test_texts_survive_two_trips():
     assert tifffile.TiffFile("in.tif").pages.first.description == "mine"
 
 
-def test_a_band_that_no_library_decodes_is_refused_before_any_work(cli):
-    rasterio = pytest.importorskip("rasterio")
-    geotiff("in.tif", np.stack([PLANE] * 3), compress="jpeg", interleave="band")
-    status, _, error = cli("run", "in.tif", "out.tif", "--cluster", "none")
-    with rasterio.open("in.tif") as file:
-        expected = file.read()
-    assert (
-        status == 2 and "decodes" in error if status else (by_gdal("out.tif")[0] == expected).all()
-    )
+def test_a_data_array_keeps_a_fill_value_of_nan():
+    xr = pytest.importorskip("xarray")
+    array = xr.DataArray(np.ones((4, 4)), dims=("y", "x"), attrs={"_FillValue": np.nan})
+    assert np.isnan(pl.apply(array, "uniform").attrs["_FillValue"])

@@ -184,7 +184,8 @@ def test_a_broken_mosaic(two_sources):
 def leading_to(target):
     """Yield VRTs in the folder `in`, each of which leads to `target` in another way."""
     overviews = f'<Metadata domain="OVERVIEWS"><MDI key="OVERVIEW_FILE">{target}</MDI></Metadata>'
-    item = f'<GDALMetadata><Item name="OVERVIEW_FILE" domain="OVERVIEWS">{target}</Item></GDALMetadata>'
+    item = f'<Item name="OVERVIEW_FILE" domain="OVERVIEWS">{target}</Item>'
+    item = f"<GDALMetadata>{item}</GDALMetadata>"
     masked = "<UseMaskBand>true</UseMaskBand>"
     yield source(target)
     yield source(target).replace("SourceFilename", "sourcefilename")

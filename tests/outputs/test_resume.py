@@ -128,7 +128,7 @@ def test_another_job_is_refused_and_the_difference_named(source, out, work, imag
     ("change", "says"),
     [
         ({"device": {"backend": "gpu"}}, "back end is gpu, not cpu"),
-        ({"version": 3}, "format version 3.*Upgrade"),
+        ({"version": 4}, "format version 4.*Upgrade"),
         ({"steps": 5}, "damaged"),
     ],
 )
