@@ -37,7 +37,7 @@ def like_input(spec: ImageSpec, pixels: Any) -> Any:
     if nodata is not None and (nodata == nodata or "_FillValue" in result.attrs):  # NaN needs none
         result.attrs["_FillValue"] = spec.dtype.type(nodata)
         if not np.array_equal(result.attrs.get("missing_value", nodata), nodata):
-            del result.attrs["missing_value"]
+            result.attrs.pop("missing_value", None)
     return result
 
 
