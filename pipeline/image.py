@@ -662,9 +662,10 @@ class Image(StepMethods):
             "zstd", "blosc-lz4", "blosc-zstd", "gzip" or "none", with an optional compression
             level, as in "zstd:9". A TIFF cannot use the blosc codecs.
         levels : int, optional
-            The number of pyramid levels of an OME-Zarr output. It counts the full-resolution
-            level, so 1 writes no pyramid. By default a whole OME-Zarr input keeps its number of
-            levels, and any other image is halved until no space axis is longer than 256 pixels.
+            The number of pyramid levels of an OME-Zarr or TIFF output. It counts the
+            full-resolution level, so 1 writes no pyramid. By default an OME-Zarr output has as many
+            as a whole OME-Zarr input, or else is halved until no space axis is longer than 256
+            pixels. A GeoTIFF, and an OME-TIFF of over 2048 pixels, is halved down to 512.
         device, dtype, tile, route, memory, gpu_memory, progress : optional
             See the shared options of `Image`.
         overwrite : bool, optional

@@ -171,7 +171,7 @@ def _output_options(parser: argparse.ArgumentParser) -> None:
     add("--shards", metavar="N,N,...|none")
     add("--codec", metavar="NAME[:LEVEL]", help=_names(parser, "pipeline.storage.layout", "CODECS"))
     add("--ome-version", metavar="0.4|0.5", help="of an OME-Zarr output")
-    add("--levels", metavar="N", help="of an OME-Zarr output's pyramid, the largest included")
+    add("--levels", metavar="N", help="of an OME-Zarr's or a TIFF's pyramid, the largest included")
 
 
 def _store_options(parser: argparse.ArgumentParser, *sides: str) -> None:

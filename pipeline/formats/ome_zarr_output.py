@@ -19,7 +19,7 @@ from pipeline.formats.ome_xml import Changes
 from pipeline.formats.ome_zarr import Document, Group, Pyramid, colour, mapping, sequence
 from pipeline.formats.ome_zarr_groups import LAYOUT
 from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, axis_order, new_files
-from pipeline.formats.pyramids import Derivation, SpecialChannels
+from pipeline.formats.pyramids import Derivation, SpecialChannels, read_levels
 from pipeline.storage import Folder, Layout, zarr_metadata
 from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.layout import default_chunks, fitted
@@ -31,9 +31,6 @@ VERSIONS: Mapping[str, Literal[2, 3]] = {"0.4": 2, "0.5": 3}
 
 def read_version(value: object, name: str) -> str:
     return str(values.choice(list(VERSIONS))(str(value), name))
-
-
-read_levels = values.integer(1, 64)
 
 
 class OmeZarr(ZarrArray):
@@ -169,10 +166,7 @@ class OmeZarr(ZarrArray):
 
     @property
     def _special(self) -> SpecialChannels:
-        axis = self._letters.index(CHANNEL) if CHANNEL in self._letters else None
-        return SpecialChannels(
-            axis, self.result.masks, holes.alpha if (holes := self.result.holes) else None
-        )
+        return SpecialChannels.of(self.result, self._letters)
 
     @property
     def has_special_levels(self) -> bool:

@@ -100,10 +100,11 @@ def _locate_page(page: Any, file: Folder, tiff: Any) -> _Page:
 
 
 @functools.lru_cache(maxsize=64)
-def _pages(file: Folder, entry: Entry, series: tuple[int, ...]) -> list[_Page]:
+def _pages(file: Folder, entry: Entry, series: tuple[int, ...], level: int) -> list[_Page]:
     """Parse the pages of these series. With `entry` in the key, a changed file is reread."""
     with parsed(file) as (tiff, _):
-        return [_locate_page(page, file, tiff) for n in series for page in tiff.series[n]]
+        listed = (page for n in series for page in tiff.series[n].levels[level])
+        return [_locate_page(page, file, tiff) for page in listed]
 
 
 class _SegmentReader(FileReader):
@@ -116,7 +117,13 @@ class _SegmentReader(FileReader):
     pages: list[_Page] | None = None  # known only in the process that has opened the file
 
     def __init__(
-        self, file: Folder, series: tuple[int, ...], page_shape: Shape, page: Any, fill: float
+        self,
+        file: Folder,
+        series: tuple[int, ...],
+        level: int,
+        page_shape: Shape,
+        page: Any,
+        fill: float,
     ) -> None:
         shaped, segment = page.shaped, (1, *tiff_codecs.segment_shape(page))
         self._raw: DType | None = None
@@ -132,7 +139,7 @@ class _SegmentReader(FileReader):
             segment if self._raw is None else row_chunks(shaped, dtype)
         )
         super().__init__(file, page_shape + shaped, dtype, chunks)
-        self._series, self._segment, self.fill = series, segment, fill
+        self._series, self._level, self._segment, self.fill = series, level, segment, fill
         self.makes_copies = file.is_remote or self._raw is not None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -143,7 +150,7 @@ class _SegmentReader(FileReader):
         with self.wrap_errors():
             if (pages := self.pages) is None:
                 with _parse_lock:
-                    pages = _pages(self.file, self.entry, self._series)
+                    pages = _pages(self.file, self.entry, self._series, self._level)
             for index in itertools.product(*box[:-5]):
                 page = pages[int(np.ravel_multi_index(index, self.shape[:-5])) if index else 0]
                 target = out[tuple(i - span.start for i, span in zip(index, box, strict=False))]
@@ -195,14 +202,19 @@ class TiffReader(Rearranged):
 
 
 def series_reader(
-    file: Folder, tiff: Any, numbers: tuple[int, ...], companions: list[Folder], fill: float
+    file: Folder,
+    tiff: Any,
+    numbers: tuple[int, ...],
+    companions: list[Folder],
+    fill: float,
+    level: int = 0,
 ) -> TiffReader:
     """Check that a series is complete and can be decoded, and make its reader.
 
     Several series, which must be alike, are read as a stack. Tiles that the file leaves out are
     read as `fill`.
     """
-    series = tiff.series[numbers[0]]
+    series = tiff.series[numbers[0]].levels[level]
     page, shape = series.keyframe, (*[len(numbers)] * (len(numbers) > 1), *series.shape)
     is_sparse = not (all(page.dataoffsets) and all(page.databytecounts))
     is_in_pieces = series.is_multifile or is_sparse or len(numbers) > 1
@@ -213,12 +225,12 @@ def series_reader(
         page.decode(None, 0)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"no library here decodes it: {error}") from error
-    listed = [each for number in numbers for each in tiff.series[number]]
+    listed = [each for number in numbers for each in tiff.series[number].levels[level]]
     pages = [_locate_page(each, file, tiff) for each in listed]
     page_axes = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) == len(pages)), None)
     if page_axes is None:
         raise ValueError(f"its {len(pages)} pages do not make up its shape, {shape}")
-    reader = _SegmentReader(file, numbers, shape[:page_axes], page, fill)
+    reader = _SegmentReader(file, numbers, level, shape[:page_axes], page, fill)
     reader.pages = pages
     for each in pages:
         if each.file != file:

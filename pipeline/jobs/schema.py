@@ -81,7 +81,7 @@ _KEYS: dict[str, tuple[str, Schema]] = {
     "chunks": ("The output's chunk shape.", _ref("shape")),
     "shards": ("The output's shard shape, or none.", _ref("shape")),
     "codec": ("The output's codec.", _TEXT | {"pattern": f"^({'|'.join(CODECS)})(:\\d+)?$"}),
-    "levels": ("The number of levels of an OME-Zarr output, the largest included.", _COUNT),
+    "levels": ("The number of levels of an OME-Zarr or TIFF, the largest included.", _COUNT),
     "device": ("The device to filter on.", {"enum": list(DEVICES)}),
     "cluster": ("The Dask cluster: local, none, or a scheduler's address or file.", _TEXT),
     "workers": ("The number of workers to start or to wait for.", _COUNT),

@@ -20,20 +20,16 @@ from pipeline.storage.workspaces import Workspace
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
-def downsampled(node: Node, derivation: Derivation) -> Node:
+def _op(derivation: Derivation) -> Downsample:
     rule = derivation.factors, derivation.averages, derivation.nodata, derivation.special
-    valid = derivation.valid
-    op = Downsample(node.spec.shape, derivation.files.shape, *rule, valid.shape if valid else None)
-    return Node.of(op, node, _read(valid)) if valid else Node.of(op, node)
+    valid_shape = derivation.valid.shape if derivation.valid else None
+    return Downsample(derivation.source.shape, derivation.files.shape, *rule, valid_shape)
 
 
-def graph_of(derivation: Derivation) -> Node:
-    """Return the graph that computes a derived array from its stored source."""
-    return downsampled(_read(derivation.source), derivation)
-
-
-def _read(reader: Reader) -> Node:
-    return opened(Source(reader), OpenOptions(_LETTERS[: len(reader.shape)]))
+def on_stored(op: Downsample, source: Reader, valid: Reader | None = None) -> Node:
+    """Return the graph that downsamples a stored array, which may have a mask."""
+    options = OpenOptions(_LETTERS[: len(source.shape)])
+    return Node.of(op, *(opened(Source(each), options) for each in (source, valid) if each))
 
 
 def following(files: ChunkFiles, derivations: Iterable[Derivation]) -> Iterator[Derivation]:
@@ -48,7 +44,7 @@ def following(files: ChunkFiles, derivations: Iterable[Derivation]) -> Iterator[
 def as_levels(root: Node, derivations: Iterable[Derivation]) -> tuple[Level, ...]:
     levels = [Level(root, ())]
     for each in derivations:
-        levels.append(Level(downsampled(levels[-1].node, each), each.files.unit))
+        levels.append(Level(Node.of(_op(each), levels[-1].node), each.files.unit))
     return tuple(levels[1:])
 
 
@@ -77,7 +73,7 @@ def derive(runner: Runner, workspace: Workspace, derivations: Sequence[Derivatio
     runner.monitor.passes.total["levels"] = pixels_read(derivations)
     while derivations:
         first, *rest = derivations
-        root, files = graph_of(first), first.files
+        root, files = on_stored(_op(first), first.source, first.valid), first.files
         levels = as_levels(root, following(files, rest))
         plan = plan_pass(Pass(root, resources, Target(files.chunks, files.unit), levels))
         count = 1 + plan.setting.levels

@@ -1,5 +1,6 @@
 """Check that an output is complete and matches its record."""
 
+import copy
 import dataclasses
 import itertools
 import json
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.core.axes import CHANNEL, letter_of, letters
+from pipeline.core.axes import letters
 from pipeline.core.geometry import (
     Box,
     Shape,
@@ -27,17 +28,17 @@ from pipeline.core.geometry import (
 from pipeline.core.holes import NONE, held
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
 from pipeline.formats import Source, open_source
-from pipeline.formats.ome_zarr import PYRAMID, Pyramid, mapping
+from pipeline.formats.ome_zarr import mapping
 from pipeline.formats.opening import holding_file
-from pipeline.formats.pyramids import Derivation, SpecialChannels
 from pipeline.formats.source import SeveralImagesError
 from pipeline.formats.stacks import planes_like
 from pipeline.graph import Crop, OpenOptions, opened
 from pipeline.graph.evaluate import compute_box
-from pipeline.outputs import fingerprints, levels, provenance
+from pipeline.outputs import fingerprints, provenance, stored_levels
 from pipeline.outputs.job_input import JobInput
 from pipeline.outputs.provenance import ATTRIBUTE, Record
 from pipeline.outputs.recompute import Recomputation
+from pipeline.outputs.stored_levels import StoredLevel
 from pipeline.steps import Iterate
 from pipeline.storage import Disk, Folder, Reader, locate
 from pipeline.storage.faults import wrap_errors
@@ -118,8 +119,7 @@ def _verify(
         findings.faults.append(f"It has {plural(count, 'file')}, but had {expected}.")
         if recomputation and reader is stored:
             findings.faults += _missing(reader, recomputation)
-    if source.metadata.group and (pyramid := source.metadata.extras.get(PYRAMID)):
-        _check_levels(findings, source, pyramid)
+    _check_levels(findings, stored_levels.of_output(source, output, findings.record))
     if recomputation:
         tile = findings.record.get("tile") or reader.chunks
         for box in itertools.islice(_sample_boxes(reader.shape, tile), samples):
@@ -139,44 +139,22 @@ def _with_result_axes(stored: Reader, record: Record, output: Folder) -> Reader:
         return Rearranged(turned, shape, order and np.argsort(order).tolist())
 
 
-def _check_levels(findings: Findings, source: Source, pyramid: Pyramid) -> None:
-    """Read each pyramid level, and recompute its first and last chunks from the previous level.
-
-    This uses the method that the output states, which may not be the one that we would choose now.
-    """
-    above = source.reader
-    for number in range(1, len(pyramid.datasets)):
-        try:
-            level = open_source(pyramid.level(number)).reader
-            assert above and level and level.files
-            _read_all(findings, level, lambda *_: None)
-            scales = (
-                pyramid.transformation("scale", len(level.shape), n) for n in (number, number - 1)
-            )
-            factors = tuple(
-                round(a / b) if b else 1
-                for a, b in zip(*(each or () for each in scales), strict=True)
-            )
-            averages = pyramid.stated.get("type") == "mean"
-            names = source.metadata.names or ()
-            axis = next((n for n, name in enumerate(names) if letter_of(name) == CHANNEL), None)
-            special = SpecialChannels.read(mapping(pyramid.stated.get("metadata")), axis)
-            recomputation = Derivation(
-                above, level.files, factors, averages, source.metadata.nodata, special
-            )
+def _check_levels(findings: Findings, levels: Iterator[StoredLevel]) -> None:
+    """Read each pyramid level, and recompute its first and last chunks from the previous level."""
+    try:
+        for level, graphs in levels:
+            # A level of a TIFF is not another file, so it is counted in a copy.
+            _read_all(findings if level.files else copy.copy(findings), level, lambda *_: None)
             for corner in ([0] * len(level.shape), [n - 1 for n in level.shape]):
                 spans = zip(corner, level.chunks, level.shape, strict=True)
                 box = tuple(range(n)[at // step * step :][:step] for at, step, n in spans)
                 level.read(box, found := np.empty(shape_of(box), level.dtype))
-                if not np.array_equal(
-                    found, compute_box(levels.graph_of(recomputation), box), equal_nan=True
-                ):
+                expected = (compute_box(graph, box) for graph in graphs)
+                if not any(np.array_equal(found, each, equal_nan=True) for each in expected):
                     findings.faults.append(f"{level.name} is not made from the level before it.")
                     break
-        except PipelineError as error:
-            findings.faults += [] if str(error) in findings.faults else [str(error)]
-            return
-        above = level
+    except PipelineError as error:
+        findings.faults += [] if str(error) in findings.faults else [str(error)]
 
 
 def _recomputation(

@@ -3,6 +3,7 @@
 import itertools
 import json
 import warnings
+from pathlib import Path
 
 import generate
 import numpy as np
@@ -15,6 +16,8 @@ from reference import assert_same_bits
 
 import pipeline as pl
 from pipeline.formats.tiff_output import Tiff
+from pipeline.outputs.verification import verify
+from pipeline.storage import Disk
 from pipeline.storage.held import Held
 
 rasterio = pytest.importorskip("rasterio")
@@ -26,7 +29,12 @@ def out(tmp_path):
     return tmp_path / "out.tif"
 
 
+def faults(path):
+    return verify(Disk(Path(path).absolute()), None, 0, lambda *_: None).faults
+
+
 def assert_is_cog(path):
+    assert not faults(path)
     assert cogeo.cog_validate(path, strict=True, quiet=True) == (True, [], [])
     # rio-cogeo looks only at the first tile of each level, and at no mask.
     with tifffile.TiffFile(path) as file:
@@ -192,6 +200,7 @@ def test_every_page_of_an_ome_tiff_has_its_subifds(axes, codec, device, tmp_path
         plane = [series.axes.index(letter) for letter in "YX"]
         found = [np.moveaxis(level.asarray(), plane, (-2, -1)) for level in series.levels]
     assert_levels_follow([(level, np.ones(level.shape, bool)) for level in found])
+    assert not faults(out)
     assert_same_bits(pl.open(out).compute(), pl.open(flat).compute())
 
 
@@ -274,6 +283,23 @@ def test_progress_counts_the_levels_and_their_assembly(tmp_path, out, monkeypatc
     image.save(out, levels=3, chunks=16, tile=32, progress=lambda n, of: shares.append(n / of))
     assert told and shares == sorted(shares) and shares[-1] == 1
     assert len({share for share in shares if 0.5 < share < 1}) > 6
+
+
+@pytest.mark.parametrize(("page", "name"), [(2, "Level 1"), (4, "The mask of level 1")])
+def test_verify_finds_a_level_that_is_wrong_or_damaged(page, name, cli, tmp_path, out):
+    masked(tmp_path / "in.tif").save(out, levels=3, chunks=16)
+    assert cli("verify", out)[0] == 0
+    with tifffile.TiffFile(out, mode="r+b") as file:
+        tags = file.pages[page].aspage().tags
+        middle = tags["TileOffsets"].value[5]
+        for key in ("TileOffsets", "TileByteCounts"):  # The first tile now shows the last.
+            tags[key].overwrite((tags[key].value[-1], *tags[key].value[1:]))
+    status, _, errors = cli("verify", out)
+    assert status == 1 and f"{name} of {out} is not made from the level before it" in errors
+    with out.open("r+b") as raw:
+        raw.seek(middle)
+        raw.write(b"damaged")
+    assert any("Cannot read" in fault for fault in faults(out))
 
 
 def test_a_cog_in_a_bucket(bucket, s3, tmp_path, out):
