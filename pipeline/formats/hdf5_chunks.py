@@ -153,7 +153,14 @@ class ChunksReader(_DatasetReader):
         # If the only unlimited axis is not the first, the library may misplace the chunks that it
         # lists (seen in HDF5 2.0).
         is_listed = dataset.maxshape.count(None) != 1 or dataset.maxshape[0] is None
-        return is_listed and hdf5_filters.are_usual(filters_of(dataset))
+        filters = filters_of(dataset)
+        if hdf5_filters.BITSHUFFLE in filters:
+            _, settings, _ = dataset.id.get_create_plist().get_filter_by_id(hdf5_filters.BITSHUFFLE)
+            if not hdf5_filters.is_usual_bitshuffle(
+                settings, math.prod(dataset.chunks), dataset.dtype
+            ):
+                return False
+        return is_listed and hdf5_filters.are_usual(filters)
 
     def read(self, box: Box, out: Array, gaps: list[Box] | None = None) -> int:
         most = min(max(_GROUP_BYTES // self._size, 1), MOST_CHUNKS)

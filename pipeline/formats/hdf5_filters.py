@@ -1,5 +1,6 @@
 """Undoes the usual HDF5 filters on a batch of chunks, without h5py's global lock."""
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from pipeline.storage.batches import Bytes, Encoded
 from pipeline.storage.codecs import Codecs
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF, BLOSC, LZ4, ZSTD = 1, 2, 3, 32000, 32001, 32004, 32015
+BITSHUFFLE = 32008
 NAMES = {DEFLATE: "gzip", SHUFFLE: "shuffle", FLETCHER32: "fletcher32", 4: "szip", 5: "nbit"}
 NAMES |= {6: "scaleoffset", 307: "bzip2", LZF: "lzf", BLOSC: "blosc", LZ4: "lz4", ZSTD: "zstd"}
-NAMES |= {32008: "bitshuffle", 32013: "zfp", 32026: "blosc2"}
+NAMES |= {BITSHUFFLE: "bitshuffle", 32013: "zfp", 32026: "blosc2"}
 _NUMCODECS = {DEFLATE: "zlib", BLOSC: "blosc", ZSTD: "zstd"}
 _IMAGECODECS = {LZF: "lzf_decode", LZ4: "lz4h5_decode"}
-_COMPRESSORS = {*_NUMCODECS, *_IMAGECODECS}
+_COMPRESSORS = {*_NUMCODECS, *_IMAGECODECS, BITSHUFFLE}
+_BLOCKS_HEADER, _BLOCK_HEADER = struct.Struct(">QI"), struct.Struct(">I")
 _CHECKSUM_BYTES = 4
 
 
@@ -29,13 +32,21 @@ def are_usual(filters: Sequence[int]) -> bool:
     return not rest
 
 
+def is_usual_bitshuffle(settings: Sequence[int], count: int, dtype: DType) -> bool:
+    """Whether it is with LZ4, and leaves over none of a chunk's `count` values."""
+    return tuple(settings[2:5:2]) == (dtype.itemsize, 2) and count % 8 == 0
+
+
 def decode(filters: Sequence[int], encoded: Encoded, size: int, dtype: DType) -> Bytes:
     """Return a row of `size` bytes for each chunk. The filters must be the usual ones."""
     if FLETCHER32 in filters:
         encoded = _without_checksums(encoded)
     rows = np.empty((len(encoded.lengths), size), np.uint8)
     compressor = next((each for each in filters if each in _COMPRESSORS), None)
-    if compressor in _IMAGECODECS:
+    if compressor == BITSHUFFLE:
+        for number, row in enumerate(rows):
+            _bitshuffle_decode(encoded.chunk(number), row, dtype.itemsize)
+    elif compressor in _IMAGECODECS:
         _one_by_one(_IMAGECODECS[compressor], encoded, rows)
     else:
         codecs = Codecs([{"id": _NUMCODECS[compressor]}] if compressor else [])
@@ -52,6 +63,38 @@ def _one_by_one(name: str, encoded: Encoded, rows: Bytes) -> None:
     for number, row in enumerate(rows):
         if (size := len(function(encoded.chunk(number), out=row))) != len(row):
             raise ValueError(f"it holds {size:,} bytes, where a chunk has {len(row):,}")
+
+
+def _bitshuffle_decode(data: Any, row: Any, itemsize: int) -> None:
+    """Its blocks are framed like those of the LZ4 filter, whose decoder takes all in one call."""
+    import imagecodecs
+
+    blocks, at, shuffled = [], _BLOCKS_HEADER.size, np.empty_like(row)
+    try:
+        total, step = _BLOCKS_HEADER.unpack_from(data)
+        if total != len(row) or not step or step % (8 * itemsize):
+            raise ValueError(f"it holds {total:,} bytes in blocks of {step:,}")
+        for start in range(0, total, step):
+            (length,), at = _BLOCK_HEADER.unpack_from(data, at), at + _BLOCK_HEADER.size
+            blocks.append((at, length, start, min(step, total - start)))
+            at += length
+    except struct.error as error:
+        raise ValueError("it is cut short") from error
+    if at > len(data):
+        raise ValueError("it is cut short")
+    # That decoder would take a block that kept its size for one that is not compressed.
+    if any(length == size for _, length, _, size in blocks):
+        found = sum(
+            len(imagecodecs.lz4_decode(data[at:][:length], out=shuffled[start:][:size]))
+            for at, length, start, size in blocks
+        )
+    else:
+        found = len(imagecodecs.lz4h5_decode(data, out=shuffled))
+    if found != total:
+        raise ValueError(f"it holds {found:,} bytes, where a chunk has {total:,}")
+    imagecodecs.bitshuffle_decode(
+        shuffled.data, itemsize=itemsize, blocksize=step // itemsize, out=row
+    )
 
 
 def _without_checksums(encoded: Encoded) -> Encoded:

@@ -34,6 +34,8 @@ DIRECT = {
     "lz4": CHUNKS | dict(hdf5plugin.LZ4()),
     "blosc": CHUNKS | dict(hdf5plugin.Blosc()),
     "zstd": CHUNKS | dict(hdf5plugin.Zstd()),
+    "bitshuffle-lz4": CHUNKS | dict(hdf5plugin.Bitshuffle()),
+    "many blocks": CHUNKS | dict(hdf5plugin.Bitshuffle(nelems=48)),
     "tiny": {"chunks": (1, 2, 3), "compression": "gzip"},
     "growing": CHUNKS | {"maxshape": (None, 20, 30)},
     "growing twice": CHUNKS | {"maxshape": (12, None, None)},
@@ -41,7 +43,8 @@ DIRECT = {
 }
 OTHERS = {
     "shuffle": CHUNKS | {"shuffle": True},
-    "bitshuffle": CHUNKS | dict(hdf5plugin.Bitshuffle()),
+    "bitshuffle": CHUNKS | dict(hdf5plugin.Bitshuffle(cname="zstd")),
+    "bitshuffle with a rest": {"chunks": (3, 5, 7), **hdf5plugin.Bitshuffle()},
     "scaleoffset": CHUNKS | {"scaleoffset": 0},
     "growing last": CHUNKS | {"maxshape": (12, 20, None)},
 }
@@ -75,6 +78,15 @@ def test_what_was_never_written_is_the_fill_value(name):
         for path in file:
             file.flush()
             assert_reads(f"in.h5/{path}", file[path][...])
+
+
+def test_a_bitshuffled_block_may_keep_its_size():
+    """Each row has more noise than the last, so in some LZ4 neither gains nor loses."""
+    pixels = generate.image((256, 256), "uint8") * np.tri(256, dtype="uint8")
+    with h5py.File(written(pixels, chunks=(1, 256), **hdf5plugin.Bitshuffle())) as file:
+        sizes = [file["raw"].id.get_chunk_info(number).size for number in range(256)]
+    assert 12 + 4 + 256 in sizes
+    assert_reads("in.h5", pixels)
 
 
 def test_a_chunk_may_skip_a_filter():
@@ -116,7 +128,7 @@ def test_a_huge_uncompressed_chunk_is_read_in_part():
     assert peak < 10e6 and (out == VOLUME).all()
 
 
-@pytest.mark.parametrize("name", ["checked", "gzip", "lzf", "lz4", "blosc", "zstd"])
+@pytest.mark.parametrize("name", ["checked", "gzip", "lzf", "lz4", "blosc", "zstd", "many blocks"])
 def test_a_damaged_chunk_is_an_error(name):
     with h5py.File(written(**DIRECT[name]), "r+") as file:
         mask, data = file["raw"].id.read_direct_chunk((5, 8, 0))
