@@ -51,7 +51,7 @@ def decode(filters: Sequence[int], encoded: Encoded, size: int, dtype: DType) ->
     else:
         codecs = Codecs([{"id": _NUMCODECS[compressor]}] if compressor else [])
         done = cpu_codecs.for_cpu(codecs, (size,), rows.dtype).decode(encoded, rows)
-        for number in np.flatnonzero(~done):
+        for number in np.flatnonzero(~done).tolist():
             codecs.decode(encoded.chunk(number).data, rows[number])
     return _unshuffled(rows, dtype.itemsize) if SHUFFLE in filters else rows
 
