@@ -10,7 +10,7 @@ from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import Box, Shape, grown, slices
 from pipeline.core.metadata import Metadata
 from pipeline.formats.source import Source
-from pipeline.storage import Folder, Reader, streams
+from pipeline.storage import Disk, Folder, Reader, streams
 from pipeline.storage.files import LocalFile
 from pipeline.storage.folders import File
 from pipeline.storage.reader import FileReader, Rearranged
@@ -22,11 +22,10 @@ _MAX_WASTE, _SMALL_BYTES, _LARGE_BYTES = 4, 2**14, 2**16
 
 
 class RawReader(FileReader):
-    makes_copies = True
-
     def __init__(self, file: Folder, offset: int, shape: Shape, dtype: DType) -> None:
         super().__init__(file, shape, dtype, row_chunks(shape, dtype))
         self._offset, self._stored = offset, dtype
+        self.makes_copies = not isinstance(file, Disk)
         if (end := offset + math.prod(shape) * dtype.itemsize) > self.entry.size:
             raise ValueError(f"it is cut short: {self.entry.size:,} bytes, of at least {end:,}")
 
@@ -53,29 +52,34 @@ def read_raw(
     *,
     is_batch: bool = False,
 ) -> None:
-    """Read `box` into `out`, in as few contiguous reads as possible without wasting many bytes.
+    """Read `box` into `out`, in few contiguous reads that do not waste many bytes.
 
     If the box `is_batch`, and not just a part of one, those reads count as its progress.
     """
     strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
     wanted = [math.prod(out.shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
-    # On a disk, a read of this size costs more for its bytes than for the call.
-    enough = _LARGE_BYTES if isinstance(file, LocalFile) else math.inf
+    # On a disk, reads are cheap. They stay small, and waste nothing unless they would be tiny.
+    is_local = isinstance(file, LocalFile)
+    enough, most = (_LARGE_BYTES, 2 * _CHUNK_BYTES) if is_local else (math.inf, math.inf)
     cut = next(
         axis
         for axis, (stride, own) in enumerate(zip(strides, wanted, strict=True))
-        if stride <= (own if own >= enough else max(_MAX_WASTE * own, _SMALL_BYTES))
+        if stride <= min(own if own >= enough else max(_MAX_WASTE * own, _SMALL_BYTES), most)
     )
+    step = max(int(min(most / max(strides[cut], 1), len(box[cut]))), 1)
 
     def read(index: Shape) -> None:
-        corner = [*(span[i] for span, i in zip(box, index, strict=False)), box[cut].start]
+        *outer, first = index
+        count = min(step, len(box[cut]) - first)
+        corner = [span[i] for span, i in zip(box, index, strict=False)]
         start = offset + sum(i * stride for i, stride in zip(corner, strides, strict=False))
-        data = streams.exactly(file, start, len(box[cut]) * strides[cut])
-        run = np.frombuffer(data, dtype).reshape(len(box[cut]), *shape[cut + 1 :])
-        out[index] = run[:, *slices(box[cut + 1 :])]
+        data = streams.exactly(file, start, count * strides[cut])
+        run = np.frombuffer(data, dtype).reshape(count, *shape[cut + 1 :])
+        out[*outer, first : first + count] = run[:, *slices(box[cut + 1 :])]
 
-    each = watched(read, math.prod(out.shape[:cut])) if is_batch else read
-    for index in itertools.product(*map(range, out.shape[:cut])):
+    runs = [*map(range, out.shape[:cut]), range(0, len(box[cut]), step)]
+    each = watched(read, math.prod(map(len, runs))) if is_batch else read
+    for index in itertools.product(*runs):
         each(index)
 
 

@@ -119,6 +119,12 @@ def test_booleans_and_enumerations_are_integers(cli):
     assert info(cli, "in.h5")["categorical"]
 
 
+@pytest.mark.parametrize("shape", [(3, 700, 600), (40, 100, 200), (2, 400_000), (900_000,)])
+def test_contiguous_pixels_are_read_in_several_pieces(shape):
+    pixels = generate.image(shape, "uint16")
+    assert_reads(written(pixels), pixels)
+
+
 def test_a_huge_uncompressed_chunk_is_read_in_part():
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("raw", (40, 1000, 1100), "u2", chunks=(32, 1000, 1000))
