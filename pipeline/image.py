@@ -487,7 +487,7 @@ class Image(StepMethods):
         -------
         xarray.DataArray
             The result, with the input's coordinates. If the input has none, they are made from
-            its channel names, its pixel size, or the map position of a north-up GeoTIFF.
+            its channel names, its pixel size, or a map's CRS and transform as rioxarray has them.
 
         Raises
         ------
@@ -650,8 +650,8 @@ class Image(StepMethods):
         Parameters
         ----------
         output : str or path
-            A path or an object-store URL. Its suffix chooses the format: .zarr, .ome.zarr, .tif,
-            .ome.tif or .png.
+            A path or an object-store URL. Its suffix chooses the format: .zarr, .ome.zarr,
+            .xr.zarr (an xarray store), .tif, .ome.tif or .png.
         chunks : int or sequence of int, optional
             The shape of the output's chunks or TIFF tiles. From Zarr to Zarr, the chunks, shards
             and codec are the input's by default.

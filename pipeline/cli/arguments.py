@@ -75,7 +75,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="IN", help=_INPUT)
     parser.add_argument(
-        "output", metavar="OUT", help="ends in .zarr, .ome.zarr, .tif, .ome.tif or .png"
+        "output", metavar="OUT", help="ends in .zarr, .ome.zarr, .xr.zarr, .tif, .ome.tif or .png"
     )
     _steps(parser)
     _input_options(parser)

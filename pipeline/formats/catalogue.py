@@ -6,6 +6,7 @@ import functools
 from pipeline.core.holes import held
 from pipeline.core.spec import ImageSpec
 from pipeline.formats import (
+    cf_bands,
     czi,
     gdal_input,
     hdf5,
@@ -36,7 +37,10 @@ FORMATS = (
         lambda request: request.start.startswith(TIFF_STARTS),
         lambda request: tiff_input.open_tiff(request.place, request.member),
         has_members=True,
-        writers={"tiff": Tiff, "ome-tiff": functools.partial(Tiff, must_be_ome=True)},
+        writers={
+            "tiff": lambda result, options: Tiff(cf_bands.for_gdal(result), options),
+            "ome-tiff": functools.partial(Tiff, must_be_ome=True),
+        },
     ),
     Format(
         "PNG",

@@ -47,10 +47,6 @@ def band_item(role: str, band: int, text: str) -> ElementTree.Element:
     return item(role.upper(), text, band, role=role)
 
 
-def centres(georeference: Georeference) -> dict[str, tuple[float, float]]:
-    return georeference.centres()
-
-
 def tags(metadata: Metadata, channels: Sequence[str]) -> Iterator[Tag]:
     if georeference := metadata.extras.get(GEO):
         yield from _encoded(georeference)[0]

@@ -139,6 +139,12 @@ class Tiff(FileFormat):
         }
         self.keeps = frozenset({*_COMMON, *_KEEPS[self.format], *(k for k in kept if kept[k])})
 
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        is_placed = geotiff.GEO in self.keeps and self.result.metadata.extras.get(geotiff.GEO)
+        lost = is_placed and geotiff.lost_part(self.result.metadata.extras[geotiff.GEO])
+        return (*super().dropped, lost) if lost else super().dropped
+
     def _flavour(self, pages: str, must_be_ome: bool) -> str:
         result, metadata = self.result, self.result.metadata
         is_usual = set(pages) <= set("tzc") and self._plane == "yx"

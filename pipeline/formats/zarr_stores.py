@@ -7,10 +7,10 @@ from pipeline.formats import xarrays, zarr_input
 from pipeline.formats.entry import Format
 from pipeline.formats.ome_zarr import Group, Pyramid
 from pipeline.formats.ome_zarr_output import OmeZarr
-from pipeline.formats.output_format import OutputFormat, WriteOptions, ZarrArray
+from pipeline.formats.output_format import OutputFormat, WriteOptions
 from pipeline.formats.plates import Collection
 from pipeline.formats.source import Source, refuse_several
-from pipeline.formats.xarray_output import XarrayStore
+from pipeline.formats.xarray_output import PlacedArray, XarrayStore
 from pipeline.storage import Folder, zarr_metadata
 
 
@@ -39,7 +39,7 @@ def _open(folder: Folder, variable: str | None) -> Source:
 
 def _plain_writer(result: ImageSpec, write_options: WriteOptions) -> OutputFormat:
     is_xarray = result.metadata.extras.get(xarrays.DATASET)
-    return (XarrayStore if is_xarray else ZarrArray)(result, write_options)
+    return (XarrayStore if is_xarray else PlacedArray)(result, write_options)
 
 
 ZARR = Format(

@@ -131,10 +131,16 @@ def test_rpcs_beside_an_image_are_kept_and_follow_a_slice(option, name):
         np.testing.assert_allclose(after.rowcol(10, 50, op=float), expected)
 
 
-def test_a_crs_that_the_keys_cannot_hold_is_named():
-    crs = "+proj=longlat +datum=WGS84 +lon_wrap=180"
+@pytest.mark.parametrize(
+    ("crs", "named"),
+    [
+        ("+proj=longlat +datum=WGS84 +lon_wrap=180", "parts of the CRS (lon_wrap)"),
+        ("+proj=ob_tran +o_proj=longlat +o_lat_p=39 +lon_0=18 +datum=WGS84", "the CRS"),
+    ],
+)
+def test_a_crs_that_the_keys_cannot_hold_is_named(crs, named):
     geotiff("in.tif", generate.image((1, 9, 9), "uint8"), crs=crs, profile="BASELINE")
-    assert pl.open("in.tif").save("out.tif").dropped == ("parts of the CRS (lon_wrap)",)
+    assert pl.open("in.tif").save("out.tif").dropped == (named,)
 
 
 def test_an_output_does_not_depend_on_the_users_settings_for_gdal():
