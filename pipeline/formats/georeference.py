@@ -38,7 +38,7 @@ class Georeference:
         transform, rpcs = self.transform, self.rpcs
         if transform:
             a, b, c, d, e, f = transform
-            transform = a, b, c + a * column + b * row, d, e, f + d * column + e * row
+            transform = a, b, c + (a * column + b * row), d, e, f + (d * column + e * row)
         if rpcs:
             starts = {"SAMP_OFF": column, "LINE_OFF": row}
             rpcs = {**rpcs, **{k: repr(float(rpcs[k].split()[0]) - n) for k, n in starts.items()}}

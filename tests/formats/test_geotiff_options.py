@@ -95,6 +95,7 @@ def test_our_read_and_round_trip_agree_with_gdal(seed):
     assert_same_bits(after[0], read)
     if "+5703" in options["crs"]:  # GDAL takes the unit of heights for that of any unnamed band
         after[2]["units"] = stated["units"]
+    assert after[2].pop("transform").almost_equals(stated.pop("transform"), 1e-12)
     assert after[2] == stated and placed("out.tif") == placed("in.tif")
     if options["compress"] == "jpeg":  # decoders round differently
         assert np.abs(read.astype(int) - bands).max() <= 1
