@@ -21,7 +21,7 @@ from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, new_fi
 from pipeline.formats.pyramids import Derivation
 from pipeline.formats.variables import Held, Variable, as_json
 from pipeline.formats.xarrays import OWN_ATTRIBUTES, OWN_COORDINATES, InZarr
-from pipeline.storage import Folder, Layout, Reader, output_layout, zarr_metadata
+from pipeline.storage import Folder, Layout, Reader, output_layout, separators, zarr_metadata
 from pipeline.storage.layout import DIMENSIONS, cropped, default_chunks, fill_attribute, marks_of
 from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.reader import selected
@@ -96,9 +96,11 @@ class XarrayStore(ZarrArray):
             counts = map(ceil_div, own.shape, (max(n, 1) for n in unit))
             # This leaves room for filters that widen the values, and for text of any length.
             most = 2**24 + 8 * math.prod(unit) * own.dtype.itemsize
+            in_use = separators.in_use(own.array, own.folder)
             for index in itertools.product(*map(range, counts)):
                 key = own.array.metadata.encode_chunk_key(index)
-                yield Copy(own.folder, key, f"{name}/{key}", most)
+                for stored in separators.spellings(key, in_use):
+                    yield Copy(own.folder, stored, f"{name}/{key}", most)
 
     def derivations(self, folder: Folder) -> Iterator[Derivation]:
         for name, (reader, layout) in self._tiled.items():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zarr
 from generate import load, stopped, store
-from images import ome_zarr
+from images import ome_zarr, xarray_dataset
 from marks import slow
 from reference import assert_same_bits
 from web_server import serving
@@ -98,6 +98,15 @@ def test_a_coordinate_of_two_dimensions():
     misstate(store("lat", IMAGE[0], zarr_format=2), "/", None)
     values = zarr_input.coordinate_values(zarr.open_array("lat", mode="r"), locate("lat"))
     assert_same_bits(values, IMAGE[0])
+
+
+def test_an_xarray_store_keeps_such_a_coordinate():
+    (dataset := xarray_dataset()).to_zarr("in.zarr", zarr_format=2)
+    misstate("in.zarr", "/", None)
+    (image := pl.open("in.zarr")).save("out.zarr", device="cpu")
+    assert_same_bits(load("out.zarr/heat"), dataset["heat"].values)
+    assert_same_bits(load("out.zarr/lat"), dataset["lat"].values)
+    assert_same_bits(image.to_xarray(device="cpu")["lat"].values, dataset["lat"].values)
 
 
 @pytest.mark.parametrize("order", "CF")
