@@ -109,8 +109,9 @@ def _open_place(request: Request) -> Source:
         with _parsing(file):
             place = _within_zip(file, member)
             request = dataclasses.replace(request, place=place)
-            if place.entry():
-                return open_file(request)
+            inner, member = holding_file(place) or found
+            if inner != file:
+                return open_file(dataclasses.replace(request, place=inner, member=member))
     for entry in FORMATS:
         if entry.is_folder and entry.recognises(request):
             return entry.open(request)

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zipfile
 from pathlib import Path
 from xml.etree.ElementTree import SubElement
 
@@ -312,3 +313,10 @@ def test_on_a_cluster(client, kind):
     image = pl.open(Path.cwd() / two_images(kind) / "1").gaussian(1)
     image.save(Path.cwd() / "out.zarr", chunks=(1, 1, 2, 16, 16), tile=(1, 1, 2, 16, 16))
     assert_right(load("out.zarr"), IMAGES[1], BLUR, "tczyx")
+
+
+@pytest.mark.parametrize("kind", ["nd2", "lif"])
+def test_one_image_of_a_file_in_a_zip(kind):
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        archive.write(path := two_images(kind))
+    assert_reads(f"all.zip/{path}/1", IMAGES[1])
