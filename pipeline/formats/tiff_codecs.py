@@ -54,7 +54,7 @@ def decoder(page: Any) -> Decoder:
     tables, header, shape = page.jpegtables, keyframe.jpegheader, segment_shape(keyframe)
     compression, dtype, tifffile_decode = keyframe.compression, keyframe.dtype, keyframe.decode
     size, is_plain = math.prod(shape) * dtype.itemsize, keyframe.predictor == 1
-    is_plain &= dtype.newbyteorder(keyframe.parent.byteorder).isnative
+    stored = dtype.newbyteorder(keyframe.parent.byteorder)
     max_samples = 2 * math.prod(shape) + _SLACK_ROWS * shape[2] * shape[3]
 
     def decode(data: bytes, number: int) -> Array:
@@ -62,8 +62,8 @@ def decoder(page: Any) -> Decoder:
             return _as_segment(_decode_image(data, compression, shape[-1], size), shape)
         if compression == _LERC:
             pixels = _decode_lerc(data, size)
-            if is_plain or dtype.kind == "f":
-                return _as_segment(pixels, shape)
+            if is_plain or dtype.kind == "f":  # libtiff hands LERC the bytes in the file's order
+                return _as_segment(pixels if stored.isnative else pixels.byteswap(), shape)
         stated = 0
         if compression in _JPEG:
             stated = _jpeg_samples((header or b"") + data, shape)
