@@ -215,6 +215,7 @@ def test_in_a_zip_and_on_a_web_server(name):
     with zipfile.ZipFile("all.zip", "w") as archive:
         archive.write(written(**(DIRECT | OTHERS)[name]))
     assert_reads("all.zip/in.h5", VOLUME)
+    assert_reads("all.zip/in.h5/raw", VOLUME)
     with serving(Path.cwd()) as server:
         assert_reads(f"{server.url}/in.h5/raw", VOLUME)
 
