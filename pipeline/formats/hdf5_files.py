@@ -10,13 +10,13 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.errors import InvalidValueError, NotFoundError
 from pipeline.formats.entry import Request
-from pipeline.storage import Disk, Folder, locate, streams
+from pipeline.storage import Folder, streams
 from pipeline.storage.faults import retry
+from pipeline.storage.references import referred
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 SUFFIXES = ".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".mat", ".emd"
@@ -147,41 +147,6 @@ class Files:
         A relative name counts from the folder of `file`. The library would also search the working
         directory and the prefixes in its environment variables, which may differ between workers.
         """
-        base, is_absolute = file.resolved().parent, bool(re.match(r"[/\\]|\w+:", name))
-        if "://" in name:
-            other = locate(name) if self._allow_external else None
-        elif isinstance(base, Disk):
-            other = self._on_disk(base.path / name)
-        elif is_absolute:
-            other = Disk(name) if self._allow_external else None
-        else:
-            other = self._in_store(base, name)
-        if other is None:
-            raise InvalidValueError(
-                f"{file} refers to {name}, which is outside the input's folder. If you trust the "
-                "file, give --allow-external or allow_external=True."
-            )
-        if is_absolute and not retry(other.entry):  # the files may have been moved together
-            other = base / re.split(r"[/\\]", name)[-1]
-        if not retry(other.entry):
-            raise NotFoundError(f"{file} refers to {name}, which does not exist.")
+        other = referred(self.file, file, name, allow_external=self._allow_external)
         self.others[other] = None
         return other
-
-    def _on_disk(self, path: Path) -> Disk | None:
-        if self._allow_external:
-            return Disk(path).resolved()
-        real = Path(str(self.file.resolved().parent))
-        # The text is checked first, since even a look at a path can mount a network drive.
-        text, given = Path(os.path.normpath(path)), Path(str(self.file.parent)).absolute()
-        if not (text.is_relative_to(real) or text.is_relative_to(given)):
-            return None
-        other = Disk(text).resolved()
-        return other if other.path.is_relative_to(real) else None
-
-    def _in_store(self, folder: Folder, name: str) -> Folder | None:
-        for step in posixpath.normpath(name).split("/"):
-            folder = folder.parent if step == ".." else folder / step
-        # A server may decode these characters into a path that leads elsewhere.
-        is_inside = self.file.resolved().parent in folder.lineage() and not set(name) & set("%\\")
-        return folder if is_inside or self._allow_external else None

@@ -11,7 +11,7 @@ from pipeline.execution.runner import Runner
 from pipeline.formats import Source
 from pipeline.formats.pyramids import Derivation
 from pipeline.graph import Downsample, Node, OpenOptions, opened
-from pipeline.plan import Level, Pass, Target, plan_pass
+from pipeline.plan import Level, Pass, PassPlan, Plan, Target, plan_pass
 from pipeline.storage import Reader, Writer
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import wrap_errors
@@ -62,26 +62,33 @@ def pixels_read(derivations: Iterable[Derivation]) -> int:
     return sum(math.prod(each.source.shape) for each in derivations)
 
 
-def derive(runner: Runner, workspace: Workspace, derivations: Sequence[Derivation]) -> None:
-    """Make the derived arrays. Each pass reads one array and makes all the levels its tiles allow.
+def planned(plan: Plan, derivations: Sequence[Derivation]) -> list[PassPlan]:
+    """Plan the passes that make these arrays. Each reads one, and makes all that its tiles allow.
 
-    The passes run on the CPU, since a GPU would gain nothing on pixels that must be decoded first.
+    They run on the CPU, since a GPU would gain nothing on pixels that must be decoded first.
     """
-    if not derivations:
-        return
-    resources = dataclasses.replace(runner.plan._resources, device="cpu")
-    runner.monitor.passes.total["levels"] = pixels_read(derivations)
+    resources, plans = dataclasses.replace(plan._resources, device="cpu"), []
     while derivations:
         first, *rest = derivations
         root, files = on_stored(_op(first), first.source, first.valid), first.files
         levels = as_levels(root, following(files, rest))
-        plan = plan_pass(Pass(root, resources, Target(files.chunks, files.unit), levels))
-        count = 1 + plan.setting.levels
+        plans.append(plan_pass(Pass(root, resources, Target(files.chunks, files.unit), levels)))
+        derivations = derivations[1 + plans[-1].setting.levels :]
+    return plans
+
+
+def derive(runner: Runner, workspace: Workspace, derivations: Sequence[Derivation]) -> None:
+    """Make the derived arrays."""
+    if not derivations:
+        return
+    runner.monitor.passes.total["levels"] = pixels_read(derivations)
+    for plan in planned(runner.plan, derivations):
+        count, size = 1 + plan.setting.levels, math.prod(derivations[0].files.shape)
         runner.run_pass(
             plan,
             lambda result: result.figures.update({DECODED: 0}),  # these are not input chunks
             writers=writers(workspace, derivations[:count]),
-            role=Role("levels", pixels_read(derivations[:count]) / max(math.prod(files.shape), 1)),
+            role=Role("levels", pixels_read(derivations[:count]) / max(size, 1)),
             name="pyramid",
         )
         derivations = derivations[count:]

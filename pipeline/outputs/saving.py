@@ -220,6 +220,7 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         derivations = list(output_format.derivations(folder))
         # The journal does not cover the levels, so a job that reuses tiles makes them afterwards.
         made = 0 if journal.done.boxes() else plan._main.setting.levels
+        levels.planned(plan, derivations[made:])  # if they do not fit, say so before any work
         monitor.passes.total["levels"] = levels.pixels_read(derivations[made:])
         if isinstance(output_format, FileFormat):
             monitor.passes.total["file"] = output_format.staged_pixels

@@ -137,3 +137,15 @@ def test_a_resumed_job_has_the_levels_of_an_unbroken_one(tmp_path):
     assert image.save(tmp_path / "b.ome.zarr", resume=True, **options).resumed >= 0.5
     for pair in zip(*(stored_levels(tmp_path / f"{n}.ome.zarr") for n in "ab"), strict=True):
         assert_same_bits(*pair)
+
+
+def test_levels_that_do_not_fit_in_memory_are_refused_before_any_tile(tmp_path):
+    source = zarr.create_array(
+        tmp_path / "in.zarr", shape=(256, 512, 512), chunks=(64, 256, 256), dtype="u2"
+    )
+    source[0, 0, 0], done = 1, []
+    options = {"memory": "75MB", "device": "cpu", "progress": lambda pixels, _: done.append(pixels)}
+    with pytest.raises(MemoryError):
+        pl.open(source).save(tmp_path / "out.ome.zarr", levels=2, **options)
+    assert not any(done) and [path.name for path in tmp_path.iterdir()] == ["in.zarr"]
+    pl.open(source).save(tmp_path / "out.ome.zarr", levels=1, **options)
