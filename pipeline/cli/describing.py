@@ -14,8 +14,8 @@ from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source, open_source
-from pipeline.formats.ome_zarr import PYRAMID
 from pipeline.formats.source import SeveralImagesError
+from pipeline.formats.zarr.ome_zarr import PYRAMID
 from pipeline.graph import OpenOptions, opened
 from pipeline.jobs.options import read_options
 from pipeline.outputs import provenance

@@ -12,7 +12,7 @@ from pipeline.core.geometry import Shape
 from pipeline.core.metadata import ATTRIBUTES, Metadata
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
-from pipeline.formats import cf_values
+from pipeline.formats.cf import cf_values
 from pipeline.formats.source import UNUSABLE_POSITION, Source
 from pipeline.storage import Layout, Reader
 from pipeline.storage.layout import default_chunks, fitted

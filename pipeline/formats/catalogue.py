@@ -5,28 +5,18 @@ import functools
 
 from pipeline.core.holes import held
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import (
-    cf_bands,
-    czi,
-    gdal_input,
-    hdf5,
-    imaris,
-    lif,
-    mrc,
-    n5,
-    nd2,
-    netcdf,
-    nifti,
-    ome_companions,
-    pictures,
-    raw,
-    tiff_input,
-    zarr_stores,
-)
+from pipeline.formats import pictures, raw
+from pipeline.formats.cf import cf_bands, netcdf
 from pipeline.formats.entry import Format
+from pipeline.formats.hdf5 import hdf5, imaris
+from pipeline.formats.maps import gdal_input
 from pipeline.formats.output_format import OutputFormat, WriteOptions
 from pipeline.formats.png_output import Png
-from pipeline.formats.tiff_output import Tiff
+from pipeline.formats.tiff import ome_companions, tiff_input
+from pipeline.formats.tiff.tiff_output import Tiff
+from pipeline.formats.vendors import czi, lif, nd2
+from pipeline.formats.volumes import mrc, n5, nifti
+from pipeline.formats.zarr import zarr_stores
 from pipeline.storage.output import PNG_START, TIFF_STARTS, Kind
 
 FORMATS = (

@@ -20,9 +20,11 @@ from pipeline.errors import (
     PipelineError,
     brief,
 )
-from pipeline.formats import hdf5, stacks, xarrays, zarr_input, zarr_stores
 from pipeline.formats.catalogue import FILE_SUFFIXES, FORMATS
+from pipeline.formats.cf import xarrays
 from pipeline.formats.entry import START_BYTES, Request
+from pipeline.formats.hdf5 import hdf5
+from pipeline.formats.planes import stacks
 from pipeline.formats.source import (
     Source,
     example_block,
@@ -31,6 +33,7 @@ from pipeline.formats.source import (
     is_xarray,
     refuse_several,
 )
+from pipeline.formats.zarr import zarr_input, zarr_stores
 from pipeline.storage import Disk, Folder, Layout, locate, streams, zarr_metadata
 from pipeline.storage.faults import is_refusal, retry, wrap_errors
 from pipeline.storage.output import RECORD_ATTRIBUTE

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, slices
 from pipeline.core.metadata import PALETTE, TRANSPARENCY, Metadata
-from pipeline.formats import masks, sidecars
+from pipeline.formats.maps import masks, sidecars
 from pipeline.formats.source import Source
 from pipeline.storage import Folder, side_files, streams
 from pipeline.storage.folders import Entry

@@ -16,7 +16,7 @@ from pipeline.storage import Folder, Layout, Reader
 from pipeline.storage.places import bucket_of, folder_of
 
 if TYPE_CHECKING:
-    from pipeline.formats.plates import Collection
+    from pipeline.formats.zarr.plates import Collection
 
 # The key of `Metadata.extras` for an input whose position cannot be expressed in pixels. Such an
 # image does not start at the origin, so a crop of it must not be given a position either.

@@ -18,7 +18,7 @@ from pipeline.core.metadata import NODATA_BY_BAND, Metadata
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source
-from pipeline.formats.ome_zarr import PYRAMID
+from pipeline.formats.zarr.ome_zarr import PYRAMID
 from pipeline.graph.metadata import after_new_nodata, packing
 from pipeline.graph.node import Op
 from pipeline.steps import calibration

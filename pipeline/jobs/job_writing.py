@@ -14,7 +14,7 @@ from pipeline import graph, redaction
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, ParameterNameError, suggest
 from pipeline.formats import Source
-from pipeline.formats.stacks import StackReader
+from pipeline.formats.planes.stacks import StackReader
 from pipeline.graph import Crop, Node
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
 from pipeline.outputs import provenance

@@ -9,8 +9,8 @@ from pipeline.core import dtypes
 from pipeline.core.axes import letters
 from pipeline.core.holes import read_nodata
 from pipeline.errors import InvalidValueError
-from pipeline.formats.ome_zarr_output import read_version
 from pipeline.formats.pyramids import read_levels
+from pipeline.formats.zarr.ome_zarr_output import read_version
 from pipeline.plan import ROUTES
 from pipeline.steps.calibration import read_spacing
 from pipeline.storage import read_codec

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.clusters.workers import DEVICES
 from pipeline.core.primitives import MODES
-from pipeline.formats.ome_zarr_output import VERSIONS
+from pipeline.formats.zarr.ome_zarr_output import VERSIONS
 from pipeline.jobs.job_files import REQUIRED
 from pipeline.jobs.options import MOST_WORKERS
 from pipeline.plan import ROUTES

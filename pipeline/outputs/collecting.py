@@ -18,9 +18,9 @@ from pipeline.diagnostics.report import Report
 from pipeline.diagnostics.watch import Audience, reason
 from pipeline.errors import RESUMABLE, DivergedError, PipelineError, RunError
 from pipeline.execution.planning import resources_for
-from pipeline.formats import ome_zarr_members
-from pipeline.formats.ome_xml import Changes
-from pipeline.formats.plates import Collection, member_source
+from pipeline.formats.tiff.ome_xml import Changes
+from pipeline.formats.zarr import ome_zarr_members
+from pipeline.formats.zarr.plates import Collection, member_source
 from pipeline.graph import Node, OpenOptions, opened, origin, steps_on_input, with_steps
 from pipeline.outputs import finishing, provenance, resuming
 from pipeline.outputs.function_digest import Identified

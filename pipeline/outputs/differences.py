@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from pipeline.formats import Source
-from pipeline.formats.georeference import GEO
-from pipeline.formats.geotiff import GDAL, STATISTICS
-from pipeline.formats.xarrays import DATASET
+from pipeline.formats.cf.xarrays import DATASET
+from pipeline.formats.maps.georeference import GEO
+from pipeline.formats.maps.geotiff import GDAL, STATISTICS
 from pipeline.outputs import fingerprints, function_digest, provenance
 from pipeline.outputs.job_input import JobInput
 from pipeline.outputs.provenance import Recipe, Record, value_text

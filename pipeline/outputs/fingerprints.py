@@ -20,12 +20,13 @@ from xml.etree import ElementTree
 import numpy as np
 
 from pipeline.errors import ReadError
-from pipeline.formats import OutputFormat, Source, ome_zarr_members
-from pipeline.formats.georeference import Georeference
-from pipeline.formats.ome_xml import Changes
+from pipeline.formats import OutputFormat, Source
+from pipeline.formats.maps.georeference import Georeference
 from pipeline.formats.output_format import Copy, ZarrArray
-from pipeline.formats.plates import Collection
 from pipeline.formats.source import is_instance
+from pipeline.formats.tiff.ome_xml import Changes
+from pipeline.formats.zarr import ome_zarr_members
+from pipeline.formats.zarr.plates import Collection
 from pipeline.storage import Disk, Folder, Reader, waiting, zarr_metadata
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.listing import Listing, Stamp

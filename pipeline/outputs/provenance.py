@@ -26,7 +26,7 @@ from pipeline.core.geometry import Selection, Shape
 from pipeline.core.holes import Nodata, read_nodata
 from pipeline.errors import InvalidValueError
 from pipeline.formats import OutputFormat, Source
-from pipeline.formats.plates import Collection
+from pipeline.formats.zarr.plates import Collection
 from pipeline.graph import Crop, Filter, Node, Op, last_stage, lineage, origin
 from pipeline.outputs import fingerprints, function_digest
 from pipeline.outputs.job_input import JobInput

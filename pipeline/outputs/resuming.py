@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pipeline.errors import InvalidValueError, OutputExistsError, warn
 from pipeline.formats import OutputFormat, WriteOptions, stored_attributes
+from pipeline.formats.cf.xarray_output import XarrayStore
 from pipeline.formats.output_format import ZarrArray
-from pipeline.formats.xarray_output import XarrayStore
 from pipeline.outputs import differences, fingerprints, journal, provenance
 from pipeline.outputs.provenance import ATTRIBUTE, Recipe, Record
 from pipeline.storage import Output, zarr_metadata

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pipeline.core.axes import CHANNEL, letter_of
-from pipeline.formats import Source, open_source, tiff_reader
-from pipeline.formats.ome_zarr import PYRAMID, Pyramid, mapping
+from pipeline.formats import Source, open_source
 from pipeline.formats.pyramids import SpecialChannels
+from pipeline.formats.tiff import tiff_reader
+from pipeline.formats.zarr.ome_zarr import PYRAMID, Pyramid, mapping
 from pipeline.graph import Downsample, Node
 from pipeline.outputs import levels
 from pipeline.outputs.provenance import Record

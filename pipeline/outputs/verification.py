@@ -28,10 +28,10 @@ from pipeline.core.geometry import (
 from pipeline.core.holes import NONE, held
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
 from pipeline.formats import Source, open_source
-from pipeline.formats.ome_zarr import mapping
 from pipeline.formats.opening import holding_file
+from pipeline.formats.planes.stacks import planes_like
 from pipeline.formats.source import SeveralImagesError
-from pipeline.formats.stacks import planes_like
+from pipeline.formats.zarr.ome_zarr import mapping
 from pipeline.graph import Crop, OpenOptions, opened
 from pipeline.graph.evaluate import compute_box
 from pipeline.outputs import fingerprints, provenance, stored_levels

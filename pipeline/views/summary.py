@@ -9,8 +9,9 @@ from pipeline import graph
 from pipeline.core.dtypes import is_cupy
 from pipeline.core.geometry import whole
 from pipeline.errors import PipelineError
-from pipeline.formats import Source, is_dask, zarr_input
-from pipeline.formats.ome_zarr import PYRAMID
+from pipeline.formats import Source, is_dask
+from pipeline.formats.zarr import zarr_input
+from pipeline.formats.zarr.ome_zarr import PYRAMID
 from pipeline.graph import Node, Read
 from pipeline.graph.evaluate import compute_box, demands, reads
 from pipeline.storage import Reader

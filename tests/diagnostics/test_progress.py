@@ -18,7 +18,7 @@ from pipeline.diagnostics.tile_progress import TileProgress
 from pipeline.diagnostics.watch import Audience
 from pipeline.execution import schedulers
 from pipeline.execution.work import Work
-from pipeline.formats.tiff_output import Tiff
+from pipeline.formats.tiff.tiff_output import Tiff
 from pipeline.jobs.job import Job
 from pipeline.steps import parse_steps
 from pipeline.storage import Disk

@@ -11,7 +11,8 @@ from input_formats import assert_reads
 from web_server import serving
 
 import pipeline as pl
-from pipeline.formats import hdf5_files, open_source
+from pipeline.formats import open_source
+from pipeline.formats.hdf5 import hdf5_files
 from pipeline.storage import Disk
 
 h5py = pytest.importorskip("h5py")

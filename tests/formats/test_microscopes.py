@@ -20,7 +20,7 @@ from web_server import serving
 import pipeline as pl
 from pipeline.core.units import Length
 from pipeline.formats import open_source
-from pipeline.formats.microscopes import UNEVEN_TIMES
+from pipeline.formats.vendors.microscopes import UNEVEN_TIMES
 
 nd2 = pytest.importorskip("nd2")
 liffile = pytest.importorskip("liffile")

@@ -16,8 +16,8 @@ from reference import assert_right, assert_same_bits
 
 import pipeline as pl
 from pipeline.formats import open_source
+from pipeline.formats.planes.stacks import open_stack
 from pipeline.formats.source import UNUSABLE_POSITION
-from pipeline.formats.stacks import open_stack
 from pipeline.storage import locate
 from pipeline.util.transfers import Transfer
 

@@ -13,7 +13,8 @@ from peaks import peak_of
 from web_server import serving
 
 import pipeline as pl
-from pipeline.formats import gzipped, open_source
+from pipeline.formats import open_source
+from pipeline.formats.volumes import gzipped
 
 nibabel = pytest.importorskip("nibabel")
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -252,7 +252,7 @@ def test_a_palette_is_not_averaged_and_is_kept(cli):
 
 
 def test_it_appears_whole_or_not_at_all_and_is_resumed(monkeypatch, tmp_path, out):
-    monkeypatch.setattr("pipeline.formats.tiff_output._MANY_TILES", 4)
+    monkeypatch.setattr("pipeline.formats.tiff.tiff_output._MANY_TILES", 4)
     tifffile.imwrite(source := tmp_path / "in.tif", BANDS[0], tile=(16, 16))
     tifffile.imwrite(out, STACK[0, 0])
     image, old, options = pl.open(source).gaussian(1), out.read_bytes(), {"chunks": 16, "tile": 32}

@@ -13,7 +13,7 @@ from images import geotiff, hyperstack, levels, ome_attributes, ome_group, ome_z
 from PIL import ImageCms
 
 import pipeline as pl
-from pipeline.formats import zarr_stores
+from pipeline.formats.zarr import zarr_stores
 
 rasterio, xr = pytest.importorskip("rasterio"), pytest.importorskip("xarray")
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -15,7 +15,7 @@ from planning import cut_finely
 from reference import assert_same_bits
 
 import pipeline as pl
-from pipeline.formats.tiff_output import Tiff
+from pipeline.formats.tiff.tiff_output import Tiff
 from pipeline.outputs.verification import verify
 from pipeline.storage import Disk
 from pipeline.storage.held import Held
@@ -110,9 +110,9 @@ def test_gdal_reads_every_level_of_any_geotiff(device, seed, tmp_path, out, monk
     image = image.threshold(90) if kind == "mask" else image.maximum(2) if seed % 5 else image
     cut_finely(monkeypatch, rng)
     if rng.random() < 0.3:
-        monkeypatch.setattr("pipeline.formats.tiff_output._MANY_TILES", 1)
+        monkeypatch.setattr("pipeline.formats.tiff.tiff_output._MANY_TILES", 1)
     if is_big := rng.random() < 0.3:
-        monkeypatch.setattr("pipeline.formats.tiff_output._MOST_CLASSIC_BYTES", 1)
+        monkeypatch.setattr("pipeline.formats.tiff.tiff_output._MOST_CLASSIC_BYTES", 1)
     side = int(rng.choice([32, 64, 128]))
     options = {"codec": str(rng.choice(["gzip", "zstd", "none"])), "chunks": (16, 16)}
     options |= {"tile": tuple(count if a == "c" else side for a in image.axes), "device": device}

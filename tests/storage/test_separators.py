@@ -15,7 +15,7 @@ from reference import assert_same_bits
 from web_server import serving
 
 import pipeline as pl
-from pipeline.formats import zarr_input
+from pipeline.formats.zarr import zarr_input
 from pipeline.storage import Disk, locate, separators
 
 pytestmark = [

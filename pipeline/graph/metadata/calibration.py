@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import geotiff, imagej
+from pipeline.formats.maps import geotiff
+from pipeline.formats.tiff import imagej
 from pipeline.graph.metadata import editing, effects
 from pipeline.graph.metadata.editing import Attributes
 from pipeline.graph.metadata.effects import Change, Kind

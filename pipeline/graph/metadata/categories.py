@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.core.holes import held
 from pipeline.core.metadata import CATEGORICAL, PALETTE, TRANSPARENCY
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import ome_zarr
+from pipeline.formats.zarr import ome_zarr
 from pipeline.graph.metadata import editing, effects
 from pipeline.graph.metadata.editing import Attributes
 from pipeline.graph.metadata.effects import Change, Kind

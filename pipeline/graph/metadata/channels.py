@@ -11,7 +11,10 @@ import numpy as np
 from pipeline.core.axes import CHANNEL
 from pipeline.core.metadata import RGB_COLOURS
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import geotiff, imagej, ome_zarr, pictures, tiff_input
+from pipeline.formats import pictures
+from pipeline.formats.maps import geotiff
+from pipeline.formats.tiff import imagej, tiff_input
+from pipeline.formats.zarr import ome_zarr
 from pipeline.graph.metadata import editing
 from pipeline.graph.metadata.crops import Cut
 from pipeline.graph.metadata.editing import Attributes

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import cf_grids, frames
-from pipeline.formats.datasets import DATASET, Dataset
+from pipeline.formats.cf import cf_grids, frames
+from pipeline.formats.cf.datasets import DATASET, Dataset
 from pipeline.graph.metadata import editing, position, ranges
 from pipeline.graph.metadata.crops import Cut
 from pipeline.graph.metadata.editing import Attributes

@@ -7,8 +7,8 @@ import numpy as np
 
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import PipelineWarning
-from pipeline.formats import frames
-from pipeline.formats.georeference import GEO
+from pipeline.formats.cf import frames
+from pipeline.formats.maps.georeference import GEO
 from pipeline.formats.source import is_dask
 from pipeline.storage.layout import MARKS
 

@@ -11,7 +11,10 @@ import numpy as np
 
 from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import datasets, geotiff, ome_zarr, pictures
+from pipeline.formats import pictures
+from pipeline.formats.cf import datasets
+from pipeline.formats.maps import geotiff
+from pipeline.formats.zarr import ome_zarr
 from pipeline.util.values import as_float
 
 Attributes = dict[str, Any]

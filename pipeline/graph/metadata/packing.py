@@ -15,7 +15,9 @@ from pipeline.core.axes import CHANNEL
 from pipeline.core.dtypes import FLOAT32, FLOAT64, DType, working_float
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
-from pipeline.formats import geotiff, imagej, ome_zarr
+from pipeline.formats.maps import geotiff
+from pipeline.formats.tiff import imagej
+from pipeline.formats.zarr import ome_zarr
 from pipeline.graph.metadata import calibration, editing, effects
 from pipeline.graph.metadata.editing import Attributes
 from pipeline.steps import Iterate, Step, Unpack

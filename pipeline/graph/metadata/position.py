@@ -7,8 +7,11 @@ from typing import Any
 
 from pipeline.core.axes import CHANNEL, SPACE
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import geotiff, imagej, ome_zarr, xarrays
+from pipeline.formats.cf import xarrays
+from pipeline.formats.maps import geotiff
 from pipeline.formats.source import UNUSABLE_POSITION
+from pipeline.formats.tiff import imagej
+from pipeline.formats.zarr import ome_zarr
 from pipeline.graph.metadata import editing, pyramids
 from pipeline.graph.metadata.crops import Cut
 from pipeline.graph.metadata.editing import Attributes

@@ -10,9 +10,9 @@ from pipeline.core.axes import CHANNEL
 from pipeline.core.geometry import Selection
 from pipeline.core.metadata import POSITION
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import ome_zarr
-from pipeline.formats.ome_zarr import Document, Part, Pyramid
 from pipeline.formats.source import UNUSABLE_POSITION
+from pipeline.formats.zarr import ome_zarr
+from pipeline.formats.zarr.ome_zarr import Document, Part, Pyramid
 from pipeline.graph.metadata import editing
 from pipeline.graph.metadata.crops import Cut
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from pipeline.core.dtypes import DType
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import geotiff
-from pipeline.formats.cf_values import may_be_physical
+from pipeline.formats.cf.cf_values import may_be_physical
+from pipeline.formats.maps import geotiff
 from pipeline.graph.metadata import editing, effects
 from pipeline.graph.metadata.editing import Attributes
 from pipeline.graph.metadata.effects import Change, Kind

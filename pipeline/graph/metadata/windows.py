@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.spec import ImageSpec
-from pipeline.formats import imagej, ome_zarr
+from pipeline.formats.tiff import imagej
+from pipeline.formats.zarr import ome_zarr
 from pipeline.graph.metadata import editing
 from pipeline.graph.metadata.editing import Attributes
 from pipeline.graph.metadata.effects import Change, Kind

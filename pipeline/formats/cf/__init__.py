@@ -1,0 +1,1 @@
+"""Variables with coordinates, by the CF conventions: DataArrays, xarray stores and NetCDF."""

@@ -1,0 +1,1 @@
+"""What GDAL reads for us: georeferences, sidecars, JPEG 2000 and VRT."""

@@ -1,0 +1,1 @@
+"""Folders of planes, which are read as one image."""

@@ -1,0 +1,1 @@
+"""The microscope makers' own formats: ND2, CZI and LIF."""

@@ -1,0 +1,1 @@
+"""Zarr arrays and OME-Zarr, with its plates and series."""
