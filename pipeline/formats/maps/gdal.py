@@ -21,7 +21,7 @@ _OPTIONS = {
     "GTIFF_REPORT_COMPD_CS": "YES",  # or the vertical part of an older GeoTIFF's CRS is lost
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "YES",  # or a JPEG that is cut short ends in grey
 }
-NO_SIDECARS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
+NO_SIDECARS: dict[str, Any] = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
 _DRIVERS = {
     **dict.fromkeys(TIFF_STARTS, "GTiff"),
     PNG_START: "PNG",

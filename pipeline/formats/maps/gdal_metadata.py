@@ -47,7 +47,7 @@ class Stated(NamedTuple):
         georeference, dropped = _georeference(dataset)
         owners = range(dataset.count + 1)  # 0 is the whole dataset, and the bands count from 1
         domains = [(n, each) for n in owners for each in (None, *dataset.tag_namespaces(n))]
-        unkept = {each for _, each in domains if str(each).startswith(_UNKEPT_DOMAINS)}
+        unkept = {str(each) for _, each in domains if str(each).startswith(_UNKEPT_DOMAINS)}
         unkept -= set(_OWN_DOMAINS)
         items = [
             geotiff.item(name, text, owner - 1 if owner else None, domain=domain)
@@ -56,7 +56,7 @@ class Stated(NamedTuple):
             for name, text in dataset.tags(owner, domain).items()
             if not name.startswith(_OWN_ITEMS)
         ]
-        colours = {}
+        colours: dict[int, tuple[int, ...]] = {}
         with contextlib.suppress(ValueError):  # it has none
             colours = dataset.colormap(1) if dataset.count == 1 else {}
         return cls(

@@ -24,7 +24,7 @@ def read(companion: Folder) -> ElementTree.Element:
     with streams.streamed(companion) as stream:
         if stream.read(4).startswith(TIFF_STARTS) and not stream.seek(0):
             with tifffile.TiffFile(stream) as tiff:
-                text = tiff.ome_metadata or ""
+                text: str | bytes = tiff.ome_metadata or ""
         else:
             text = companion.parent.read(companion.name, ome_xml.MOST_BYTES) or ""
     if (root := ome_xml.parsed(text)) is None:

@@ -56,7 +56,7 @@ def open_tiff(file: Folder, member: str = "") -> Source:
         main = [n for n in images if not _is_auxiliary(tiff.series[n])] or images
         if not images:
             raise ValueError("it holds no image")
-        numbers = (main[0],)
+        numbers = tuple(main[:1])
         if not member and len(main) > 1 and _are_frames(tiff):
             numbers = tuple(main)
         elif member in map(str, images):

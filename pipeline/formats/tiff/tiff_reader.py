@@ -55,7 +55,7 @@ def parsed(file: Folder) -> Iterator[tuple[Any, list[Folder]]]:
     with captured_messages() as messages, contextlib.ExitStack() as stack:
         given = file.path if isinstance(file, Disk) else stack.enter_context(streams.streamed(file))
         tiff = stack.enter_context(tifffile.TiffFile(given))
-        own = ome_xml.parsed(tiff.ome_metadata) if len(tiff.pages[:1]) and tiff.is_ome else None
+        own = ome_xml.parsed(tiff.ome_metadata or "") if len(tiff.pages[:1]) else None
         companion = ome_companions.named_in(own, file)
         if own is not None and companion and retry(companion.entry):
             xml = ome_companions.for_file(ome_companions.read(companion), file, own)
