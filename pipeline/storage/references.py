@@ -1,5 +1,6 @@
 """Locate a file that an input refers to, such as a VRT's source or the target of an HDF5 link."""
 
+import contextlib
 import os
 import posixpath
 import re
@@ -39,11 +40,12 @@ def referred(given: Folder, file: Folder, name: str, *, allow_external: bool) ->
         raise InvalidValueError(
             f"{file} refers to {name}, which is outside the input's folder. {HOW_TO_ALLOW}"
         )
-    if is_absolute and not retry(other.entry):  # the files may have been moved together
-        other = base / re.split(r"[/\\]", name)[-1]
-    if not retry(other.entry):
-        raise NotFoundError(f"{file} refers to {name}, which does not exist.")
-    return other
+    if retry(other.entry):
+        return other
+    if is_absolute and (last := re.split(r"[/\\]", name)[-1]) != name:
+        with contextlib.suppress(NotFoundError):  # the files may have been moved together
+            return referred(given, file, last, allow_external=allow_external)
+    raise NotFoundError(f"{file} refers to {name}, which does not exist.")
 
 
 def _on_disk(given: Folder, path: Path) -> Disk | None:

@@ -70,6 +70,10 @@ def test_a_file_outside_is_read_only_if_allowed(kind):
     Path("data/alias").symlink_to("../secret/values")
     referring("link", "../../secret/values", "data/below/hop")
     names = ["../secret/values", str(Path("secret/values").resolve()), "door/values", "alias"]
+    names += [
+        str(Path("data/gone/alias").resolve()),
+        "C:/gone/alias",
+    ]  # looked for beside the input
     for name in names + ["below/hop"] * (kind != "raw"):
         with pytest.raises(ValueError, match=r"outside the input's folder.*--allow-external"):
             pl.open(path := referring(kind, name))
