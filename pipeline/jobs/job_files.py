@@ -6,7 +6,7 @@ import glob
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from pipeline.errors import InvalidValueError, NotFoundError, PipelineError, sug
 from pipeline.formats import stored_attributes
 from pipeline.formats.catalogue import FORMATS
 from pipeline.formats.opening import holding_file
+from pipeline.formats.planes.stacks import EXPORTED
 from pipeline.image import Image
 from pipeline.jobs.job import Job
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
@@ -27,6 +28,7 @@ from pipeline.util import values, yaml_text
 from pipeline.util.yaml_text import blaming
 
 MOST_BYTES = 2**20
+_SUFFIXES = ".zip", *(suffix for each in FORMATS for suffix in each.suffixes)
 REQUIRED = ("version", "input", "output", "steps")
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
@@ -155,7 +157,10 @@ def _inputs(given: Any, base: Path, options: Any) -> dict[Folder, bool]:
             is_pattern = isinstance(literal, Disk) and not (
                 literal.exists() or holding_file(literal)
             )
-            matches = list(_matches(str(locate(each)), base)) if is_pattern else [literal]
+            matches = [literal]
+            if is_pattern:
+                pattern = str(locate(each))
+                matches = list(_matches(pattern, base)) or _matches_within(pattern, base)
             if not matches:
                 raise NotFoundError(f"Nothing matches the input {literal}.")
         for match in matches:
@@ -175,22 +180,53 @@ def _matches(pattern: str, base: Path) -> Iterator[Folder]:
     return (Disk(base / match) for match in sorted(found))
 
 
-def _names(inputs: Collection[Folder]) -> dict[Folder, str]:
+def _matches_within(pattern: str, base: Path) -> list[Folder]:
+    """Expand a glob of files that goes on with a path inside them, such as raw/*.h5/data."""
+    for outer in filter(glob.has_magic, map(str, Path(pattern).parents)):
+        member = str(Path(pattern).relative_to(outer))
+        if not glob.has_magic(member) and (
+            files := [each for each in _matches(outer, base) if _suffix(each) and each.entry()]
+        ):
+            return [file / member for file in files]
+    return []
+
+
+def _names(from_glob: Mapping[Folder, bool]) -> dict[Folder, str]:
     """Return the text that replaces {name} for each input.
+
+    An image inside a file or a store, such as a.h5/raw, is named after that if a glob matched the
+    file, or if its own name is not unique. If that is not unique either, it gets both names.
 
     URLs that differ only in their queries are told apart by a digest of the query. The query itself
     is not used, because it may hold a secret.
     """
-    counts = Counter(map(str, inputs))
-    digests = {each: counts[str(each)] > 1 and query_digest(each) for each in inputs}
-    return {each: _name(each) + (f"-{d[:8]}" if d else "") for each, d in digests.items()}
+    counts = Counter(map(str, from_glob))
+    digests = {each: counts[str(each)] > 1 and query_digest(each) for each in from_glob}
+    own = {each: _name(each) + (f"-{d[:8]}" if d else "") for each, d in digests.items()}
+    counts, outer = Counter(own.values()), {}
+    for each, name in own.items():
+        holder = next(filter(_suffix, each.parent.lineage()), None)
+        if holder and (counts[name] > 1 or (from_glob[each] and holder.entry())):
+            outer[each] = _name(holder)
+    counts = Counter(outer.values())
+    return own | {e: name if counts[name] == 1 else f"{name}-{own[e]}" for e, name in outer.items()}
+
+
+def _suffix(folder: Folder) -> str:
+    """Return the suffix that gives a file's or a store's format, in lower case, if it has one."""
+    name = folder.name.lower()
+    return next((each for s in _SUFFIXES for each in (s, f"{s}.gz") if name.endswith(each)), "")
 
 
 def _name(folder: Folder) -> str:
-    """Return the last part of the path, without the suffixes that give its format."""
+    """Return the last part of the path, without the suffixes that give its format.
+
+    Only some suffixes come in chains, as in .ome.zarr.zip. The name of bone.rec.tif is bone.rec.
+    """
     name = folder.name
-    for suffix in (".zip", *(suffix for each in FORMATS for suffix in each.suffixes), ".ome"):
-        if name.lower().endswith(suffix):
+    chain, last = (".zip", ".zarr", *EXPORTED, ".ome"), _suffix(folder)
+    for suffix in chain if last in chain else (last, ".ome"):
+        if suffix and name.lower().endswith(suffix):
             name = name[: -len(suffix)]
     return name
 
