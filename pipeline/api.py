@@ -102,7 +102,7 @@ def open(
     (0, 8, 8)
     """
     is_allowed = values.flag(allow_external, "allow_external")
-    opened = open_source(source, variable, storage_options, allow_external=is_allowed)
+    opened = open_source(source, variable, storage_options, allow_external=is_allowed, axes=axes)
     return Image(graph.opened(opened, OpenOptions(axes, spacing, nodata, categorical, unpack)))
 
 

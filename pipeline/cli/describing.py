@@ -32,6 +32,7 @@ def info(arguments: Namespace) -> int:
             arguments.variable,
             options.get("input_options"),
             allow_external=bool(arguments.allow_external),
+            axes=arguments.axes,
         )
     except SeveralImagesError as error:
         if arguments.json:

@@ -53,7 +53,9 @@ def open_source(
     options: Mapping[str, Any] | None = None,
     *,
     allow_external: bool = False,
+    axes: object = None,
 ) -> Source:
+    """Open an input. `axes` are the user's, which say how a folder's files are to be stacked."""
     if is_instance(source, "zarr", "Group"):
         if (folder := folder_of(source)) is None:
             names = sorted(name for name, _ in source.arrays())
@@ -63,7 +65,7 @@ def open_source(
         place = locate(source, options=options)
         with wrap_errors(AccessError, "read the input", place):
             request = Request(place.as_input(), variable=variable, allow_external=allow_external)
-            opened = dataclasses.replace(_open_place(request), name=str(place))
+            opened = dataclasses.replace(_open_place(request, axes), name=str(place))
     else:
         opened = _open_array(source, allow_external)
     if variable is not None and opened.variable is None:
@@ -103,7 +105,7 @@ def _open_array(source: Any, allow_external: bool = False) -> Source:
     )
 
 
-def _open_place(request: Request) -> Source:
+def _open_place(request: Request, axes: object) -> Source:
     place = request.place
     if found := holding_file(place):
         file, member = found
@@ -121,7 +123,7 @@ def _open_place(request: Request) -> Source:
     is_pattern = glob.has_magic(str(place)) and not place.exists()
     files = stacks.planes_like(place) if is_pattern else stacks.planes_in(place, FILE_SUFFIXES)
     if files:
-        return stacks.open_stack(place, files, functools.partial(_open_plane, request))
+        return stacks.open_stack(place, files, functools.partial(_open_plane, request), axes)
     workspace = Workspace.of(place.resolved())
     if zarr_metadata.document(workspace.folder, RECORD):
         if workspace.is_swapping():

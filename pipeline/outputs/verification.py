@@ -175,14 +175,14 @@ def _recomputation(
     if cause or steps is None:
         findings.notes.append(f"No pixel was recomputed, since {cause}.")
         return None
+    # The first crop names the axes that the input had.
+    axes = next((step.axes for step in steps if isinstance(step, Crop)), record["axes"])
     try:
-        source = _reopened(given or _find_input(record, output), stated)
+        source = _reopened(given or _find_input(record, output), stated, axes)
     except PipelineError as error:
         raise type(error)(
             f"{error} Say where it is with --input, or only read the chunks with --samples 0."
         ) from None
-    # The first crop names the axes that the input had.
-    axes = next((step.axes for step in steps if isinstance(step, Crop)), record["axes"])
     is_alike = source.shape == tuple(stated.get("shape") or ()) or (
         record["version"] == 1 and _fits(steps, source.shape)  # see `provenance.result_shape`
     )
@@ -208,17 +208,17 @@ def _recomputation(
     return recomputation
 
 
-def _reopened(place: Folder, stated: Record) -> Source:
+def _reopened(place: Folder, stated: Record, axes: object) -> Source:
     """Open the input as the job did. `place` may be its variable, or the file that holds that."""
     variable, is_allowed = stated.get("variable"), stated.get("allow_external") is True
     try:
-        source = open_source(place, allow_external=is_allowed)
+        source = open_source(place, allow_external=is_allowed, axes=axes)
         if variable is None or source.variable in (None, variable):
             return source
     except SeveralImagesError:
         if variable is None:
             raise
-    return open_source(place, variable, allow_external=is_allowed)
+    return open_source(place, variable, allow_external=is_allowed, axes=axes)
 
 
 def _fits(steps: Sequence[object], shape: Shape) -> bool:

@@ -112,6 +112,8 @@ def test_coloured_files_of_two_channels_are_not_blurred_together():
         "frame_9 frame_10 frame_11",
         "mouse_C_1 mouse_C_2",
         "rec_pos_1 rec_pos_2",
+        "recon_XY_001 recon_XY_002",
+        "sampleC0001 sampleC0002",
         "exp2_ch1_t0_0001 exp2_ch1_t0_0002",
         "z1_pos7.5 z2_pos8.25",
         "img1_120359 img2_120401 img3_120401",
@@ -157,6 +159,36 @@ def test_a_muddle_is_refused_with_a_pattern_that_works(names, cause, first_image
     if first_image:
         pattern = re.search("'(.*)'", str(refusal.value))[1]
         assert np.unique(pl.open(pattern).compute()).tolist() == first_image
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["z1 z2 z3 z5", "tile_1 tile_2", "a_1_1 a_1_2 a_2_1 a_2_2", "c1_z1 c1_z2 c2_z1 c2_z2", "t1 t2"],
+)
+def test_axes_stack_any_names_in_natural_order(cli, names):
+    numbered(names)
+    image = pl.open("scan", axes="zyx")
+    assert image.compute()[:, 0, 0].tolist() == list(range(len(names.split())))
+    image[1:].save("out.zarr")
+    assert cli("verify", "out.zarr")[0] == cli("info", "scan", "--axes", "zyx")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("names", "axes", "cause"),
+    [("z-2 z-1 z0", "zyx", "order is in doubt"), ("c1_z1 c1_z2 c2_z1", "czyx", "is missing")],
+)
+def test_axes_do_not_excuse_a_wrong_order_or_a_missing_plane(names, axes, cause):
+    numbered(names)
+    with pytest.raises(ValueError, match=cause):
+        pl.open("scan", axes=axes)
+
+
+@pytest.mark.parametrize("others", ["z1.mat z2.mat", "a.h5 b.map c.nc"])
+def test_files_of_other_formats_beside_exported_planes_are_left_out(others):
+    numbered("z1 z2")
+    for other in others.split():
+        Path("scan", other).write_text("no plane")
+    assert pl.open("scan").compute()[:, 0, 0].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("name", ["scan", "scan/*"])

@@ -25,7 +25,8 @@ _LABELS = {
 _MEANINGS = {label: kind for kind, labels in _LABELS.items() for label in labels.split()}
 # These may as well number the planes of one stack, so they count only if no one field does that.
 _GUESSES = {"frame": "t", "tm": "t", "w": "c", "wave": "c", "series": _PLACE, "col": _PLACE}
-_LOOSE = "c", "t", "pos", "field", "stage"  # also guesses, unless they touch their number
+_LOOSE = "c", "t", "pos", "field", "stage", "xy"  # also guesses, unless they touch their number
+_MOST_CHANNEL_DIGITS = 3
 _DYES = (
     r"dapi|hoechst|[ecgryb]{0,2}fp|fitc|tritc|cy[2-7]|mcherry|tdtomato|texasred|txred"
     r"|(?:alexa|af|atto)\d{3}|bf|dic|brightfield|phase|red|green|blue|nir"
@@ -92,6 +93,8 @@ def _fields(name: str, guessing: bool) -> Iterator[_Field]:
             kind = _MEANINGS.get(label) or _GUESSES.get(label, _NUMBER)
             if not guessing and (label in _GUESSES or (label in _LOOSE and gap.strip("="))):
                 kind = _NUMBER
+            if label == "c" and len(each["number"]) > _MOST_CHANNEL_DIGITS:  # as in sampleC0001
+                kind = _NUMBER
             if kind == _NUMBER and label:
                 yield _Field(_WORD, each.span("label"), each["label"])
             near = "" if gap and kind == _NUMBER else label
@@ -139,7 +142,6 @@ class Names:
             self._columns = _varying(names, guessing=True)
 
     def arranged(self) -> Arrangement:
-        _check_order(self._place, self._names)
         if not (axes := self._named_axes()):
             return self._one_axis()
         if not self._tells_apart(*axes.values()):
@@ -206,7 +208,7 @@ class Names:
         fields = {field.value: field for field in column if field}
         ordered = sorted(fields.values(), key=lambda field: natural_key(field.text))
         if not _first(column).is_date:
-            _check_order(self._place, [field.sign + field.text for field in ordered])
+            check_order(self._place, [field.sign + field.text for field in ordered])
         ranks = {field.value: rank for rank, field in enumerate(ordered)}
         return [ranks[field.value] for field in column if field]
 
@@ -287,7 +289,7 @@ class Names:
         return f"Name the files of one image, as in '{pattern}'."
 
 
-def _check_order(place: str, names: Sequence[str]) -> None:
+def check_order(place: str, names: Sequence[str]) -> None:
     """Refuse names whose order depends on whether a dot or a dash is part of a number."""
     common = len(os.path.commonprefix(names).rstrip("0123456789."))  # noqa: RUF071
     numbers = [re.fullmatch(r"(-?\d+(?:\.\d+)?)\D*", name[common:]) for name in names]

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from pathlib import Path
@@ -14,13 +15,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from pipeline.core.axes import letters
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, Shape, ceil_div
 from pipeline.errors import InvalidValueError, PipelineError, ReadError
 from pipeline.formats.attributes import dropping, source_with
 from pipeline.formats.pictures import PictureReader
 from pipeline.formats.planes import stack_metadata
-from pipeline.formats.planes.plane_names import Arrangement, Names
+from pipeline.formats.planes.plane_names import Arrangement, Names, check_order
 from pipeline.formats.source import UNUSABLE_POSITION, Source
 from pipeline.storage import Disk, Folder, Reader
 from pipeline.storage.reader import head
@@ -38,7 +40,11 @@ _COMPANION = re.compile(
     re.IGNORECASE,
 )
 # Planes are exported in these formats, often into the folder of the file that they come from.
-_EXPORTED = ".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy"
+EXPORTED = ".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy"
+_HOW_TO_STACK = (
+    "To stack all the files along one axis in the order of their names, give the axes, as in "
+    "--axes zyx."
+)
 
 Opener = Callable[[Folder], Source]
 
@@ -128,35 +134,48 @@ def planes_like(pattern: Folder) -> list[Folder]:
 
 def _without_companions(files: list[Folder]) -> list[Folder]:
     files = [file for file in files if not _COMPANION.search(file.name)] or files
-    exported = [file for file in files if file.name.lower().endswith(_EXPORTED)]
-    return exported if 2 * len(exported) > len(files) else files
+    exported = [file for file in files if file.name.lower().endswith(EXPORTED)]
+    others = Counter(Path(file.name).suffix for file in set(files) - set(exported))
+    return exported if len(exported) >= max(others.values(), default=0) else files
 
 
-def _arranged(place: Folder, files: list[Folder]) -> Arrangement:
+def _arranged(place: Folder, files: list[Folder], *, is_one_axis: bool) -> Arrangement:
+    """Arrange files by their names. If the user says that they lie along one axis, they do."""
     folder, names = None, [file.name for file in files]
     if isinstance(place, Disk):
         paths = list(map(str, files))
         folder = "".join(os.path.commonprefix(paths).rpartition(os.sep)[:2])  # noqa: RUF071
         names = [path.removeprefix(folder) for path in paths]
-    arrangement = Names(str(place), folder, names).arranged()
+    check_order(str(place), names)
+    in_order = Arrangement(list(range(len(files))), (len(files),), (None,))
+    try:
+        arrangement = Names(str(place), folder, names).arranged()
+    except InvalidValueError as error:
+        if is_one_axis:
+            return in_order
+        raise InvalidValueError(f"{error} {_HOW_TO_STACK}") from None
+    if is_one_axis:
+        return arrangement if len(arrangement.shape) == 1 else in_order
     # With a pattern, the user has chosen the planes.
     if arrangement.gap and all(file.parent == place for file in files):
         pattern = f"{glob.escape(str(place))}/*{Path(names[0]).suffix}"
-        advice = f"To stack those that are there, name them as '{pattern}'."
+        advice = f"To use those that are there, name them as '{pattern}'. " if folder else ""
         raise InvalidValueError(
-            f"{place} lacks some of its planes. {arrangement.gap} "
-            + (advice if folder else "Add them, or number the others without a gap.")
+            f"{place} lacks some of its planes. {arrangement.gap} {advice}{_HOW_TO_STACK}"
         )
     return arrangement
 
 
-def open_stack(place: Folder, files: list[Folder], opener: Opener) -> Source:
+def open_stack(
+    place: Folder, files: list[Folder], opener: Opener, given_axes: object = None
+) -> Source:
     given, files = files, _without_companions(files)
     first = opener(files[0])
     assert first.reader
     if len(files) > 1 and set(files) <= set(first.reader.places()):
         return first  # they are the files of one OME-TIFF
-    arrangement = _arranged(place, files)
+    count = 0 if given_axes is None else len(letters(given_axes, "axes"))
+    arrangement = _arranged(place, files, is_one_axis=count == len(first.shape) + 1)
     if arrangement.order[0]:
         first = opener(files[arrangement.order[0]])
     files = [files[number] for number in arrangement.order]
