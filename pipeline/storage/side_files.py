@@ -24,7 +24,7 @@ _STARTS = {"aux": b"ehfa_header_tag", "tab": b"!table"}
 
 def _names(image: Folder, *, in_any_case: bool) -> dict[str, str]:
     """Map each name that a sidecar of `image` may have to the ending that it has beside a.tif."""
-    stem, _, suffix = image.name.rpartition(".")
+    stem, _, suffix = image.name.rpartition(".") if "." in image.name else (image.name, "", "")
     kinds = {(image.name, ending): f".tif{ending}" for ending in _AFTER_NAME}
     kinds |= {(stem, f".{suffix[:1]}{suffix[-1:]}w"): ".tfw", (stem, f".{suffix}w"): ".tifw"}
     kinds |= {(stem, ending): ending for ending in _AFTER_STEM}

@@ -244,3 +244,75 @@ def test_a_sidecar_leads_nowhere_else(tmp_path):
             mosaic(source(target), f"{name}.ovr")
             assert f"{name}.ovr" in pl.open(name).save("out.tif", overwrite=True).dropped
         assert not server.seen
+
+
+def test_a_source_is_checked_even_if_it_is_said_to_be_raw():
+    Path("in").mkdir()
+    geotiff("other.tif", BANDS[:1])
+    mosaic(source("../other.tif"), "in/inner.vrt")
+    text = source("inner.vrt").replace("Source>", 'Source subClass="VRTRawRasterBand">', 1)
+    with pytest.raises(InvalidValueError, match="outside the input's folder"):
+        pl.open(mosaic(text, "in/in.vrt"))
+
+
+def test_gdal_opens_no_sidecar_that_was_not_checked():
+    Path("in").mkdir()
+    geotiff("other.tif", np.zeros((1, 150, 170), "uint8")), geotiff("in/a.tif", BANDS[:1])
+    mask = Path(mosaic(source("../other.tif"), "in/a.tif.Msk"))
+    flags = '<Metadata><MDI key="INTERNAL_MASK_FLAGS_1">2</MDI></Metadata><SRS>'
+    mask.write_text(mask.read_text().replace("<SRS>", flags).replace("UInt16", "Byte"))
+    name = mosaic(source("a.tif", 0, "<UseMaskBand>true</UseMaskBand>"), "in/in.vrt")
+    assert_same_bits(np.ma.getdata(pl.open(name).compute())[:, :170], BANDS[0])
+
+
+def test_a_nested_vrt_that_has_changed_is_read_anew(two_sources):
+    outer = mosaic(source(mosaic(two_sources)), "outer.vrt")
+    assert_like_gdal(outer)
+    mosaic(source("tiles/b.jp2"))
+    assert_like_gdal(outer)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}, {"GTIFF_POINT_GEO_IGNORE": "YES"}],
+    ids=str,
+)
+def test_gdals_settings_elsewhere_in_the_process_change_nothing(monkeypatch, setting):
+    """Those of the main thread hold for all threads, so ours may meet each other in this way."""
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):
+        geotiff("a.tif", BANDS[:1], describe=lambda file: file.update_tags(AREA_OR_POINT="Point"))
+        with rasterio.open("a.tif", "r+") as file:
+            file.write_mask(BANDS[0] % 3 > 0)
+    name = mosaic(source("a.tif", 0, "<UseMaskBand>true</UseMaskBand>"))
+    expected = by_gdal(name)[0][0]
+    with rasterio.Env(**setting):
+        assert_same_bits(np.ma.getdata(pl.open(name).compute()), expected)
+        pl.open("a.tif").save("out.tif")
+    assert by_gdal("out.tif")[2]["transform"] == by_gdal("a.tif")[2]["transform"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mosaic_of_many_sources_that_overlap(seed):
+    rng = np.random.default_rng(seed)
+    for number, band in enumerate(BANDS):
+        geotiff(f"{number}.tif", band[None], mask=band % 5 > 0)
+    sources = ""
+    for number, left, top in rng.integers((0, -40, -40), (3, 360, 150), (40, 3)):
+        size = 'xSize="{}" ySize="{}"'.format(*rng.integers(1, 90, 2))
+        shift = rng.choice([0, 0.25])
+        sources += (
+            f'<SimpleSource><SourceFilename relativeToVRT="1">{number}.tif</SourceFilename>'
+            f'<SourceBand>1</SourceBand><SrcRect xOff="3" yOff="5" {size}/>'
+            f'<DstRect xOff="{left + shift}" yOff="{top - shift}" {size}/></SimpleSource>'
+        )
+    masks = sources.replace("<SourceBand>", "<SourceBand>mask,")
+    masks = f'<MaskBand><VRTRasterBand dataType="Byte">{masks}</VRTRasterBand></MaskBand></VRTD'
+    text = Path(mosaic(sources)).read_text().replace("<NoDataValue>0</NoDataValue>", "")
+    Path("in.vrt").write_text(text.replace("</VRTD", masks))
+    pl.open("in.vrt").save("out.tif", tile=32, chunks=32)
+    (bands, valid, _), after = by_gdal("in.vrt"), by_gdal("out.tif")
+    assert_same_bits(after[1], valid)
+    assert_same_bits(after[0][valid > 0], bands[valid > 0])
+    assert_same_bits(
+        np.ma.getdata(pl.open("in.vrt")[40:75, 99:140].compute()), bands[0, 40:75, 99:140]
+    )

@@ -20,6 +20,11 @@ _OPTIONS = {
     "GDAL_VRT_ENABLE_PYTHON": "NO",
     "GTIFF_REPORT_COMPD_CS": "YES",  # or the vertical part of an older GeoTIFF's CRS is lost
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "YES",  # or a JPEG that is cut short ends in grey
+    # What the main thread sets holds for every thread, so each option that is ever changed is here.
+    "GTIFF_POINT_GEO_IGNORE": "NO",
+    "GDAL_PAM_ENABLED": "YES",
+    # GDAL then asks for sidecars by name. In a listing it would match names that we do not check.
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
 }
 NO_SIDECARS: dict[str, Any] = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
 _DRIVERS = {
@@ -59,7 +64,8 @@ def environment(**options: Any) -> Iterator[None]:
         ignored = rasterio.errors.NotGeoreferencedWarning
         warnings.filterwarnings("ignore", category=ignored, module="rasterio")
     try:
-        with rasterio.Env(**_OPTIONS, **options):
+        # With credentials in the environment, rasterio would start a boto3 session for each block.
+        with rasterio.Env(rasterio.session.DummySession(), **_OPTIONS | options):
             yield
     except Exception as error:
         if not type(error).__module__.startswith("rasterio"):  # not all of its errors are public

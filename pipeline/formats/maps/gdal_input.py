@@ -1,19 +1,27 @@
 """Open the formats whose pixels GDAL reads: JPEG 2000 and VRT."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.metadata import RGBA, Metadata
 from pipeline.formats.entry import Format, Request
-from pipeline.formats.maps import gdal, gdal_metadata, geotiff, masks, sidecars, vrt
+from pipeline.formats.maps import (
+    gdal,
+    gdal_metadata,
+    gdal_reader,
+    geotiff,
+    masks,
+    sidecars,
+    vrt,
+    vrt_windows,
+)
 from pipeline.formats.maps.gdal_metadata import Stated
 from pipeline.formats.maps.gdal_reader import GdalMaskReader, GdalReader
 from pipeline.formats.source import Source
 from pipeline.storage import Reader, side_files, streams
-from pipeline.storage.reader import Rearranged, entry_of
+from pipeline.storage.reader import Rearranged
 
 _END_OF_CODESTREAM = b"\xff\xd9"
 _LEAST_VRT_BLOCK = 512  # A VRT's own blocks are far smaller than those that are decoded.
@@ -21,10 +29,10 @@ _LEAST_VRT_BLOCK = 512  # A VRT's own blocks are far smaller than those that are
 
 def _open_jpeg_2000(request: Request) -> Source:
     file = request.place
-    opener = functools.partial(gdal.opened, file, "JP2OpenJPEG", **gdal.NO_SIDECARS)
+    opener = gdal_reader.opener(file, "JP2OpenJPEG")
     beside = side_files.readable(file)
     mask = masks.beside(beside)
-    with opener() as dataset:
+    with opener(None) as dataset:
         gdal.refuse_overview_file(dataset, file)
         reader = GdalReader(file, [opener], dataset, others=mask.places() if mask else ())
         metadata = _metadata(dataset, "JPEG 2000", "jpeg2000")
@@ -53,8 +61,8 @@ def _open_vrt(request: Request) -> Source:
     file, is_allowed = request.place, request.allow_external
     checked = vrt.checked(file, is_allowed)
     block = np.maximum(vrt.largest_block(checked, is_allowed), _LEAST_VRT_BLOCK).tolist()
-    opener = functools.partial(vrt.opened, file, entry_of(file), is_allowed)
-    with opener() as dataset:
+    opener = vrt_windows.opener(checked.xml)
+    with opener(None) as dataset:
         reader = GdalReader(file, [opener], dataset, block=block, others=checked.files)
         metadata = _metadata(dataset, "VRT", "that of its sources")
         flags = [{flag.name for flag in each} for each in dataset.mask_flag_enums]

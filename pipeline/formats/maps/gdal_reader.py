@@ -1,5 +1,6 @@
 """Read pixels with GDAL."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,11 +10,25 @@ import numpy as np
 from pipeline.core import dtypes
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, Shape
+from pipeline.formats.maps import gdal
 from pipeline.storage import Folder
 from pipeline.storage.layout import check_limits
 from pipeline.storage.reader import FileReader
 
-Opener = Callable[[], AbstractContextManager[Any]]  # it yields a dataset, and can be pickled
+Window = tuple[tuple[int, int], ...]  # the start and stop of the rows, and of the columns
+# It can be pickled, and yields a dataset from which that window can be read, or all if it is None.
+Opener = Callable[[Window | None], AbstractContextManager[Any]]
+
+
+def opener(file: Folder, driver: str, page: int | None = None) -> Opener:
+    """Return an opener of a file without its sidecars. `page` is the offset of a page in a TIFF."""
+    return functools.partial(_opened, file, driver, page)
+
+
+def _opened(
+    file: Folder, driver: str, page: int | None, window: Window | None
+) -> AbstractContextManager[Any]:
+    return gdal.opened(file, driver, page=page, **gdal.NO_SIDECARS)
 
 
 class GdalReader(FileReader):
@@ -51,7 +66,7 @@ class GdalReader(FileReader):
             for index in np.ndindex(out.shape[:-3]) if out.size else ():
                 page = [span[i] for span, i in zip(box, index, strict=False)]
                 number = int(np.ravel_multi_index(page, self.shape[:-3])) if page else 0
-                with self._pages[number]() as dataset:
+                with self._pages[number](window) as dataset:
                     self._read(dataset, bands, window, out[index])
         return self.chunks_in(box)
 

@@ -73,9 +73,7 @@ class Georeference:
 def _ground_spacing(
     wkt: str, transform: Transform, rows: int, columns: int
 ) -> tuple[dict[str, Length], str | None]:
-    from pyproj import CRS
-
-    crs, (a, b, _, d, e, _) = CRS.from_wkt(wkt).to_2d(), transform
+    crs, (a, b, _, d, e, _) = _flat_crs(wkt), transform
     if not crs.axis_info:
         return {}, None
     unit = crs.axis_info[0].unit_conversion_factor
@@ -83,7 +81,7 @@ def _ground_spacing(
     stated = {k: size for k, n in on_map.items() if (size := Length.in_units(n, unit))}
     if crs.geodetic_crs is None:  # a local grid, such as a building site's
         return stated, None
-    on_ground = _measured(crs, transform, rows, columns)
+    on_ground = _measured(wkt, transform, rows, columns)
     if not all(np.isfinite(each).all() and each.all() for each in on_ground.values()):
         return {}, "Part of it lies off the Earth or at a pole, so its pixels have no one size."
     if not crs.is_geographic and all(
@@ -100,15 +98,28 @@ def _ground_spacing(
     return {k: Length(float(f"{n[middle, middle]:.6g}"), 0) for k, n in on_ground.items()}, None
 
 
-def _measured(crs: Any, transform: Transform, rows: int, columns: int) -> dict[str, Any]:
-    """Return the height and width in metres of a grid of pixels that spans the image."""
+@functools.lru_cache(maxsize=16)  # the images of a batch often share a CRS
+def _flat_crs(wkt: str) -> Any:
+    from pyproj import CRS
+
+    return CRS.from_wkt(wkt).to_2d()
+
+
+@functools.lru_cache(maxsize=16)
+def _ellipsoid(wkt: str) -> tuple[Any, Any]:
+    """Return a CRS's ellipsoid, and the function that gives longitudes and latitudes on it."""
     from pyproj import CRS, Transformer
 
+    geod = _flat_crs(wkt).get_geod()
+    degrees = CRS.from_dict({"proj": "longlat", "a": geod.a, "b": geod.b})
+    return geod, Transformer.from_crs(_flat_crs(wkt), degrees, always_xy=True).transform
+
+
+def _measured(wkt: str, transform: Transform, rows: int, columns: int) -> dict[str, Any]:
+    """Return the height and width in metres of a grid of pixels that spans the image."""
     a, b, c, d, e, f = transform
     j, i = np.meshgrid(*(np.linspace(0.5, n - 0.5, _SAMPLES) for n in (rows, columns)))
-    geod = crs.get_geod()
-    degrees = CRS.from_dict({"proj": "longlat", "a": geod.a, "b": geod.b})
-    to_degrees = Transformer.from_crs(crs, degrees, always_xy=True).transform
+    geod, to_degrees = _ellipsoid(wkt)
 
     def place(i: Any, j: Any) -> Any:
         return to_degrees(a * i + b * j + c, d * i + e * j + f)

@@ -26,8 +26,6 @@ from pipeline.util import values
 _MAX_BYTES = 2**27  # an attribute table can be long
 _AUX, _PRJ, _TAB, _IMD = ".tif.aux.xml", ".prj", ".tab", ".imd"
 _WORLD_FILES, _RPC_FILES = (".tfw", ".tifw", ".wld"), (".rpb", "_rpc.txt")
-# Users set these for cloud storage, where they would hide the copies of the sidecars.
-_ALL_SIDECARS = {"GDAL_DISABLE_READDIR_ON_OPEN": "FALSE", "GDAL_PAM_ENABLED": "YES"}
 # The parts of an .aux.xml that rasterio reports.
 _REPORTED = {"SRS", "GeoTransform", "GCPList", "Metadata", "PAMRasterBand", "NoDataValue"}
 _REPORTED |= {"Description", "UnitType", "Offset", "Scale", "ColorInterp", "ColorTable"}
@@ -89,7 +87,7 @@ def _by_gdal(bands: int, tags: tuple[Tag, ...], texts: tuple[tuple[str, str], ..
     pixel = np.zeros((1, 1, bands) if bands > 1 else (1, 1))  # float64 holds any nodata value
     plain = {"photometric": "minisblack", "planarconfig": "contig" if bands > 1 else None}
     tifffile.imwrite(stand_in, pixel, extratags=[(*tag, True) for tag in tags], **plain)  # type: ignore[arg-type]
-    with gdal.environment(**_ALL_SIDECARS), contextlib.ExitStack() as stack:
+    with gdal.environment(GDAL_DISABLE_READDIR_ON_OPEN="FALSE"), contextlib.ExitStack() as stack:
         image, *_ = (
             stack.enter_context(MemoryFile(data, folder, f"image{end}"))
             for end, data in (

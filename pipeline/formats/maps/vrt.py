@@ -4,11 +4,8 @@ GDAL follows any path or URL in a VRT, in its sources and in their sidecars. So 
 located here first, and must be an image of a kind that refers to nothing else.
 """
 
-import contextlib
-import functools
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from pipeline.errors import InvalidValueError
@@ -16,7 +13,6 @@ from pipeline.formats.entry import START_BYTES
 from pipeline.formats.maps import gdal
 from pipeline.storage import Disk, Folder, side_files, streams
 from pipeline.storage.faults import wrap_errors
-from pipeline.storage.folders import Entry
 from pipeline.storage.references import HOW_TO_ALLOW, referred
 
 _MOST_BYTES, _MOST_DEPTH = 2**28, 8
@@ -61,21 +57,6 @@ def is_vrt(start: bytes) -> bool:
     return b"<VRTDataset" in start.partition(b"\0")[0]
 
 
-@contextlib.contextmanager
-def opened(file: Folder, entry: Entry, allow_external: bool) -> Iterator[Any]:
-    """Yield the dataset. `entry` is the file's, so that a changed VRT is parsed again."""
-    import rasterio
-
-    xml = _remembered(file, entry, allow_external)
-    with gdal.environment(), rasterio.open(xml, driver="VRT") as dataset:
-        yield dataset
-
-
-@functools.lru_cache(maxsize=2)
-def _remembered(file: Folder, entry: Entry, allow_external: bool) -> str:
-    return checked(file, allow_external).xml
-
-
 def checked(file: Folder, allow_external: bool) -> Checked:
     if not isinstance(file, Disk):
         raise InvalidValueError(f"{file} is a VRT, which is read from a disk only.")
@@ -90,6 +71,7 @@ class _Walk:
         self.sources: dict[Folder, None] = {}
         self.files: dict[Folder, None] = {}
         self.is_unlisted = False
+        self._rewritten_names: dict[tuple[Folder, str, bool], str] = {}  # each band repeats them
 
     def rewritten(self, file: Folder, depth: int) -> str:
         if depth > _MOST_DEPTH:
@@ -101,8 +83,10 @@ class _Walk:
         for parent in root.iter():
             self._check(file, parent)
             for node in (each for each in parent if each.tag.lower() in _PATHS):
-                is_raw = parent.get("subClass") == "VRTRawRasterBand" and "SourceF" in node.tag
-                node.text = self._source(file, node, depth, is_raw=is_raw)
+                name = (node.text or "").strip()
+                if (key := (file, name, _is_raw(parent, node))) not in self._rewritten_names:
+                    self._rewritten_names[key] = self._source(*key, depth)
+                node.text = self._rewritten_names[key]
                 node.attrib = {"relativeToVRT": "0", "shared": "0"}
                 node[:] = []
         return ElementTree.tostring(root, "unicode")
@@ -121,8 +105,7 @@ class _Walk:
                 f"{file} {cause}, which may lead to other folders or URLs. {HOW_TO_ALLOW}"
             )
 
-    def _source(self, file: Folder, node: ElementTree.Element, depth: int, *, is_raw: bool) -> str:
-        name = (node.text or "").strip()
+    def _source(self, file: Folder, name: str, is_raw: bool, depth: int) -> str:
         if re.match(r"/vsi|\w{2,}:|<", name):  # a URL, or one of GDAL's connection strings
             self._refuse(file, f"refers to {name[:200]}")
             self.is_unlisted = True
@@ -147,6 +130,12 @@ class _Walk:
             if ending.endswith((".msk", ".ovr", ".aux")) and sidecar not in self.sources:
                 self.sources[found] = None
                 self._check_image(found)
+
+
+def _is_raw(parent: ElementTree.Element, path: ElementTree.Element) -> bool:
+    """Return whether GDAL takes the file for plain bytes, and so follows nothing that it names."""
+    stated = parent.tag, parent.get("subClass"), path.tag
+    return stated == ("VRTRasterBand", "VRTRawRasterBand", "SourceFilename")
 
 
 def largest_block(vrt: Checked, allow_external: bool) -> tuple[int, int]:

@@ -16,8 +16,7 @@ import numpy as np
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import Box, Shape, ceil_div, cell_index, cells, folded, slices, within
 from pipeline.errors import InvalidValueError
-from pipeline.formats.maps import gdal
-from pipeline.formats.maps.gdal_reader import GdalReader
+from pipeline.formats.maps import gdal_reader
 from pipeline.formats.raw import RawReader, read_raw, row_chunks
 from pipeline.formats.tiff import ome_companions, ome_xml, tiff_codecs
 from pipeline.internals.tifffile_log import captured_messages
@@ -258,11 +257,11 @@ def _needs_gdal(page: Any) -> bool:
 
 def _by_gdal(listed: list[Any], pages: list[_Page], page_shape: Shape) -> Reader:
     openers = [
-        functools.partial(gdal.opened, page.file, "GTiff", page=each.offset, **gdal.NO_SIDECARS)
+        gdal_reader.opener(page.file, "GTiff", each.offset)
         for each, page in zip(listed, pages, strict=True)
     ]
-    with openers[0]() as dataset:
-        reader = GdalReader(pages[0].file, openers, dataset, page_shape=page_shape)
+    with openers[0](None) as dataset:
+        reader = gdal_reader.GdalReader(pages[0].file, openers, dataset, page_shape=page_shape)
     if listed[0].keyframe.shaped[0] > 1:
         return reader
     *leading, bands, rows, columns = range(len(reader.shape))
