@@ -192,7 +192,11 @@ def open_file(request: Request) -> Source:
                 return entry.open(request)
     if not request.start:
         raise InvalidValueError(f"The input {file} is an empty file.")
-    raise InvalidValueError(f"The input {file} is not an image in a known format. {_WHAT_IS_READ}")
+    named = [each.name for each in FORMATS if file.name.lower().endswith(each.suffixes)]
+    doubt = f"It is named like {named[0]}, so it may be damaged or cut short. " if named else ""
+    raise InvalidValueError(
+        f"The input {file} is not an image in a known format. {doubt}{_WHAT_IS_READ}"
+    )
 
 
 def _start(file: Folder) -> bytes:

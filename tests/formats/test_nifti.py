@@ -14,6 +14,7 @@ from web_server import serving
 
 import pipeline as pl
 from pipeline.formats import open_source
+from pipeline.formats.source import UNUSABLE_POSITION
 from pipeline.formats.volumes import gzipped
 
 nibabel = pytest.importorskip("nibabel")
@@ -61,8 +62,8 @@ def test_the_scans_that_come_with_nibabel(cli, name):
     scan, facts = nibabel.load(SCANS / name), info(cli, SCANS / name)
     assert_reads(SCANS / name, scan.dataobj.get_unscaled().T)
     assert facts["spacing"][-3:] == pytest.approx(scan.header.get_zooms()[2::-1])
-    assert "the orientation (NIfTI's affine)" in facts["metadata"]
     stated = open_source(SCANS / name).layout.attributes
+    assert stated["nifti_affine"] == scan.affine.tolist()
     scaling = stated.get("scale_factor", 1), stated.get("add_offset", 0)
     assert scaling == (scan.dataobj.slope, scan.dataobj.inter)
 
@@ -75,10 +76,48 @@ def test_a_conversion_keeps_the_calibration():
     assert transforms("out.ome.zarr") == ([1.5, 2, 0.5, 0.3], pytest.approx([0, 5, 1, -6]))
 
 
+@pytest.mark.parametrize("columns", [[0, 1, 2, 3], [2, 0, 1, 3]])
+@pytest.mark.parametrize("suffix", [".zarr", ".ome.zarr"])
+def test_an_affine_that_flips_or_turns_is_kept_and_follows_slices(columns, suffix):
+    path = written(affine=(AFFINE * [-1, 1, 1, 1])[:, columns])
+    expected = nibabel.load(path)
+    for name in ("once" + suffix, "twice" + suffix):
+        pl.open(path)[2:, 3:, 5:].save(path := name, device="cpu")
+        expected = expected.slicer[5:, 3:, 2:]
+        stored = zarr.open_array(f"{name}/0" if "ome" in suffix else name)
+        np.testing.assert_allclose(stored.attrs["nifti_affine"], expected.affine)
+    assert "nifti_affine" in str(pl.open(path)[0].save("plane.zarr", device="cpu").dropped)
+
+
 def test_a_flipped_image_gets_no_position():
     image = pl.open(written(affine=AFFINE * [-1, 1, 1, 1]))
-    assert "the orientation (NIfTI's affine)" in image[2:].save("o.ome.zarr", device="cpu").dropped
+    assert UNUSABLE_POSITION in image[2:].save("o.ome.zarr", device="cpu").dropped
     assert transforms("o.ome.zarr") == ([2, 0.5, 0.3], None)
+
+
+@pytest.mark.parametrize("pixdim", [(0, 0.3, 0.5, 2), (1, -0.3, 0.5, 2)])
+def test_a_quaternion_with_no_handedness_or_a_negative_size_reads_as_in_nibabel(pixdim):
+    header = nibabel.load(written()).header
+    header["qform_code"], header["sform_code"], header["pixdim"][:4] = 1, 0, pixdim
+    with Path("in.nii").open("r+b") as file:
+        file.write(header.binaryblock)
+    np.testing.assert_allclose(nibabel.load("in.nii").affine, AFFINE)
+    assert open_source("in.nii").metadata.position == pytest.approx((2.5, 2, -20))
+
+
+def test_a_file_that_ends_before_its_signature():
+    Path("in.nii").write_bytes(Path(written()).read_bytes()[:300])
+    with pytest.raises(ValueError, match=r"named like NIfTI.*cut short"):
+        pl.open("in.nii")
+
+
+def test_the_scans_of_a_stack_share_their_affine():
+    for name in ("t1.nii", "t2.nii"):
+        written(name, affine=AFFINE * [-1, 1, 1, 1])
+    assert open_source("t*.nii").layout.attributes["nifti_affine"][0][0] == pytest.approx(-0.3)
+    written("t2.nii")
+    with pytest.raises(ValueError, match="differ in their affine"):
+        pl.open("t*.nii")
 
 
 def test_slope_and_intercept_stay_beside_the_stored_values():

@@ -15,6 +15,7 @@ from pipeline.formats.maps.geotiff import GDAL, STATISTICS
 from pipeline.formats.planes.plane_names import Arrangement
 from pipeline.formats.source import UNUSABLE_POSITION, Source
 from pipeline.formats.tiff.ome_xml import HEIGHT
+from pipeline.formats.volumes import nifti
 from pipeline.storage import Folder
 from pipeline.util.text import shape_text
 
@@ -23,8 +24,9 @@ OTHER_ATTRIBUTES = "the files' own attributes"
 
 _SIZE, _HOLES = "size", "holes"
 _SCALE_ROLES = "scale", "offset", "unittype"
-# The attributes that say what a value means. The others may not hold for the whole stack.
+# The files must agree on these attributes. The others may not hold for the whole stack.
 _OF_VALUES = "scale_factor", "add_offset", "units", "_FillValue"
+_SHARED = *_OF_VALUES, nifti.AFFINE
 _MOST_SHOWN = 120  # characters
 
 Traits = Mapping[str, str]
@@ -32,7 +34,7 @@ Traits = Mapping[str, str]
 
 def attributes(source: Source) -> dict[str, Any]:
     stated = source.layout.attributes if source.layout else {}
-    return {key: stated[key] for key in _OF_VALUES if key in stated}
+    return {key: stated[key] for key in _SHARED if key in stated}
 
 
 def traits(source: Source) -> Traits:
@@ -43,7 +45,8 @@ def traits(source: Source) -> Traits:
     place: Georeference = extras.get(GEO) or Georeference()
     items = (each for each in extras.get(GDAL) or () if each.get("role") in _SCALE_ROLES)
     scales = [f"{each.get('role')} {each.text} in band {each.get('sample')}" for each in items]
-    scales += [f"{key} {value}" for key, value in attributes(source).items()]
+    stated = attributes(source)
+    scales += [f"{key} {stated[key]}" for key in _OF_VALUES if key in stated]
     sizes = [f"{size.to(0):.6g} m" for size in metadata.spacing or () if size]
     grid = _coordinates(source)
     return {
@@ -52,6 +55,7 @@ def traits(source: Source) -> Traits:
         "axes": ", ".join(map(str, _own_names(source) or ())),
         "CRS": place.crs_name or "",
         "transform": ", ".join(f"{number + 0.0:.12g}" for number in place.transform or ()),
+        "affine": ", ".join(f"{n + 0.0:.6g}" for row in stated.get(nifti.AFFINE, ()) for n in row),
         "control points or RPCs": str(place.control_points or place.rpcs or ""),
         "coordinates": ", ".join(f"{n[0]} to {n[-1]} ({_digest(n.astype(str))})" for n in grid),
         "pixel size": " x ".join(sizes),
@@ -139,7 +143,7 @@ def described(firsts: Sequence[Source], axes: str, channels: tuple[str, ...]) ->
         del extras[HEIGHT]
         position, extras[UNUSABLE_POSITION] = None, None
     stated = first.layout.attributes if first.layout else {}
-    if stated.keys() - _OF_VALUES:
+    if stated.keys() - _SHARED:
         extras[OTHER_ATTRIBUTES] = None
     metadata = dataclasses.replace(
         metadata,

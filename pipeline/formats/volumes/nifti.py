@@ -19,6 +19,10 @@ from pipeline.formats.source import UNUSABLE_POSITION, Source
 from pipeline.formats.volumes import gzipped
 from pipeline.storage import Folder, Reader
 
+# The attribute that keeps an affine which flips or turns the image. Like nibabel's, it takes the
+# indices along x, y and z to the world.
+AFFINE = "nifti_affine"
+
 _AXES = "xyztcuv"  # The fifth holds the parts of a vector.
 _LABELS, _CIFTI = (1002, 1003), range(3000, 3100)  # intent codes
 _LENGTH_BITS, _TIME_BITS = 0o07, 0o70
@@ -41,6 +45,8 @@ def _read(request: Request) -> Source:
     if len(start) < kind.sizeof_hdr:
         raise ValueError("it is cut short within its header")
     header = kind(start[: kind.sizeof_hdr], check=False)
+    # nibabel makes these two corrections when it loads a file.
+    header["pixdim"] = [-1 if header["pixdim"][0] == -1 else 1, *abs(header["pixdim"][1:])]
     intent, shape = int(header["intent_code"]), header.get_data_shape()[::-1]
     if intent in _CIFTI:
         raise ValueError("it is CIFTI, whose values do not lie on a grid")
@@ -60,13 +66,18 @@ def _read(request: Request) -> Source:
         alpha=3 if colours == 4 else None,
         categorical=intent in _LABELS,
     )
-    metadata = _calibrated(metadata, header)
+    metadata, attributes = _calibrated(metadata, header), _attributes(header, bool(colours))
+    if (
+        UNUSABLE_POSITION in metadata.extras
+        and np.isfinite(affine := header.get_best_affine()).all()
+    ):
+        attributes[AFFINE] = affine.tolist()
     if intent and intent not in _LABELS:
         metadata = dropping(metadata, "NIfTI's intent")
     if any(start[kind.sizeof_hdr :][:1]):
         metadata = dropping(metadata, "NIfTI's extensions")
     reader = _reader(request.place, header, shape, dtype, is_packed)
-    return source_with(reader, metadata, _attributes(header, bool(colours)), is_chunked=False)
+    return source_with(reader, metadata, attributes, is_chunked=False)
 
 
 def _reader(file: Folder, header: Any, shape: Any, dtype: Any, is_packed: bool) -> Reader:
@@ -95,7 +106,7 @@ def _attributes(header: Any, is_colour: bool) -> dict[str, Any]:
 def _calibrated(metadata: Metadata, header: Any) -> Metadata:
     names, units = metadata.names or (), int(header["xyzt_units"])
     sizes = {
-        name: abs(shortest(n.item())) for name, n in zip("xyzt", header["pixdim"][1:], strict=False)
+        name: shortest(n.item()) for name, n in zip("xyzt", header["pixdim"][1:], strict=False)
     }
     unit, notes = _LENGTHS.get(units & _LENGTH_BITS), []
     has_affine = bool(header["sform_code"] or header["qform_code"])
@@ -116,7 +127,7 @@ def _calibrated(metadata: Metadata, header: Any) -> Metadata:
     # A position can only say where an image lies whose axes are those of the world.
     affine, steps = header.get_best_affine(), [sizes[name] for name in "xyz"]
     if not np.allclose(affine[:3, :3], np.diag(steps), rtol=1e-5, atol=1e-6 * max(steps)):
-        return dropping(metadata, "the orientation (NIfTI's affine)", UNUSABLE_POSITION)
+        return dropping(metadata, UNUSABLE_POSITION)
     origin = dict(zip("xyz", map(shortest, affine[:3, 3].tolist()), strict=True))
     return placed(metadata, [origin.get(name or "", 0) for name in names])
 

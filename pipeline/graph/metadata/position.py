@@ -5,12 +5,15 @@ import dataclasses
 import re
 from typing import Any
 
-from pipeline.core.axes import CHANNEL, SPACE
+import numpy as np
+
+from pipeline.core.axes import CHANNEL, SPACE, space_of
 from pipeline.core.spec import ImageSpec
 from pipeline.formats.cf import xarrays
 from pipeline.formats.maps import geotiff
 from pipeline.formats.source import UNUSABLE_POSITION
 from pipeline.formats.tiff import imagej
+from pipeline.formats.volumes import nifti
 from pipeline.formats.zarr import ome_zarr
 from pipeline.graph.metadata import editing, pyramids
 from pipeline.graph.metadata.crops import Cut
@@ -85,6 +88,7 @@ def _has_own_position(spec: ImageSpec) -> bool:
         return False
     return any(
         _TRANSFORM.fullmatch(key)
+        or key == nifti.AFFINE
         or (_is_origin(key, value, spec) and any(editing.as_numbers(value) or [True]))
         for key, value in spec.layout.attributes.items()
     )
@@ -99,7 +103,10 @@ def of_attributes(given: Attributes, cut: Cut) -> Attributes:
     """Move the transforms among `given`, and leave out the extents and origins that are untrue."""
     kept = {}
     for key, value in given.items():
-        if _TRANSFORM.fullmatch(str(key)):
+        if key == nifti.AFFINE:
+            if (moved := _nifti_affine(value, cut)) is not None:
+                kept[key] = moved
+        elif _TRANSFORM.fullmatch(str(key)):
             if (moved := _transform(str(key), value, cut)) is not None:
                 kept[key] = moved
         elif not _is_untrue(str(key), value, cut):
@@ -139,6 +146,16 @@ def _transform(key: str, value: Any, cut: Cut) -> Any:
     if hasattr(value, "to_gdal"):  # rasterio's Affine
         return type(value)(*numbers[:6])
     return tuple(numbers) if isinstance(value, tuple) else numbers
+
+
+def _nifti_affine(value: Any, cut: Cut) -> Any:
+    """The affine of the crop, or None if the crop has lost an axis of space."""
+    if space_of(cut.source.axes) in (SPACE, "yx") and not cut.removes(SPACE):
+        with contextlib.suppress(TypeError, ValueError):
+            affine = np.array(value, float).reshape(4, 4)
+            affine[:, 3] = affine @ [*(cut.span(letter).start for letter in "xyz"), 1]
+            return affine.tolist()
+    return None
 
 
 def _numbers(value: Any) -> list[float]:
