@@ -236,10 +236,12 @@ def _without_own_outputs(jobs: list[Job], from_glob: Mapping[Folder, bool]) -> l
     writers = {job.output.resolved(): job for job in jobs}
 
     def is_own_output(job: Job) -> bool:
-        writer = writers.get(job.input.resolved())
-        if from_glob[job.input] and writer not in (None, job):
+        if not from_glob[job.input]:
+            return False
+        matched, _ = holding_file(job.input) or (job.input, "")
+        if (writer := writers.get(matched.resolved())) not in (None, job):
             with contextlib.suppress(OSError, LookupError, TypeError):
-                stated = (stored_attributes(job.input) or {})[provenance.ATTRIBUTE]["input"]
+                stated = (stored_attributes(matched) or {})[provenance.ATTRIBUTE]["input"]
                 return (
                     writer is not None
                     and writer.input.resolved().name in Path(stated["path"]).parts

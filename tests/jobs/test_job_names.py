@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from generate import load
 
 from pipeline.jobs.job_files import read_job_file
@@ -12,8 +13,8 @@ from pipeline.jobs.job_files import read_job_file
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
-def job_file(inputs):
-    job = {"version": 1, "input": inputs, "output": "out/{name}.zarr", "steps": ["median:size=3"]}
+def job_file(inputs, output="out/{name}.zarr"):
+    job = {"version": 1, "input": inputs, "output": output, "steps": ["median:size=3"]}
     Path("job.yaml").write_text(json.dumps(job | {"cluster": "none"}))
     return Path("job.yaml")
 
@@ -47,3 +48,9 @@ def test_a_batch_reads_one_dataset_of_each_file(cli):
             file["g/raw"], file["g/mask"] = np.full((8, 9), value), np.zeros((8, 9))
     assert cli("batch", str(job_file("*.h5/g/raw")))[0] == 0
     assert [np.unique(load(f"out/scan{n}.zarr")).tolist() for n in (1, 2)] == [[1], [2]]
+
+
+def test_a_glob_that_goes_on_inside_files_leaves_out_the_outputs(cli):
+    tifffile.imwrite("a.tif", np.ones((8, 9), "uint8"))
+    assert cli("batch", str(job := job_file("*.tif/0", "{name}-clean.tif")))[0] == 0
+    assert [each.output.name for each in read_job_file(job, {})] == ["a-clean.tif"]
