@@ -1,7 +1,7 @@
 """What is known about an image apart from its pixels, shape and dtype."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -83,6 +83,10 @@ class Metadata:
     per_channel: frozenset[str] = frozenset()
     has_new_range: bool = False  # whether steps may have taken values outside the input's range
     untrue: tuple[str, ...] = ()  # the names of what has been dropped because it may not hold
+
+    def noting(self, note: str, **fields: Any) -> "Metadata":
+        """A copy with one more note, and with these fields replaced."""
+        return replace(self, notes=(*self.notes, note), **fields)
 
     def channel_names(self, count: int) -> tuple[str, ...]:
         """The names of `count` channels. It is empty if the file names another number of them."""

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -97,6 +97,12 @@ class Source:
     @property
     def reader(self) -> Reader | None:
         return self.pixels if isinstance(self.pixels, Reader) else None
+
+    def with_metadata(self, **fields: Any) -> "Source":
+        return replace(self, metadata=replace(self.metadata, **fields))
+
+    def noting(self, note: str) -> "Source":
+        return replace(self, metadata=self.metadata.noting(note))
 
     def folders(self) -> list[Folder]:
         """Return the locations that the pixels are read from, as far as they can be found."""

@@ -131,7 +131,28 @@ def test_a_blur_at_the_end_of_the_valid_range_makes_no_hole():
     full = np.nextafter(np.full((6, 8), 100, "float32"), np.float32(200))
     full[0, 0] = 101
     array = xr.DataArray(full, dims=("y", "x"), attrs={"valid_range": [0, 100]})
-    assert pl.apply(array, "maximum:size=1").isnull().sum() == 1
+    array.to_netcdf("in.nc")
+    assert pl.apply(xr.load_dataarray("in.nc"), "maximum:size=1").isnull().sum() == 1
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_valid_range_that_arithmetic_has_left_behind_makes_no_holes(is_lazy):
+    stated = {"scale_factor": 0.02, "valid_range": np.array([7500, 32000], "int16")}
+    xr.DataArray(15000 + RAMP, dims=("y", "x"), attrs=stated).to_netcdf("in.nc")
+    with xr.set_options(keep_attrs=True):
+        celsius = xr.load_dataarray("in.nc") - 273.15
+    image = pl.open(celsius.chunk() if is_lazy else celsius)
+    np.testing.assert_array_equal(image.maximum(1).compute(), celsius)
+    assert "valid range" in str(image.save("out.xr.zarr").dropped)
+    np.testing.assert_array_equal(pl.open("out.xr.zarr").compute(), celsius)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_renewed_valid_range_holds_every_pixel_of_the_result(seed):
+    zarr.create_array("in.zarr", data=np.float32([[0, 7, 100]]), attributes={"valid_max": 100})
+    for scale in np.random.default_rng(seed).uniform(-2, 2, 4).round(3).tolist():
+        pl.open("in.zarr").linear(scale, -100 * scale + 0.001).save("out.zarr", overwrite=True)
+        assert not np.ma.count_masked(pl.open("out.zarr").compute())
 
 
 @pytest.mark.parametrize("stated", [{"flag_values": [0, 1, 2]}, {"flag_masks": [1, 2]}])
@@ -282,3 +303,9 @@ def test_stale_consolidated_metadata_is_not_believed(version):
         assert xr.open_zarr("in.zarr", consolidated=True).sizes["time"] == 3
     pl.open("in.zarr").save("out.zarr")
     xr.testing.assert_equal(xr.open_zarr("out.zarr"), days(10, 11, 12, 13, 14))
+
+
+def test_a_dimension_that_is_only_guessed_to_be_z_is_noted(opened):
+    others = {"rlat": ("rlat", LATITUDES[0], {"axis": "Y"})}
+    image = opened(("member", "rlat", "rlon"), np.stack([RAMP] * 2), others=others)
+    assert "'member' is taken as z" in str(image.gaussian(1).plan())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy
 from generate import stopped
 from input_formats import assert_names_its_extra
 
@@ -182,3 +183,16 @@ def test_only_what_is_asked_for_is_read(kind):
         assert tracemalloc.get_traced_memory()[1] < large.nbytes / 8
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["example_1.nc", "example_3_maskedvals.nc"])
+def test_the_files_that_come_with_scipy(name):
+    if not (path := Path(scipy.__file__).parent / "io/tests/data" / name).exists():
+        pytest.skip("this SciPy was installed without its tests")
+    with netCDF4.Dataset(path) as file:
+        own = {n: v[...] for n, v in file.variables.items() if v.dimensions != (n,)}
+    for variable, expected in own.items():
+        if expected.dtype.kind != "S":
+            array = pl.open(path, variable=variable).to_xarray().compute()
+            found = array.where(array != array.attrs.get("_FillValue"))
+            np.testing.assert_array_equal(found, expected.astype(float).filled(np.nan))

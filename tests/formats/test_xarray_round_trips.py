@@ -5,6 +5,7 @@ import pytest
 import rasterio
 import zarr
 from rasterio.control import GroundControlPoint
+from rasterio.rpc import RPC
 
 import pipeline as pl
 
@@ -51,7 +52,8 @@ def as_rioxarray(array):
 def test_a_geotiff_becomes_what_rioxarray_reads(grid):
     scales = 0.5, 2 if grid == "feet" else 0.5
     found, expected = pl.open(written(grid, scales)).to_xarray(), rioxarray.open_rasterio("in.tif")
-    xr.testing.assert_allclose(as_rioxarray(found), expected, rtol=1e-12)
+    extra = ["y", "x"] * (grid == "control points")
+    xr.testing.assert_allclose(as_rioxarray(found).drop_vars(extra), expected, rtol=1e-12)
     assert found.attrs == expected.attrs and place(found) == place(expected)
     assert found.rio.nodata == 7 and list(found.c) == ["red", "a & b"]
     found.rio.to_raster("out.tif")
@@ -106,6 +108,49 @@ def test_the_coordinates_count_where_the_transform_is_stale(grid, index):
     stored = xr.open_zarr("out.xr.zarr", decode_coords="all", mask_and_scale=False).image
     xr.testing.assert_equal(stored, array)
     assert place(stored) == place(rioxarray.open_rasterio("out.tif"))
+
+
+def rpcs():
+    one, lon, lat = np.eye(20)[:3]
+    line, sample = (0.2 * lon - lat).tolist(), (lon + 0.1 * lat).tolist()
+    return RPC(0, 1, 50, 0.1, one.tolist(), line, 10, 10, 8, 0.1, one.tolist(), sample, 15, 15)
+
+
+def by_points_or_rpcs(path):
+    with rasterio.open(path) as file:
+        rows, columns = np.indices(file.shape).reshape(2, -1)
+        close = {"RPC_PIXEL_ERROR_THRESHOLD": 1e-7} if file.rpcs else {}
+        found = rasterio.transform.xy(file.rpcs or file.gcps[0], rows, columns, **close)
+        return np.reshape(found, (2, *file.shape)), file.transform.is_identity
+
+
+@pytest.mark.parametrize("grid", ["control points", "RPCs alone", "north up", "rotated"])
+@pytest.mark.parametrize("index", [np.s_[:, :], np.s_[3:, 5:], np.s_[::-1, 1::2]])
+def test_control_points_and_rpcs_follow_a_slice_in_xarray(grid, index):
+    stated = GRIDS.get(grid, {}) | ({} if grid == "control points" else {"rpcs": rpcs()})
+    with rasterio.open("in.tif", "w", None, 30, 20, 2, dtype="uint16", **stated) as file:
+        file.write(BANDS)
+    places, has_no_transform = by_points_or_rpcs("in.tif")
+    image = pl.open(pl.open("in.tif").to_xarray().transpose("c", ...)[:, *index])[:, 1:, 2:]
+    image.save("store.xr.zarr")
+    for way in (image, pl.open(image.to_xarray()), pl.open("store.xr.zarr")):
+        way.save("out.tif", overwrite=True)
+        found = by_points_or_rpcs("out.tif")
+        np.testing.assert_allclose(found[0], places[:, *index][:, 1:, 2:], rtol=0, atol=1e-6)
+        assert found[1] == has_no_transform
+
+
+def test_control_points_survive_a_crop_of_what_rioxarray_reads():
+    _, places = on_the_map(written("control points"))
+    pl.open(pl.open(rioxarray.open_rasterio("in.tif"))[:, 3:, 5:].to_xarray()).save("out.tif")
+    np.testing.assert_allclose(on_the_map("out.tif")[1], places[:, 3:, 5:], rtol=1e-11)
+
+
+def test_control_points_are_dropped_if_rows_were_picked_unevenly():
+    array = pl.open(written("control points")).to_xarray()[:, [0, 1, 5, 6]]
+    assert "coordinates" in str(pl.open(array).save("out.tif").dropped)
+    with rasterio.open("out.tif") as file:
+        assert not file.gcps[0]
 
 
 def test_bands_that_xarray_has_selected_keep_their_own_name_and_scale():
@@ -168,14 +213,16 @@ def test_a_grid_mapping_of_cf_without_wkt(mapping, named, unit, start, metres):
     np.testing.assert_allclose(places, np.multiply(np.meshgrid(x, y), metres), rtol=1e-9)
 
 
-@pytest.mark.parametrize("index", [np.s_[:], np.s_[1:2, :, 1:2, 3:, 2:]])
+@pytest.mark.parametrize("index", [np.s_[:], np.s_[1:2, :, 1:2, 3:, 2:], np.s_[:, 1:]])
 def test_ome_zarr_through_xarray_and_back(index):
     axes = [{"name": "t", "type": "time", "unit": "second"}, {"name": "c", "type": "channel"}]
     axes += [{"name": name, "type": "space", "unit": "micrometer"} for name in "zyx"]
     scale, shift = [2.5, 1, 3, 0.25, 0.5], [5, 0, -6, 10.1, 20]
     steps = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": shift}]
     pyramid = {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": steps}]}
-    omero = {"channels": [{"label": name, "color": "FFFFFF"} for name in ("DAPI", "GFP")]}
+    omero = {
+        "channels": [{"label": "DAPI", "color": "0000FF"}, {"label": "GFP", "color": "12AB00"}]
+    }
     stated = {"ome": {"version": "0.5", "multiscales": [pyramid], "omero": omero}}
     group = zarr.create_group("in.ome.zarr", attributes=stated)
     group.create_array("0", data=np.ones((3, 2, 4, 20, 30), "uint8"), dimension_names=list("tczyx"))
@@ -186,7 +233,8 @@ def test_ome_zarr_through_xarray_and_back(index):
 
     def calibration(path):
         ome = zarr.open_group(path).attrs["ome"]
-        (pyramid,), names = ome["multiscales"], [c["label"] for c in ome["omero"]["channels"]]
+        (pyramid,) = ome["multiscales"]
+        names = [(each["label"], each["color"]) for each in ome["omero"]["channels"]]
         steps = pyramid["datasets"][0]["coordinateTransformations"]
         return pyramid["axes"], np.round([each[each["type"]] for each in steps], 9).tolist(), names
 

@@ -12,6 +12,7 @@ from pipeline.formats.cf.cf_values import meant_dtype
 from pipeline.formats.cf.variables import Variable, as_json
 
 STEP = "resolution"  # the attribute that gives the step of a coordinate with only one value
+COLOUR = "channel_color"  # the coordinate that gives each channel's colour, as #RRGGBB
 _MOST_VALUES = 2**24
 _EVEN = 1e-3  # the share by which the steps of an even coordinate may differ
 
@@ -64,7 +65,7 @@ def in_degrees(variable: Variable) -> str | None:
     return next((a for a, words in _DEGREES.items() if any(map(words.fullmatch, stated))), None)
 
 
-def _stated_letter(variable: Variable) -> str | None:
+def stated_letter(variable: Variable) -> str | None:
     if (axis := variable.text("axis")) in set("tzyx"):
         return axis
     name, unit = variable.text("standard_name"), variable.text("units")
@@ -79,7 +80,7 @@ def _stated_letter(variable: Variable) -> str | None:
 def along(name: str, coordinates: Mapping[str, Variable]) -> Variable | None:
     """Return a dimension's own coordinate, or else the only one along it that states an axis."""
     own = {key: each for key, each in coordinates.items() if each.dims == (name,)}
-    stating = [each for each in own.values() if _stated_letter(each)]
+    stating = [each for each in own.values() if stated_letter(each)]
     found = own.get(name) or (stating[0] if len(stating) == 1 else None)
     return found if found and 0 < found.shape[0] <= _MOST_VALUES else None
 
@@ -87,7 +88,7 @@ def along(name: str, coordinates: Mapping[str, Variable]) -> Variable | None:
 def dimensions(image: Variable, coordinates: Mapping[str, Variable]) -> tuple[str, ...]:
     """Return the names of the dimensions, each with its letter if the coordinates state one."""
     named = {name: letter_of(name) for name in image.dims}
-    stated = {name: (c := along(name, coordinates)) and _stated_letter(c) for name in image.dims}
+    stated = {name: (c := along(name, coordinates)) and stated_letter(c) for name in image.dims}
     for each in coordinates.values():  # the latitudes of a curvilinear grid
         is_plane = len(each.dims) >= 2 and in_degrees(each)
         if is_plane and not {"y", "x"} & {*named.values(), *stated.values()}:
@@ -147,6 +148,14 @@ def channel_names(image: Variable, name: str, coordinate: Variable | None) -> tu
     if isinstance(names, list) and len(names) == image.shape[image.dims.index(name)]:
         return tuple(str(each or "") for each in names)
     return ()
+
+
+def channel_colours(coordinate: Variable | None, channel: str | None) -> tuple[str | None, ...]:
+    """Return the colours as RRGGBB. An image without a channel axis may have one."""
+    if not coordinate or coordinate.dims != ((channel,) if channel else ()):
+        return ()
+    found = (re.fullmatch("#([0-9A-Fa-f]{6})", str(each)) for each in coordinate.values().flat)
+    return tuple(each[1] if each else None for each in found)
 
 
 def why_not_a_grid(

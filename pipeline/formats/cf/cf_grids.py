@@ -23,6 +23,7 @@ MAPPING = "spatial_ref"  # rioxarray's name for the grid mapping
 # Where a plain Zarr array has its grid, by the `proj` and `spatial` conventions of Zarr.
 _WKT, _TRANSFORM, _DIMENSIONS = "proj:wkt2", "spatial:transform", "spatial:dimensions"
 _CRS_KEYS = "crs", _WKT, "proj:code", "proj:epsg"
+_IDENTITY = 1.0, 0.0, 0.0, 0.0, 1.0, 0.0
 _SAME_PLACE, _MOST_DRIFT = 1e-3, 0.05  # of a pixel
 _UNREADABLE = TypeError, ValueError, LookupError, RuntimeError  # pyproj's error is the last
 
@@ -52,11 +53,11 @@ def described(
         crs = _crs(stated, image.attributes)
         if not (crs or "grid_mapping" in image.attributes) and _is_lat_lon(plane, coordinates):
             crs = _crs({}, {"crs": "EPSG:4326"})
-            metadata = _noting(metadata, "It names no CRS, so its degrees are taken as WGS 84.")
+            metadata = metadata.noting("It names no CRS, so its degrees are taken as WGS 84.")
         geo = _georeference(crs, stated, image, coordinates, plane, lines)
     except _UNREADABLE as error:
         note = f"Its grid mapping cannot be read ({str(error)[:80]})."
-        return _noting(metadata, note, extras={**metadata.extras, GEO: None})
+        return metadata.noting(note, extras={**metadata.extras, GEO: None})
     if geo is None:
         return metadata
     metadata = dataclasses.replace(metadata, extras={**metadata.extras, GEO: geo})
@@ -65,11 +66,7 @@ def described(
         own = {name: sizes.get(letter) for name, letter in zip(plane, "yx", strict=True)}
         old = zip(image.dims, metadata.spacing or [None] * len(image.dims), strict=True)
         metadata = dataclasses.replace(metadata, spacing=tuple(own.get(*each) for each in old))
-    return _noting(metadata, why, why_no_spacing=why) if why else metadata
-
-
-def _noting(metadata: Metadata, note: str, **fields: Any) -> Metadata:
-    return dataclasses.replace(metadata, notes=(*metadata.notes, note), **fields)
+    return metadata.noting(why, why_no_spacing=why) if why else metadata
 
 
 def _crs(mapping: Mapping[str, Any], attributes: Mapping[str, Any]) -> str | None:
@@ -111,15 +108,42 @@ def _georeference(
     elif crs and (key := next(iter(image.attributes.keys() & {_TRANSFORM, "transform"}), None)):
         a, b, c, d, e, f = map(float, tuple(image.attributes[key])[:6])
         transform = a, b, c, d, e, f
-    if transform == (1, 0, 0, 0, 1, 0) and (points or not crs):  # GDAL's way to say "none"
-        transform = None
-    if not points and transform and (transform[1] or transform[3]):
-        transform = _of_rotated(transform, coordinates, plane)
-    elif not points and (crs or transform) and lines.keys() >= set(plane):
-        transform = _of_lines(transform, crs, stated, image, [(n, lines[n]) for n in plane])
-    if not (transform or points or rpcs):
-        return None
-    return Georeference(crs, transform, () if transform else points, rpcs, is_point)
+    old = transform
+    # The identity is GDAL's way to state no transform. A crop shifts it, and it then only tells
+    # which coordinates the pixels had when the control points or RPCs were written.
+    is_shift = old and (old[0], old[1], old[3], old[4]) == (1, 0, 0, 1)
+    has_unit = any(line and line.unit for line in map(lines.get, plane))
+    counts_pixels = is_shift and not has_unit and (points or rpcs)
+    if old and (old[1] or old[3]):
+        transform = _of_rotated(old, coordinates, plane)
+    elif (old or (crs and not points)) and lines.keys() >= set(plane):
+        transform = _of_lines(old, crs, stated, image, [(n, lines[n]) for n in plane])
+    geo = Georeference(crs, transform, points, rpcs, is_point)
+    if old and old != transform and (points or rpcs):
+        if not transform:
+            raise ValueError("the pixels have been picked unevenly since it was written")
+        geo = _following(geo, old, transform)
+    if counts_pixels or (old == _IDENTITY and not crs):
+        geo = dataclasses.replace(geo, transform=None)
+    if geo.transform:
+        return dataclasses.replace(geo, control_points=())
+    return geo if points or rpcs else None
+
+
+def _following(geo: Georeference, old: Transform, new: Transform) -> Georeference:
+    """Renew control points and RPCs after xarray has sliced, thinned or flipped their image."""
+    from rasterio import Affine
+
+    across, _, column, _, down, row = (round(n, 6) for n in (~Affine(*old) @ Affine(*new))[:6])
+    points = tuple(
+        ((j - row) / down, (i - column) / across, x, y, z) for j, i, x, y, z in geo.control_points
+    )
+    rpcs = geo.rpcs and dict(geo.rpcs)
+    for name, start, step in (("SAMP", column, across), ("LINE", row, down)):
+        if isinstance(rpcs, dict):  # RPCs count from the first pixel's centre
+            rpcs[f"{name}_OFF"] = repr((float(rpcs[f"{name}_OFF"]) + 0.5 - start) / step - 0.5)
+            rpcs[f"{name}_SCALE"] = repr(float(rpcs[f"{name}_SCALE"]) / step)
+    return dataclasses.replace(geo, control_points=points, rpcs=rpcs)
 
 
 def _of_lines(
@@ -228,10 +252,17 @@ def grid_mapping(geo: Georeference) -> dict[str, Any]:
 
 def placing(geo: Georeference) -> dict[str, str]:
     """Return the attributes of a grid mapping that depend on where the first pixel lies."""
+    a, b, c, d, e, f = map(float, geo.transform or _IDENTITY)
+    return {"GeoTransform": " ".join(map(repr, (c, a, b, f, d, e)))} | _points_and_rpcs(geo)
+
+
+def pixel_centres(lengths: Mapping[str, int]) -> dict[str, Any]:
+    """Return the coordinates of a map without a transform, by which a later slice is noticed."""
+    return {name: np.arange(length) + 0.5 for name, length in lengths.items()}
+
+
+def _points_and_rpcs(geo: Georeference) -> dict[str, str]:
     stated = {}
-    if geo.transform:
-        a, b, c, d, e, f = map(float, geo.transform)
-        stated["GeoTransform"] = " ".join(map(repr, (c, a, b, f, d, e)))
     if geo.control_points:
         features = [
             {
@@ -255,12 +286,12 @@ def moved(stated: Mapping[str, Any], column: int, row: int) -> dict[str, Any]:
         geo = Georeference(control_points=_control_points(stated), rpcs=_rpcs(stated))
     except _UNREADABLE:
         return {key: value for key, value in stated.items() if key not in ("gcps", "rpcs")}
-    return {**stated, **(placing(geo.moved(column, row)) if column or row else {})}
+    return {**stated, **(_points_and_rpcs(geo.moved(column, row)) if column or row else {})}
 
 
 def axis_attributes(geo: Georeference) -> dict[str, dict[str, str]]:
     """Return the CF attributes of the coordinates along y and x, by letter."""
-    if not geo.crs:
+    if not (geo.crs and geo.transform):
         return {}
     from pyproj import CRS
 

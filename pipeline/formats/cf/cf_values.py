@@ -20,6 +20,7 @@ from pipeline.storage.reader import Wrapped
 
 _SCALING = {"scale_factor", "add_offset"}
 _VALID = "valid_range", "valid_min", "valid_max"
+_OUTGROWN = "a valid range that may date from before the array was computed"
 _FLAGS = "flag_values", "flag_masks"
 # A blur of pixels that lie at an end of the valid range can round to just beyond that end.
 _ROUNDING = 2e-6
@@ -62,13 +63,17 @@ def of_frame(source: Source) -> Source:
         source = dataclasses.replace(source, pixels=source.pixels.view(dtype))
         frame = frame.copy(deep=False, data=source.pixels)
         frame.attrs = _attributes_with_sign(frame.attrs, stored, dtype)
-        source = _with_metadata(source, frame=frame)
+        source = source.with_metadata(frame=frame)
     if frame.attrs.keys() & _VALID and frame.encoding.keys() & {*_SCALING, "_Unsigned"}:
         unpacked, frame = _unpacked_range(frame), frame.copy(deep=False)
         others = {key: value for key, value in frame.attrs.items() if key not in _VALID}
         frame.attrs = others | (unpacked or {})
         untrue = ("a valid range that may or may not be packed",) * (unpacked is None)
-        source = _with_metadata(source, frame=frame, untrue=untrue)
+        source = source.with_metadata(frame=frame, untrue=untrue)
+    elif _may_have_outgrown_its_range(frame):
+        frame = frame.copy(deep=False)
+        frame.attrs = {key: value for key, value in frame.attrs.items() if key not in _VALID}
+        source = source.with_metadata(frame=frame, untrue=(_OUTGROWN,))
     marks = marks_of(frame.attrs)
     if frame.dtype.kind == "f":
         marks.append(math.nan)
@@ -76,6 +81,26 @@ def of_frame(source: Source) -> Source:
         if is_from_netcdf and "_FillValue" not in frame.encoding | frame.attrs:
             marks += _default_fill(frame.dtype)
     return _interpreted(source, frame.attrs, marks)
+
+
+def _may_have_outgrown_its_range(frame: Any) -> bool:
+    """Return whether a DataArray's valid range may be that of the values it was computed from.
+
+    Arithmetic in xarray keeps the attributes, so `kelvin - 273.15` still has its range in kelvin,
+    or even in packed integers. It clears the encoding, which is how such an array is recognised.
+    """
+    is_from_file = frame.encoding.keys() & {"dtype", "source"}
+    if frame.dtype.kind != "f" or is_from_file or not frame.attrs.keys() & _VALID:
+        return False
+    validity = _Validity(*_within(_valid_ends(frame.attrs), frame.dtype), ())
+    if validity == (None, None, ()):
+        return False
+    if is_dask(pixels := frame.data):  # checking it would compute it
+        return True
+    is_fine = validity.of(pixels) | (pixels != pixels)
+    for mark in (*marks_of(frame.attrs), *_numbers(frame.attrs.get("flag_values"))):
+        is_fine |= pixels == mark
+    return not is_fine.all()
 
 
 def meant_dtype(attributes: Mapping[str, Any], stored: DType) -> DType:
@@ -154,11 +179,9 @@ class _ValidityMask(Wrapped):
 def _interpreted(source: Source, attributes: Mapping[str, Any], marks: Sequence[float]) -> Source:
     """Set the nodata value, mask the other missing values, and mark classes as labels."""
     dtype, flags = source.dtype, _numbers(attributes.get("flag_values"))
-    ends = _numbers(attributes.get("valid_range"))
-    if len(ends) != 2:
-        ends = [next(iter(_numbers(attributes.get(key))), math.nan) for key in _VALID[1:]]
+    ends = _valid_ends(attributes)
     if may_be_physical(ends, attributes, dtype):
-        source = _noting(source, "Its valid range may or may not be packed, so it is not applied.")
+        source = source.noting("Its valid range may or may not be packed, so it is not applied.")
         ends = [math.nan, math.nan]
     low, high = _within(ends, dtype)
     is_scaled = _numbers(attributes.get("scale_factor")) not in ([], [1])
@@ -169,7 +192,7 @@ def _interpreted(source: Source, attributes: Mapping[str, Any], marks: Sequence[
     # A map of 0 and 1 may be blurred like any mask.
     has_classes = "flag_masks" in attributes or (not are_codes and set(flags) - {0, 1})
     categorical = source.metadata.categorical or bool(has_classes and dtype.kind in "iu")
-    source = _with_metadata(source, nodata=nodata, categorical=categorical)
+    source = source.with_metadata(nodata=nodata, categorical=categorical)
 
     validity = _Validity(low, high, tuple({n: 0 for n in usable if n == n and n != nodata}))
     if validity == (None, None, ()):
@@ -187,9 +210,18 @@ def _interpreted(source: Source, attributes: Mapping[str, Any], marks: Sequence[
             return source
         if source.on_gpu:  # masks are kept on the host
             pixels = np.where(valid, source.pixels, dtype.type(nodata))
-            return _with_metadata(dataclasses.replace(source, pixels=pixels), nodata=nodata)
+            return dataclasses.replace(source, pixels=pixels).with_metadata(nodata=nodata)
         valid = valid if source.valid is None else valid & source.valid
-    return _with_metadata(dataclasses.replace(source, valid=valid), nodata=nodata)
+    if (low, high) != (None, None):
+        source = source.noting("Its valid range marks holes, unless you give --nodata none.")
+    return dataclasses.replace(source, valid=valid).with_metadata(nodata=nodata)
+
+
+def _valid_ends(attributes: Mapping[str, Any]) -> list[float]:
+    """Return the ends of the valid range. One that is not stated is NaN."""
+    if len(ends := _numbers(attributes.get("valid_range"))) == 2:
+        return ends
+    return [next(iter(_numbers(attributes.get(key))), math.nan) for key in _VALID[1:]]
 
 
 def _within(ends: Sequence[float], dtype: DType) -> tuple[float | None, float | None]:
@@ -244,11 +276,3 @@ def _unpacked_range(array: Any) -> dict[str, Any] | None:
         found = sorted(ends.tolist())
         unpacked[opposite.get(key, key)] = found if key == "valid_range" else found[0]
     return unpacked
-
-
-def _with_metadata(source: Source, **fields: Any) -> Source:
-    return dataclasses.replace(source, metadata=dataclasses.replace(source.metadata, **fields))
-
-
-def _noting(source: Source, note: str) -> Source:
-    return _with_metadata(source, notes=(*source.metadata.notes, note))

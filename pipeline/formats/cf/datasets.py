@@ -138,11 +138,16 @@ def described(
         spacing=tuple(line and line.size for line in in_order),
         interval=time.interval if time else None,
         channels=cf_axes.channel_names(image, channel, own.get(channel)) if channel else (),
+        colours=cf_axes.channel_colours(coordinates.get(cf_axes.COLOUR), channel),
     )
+    level = by_letter.get("z")
+    is_known = not level or letter_of(level) or (level in own and cf_axes.stated_letter(own[level]))
+    if not is_known and any(map(letter_of, names)):  # with no known name, `resolve` has a note
+        metadata = metadata.noting(f"Dimension {level!r} is taken as z; set axes if it is not.")
     uneven = [n for a in SPACE if (n := by_letter.get(a, "")) in lines and not lines[n]]
     if uneven := [name for name in uneven if own[name].is_numeric]:
         why = f"Its coordinates along {' and '.join(uneven)} are not evenly spaced."
-        metadata = dataclasses.replace(metadata, why_no_spacing=why, notes=(*metadata.notes, why))
+        metadata = metadata.noting(why, why_no_spacing=why)
     if by_letter.keys() >= set("yx"):
         plane = by_letter["y"], by_letter["x"]
         metadata = cf_grids.described(metadata, image, coordinates, plane, lines)

@@ -80,11 +80,15 @@ def frame_of(spec: ImageSpec, purpose: str) -> Any:
         frame.attrs = attributes
         frame.encoding = {key: given[key] for key in given.keys() & {"grid_mapping"}}
         return frame
-    variables = {
+    variables: dict[str, Any] = {
         name: ((name,) * each.is_axis, values, _attributes(each))
         for name, each in from_calibration(spec).items()
         if (values := each.values()) is not None
     }
+    if any(colours := spec.metadata.colours) and len(colours) == spec.length(CHANNEL):
+        along = [n for n, a in zip(dimensions(spec), spec.axes, strict=True) if a == CHANNEL]
+        texts = [f"#{each}" if each else "" for each in colours]
+        variables[cf_axes.COLOUR] = along, texts if along else texts[0], {}
     frame = xarray.DataArray(blank, variables, dimensions(spec))
     frame.attrs = attributes | band_attributes(spec)[0]
     geo = spec.metadata.extras.get(GEO)
@@ -122,6 +126,8 @@ def _on_the_map(frame: Any, spec: ImageSpec, geo: Georeference) -> Any:
         rows, columns = (da.arange(spec.length(a), chunks=_BLOCK) + 0.5 for a in "yx")
         for name, (a, b, c) in (("xc", geo.transform[:3]), ("yc", geo.transform[3:])):
             added[name] = (names["y"], names["x"]), a * columns + b * rows[:, None] + c
+    if not geo.transform:
+        added |= cf_grids.pixel_centres({names[a]: spec.length(a) for a in "yx"})
     frame = frame.assign_coords(added)
     for letter, stated in cf_grids.axis_attributes(geo).items():
         if letter in "yx" and names[letter] in frame.coords:

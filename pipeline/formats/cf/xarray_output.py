@@ -60,7 +60,7 @@ class XarrayStore(ZarrArray):
 
     def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
         keeps = {DATASET, GEO, OWN_COORDINATES, OWN_ATTRIBUTES, geotiff.SCALING}
-        keeps |= {kinds.POSITION, kinds.INTERVAL}
+        keeps |= {kinds.POSITION, kinds.INTERVAL, kinds.COLOURS}
         if frames.band_attributes(result)[1]:
             keeps |= {geotiff.GDAL, geotiff.STATISTICS}
         if not result.metadata.extras.get(DATASET):
@@ -196,6 +196,9 @@ def _with_dataset(result: ImageSpec) -> ImageSpec:
     frame, geo = frames.frame_of(result, "An xarray store"), result.metadata.extras.get(GEO)
     if not frames.has_own_coordinates(result):  # the transform says as much, in six numbers
         frame = frame.drop_vars(["xc", "yc"], errors="ignore")
+    if geo and not geo.transform:  # the grid mapping is renewed below, and these must match it
+        plane = (name for name, a in zip(frame.dims, result.axes, strict=True) if a in "yx")
+        frame = frame.assign_coords(cf_grids.pixel_centres({n: frame.sizes[n] for n in plane}))
     dims, attributes = tuple(map(str, frame.dims)), as_json(frame.attrs)
     coordinates = {str(name): _encoded(each) for name, each in frame.coords.variables.items()}
     if mapping := frame.encoding.get("grid_mapping"):

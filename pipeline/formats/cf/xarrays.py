@@ -95,14 +95,9 @@ def open_dataset(group: Any, folder: Folder, variable: str | None) -> Source | N
         record = json.loads(attributes.get(RECORD_ATTRIBUTE, ""))
     if groups:
         extras[f"the groups within it ({', '.join(groups)})"] = None
-    metadata = dataclasses.replace(
-        source.metadata,
-        format=f"xarray, in {source.metadata.format}",
-        record=record,
-        group=folder,
-        extras=extras,
-    )
-    source = cf_values.of_stored(dataclasses.replace(source, metadata=metadata))
+    kind = f"xarray, in {source.metadata.format}"
+    source = source.with_metadata(format=kind, record=record, group=folder, extras=extras)
+    source = cf_values.of_stored(source)
     return datasets.with_dataset(source, name, variables, images, attributes)
 
 
@@ -144,8 +139,5 @@ def noting_its_store(source: Source) -> Source:
             zarr_metadata.attributes(inside(folder.parent, str(n))) is not None for n in names or ()
         ):
             hint = f"{DATASET} (to keep them, name the store and give --variable {folder.name})"
-            metadata = dataclasses.replace(
-                source.metadata, extras={**source.metadata.extras, hint: None}
-            )
-            return dataclasses.replace(source, metadata=metadata)
+            return source.with_metadata(extras={**source.metadata.extras, hint: None})
     return source
