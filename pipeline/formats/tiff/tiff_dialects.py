@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.core import units
 from pipeline.core.metadata import Metadata
 from pipeline.core.units import Length
-from pipeline.formats.tiff import ome_xml
+from pipeline.formats.tiff import ome_xml, scanimage
 
 
 class Calibration(NamedTuple):
@@ -75,10 +75,7 @@ def _micro_manager(tiff: Any, series: Any) -> Calibration:
 
 def _scanimage(tiff: Any, series: Any) -> Calibration:
     """The size along y and x is in the TIFF's resolution tags."""
-    stated = tiff.scanimage_metadata.get("FrameData", {})
-    step = stated.get("SI.hStackManager.actualStackZStepSize")
-    step = step or stated.get("SI.hStackManager.stackZStepSize")
-    return Calibration({"z": (abs(step), "um")} if step and "Z" in series.axes else {})
+    return Calibration({"z": (scanimage.step_along_z(tiff.scanimage_metadata["FrameData"]), "um")})
 
 
 def _akoya(tiff: Any, series: Any) -> Calibration:

@@ -15,7 +15,14 @@ from pipeline.formats.entry import Request
 from pipeline.formats.maps import geotiff, masks, sidecars
 from pipeline.formats.pictures import PROFILE
 from pipeline.formats.source import UNUSABLE_POSITION, Source, refuse_several
-from pipeline.formats.tiff import imagej, ome_companions, ome_xml, tiff_dialects, tiff_reader
+from pipeline.formats.tiff import (
+    imagej,
+    ome_companions,
+    ome_xml,
+    scanimage,
+    tiff_dialects,
+    tiff_reader,
+)
 from pipeline.storage import Folder, Reader, side_files
 from pipeline.storage.places import inside
 
@@ -43,6 +50,7 @@ _LAYOUT_TAGS |= {330, 338, 339, 347, 530, 531, 532, 32997, 32998, 50674, 50838, 
 _KNOWN_TAGS = {*_LAYOUT_TAGS, *_DESCRIPTIVE_TAGS, *geotiff.PLACING_TAGS, RECORD_TAG, PROFILE_TAG}
 _KNOWN_TAGS |= {geotiff.METADATA_TAG, geotiff.NODATA_TAG}
 _AUXILIARY_NAMES = "thumbnail", "label", "macro", "overview"  # A slide scan comes with such images.
+_DESCRIBED_KINDS = "ome", "imagej", "mmstack"  # Their descriptions are OME-XML or ImageJ's.
 _MINISBLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6
 _JPEG, _INCH, _CENTIMETRE = (6, 7, 34892), 2, 3
 
@@ -50,6 +58,8 @@ _JPEG, _INCH, _CENTIMETRE = (6, 7, 34892), 2, 3
 def open_tiff(file: Folder, member: str = "") -> Source:
     """Open the image whose index is `member`, or else the file's only main image."""
     with tiff_reader.parsed(file) as (tiff, companions):
+        if tiff.is_scanimage and tiff.series[0].kind == "scanimage":
+            tiff.series[0] = scanimage.arranged(tiff, tiff.series[0])
         numbered = list(enumerate(tiff.series))
         mask_series = [number for number, series in numbered if series.keyframe.is_mask]
         images = [number for number, _ in numbered if number not in mask_series]
@@ -185,7 +195,7 @@ def _metadata(tiff: Any, number: int, axes: str) -> Metadata:
         metadata = _with_ome(metadata, tiff, number)
     elif axes == series.axes:
         metadata = tiff_dialects.described(metadata, tiff, series)
-    if series.kind not in ("ome", "imagej", "mmstack") and (tiff.is_ome or tiff.is_imagej):
+    if series.kind not in _DESCRIBED_KINDS and (tiff.is_ome or tiff.is_imagej):
         note = (
             "Its OME or ImageJ metadata does not fit its pages, or its companion file is missing."
         )
@@ -223,7 +233,7 @@ def _has_palette(page: Any) -> bool:
 def _description(series: Any) -> str:
     """The free-text description. The one that tifffile generates may come before or after it."""
     page = series.keyframe
-    texts = (page.description, page.description1) if series.kind not in ("ome", "imagej") else ()
+    texts = () if series.kind in _DESCRIBED_KINDS else (page.description, page.description1)
     return next((text for text in texts if text != page.shaped_description), "")
 
 

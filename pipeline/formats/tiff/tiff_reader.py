@@ -227,6 +227,9 @@ def series_reader(
         raise ValueError(f"no library here decodes it: {error}") from error
     listed = [each for number in numbers for each in tiff.series[number].levels[level]]
     pages = [_locate_page(each, file, tiff) for each in listed]
+    # tifffile finds Micro-Manager's other files by their names, so no metadata need list them.
+    others = dict.fromkeys([*companions, *(each.file for each in pages if each.file != file)])
+    companions = list(others)
     page_axes = next((n for n in range(len(shape) + 1) if math.prod(shape[:n]) == len(pages)), None)
     if page_axes is None:
         raise ValueError(f"its {len(pages)} pages do not make up its shape, {shape}")
