@@ -316,3 +316,22 @@ def test_a_mosaic_of_many_sources_that_overlap(seed):
     assert_same_bits(
         np.ma.getdata(pl.open("in.vrt")[40:75, 99:140].compute()), bands[0, 40:75, 99:140]
     )
+
+
+def test_pixels_that_gdal_resamples_do_not_depend_on_the_tiles():
+    from rasterio.vrt import WarpedVRT
+
+    geotiff("a.tif", np.tile(BANDS[:1], (1, 5, 5)))
+    with rasterio.open("a.tif") as file, WarpedVRT(file, crs=4326, resampling=1) as made:
+        rasterio.shutil.copy(made, "warped.vrt", "VRT")
+    text = source("a.tif").replace('xSize="170"', 'xSize="61"', 1)
+    mosaic(text.replace("Source>", 'Source resampling="average">', 1))
+    for name in ("warped.vrt", "in.vrt"):
+        image = pl.open(name)
+        whole = np.ma.getdata(image.compute(tile=2048))
+        assert_same_bits(np.ma.getdata(image.compute(tile=100)), whole)
+        assert_same_bits(np.ma.getdata(image[77:, 33:].compute()), whole[77:, 33:])
+    assert_like_gdal("in.vrt")
+    with rasterio.open("warped.vrt") as file:
+        corner = file.read(1, window=((512, file.height), (512, file.width)))
+    assert_same_bits(np.ma.getdata(pl.open("warped.vrt").compute())[512:, 512:], corner)

@@ -25,6 +25,7 @@ from pipeline.storage.reader import Rearranged
 
 _END_OF_CODESTREAM = b"\xff\xd9"
 _LEAST_VRT_BLOCK = 512  # A VRT's own blocks are far smaller than those that are decoded.
+_LEAST_CELL = 32
 
 
 def _open_jpeg_2000(request: Request) -> Source:
@@ -62,8 +63,11 @@ def _open_vrt(request: Request) -> Source:
     checked = vrt.checked(file, is_allowed)
     block = np.maximum(vrt.largest_block(checked, is_allowed), _LEAST_VRT_BLOCK).tolist()
     opener = vrt_windows.opener(checked.xml)
+    # A cell covers about one block of its sources, which GDAL holds in memory to resample it.
+    reduction = checked.reduction
+    cell = max(int(_LEAST_VRT_BLOCK / reduction), _LEAST_CELL) if reduction else None
     with opener(None) as dataset:
-        reader = GdalReader(file, [opener], dataset, block=block, others=checked.files)
+        reader = GdalReader(file, [opener], dataset, block=block, cell=cell, others=checked.files)
         metadata = _metadata(dataset, "VRT", "that of its sources")
         flags = [{flag.name for flag in each} for each in dataset.mask_flag_enums]
     if set() in flags:

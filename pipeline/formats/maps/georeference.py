@@ -29,7 +29,8 @@ class Georeference:
     crs: str | None = None  # as WKT
     transform: Transform | None = None
     control_points: tuple[ControlPoint, ...] = ()  # only if there is no transform
-    rpcs: Mapping[str, str] | None = None  # rational polynomial coefficients, in GDAL's terms
+    # The rational polynomial coefficients, in GDAL's terms.
+    rpcs: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
     # Whether a value is a sample at its pixel's centre. This does not shift `transform`.
     is_point: bool = False
 

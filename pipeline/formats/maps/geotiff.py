@@ -1,5 +1,6 @@
 """The tags that make a TIFF a GeoTIFF. GDAL encodes the georeference, and we copy its tags."""
 
+import functools
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -72,6 +73,7 @@ def lost_part(georeference: Georeference) -> str | None:
     return f"parts of the CRS ({', '.join(lost)})" if lost else None
 
 
+@functools.lru_cache(maxsize=16)  # each output asks several times
 def _encoded(georeference: Georeference) -> tuple[tuple[Tag, ...], str | None]:
     """Have GDAL write a GeoTIFF of one pixel. Return its tags, and the CRS that they state."""
     import rasterio

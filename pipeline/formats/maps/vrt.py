@@ -5,6 +5,7 @@ located here first, and must be an image of a kind that refers to nothing else.
 """
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -51,6 +52,8 @@ class Checked(NamedTuple):
     files: tuple[Folder, ...]  # all that GDAL may read, but for the VRT itself
     has_unlisted_sources: bool  # such as URLs, which only GDAL knows how to reach
     has_classes: bool  # whether a band names its values
+    # If GDAL resamples pixels, the most pixels of a source along a side that make up one, or 1.
+    reduction: float | None
 
 
 def is_vrt(start: bytes) -> bool:
@@ -62,7 +65,8 @@ def checked(file: Folder, allow_external: bool) -> Checked:
         raise InvalidValueError(f"{file} is a VRT, which is read from a disk only.")
     walk = _Walk(file, allow_external)
     xml = walk.rewritten(file, 0)  # a nested VRT is escaped text in it
-    return Checked(xml, (*walk.sources,), (*walk.files,), walk.is_unlisted, "<Category>" in xml)
+    places, reduction = ((*walk.sources,), (*walk.files,)), max(walk.reductions, default=None)
+    return Checked(xml, *places, walk.is_unlisted, "<Category>" in xml, reduction)
 
 
 class _Walk:
@@ -71,6 +75,7 @@ class _Walk:
         self.sources: dict[Folder, None] = {}
         self.files: dict[Folder, None] = {}
         self.is_unlisted = False
+        self.reductions: set[float] = set()
         self._rewritten_names: dict[tuple[Folder, str, bool], str] = {}  # each band repeats them
 
     def rewritten(self, file: Folder, depth: int) -> str:
@@ -82,6 +87,7 @@ class _Walk:
             raise ValueError(f"the XML of {file.name} is cut short or damaged: {error}") from None
         for parent in root.iter():
             self._check(file, parent)
+            self.reductions.update(_reductions(parent))
             for node in (each for each in parent if each.tag.lower() in _PATHS):
                 name = (node.text or "").strip()
                 if (key := (file, name, _is_raw(parent, node))) not in self._rewritten_names:
@@ -130,6 +136,20 @@ class _Walk:
             if ending.endswith((".msk", ".ovr", ".aux")) and sidecar not in self.sources:
                 self.sources[found] = None
                 self._check_image(found)
+
+
+def _reductions(node: ElementTree.Element) -> Iterator[float]:
+    """Yield by how much an element makes its source smaller, or 1, if it resamples it."""
+    if node.tag == "GDALWarpOptions":
+        yield 1
+    before, after = node.find("SrcRect"), node.find("DstRect")
+    if before is None or after is None:
+        return
+    for axis in "yx":
+        old, new = (float(each.get(f"{axis}Size", 0)) for each in (before, after))
+        is_shifted = any(float(each.get(f"{axis}Off", 0)) % 1 for each in (before, after))
+        if new > 0 and (old != new or is_shifted):
+            yield max(old / new, 1)
 
 
 def _is_raw(parent: ElementTree.Element, path: ElementTree.Element) -> bool:

@@ -14,8 +14,9 @@ from xml.etree import ElementTree
 import numpy as np
 
 from pipeline.core.dtypes import Array
+from pipeline.core.geometry import Box
 from pipeline.formats.maps import gdal
-from pipeline.formats.maps.gdal_reader import Opener, Window
+from pipeline.formats.maps.gdal_reader import Opener
 
 _CUT = "\0"  # which no XML holds
 _MARGIN = 1  # pixels, since GDAL rounds a source's edges outwards
@@ -27,11 +28,12 @@ def opener(xml: str) -> Opener:
 
 
 @contextlib.contextmanager
-def _opened(packed: bytes, window: Window | None) -> Iterator[Any]:
+def _opened(packed: bytes, window: Box | None) -> Iterator[Any]:
     import rasterio
 
     pieces, edges = _pieces(packed)
-    starts, stops = np.transpose(window or [(-math.inf, math.inf)] * 2)
+    spans = [(s.start, s.stop) for s in window] if window else [(-math.inf, math.inf)] * 2
+    starts, stops = np.transpose(spans)
     is_near = (edges[:, 0] < stops + _MARGIN) & (edges[:, 1] > starts - _MARGIN)
     xml = "".join(pieces[number] for number in np.flatnonzero(is_near.all(axis=1)))
     with gdal.environment(), rasterio.open(xml, driver="VRT") as dataset:
