@@ -8,7 +8,7 @@ from pipeline.backends.cuda.kernel import WIDEST_ACCESS, Kernel, Launch, Types
 from pipeline.backends.padding import scalar
 from pipeline.core.dtypes import DType, working_float
 from pipeline.core.geometry import ceil_div
-from pipeline.core.primitives import Affine
+from pipeline.core.primitives import Affine, Unpacking
 
 _THREADS = 256
 _PACKS = 4
@@ -17,7 +17,8 @@ _HOLE_PIXELS = 8
 
 def affine(primitive: Affine, size: int, types: Types, aligned: bool) -> Launch:
     pack = WIDEST_ACCESS // max(types.source.itemsize, types.widest_written) if aligned else 1
-    kernel = Kernel("pointwise", "", types, _THREADS, (("PACK", pack), ("PACKS", _PACKS)))
+    defines = ("PACK", pack), ("PACKS", _PACKS), ("UNFUSED", int(isinstance(primitive, Unpacking)))
+    kernel = Kernel("pointwise", "", types, _THREADS, defines)
     arguments = np.int64(size), scalar(primitive.a, types.total), scalar(primitive.b, types.total)
     return Launch.of(kernel, ceil_div(size, _THREADS * _PACKS * pack), *arguments)
 

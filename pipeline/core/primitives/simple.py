@@ -217,7 +217,7 @@ class Affine(Pointwise):
 
 
 class Unpacking(Affine):
-    """a * x + b, rounded only once. So 2000 * 1e-4 is the float that a user means by 0.2."""
+    """a * x + b in float64, as NumPy has it. So 2000 * 1e-4 is what a user means by 0.2."""
 
     def sum_dtype(self, work: DType) -> DType:
         return FLOAT64

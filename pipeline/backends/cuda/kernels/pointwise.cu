@@ -2,6 +2,12 @@
 //
 //   PACK       elements in one access; above 1, all arrays are aligned to it
 //   PACKS      accesses that a thread has in flight
+//   UNFUSED    whether the product is rounded before the offset is added, as NumPy and GDAL do it
+
+INLINE Sum scaled(Sum value, Sum scale, Sum offset) {
+  if constexpr (UNFUSED) return __dadd_rn(__dmul_rn(value, scale), offset);
+  else return multiply_add(value, scale, offset);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const i64 size, const Sum scale, const Sum offset) {
@@ -28,13 +34,12 @@ NAME(ARRAYS, const i64 size, const Sum scale, const Sum offset) {
       others[p].unpack(blended);
 #pragma unroll
       for (int i = 0; i < PACK; ++i)
-        results[i] = finish(multiply_add(values[i], scale, offset), constants, blended[i]);
+        results[i] = finish(scaled(values[i], scale, offset), constants, blended[i]);
       Pack<Out, PACK>::store(out + at, results);
     } else {
 #pragma unroll 1
       for (i64 i = at; i < size; ++i)
-        out[i] = finish(multiply_add(to_float<Sum>(in[i]), scale, offset), constants,
-                        other_at(other, i));
+        out[i] = finish(scaled(to_float<Sum>(in[i]), scale, offset), constants, other_at(other, i));
     }
   }
   finish.report(tally);
