@@ -1,7 +1,6 @@
 """Write a tiled TIFF. The workers encode the tiles, which are joined into one file at the end."""
 
 import itertools
-import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -10,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from pipeline._version import __version__
 from pipeline.core import metadata as kinds
-from pipeline.core.axes import CHANNEL, SPACE
+from pipeline.core.axes import CHANNEL
 from pipeline.core.geometry import Shape, ceil_div, cells, round_up, shape_of, slices, whole
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
-from pipeline.formats import contrast, pictures
+from pipeline.formats import pictures
 from pipeline.formats.maps import geotiff
-from pipeline.formats.output_format import Advance, FileFormat, WriteOptions, axis_order
+from pipeline.formats.output_format import Advance, FileFormat, WriteOptions
 from pipeline.formats.pyramids import Derivation, read_levels
-from pipeline.formats.tiff import cog, imagej, ome_xml, tiff_input, tiff_levels
+from pipeline.formats.tiff import cog, imagej, ome_xml, tiff_input, tiff_levels, tiff_tags
+from pipeline.formats.tiff.tiff_form import TiffForm
 from pipeline.formats.tiff.tiff_levels import StagedLevel, TiffLevels
 from pipeline.formats.tiff.tiff_tiles import (
     COMPRESSIONS,
@@ -33,7 +32,6 @@ from pipeline.formats.tiff.tiff_tiles import (
 )
 from pipeline.storage import Folder, Layout, Reader, read_codec
 from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.layout import check_limits
 from pipeline.storage.reader import Rearranged
 from pipeline.util import values
@@ -58,40 +56,14 @@ class Tiff(FileFormat):
         self, result: ImageSpec, write_options: WriteOptions, *, must_be_ome: bool = False
     ) -> None:
         write_options.refuse("not for TIFF", "shards", "ome_version")
-        self.result, metadata, axes = result, result.metadata, result.axes
-        self._plane = "yx" if {"y", "x"} <= set(axes) else "".join(a for a in axes if a in SPACE)
-        if len(self._plane) != 2 or not all(result.shape):
-            raise InvalidValueError(
-                f"A TIFF needs rows and columns, which {shape_text(result.shape)} {axes} has not. "
-                "End the output in .zarr."
-            )
-        pages = "".join(a for a in axes if a not in self._plane and result.length(a) > 1)
-        channels = result.length(CHANNEL)
-        self._is_rgb = channels >= 3 and (
-            metadata.is_rgb
-            or (metadata.format == "array" and axes[-1] == CHANNEL and channels <= 4)
-        )
-        self.format = self._flavour(pages, must_be_ome)
-        # Channels are interleaved samples, planar samples, or separate pages.
-        is_for_gdal = self.format in ("GeoTIFF", "TIFF")
-        self._is_interleaved = channels > 1 and (
-            axes[-1] == CHANNEL if is_for_gdal else self._is_rgb
-        )
-        self._is_planar = is_for_gdal and pages[-1:] == CHANNEL and not self._is_interleaved
-        self._is_rgb &= self._is_interleaved or self._is_planar
-        pages = pages.replace(CHANNEL, "") if self._is_interleaved else pages
-        self._pages = (
-            "".join(sorted(pages, key="tzc".find)) if self.format == "ImageJ TIFF" else pages
-        )
-        self._stored = self._pages + self._plane + CHANNEL * self._is_interleaved
-        self.order = axis_order(result, self._stored)
-        self._letters = "".join(axes[axis] for axis in self.order or range(len(axes)))
+        self._form = form = TiffForm(result, must_be_ome=must_be_ome)
+        self.result, self.format, self.order = result, form.format, form.order
+        metadata, axes, channels = result.metadata, result.axes, result.length(CHANNEL)
 
         name, level = read_codec(write_options.codec or "gzip")
         if name not in COMPRESSIONS:
             raise InvalidValueError(f"A TIFF cannot have {name}. Choose gzip, zstd or none.")
-        tile = (*self._tile(write_options.chunks), channels if self._is_interleaved else 1)
-        self._palette = self._colormap()
+        tile = (*self._tile(write_options.chunks), channels if form.is_interleaved else 1)
         predictor = 3 if result.dtype.kind == "f" else 2
         if (
             name == "none"
@@ -101,10 +73,10 @@ class Tiff(FileFormat):
         ):
             predictor = 1
         self._codecs = TileCodecs([], COMPRESSIONS[name], level, predictor, tile)
-        lengths = dict(zip(self._plane + CHANNEL, tile, strict=True))
+        lengths = dict(zip(form.plane + CHANNEL, tile, strict=True))
         chunks = tuple(lengths.get(letter, 1) for letter in axes)
         check_limits(chunks, None, result.dtype, "Set smaller {}.")
-        shards = tuple(n * (1 + (a in self._plane)) for a, n in zip(axes, chunks, strict=True))
+        shards = tuple(n * (1 + (a in form.plane)) for a, n in zip(axes, chunks, strict=True))
         are_many = math.prod(map(ceil_div, result.shape, chunks)) > _MANY_TILES
         stated = () if name == "none" else ({"id": name, "level": level},)
         self.layout = Layout(chunks, shards if are_many else None, compressors=stated)
@@ -113,22 +85,21 @@ class Tiff(FileFormat):
         if write_options.levels is not None:
             self.levels = read_levels(write_options.levels, "levels")
         self._pyramid = self._levels(has_chosen_tile=write_options.chunks is not None)
-        has_samples = self._is_interleaved or self._is_planar
         kept = {
             kinds.MASK: self._valid,
             kinds.LEVELS: self._pyramid,
-            kinds.PALETTE: self._palette is not None,
-            kinds.ALPHA: has_samples,
+            kinds.PALETTE: form.palette is not None,
+            kinds.ALPHA: form.has_samples,
             kinds.POSITION: self.format == "ImageJ TIFF"
             or (
                 self.format == "OME-TIFF" and result.position.keys() - {"t"} <= set(result.spacing)
             ),
             geotiff.STATISTICS: metadata.extras.get(geotiff.STATISTICS)
             and self.format == "GeoTIFF",
-            tiff_input.COLOUR_SPACE: has_samples or channels == 1,
+            tiff_input.COLOUR_SPACE: form.has_samples or channels == 1,
             kinds.SPACING: metadata.extras.get(geotiff.GEO) and self.format == "GeoTIFF",
-            kinds.CHANNELS: self.format == "OME-TIFF" and not has_samples,
-            kinds.COLOURS: self.format == "OME-TIFF" and not has_samples,
+            kinds.CHANNELS: self.format == "OME-TIFF" and not form.has_samples,
+            kinds.COLOURS: self.format == "OME-TIFF" and not form.has_samples,
         }
         self.keeps = frozenset({*_COMMON, *_KEEPS[self.format], *(k for k in kept if kept[k])})
 
@@ -138,47 +109,14 @@ class Tiff(FileFormat):
         lost = is_placed and geotiff.lost_part(self.result.metadata.extras[geotiff.GEO])
         return (*super().dropped, lost) if lost else super().dropped
 
-    def _flavour(self, pages: str, must_be_ome: bool) -> str:
-        result, metadata = self.result, self.result.metadata
-        is_usual = set(pages) <= set("tzc") and self._plane == "yx"
-        can_be_ome = is_usual and result.dtype.name in ome_xml.TYPES
-        if must_be_ome and not can_be_ome:
-            raise InvalidValueError(
-                f"OME-TIFF cannot hold {result.dtype} along the axes {result.axes}. Give --dtype "
-                "or --axes, or end the output in plain .tif."
-            )
-        if must_be_ome:
-            return "OME-TIFF"
-        if (
-            metadata.format == "ImageJ TIFF"
-            and is_usual
-            and (
-                not result.spacing or result.spacing.keys() >= {"y", "x"}
-            )  # ImageJ has one unit for all axes
-            and result.dtype.name in imagej.DTYPES[: 1 if self._is_rgb else None]
-            and math.prod(result.shape) * result.dtype.itemsize <= imagej.MOST_BYTES
-        ):
-            return "ImageJ TIFF"
-        is_calibrated = (
-            result.spacing or metadata.interval or metadata.channels or any(metadata.colours)
-        )
-        is_ome = can_be_ome and (is_calibrated or metadata.format == "OME-TIFF")
-        has_holes = result.is_masked or result.nodata is not None
-        is_geo = metadata.extras.keys() & {geotiff.GEO, geotiff.GDAL} or isinstance(
-            result.valid, Reader
-        )
-        if pages in ("", CHANNEL) and (is_geo or (has_holes and not is_ome)):
-            return "GeoTIFF"
-        return "OME-TIFF" if is_ome else "TIFF"
-
     def _tile(self, chunks: object) -> Shape:
-        lengths = [self.result.length(letter) for letter in self._plane]
+        lengths = [self.result.length(letter) for letter in self._form.plane]
         if chunks is None:
             return tuple(min(round_up(length, TILE_STEP), _TILE) for length in lengths)
         tile = values.shape(chunks, "chunks")
         if len(tile) != 2:
             every = values.lengths(chunks, "chunks", len(self.result.axes))
-            tile = tuple(every[self.result.axes.index(letter)] for letter in self._plane)
+            tile = tuple(every[self.result.axes.index(letter)] for letter in self._form.plane)
         if any(length % TILE_STEP for length in tile):
             raise InvalidValueError(
                 f"chunks are a TIFF's tiles, whose sides must be multiples of {TILE_STEP}."
@@ -190,19 +128,19 @@ class Tiff(FileFormat):
         result, valid = self.result, self.result.valid
         if not (self.format == "GeoTIFF" and result.is_masked and isinstance(valid, Reader)):
             return None
-        plane = tuple(result.length(a) if a in self._plane else 1 for a in self._letters)
+        plane = tuple(result.length(a) if a in self._form.plane else 1 for a in self._form.letters)
         is_plane = math.prod(valid.shape) == math.prod(plane)
         return Rearranged(valid, plane, self.order) if is_plane else None
 
     @property
     def _can_have_levels(self) -> bool:
         """OME-TIFF has SubIFDs for each page. GDAL's overviews are for a file of one page."""
-        is_one_page = self._is_planar if self._pages == CHANNEL else not self._pages
+        is_one_page = self._form.is_planar if self._form.pages == CHANNEL else not self._form.pages
         return self.format == "OME-TIFF" or (is_one_page and self.format != "ImageJ TIFF")
 
     @property
     def default_levels(self) -> int:
-        sides = tuple(map(self.result.length, self._plane))
+        sides = tuple(map(self.result.length, self._form.plane))
         are_wanted = (
             self.format == "GeoTIFF"
             or self.result.metadata.levels
@@ -220,25 +158,18 @@ class Tiff(FileFormat):
                 f"levels is {count}, but this output is {kind}, which cannot hold a pyramid. "
                 "End it in .ome.tif or .ome.zarr."
             )
-        shape = tuple(map(result.length, self._letters))
-        smaller = tiff_levels.halvings(shape, self._letters, self._plane)[: count - 1]
+        shape = tuple(map(result.length, self._form.letters))
+        smaller = tiff_levels.halvings(shape, self._form.letters, self._form.plane)[: count - 1]
         if len(smaller) < count - 1:
-            sides = shape_text(tuple(map(result.length, self._plane)))
+            sides = shape_text(tuple(map(result.length, self._form.plane)))
             raise InvalidValueError(
                 f"levels is {count}, but halving both sides of {sides} gives only "
                 f"{len(smaller) + 1}."
             )
         keeps_tile = has_chosen_tile or self.format != "GeoTIFF"
-        return TiffLevels(result, self._letters, self._plane, smaller, self._valid, keeps_tile)
-
-    def _colormap(self) -> Any:
-        result = self.result
-        if (palette := result.metadata.extras.get(kinds.PALETTE)) is None:
-            return None
-        if result.dtype not in (np.uint8, np.uint16) or self._is_interleaved or self._is_planar:
-            return None
-        count = 256**result.dtype.itemsize
-        return np.pad(palette[:, :count], ((0, 0), (0, max(count - palette.shape[1], 0))))
+        return TiffLevels(
+            result, self._form.letters, self._form.plane, smaller, self._valid, keeps_tile
+        )
 
     def files(self, folder: Folder) -> ChunkFiles:
         result, layout = self.result, self.layout
@@ -263,7 +194,7 @@ class Tiff(FileFormat):
         staged = staged.as_stored()
         levels = self._pyramid.staged(staged) if self._pyramid else [StagedLevel(staged, None)]
         subfiles = [self._subfiles(level, number, advance) for number, level in enumerate(levels)]
-        subfiles[0][0].options.update(self._metadata(staged, record))
+        subfiles[0][0].options.update(tiff_tags.of_first_level(self._form, staged, record))
         is_big = self._most_bytes(staged.folder, levels) > _MOST_CLASSIC_BYTES
         with Path(path).open("w+b") as file:
             if self._pyramid and self.format != "OME-TIFF":
@@ -292,20 +223,22 @@ class Tiff(FileFormat):
         """Return a level's image, and then its mask if it has one."""
         pixels, codecs = level.pixels, level.pixels.codecs
         assert isinstance(codecs, TileCodecs)
-        lengths = dict(zip(self._letters, pixels.shape, strict=True))
+        lengths = dict(zip(self._form.letters, pixels.shape, strict=True))
         common = {"tile": codecs.tile[:2], "metadata": None, "software": False}
         image = {
-            "shape": tuple(lengths[letter] for letter in self._stored),
+            "shape": tuple(lengths[letter] for letter in self._form.stored),
             "dtype": pixels.dtype,
             "compression": codecs.compression,
             "predictor": codecs.predictor,
             "subfiletype": _REDUCED if number else None,
-            "extratags": [(*tag, True) for tag in self._nodata_tags()],
+            "extratags": [(*tag, True) for tag in tiff_tags.nodata_tags(self._form)],
         }
-        subfiles = [Subfile(in_order(pixels, advance), common | image | self._colours())]
+        subfiles = [
+            Subfile(in_order(pixels, advance), common | image | tiff_tags.colours(self._form))
+        ]
         if self._valid:
             mask = {
-                "shape": tuple(lengths[letter] for letter in self._plane),
+                "shape": tuple(lengths[letter] for letter in self._form.plane),
                 "dtype": bool,
                 "compression": MaskCodecs.like(codecs).compression,
                 "photometric": "mask",
@@ -315,77 +248,11 @@ class Tiff(FileFormat):
             subfiles.append(Subfile(tiles, common | mask))
         return subfiles
 
-    def _metadata(self, staged: ChunkFiles, record: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the options for tifffile that only the full-resolution image has."""
-        metadata = self.result.metadata
-        tags = [*metadata.extras.get(tiff_input.TAGS, ())]
-        tags.append((tiff_input.RECORD_TAG, 2, 0, json.dumps(record)))
-        if self.format == "GeoTIFF":
-            tags += geotiff.tags(metadata, metadata.channels)
-        options = {
-            "software": f"halo-pipeline {__version__}",
-            "iccprofile": metadata.extras.get(pictures.PROFILE),
-            "extratags": [(*tag, True) for tag in tags + self._nodata_tags()],
-        }
-        return options | self._description(staged)
-
-    def _nodata_tags(self) -> list[tuple[int, int, int, str]]:
-        nodata = self.result.nodata
-        return [] if nodata is None else [(geotiff.NODATA_TAG, 2, 0, repr(nodata))]
-
-    def _colours(self) -> dict[str, Any]:
-        result, extras = self.result, self.result.metadata.extras
-        photometric = 2 if self._is_rgb else 1
-        if tiff_input.COLOUR_SPACE in self.keeps:
-            photometric = extras.get(tiff_input.COLOUR_SPACE, photometric)
-        if self._palette is not None:
-            return {"photometric": "palette", "colormap": self._palette}
-        if not (self._is_interleaved or self._is_planar):
-            return {"photometric": photometric}
-        first = {0: 1, 1: 1, 5: 4}.get(photometric, 3)  # the index of the first extra sample
-        alpha = 1 if tiff_input.PREMULTIPLIED in extras else 2
-        return {
-            "photometric": photometric,
-            "planarconfig": "contig" if self._is_interleaved else "separate",
-            "extrasamples": [
-                alpha * (c == result.alpha) for c in range(first, result.length(CHANNEL))
-            ],
-        }
-
-    def _description(self, staged: ChunkFiles) -> dict[str, Any]:
-        result, metadata = self.result, self.result.metadata
-        axes = self._stored.upper()
-        if self._is_interleaved or self._is_planar:
-            axes = axes.replace("C", "S")
-        if self.format == "ImageJ TIFF":
-            reader, letters = ChunkReader(staged), self._letters
-            return imagej.options(
-                result, axes, lambda c: contrast.measured_range([reader], letters, c, result.nodata)
-            )
-        if self.format == "OME-TIFF":
-            sizes = {letter: result.length(letter) for letter in self._pages + self._plane}
-            count, blanks = sizes.get(CHANNEL, 1), itertools.repeat(None)
-            stated = (itertools.chain(each, blanks) for each in (result.channels, metadata.colours))
-            channels = list(itertools.islice(zip(*stated, strict=False), count))
-            channels = [(None, None)] if self._is_interleaved else channels
-            calibration = dict(result.spacing), result.position, metadata.interval
-            name, samples = metadata.extras.get(ome_xml.NAME), self._codecs.tile[2]
-            xml = ome_xml.written(name, sizes, samples, result.dtype, *calibration, channels)
-            return {"description": xml}
-        options: dict[str, Any] = {}
-        if axes.replace("S", "") != "YX":
-            options["metadata"] = {"axes": axes}
-        if text := metadata.extras.get(tiff_input.DESCRIPTION):
-            options["description"] = text.encode()
-        if tiff_input.PRINT_SIZE in self.keeps & metadata.extras.keys():
-            options["resolution"] = metadata.extras[tiff_input.PRINT_SIZE]
-        return options
-
     def _mask_tiles(self, valid: Reader) -> Iterator[bytes]:
         """Read and encode the mask of an output without levels, which has not been staged."""
         codecs = MaskCodecs.like(self._codecs)
-        lengths = dict(zip(self._plane, codecs.tile[:2], strict=True))
-        chunks = [lengths.get(letter, 1) for letter in self._letters]
+        lengths = dict(zip(self._form.plane, codecs.tile[:2], strict=True))
+        chunks = [lengths.get(letter, 1) for letter in self._form.letters]
         for box in cells(whole(valid.shape), chunks):
             tile, own = np.zeros(chunks, valid.dtype), np.empty(shape_of(box), valid.dtype)
             valid.read(box, own)
