@@ -31,6 +31,7 @@ def restore(name):
         *Path("in.zarr").rglob("*"),
         *Path("line.zarr").rglob("*"),
         *Path().glob("plain.*"),
+        *Path().glob("in.zip"),
     ]:
         os.utime(path, (WRITTEN, WRITTEN))
 

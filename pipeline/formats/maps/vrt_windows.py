@@ -53,7 +53,7 @@ def _pieces(packed: bytes) -> tuple[list[str], Array]:
         if kinds <= {"VRTSourcedRasterBand"}:  # a pixel function knows its sources by their order
             for number, source in enumerate(band):
                 if found := _edges(source):
-                    wrapper = ElementTree.Element(None)  # type: ignore[arg-type]  # it has no tags
+                    wrapper = ElementTree.Element(None)  # type: ignore[type-var]  # it has no tags
                     wrapper.text = source.tail = _CUT
                     wrapper.append(source)
                     band[number], placed[source] = wrapper, found
