@@ -5,6 +5,7 @@ import types
 import uuid
 from pathlib import Path
 
+import dask
 import object_store
 import pytest
 from hardware import why_no_gpu
@@ -57,6 +58,13 @@ def without_waiting_for_the_disk(request):
             patch.setattr(os, "fsync", os.fstat)
             patch.setattr(many_files, "_sync", lambda files, *_: errno.EBADF * (files < 0))
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_a_closed_client():
+    """Dask keeps asking for a client if two were not closed in the reverse order of their start."""
+    yield
+    dask.config.config.pop("scheduler", None)
 
 
 @pytest.fixture(autouse=True)

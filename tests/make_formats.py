@@ -10,7 +10,9 @@ zip by its checksum. Once a version is released, its folders must never be made 
 import shutil
 import sys
 import tempfile
+import types
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent / "helpers"))
 
@@ -53,7 +55,11 @@ def run(path, stop_at=2):
         if done >= stop_at * total:
             raise KeyboardInterrupt
 
-    with following(progress) as tell:
+    silent = types.SimpleNamespace(answers=lambda: None)  # so that only whole tiles count
+    with (
+        following(progress) as tell,
+        mock.patch("pipeline.execution.runner.Poll", lambda *_: silent),
+    ):
         read_job_file(path, {})[0].opened().run(None, Audience(tell))
 
 
@@ -64,8 +70,8 @@ def make(write_input, target):
         text, path = JOB.format(*write_input(content)), folder / "job.yaml"
         shutil.make_archive(folder / "in", "zip", content)
         path.write_text(text.replace("finished", "unfinished"))
-        try:  # an iteration has to get past its checkpoint
-            run(path, stop_at=0.6 if "iterate" in text else 0.5)
+        try:  # past the checkpoint of an iteration, or else after two of the four tiles
+            run(path, stop_at=0.6 if "iterate" in text else 0.4)
         except KeyboardInterrupt:
             path.write_text(text)
         run(path)

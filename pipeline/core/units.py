@@ -71,7 +71,8 @@ class Length:
         if self.stated_unit is None:
             return Unit(self.symbol, Length(1, self.exponent))
         length = Length(self.stated_unit, 0)
-        return Unit(_NAMES.get(self.stated_unit, str(length)), length)
+        names = (name for metres, name in _NAMES.items() if math.isclose(metres, length.value))
+        return Unit(next(names, str(length)), length)
 
     def to(self, exponent: int) -> float:
         return self.value if exponent == self.exponent else self / Length(1, exponent)

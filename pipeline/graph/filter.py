@@ -144,7 +144,9 @@ def fitted(step: Step, spec: ImageSpec) -> Step:
     """The step with its axes as letters, its lengths in pixels and its channels as indices."""
     if isinstance(step, Iterate):  # its channels are the default of its steps'
         inner = (dataclasses.replace(s, channels=s.channels or step.channels) for s in step.inner)
-        return dataclasses.replace(step, channels=None).with_inner([fitted(s, spec) for s in inner])
+        with step.prefix_errors():
+            sweep = [fitted(each, spec) for each in inner]
+        return dataclasses.replace(step, channels=None).with_inner(sweep)
     step, names = in_pixels(with_letters(step, spec.axis_names), spec), spec.metadata.channels
     if CHANNEL not in spec.axes and len(names) == 1 and step.channels == names:
         return dataclasses.replace(step, channels=None)

@@ -21,6 +21,7 @@ import pipeline as pl
 from pipeline.formats import open_source
 
 h5py, hdf5plugin = pytest.importorskip("h5py"), pytest.importorskip("hdf5plugin")
+hdf5plugin.register(force=True)  # netCDF4, which other tests import, has filters that fail here
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 VOLUME = (generate.image((12, 20, 30), "uint16") % 50).astype("uint16")
@@ -288,3 +289,12 @@ def test_jobs(cli):
     input_formats.assert_jobs_work(cli, written(**DIRECT["checked"]) + "/raw", VOLUME)
     with pytest.raises(pl.PipelineError, match="input"):
         pl.open("in.h5/raw").save("in.h5", overwrite=True)
+
+
+@pytest.mark.slow
+def test_a_filter_that_netcdf4_has_too():
+    pytest.importorskip("netCDF4")
+    written(**CHUNKS, **hdf5plugin.BZip2())
+    script = "import netCDF4, numpy, pipeline as pl; numpy.save('a', pl.open('in.h5').compute())"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    np.testing.assert_array_equal(np.load("a.npy"), VOLUME)

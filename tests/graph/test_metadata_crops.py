@@ -171,7 +171,7 @@ def test_a_crop_that_began_as_a_plain_array_goes_on_as_one(index, monkeypatch):
     gridded().to_zarr("in.zarr", encoding={"v": {"chunks": (1, 2, 20, 25)}})
     image = pl.open("in.zarr")[index]
     with monkeypatch.context() as patch:
-        patch.setattr(zarr_stores, "XarrayStore", zarr_stores.ZarrArray)
+        patch.setattr(zarr_stores, "XarrayStore", zarr_stores.PlacedArray)
         stopped(image, "out.zarr", 0.5, tile=1)
     report = image.save("out.zarr", resume=True)
     assert report.resumed >= 0.5 and "xarray's coordinates" in report.dropped

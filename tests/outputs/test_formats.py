@@ -22,7 +22,7 @@ from pipeline.backends import Counts
 from pipeline.outputs import journal
 
 STORED = ROOT / "tests/formats"
-WRITTEN = 10**9  # when the inputs of format 1 were, which git does not keep
+WRITTEN = 10**9  # when the inputs of earlier formats were, which git does not keep
 
 
 def restore(name):
@@ -31,6 +31,7 @@ def restore(name):
         *Path("in.zarr").rglob("*"),
         *Path("line.zarr").rglob("*"),
         *Path().glob("plain.*"),
+        *Path().glob("in.zip"),
         *Path().glob("in.zip"),
     ]:
         os.utime(path, (WRITTEN, WRITTEN))
@@ -53,6 +54,12 @@ def test_a_job_file_an_output_and_an_unfinished_job(cli, name):
     assert_same_bits(pl.open(f"un{finished}").compute(), pl.open(finished).compute())
     assert "1 skipped" in cli("batch", "job.yaml")[1]
     assert cli("verify", f"un{finished}")[0] == 0
+
+
+def test_a_sidecar_that_is_newer_than_an_output_of_format_2_is_noticed(cli):
+    restore("v2-geotiff")
+    Path("in.zip").touch()
+    assert "was written since" in cli("batch", "job.yaml")[2]
 
 
 def test_a_job_of_format_1_can_be_stopped_again_and_keeps_its_counts(cli):

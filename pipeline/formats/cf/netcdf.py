@@ -168,7 +168,6 @@ def _as_text(variable: Variable) -> Variable:
 def _contents(file: Folder) -> tuple[dict[str, Variable], dict[str, Attributes]]:
     """Return the variables of a NetCDF-4 file and the attributes of its groups, by their paths."""
     import h5netcdf
-    import hdf5plugin  # noqa: F401 (registers its filters)
 
     variables, groups = {}, {}
     with contextlib.ExitStack() as stack:

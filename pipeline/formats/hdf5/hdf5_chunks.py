@@ -73,7 +73,6 @@ class _DatasetReader(FileReader):
             check_limits(chunks, None, self.dtype, "Save the input with smaller {}.")
 
     def _by_library(self, box: Box, out: Array) -> None:
-        import hdf5plugin  # noqa: F401 (registers its filters)
 
         with hdf5_files.opened(self.file) as root:
             dataset = root[self._path]
@@ -89,7 +88,6 @@ class LibraryReader(_DatasetReader):
 
     def __init__(self, found: Found) -> None:
         import h5py
-        import hdf5plugin  # noqa: F401 (registers its filters)
 
         super().__init__(found)
         if missing := [each for each in self._filters if not h5py.h5z.filter_avail(each)]:

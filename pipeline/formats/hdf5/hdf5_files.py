@@ -6,6 +6,7 @@ links are followed here, and `hdf5_readers` puts virtual datasets and external s
 """
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
@@ -37,11 +38,23 @@ def is_hdf5(request: Request) -> bool:
         return any(retry(file.read, each, len(SIGNATURE)) == SIGNATURE for each in later)
 
 
+@functools.cache
+def register_filters() -> None:
+    """Give h5py hdf5plugin's filters, in place of any others.
+
+    Once netCDF4 is imported, h5py finds its filters, which are built for another HDF5 and fail.
+    """
+    import hdf5plugin
+
+    hdf5plugin.register(force=True)
+
+
 @contextlib.contextmanager
 def opened(file: Folder) -> Iterator[Any]:
     """Yield the `h5py.File`. Reach its objects through `Files.find`, or `refuse_references`."""
     import h5py
 
+    register_filters()
     with streams.streamed(file) as stream:
         try:
             root = h5py.File(stream, "r", locking=False, rdcc_nbytes=0)
