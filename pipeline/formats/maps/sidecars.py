@@ -51,6 +51,8 @@ def described(
     if texts:
         with wrap_errors(InvalidValueError, "read", " or ".join(str(found[end]) for end in texts)):
             stated = _by_gdal(shape[2], tags, tuple(texts.items()))
+            if aux is not None:
+                _check_placing(aux)
     georeference, dropped = stated.georeference, list(stated.dropped)
     is_placed = bool(georeference and georeference.transform)
     if georeference and is_placed and not georeference.crs:
@@ -97,6 +99,15 @@ def _by_gdal(bands: int, tags: tuple[Tag, ...], texts: tuple[tuple[str, str], ..
             if data
         )
         return Stated.of(stack.enter_context(image.open("GTiff")))
+
+
+def _check_placing(aux: ElementTree.Element) -> None:
+    """Refuse a CRS or control points that GDAL passes over, which rasterio does not report."""
+    for part in (*aux.findall("SRS"), *aux.findall("GCPList")):
+        alone = f"<PAMDataset>{ElementTree.tostring(part, 'unicode')}</PAMDataset>"
+        is_empty = not (len(part) or (part.text or "").strip())
+        if not (is_empty or _by_gdal(1, (), ((_AUX, alone),)).georeference):
+            raise ValueError(f"GDAL does not understand its {part.tag}")
 
 
 def _content(sidecar: Folder) -> bytes:
