@@ -55,6 +55,6 @@ def require(subject: str, extra: str, *modules: str) -> None:
     """Raise an error with the install command, unless all of `modules` are installed."""
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise MissingPackageError(
-            f"{subject} needs {' and '.join(missing)}. "
+            f"{subject} needs {', '.join(missing)}. "
             f"Install {'it' if len(missing) == 1 else 'them'}: pip install 'halo-pipeline[{extra}]'"
         )
