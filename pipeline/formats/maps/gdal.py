@@ -70,7 +70,11 @@ def environment(**options: Any) -> Iterator[None]:
     except Exception as error:
         if not type(error).__module__.startswith("rasterio"):  # not all of its errors are public
             raise
-        raise ValueError(str(root_cause(error)).strip()) from None
+        failure = ValueError(str(root_cause(error)).strip())
+        try:
+            raise failure from None
+        finally:
+            failure.__context__ = None  # GDAL's errors cannot be pickled on their way from a worker
 
 
 @contextlib.contextmanager
