@@ -88,8 +88,46 @@ def supply_inputs(page, configs=ROOT / "configs"):
         Path("kernel.csv").write_text("1,0,-1\n2,0,-2\n1,0,-1\n", encoding="utf-8")
     if "slide.ome.tif" in code:
         tifffile.imwrite("slide.ome.tif", volume[:2], metadata={"axes": "CYX"})
-    if "radar.tif" in code:
-        geotiff("radar.tif", volume[:1], pixel=(200.0, 200.0))
+    for name in ("radar.tif", "dem.tif", "scene.tif"):
+        if name in code:
+            geotiff(name, volume[:1], pixel=(200.0, 200.0))
+    _supply_other_formats(code, volume)
+
+
+def _supply_other_formats(code, volume):
+    if "mosaic.vrt" in code:
+        import rasterio.shutil
+
+        rasterio.shutil.copy(geotiff("piece.tif", volume[:1]), "mosaic.vrt", "VRT")
+    if "newer.ome.zarr" in code:
+        import ngff_zarr
+
+        units = dict.fromkeys("yx", "micrometer")
+        image = ngff_zarr.to_ngff_image(volume[0], dims="yx", axes_units=units)
+        ngff_zarr.to_ngff_zarr("newer.ome.zarr", ngff_zarr.to_multiscales(image), version="0.6")
+    if "ocean.nc" in code:
+        import xarray
+
+        grid = {"time": [0, 1], "lat": np.arange(32) / 10, "lon": np.arange(32) / 10}
+        xarray.DataArray(volume[:2], grid, name="sst").to_netcdf("ocean.nc")
+    if "brain.ims" in code:
+        import imaris_files
+
+        imaris_files.written("brain.ims", volume[None, None])
+    if "cells.h5" in code:
+        import h5py
+
+        with h5py.File("cells.h5", "w") as file:
+            file["scan/raw"] = volume
+    if "plate.nd2" in code:
+        import microscope_files
+
+        microscope_files.nd2_file("plate.nd2", volume[:4, ..., None], "p")
+    if "scan/ " in code:
+        for name in ("scan/img_t00{}_c{}_z010.tif", "sites/a_w{}DAPI_s3_t{}.TIF"):
+            Path(name).parent.mkdir()
+            for one, other in np.ndindex(2, 2):
+                tifffile.imwrite(name.format(one + 1, other + 1), volume[one])
 
 
 def supply_configs(configs):
