@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline._version import __version__
 
 if TYPE_CHECKING:
-    from pipeline.api import apply, cluster, open
+    from pipeline.api import apply, cluster, open, stack
     from pipeline.diagnostics.report import Report
     from pipeline.errors import PipelineError, PipelineWarning
     from pipeline.image import Image
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # The module of each name. They are imported on first use, so that the command starts at once.
 _MODULES = {
-    **dict.fromkeys(("apply", "cluster", "open"), "api"),
+    **dict.fromkeys(("apply", "cluster", "open", "stack"), "api"),
     **dict.fromkeys(("PipelineError", "PipelineWarning"), "errors"),
     "Image": "image",
     "Plan": "plan",
@@ -47,6 +47,7 @@ __all__ = [
     "cluster",
     "open",
     "read_job",
+    "stack",
 ]
 
 

@@ -1,6 +1,6 @@
-"""The package's top-level functions: `open`, `apply` and `cluster`."""
+"""The package's top-level functions: `open`, `stack`, `apply` and `cluster`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -12,8 +12,8 @@ from pipeline.clusters.workers import DeviceChoice, current_client, local_device
 from pipeline.core.dtypes import is_cupy
 from pipeline.core.geometry import whole
 from pipeline.core.holes import NONE
-from pipeline.errors import DeviceMemoryError, InvalidTypeError
-from pipeline.execution import computing
+from pipeline.errors import DeviceMemoryError, InvalidTypeError, InvalidValueError
+from pipeline.execution import computing, one_block
 from pipeline.execution.planning import RunOptions, device_for
 from pipeline.formats import is_dask, is_xarray, open_source
 from pipeline.graph import Node, OpenOptions
@@ -106,11 +106,49 @@ def open(
     return Image(graph.opened(opened, OpenOptions(axes, spacing, nodata, categorical, unpack)))
 
 
+def stack(images: Iterable[Any], along: str = "c", labels: Sequence[str] | None = None) -> Image:
+    """Join images along an axis, lazily. This is the reverse of `Image.channel`.
+
+    Parameters
+    ----------
+    images : sequence of Image, path or array
+        Images that lack the axis are given it. Their other axes must agree, and the result lies
+        where the first one does.
+    along : str, optional
+        The axis, such as "c", "t" or "z".
+    labels : sequence of str, optional
+        The names of the result's channels. The default is the names that the images have.
+
+    Returns
+    -------
+    Image
+        The joined image, in a dtype that holds the values of all.
+
+    Raises
+    ------
+    ValueError
+        If there is no image, or if the images differ in shape, spacing or position.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> plane = pl.open(np.zeros((40, 60), "uint8"))
+    >>> both = pl.stack([plane, plane.median(size=3)])
+    >>> both.shape, both.axes
+    ((2, 40, 60), 'cyx')
+    """
+    if not isinstance(images, list | tuple | Iterator) or not (listed := list(images)):
+        raise InvalidValueError("pl.stack takes a list of one or more images.")
+    first, *others = (each if isinstance(each, Image) else open(each) for each in listed)
+    return first.stack(others, along, labels)
+
+
 def apply(
     array: A,
     steps: StepLike | Iterable[StepLike],
     *,
     axes: str | Sequence[str] | None = None,
+    spacing: Any = None,
     dtype: DTypeLike | None = None,
     nodata: float | str | None = None,
     unpack: bool | None = None,
@@ -126,7 +164,7 @@ def apply(
         An xarray `DataArray` is treated like the array inside it, and keeps its coordinates.
     steps : str, mapping, or a list of them
         The steps, as `Image.apply` takes them.
-    axes, nodata, unpack : optional
+    axes, spacing, nodata, unpack : optional
         See `open`.
     dtype, device : optional
         See the shared options of `Image`.
@@ -134,7 +172,7 @@ def apply(
     Returns
     -------
     array
-        The result, which has the shape of `array`.
+        The result. It has the shape of `array`, unless a step such as `project` changes that.
 
     Raises
     ------
@@ -164,11 +202,24 @@ def apply(
             f"pl.apply takes a NumPy, CuPy, Dask or xarray array, not a {type(array).__name__}. "
             "For a path or a Zarr array, use pl.open."
         )
-    node = open(array, axes=axes, nodata=nodata, unpack=unpack)._node
-    is_labelled = is_xarray(array)
-    if is_labelled and nodata is None and _has_no_holes(node):
-        node = open(array, axes=axes, nodata=NONE, unpack=unpack)._node
-    node = graph.finished(graph.with_steps(node, parse_steps(steps)), dtype)
+    parsed, is_labelled = parse_steps(steps), is_xarray(array)
+
+    def finished() -> Node:
+        node = open(array, axes=axes, spacing=spacing, nodata=nodata, unpack=unpack)._node
+        if is_labelled and nodata is None and _has_no_holes(node):
+            node = open(array, axes=axes, spacing=spacing, nodata=NONE, unpack=unpack)._node
+        return graph.finished(graph.with_steps(node, parsed), dtype)
+
+    is_on_gpu = is_cupy(array) and read_device(device) != "cpu"
+    if is_on_gpu and not all(step.is_filter for step in parsed):
+        pixels: Any = array
+        given = repr([pixels.shape, pixels.dtype, axes, spacing, dtype, nodata, unpack])
+        key = given, *((step.kind, *vars(step).values()) for step in parsed)
+        job = one_block.prepared(key, finished)
+        pixels, counts = job.run(pixels)
+        counts.warn(job.last, stacklevel=2)
+        return cast(A, pixels)
+    node = finished()
     if is_dask(graph.origin(node).source.pixels):
         result: Any = computing.lazy(node, current_client(), RunOptions(device))
     else:
@@ -193,7 +244,10 @@ def _filter_now(node: Node, device: DeviceChoice) -> tuple[Any, Counts]:
     source, choice = graph.origin(node).source, device_for(node, device)
     backend = "gpu" if source.on_gpu else local_device(choice)
     is_masked, op = node.spec.holes and node.spec.holes.masked, node.op
-    assert isinstance(op, graph.Filter)
+    if not (isinstance(op, graph.Filter) and isinstance(node.inputs[0].op, graph.Read)):
+        if source.on_gpu:
+            return one_block.OneBlock.of(node).run(source.pixels)
+        return computing.compute(node, None, RunOptions(backend), every_gpu=False)
     # Copying a large array to and from the GPU takes longer than filtering it. Such an array is
     # cut into tiles, so that the copies overlap with each other and with the kernels.
     if source.on_gpu or backend == "cpu" or source.pixels.nbytes < _MIN_BYTES_TO_TILE:

@@ -14,6 +14,7 @@ from ports import CLOSED
 
 import pipeline as pl
 from pipeline.execution.cpu import Cpu
+from pipeline.outputs import found_values
 from pipeline.storage import many_files
 
 # Importing these would put a stand-in for NVML in the place of the real one.
@@ -78,6 +79,14 @@ def whole_tiles_only(request):
             silent = types.SimpleNamespace(answers=lambda: None)
             patch.setattr("pipeline.execution.runner.Poll", lambda *_: silent)
         yield
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_statistics(monkeypatch, tmp_path_factory):
+    """Keep the statistics that a test finds out of other tests, and of the user's cache folder."""
+    folder = tmp_path_factory.getbasetemp() / "cache" / uuid.uuid4().hex
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: folder)
+    found_values._recent.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -50,6 +50,14 @@ def iterated(folder):
     return "in.zip/a.npy", "ome.tif", f"spacing: 2um\nnodata: 0\nsteps:\n  - {step}"
 
 
+def with_two_inputs(folder):
+    np.save(folder / "a.npy", IMAGE)
+    np.save(folder / "dark.npy", IMAGE.T // 4)
+    steps = "calc: {expression: abs(image - dark)}", "astype: {dtype: uint8}", "normalize: {low: 5}"
+    given = "with: {dark: in.zip/dark.npy}\ntile: 16\nchunks: 16\nsteps:"
+    return "in.zip/a.npy", "zarr", "\n  - ".join([given, *steps])
+
+
 def run(path, stop_at=2):
     def progress(done, total):
         if done >= stop_at * total:
@@ -70,8 +78,8 @@ def make(write_input, target):
         text, path = JOB.format(*write_input(content)), folder / "job.yaml"
         shutil.make_archive(folder / "in", "zip", content)
         path.write_text(text.replace("finished", "unfinished"))
-        try:  # past the checkpoint of an iteration, or else after two of the four tiles
-            run(path, stop_at=0.6 if "iterate" in text else 0.4)
+        try:  # past any checkpoint or statistic, and after two of the four tiles
+            run(path, stop_at=0.6 if "iterate" in text else 0.7 if "normalize" in text else 0.4)
         except KeyboardInterrupt:
             path.write_text(text)
         run(path)
@@ -84,5 +92,6 @@ if __name__ == "__main__":
         "": with_labels,
         "-geotiff": with_side_files,
         "-iterate": iterated,
+        "-graph": with_two_inputs,
     }.items():
         make(maker, Path(__file__).parent / "formats" / f"v{provenance.VERSION}{suffix}")

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from pipeline.backends import integers, spectral
+from pipeline.backends import functions, integers, spectral
 from pipeline.backends.passes import Blend, Pass, trace
-from pipeline.core.dtypes import Array, DType, is_cupy, is_wide
+from pipeline.core.dtypes import Array, DType, is_wide
 from pipeline.core.geometry import Box, shape_of, slices, whole
 from pipeline.core.primitives import (
     Clip,
@@ -19,7 +19,7 @@ from pipeline.core.primitives import (
     Rank,
     Threshold,
 )
-from pipeline.errors import RunError, brief
+from pipeline.errors import RunError
 
 
 class Backend(Protocol):
@@ -156,30 +156,15 @@ class Evaluator:
 
         It may write to `block`, which is a copy.
         """
-        name = getattr(primitive.function, "__name__", "the function")
         spared = (
             (*(slice(None),) * primitive.spared[0], list(primitive.spared[1]))
             if primitive.spared
             else None
         )
         kept = None if spared is None else block[spared]
-        try:
-            result = primitive.function(block)
-        except Exception as error:
-            if isinstance(error, MemoryError) and is_cupy(block):
-                raise  # the caller may retry with a smaller block
-            hint = ' It got a CuPy array; device="cpu" gives it NumPy.' if is_cupy(block) else ""
-            raise RunError(
-                f"map: {name} raised {type(error).__name__}: {brief(error)}.{hint}"
-            ) from error
-        if not isinstance(result, type(block)) or result.dtype.kind not in "biuf":
-            kind = getattr(result, "dtype", "")
-            raise RunError(
-                f"map: {name} must return real numbers in the kind of array that it got, "
-                f"not {type(result).__module__}.{type(result).__name__} {kind}".rstrip()
-                + "."
-            )
+        result = functions.call(primitive.function, block)
         if result.shape != block.shape:
+            name = functions.name_of(primitive.function)
             raise RunError(f"map: {name} got shape {block.shape} and returned {result.shape}.")
         with np.errstate(over="ignore"):
             dtype = primitive.dtype_after(block.dtype, self.work)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.core.chain import Stage
-from pipeline.core.dtypes import FLOAT64, Array, DType, can_overflow, holds, namespace
+from pipeline.core.dtypes import FLOAT64, Array, DType, can_overflow, holds, is_wide, namespace
 from pipeline.core.primitives import (
     Affine,
     Bilateral,
@@ -108,6 +108,16 @@ def check_input(stage: Stage, primitives: Sequence[Primitive], values: Array) ->
             "of a mask, and filter other channels separately. To accept the rounding, convert "
             "the image to float64 first."
         )
+
+
+def as_exact_floats(values: Array, work: DType) -> Array:
+    """Return a copy as floats, or refuse 64-bit integers that those would round."""
+    if is_wide(values.dtype) and _is_beyond(values, FLOAT64, None):
+        raise RunError(
+            "The image has integers beyond 2**53, and this step would pass them through float64. "
+            "To accept the rounding, convert the image to float64 first, with nodata none."
+        )
+    return values.astype(work, order="C")
 
 
 def check_labels(stage: Stage, result: Array, counts: Counts) -> None:

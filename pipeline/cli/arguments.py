@@ -102,6 +102,20 @@ def _preview(parser: argparse.ArgumentParser) -> None:
     _store_options(parser, "input")
 
 
+def _stats(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("input", metavar="IN", help=_INPUT)
+    _steps(parser)
+    option("--percentiles", metavar="1,50,99.8", help="exact percentiles to add")
+    option("--histogram", metavar="BINS", help="count the values in so many equal bins instead")
+    option("--per", metavar="AXES|none", help="a row for each position along these; by default tc")
+    option("--format", choices=("table", "csv", "json"), default="table", help="default: table")
+    _input_options(parser)
+    _store_options(parser, "input")
+    _cluster_options(parser, usual="none")
+    _memory_options(parser.add_argument)
+
+
 def _batch(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", type=Path, help="a YAML job file; options here replace its own")
     _work_options(parser)
@@ -120,6 +134,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("output", metavar="OUT", help="an output of run or batch")
     parser.add_argument("--input", metavar="IN", help="where its input is now, if it has moved")
+    _with_option(parser.add_argument, "where a further input is now")
     parser.add_argument("--samples", metavar="N", default=SAMPLES, help="regions to recompute")
     _store_options(parser, "input", "output")
 
@@ -155,6 +170,11 @@ def _input_options(parser: argparse.ArgumentParser) -> None:
     add("--categorical", metavar="yes|no", help="whether values are labels, not to be averaged")
     add("--unpack", metavar="yes|no", help="whether to apply the input's scale and offset")
     _choice_options(add)
+    _with_option(add, "a further image that steps can name, such as flat=flat.tif")
+
+
+def _with_option(add: Callable[..., object], text: str) -> None:
+    add("--with", action="append", metavar="NAME=PATH", help=f"{text}; may be repeated")
 
 
 def _choice_options(add: Callable[..., object]) -> None:
@@ -181,14 +201,15 @@ def _store_options(parser: argparse.ArgumentParser, *sides: str) -> None:
         parser.add_argument(f"--{side}-option", action="append", **stated)  # type: ignore[arg-type]
 
 
-def _cluster_options(parser: argparse.ArgumentParser) -> None:
+def _cluster_options(parser: argparse.ArgumentParser, usual: str | None = None) -> None:
     add = parser.add_argument_group("where it runs").add_argument
     add("--device", metavar="auto|gpu|cpu", help="auto (default) says what it chose and why")
     add(
         "--cluster",
         metavar="local|none|mpi|ADDRESS|FILE.json",
-        help="start a local cluster (default), stay in this process, use the ranks of mpirun, or "
-        "join a scheduler by its address or its scheduler file",
+        default=usual,
+        help="start a local cluster, stay in this process, use the ranks of mpirun, or join a "
+        f"scheduler by its address or its scheduler file; by default {usual or 'local'}",
     )
     add("--workers", metavar="N", help="workers to start (by default one for each GPU) or wait for")
     add("--workers-per-gpu", metavar="N", help="of the local cluster; by default 1")
@@ -204,12 +225,16 @@ def _cluster_options(parser: argparse.ArgumentParser) -> None:
     add("--tls-key", metavar="PEM", type=Path)
 
 
+def _memory_options(add: Callable[..., object]) -> None:
+    add("--memory", metavar="SIZE", help="host memory for a worker's tiles, such as 8GB")
+    add("--gpu-memory", metavar="SIZE", help="the most that a job allocates on each GPU")
+
+
 def _work_options(parser: argparse.ArgumentParser) -> None:
     _cluster_options(parser)
     _store_options(parser, "input", "output")
     add = parser.add_argument_group("how it runs").add_argument
-    add("--memory", metavar="SIZE", help="host memory for a worker's tiles, such as 8GB")
-    add("--gpu-memory", metavar="SIZE", help="the most that a job allocates on each GPU")
+    _memory_options(add)
     add("--tile", metavar="N,N,...", help="a tile shape in place of the planner's")
     add("--route", metavar="auto|overlap|own-halo", help="halos by map_overlap, or from the input")
     add("--overwrite", action="store_true", default=None, help="replace an existing image")
@@ -222,6 +247,7 @@ def _work_options(parser: argparse.ArgumentParser) -> None:
 _COMMANDS = {
     "run": _Command("running", "filter one image", _run),
     "preview": _Command("previewing", "draw one region before and after the steps", _preview),
+    "stats": _Command("statistics", "measure a whole image, after any steps", _stats),
     "batch": _Command("batching", "filter the images that a job file names", _batch),
     "info": _Command("describing", "describe an image", _info),
     "verify": _Command(

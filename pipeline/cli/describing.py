@@ -12,6 +12,7 @@ from pipeline.core.holes import NONE
 from pipeline.core.metadata import NODATA_BY_BAND
 from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
+from pipeline.diagnostics.report import found_text
 from pipeline.errors import InvalidValueError
 from pipeline.formats import Source, open_source
 from pipeline.formats.source import SeveralImagesError
@@ -135,5 +136,9 @@ def say_record(record: provenance.Record) -> None:
     release, device = record.get("software", {}).get("halo-pipeline"), record["device"].get("name")
     say("made", f"{record.get('finished')} by halo-pipeline {release} on {device}")
     say("input", record["input"].get("path") or "an array in memory")
+    for name, other in record.get("with", {}).items():
+        say("with", f"{name}={other.get('path') or 'an array in memory'}")
+    for each in record.get("found", ()):
+        say("found", found_text(each))
     for step in record["steps"]:
         say("step", provenance.step_text(step))

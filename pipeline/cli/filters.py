@@ -7,8 +7,7 @@ from argparse import Namespace
 from dataclasses import MISSING
 
 from pipeline.cli.terminal import DONE, show
-from pipeline.errors import InvalidValueError, suggest
-from pipeline.steps import Step, catalogue
+from pipeline.steps import Step, catalogue, step_called
 
 _WIDEST = 100
 
@@ -19,9 +18,7 @@ def filters(arguments: Namespace) -> int:
         return DONE
     # The user may paste a whole step, such as gaussian:sigma=2.
     name = arguments.name.partition(":")[0].strip().lower().replace("-", "_")
-    if name not in catalogue():
-        raise InvalidValueError(f"There is no step {name!r}. {suggest(name, catalogue())}")
-    _explain(catalogue()[name])
+    _explain(step_called(name))
     return DONE
 
 
@@ -47,7 +44,7 @@ def _explain(step: type[Step]) -> None:
         show(f"\n{heading}{' in Python' * (heading == 'Examples')}")
         show(textwrap.indent(text, "    "))
     needed = ",".join(f"{f.name}=..." for f in step.parameters() if f.default is MISSING)
-    show(f"\nOn the command line\n    pipeline run IN OUT {step.name}{':' * bool(needed)}{needed}")
+    show(f"\nOn the command line\n    pipeline run IN OUT {step.kind}{':' * bool(needed)}{needed}")
 
 
 def _paragraphs(text: str, indent: str) -> None:

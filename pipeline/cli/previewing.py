@@ -4,13 +4,12 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from pipeline import api
-from pipeline.cli.running import given_options
-from pipeline.cli.terminal import DONE, show
+from pipeline.cli.running import given_options, read_input
+from pipeline.cli.terminal import DONE, say, show
 from pipeline.core.axes import CHANNEL
 from pipeline.errors import InvalidValueError
-from pipeline.graph import origin
-from pipeline.jobs.options import OF_INPUT, read_options
+from pipeline.graph import folders
+from pipeline.jobs.options import read_options
 from pipeline.util.text import printable
 from pipeline.views.preview import check_place
 from pipeline.views.regions import by_letter
@@ -20,12 +19,12 @@ _INDEX_OR_RANGE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
 
 def preview(arguments: Namespace) -> int:
     options, position = read_options(given_options(arguments)), _position(arguments.at)
-    open_options = {name: options[name] for name in OF_INPUT if name in options}
-    image = api.open(arguments.input, storage_options=options.get("input_options"), **open_options)
-    image = image.apply(arguments.steps)
-    check_place(arguments.output, origin(image._node).source.folders())
+    image = read_input(arguments, options)
+    check_place(arguments.output, folders(image._node))
     how = {name: options[name] for name in ("device", "dtype") if name in options}
     shown = image.preview(size=arguments.size, **how, **by_letter(image._node, position))
+    for note in shown.notes:
+        say("note", note)
     shown.save(arguments.output)
     show(printable(f"Wrote {arguments.output}: {shown._view}"))
     return DONE

@@ -14,7 +14,7 @@ from pipeline.storage.side_files import check_side_file, write_side_file
 
 
 def check(arguments: Namespace, jobs: Sequence[Job]) -> None:
-    images = [place for job in jobs for place in (job.input, job.output)]
+    images = [place for job in jobs for place in (*job.inputs, job.output)]
     if arguments.report is not None:
         check_side_file(arguments.report, "report", (".json",), images, _is_report)
     has_cluster = all(job.options.get("cluster") != "none" for job in jobs)

@@ -7,9 +7,11 @@ from pipeline.cli.running import given_options
 from pipeline.cli.terminal import DONE, FAILED, say, show, show_error, show_json
 from pipeline.diagnostics.progress import following, of_pixels
 from pipeline.formats import open_source
+from pipeline.jobs.further_inputs import located
 from pipeline.jobs.options import read_options
 from pipeline.jobs.schema import job_schema
 from pipeline.outputs import verification
+from pipeline.steps.step import INPUT
 from pipeline.storage import locate
 from pipeline.util import values
 from pipeline.util.text import plural
@@ -19,15 +21,13 @@ def verify(arguments: Namespace) -> int:
     options = read_options(given_options(arguments))
     output = locate(arguments.output, options=options.get("output_options"))
     samples = values.integer(0, 10**6)(arguments.samples, "samples")
-    moved_input = (
-        None
-        if arguments.input is None
-        else locate(arguments.input, options=options.get("input_options"))
-    )
+    given = arguments.input and locate(arguments.input, options=options.get("input_options"))
+    moved = {name: each.place for name, each in located(options, given).items()}
+    moved |= {INPUT: given} if given else {}
     pixel_bytes = open_source(output).dtype.itemsize
     with following() as tell:
         update = of_pixels(tell, pixel_bytes)
-        findings = verification.verify(output, moved_input, samples, update)
+        findings = verification.verify(output, moved, samples, update)
     say_record(findings.record)
     say("read", plural(findings.files, "file"))
     say("recomputed", plural(findings.samples, "sample"))

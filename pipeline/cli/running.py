@@ -12,6 +12,8 @@ from pipeline.clusters.workers import current_client, read_device
 from pipeline.diagnostics.progress import following
 from pipeline.diagnostics.report import Report
 from pipeline.diagnostics.watch import Audience
+from pipeline.image import Image
+from pipeline.jobs.further_inputs import located
 from pipeline.jobs.job import Job
 from pipeline.jobs.options import OPTIONS, read_options
 from pipeline.outputs.collecting import Collecting
@@ -28,11 +30,7 @@ def run(arguments: Namespace) -> int:
     # Parse the options before the steps. If the shell has split an unquoted option, its tail ends
     # up among the steps, and an error about that step could show a secret.
     options = read_options(given_options(arguments))
-    steps = parse_steps(arguments.steps)
-    source = locate(arguments.input, options=options.get("input_options"))
-    job = Job(
-        source, locate(arguments.output, options=options.get("output_options")), steps, options
-    )
+    job = _job(arguments, options, arguments.output)
     with Cluster(options, arguments) as cluster:
         saving = job.opened()
         cluster.expect(saving.small_images)
@@ -67,6 +65,18 @@ def demo(arguments: Namespace) -> int:
     write_side_file(picture, "preview", shown._repr_png_())
     show(f"Open {picture} to see the result.")
     return DONE
+
+
+def _job(arguments: Namespace, options: dict[str, Any], output: str) -> Job:
+    steps = parse_steps(arguments.steps)
+    source = locate(arguments.input, options=options.get("input_options"))
+    place = locate(output, options=options.get("output_options"))
+    return Job(source, place, steps, options, located(options, source))
+
+
+def read_input(arguments: Namespace, options: dict[str, Any]) -> Image:
+    """Open the input with its steps, for a command that writes no image."""
+    return _job(arguments, options, ".").image()
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Which dtypes can be filtered, and the float in which each is computed."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -51,6 +52,11 @@ def is_cupy(array: object) -> bool:
 def namespace(array: Array) -> Any:
     """Return the array module of `array`: cupy or numpy."""
     return sys.modules["cupy"] if is_cupy(array) else np
+
+
+def array_module(device: str) -> Any:
+    """Return numpy for the device "cpu", and cupy for "gpu"."""
+    return np if device == "cpu" else importlib.import_module("cupy")
 
 
 def holds(dtype: DType, value: float) -> bool:

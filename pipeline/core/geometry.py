@@ -75,6 +75,11 @@ def merge_thin(lengths: Sequence[int], least: int) -> Shape:
     return tuple(merged)
 
 
+def _as_slice(span: range) -> slice:
+    stop = span.stop if span.stop >= 0 else None
+    return slice(span.start, stop, None if span.step == 1 else span.step)
+
+
 @dataclass(frozen=True)
 class Selection:
     """A NumPy index made of integers and slices."""
@@ -85,7 +90,7 @@ class Selection:
     @property
     def index(self) -> tuple[int | slice, ...]:
         return tuple(
-            slice(span.start, span.stop) if axis in self.kept else span.start
+            _as_slice(span) if axis in self.kept else span.start
             for axis, span in enumerate(self.box)
         )
 

@@ -32,7 +32,7 @@ class Nodata(NamedTuple):
         """Describe the holes in a sentence for the plan. `mark` is their value in the result."""
         kinds = ["masked"] * self.masked + ["transparent"] * bool(self.alpha)
         kinds += [] if self.value is None else [f"{self.value:g}"]
-        text = f"Pixels that are {' or '.join(kinds or ['transparent'])} are holes."
+        text = f"Pixels that are {' or '.join(kinds)} are holes." if kinds else "It has holes."
         is_new = mark is not None and repr(mark) != repr(self.value)
         return f"{text} In the result they are {mark:g}." if is_new else text
 

@@ -68,6 +68,7 @@ class Metadata:
     alpha: int | None = None  # the index of the alpha channel
     nodata: float | None = None
     categorical: bool = False  # whether the file says that it holds labels, or a palette's indices
+    is_boolean: bool = False  # whether the pixels were booleans, and so are a mask
     levels: tuple[Shape, ...] = ()  # the shapes of the pyramid's smaller levels
     notes: tuple[str, ...] = ()
     record: object = None  # of the job that wrote the image, if it is one of our outputs

@@ -52,6 +52,11 @@ class ImageSpec:
         return self.shape[self.axes.index(letter)] if letter in self.axes else 1
 
     @property
+    def passed(self) -> DType:
+        """The dtype in which the next op gets the pixels."""
+        return self.dtype if self.unrounded is None else self.unrounded
+
+    @property
     def axis_names(self) -> AxisNames:
         return AxisNames(self.axes, self.metadata.names)
 

@@ -110,14 +110,18 @@ class Monitor(Watch):
         rate = max(done - self.resumed * total, 0) * self._plan.dtype.itemsize / self.seconds
         # Until a tile has been timed, the kernels are taken to set the pace.
         moving = _moving(stages) / spent if (spent := sum(stages.values())) else 0
-        left, doing = passes.seconds_left(moving), _DOING.get(passes.role.kind, "")
-        return Progress(done, total, rate, left, passes.may_end_early, doing)
+        left = passes.seconds_left(moving)
+        return Progress(done, total, rate, left, passes.may_end_early, self._doing)
+
+    @property
+    def _doing(self) -> str:
+        return self.passes.role.doing or _DOING.get(self.passes.role.kind, "")
 
     @property
     def decodes(self) -> float:
         """How many times each input chunk that the job needs was decoded, on average."""
         first = self._plan._passes[0].pass_
-        reader, held = first.source.reader, first.held(first.shape)
+        reader, held = first.source.reader, first.streamed(tuple(max(n, 1) for n in first.shape))
         boxes = (box for node, box in held if node is first.root.sources[0])
         return self.usage.sums[DECODED] / max(sum(map(reader.chunks_in, boxes)) if reader else 0, 1)
 
@@ -130,7 +134,7 @@ class Monitor(Watch):
         return {
             "image": f"{shape_text(plan.shape)} {plan.dtype}, axes {plan.axes}",
             "steps": plan._steps,
-            "doing": (is_running and _DOING.get(self.passes.role.kind)) or self._last_sweep,
+            "doing": (is_running and self._doing) or self._last_sweep,
             "device": plan._resources.description if plan.device == "gpu" else "CPU",
             "plan": _summary(plan),
             "tiles": self.tiles,
@@ -141,7 +145,7 @@ class Monitor(Watch):
     @property
     def _is_on_map(self) -> bool:
         """Whether the current pass has the result's grid."""
-        return self.passes.role.kind in ("tiles", "sweeps")
+        return self.passes.role.kind in ("tiles", "sweeps") and not self._doing
 
 
 def _moving(stages: Mapping[str, float]) -> float:

@@ -1,10 +1,11 @@
 """How far a job is through all its passes, and how long the rest will take."""
 
+import contextlib
 import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pipeline.diagnostics.pace import Pace
@@ -26,9 +27,12 @@ class Role(NamedTuple):
     kind: Kind
     times: float = 1  # how often each of its pixels counts, such as once for each sweep
     is_main: bool = False
+    doing: str = ""  # what the user is told, if its tiles are not those of the result
 
 
 MAIN, EARLIER = Role("tiles", is_main=True), Role("tiles")
+FINDING = Role("tiles", doing="finding a statistic of the whole image")
+PROJECTING = Role("tiles", doing="projecting")
 
 
 class Passes:
@@ -37,8 +41,9 @@ class Passes:
     def __init__(self, plan: Plan) -> None:
         self._loops, self.role = plan._loops, MAIN
         self.total, self.done, self.kept = (defaultdict[Kind, float](float) for _ in range(3))
-        earlier = [*(each for _, each in plan._reductions), *(loop.before for loop in plan._loops)]
-        self.total["tiles"] = sum(math.prod(each.pass_.shape) for each in (*earlier, plan._main))
+        for each in (*plan._earlier.values(), *(loop.before for loop in plan._loops), plan._main):
+            count = each.pass_.reduction.passes if each.pass_.reduction else 1
+            self.total["tiles"] += count * math.prod(each.pass_.shape)
         self.may_end_early = False  # whether a loop is still to meet its `tol`
         self._within_tiles = self._share = 0.0
         self._paces, self._clocks = defaultdict[Kind, Pace](Pace), defaultdict[Kind, float](float)
@@ -55,6 +60,13 @@ class Passes:
     def keep(self, kind: Kind, pixels: float) -> None:
         self.done[kind] += pixels
         self.kept[kind] += pixels
+
+    @contextlib.contextmanager
+    def exactly(self, expected: float) -> Iterator[None]:
+        """Correct the total once a reduction is over, which may take more passes or fewer."""
+        before = self.done["tiles"]
+        yield
+        self.total["tiles"] += self.done["tiles"] - before - expected
 
     def has_warmed_up(self) -> None:
         """A worker has compiled its kernels, and is running the first."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from pipeline.backends import Counts
 from pipeline.core.geometry import Shape
 from pipeline.util import markup
 from pipeline.util.text import duration_text, plural, printable, shape_text, size_text
+
+_MOST_SHOWN = 4  # values of one statistic
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class Report:
     codecs : str
         Where a job on GPUs decoded and encoded its chunks, such as "decoded on the CPU, encoded on
         the GPU". It is empty for a job on the CPU.
+    found : tuple of dict
+        The statistics that steps such as `normalize` have found. Each has the "step", the axes
+        that it was found "per", and the "values" as nested lists along those axes.
 
     Examples
     --------
@@ -111,6 +117,7 @@ class Report:
     converged: bool | None = None
     moved: int = 0
     codecs: str = ""
+    found: tuple[dict[str, Any], ...] = ()
 
     def __str__(self) -> str:
         if not self.workers:
@@ -123,6 +130,7 @@ class Report:
             missed = ", which is still above tol" if self.converged is False else ""
             last = f"the last changed a pixel by {self.changes[-1]:.3g}{missed}"
             remarks.insert(0, f"; {plural(self.sweeps, 'sweep')}, of which {last}")
+        remarks += (f"; found {found_text(each)}" for each in self.found)
         if self.out_of_gpu_memory:
             remarks.append("; GPU memory ran out, so smaller tiles were used")
         if self.resumed:
@@ -139,3 +147,12 @@ class Report:
         stages = [f"{name} {time:.2f} s" for name, time in self.stage_seconds.items() if time]
         rows = {"time": ", ".join(stages), "codecs": self.codecs, "pace": self.bottleneck}
         return markup.card(str(self), [(name, text) for name, text in rows.items() if text])
+
+
+def found_text(found: dict[str, Any]) -> str:
+    """Describe an entry of `Report.found`, such as "312, 96 for threshold:value=otsu"."""
+    values = np.array(found["values"], float)
+    rows = values.reshape(-1, *values.shape[len(found["per"]) :])
+    texts = [" to ".join(f"{each:.6g}" for each in np.ravel(row)) for row in rows[:_MOST_SHOWN]]
+    more = f" and {len(rows) - _MOST_SHOWN:,} more" * (len(rows) > _MOST_SHOWN)
+    return f"{', '.join(texts)}{more} for {found['step']}"

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from pipeline.core.geometry import Box, size_of
 from pipeline.diagnostics.stage_costs import Costs, Stage, StageCall
@@ -20,7 +21,7 @@ class TileProgress:
         """A tile `is_read` if its task is handed the input."""
         self.box, self._costs, self._calls = box, costs, set[StageCall]()
         self._done = defaultdict[Stage, float](float, read=size_of(box) * is_read)
-        self._skipped, self._began = 0, time.perf_counter()
+        self._skipped, self._began = 0.0, time.perf_counter()
         self._is_computing = False  # whether it has started its first kernel
         self._share = 0.0
 
@@ -40,9 +41,9 @@ class TileProgress:
                 self._calls.remove(call)
                 self._done[name] += pixels
 
-    def skip(self, box: Box) -> None:
+    def skip(self, pixels: float) -> None:
         """Count a part of the tile that needs no work, because the input has no chunks there."""
-        self._skipped += size_of(box)
+        self._skipped += pixels
 
     @property
     def has_warmed_up(self) -> bool:
@@ -82,6 +83,20 @@ class TileProgress:
         since = costs.computing_since
         waited = max((since or time.perf_counter()) - self._began, 0) * costs.gpu_weight
         return waited, 0 if since else waited * (1 / arrived - 1)
+
+
+@dataclass(frozen=True)
+class InnerProgress:
+    """Counts the work of an inner pass towards its tile, each pixel with a `weight`."""
+
+    tile: "TileProgress | InnerProgress"
+    weight: float
+
+    def stage(self, name: Stage, pixels: float) -> contextlib.AbstractContextManager[None]:
+        return self.tile.stage(name, pixels * self.weight)
+
+    def skip(self, pixels: float) -> None:
+        self.tile.skip(pixels * self.weight)
 
 
 _running: dict[TileProgress, tuple[str, int]] = {}  # each with its job, and the id of its thread

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pipeline.core.geometry import (
     Box,
     Shape,
     ceil_div,
+    grown,
     pieces,
     round_up,
     shape_of,
@@ -22,7 +24,7 @@ from pipeline.core.geometry import (
     within,
 )
 from pipeline.diagnostics.meter import DECODED, ENCODED, Meter
-from pipeline.diagnostics.tile_progress import TileProgress
+from pipeline.diagnostics.tile_progress import InnerProgress, TileProgress
 from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, evaluate
 from pipeline.graph.filter import rehearsable
@@ -34,6 +36,7 @@ from pipeline.util.heap import unpooled
 from pipeline.util.threads import Call, Helpers, finish
 
 _SMALL_WINDOW = 2**18  # pixels; padding one pixel to a larger window could take long
+_LEAST_PART = 2**20  # pixels that one thread reduces
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Cpu:
     meter: Meter
     notes_gaps: bool  # whether the job records where the input has no file
     pyramid_factor: float  # the pixels of a tile with its smaller levels, over those of the tile
-    progress: TileProgress
+    progress: TileProgress | InnerProgress
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         return unpooled(shape, dtype)
@@ -61,7 +64,8 @@ class Cpu:
 
     def paste(self, target: Array, box: Box, values: Array) -> None:
         """Set a box of an array on the device, and wait until that is done."""
-        target[slices(box)] = values
+        with self.kernels():
+            target[slices(box)] = values
 
     def read(self, reader: Reader, box: Box, target: Array, is_main: bool) -> None:
         with self.meter.stage("read"):
@@ -109,6 +113,30 @@ class Cpu:
         result = unpooled(shape_of(box), node.spec.dtype)
         done = finish([helpers.start(one, part, result) for part in parts])
         return result, Counts.total(counts for _, counts in done)
+
+    def on_parts(
+        self,
+        function: Callable[[Array, Box], None],
+        pixels: Array,
+        box: Box,
+        helpers: Helpers,
+        whole_axis: int | None = None,
+    ) -> None:
+        """Call `function` on the pixels of a sub-tile, in parts that span any `whole_axis`."""
+        least = [len(span) if axis == whole_axis else 1 for axis, span in enumerate(box)]
+        size = max(size_of(box) // self.setting.threads, _LEAST_PART)
+        parts = pieces(box, grown(least, shape_of(box), size))
+
+        def one(part: Box) -> None:
+            with self.meter.stage("kernel"):
+                function(pixels[slices(within(part, box))], part)
+
+        finish([helpers.start(one, part) for part in parts])
+
+    @contextlib.contextmanager
+    def kernels(self) -> Iterator[Any]:
+        """Yield the array module, for work on the device that is done when the block ends."""
+        yield np
 
     def assemble(
         self, node: Node, box: Box, blocks: Sequence[Block], helpers: Helpers

@@ -1,8 +1,10 @@
 """A GPU as the device that works on a tile. Imported late, since it needs CuPy."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cupy
 import numpy as np
@@ -40,9 +42,21 @@ class Gpu(Cpu):
     def has(self, pixels: Array) -> bool:
         return is_cupy(pixels)
 
-    def paste(self, target: Array, box: Box, values: Array) -> None:
+    @contextlib.contextmanager
+    def kernels(self) -> Iterator[Any]:
         with transfer.kernels(self.gpu):
-            super().paste(target, box, values)
+            yield cupy
+
+    def on_parts(
+        self,
+        function: Callable[[Array, Box], None],
+        pixels: Array,
+        box: Box,
+        helpers: Helpers,
+        whole_axis: int | None = None,
+    ) -> None:
+        with self.meter.stage("kernel"), self.kernels():
+            function(pixels, box)
 
     def read(self, reader: Reader, box: Box, target: Array, is_main: bool) -> None:
         with transfer.lane(self.gpu) as lane:

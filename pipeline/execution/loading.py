@@ -1,7 +1,8 @@
 """The input blocks of one tile, which helper threads fill as its sub-tiles come to need them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 from pipeline.core.dtypes import Array
@@ -17,9 +18,12 @@ from pipeline.core.geometry import (
 )
 from pipeline.execution.cpu import Cpu
 from pipeline.graph import Node, origin
-from pipeline.graph.evaluate import Block, fetch, holds
+from pipeline.graph.evaluate import Block, demands, fetch, holds
+from pipeline.plan import Setting
 from pipeline.storage import Reader
 from pipeline.util.threads import Helpers
+
+_LEAST_AHEAD = 2  # sub-tiles whose input is being read
 
 
 class Inputs:
@@ -38,7 +42,7 @@ class Inputs:
         helpers: Helpers,
     ) -> None:
         self.blocks: list[Block] = []
-        self._root, self._box, self._device, self._helpers = root, box, device, helpers
+        self.root, self._box, self._device, self._helpers = root, box, device, helpers
         # For each block that has to be filled: its node, where each axis is cut, and its pixels on
         # the host.
         self._filling: list[tuple[Block, Node, list[list[range]], Array | None]] = []
@@ -87,7 +91,7 @@ class Inputs:
     def _fill(self, number: int, batch: Box) -> None:
         block, node, _, pixels = self._filling[number]
         place, reader = slices(within(batch, block.box)), self._readers[number]
-        device, is_main = self._device, node is self._root.sources[0]
+        device, is_main = self._device, node is self.root.sources[0]
         # Pixels that were given have been counted by the task that read them.
         share = size_of(batch) / self._main_pixels if is_main and pixels is None else 0
         with device.progress.stage("read", share * size_of(self._box)):
@@ -96,6 +100,39 @@ class Inputs:
             else:
                 assert reader
                 device.read(reader, folded(batch, node.spec.shape), block.pixels[place], is_main)
+
+
+def read_ahead(
+    sub_tiles: Iterator[tuple[Box, Box]],
+    inputs_of: Callable[[Box], Inputs],
+    staged: Collection[int],
+    setting: Setting,
+) -> Iterator[tuple[Box, Inputs, list[Future[None]]]]:
+    """Yield each sub-tile with its inputs and the calls that load them, having started later ones.
+
+    Each sub-tile comes after the box that it is a part of. Those of one box share their `Inputs`.
+    """
+    arriving: deque[tuple[Box, Inputs, list[Future[None]]]] = deque()
+    most = max(2 * setting.sub_tiles_at_once, setting.tiles_at_once)
+    latest: tuple[Box, Inputs] | None = None
+
+    def is_far_enough(box: Box) -> bool:
+        held = {inputs for _, inputs, _ in arriving}
+        if latest and box != latest[0] and len(held) >= setting.tiles_at_once:
+            return True
+        # The helpers take calls in order, so reads far ahead would hold up the writes.
+        is_busy = sum(inputs.pending for inputs in held) >= setting.threads
+        return len(arriving) >= (_LEAST_AHEAD if is_busy else most)
+
+    for box, each in sub_tiles:
+        while arriving and is_far_enough(box):
+            yield arriving.popleft()
+        if not latest or box != latest[0]:
+            latest = None  # Free its blocks before the next are allocated.
+            latest = box, inputs_of(box)
+        arriving.append((each, latest[1], latest[1].start(demands(latest[1].root, each, staged))))
+    while arriving:
+        yield arriving.popleft()
 
 
 def _touched(cuts: list[range], wanted: range, held: range) -> list[range]:

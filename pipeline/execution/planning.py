@@ -1,6 +1,5 @@
 """Planning a graph for the workers that there are, with the options that the user gave."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,8 @@ from pipeline.clusters import workers
 from pipeline.clusters.workers import DeviceChoice
 from pipeline.errors import InvalidValueError
 from pipeline.formats import is_dask
-from pipeline.graph import Node, origin
+from pipeline.graph import Node, Reduction, origin
+from pipeline.graph.evaluate import largest_size
 from pipeline.plan import ROUTES, Level, Pass, Plan, Resources, Target, fused, make_plan
 from pipeline.util import values
 
@@ -27,7 +27,7 @@ class RunOptions(NamedTuple):
 
 def device_for(graph: Node, device: object) -> DeviceChoice:
     choice = workers.read_device(device)
-    if not origin(graph).source.on_gpu:
+    if not any(origin(node).source.on_gpu for node in graph.sources):
         return choice
     if choice == "cpu":
         raise InvalidValueError(
@@ -51,21 +51,22 @@ def plan_for(
     levels: Callable[[Node], tuple[Level, ...]] = lambda root: (),
     dropped: Sequence[str] = (),
     *,
+    reduction: Reduction | None = None,
     is_lazy: bool = False,
     every_gpu: bool = True,
     resources: Resources | None = None,
 ) -> Plan:
-    """Plan a `finished` graph. Without a `target`, its result is an array.
+    """Plan a `finished` graph. Without a `target` or a `reduction`, its result is an array.
 
     The workers are asked for their `resources`, unless those are given.
     """
-    source, shape = origin(graph).source, graph.spec.shape
+    sources, shape = [origin(node).source for node in graph.sources], graph.spec.shape
     route = values.choice(ROUTES)(options.route, "route")
     tile = None if options.tile is None else values.lengths(options.tile, "tile", len(shape))
-    is_tied = is_lazy or is_dask(source.pixels) or source.on_gpu  # to the current GPU
-    every_gpu = every_gpu and math.prod(shape) >= _WORTH_EVERY_GPU and not is_tied
+    is_tied = is_lazy or any(is_dask(each.pixels) or each.on_gpu for each in sources)  # to one GPU
+    every_gpu = every_gpu and largest_size(graph) >= _WORTH_EVERY_GPU and not is_tied
     options = options._replace(device=device_for(graph, options.device))
     resources = resources or resources_for(client, options, every_gpu=every_gpu)
     root = fused(graph)
-    pass_ = Pass(root, resources, target, levels(root), is_lazy=is_lazy)
+    pass_ = Pass(root, resources, target, levels(root), reduction, is_lazy)
     return make_plan(graph, pass_, route, tile, dropped)

@@ -7,23 +7,27 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from pipeline.clusters import gpus
 from pipeline.clusters.admission import Admission
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Box
+from pipeline.core.geometry import Box, slices
 from pipeline.core.regions import Region
 from pipeline.diagnostics import tile_progress
 from pipeline.diagnostics.meter import TileResult
 from pipeline.diagnostics.monitor import Monitor
-from pipeline.diagnostics.passes import EARLIER, MAIN, Role
+from pipeline.diagnostics.passes import FINDING, MAIN, PROJECTING, Role
 from pipeline.errors import PipelineError, RunError, brief
 from pipeline.execution.executor import Executor, Limit, TaskGraph, WorkerLostError
 from pipeline.execution.schedulers import Poll, scheduler_for
 from pipeline.execution.windows import task_graphs
 from pipeline.execution.work import Work
-from pipeline.graph import Node, origin
+from pipeline.formats import Source
+from pipeline.graph import Node, Read, Reduction
 from pipeline.plan import PassPlan, Plan, sizing
 from pipeline.plan.memory import keeps_blocks_on_gpu
+from pipeline.plan.passes import Kept, State
 from pipeline.storage import Writer
 from pipeline.storage.emptiness import warn_if_empty
 
@@ -31,18 +35,39 @@ MOST_RESTARTS = 3  # of a pass or a loop, with no progress between them
 _BACKLOG = 128  # tiles for each worker of an adaptive cluster, which grows only if it sees them
 
 
+class KnownValues:
+    """The statistics that steps need, by the key of their node. These last as long as the job."""
+
+    def __init__(self) -> None:
+        self.found: dict[int, Any] = {}
+
+    def recall(self, key: int, device: str) -> Any:
+        """The value if it need not be found again, and else None."""
+        return self.found.get(key)
+
+    def keep(self, key: int, device: str, value: Any) -> None:
+        self.found[key] = value
+
+
 class Runner:
     """Use it in a `with` block. Making one refuses the job if a worker cannot take part."""
 
     def __init__(
-        self, plan: Plan, client: Any, monitor: Monitor, writer: Writer | None = None
+        self,
+        plan: Plan,
+        client: Any,
+        monitor: Monitor,
+        writer: Writer | None = None,
+        known: KnownValues | None = None,
     ) -> None:
-        self.plan, self.monitor = plan, monitor
-        self._values: dict[int, Any] = {}  # of the reductions, by the key of the node that needs it
-        first, resources = plan._passes[0].pass_.root, plan._resources
-        sources = [*first.sources, *plan._main.pass_.root.sources * (not plan._loops)]
-        readers = list(dict.fromkeys(filter(None, (origin(node).reader for node in sources))))
-        warn_if_empty(origin(first).reader)
+        self.plan, self.monitor, self.known = plan, monitor, known or KnownValues()
+        self.state: Source | None = None  # what the last loop has left
+        self._earlier: dict[int, Any] = {}  # the results of the plan's earlier passes
+        reads = (node.op for each in plan._passes for node in each.pass_.root.sources)
+        found = (op.reader for op in reads if isinstance(op, Read) and not isinstance(op, State))
+        readers, resources = list(dict.fromkeys(filter(None, found))), plan._resources
+        for reader in readers:
+            warn_if_empty(reader)
         self.admission = None if client is None else Admission.of(readers, writer, resources)
         self.executor = Executor(scheduler_for(client, resources, self.admission))
 
@@ -50,7 +75,7 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if any(each.setting.has_gpu_codecs for each in self.plan._passes):
+        if any(each.has_gpu_codecs for each in self.plan._passes):
             self.executor.scheduler.release_buffers()
         self.executor.scheduler.close()
 
@@ -69,7 +94,7 @@ class Runner:
 
         If the pass had to go on with a leaner plan for lack of GPU memory, that plan is returned.
         """
-        plan, done, restarts = self.with_values(plan), Region(done.boxes() if done else ()), 0
+        plan, done, restarts = self.completed(plan), Region(done.boxes() if done else ()), 0
 
         def on_tile(result: TileResult) -> None:
             nonlocal restarts
@@ -128,32 +153,59 @@ class Runner:
 
         self.executor.run(graphs, job, limit, use, on_wait)
 
-    def reduce(self, plan: PassPlan) -> Any:
-        """Run a pass that ends in a reduction, and return its value."""
-        reduction, merged = plan.pass_.reduction, list[Any]()
+    def reduce(self, plan: PassPlan, role: Role = FINDING) -> Any:
+        """Run the passes of a reduction, and return its value."""
+        reduction, plan = plan.pass_.reduction, self.completed(plan)
         assert reduction
 
-        def use(result: TileResult) -> None:
-            if result.summary is not None:
-                merged[:] = [functools.reduce(reduction.merge, [*merged, result.summary])]
+        def scan(each: Reduction, use: Callable[[Any], None]) -> None:
+            def on_tile(result: TileResult) -> None:
+                if result.summary is not None:
+                    use(result.summary)
 
-        self.run_pass(plan, use, role=EARLIER, name="reduce")
-        return reduction.finish(merged[0] if merged else None)
+            own = dataclasses.replace(plan, pass_=dataclasses.replace(plan.pass_, reduction=each))
+            self.run_pass(own, on_tile, role=role, name="reduce")
 
-    def run_reductions(self) -> None:
-        """Find the values that later passes need."""
-        for key, plan in self.plan._reductions:
-            self._values[key] = self.reduce(plan)
+        with self.monitor.passes.exactly(reduction.passes * math.prod(plan.pass_.shape)):
+            return reduction.run(scan)
 
-    def with_values(self, plan: PassPlan) -> PassPlan:
+    def completed(self, plan: PassPlan) -> PassPlan:
+        """The plan with what its nodes need of earlier passes, which run now if they have not."""
+
         def change(node: Node) -> Node:
-            if node.key not in self._values:
-                return node
-            return dataclasses.replace(node, op=node.op.with_value(self._values[node.key]))
+            if node.op.reduction:
+                return node.with_op(node.op.with_value(self._result(node.key)))
+            if isinstance(node.op, Kept):
+                return node.with_op(Read(Source(self._result(node.key))))
+            return node
 
-        if not self._values:
+        if not any(
+            node.op.reduction or isinstance(node.op, Kept) for node in plan.pass_.root.nodes
+        ):
             return plan
         return dataclasses.replace(plan, pass_=plan.pass_.rewritten(change))
+
+    def _result(self, key: int) -> Any:
+        if key in self._earlier:
+            return self._earlier[key]
+        plan, device = self.plan._earlier[key], self.plan.device
+        if self.state:
+            plan = dataclasses.replace(plan, pass_=plan.pass_.reading(self.state))
+        if not (reduction := plan.pass_.reduction):
+            result = np.empty(plan.pass_.shape, plan.pass_.dtype)
+            self.run_pass(plan, functools.partial(_paste, result), out=result, role=PROJECTING)
+        elif (result := self.known.recall(key, device)) is None:
+            result = self.reduce(plan)
+            self.known.keep(key, device, result)
+        else:
+            self.monitor.passes.keep("tiles", reduction.passes * math.prod(plan.pass_.shape))
+        self._earlier[key] = result
+        return result
+
+
+def _paste(array: Array, result: TileResult) -> None:
+    if result.pixels is not None:
+        array[slices(result.box)] = result.pixels
 
 
 def _has_waiting_blocks(plan: PassPlan) -> bool:

@@ -1,6 +1,6 @@
-"""Where the sub-tiles of a result go: into a store, into an array, or into a reduction."""
+"""Where the sub-tiles of a result go: into a store, an array, a projection or a reduction."""
 
-import functools
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, cast
@@ -11,6 +11,7 @@ from pipeline.execution.cpu import Cpu
 from pipeline.graph import Downsample, Node, Reduction
 from pipeline.graph.blank import Blank
 from pipeline.graph.evaluate import Block
+from pipeline.graph.project import Project
 from pipeline.storage import TileWriter
 from pipeline.util.heap import unpooled
 from pipeline.util.threads import Helpers
@@ -27,6 +28,10 @@ class Sink(Protocol):
     def finish(self, helpers: Helpers) -> None:
         """Called after the last sub-tile."""
         return
+
+    def wants_more(self) -> bool:
+        """Whether an inner pass has to give it all the sub-tiles once more."""
+        return False
 
     def outcome(self) -> dict[str, Any]:
         """The fields of the `TileResult` that it has filled."""
@@ -55,17 +60,75 @@ class Memory(Sink):
         return {"pixels": self._target if self._returns else None}
 
 
-class Reduce(Sink):
-    def __init__(self, reduction: Reduction) -> None:
-        self._reduction, self._summaries = reduction, list[Any]()
+class OnDevice(Sink):
+    """Puts the sub-tiles together in one array on the device."""
+
+    def __init__(self, device: Cpu, tile: Box, dtype: DType) -> None:
+        self._device, self._tile = device, tile
+        self._pixels = device.allocate(shape_of(tile), dtype)
 
     def put(self, box: Box, pixels: Array, helpers: Helpers) -> list[Future[None]]:
-        self._summaries.append(self._reduction.partial(pixels, box))
+        self._device.paste(self._pixels, within(box, self._tile), pixels)
         return []
 
+    def put_blank(self, box: Box, blank: Blank, helpers: Helpers) -> bool:
+        if blank.value is not None:
+            self._device.paste(self._pixels, within(box, self._tile), blank.value)
+        return blank.value is not None
+
     def outcome(self) -> dict[str, Any]:
-        merge, summaries = self._reduction.merge, self._summaries
-        return {"summary": functools.reduce(merge, summaries) if summaries else None}
+        return {"pixels": self._pixels}
+
+
+class Projecting(Sink):
+    """Takes slabs of a projection's input in ascending order, and keeps what they add up to."""
+
+    def __init__(self, device: Cpu, op: Project, box: Box) -> None:
+        self._device, self._axis, (self._region,) = device, op.axis, op.required(box)
+        with device.kernels() as xp:
+            self._projector = op.projector(box, xp)
+
+    def put(self, box: Box, pixels: Array, helpers: Helpers) -> list[Future[None]]:
+        def add(slab: Array, part: Box) -> None:
+            self._projector.add(slab, within(part, self._region))
+
+        self._device.on_parts(add, pixels, box, helpers, self._axis)
+        return []
+
+    def put_blank(self, box: Box, blank: Blank, helpers: Helpers) -> bool:
+        if (value := blank.value) is None or (value != 0 and value == value):
+            return False
+        with self._device.kernels():
+            self._projector.add_constant(value, within(box, self._region))
+        return True
+
+    def wants_more(self) -> bool:
+        with self._device.kernels():
+            return self._projector.end_pass()
+
+    def outcome(self) -> dict[str, Any]:
+        with self._device.kernels():
+            return {"pixels": self._projector.result()}
+
+
+class Reduce(Sink):
+    def __init__(self, device: Cpu, reduction: Reduction) -> None:
+        self._device, self._reduction, self._lock = device, reduction, threading.Lock()
+        self._summary: Any = None
+
+    def put(self, box: Box, pixels: Array, helpers: Helpers) -> list[Future[None]]:
+        self._device.on_parts(self._add, pixels, box, helpers)
+        return []
+
+    def _add(self, pixels: Array, box: Box) -> None:
+        own = self._reduction.partial(pixels, box)
+        with self._lock:
+            self._summary = (
+                own if self._summary is None else self._reduction.merge(self._summary, own)
+            )
+
+    def outcome(self) -> dict[str, Any]:
+        return {"summary": self._summary}
 
 
 class Store(Sink):

@@ -14,7 +14,7 @@ import numpy as np
 from pipeline.core.geometry import Box, Shape, ceil_div, shape_of, size_of, whole
 from pipeline.diagnostics.stage_costs import Costs
 from pipeline.execution.cpu import Cpu
-from pipeline.graph import Filter, Node
+from pipeline.graph import Node
 from pipeline.graph.evaluate import Block, demands, reads
 
 _HALVINGS = 4  # from a block to the sample, so that its two runs take an eighth of a block's time
@@ -55,7 +55,7 @@ class Trial:
 
     def _time(self, root: Node, box: Box, device: Cpu) -> None:
         needed = reads(demands(root, box))
-        is_allowed = all(n.op.takes_samples for n in root.nodes if isinstance(n.op, Filter))
+        is_allowed = all(node.op.takes_samples for node in root.nodes)
         if not is_allowed or sum(size_of(held) for _, held in needed) > _MOST_INPUT:
             return
         random, blocks = np.random.default_rng(0), []

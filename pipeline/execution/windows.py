@@ -60,10 +60,11 @@ class _Overlap:
     @classmethod
     def of(cls, plan: PassPlan, window: Box, function: OnTile) -> "_Overlap | None":
         """None unless the pass keeps the input's grid, and tiles can read any other input."""
-        pass_, (source, *others) = plan.pass_, plan.pass_.root.sources
+        pass_, source = plan.pass_, plan.pass_.root.sources[0]
+        if not pass_.can_overlap:
+            return None
         axes = tuple(map(source.spec.axes.index, pass_.root.spec.axes))
-        is_aligned = list(axes) == sorted(axes) and all(a.scale == 1 for a in pass_.input_axes)
-        if not is_aligned or any(origin(node).reader is None for node in others):
+        if list(axes) != sorted(axes) or any(axis.scale != 1 for axis in pass_.input_axes):
             return None
         ends, held = _ends(plan, window), []
         for tile in ends:
@@ -245,7 +246,7 @@ def lazy_array(plan: PassPlan, work: Work) -> Any:
 
 def _lazy_block(work: Work, index: Any, box: Box, blocks: list[Block]) -> Array:
     """No task knows the totals. The warning is the same for every block, so it is shown once."""
-    result = work.run_in_place(box, blocks) if work.is_on_gpu(blocks) else work.run(box, blocks)
+    result = work.run(box, blocks, stays=work.is_on_gpu(blocks))
     if result.counts.clipped or result.counts.nans or result.counts.moved:
         import distributed
 

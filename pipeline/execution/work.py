@@ -11,28 +11,38 @@ import math
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.backends import Counts
+from pipeline.backends import Counts, projection
 from pipeline.clusters import gpus
 from pipeline.clusters.admission import Admission
 from pipeline.core.dtypes import Array, is_cupy
-from pipeline.core.geometry import Box, Shape, ceil_div, pieces, round_up, shape_of
-from pipeline.core.spec import ImageSpec
+from pipeline.core.geometry import (
+    Box,
+    Shape,
+    ceil_div,
+    cells,
+    folded,
+    pieces,
+    round_up,
+    shape_of,
+    size_of,
+)
 from pipeline.diagnostics.meter import Meter, TileResult
 from pipeline.diagnostics.stage_costs import Costs
-from pipeline.diagnostics.tile_progress import TileProgress, tracked
+from pipeline.diagnostics.tile_progress import InnerProgress, TileProgress, tracked
 from pipeline.errors import DeviceMemoryError, RunError
 from pipeline.execution import sinks
 from pipeline.execution.cpu import Cpu
-from pipeline.execution.loading import Inputs
+from pipeline.execution.loading import Inputs, read_ahead
 from pipeline.execution.trial import Trial
 from pipeline.graph import Node, Reduction, origin
 from pipeline.graph.blank import Blank
 from pipeline.graph.evaluate import Block, blank_result, demands, reads
+from pipeline.graph.project import Project
 from pipeline.plan import PassPlan, Setting
 from pipeline.storage import Writer
 from pipeline.util import threads
@@ -40,7 +50,6 @@ from pipeline.util.text import shape_text
 from pipeline.util.threads import Helpers, finish
 
 _SMALLEST_SPLIT = 2**14  # pixels
-_LEAST_AHEAD = 2  # sub-tiles whose input is being read
 
 
 class _Shared:
@@ -50,10 +59,11 @@ class _Shared:
         self.meter, self.slots = Meter(), threading.Semaphore(tiles_at_once)
         self.costs = Costs(threads_per_gpu, writes=writes)
         self.trial = Trial(self.costs)
-        self.is_prepared = False  # whether a task has begun to compile the kernels
+        self.prepared: set[int] = set()  # the roots whose kernels a task has begun to compile
+        self.inner_passes = threading.RLock()  # those of one tile at a time fit in memory
         self.alone = threading.Lock()  # once GPU memory has run out, one tile runs at a time
         self.halvings = 0
-        self.blank: list[Blank | None] = []
+        self.blanks: dict[int, Blank | None] = {}  # by the key of a root
         self.lock = threading.Lock()
 
 
@@ -79,6 +89,7 @@ class Work:
     label: str  # of its tasks
     admission: Admission | None = None
     stream: str | None = None  # as in `Resources`
+    inner: Mapping[int, "Work"] = field(default_factory=dict)  # by the key of a staged node
     job: str = field(default_factory=lambda: uuid.uuid4().hex)
     depth: int = field(default_factory=threads.depth)
 
@@ -90,25 +101,27 @@ class Work:
         writers: Sequence[Writer] = (),
         admission: Admission | None = None,
     ) -> "Work":
-        def bare(node: Node) -> Node:
-            spec = ImageSpec.plain(node.spec.shape, node.spec.dtype, node.spec.axes)
-            return Node(node.op.for_workers(), node.inputs, spec, node.key)
+        def of(plan: PassPlan, root: Node, levels: Any = (), writers: Any = ()) -> "Work":
+            pass_, inner = plan.pass_, {}
+            for staged in plan.inner:  # Their own graphs lack any values that were found since.
+                node = next(node for node in root.nodes if node.key == staged.node.key)
+                inner[node.key] = of(staged.plan, node.inputs[0] if staged.folds else node)
+            what = root, levels, pass_.reduction, pass_.halo, pass_.resources.device == "gpu"
+            stream = pass_.resources.stream
+            return cls(*what, plan.setting, writers, label, admission, stream, inner, job)
 
-        pass_, setting = plan.pass_, plan.setting
-        nodes = [pass_.root.rewritten(bare)]
-        for level in pass_.levels[: setting.levels]:
-            nodes.append(bare(dataclasses.replace(level.node, inputs=(nodes[-1],))))
-        on_gpu, label = pass_.resources.device == "gpu", name + "-and-write" * bool(writers)
-        what = nodes[0], tuple(nodes[1:]), pass_.reduction, pass_.halo
-        used = tuple(writers[: len(nodes)])
-        return cls(*what, on_gpu, setting, used, label, admission, pass_.resources.stream)
+        nodes = [plan.pass_.root.rewritten(Node.for_workers)]
+        for level in plan.pass_.levels[: plan.setting.levels]:
+            nodes.append(dataclasses.replace(level.node, inputs=(nodes[-1],)).for_workers())
+        label, job = name + "-and-write" * bool(writers), uuid.uuid4().hex
+        return of(plan, nodes[0], tuple(nodes[1:]), tuple(writers[: len(nodes)]))
 
     def is_absent(self, box: Box, gaps: list[Box] | None = None) -> bool:
         """Whether the store holds nothing that `box` depends on."""
         (source, *others), reader = self.root.sources, origin(self.root).reader
         if others or reader is None or not all(box):
             return False
-        return all(reader.absent(each, gaps) for each in demands(self.root, box)[source])
+        return all(reader.absent(each, gaps) for each in demands(self.root, box).get(source, ()))
 
     def is_on_gpu(self, blocks: Sequence[Block]) -> bool:
         return any(is_cupy(block.pixels) for block in blocks)
@@ -147,11 +160,12 @@ class Work:
         blocks: Sequence[Block] = (),
         out: Array | None = None,
         may_split: bool = True,
+        stays: bool = False,
     ) -> TileResult:
         """Compute the tile `box` and write it, reduce it, put it in `out` or else return it.
 
         What `blocks` do not hold of its inputs is read. If GPU memory runs out and the tile
-        `may_split`, it is taken in ever smaller portions.
+        `may_split`, it is taken in ever smaller portions. If it `stays`, it is left on the device.
         """
         gpu = self._begin(blocks)
         shared = self._shared(gpu)
@@ -163,7 +177,7 @@ class Work:
                     if halvings != shared.halvings:
                         continue
                     try:
-                        result = self._attempt(gpu, box, portion, blocks, out)
+                        result = self._attempt(gpu, box, portion, blocks, out, stays)
                         return result._replace(was_split=halvings > 0)
                     except MemoryError as error:
                         if gpu is None or not gpus.is_out_of_memory(error):
@@ -177,7 +191,13 @@ class Work:
                 gpus.free_unused(gpu)
 
     def _attempt(
-        self, gpu: int | None, box: Box, portion: Shape, blocks: Sequence[Block], out: Array | None
+        self,
+        gpu: int | None,
+        box: Box,
+        portion: Shape,
+        blocks: Sequence[Block],
+        out: Array | None,
+        stays: bool,
     ) -> TileResult:
         shared, counts = self._shared(gpu), list[Counts]()
         with contextlib.ExitStack() as stack:
@@ -192,12 +212,14 @@ class Work:
                 writers = [stack.enter_context(writer.tile()) for writer in self.writers]
                 sink = sinks.Store(device, box, (self.root, *self.levels), writers)
             elif self.reduction:
-                sink = sinks.Reduce(self.reduction)
+                sink = sinks.Reduce(device, self.reduction)
+            elif stays:
+                sink = sinks.OnDevice(device, box, self.root.spec.dtype)
             else:
                 sink = sinks.Memory(device, box, self.root.spec.dtype, out)
             for each in pieces(box, portion):
                 with self._helpers(gpu) as helpers:
-                    counts += self._sub_tiles(device, shared, each, blocks, sink, helpers)
+                    counts += self._sub_tiles(device, shared, [each], blocks, sink, helpers)
             with self._helpers(gpu) as helpers:
                 sink.finish(helpers)
         return shared.meter.result(gpu, box, Counts.total(counts))._replace(**sink.outcome())
@@ -206,41 +228,78 @@ class Work:
         self,
         device: Cpu,
         shared: _Shared,
-        box: Box,
+        boxes: Iterable[Box],
         given: Sequence[Block],
         sink: sinks.Sink,
         helpers: Helpers,
     ) -> Iterator[Counts]:
-        sub_tiles = []
-        for each in pieces(box, self.setting.sub_tile):
-            is_absent = self.is_absent(each, shared.meter.gaps if self.writers else None)
-            blank = self._blank(shared) if is_absent else None
-            if blank and sink.put_blank(each, blank, helpers):
-                device.progress.skip(each)
-            else:
-                sub_tiles.append(each)
-        if not sub_tiles:
-            return
-        inputs = Inputs(self.root, box, reads(demands(self.root, box)), given, device, helpers)
-        arriving: deque[list[Future[None]]] = deque()
+        """Give the sub-tiles of these boxes to `sink`, in order. Each box has its own input."""
+
+        def inputs_of(box: Box) -> Inputs:
+            needed, blocks = reads(demands(self.root, box, self.inner), self.inner), [*given]
+            staged = dict.fromkeys(
+                (node, folded(lap, node.spec.shape))
+                for node, held in needed
+                for lap in (cells(held, node.spec.shape) if node.key in self.inner else ())
+            )
+            for node, own in staged:
+                progress = InnerProgress(device.progress, size_of(box) / len(staged))
+                notes_gaps = device.notes_gaps and node.sources[0] is self.root.sources[0]
+                outer = dataclasses.replace(device, progress=progress, notes_gaps=notes_gaps)
+                work = self.inner[node.key]
+                blocks.append(work._inner_pass(node, own, outer, shared, given, helpers))
+            return Inputs(self.root, box, needed, blocks, device, helpers)
+
+        def to_compute() -> Iterator[tuple[Box, Box]]:
+            for box in boxes:
+                for each in pieces(box, self.setting.sub_tile):
+                    blank = self._blank(each, device, shared)
+                    if blank and sink.put_blank(each, blank, helpers):
+                        device.progress.skip(size_of(each))
+                    else:
+                        yield box, each
+
         leaving: deque[list[Future[None]]] = deque()
-        at_once = self.setting.sub_tiles_at_once
-        for number, each in enumerate(sub_tiles):
-            # The helpers take calls in order, so reads far ahead would hold up the writes.
-            for coming in sub_tiles[number + len(arriving) : number + 2 * at_once]:
-                if len(arriving) >= _LEAST_AHEAD and inputs.pending >= self.setting.threads:
-                    break
-                arriving.append(inputs.start(demands(self.root, coming)))
-            if not (shared.is_prepared or self.stream):
-                shared.is_prepared = True
+        for each, inputs, reading in read_ahead(to_compute(), inputs_of, self.inner, self.setting):
+            if not (self.root.key in shared.prepared or self.stream):
+                shared.prepared.add(self.root.key)
                 device.prepare(self.root, each, inputs.blocks)
-            finish(arriving.popleft())
-            if len(leaving) == at_once:
+            finish(reading)
+            if len(leaving) == self.setting.sub_tiles_at_once:
                 finish(leaving.popleft())
             pixels, counts = device.compute(self.root, each, inputs.blocks, helpers)
             leaving.append(sink.put(each, pixels, helpers))
-            del pixels
+            del pixels, inputs
             yield counts
+
+    def _inner_pass(
+        self,
+        node: Node,
+        box: Box,
+        outer: Cpu,
+        shared: _Shared,
+        given: Sequence[Block],
+        helpers: Helpers,
+    ) -> Block:
+        """Build `box` of a staged node. The pieces are slabs of its input, or parts of itself."""
+        op = node.op if isinstance(node.op, Project) and self.root is not node else None
+        region = op.required(box)[0] if op else box
+        pixels = size_of(region) * (projection.passes(op.method, op.source) if op else 1)
+        progress = InnerProgress(outer.progress, 1 / pixels)
+        device = dataclasses.replace(
+            outer, shape=self.root.spec.shape, setting=self.setting, progress=progress
+        )
+        with shared.inner_passes:
+            sink = (
+                sinks.Projecting(device, op, box)
+                if op
+                else sinks.OnDevice(device, box, node.spec.dtype)
+            )
+            while True:
+                parts = cells(region, self._halved(shared.halvings))
+                deque(self._sub_tiles(device, shared, parts, given, sink, helpers), maxlen=0)
+                if not sink.wants_more():
+                    return Block(node.key, box, sink.outcome()["pixels"])
 
     def _trial(self, device: Cpu, shared: _Shared) -> contextlib.AbstractContextManager[None]:
         """A stream has many small images, whose number tells its progress."""
@@ -248,11 +307,19 @@ class Work:
             return contextlib.nullcontext()
         return shared.trial.if_due(self.root, self.halo, device)
 
-    def _blank(self, shared: _Shared) -> Blank | None:
+    def _blank(self, box: Box, device: Cpu, shared: _Shared) -> Blank | None:
+        """The pixels around `box`, if they are known without computing them."""
+        spec = self.root.spec
+        if (value := self.root.op.constant_in(box)) is not None:
+            return Blank.constant(value, spec.dtype, spec.shape)
+        if not self.is_absent(box, shared.meter.gaps if device.notes_gaps else None):
+            return None
         with shared.lock:
-            if not shared.blank:
-                shared.blank.append(blank_result(self.root, "gpu" if self.on_gpu else "cpu"))
-            return shared.blank[0]
+            if self.root.key not in shared.blanks:
+                shared.blanks[self.root.key] = blank_result(
+                    self.root, "gpu" if self.on_gpu else "cpu"
+                )
+            return shared.blanks[self.root.key]
 
     def _halved(self, times: int) -> Shape:
         """The tile with its longest side halved so many times, in whole chunks of the output."""

@@ -82,6 +82,10 @@ def _open_array(source: Any, allow_external: bool = False) -> Source:
         return zarr_input.array_source(source, None)
     if is_xarray(source):
         return xarrays.of_data_array(source, _open_array(source.data))
+    is_array = isinstance(source, np.ndarray) or is_dask(source) or dtypes.is_cupy(source)
+    if is_array and source.dtype == bool:
+        as_bytes = source.astype("uint8") if is_dask(source) else source.view("uint8")
+        return _open_array(as_bytes).with_metadata(is_boolean=True)
     if isinstance(source, np.ma.MaskedArray):
         return Source(source.data, valid=~np.ma.getmaskarray(source))
     if is_dask(source):

@@ -3,22 +3,18 @@
 from pipeline.graph.building import (
     check_is_one,
     finished,
-    first_image,
     last_stage,
-    lineage,
     opened,
-    origin,
-    replayed,
-    steps_on_input,
-    texts,
     with_crop,
     with_steps,
 )
 from pipeline.graph.crop import Crop
 from pipeline.graph.downsample import Downsample
 from pipeline.graph.filter import Filter
-from pipeline.graph.node import Node, Op, Reduction
-from pipeline.graph.read import OpenOptions, Read
+from pipeline.graph.node import Node, Op
+from pipeline.graph.program import Program, first_image, folders, inputs, replayed, texts
+from pipeline.graph.read import OpenOptions, Read, lineage, origin
+from pipeline.graph.reduction import Reduction
 
 __all__ = [
     "Crop",
@@ -27,17 +23,19 @@ __all__ = [
     "Node",
     "Op",
     "OpenOptions",
+    "Program",
     "Read",
     "Reduction",
     "check_is_one",
     "finished",
     "first_image",
+    "folders",
+    "inputs",
     "last_stage",
     "lineage",
     "opened",
     "origin",
     "replayed",
-    "steps_on_input",
     "texts",
     "with_crop",
     "with_steps",

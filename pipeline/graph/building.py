@@ -1,39 +1,89 @@
-"""Adding steps and crops to a graph, and reading back what it consists of."""
+"""Adding steps to a graph, and finishing it for a job."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from pipeline.core import dtypes
 from pipeline.core.chain import Stage
 from pipeline.core.geometry import Selection
-from pipeline.errors import InvalidValueError
+from pipeline.errors import InvalidValueError, suggest
 from pipeline.formats import Source
-from pipeline.graph import metadata
+from pipeline.graph import (
+    by_statistic,
+    calc,
+    convert,
+    map_blocks,
+    metadata,
+    project,
+    resample,
+    selecting,
+    stack,
+)
 from pipeline.graph.crop import Crop
 from pipeline.graph.filter import Filter, fitted
 from pipeline.graph.metadata import packing
-from pipeline.graph.node import Node
-from pipeline.graph.read import OpenOptions, Read
-from pipeline.steps import Step, check_count, with_letters
+from pipeline.graph.node import Applied, Node
+from pipeline.graph.read import OpenOptions, Read, origin
+from pipeline.steps import Map, Step, check_count
+from pipeline.steps.arithmetic import Formula
+from pipeline.steps.selection import Keep, Slice, Use
+from pipeline.steps.step import CURRENT, INPUT
+
+# For each step that is no filter: what adds its op, given the step, its image and any others.
+_BUILDERS: Mapping[str, Callable[[Any, Node, Mapping[str, Node]], Node]] = {
+    **dict.fromkeys(("calc", "where", "isin"), calc.build),
+    **dict.fromkeys(("normalize", "threshold"), by_statistic.build),
+    "astype": convert.build,
+    "crop": selecting.build_crop,
+    "channel": selecting.build_channel,
+    "stack": stack.build,
+    "project": project.build_project,
+    "bin": project.build_bin,
+    "resample": resample.build_resample,
+    "affine": resample.build_affine,
+    "deskew": resample.build_deskew,
+    "map": map_blocks.build,
+}
 
 
 def opened(source: Source, options: OpenOptions | None = None) -> Node:
-    return _unpacked(Node.of(Read(source, options or OpenOptions())))
-
-
-def _unpacked(read: Node) -> Node:
-    """Start the chain with the step that `unpack=True` asks for. It is not among those written."""
+    """Start a graph. The step that `unpack=True` asks for is not among those written."""
+    read = Node.of(Read(source, options or OpenOptions()))
     step = packing.unpacking(read.spec) if origin(read).options.unpacks else None
     return Node.of(Filter.of(read.spec, [step]), read) if step else read
 
 
-def with_steps(node: Node, steps: Sequence[Step]) -> Node:
-    """Add steps. They join the steps that come just before them, so that one halo serves all."""
+def with_steps(node: Node, steps: Sequence[Step], images: Mapping[str, Node] | None = None) -> Node:
+    """Add steps, which may refer to `images` by their names."""
     if not steps:
         return node
-    check_count(len(steps) + (len(_parts(node, as_written=True)) if node.inputs else 0))
+    check_count(len(steps) + sum(map(_count, node.nodes)))
+    named = {INPUT: node, **(images or {})}
+    for are_filters, run in itertools.groupby(steps, lambda step: step.is_filter):
+        if are_filters:
+            node = _with_filters(node, list(run))
+            continue
+        for step in run:
+            with step.prefix_errors():
+                if isinstance(step, Keep):
+                    named[step.name] = node
+                elif isinstance(step, Use):
+                    node = _called(step.name, named)
+                else:
+                    node = _with_op(node, step, named | {CURRENT: node})
+    return node
+
+
+def _count(node: Node) -> int:
+    return len(node.op.written) if isinstance(node.op, Filter) else node.applied is not None
+
+
+def _with_filters(node: Node, steps: Sequence[Step]) -> Node:
+    """They join the filters that come just before them, so that one halo serves all."""
     before = written = tuple[Step, ...]()
     if isinstance(node.op, Filter):
         before, written, node = node.op.steps, node.op.written, node.inputs[0]
@@ -44,9 +94,37 @@ def with_steps(node: Node, steps: Sequence[Step]) -> Node:
     return Node.of(op, node)
 
 
+def _with_op(image: Node, step: Step, named: Mapping[str, Node]) -> Node:
+    # In an expression, a name that is no image's may be a channel's.
+    names = (n for n in step.names() if n in named or not isinstance(step, Formula))
+    others = {name: _called(name, named) for name in names}
+    ready = fitted(step, image.spec) if isinstance(step, Map) else step
+    node = _BUILDERS[step.kind](ready, image, named if isinstance(step, Formula) else others)
+    if isinstance(step, Slice) and isinstance(node.op, Crop):
+        return node
+    for each in node.sources[1:]:
+        check_is_one(each, "open it once, and use it as the main input")
+    others.pop(CURRENT, None)
+    return dataclasses.replace(node, applied=Applied((step,), (ready,), image, others))
+
+
+def _called(name: str, named: Mapping[str, Node]) -> Node:
+    if name not in named:
+        raise InvalidValueError(
+            f"there is no image called {name!r}. {suggest(name, named)} An image gets a name from "
+            f"--with {name}=PATH, or from the step keep:name={name}."
+        )
+    return named[name]
+
+
 def with_crop(node: Node, selection: Selection) -> Node:
+    """Add a slice that was written in brackets."""
     check_is_one(node, "use save, with no slice")
-    return Node.of(Crop(selection, node.spec.axes), node)
+    result = selecting.with_selection(node, selection)
+    if isinstance(result.op, Crop):
+        return result
+    step = Crop(selection, node.spec.axes).step
+    return dataclasses.replace(result, applied=Applied((step,), (step,), node, {}))
 
 
 def finished(node: Node, dtype: DTypeLike | None = None) -> Node:
@@ -64,7 +142,7 @@ def _rounding(node: Node, override: dtypes.DType | None) -> Node:
     (source,), op = node.inputs, node.op
     if isinstance(op, Filter):
         return Node.of(Filter.of(source.spec, op.steps, op.written, override), source)
-    return Node.of(op, _rounding(source, override))
+    return dataclasses.replace(Node.of(op, _rounding(source, override)), applied=node.applied)
 
 
 def last_filter(node: Node) -> Filter | None:
@@ -79,66 +157,6 @@ def last_stage(node: Node) -> Stage:
     op = last_filter(node)
     assert op
     return op.chain.stages[-1]
-
-
-def lineage(node: Node) -> list[Node]:
-    """The nodes from the main input to `node`."""
-    return [*lineage(node.inputs[0]), node] if node.inputs else [node]
-
-
-def origin(node: Node) -> Read:
-    """The op that reads the main input."""
-    while node.inputs:
-        node = node.inputs[0]
-    assert isinstance(node.op, Read)
-    return node.op
-
-
-def texts(node: Node, *, as_written: bool = False) -> list[str]:
-    """One text for each step and crop."""
-    return list(map(str, _parts(node, as_written=as_written)))
-
-
-def _parts(node: Node, *, as_written: bool = False) -> list[object]:
-    parts: list[object] = []
-    for op in (each.op for each in node.nodes if each.inputs):
-        parts += (op.written if as_written else op.steps) if isinstance(op, Filter) else [op]
-    return parts
-
-
-def steps_on_input(node: Node) -> tuple[Step, ...]:
-    """All the steps, as they would be written for the input without any crop."""
-    steps: tuple[Step, ...] = ()
-    for each in reversed(lineage(node)):
-        if isinstance(op := each.op, Filter):
-            steps = (*op.written, *steps)
-        elif isinstance(op, Crop):
-            steps = tuple(op.on_whole(with_letters(step, each.spec.axis_names)) for step in steps)
-    return steps
-
-
-def replayed(
-    node: Node,
-    source: Source | None = None,
-    rewrite: Callable[[Sequence[Step]], Sequence[Step]] = tuple,
-) -> Node:
-    """The same crops and steps on another `source`, with the steps as `rewrite` changes them."""
-    first, *others = lineage(node)
-    result = opened(source, origin(node).options) if source else _unpacked(first)
-    for op in (each.op for each in others):
-        if isinstance(op, Filter):
-            result = with_steps(result, rewrite(op.written))
-        else:
-            result = Node.of(op, result)
-    return result
-
-
-def first_image(node: Node) -> Node:
-    """The graph for the first image of a plate or a series. Any other graph stays as it is."""
-    source = origin(node).source
-    return (
-        replayed(node, dataclasses.replace(source, collection=None)) if source.collection else node
-    )
 
 
 def check_is_one(node: Node, fix: str = "use save") -> None:

@@ -18,6 +18,7 @@ from pipeline.graph import metadata
 from pipeline.graph.blank import Blank
 from pipeline.graph.node import Op
 from pipeline.steps import AxesStep, Iterate, Step
+from pipeline.steps.selection import Slice
 from pipeline.storage import Reader
 from pipeline.storage.reader import selected
 from pipeline.util.values import shown
@@ -28,10 +29,9 @@ class Crop(Op):
     selection: Selection
     axes: str  # of its input
 
-    def __str__(self) -> str:
-        index = self.selection.index
-        items = (f"{i.start}:{i.stop}" if isinstance(i, slice) else str(i) for i in index)
-        return f"[{','.join(items)}]"
+    @property
+    def step(self) -> Slice:
+        return Slice(self.selection.index)
 
     def infer(self, *inputs: ImageSpec) -> ImageSpec:
         (spec,), selection = inputs, self.selection
@@ -94,7 +94,7 @@ class Crop(Op):
 
 
 def read_index(index: Any, shape: Shape, axes: str) -> Selection:
-    """Read an index as NumPy does, but refuse strides and arrays."""
+    """Read an index as NumPy does, but refuse arrays. The spans may have steps."""
     items = list(index) if isinstance(index, tuple) else [index]
     gaps = [number for number, item in enumerate(items) if item is Ellipsis]
     if len(gaps) > 1 or len(items) - len(gaps) > len(shape):
@@ -121,6 +121,6 @@ def read_span(item: Any, length: int, letter: str) -> range:
         raise InvalidIndexError(f"{letter} is {item}, but that axis is {length} long.") from None
     if isinstance(span, int):
         return range(span, span + 1)
-    if span.step != 1:
-        raise InvalidIndexError("A slice crops, so it takes no step. Use to_dask() for that.")
-    return range(span.start, max(span.start, span.stop))
+    if len(span) > 1:
+        return range(span[0], span[-1] + (1 if span.step > 0 else -1), span.step)
+    return range(start := max(span.start, 0), start + len(span))

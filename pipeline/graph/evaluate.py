@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.backends import Counts, Device, gather
-from pipeline.core.dtypes import Array, namespace
+from pipeline.core.dtypes import Array, array_module, namespace
 from pipeline.core.geometry import (
     Box,
     cells,
@@ -17,6 +17,7 @@ from pipeline.core.geometry import (
     shape_of,
     size_of,
     slices,
+    whole,
     within,
 )
 from pipeline.graph.blank import Blank
@@ -53,19 +54,40 @@ def demands(root: Node, box: Box, known: Collection[int] = ()) -> dict[Node, lis
             boxes = _outermost([folded(lap, shape) for each in boxes for lap in cells(each, shape)])
             for each in boxes:
                 for source, required in zip(node.inputs, node.op.required(each), strict=True):
-                    wanted[source.key].append(required)
+                    wanted[source.key] += [required] * all(required)
         found[node] = boxes
     return dict(reversed(found.items()))
 
 
-def reads(needed: Mapping[Node, list[Box]]) -> list[tuple[Node, Box]]:
-    """The sources' boxes among some `demands`. Boxes that largely overlap are read as one."""
+def needs(root: Node, box: Box) -> dict[Node, list[Box]]:
+    """Like `demands`, but a statistic that is still to be found needs the whole of its input."""
+    found = demands(root, box)
+    for node in reversed(root.nodes):
+        if node in found and node.op.reduction:
+            for each, boxes in demands(node.inputs[0], whole(node.inputs[0].spec.shape)).items():
+                found[each] = _outermost([*found.get(each, ()), *boxes])
+    return {node: found[node] for node in root.nodes if node in found}
+
+
+def largest_size(root: Node) -> int:
+    """The pixels of the result, or of an image on the way to it if a job reads more of that."""
+    if all(node.op.keeps_grid and not node.op.reduction for node in root.nodes):
+        return size_of(whole(root.spec.shape))
+    needed = needs(root, whole(root.spec.shape)).values()
+    return max((sum(map(size_of, boxes)) for boxes in needed), default=0)
+
+
+def reads(needed: Mapping[Node, list[Box]], known: Collection[int] = ()) -> list[tuple[Node, Box]]:
+    """The boxes of the sources and the `known` nodes among some `demands`.
+
+    Boxes are read as one if they largely overlap, or if that decodes fewer chunks.
+    """
     found = []
     for node, boxes in needed.items():
         joined: list[Box] = []
-        for each in boxes if not node.inputs else ():
+        for each in boxes if not node.inputs or node.key in known else ():
             for other in joined[:]:
-                if size_of(hull(each, other)) <= size_of(each) + size_of(other):
+                if _are_better_joined(each, other, node):
                     joined.remove(other)
                     each = hull(each, other)
             joined.append(each)
@@ -73,26 +95,34 @@ def reads(needed: Mapping[Node, list[Box]]) -> list[tuple[Node, Box]]:
     return found
 
 
+def _are_better_joined(one: Box, other: Box, node: Node) -> bool:
+    both = hull(one, other)
+    if size_of(both) <= size_of(one) + size_of(other):
+        return True
+    reader = node.op.reader if isinstance(node.op, Read) else None
+    # Two bands of one region may lie in the same chunks, far apart as they are.
+    are_abreast = sum(a != b for a, b in zip(one, other, strict=True)) == 1
+    chunks = reader.chunks_in if reader and are_abreast else None
+    return chunks is not None and chunks(both) < chunks(one) + chunks(other)
+
+
 def evaluate(root: Node, box: Box, blocks: Iterable[Block], device: Device) -> tuple[Array, Counts]:
     """Compute `box` of `root` from blocks of the nodes before it, and count the lost values."""
     blocks, counts = list(blocks), list[Counts]()
     known = {block.key for block in blocks}
+
+    def pixels_of(node: Node, box: Box) -> Array:
+        if all(box):
+            return fetch(blocks, node, box)
+        return array_module(device).empty(shape_of(box), node.spec.dtype)
+
     for node, boxes in demands(root, box, known).items():
         for each in boxes if node.key not in known else ():
-            needed = zip(node.inputs, node.op.required(each), strict=True)
-            pixels, own = node.op.apply(each, device, *(fetch(blocks, *pair) for pair in needed))
+            needed = map(pixels_of, node.inputs, node.op.required(each))
+            pixels, own = node.op.apply(each, device, *needed)
             blocks.append(Block(node.key, each, pixels))
             counts.append(own)
-    return fetch(blocks, root, box), Counts.total(counts)
-
-
-def read_blocks(root: Node, box: Box) -> list[Block]:
-    """Read what `box` of `root` needs, at once and in this thread."""
-    blocks = []
-    for node, held in reads(demands(root, box)):
-        assert isinstance(node.op, Read)
-        blocks.append(Block(node.key, held, node.op.pixels_in(held)))
-    return blocks
+    return pixels_of(root, box), Counts.total(counts)
 
 
 def compute_box(root: Node, box: Box) -> Array:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,15 @@ from pipeline.core.chain import Chain
 from pipeline.core.content import Content
 from pipeline.core.dtypes import Array, DType, is_wide, working_float
 from pipeline.core.geometry import Box, size_of, whole
-from pipeline.core.primitives import Correlation, Function, Sweeps, Window
+from pipeline.core.primitives import Clip, Correlation, Function, Rank, Sweeps, Threshold, Window
 from pipeline.core.spec import ImageSpec
+from pipeline.errors import InvalidValueError
 from pipeline.graph import metadata
 from pipeline.graph.blank import Blank
 from pipeline.graph.node import Node, Op
-from pipeline.steps import Iterate, Step, in_pixels, lowered, on_channels, with_letters
+from pipeline.steps import Iterate, Map, Step, in_pixels, lowered, on_channels, with_letters
+
+_REPRODUCIBLE = Rank, Clip, Threshold
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,7 @@ class Filter(Op):
     steps: tuple[Step, ...] = ()  # as `fitted` gives them, after the one that may unpack the input
     written: tuple[Step, ...] = ()  # as the user gave them
     is_last: bool = True  # whether it rounds to the result's dtype, and counts what that loses
+    has_work: bool = True  # False if its input is a new array that is already the result
 
     @classmethod
     def of(
@@ -40,7 +45,7 @@ class Filter(Op):
         dtype: DType | None = None,
     ) -> "Filter":
         """The op that runs `steps`, which `fitted` has prepared, on an image with this spec."""
-        source = spec.dtype if spec.unrounded is None else spec.unrounded
+        source = spec.passed
         given = spec.content if spec.unrounded is None else spec.content._replace(is_carried=True)
         stages, content = lowered(steps, spec.axes, spec.shape, source, dtype, spec.holes, given)
         if takes_mask(spec) and stages[-1].holes:
@@ -70,6 +75,10 @@ class Filter(Op):
         """Whether it may be run on made-up pixels. A user's function or a loop may not."""
         return not any(isinstance(each, Function | Sweeps) for each in self.chain.primitives)
 
+    @property
+    def is_reproducible(self) -> bool:
+        return all(isinstance(each, _REPRODUCIBLE) for each in self.chain.primitives)
+
     def unrounded(self) -> "Filter":
         """This op where another follows it."""
         chain = self.chain if self._is_exact else self.chain.unrounded()
@@ -86,12 +95,16 @@ class Filter(Op):
         return dict(zip(self.axes, self.chain.halo, strict=True))
 
     def apply(self, box: Box, device: Device, *inputs: Array) -> tuple[Array, Counts]:
+        if not self.has_work:
+            return inputs[0], Counts()
         held = self.chain.around(box)
         pixels, counts = filter_part(self.chain, inputs[0], held, box, device, count=self.is_last)
         return pixels, counts if self.is_last else Counts()
 
     def memory(self, box: Box, device: Device) -> int:
         """A copy of the block, one primitive's input and result, and the most scratch of any."""
+        if not self.has_work:
+            return 0
         chain, sizes = self.chain, [size_of(self.chain.around(box))]
         for each in chain.primitives:  # padding counts where a window is longer than an axis
             is_window = device == "cpu" and isinstance(each, Window)
@@ -105,6 +118,8 @@ class Filter(Op):
     def on_blank(self, blank: Blank, device: Device) -> Blank | None:
         """Filters a constant image that is just large enough to show what happens at the edges."""
         chain, value = self.chain, blank.value
+        if not self.has_work:
+            return blank
         if value is None or not self.takes_samples:
             return None
         lengths = [min(n, 2 * halo + 1) for n, halo in zip(chain.shape, chain.halo, strict=True)]
@@ -125,12 +140,14 @@ def rehearsable(root: Node) -> list[Chain]:
 
     That excludes the user's functions, Fourier transforms, and whatever looks at the values.
     """
+    if not all(node.op.takes_samples for node in root.nodes):
+        return []
     chains = [node.op.chain for node in root.nodes if isinstance(node.op, Filter)]
     for stage in (stage for chain in chains for stage in chain.stages):
-        if stage.holes or stage.sweeps or stage.has_labels or stage.keeps_wide:
+        if stage.holes or stage.has_labels or stage.keeps_wide:
             return []
         for each in stage.primitives:
-            if isinstance(each, Function) or (isinstance(each, Correlation) and each.by_fft):
+            if isinstance(each, Correlation) and each.by_fft:
                 return []
     return chains
 
@@ -147,7 +164,24 @@ def fitted(step: Step, spec: ImageSpec) -> Step:
         with step.prefix_errors():
             sweep = [fitted(each, spec) for each in inner]
         return dataclasses.replace(step, channels=None).with_inner(sweep)
-    step, names = in_pixels(with_letters(step, spec.axis_names), spec), spec.metadata.channels
-    if CHANNEL not in spec.axes and len(names) == 1 and step.channels == names:
+    return _on_channels(in_pixels(with_letters(step, spec.axis_names), spec), spec)
+
+
+def _on_channels(step: Step, spec: ImageSpec) -> Step:
+    if (
+        CHANNEL not in spec.axes
+        and len(names := spec.metadata.channels) == 1
+        and step.channels == names
+    ):
         return dataclasses.replace(step, channels=None)
-    return on_channels(step, spec.length(CHANNEL), spec.channels, spec.alpha)
+    alpha = None if isinstance(step, Map) and step.out_channels else spec.alpha
+    return on_channels(step, spec.length(CHANNEL), spec.channels, alpha)
+
+
+def chosen_channels(step: Step, spec: ImageSpec) -> tuple[int, ...] | None:
+    """The indices of the channels that a step changes, or None if those are all."""
+    chosen: Any = _on_channels(step, spec).channels
+    if chosen and (CHANNEL not in spec.axes or max(chosen) >= spec.length(CHANNEL)):
+        count = spec.length(CHANNEL) if CHANNEL in spec.axes else "no axis c"
+        raise InvalidValueError(f"there is no channel {max(chosen)}. The image has {count}.")
+    return tuple(chosen) if chosen and len(set(chosen)) < spec.length(CHANNEL) else None

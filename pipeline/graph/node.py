@@ -1,4 +1,4 @@
-"""The types that a graph is made of: `Node`, `Op` and `Reduction`."""
+"""The types that a graph is made of: `Node` and `Op`."""
 
 import abc
 import dataclasses
@@ -6,37 +6,43 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.backends import Counts, Device
-from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Box
+from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import Box, Shape
 from pipeline.core.spec import ImageSpec
 from pipeline.graph.blank import Blank
-
-
-class Reduction(abc.ABC):
-    """A number or a table that is computed from a whole image, block by block."""
-
-    @abc.abstractmethod
-    def partial(self, block: Array, box: Box) -> Any:
-        """Summarise one block, which may be on a GPU. The summary must be on the host."""
-
-    @abc.abstractmethod
-    def merge(self, one: Any, other: Any) -> Any:
-        """Combine two summaries. They arrive in any order, which must not change the value."""
-
-    def finish(self, merged: Any) -> Any:
-        """Turn the summary of the whole image into the value. It is None for an empty image."""
-        return merged
+from pipeline.graph.reduction import Reduction
+from pipeline.steps import Step
 
 
 class Op(abc.ABC):
     """One operation on images. It can compute any box of its result from boxes of its inputs.
 
     A box of the result lies within the image. A required box may stick out of its input, which
-    then repeats, as it does for the mode `wrap`.
+    then repeats, as it does for the mode `wrap`. It is empty if the input is not needed.
     """
+
+    @property
+    def keeps_grid(self) -> bool:
+        """Whether the result's pixels are those of its first input, or whole bins of them."""
+        return True
+
+    @property
+    def skips(self) -> Shape:
+        """If it takes only every n-th pixel of its input, that n for each axis."""
+        return ()
+
+    @property
+    def takes_samples(self) -> bool:
+        """Whether it may be run on made-up pixels, to compile or to time its kernels."""
+        return True
+
+    @property
+    def is_reproducible(self) -> bool:
+        """Whether the CPU and a GPU give the same bits."""
+        return True
 
     @abc.abstractmethod
     def infer(self, *inputs: ImageSpec) -> ImageSpec:
@@ -67,6 +73,14 @@ class Op(abc.ABC):
         """The result where the store has no chunks. None if that has to be computed as usual."""
         return None
 
+    def constant_in(self, box: Box) -> float | None:
+        """The value of every pixel of `box`, if that is known without any input."""
+        return None
+
+    def rounded(self, dtype: DType) -> "Op | None":
+        """This op with its result rounded to its input's `dtype`, if that can lose no value."""
+        return None
+
     @property
     def reduction(self) -> Reduction | None:
         """A value that it needs of its whole first input. An earlier pass then finds that."""
@@ -81,7 +95,16 @@ class Op(abc.ABC):
         return self
 
 
-@dataclass(frozen=True, eq=False)
+class Applied(NamedTuple):
+    """The steps that have made a node, and the images that they were given."""
+
+    written: tuple[Step, ...]
+    fitted: tuple[Step, ...]  # as a record states them
+    image: "Node"
+    others: Mapping[str, "Node"]  # by the names that the steps use
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """An op applied to other nodes. Nodes never change, so graphs can share them."""
 
@@ -89,6 +112,8 @@ class Node:
     inputs: tuple["Node", ...]
     spec: ImageSpec
     key: int = field(default_factory=itertools.count().__next__)  # identifies it on the workers
+    # A step that is no filter may add several nodes. The last of them says which step that was.
+    applied: Applied | None = None
 
     @classmethod
     def of(cls, op: Op, *inputs: "Node") -> "Node":
@@ -97,17 +122,36 @@ class Node:
     @cached_property
     def upstream(self) -> tuple["Node", ...]:
         """The nodes that it depends on, each after its own inputs. The first is its main input."""
-        every = (node for each in self.inputs for node in each.nodes)
-        return tuple({node.key: node for node in every}.values())
+        found: dict[int, Node] = {}
+        pending = [(each, False) for each in reversed(self.inputs)]
+        while pending:
+            node, is_ready = pending.pop()
+            if is_ready:
+                found.setdefault(node.key, node)
+            elif node.key not in found:
+                pending += [(node, True), *((each, False) for each in reversed(node.inputs))]
+        return tuple(found.values())
 
     @property
     def nodes(self) -> tuple["Node", ...]:
         """The nodes upstream of it, and then itself."""
         return *self.upstream, self
 
+    @cached_property
+    def _upstream_sources(self) -> tuple["Node", ...]:
+        return tuple(node for node in self.upstream if not node.inputs)
+
     @property
     def sources(self) -> tuple["Node", ...]:
-        return tuple(node for node in self.nodes if not node.inputs)
+        return self._upstream_sources or (self,)
+
+    def with_op(self, op: Op) -> "Node":
+        return dataclasses.replace(self, op=op)
+
+    def for_workers(self) -> "Node":
+        """This node without its metadata, its steps, or any pixels that it holds."""
+        spec = ImageSpec.plain(self.spec.shape, self.spec.dtype, self.spec.axes)
+        return Node(self.op.for_workers(), self.inputs, spec, self.key)
 
     def rewritten(self, change: Callable[["Node"], "Node"]) -> "Node":
         """A copy of the graph in which `change` has replaced each node, from the sources on."""

@@ -20,7 +20,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.formats import Source
 from pipeline.formats.zarr.ome_zarr import PYRAMID
 from pipeline.graph.metadata import after_new_nodata, packing
-from pipeline.graph.node import Op
+from pipeline.graph.node import Node, Op
 from pipeline.steps import calibration
 from pipeline.storage import Reader
 from pipeline.util import values
@@ -106,8 +106,25 @@ class Read(Op):
         return Read(Source(self.reader or np.empty(0, self.source.dtype)))
 
 
+def lineage(node: Node) -> list[Node]:
+    """The nodes from the main input to `node`."""
+    nodes = [node]
+    while nodes[-1].inputs:
+        nodes.append(nodes[-1].inputs[0])
+    return nodes[::-1]
+
+
+def origin(node: Node) -> Read:
+    """The op that reads the main input."""
+    op = node.sources[0].op
+    assert isinstance(op, Read)
+    return op
+
+
 def _masks(metadata: Metadata, count: int) -> tuple[int, ...]:
-    """The mask channels of one of our outputs. A record of format 1 only lists its steps."""
+    """The mask channels of booleans, or of one of our outputs. Format 1 only lists its steps."""
+    if metadata.is_boolean:
+        return tuple(range(count))
     pyramid = metadata.extras.get(PYRAMID)  # one of its levels has no record of its own
     match metadata.record or (pyramid and pyramid.stated):
         case {"metadata": {"max_channels": [*indices]}}:

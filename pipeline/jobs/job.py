@@ -8,8 +8,9 @@ from typing import Any
 from pipeline import api
 from pipeline.execution.planning import RunOptions
 from pipeline.formats import WriteOptions
-from pipeline.graph import origin
+from pipeline.graph import folders
 from pipeline.image import Image
+from pipeline.jobs.further_inputs import FurtherInput
 from pipeline.jobs.options import OF_INPUT
 from pipeline.outputs.collecting import Collecting
 from pipeline.outputs.orders import Order
@@ -30,15 +31,21 @@ class Job(Order):
     output: Folder
     steps: tuple[Step, ...]
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials
+    others: Mapping[str, FurtherInput] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> list[Folder]:
+        return [self.input, *(each.place for each in self.others.values())]
 
     def place(self) -> Output:
         """Return the output, with the rules on what may be replaced there."""
-        return Output(self.output, [self.input], overwrite=self.options.get("overwrite", False))
+        return Output(self.output, self.inputs, overwrite=self.options.get("overwrite", False))
 
     def image(self, source: Any = None) -> Image:
         """Open the input, or `source` instead of it, and add the job's steps."""
         open_options = self._options_named(*OF_INPUT)
-        return api.open(self.input if source is None else source, **open_options)._with(self.steps)
+        image = api.open(self.input if source is None else source, **open_options)
+        return image._with(self.steps, {name: each.opened() for name, each in self.others.items()})
 
     @property
     def run_options(self) -> RunOptions:
@@ -48,7 +55,7 @@ class Job(Order):
         """Open the input, and return what checks, plans and runs the save."""
         image, get = self.image()._node, self.options.get
         own = self.input.absolute(Path.cwd())
-        inputs = [self.input, *(each for each in origin(image).source.folders() if each != own)]
+        inputs = [*self.inputs, *(each for each in folders(image) if each != own)]
         return save_job(
             image,
             Output(self.output, list(dict.fromkeys(inputs)), overwrite=get("overwrite", False)),
@@ -60,7 +67,8 @@ class Job(Order):
 
     def seen_from(self, directory: Path) -> "Job":
         source, output = self.input.absolute(directory), self.output.absolute(directory)
-        return replace(self, input=source, output=output)
+        others = {name: each.seen_from(directory) for name, each in self.others.items()}
+        return replace(self, input=source, output=output, others=others)
 
     def _options_named(self, *names: str) -> dict[str, Any]:
         return {name: self.options[name] for name in names if name in self.options}

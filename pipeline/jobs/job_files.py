@@ -18,6 +18,7 @@ from pipeline.formats.catalogue import FORMATS
 from pipeline.formats.opening import holding_file
 from pipeline.formats.planes.stacks import EXPORTED
 from pipeline.image import Image
+from pipeline.jobs.further_inputs import located
 from pipeline.jobs.job import Job
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
 from pipeline.outputs import provenance
@@ -102,14 +103,24 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any], has_inputs: bo
         steps = parse_steps(given["steps"], base)
     options = _options(given, base, overrides)
     if not has_inputs:
-        return [Job(Disk(base), Disk(base), steps, options)]
+        return [Job(Disk(base), Disk(base), steps, options, located(options, None, base))]
     inputs = _inputs(given["input"], base, options.get("input_options"))
+    # A glob may match the flat field that lies among the images.
+    shared = {each.place.resolved() for each in located(options, None, base).values()}
+    kept = {e: is_glob for e, is_glob in inputs.items() if not (is_glob and e.resolved() in shared)}
+    inputs = kept or inputs
     with blaming(given["output"]):
         template = values.text(given["output"], "output")
         check_braces(template)
         output = functools.partial(locate, base=base, options=options.get("output_options"))
         jobs = [
-            Job(each, output(template.replace("{name}", name)), steps, options)
+            Job(
+                each,
+                output(template.replace("{name}", name)),
+                steps,
+                options,
+                located(options, each, base, name),
+            )
             for each, name in _names(inputs).items()
         ]
         jobs = _without_own_outputs(jobs, inputs)
@@ -265,14 +276,15 @@ def _check_outputs(jobs: Sequence[Job]) -> None:
             )
     owners = {place.folder: job for job, place in places.items()}
     owners |= {place.workspace.folder: job for job, place in places.items()}
-    inputs = {job.input.resolved(): job for job in jobs}
-    for real, job in inputs.items():
-        for each in (real, *(job.input.link_targets() if job.options.get("overwrite") else ())):
+    overwrites = any(job.options.get("overwrite") for job in jobs)
+    inputs = {each.resolved(): each for each in {own for job in jobs for own in job.inputs}}
+    for real, given in inputs.items():
+        for each in (real, *(given.link_targets() if overwrites else ())):
             for folder in owners.keys() & each.lineage():
-                places[owners[folder]].check_apart_from(job.input, each)
+                places[owners[folder]].check_apart_from(given, each)
     for job, place in places.items():
         for folder in place.folder.parent.lineage():
             if folder in inputs:
-                place.check_apart_from(inputs[folder].input)
+                place.check_apart_from(inputs[folder])
             if folder in owners:
                 raise InvalidValueError(f"{job.output} is inside {owners[folder].output}.")

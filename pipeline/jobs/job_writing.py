@@ -15,7 +15,8 @@ from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, ParameterNameError, suggest
 from pipeline.formats import Source
 from pipeline.formats.planes.stacks import StackReader
-from pipeline.graph import Crop, Node
+from pipeline.graph import Node, Program, Read
+from pipeline.graph.program import without_slices
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
 from pipeline.outputs import provenance
 from pipeline.steps import Map, Step
@@ -29,15 +30,14 @@ _MAX_BYTES = 2**20
 _MAX_INLINE_WEIGHTS = 1024
 
 
-def written_steps(image: Node, files: dict[str, bytes] | None = None) -> list[dict[str, Any]]:
-    """Return the image's steps as mappings.
-
-    If `files` is given, each large kernel is added to it, and the step refers to it by file name.
-    """
-    return [_mapping(step, files) for step in graph.steps_on_input(image)]
+def written_steps(image: Node) -> list[dict[str, Any]]:
+    """Return the image's steps as mappings, as they would be written for its whole input."""
+    return [_mapping(step, None) for step in without_slices(image)]
 
 
 def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
+    """If there are `files`, each large kernel is added to them, and the step names its file."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, Step):
             return _mapping(value, files)
@@ -52,7 +52,7 @@ def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
     if isinstance(step, Map):
         raise InvalidValueError("map runs a Python function, which cannot be written as a step.")
     given = ((field, getattr(step, field.name)) for field in step.parameters())
-    return {step.name: {f.name: plain(value) for f, value in given if value is not f.default}}
+    return {step.kind: {f.name: plain(value) for f, value in given if value is not f.default}}
 
 
 def _scalar(value: Any) -> Any:
@@ -62,24 +62,22 @@ def _scalar(value: Any) -> Any:
 
 
 def write_job(image: Node, path: Path, given: Any, output: Any, options: Mapping[str, Any]) -> None:
-    if any(isinstance(node.op, Crop) for node in image.nodes):
-        raise InvalidValueError(
-            "A job filters whole images, and this one is sliced. Put its steps on the whole one "
-            "first: pl.open(...).apply(sliced.steps).write_job(...)."
-        )
     for name in options.keys() - OPTIONS.keys():
         raise ParameterNameError(f"A job has no option {name!r}. {suggest(name, OPTIONS)}")
-    origin, base, files = graph.origin(image).source, path.resolve().parent, dict[str, bytes]()
-    given = _own_input(origin) if given is None else given
+    program, base, files = Program.of(image), path.resolve().parent, dict[str, bytes]()
+    fix = "Name the job's input: input=..."
+    given = _own_input(program.main.source, "The image", fix) if given is None else given
     place = locate(output)
     check_braces(str(place))
     # The constructor raises an error if the suffix is unknown, or the output is the input.
-    Output(place, origin.folders(), overwrite=False)
+    Output(place, graph.folders(image), overwrite=False)
     inputs = [
         _path_in_job_file(base, each) for each in (given if values.is_sequence(given) else [given])
     ]
     stated = {name: value for name, value in options.items() if value is not None}
-    stated = _open_options(image) | {name: _option(name, value) for name, value in stated.items()}
+    stated = {name: _option(name, value) for name, value in stated.items()}
+    others = {n: _further_input(n, read, base) for n, read in program.others.items()}
+    stated = ({"with": others} if others else {}) | _open_options(program.main) | stated
     read = read_options(stated)
     if redaction.has_credentials([read.get("input_options"), read.get("output_options")]):
         raise InvalidValueError("A job file is no place for credentials. Give them to the batch.")
@@ -87,22 +85,28 @@ def write_job(image: Node, path: Path, given: Any, output: Any, options: Mapping
     job |= {"output": _path_in_job_file(base, output), **stated}
     style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 10**6}
     lines = [yaml.safe_dump(job, **style), "steps:"]
-    steps = written_steps(image, files)
+    steps = [_mapping(step, files) for step in program.steps]
     for step in steps:
         lines.append(
             f"\n  - {yaml.safe_dump(step, default_flow_style=True, **style).strip()[1:-1]}"
         )
-    check_side_file(path, "job file", (".yaml", ".yml"), origin.folders(), _is_unedited)
+    check_side_file(path, "job file", (".yaml", ".yml"), graph.folders(image), _is_unedited)
     for name, data in files.items():
         write_side_file(base / name, "weights", data)
     body = f"{''.join(lines)}{'' if steps else ' []'}\n".encode()
     write_side_file(path, "job file", _checksum_line(body) + body)
 
 
-def _own_input(origin: Source) -> Folder:
+def _further_input(name: str, read: Read, base: Path) -> Any:
+    place = _own_input(read.source, f"The image {name}", "Save it first, and open that file.")
+    path, options = _path_in_job_file(base, place), _open_options(read)
+    return {"input": path, **options} if options else path
+
+
+def _own_input(origin: Source, what: str, fix: str) -> Folder:
     place = origin.collection.folder if origin.collection else origin.metadata.group
     if not (place := place or (origin.reader.folder if origin.reader else None)):
-        raise InvalidValueError("The image is an array in memory. Name the job's input: input=...")
+        raise InvalidValueError(f"{what} is an array in memory. {fix}")
     if isinstance(origin.reader, StackReader) and not place.exists():
         raise InvalidValueError(
             f"To a job, {place} is many images and not one stack. Put the planes in a folder of "
@@ -122,9 +126,8 @@ def _option(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else _scalar(value)
 
 
-def _open_options(image: Node) -> dict[str, Any]:
+def _open_options(read: Read) -> dict[str, Any]:
     """Return the options that were given to `pl.open`, as keys of a job file."""
-    read = graph.origin(image)
     open_options = {
         name: value for name, value in read.options._asdict().items() if value is not None
     }

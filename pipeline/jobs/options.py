@@ -1,5 +1,6 @@
 """The options of `pipeline run`, which are also the keys of a job file."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,12 @@ from pipeline.clusters.workers import is_scheduler_file, read_device
 from pipeline.core import dtypes
 from pipeline.core.axes import letters
 from pipeline.core.holes import read_nodata
-from pipeline.errors import InvalidValueError
+from pipeline.errors import InvalidValueError, suggest
 from pipeline.formats.pyramids import read_levels
 from pipeline.formats.zarr.ome_zarr_output import read_version
 from pipeline.plan import ROUTES
 from pipeline.steps.calibration import read_spacing
+from pipeline.steps.selection import read_new_name
 from pipeline.storage import read_codec
 from pipeline.util import values, yaml_text
 
@@ -55,6 +57,32 @@ def read_store_options(value: Any, name: str) -> dict[str, Any]:
     return options
 
 
+def _further_inputs(value: Any, name: str) -> dict[str, dict[str, Any]]:
+    """Parse the option `with`, given as a mapping or as a list of NAME=PATH.
+
+    In place of a path, an image may have a mapping with `input` and the options to open it with.
+    """
+    if isinstance(value, list):
+        if not all("=" in str(pair) for pair in value):
+            raise InvalidValueError(f"{name} is written NAME=PATH, as in --with flat=flat.tif.")
+        pairs = [str(pair).split("=", 1) for pair in value]
+        value = {k: yaml_text.load(v, k) if re.match(r"{\s*\w+\s*:", v) else v for k, v in pairs}
+        if len(value) < len(pairs):
+            raise InvalidValueError(f"{name} gives one name to two images.")
+    if not isinstance(value, Mapping):
+        raise InvalidValueError(f"{name} must be a mapping, such as {{flat: flat.tif}}.")
+    found, known = {}, ("input", "input_options", *OF_INPUT)
+    for key, given in value.items():
+        own = dict(given) if isinstance(given, Mapping) else {"input": given}
+        for unknown in own.keys() - known:
+            raise InvalidValueError(
+                f"{name}: {key} has no key {unknown!r}. {suggest(unknown, known)}"
+            )
+        path = values.text(own.pop("input", None), f"{name}: the input of {key}")
+        found[read_new_name(key, f"A name in {name}")] = {"input": path, **read_options(own)}
+    return found
+
+
 def _cluster(value: Any, name: str) -> str:
     """Parse the option `cluster`. An unknown word is taken for a typo, never for a host name."""
     text = values.text(value, name)
@@ -72,6 +100,7 @@ def _cluster(value: Any, name: str) -> str:
 
 # The parser of each option. It checks the value as far as is possible without opening an image.
 OPTIONS: Mapping[str, values.Reader] = {
+    "with": _further_inputs,
     "axes": letters,
     "spacing": read_spacing,
     "nodata": read_nodata,

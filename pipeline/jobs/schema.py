@@ -14,7 +14,9 @@ from pipeline.jobs.job_files import REQUIRED
 from pipeline.jobs.options import MOST_WORKERS
 from pipeline.plan import ROUTES
 from pipeline.steps import Step, catalogue
+from pipeline.steps.geometry import METHODS
 from pipeline.steps.iteration import BORDERS
+from pipeline.steps.pointwise import THRESHOLDS
 from pipeline.steps.syntax import MOST_STEPS
 from pipeline.storage.layout import CODECS
 
@@ -59,11 +61,25 @@ _PARAMETERS: dict[str, Schema] = {
     "footprint": _ref("weights"),
     "mode": {"enum": list(MODES)},
     "weights": _ref("weights"),
+    "expression": _TEXT,
+    "dtype": _TEXT,
+    **{name: _ref("axes") for name in ("images", "labels", "per")},
+    **{name: {"type": ["string", "number"]} for name in ("name", "mask", "other", "index")},
+    **{name: {"anyOf": [_ref("number"), _ref("array")]} for name in ("matrix", "offset", "values")},
+    "method": {"enum": list(METHODS)},
+    "rotate": {"type": "boolean"},
+    "shape": _ref("shape"),
+    "spacing": _per_axis(_TEXT),
+    "value": {"anyOf": [_ref("number"), {"enum": list(THRESHOLDS)}]},
 }
 _KEYS: dict[str, tuple[str, Schema]] = {
     "version": ("The version of the job file format.", {"const": 1}),
     "input": ("A path, a glob or a list of them, relative to this file.", _one_or_list(_TEXT)),
     "output": ("A path, in which {name} is the input's name without its suffix.", _TEXT),
+    "with": (
+        "Further images by name, each a path or a mapping with input and its options.",
+        {"type": "object", "additionalProperties": {"type": ["string", "object"]}},
+    ),
     "axes": ("One letter for each axis, such as czyx.", _ref("axes")),
     "spacing": ("The size of a pixel, such as 0.5um.", _per_axis(_TEXT)),
     "nodata": ("The value of holes, or none.", {"anyOf": [_ref("number"), {"const": "none"}]}),
@@ -122,7 +138,7 @@ def job_schema() -> Schema:
 
 def _step(step: type[Step]) -> Schema:
     def kind(name: str) -> Schema:
-        if reader := step.per_axis_readers().get(name):
+        if name not in _PARAMETERS and (reader := step.per_axis_readers().get(name)):
             return _ref("sizes" if reader.from_pixels else "numbers")
         return _PARAMETERS.get(name, _ref("number"))
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from pipeline.execution.planning import resources_for
 from pipeline.formats.tiff.ome_xml import Changes
 from pipeline.formats.zarr import ome_zarr_members
 from pipeline.formats.zarr.plates import Collection, member_source
-from pipeline.graph import Node, OpenOptions, opened, origin, steps_on_input, with_steps
+from pipeline.graph import Node, OpenOptions, Program, Read, opened, origin, program
 from pipeline.outputs import finishing, provenance, resuming
 from pipeline.outputs.function_digest import Identified
 from pipeline.outputs.orders import Order, Result
@@ -57,6 +57,7 @@ class _Member(Order):
     path: str
     open_options: OpenOptions
     steps: tuple[Step, ...]
+    others: Mapping[str, Read]  # the further inputs, which all the images share
     options: SaveOptions
 
     def seen_from(self, directory: Path) -> "_Member":
@@ -66,7 +67,7 @@ class _Member(Order):
     def opened(self) -> Saving:
         source = opened(member_source(self.collection, self.path), self.open_options)
         output = Output(self.output, (), overwrite=True, kind="ome-zarr")
-        return Saving.of(with_steps(source, self.steps), output, self.options)
+        return Saving.of(program.run(self.steps, source, self.others), output, self.options)
 
     def check_permit(self) -> None:
         check_permit(self.scratch)
@@ -185,16 +186,15 @@ class Collecting:
         workspace, open_options = self.output.workspace, origin(self.graph).options
         folder = self.collection.folder
         places = folder, folder / path, workspace.array / path, workspace.scratch
-        return _Member(*places, path, open_options, self._steps, self.options)
+        return _Member(*places, path, open_options, self._steps, self._program.others, self.options)
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program.of(self.graph)
 
     @cached_property
     def _steps(self) -> tuple[Step, ...]:
-        return tuple(
-            dataclasses.replace(step, function=Identified(step.function))
-            if isinstance(step, Map)
-            else step
-            for step in steps_on_input(self.graph)
-        )
+        return tuple(_identified(s) if isinstance(s, Map) else s for s in self._program.steps)
 
     @cached_property
     def _first(self) -> Saving:
@@ -268,10 +268,17 @@ class Collecting:
             bottleneck=monitor.bottleneck or bottleneck(plan, usage.sums, monitor.seconds),
             resumed=kept / max(sum(sizes), 1),
             images=len(reports),
+            found=(),  # Each image has its own, in its record.
             sweeps=longest.sweeps,
             changes=longest.changes,
             converged=longest.converged and all(each.converged is not False for each in reports),
         )
+
+
+def _identified(step: Map) -> Map:
+    if setup := step.setup:
+        setup = dataclasses.replace(setup, function=Identified(setup.function, may_load=True))
+    return dataclasses.replace(step, function=Identified(step.function), setup=setup)
 
 
 def _in_pixels(audience: Audience, collection: Collection) -> Audience:

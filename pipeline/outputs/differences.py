@@ -6,22 +6,21 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from pipeline.formats import Source
 from pipeline.formats.cf.xarrays import DATASET
 from pipeline.formats.maps.georeference import GEO
 from pipeline.formats.maps.geotiff import GDAL, STATISTICS
 from pipeline.outputs import fingerprints, function_digest, provenance
-from pipeline.outputs.job_input import JobInput
+from pipeline.outputs.job_input import InputFiles, JobInput
 from pipeline.outputs.provenance import Recipe, Record, value_text
 from pipeline.storage.folders import Entry
 from pipeline.storage.layout import CHECKSUM
-from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.side_files import sidecars
 
 _OF_FINGERPRINT = {
     fingerprints.IMAGE: "its input was another image of that file, or at another URL",
     fingerprints.METADATA: "its metadata, such as attributes or position, has changed",
     fingerprints.MEMBERS: "files that it copies, such as labels or coordinates, have changed",
+    fingerprints.OTHERS: "the metadata of a further input has changed",
 }
 
 
@@ -59,11 +58,12 @@ def difference(recipe: Recipe, record: Record) -> str | None:
         image["categorical"] |= given.pop("categorical", False)
     if was["input"].get("categorical") != given.get("categorical"):
         return "only one of the two jobs takes its input as labels"
-    for key in ("shape", "dtype", "metadata"):
-        if was["input"].get(key) != given[key]:
-            return f"its input, {was['input'].get('path')}, had another {key}"
-    if was["input"].get("query") != now["input"]["query"]:  # format 1 recorded no query
-        return f"its input, {was['input'].get('path')}, may have had another query in its URL"
+    others = (
+        (was.get("with", {}).get(name, {}), each) for name, each in now.get("with", {}).items()
+    )
+    for old, new in ((was["input"], given), *others):
+        if change := _other_input(old, new):
+            return change
     for key, value in was["image"].items() if isinstance(was.get("image"), dict) else ():
         if value != image.get(key):
             return f"its image has {key} {_contrast(value, image.get(key))}"
@@ -79,18 +79,37 @@ def difference(recipe: Recipe, record: Record) -> str | None:
     return _written_since(recipe.input, was["finished"]) if "finished" in was else None
 
 
-def changed_input(record: Record, listing: Listing | Stamp, source: Source) -> str:
-    """Describe the change to an input whose files are known to differ from those in `record`."""
+def _other_input(was: Record, now: Record) -> str | None:
+    name = was.get("path") or "an array"
+    for key in ("shape", "dtype", "metadata"):
+        if was.get(key) != now[key]:
+            return f"its input, {name}, had another {key}"
+    if was.get("query") != now["query"]:  # format 1 recorded no query
+        return f"its input, {name}, may have had another query in its URL"
+    if was.get("pixels") != now.get("pixels"):
+        return f"its input, {name}, had other pixels"
+    if was.get("options") != now.get("options"):
+        return f"its input, {name}, was opened with other axes, spacing, nodata or labels"
+    return None
+
+
+def changed_input(record: Record, inputs: InputFiles) -> str:
+    """Describe the change to inputs whose files are known to differ from those in `record`."""
+    stated = record["input"], *(each for each in record.get("with", {}).values() if each["path"])
+    paths = (provenance.stated_input(source)["path"] for source in inputs.sources)
+    for each, path, source in zip(stated, paths, inputs.sources, strict=False):
+        if source.reader and each.get("path") != path:
+            return f"its input was {each.get('path')}, whose files are not those of {path}"
+    source, listing = inputs.latest
     assert source.reader
-    was, newest = record["input"].get("path"), listing.newest
-    if source.reader.folder and was != str(source.reader.folder.resolved()):
-        return f"its input was {was}, whose files are not those of {source.reader.name}"
+    newest = listing.newest
     since = datetime.datetime.fromisoformat(record["started"]).timestamp()
     if newest and newest.modified >= since:
         name = f"{source.reader.name}/{newest.key}" if source.reader.files else newest.key
         return f"its input has changed: {name} was written since"
+    names = " or ".join(each.reader.name for each in inputs.sources if each.reader)
     return (
-        f"its input has changed: files of {source.reader.name} were removed, replaced, moved or "
+        f"its input has changed: files of {names} were removed, replaced, moved or "
         "given other permissions"
     )
 
@@ -110,7 +129,7 @@ def _written_since(job_input: JobInput, finished: str) -> str | None:
         if place.can_list
     ]
     if source.reader and source.reader.is_probed:
-        entries.append([job_input.listing().newest])
+        entries.append([job_input.listing().listings[0].newest])
     for entry in itertools.chain(*entries):
         if entry and entry.modified > since:
             return f"its input has changed: {entry.key} was written since"

@@ -19,6 +19,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from pipeline.core.geometry import grown, pieces, slices, whole
 from pipeline.errors import ReadError
 from pipeline.formats import OutputFormat, Source
 from pipeline.formats.maps.georeference import Georeference
@@ -34,7 +35,8 @@ from pipeline.storage.places import query_digest
 from pipeline.storage.web import Web
 
 # The keys of a fingerprint. Members, such as labels and coordinates, are copied when a job ends.
-IMAGE, METADATA, MEMBERS = "image", "metadata", "members"
+IMAGE, METADATA, MEMBERS, OTHERS = "image", "metadata", "members", "others"
+_HASHED_AT_ONCE = 2**22  # pixels
 _SCALARS = str, int, float, type(None)
 
 
@@ -55,18 +57,6 @@ def of_output(source: Source, output_format: OutputFormat) -> dict[str, str]:
     assert source.reader
     spec = output_format.result
     result = [spec.axes, spec.spacing, spec.dtype, spec.nodata, spec.holes, spec.masks]
-    metadata = dataclasses.replace(
-        source.metadata, notes=(), why_no_spacing=None, record=None, extras={}
-    )
-    # Only the values of the extras are hashed, since their keys are text for messages. None marks
-    # metadata that no output keeps.
-    extras = sorted(
-        _digest(value) for value in source.metadata.extras.values() if value is not None
-    )
-    mask = None
-    if isinstance(source.valid, Reader):
-        source.valid.check()
-        mask = source.valid.description
     documents, members = {}, []
     if isinstance(output_format, ZarrArray):
         with wrap_errors(ReadError, "read", source.reader.name):
@@ -79,9 +69,43 @@ def of_output(source: Source, output_format: OutputFormat) -> dict[str, str]:
         members += _copied(output_format.copies())
     return {
         IMAGE: _digest(_address(source.reader)),
-        METADATA: _hashed([*_plain([result, metadata, extras, mask]), _plain_documents(documents)]),
+        METADATA: _hashed([*_plain([result, *_metadata(source)]), _plain_documents(documents)]),
         MEMBERS: _digest(members),
     }
+
+
+def of_metadata(source: Source) -> str:
+    """Return a digest of all that is known about an input, apart from its pixels."""
+    address = _address(source.reader) if source.reader and source.reader.folder else None
+    return _digest([address, *_metadata(source)])
+
+
+def of_array(source: Source) -> str | None:
+    """Return a digest of a NumPy array and its mask. It is None for any other input."""
+    arrays = [each for each in (source.pixels, source.valid) if each is not None]
+    if not all(isinstance(each, np.ndarray) for each in arrays):
+        return None
+    digest = hashlib.sha256(repr([(each.shape, each.dtype) for each in arrays]).encode())
+    for each in arrays:
+        for part in pieces(whole(each.shape), grown((1,) * each.ndim, each.shape, _HASHED_AT_ONCE)):
+            digest.update(np.ascontiguousarray(each[slices(part)]).data)
+    return digest.hexdigest()[:32]
+
+
+def _metadata(source: Source) -> list[Any]:
+    metadata = dataclasses.replace(
+        source.metadata, notes=(), why_no_spacing=None, record=None, extras={}
+    )
+    # Only the values of the extras are hashed, since their keys are text for messages. None marks
+    # metadata that no output keeps.
+    extras = sorted(
+        _digest(value) for value in source.metadata.extras.values() if value is not None
+    )
+    mask = None
+    if isinstance(source.valid, Reader):
+        source.valid.check()
+        mask = source.valid.description
+    return [metadata, extras, mask]
 
 
 def of_collection(collection: Collection, source: Source, first: OutputFormat) -> dict[str, str]:

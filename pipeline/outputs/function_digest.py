@@ -6,6 +6,7 @@ imports, and installed packages by their versions. A function that depends on an
 a file or `eval`, has no digest.
 """
 
+import contextlib
 import dis
 import functools
 import hashlib
@@ -21,6 +22,8 @@ from typing import Any, NamedTuple
 
 from pipeline.outputs import module_origins
 from pipeline.outputs.module_origins import is_users
+from pipeline.util.file_digests import sha256_of
+from pipeline.util.values import expanded
 
 FORMAT_1_LENGTH = 16  # record format 1 stored only this many characters of a digest
 
@@ -61,6 +64,7 @@ _DATA_FILE = re.compile(
     r"\.(bin|ckpt|csv|dat|h5|hdf5|jpe?g|json|keras|mat|nc|np[yz]|onnx|pkl|png|pth?|safetensors"
     r"|tiff?|toml|tsv|txt|xml|ya?ml|zarr)$"
 )
+_SETTINGS = ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt"
 _LONGEST_PATH = 4096
 
 
@@ -77,32 +81,44 @@ class _UnknownError(Exception):
 class Identified:
     """A function that carries its identity, since a worker's copy of it could give another."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.identity = function, identify(function)
+    def __init__(self, function: Callable[..., Any], *, may_load: bool = False) -> None:
+        self.function, self.identity = function, identify(function, may_load=may_load)
         for name in ("__name__", "__qualname__"):
             if hasattr(function, name):
                 setattr(self, name, getattr(function, name))
+        self.__wrapped__ = function  # which gives it the function's signature
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.function(*arguments)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
 
 
-def identify(function: object) -> Identity:
+def identify(function: object, *, may_load: bool = False) -> Identity:
+    """A function that `may_load` can read the files that it names, which are then hashed too."""
     if isinstance(function, Identified):
         return function.identity
     try:
-        return _Digester().identity(function)
+        return _Digester(may_load).identity(function)
     except _UnknownError as error:
         return Identity(None, {}, str(error))
     except Exception:
         return Identity(None, {}, "refers to something that cannot be pickled")
 
 
+def named_files(function: object) -> tuple[tuple[str, str], ...]:
+    """The files that a function which may load some names, each with its digest."""
+    digester = _Digester(may_load=True)
+    with contextlib.suppress(Exception):  # Those that were found until then still count.
+        digester.identity(function)
+    return tuple(digester.files.items())
+
+
 class _Digester:
     """Pickles a function into a hash, and collects on the way what a pickle would leave out."""
 
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
+    def __init__(self, may_load: bool) -> None:
+        self._hash, self._may_load = hashlib.sha256(), may_load
+        self._loads: list[str] = []  # the calls that may read a file
+        self.files: dict[str, str] = {}  # the digests of those that it names
         self._numbers: dict[int, int] = {}  # objects seen so far, since references can be cyclic
         self._details: list[Any] = []  # hashed into the second half of the digest
         self._names = {"__getattr__"}  # every name that the user's code may look up
@@ -128,6 +144,10 @@ class _Digester:
             taken.update(more)
             details, self._details = self._details, []
             pickler.dump([details, [vars(self._modules[home])[name] for home, name in more]])
+        if self._loads and not self.files:
+            raise _UnknownError(
+                f"uses {self._loads[0]}, which may read something outside the program"
+            )
         if self._modules and (lookups := self._names & _LOOKUPS):
             raise _UnknownError(f"uses {min(lookups)}, which may reach all of {min(self._modules)}")
 
@@ -146,6 +166,11 @@ class _Digester:
 
     def _inspect(self, value: Any) -> Any:
         """Inspect each object that is pickled. Return a stand-in for it, or None to keep it."""
+        if self._may_load and isinstance(value, str | os.PathLike) and (found := _contents(value)):
+            self.files[name := str(expanded(value))] = found
+            if name.lower().endswith(_SETTINGS):
+                raise _UnknownError(f"loads {name}, which may name further files")
+            return found
         if isinstance(value, str):
             _check_text(value)
         elif isinstance(value, os.PathLike):
@@ -186,11 +211,16 @@ class _Digester:
             if "<" not in name:  # a lambda or a nested function is sent to the workers as code
                 self._defined.setdefault(home, set()).add(name.partition(".")[0])
             return
-        if _FETCHING_CALLS.fullmatch(name) or (home == "builtins" and name in _DYNAMIC_BUILTINS):
-            raise _UnknownError(f"uses {name}, which may read something outside the program")
+        self._check_name(name, is_dynamic=home == "builtins" and name in _DYNAMIC_BUILTINS)
         if home == "operator" and name in _LOOKUPS:
             self._names.add(name)
         self._note_library(home)
+
+    def _check_name(self, name: str, *, is_dynamic: bool) -> None:
+        loads = bool(_FETCHING_CALLS.fullmatch(name))
+        if is_dynamic or (loads and not self._may_load):
+            raise _UnknownError(f"uses {name}, which may read something outside the program")
+        self._loads += [name] * loads
 
     def _reduced(self, value: Any) -> Any:
         if id(value) in self._numbers:
@@ -231,7 +261,8 @@ class _Digester:
         used = [*_named(space, names), *(c.cell_contents for c in function.__closure__ or ())]
         for each in _nested(code):
             used += self._imports(each, space)
-            _check_names(each, space)
+            for name, is_dynamic in _names_used(each, space):
+                self._check_name(name, is_dynamic=is_dynamic)
         return [
             code,
             function.__defaults__,
@@ -270,18 +301,23 @@ class _Digester:
                 values += _named(vars(value), names)
 
 
-def _check_names(code: types.CodeType, space: dict[str, Any]) -> None:
-    """Raise `_UnknownError` if the code uses a name that suggests reading files or `eval`."""
+def _names_used(code: types.CodeType, space: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    """Yield the built-ins and attributes that the code uses, and whether each is like `eval`."""
     for step in dis.get_instructions(code):
-        name = step.argval
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name not in space:
-            is_dynamic = name in _DYNAMIC_BUILTINS
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval not in space:
+            yield step.argval, step.argval in _DYNAMIC_BUILTINS
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
-            is_dynamic = name in _DYNAMIC_ATTRIBUTES
-        else:
-            continue
-        if is_dynamic or _FETCHING_CALLS.fullmatch(name):
-            raise _UnknownError(f"uses {name}, which may read something outside the program")
+            yield step.argval, step.argval in _DYNAMIC_ATTRIBUTES
+
+
+def _contents(name: str | os.PathLike[str]) -> str | None:
+    """Return a digest of the file with this name, such as a model's weights, if there is one."""
+    is_like_a_path = not isinstance(name, str) or (len(name) < _LONGEST_PATH and "." in name)
+    if not (is_like_a_path and os.path.isfile(path := expanded(name))):  # noqa: PTH113
+        return None
+    if module_origins.is_installed(str(path)):
+        return None
+    return sha256_of(str(path))
 
 
 def _check_text(text: str) -> None:

@@ -19,12 +19,11 @@ from pipeline.core.geometry import Box
 from pipeline.core.regions import Region
 from pipeline.diagnostics.meter import TileResult
 from pipeline.errors import ReadError, StoreError
-from pipeline.outputs import fingerprints
-from pipeline.outputs.job_input import JobInput
+from pipeline.outputs.job_input import InputFiles, JobInput
 from pipeline.storage import listing
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import retry, wrap_errors
-from pipeline.storage.listing import Listing, Stamp
+from pipeline.storage.listing import Listing
 from pipeline.storage.workspaces import Workspace
 
 Line = dict[str, Any]
@@ -80,14 +79,14 @@ class Journal:
         self._has_journal = not (why_not_resumable or is_whole)
         self._stamps: tuple[str, ...] = ()  # the input's digest in each record format
         self._written = 0  # the digest of the output files written so far
-        self._input: Listing | Stamp | None = None
+        self._input: InputFiles | None = None
         self._pending: list[TileResult] = []
         self._wake, self._ending, self._stop_listing = (threading.Event() for _ in range(3))
         self._has_input_changed = False  # whether pending tiles may have read a changed input
         self._failure: Exception | None = None
         self._thread: threading.Thread | None = None
 
-    def take_up(self, inputs: Listing | Stamp) -> None:
+    def take_up(self, inputs: InputFiles) -> None:
         """Reuse the tiles of earlier runs that are still valid, and delete their other files."""
         self._input, self.has_work, outputs = inputs, True, self._output_listing()
         for boxes, line in self._valid_lines():
@@ -153,10 +152,23 @@ class Journal:
             self._note(line | {"read": self.stamp})
             self.has_work = self._has_journal
 
+    def note_value(self, number: int, value: Any) -> None:
+        """Record a statistic, once the input is known to have stayed as it was."""
+        if self._has_journal:
+            self.check_read([])
+            self.note_state({"found": number, "value": value})
+
     def states(self) -> list[Line]:
         """Return the checkpoints that were made from the current input, newest first."""
+        return self._current("state")
+
+    def values(self) -> dict[int, Any]:
+        """Return the statistics that were found in the current input, by their numbers."""
+        return {line["found"]: line["value"] for line in self._current("found")}
+
+    def _current(self, kind: str) -> list[Line]:
         noted = lines(self._workspace) if self.has_work and self._wait_for_stamp() else ()
-        return [line for line in noted if "state" in line and line["read"] in self._stamps]
+        return [line for line in noted if kind in line and line["read"] in self._stamps]
 
     def _wait_for_stamp(self) -> bool:
         """Wait for the input's digest. Return False for an input that has no files to hash."""
@@ -172,7 +184,9 @@ class Journal:
         # Probing a web server a second time would cost as much again.
         if self._source and self._source.reader and not self._source.reader.is_probed:
             now = self._job_input.listing()
-            self._check_input(now, f"its newest file is {now.newest and now.newest.key}")
+            source, files = now.latest
+            name = f" of {source.name}" if len(now.listings) > 1 else ""
+            self._check_input(now, f"its newest file is {files.newest and files.newest.key}{name}")
 
     def note_all(self) -> None:
         """Write out the pending tiles after `finish`, for a job that still has work to do."""
@@ -204,7 +218,7 @@ class Journal:
         if self._input is None:
             self._input = self._job_input.listing(self._stop_listing)
         if not self._stop_listing.is_set():
-            self._stamps = fingerprints.stamps(self._source, self._input)
+            self._stamps = self._input.stamps()
             self._note({"input": self._stamps[0]})
             self.stamp = self._stamps[0]
 
@@ -230,7 +244,7 @@ class Journal:
             line = {
                 "boxes": [[(span.start, span.stop) for span in box] for box in boxes],
                 "wrote": f"{listing.total(result.written for result in results):x}",
-                "read": self._input_digest(boxes, self._input),
+                "read": f"{self._input.digest_of(boxes):x}",
                 "counts": stated_counts(Counts.total(result.counts for result in results)),
             }
             self._note(line)
@@ -242,15 +256,18 @@ class Journal:
 
         A file that is briefly missing is read as the fill value, and leaves no other trace.
         """
-        listed, reader = self._input, self._source and self._source.reader
-        if not (isinstance(listed, Listing) and reader and reader.files):
+        inputs, reader = self._input, self._source and self._source.reader
+        listed = inputs and inputs.listings[0]
+        if not (inputs and isinstance(listed, Listing) and reader and reader.files):
             return
         gaps = Region(gap for result in results for gap in result.gaps).boxes()
         if gaps and listed.digest_of(gaps):
             lost = reader.files.key(reader.files.cell(listed.numbers[listed.touched(gaps)][0]))
-            self._check_input(listed.without(gaps), f"{reader.name}/{lost} was missing")
+            self._check_input(
+                inputs.with_main(listed.without(gaps)), f"{reader.name}/{lost} was missing"
+            )
 
-    def _check_input(self, seen: Listing | Stamp, cause: str) -> None:
+    def _check_input(self, seen: InputFiles, cause: str) -> None:
         """Fail if `seen` differs from the input's first listing.
 
         The affected tiles are marked as void, so they are redone even if the input is restored.
@@ -281,15 +298,9 @@ class Journal:
         with wrap_errors(StoreError, "write in", self._workspace.folder):
             retry(self._workspace.append, b"%08x %s" % (zlib.crc32(text), text))
 
-    def _matches_input(self, line: Line, boxes: list[Box], inputs: Listing | Stamp) -> bool:
+    def _matches_input(self, line: Line, boxes: list[Box], inputs: InputFiles) -> bool:
         """Return whether the line's tiles were made from these files, in either format."""
-        # For a slice, format 1 took the digest of the whole input.
-        forms = inputs, inputs.as_format_1(), Stamp.of(inputs).as_format_1()
-        return any(line["read"] == self._input_digest(boxes, form) for form in forms)
-
-    def _input_digest(self, boxes: list[Box], inputs: Listing | Stamp) -> str:
-        needed = (each for box in boxes for each in self._job_input.needed(box))
-        return f"{inputs.digest_of(needed):x}"
+        return any(line["read"] == f"{form.digest_of(boxes):x}" for form in inputs.forms())
 
     def _count(self, counts: Counts, written: int) -> None:
         self.counts = Counts.total((self.counts, counts))

@@ -22,12 +22,13 @@ import numpy as np
 
 from pipeline._version import __version__
 from pipeline.core.axes import CHANNEL
-from pipeline.core.geometry import Selection, Shape
+from pipeline.core.geometry import Shape
 from pipeline.core.holes import Nodata, read_nodata
+from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import OutputFormat, Source
 from pipeline.formats.zarr.plates import Collection
-from pipeline.graph import Crop, Filter, Node, Op, last_stage, lineage, origin
+from pipeline.graph import Crop, Filter, Node, Program, inputs, last_stage, origin
 from pipeline.outputs import fingerprints, function_digest
 from pipeline.outputs.job_input import JobInput
 from pipeline.steps import (
@@ -38,8 +39,10 @@ from pipeline.steps import (
     Step,
     Unpack,
     parse_steps,
+    selection,
     since_format_1,
 )
+from pipeline.steps.step import INPUT, GraphStep
 from pipeline.storage import Disk, Folder
 from pipeline.storage.codecs import numcodecs_config
 from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
@@ -75,11 +78,11 @@ class Recipe:
     def of(cls, graph: Node, output_format: OutputFormat) -> "Recipe":
         """Return the recipe for saving a graph made by `finished` in this format."""
         result, layout, files = graph.spec, output_format.layout, dict[str, bytes]()
-        source, holes = origin(graph).source, result.holes
-        reader, masks = source.reader, [c in result.masks for c in range(result.length(CHANNEL))]
+        program, holes = Program.of(graph, as_written=False), result.holes
+        masks = [c in result.masks for c in range(result.length(CHANNEL))]
         if holes and holes.value is None and not (holes.masked or last_stage(graph).holes):
             holes = None  # no step has looked at alpha
-        steps = [each for node in lineage(graph) for each in _stated_op(node.op, files)]
+        steps, given = stated_steps(program, files), _stated_inputs(graph, program)
         stated = {
             "steps": steps,
             "axes": result.axes,
@@ -91,18 +94,8 @@ class Recipe:
                 "categorical": result.is_categorical,
                 "masks": masks if any(masks) else None,
             },
-            "input": {
-                "path": str(reader.folder.resolved() if reader.folder else reader.name)
-                if reader
-                else None,
-                "query": query_digest(reader.folder) if reader else None,
-                "shape": list(source.shape),
-                "dtype": source.dtype.name,
-                "metadata": reader.description[:16] if reader else None,
-                **({"categorical": True} if result.was_categorical else {}),
-                **({"variable": source.variable} if source.variable else {}),
-                **({"allow_external": True} if source.allows_external else {}),
-            },
+            "input": given.pop(INPUT) | ({"categorical": True} if result.was_categorical else {}),
+            **({"with": given} if given else {}),
             "output": {
                 "format": output_format.format,
                 "order": output_format.order and list(output_format.order),
@@ -115,7 +108,7 @@ class Recipe:
                 **({"levels": output_format.levels} if output_format.levels else {}),
             },
         }
-        why = _why_not_resumable(graph, steps)
+        why = _why_not_resumable(program, stated)
         return cls(graph, output_format, stated, files, why, revisions(graph))
 
     def of_collection(self, collection: Collection) -> "Recipe":
@@ -128,7 +121,7 @@ class Recipe:
     def source(self) -> Source:
         return self.input.source
 
-    @property
+    @functools.cached_property
     def input(self) -> JobInput:
         return JobInput(self.graph)
 
@@ -137,21 +130,28 @@ class Recipe:
         """Digests of the input's address, metadata and members. None if not resumable."""
         if self.why_not_resumable:
             return None
+        others = [fingerprints.of_metadata(each) for each in inputs(self.graph)[1:]]
+        own = {fingerprints.OTHERS: "".join(others)} if others else {}
         if self.collection:
-            return fingerprints.of_collection(self.collection, self.source, self.output_format)
-        return fingerprints.of_output(self.source, self.output_format)
+            return own | fingerprints.of_collection(
+                self.collection, self.source, self.output_format
+            )
+        return own | fingerprints.of_output(self.source, self.output_format)
 
     def record(self, output: Folder, backend: str, device: str) -> Record:
         """Return the record for a job that starts now."""
-        given, reader = dict(self.stated["input"]), self.source.reader
-        if reader and reader.folder and not reader.folder.is_remote and isinstance(output, Disk):
-            given["relative"] = _relative(given["path"], output)
+        stated = self.stated["input"], *self.stated.get("with", {}).values()
+        given, *others = (
+            each | _relative(source, output)
+            for each, source in zip(stated, inputs(self.graph), strict=True)
+        )
         return {
             "version": VERSION,
             "job": uuid.uuid4().hex,
             "started": now(),
             **self.stated,
             "input": given,
+            **({"with": dict(zip(self.stated["with"], others, strict=True))} if others else {}),
             "fingerprint": self.fingerprint,
             "device": {"backend": backend, "name": device if backend == "gpu" else "CPU"},
             "software": software(),
@@ -186,23 +186,58 @@ def revision(record: Record, revised: tuple[str, ...], *, has_holes: bool) -> st
     return f"an earlier release made it, with other results. {' '.join(revised)}"
 
 
-def _why_not_resumable(graph: Node, steps: list[Record]) -> str | None:
-    reader = origin(graph).reader
-    if not all(isinstance(node.op, Crop | Filter) for node in graph.nodes[1:]):
-        return "the record describes only steps and slices of one input"
-    if reader is None or reader.folder is None:
+def stated_input(source: Source) -> Record:
+    reader = source.reader
+    return {
+        "path": str(reader.folder.resolved() if reader.folder else reader.name) if reader else None,
+        "query": query_digest(reader.folder) if reader else None,
+        "shape": list(source.shape),
+        "dtype": source.dtype.name,
+        "metadata": reader.description[:16] if reader else None,
+        **({"variable": source.variable} if source.variable else {}),
+        **({"allow_external": True} if source.allows_external else {}),
+    }
+
+
+def _stated_inputs(graph: Node, program: Program) -> dict[str, Record]:
+    """Filters and slices keep an input's axes and holes. For other steps, `options` has them."""
+    stated = {INPUT: stated_input(program.main.source)}
+    if all(isinstance(node.op, Crop | Filter) and not node.applied for node in graph.nodes[1:]):
+        return stated
+    for name, read in {INPUT: program.main, **program.others}.items():
+        spec, nodata = (
+            next(node.spec for node in graph.sources if node.op is read),
+            read.options.nodata,
+        )
+        options = {
+            "axes": spec.axes,
+            "spacing": {letter: str(size) for letter, size in spec.new_spacing.items()} or None,
+            "nodata": None if nodata is None else str(read_nodata(nodata, "nodata")),
+            "categorical": spec.is_categorical,
+        }
+        stated[name] = stated_input(read.source) | {"options": options}
+        if name != INPUT and not read.reader:
+            stated[name]["pixels"] = fingerprints.of_array(read.source)
+    return stated
+
+
+def _why_not_resumable(program: Program, stated: Record) -> str | None:
+    arrays = {name for name, each in stated.get("with", {}).items() if each.get("pixels")}
+    reads = program.main, *(read for name, read in program.others.items() if name not in arrays)
+    readers = [read.reader for read in reads if read.reader and read.reader.folder]
+    if len(readers) < len(reads):
         return "only an input that is a path can be told from another"
-    for function in functions(steps):
+    for function in functions(stated["steps"]):
         if why := function.get("unknown"):
             name = function["function"]
             return f"the function {name} {why}, so a change to its result would go unnoticed"
-    return reader.why_changes_are_hidden()
+    return next(filter(None, (reader.why_changes_are_hidden() for reader in readers)), None)
 
 
 def functions(steps: list[Record]) -> Iterator[Record]:
     """Yield the parameters of each step that is a Python function, including nested steps."""
     for name, given in (item for step in steps for item in step.items()):
-        yield from [given] if name == Map.name else functions(given.get("steps", []))
+        yield from [given] if name == Map.kind else functions(given.get("steps", []))
 
 
 def now() -> str:
@@ -227,17 +262,21 @@ def read(found: object, where: object) -> Record:
     return found
 
 
-def steps_of(record: Record, folder: Folder) -> tuple[Step | Crop, ...] | None:
-    """Rebuild a record's steps and crops. Return None if one was the user's function."""
-    if any(Map.name in step for step in record["steps"]):
+def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
+    """Rebuild a record's steps. Return None if one was the user's function."""
+    if any(Map.kind in step for step in record["steps"]):
         return None
 
     def parsed(steps: list[Any]) -> tuple[Step, ...]:
         return tuple(one(name, dict(given)) for step in steps for name, given in step.items())
 
     def one(name: str, given: Record) -> Step:
-        if name == Unpack.name:
+        if name == Unpack.kind:
             return Unpack.from_keywords(given)
+        if name == CROP and "index" not in given:
+            return selection.Crop(
+                [slice(*at) if isinstance(at, list) else at for at in given.values()]
+            )
         size = given.pop("pixel_size", None)
         given = {k: parsed(v) if k == "steps" else restored(v) for k, v in given.items()}
         (step,) = parse_steps([{name: given}])
@@ -253,25 +292,12 @@ def steps_of(record: Record, folder: Folder) -> tuple[Step | Crop, ...] | None:
             raise InvalidValueError(f"{folder / value['file']} is missing or damaged.")
         return np.load(io.BytesIO(data), allow_pickle=False)
 
-    return tuple(
-        _crop(step[CROP]) if CROP in step else parsed([step])[0] for step in record["steps"]
-    )
+    return parsed(record["steps"])
 
 
-def _crop(stated: Record) -> Crop:
-    items = list(stated.values())
-    box = tuple(range(*item) if isinstance(item, list) else range(item, item + 1) for item in items)
-    kept = tuple(axis for axis, item in enumerate(items) if isinstance(item, list))
-    return Crop(Selection(box, kept), "".join(stated))
-
-
-def _stated_op(op: Op, files: dict[str, bytes]) -> list[Record]:
-    if isinstance(op, Crop):
-        items = ([i.start, i.stop] if isinstance(i, slice) else i for i in op.selection.index)
-        return [{CROP: dict(zip(op.axes, items, strict=True))}]
-    return (
-        [stated_step(step, op.axes, files) for step in op.steps] if isinstance(op, Filter) else []
-    )
+def stated_steps(program: Program, files: dict[str, bytes]) -> list[Record]:
+    """Return the steps as the record stores them. Large kernels are added to `files` instead."""
+    return [_stated_step(step, image.spec.axes, files) for step, image in program.lines]
 
 
 def nodata_of(record: Record) -> Nodata | None:
@@ -286,22 +312,40 @@ def _text_or_none(value: float | None) -> str | None:
     return None if value is None else repr(value)
 
 
-def _relative(path: str, output: Disk) -> str | None:
+def _relative(source: Source, output: Folder) -> Record:
+    """Return the input's path as seen from the output, if both are on a disk."""
+    folder = source.reader and source.reader.folder
+    if not folder or folder.is_remote or not isinstance(output, Disk):
+        return {}
     try:
-        return os.path.relpath(path, output.path.parent).replace(os.sep, "/")
+        path = os.path.relpath(str(folder.resolved()), output.path.parent)
     except ValueError:  # on Windows, the two are on different drives
-        return None
+        return {"relative": None}
+    return {"relative": path.replace(os.sep, "/")}
 
 
-def stated_step(step: Step, axes: str, files: dict[str, bytes]) -> Record:
-    """Return a step as the record stores it. Large kernels are added to `files` instead."""
-    return {step.name: _parameters(step, axes, files)}
+def _stated_step(step: Step, axes: str, files: dict[str, bytes]) -> Record:
+    if (
+        isinstance(step, selection.Crop)
+        and all(map(_is_plain, step.items))
+        and len(step.items) == len(axes)
+    ):
+        items = ([at.start, at.stop] if isinstance(at, slice) else at for at in step.items)
+        return {CROP: dict(zip(axes, items, strict=True))}
+    return {step.kind: _parameters(step, axes, files)}
+
+
+def _is_plain(item: object) -> bool:
+    """Whether an item of an index is a number, or a slice with both ends and no step."""
+    if isinstance(item, slice):
+        return item.step is None and None not in (item.start, item.stop)
+    return isinstance(item, int)
 
 
 def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any]:
     """Return the parameters that are set. Per-axis ones are keyed by axis letter."""
-    given = {field.name: getattr(step, field.name) for field in step.parameters()}
-    if isinstance(step, AxesStep):
+    given = {f.name: getattr(step, f.name) for f in step.parameters() if f.name not in step.hidden}
+    if isinstance(step, AxesStep) and not isinstance(step, GraphStep):
         given["along"] = step.filtered(axes)
         for name in step.per_axis_readers():
             if given[name] is not None:
@@ -310,7 +354,7 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
     if isinstance(step, GaussianStep):
         given["pixel_size"] = step.pixel_size
     if isinstance(step, Iterate):  # `depth` and `checkpoint` change no pixel, so they are left out
-        inner = [stated_step(each, axes, files) for each in step.inner]
+        inner = [_stated_step(each, axes, files) for each in step.inner]
         given |= {
             "steps": inner,
             "border": step.border or "mode",
@@ -319,11 +363,20 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
         }
     if isinstance(step, Map):
         given["function"] = str(getattr(step.function, "__qualname__", "a callable"))
+        given["setup"] = step.setup and str(step.setup)
     stated = {name: _plain(value, files) for name, value in given.items() if value is not None}
     if isinstance(step, Map):
-        digest, packages, why = function_digest.identify(step.function)
-        stated |= {"unknown": why} if why else {"packages": packages, "digest": digest}
+        stated |= _identity(step)
     return stated
+
+
+def _identity(step: Map) -> Record:
+    digest, packages, why = function_digest.identify(step.function)
+    if step.setup and not why:
+        own = function_digest.identify(step.setup.function, may_load=True)
+        why = own.why_unknown and f"has a setup that {own.why_unknown}"
+        digest, packages = f"{digest}{own.digest}", packages | own.packages
+    return {"unknown": why} if why else {"packages": packages, "digest": digest}
 
 
 def _plain(value: Any, files: dict[str, bytes]) -> Any:
@@ -331,9 +384,13 @@ def _plain(value: Any, files: dict[str, bytes]) -> Any:
         return {"file": weights_file(value, files)}
     if isinstance(value, np.ndarray):
         return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
-    if isinstance(value, np.dtype) or (isinstance(value, float) and not math.isfinite(value)):
+    if isinstance(value, np.dtype | Length) or (
+        isinstance(value, float) and not math.isfinite(value)
+    ):
         return str(value)
-    return list(value) if isinstance(value, tuple) else value
+    if isinstance(value, dict):
+        return {key: _plain(item, files) for key, item in value.items()}
+    return [_plain(item, files) for item in value] if isinstance(value, tuple) else value
 
 
 def weights_file(weights: Any, files: dict[str, bytes]) -> str:

@@ -1,64 +1,57 @@
 """Recompute a region of a result on the CPU, allowing for the rounding of another back end."""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from pipeline.backends import Counts, Device
 from pipeline.core import primitives
 from pipeline.core.dtypes import FLOAT64, Array, DType
 from pipeline.core.geometry import Box
 from pipeline.core.holes import neighbours
+from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
-from pipeline.graph import Crop, Filter, Node, finished, last_stage
-from pipeline.graph.evaluate import Block, demands, evaluate, read_blocks
-from pipeline.outputs import provenance
+from pipeline.graph import Filter, Node, Op, finished, last_stage, with_steps
+from pipeline.graph.calc import Calc
+from pipeline.graph.evaluate import compute_box
+from pipeline.outputs import found_values, provenance
+from pipeline.outputs.provenance import Record
 from pipeline.plan import fused
 from pipeline.steps import GaussianStep, Step, Unpack
-from pipeline.steps.pointwise import Threshold
+from pipeline.steps.selection import Crop
 
 _TOLERANCE = 2e-5  # per step, since each of two back ends may be 1e-5 from the exact result
+_RANDOM_TRIES = 3
 
 
 @dataclass(frozen=True)
 class Recomputation:
     input: Node
-    steps: Sequence[Step | Crop]  # as stored in the record, so with sizes in pixels
+    steps: Sequence[Step]  # as stored in the record, so filters have their sizes in pixels
     dtype: DType
     same_back_end: bool
+    others: Mapping[str, Node] = field(default_factory=dict)
+    found: list[Record] = field(default_factory=list)  # the statistics, which are not found again
 
-    def graph(self, steps: Sequence[Step | Crop], dtype: DType) -> Node:
-        node = self.input
-        for is_crop, run in itertools.groupby(steps, lambda each: isinstance(each, Crop)):
-            ops: list[Any] = list(run)
-            for op in ops if is_crop else [Filter.of(node.spec, ops)]:
-                node = Node.of(op, node)
-        return finished(node, dtype)
+    @cached_property
+    def graph(self) -> Node:
+        return finished(with_steps(self.input, self.steps, self.others), self.dtype)
 
     def revisions(self) -> tuple[str, ...]:
         """Return how the release that wrote format 1 gave other pixels for these steps."""
         try:
-            return provenance.revisions(self.graph(self.steps, self.dtype))
+            return provenance.revisions(self.graph)
         except InvalidValueError as error:
             return (f"Its steps are now refused: {error}",)
 
     def wrong(self, box: Box, found: Array) -> Array:
         """Return a mask of the pixels `found` in `box` that the steps cannot have produced."""
-        graph = self.graph(self.steps, self.dtype)
-        blocks, holes = read_blocks(graph, box), last_stage(graph).holes
-        filters = [node.op for node in graph.nodes if isinstance(node.op, Filter)]
-        given = self.input.spec.nodata if holes and self.input.spec.nodata is not None else math.nan
-
-        def result(steps: Sequence[Step | Crop], dtype: DType) -> Array:
-            root = fused(self.graph(steps, dtype)).rewritten(_unchecked)
-            return evaluate(root, box, blocks, "cpu")[0]
-
-        expected = result(self.steps, self.dtype)
+        expected = compute_box(self._runnable(self.graph), box)
         wrong = (found != expected) & ((found == found) | (expected == expected))
+        filters = (node.op for node in self.graph.nodes if isinstance(node.op, Filter))
         by_fft = any(
             isinstance(primitive, primitives.Correlation) and primitive.by_fft
             for op in filters
@@ -66,47 +59,93 @@ class Recomputation:
         )
         if not wrong.any() or (self.same_back_end and not by_fft):
             return wrong
-
-        # Propagate an error bound through the steps. At a threshold, run with the threshold lowered
-        # and raised by that bound instead.
-        error, size = 0.0, _largest_input(graph, box, blocks, given)
-        axes = self.input.spec.axes
-        lowered, raised = list(self.steps), list(self.steps)
-        for number, step in enumerate(self.steps):
-            if isinstance(step, Crop):
-                axes = "".join(step.selection.of_axes(axes))
-                continue
-            before, size = size, _largest(result(self._up_to(number), FLOAT64), given)
-            recipe = step.recipe(axes)
-            if isinstance(step, Unpack):  # it starts from stored values, which are exact
-                error = _TOLERANCE * size
-                continue
-            error *= max(_gain(recipe), step.channels is not None)
-            if isinstance(step, Threshold):
-                lowered[number] = dataclasses.replace(step, value=step.value - error)
-                raised[number] = dataclasses.replace(step, value=step.value + error)
-                error *= step.channels is not None
-            elif not all(isinstance(primitive, primitives.Rank) for primitive in recipe):
-                error += _TOLERANCE * max(before * _per_unit(step, recipe), size)
-        ends = [result(steps, FLOAT64) for steps in (lowered, raised)]
+        low, high = self._bounds(box)
         # A valid result that equalled the nodata value was moved to a neighbouring value.
-        if holes and holes.mark is not None:
-            near = np.isin(found, neighbours(holes.mark, self.dtype))
-            wrong &= ~(near & (np.abs(ends[0] - holes.mark) <= error + (self.dtype.kind != "f")))
+        if (holes := last_stage(self.graph).holes) and holes.mark is not None:
+            near, slack = np.isin(found, neighbours(holes.mark, self.dtype)), self.dtype.kind != "f"
+            wrong &= ~(near & (low - slack <= holes.mark) & (holes.mark <= high + slack))
         with np.errstate(all="ignore"):
-            low, high = np.minimum(*ends) - error, np.maximum(*ends) + error
             if self.dtype.kind == "f":
-                return wrong & ~(
-                    (found >= low.astype(self.dtype)) & (found <= high.astype(self.dtype))
-                )
-            limits = np.iinfo(self.dtype)
-            low, high = (np.clip(np.rint(end), limits.min, limits.max) for end in (low, high))
+                low, high = low.astype(self.dtype), high.astype(self.dtype)
+            else:
+                limits = np.iinfo(self.dtype)
+                low, high = (np.clip(np.rint(end), limits.min, limits.max) for end in (low, high))
             return wrong & ~((found >= low) & (found <= high))
 
-    def _up_to(self, number: int) -> list[Step | Crop]:
-        """Return the steps up to and including `number`, followed by only the later crops."""
-        later = self.steps[number + 1 :]
-        return [*self.steps[: number + 1], *(each for each in later if isinstance(each, Crop))]
+    def _runnable(self, graph: Node) -> Node:
+        return fused(found_values.with_stated(graph, self.found)).rewritten(_unchecked)
+
+    def _bounds(self, box: Box) -> tuple[Array, Array]:
+        """The range of the unrounded result, if each step errs by as much as a back end may.
+
+        Errors of one sign could cancel in a difference, so some random signs are tried as well.
+        """
+        apart = [each for step in self.steps for each in (step, Crop("..."))]  # none is fused
+        node = with_steps(self.input, apart, self.others)
+        last = Node.of(Filter.of(node.spec, (), (), FLOAT64), node)
+        root = self._runnable(last).inputs[0]
+        random, count = np.random.default_rng(0), len(root.nodes)
+        tries = [np.ones(count), *random.uniform(-1, 1, (_RANDOM_TRIES, count))]
+
+        def result(signs: Array) -> Array:
+            sign = dict(zip((each.key for each in root.nodes), signs, strict=True))
+
+            def erring(node: Node) -> Node:
+                is_same = node.op.is_reproducible
+                return (
+                    node if is_same else node.with_op(_Erring(node.op, node.spec, sign[node.key]))
+                )
+
+            return compute_box(root.rewritten(erring), box).astype(FLOAT64)
+
+        results = [result(signs) for each in tries for signs in (each, -each)]
+        return np.fmin.reduce(results), np.fmax.reduce(results)
+
+
+@dataclass(frozen=True, eq=False)
+class _Erring(Op):
+    """An op whose result is off by `sign` times the tolerance."""
+
+    op: Op
+    spec: ImageSpec
+    sign: float
+
+    def infer(self, *inputs: ImageSpec) -> ImageSpec:
+        return self.spec
+
+    def required(self, box: Box) -> tuple[Box, ...]:
+        return self.op.required(box)
+
+    def apply(self, box: Box, device: Device, *inputs: Array) -> tuple[Array, Counts]:
+        error = float(self.sign) * _TOLERANCE
+        if isinstance(self.op, Calc):  # Its errors are relative, and may decide a comparison.
+            inputs = tuple(
+                each * (1 + error) if each.dtype.kind == "f" else each for each in inputs
+            )
+        result, counts = self.op.apply(box, device, *inputs)
+        if result.dtype.kind != "f" or len(self.spec.masks) == len(self.spec.content.channels):
+            return result, counts
+        if isinstance(self.op, Calc):
+            return result * (1 + error), counts
+        size = max(_largest(result), _largest(inputs[0], self._given) * self._gain)
+        return result + error * size, counts
+
+    @property
+    def _given(self) -> float | None:
+        """The value of the holes in the input."""
+        holes = self.op.chain.stages[0].holes if isinstance(self.op, Filter) else None
+        return holes and holes.given
+
+    @property
+    def _gain(self) -> float:
+        """How much the input counts. Stored values are exact, and units scale a derivative."""
+        if not isinstance(self.op, Filter):
+            return 1.0
+        if any(isinstance(step, Unpack) for step in self.op.steps):
+            return 0.0
+        affine = (each for each in self.op.chain.primitives if isinstance(each, primitives.Affine))
+        is_derivative = any(isinstance(step, GaussianStep) for step in self.op.steps)
+        return max([1.0, *(abs(each.a) for each in affine if is_derivative)])
 
 
 def _unchecked(node: Node) -> Node:
@@ -115,48 +154,9 @@ def _unchecked(node: Node) -> Node:
         return node
     stages = (dataclasses.replace(s, has_labels=False, keeps_wide=False) for s in op.chain.stages)
     chain = dataclasses.replace(op.chain, stages=tuple(stages))
-    return dataclasses.replace(node, op=dataclasses.replace(op, chain=chain))
+    return node.with_op(dataclasses.replace(op, chain=chain))
 
 
-def _largest_input(graph: Node, box: Box, blocks: Sequence[Block], nodata: float) -> float:
-    """Return the largest magnitude among the valid pixels that `box` is computed from."""
-    ((node, boxes), *_) = (
-        (node, boxes)
-        for node, boxes in demands(fused(graph), box).items()
-        if isinstance(node.op, Filter)
-    )
-    needed = (node.op.required(each)[0] for each in boxes)
-    return max(_largest(evaluate(node.inputs[0], b, blocks, "cpu")[0], nodata) for b in needed)
-
-
-def _per_unit(step: Step, recipe: Sequence[primitives.Primitive]) -> float:
-    """Return the factor that converts a derivative to physical units, and so scales its error."""
-    scales = (
-        abs(primitive.a)
-        for primitive in primitives.nested(recipe)
-        if isinstance(primitive, primitives.Affine)
-    )
-    return max([1.0, *scales]) if isinstance(step, GaussianStep) else 1.0
-
-
-def _largest(values: Array, nodata: float) -> float:
+def _largest(values: Array, nodata: float | None = None) -> float:
     sizes = np.abs(values.astype(FLOAT64))
     return float(sizes.max(where=np.isfinite(sizes) & (values != nodata), initial=0.0))
-
-
-def _gain(recipe: Sequence[primitives.Primitive]) -> float:
-    """Return the largest factor by which the primitives can amplify an error in their input."""
-    return math.prod(map(_own_gain, recipe))
-
-
-def _own_gain(primitive: primitives.Primitive) -> float:
-    if isinstance(primitive, primitives.Correlation):
-        return float(np.abs(primitive.weights).sum())
-    if isinstance(primitive, primitives.Combine):
-        factors = primitive.factors or (1,) * len(primitive.branches)
-        return sum(
-            abs(f) * _gain(branch) for f, branch in zip(factors, primitive.branches, strict=True)
-        )
-    if isinstance(primitive, primitives.Bilateral):
-        return 8.0  # an input error changes the weights as well as the values
-    return abs(primitive.a) if isinstance(primitive, primitives.Affine) else 1.0

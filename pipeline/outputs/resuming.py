@@ -8,20 +8,20 @@ from pipeline.errors import InvalidValueError, OutputExistsError, warn
 from pipeline.formats import OutputFormat, WriteOptions, stored_attributes
 from pipeline.formats.cf.xarray_output import XarrayStore
 from pipeline.formats.output_format import ZarrArray
-from pipeline.outputs import differences, fingerprints, journal, provenance
+from pipeline.outputs import differences, journal, provenance
+from pipeline.outputs.job_input import InputFiles
 from pipeline.outputs.provenance import ATTRIBUTE, Recipe, Record
 from pipeline.storage import Output, zarr_metadata
 from pipeline.storage.layout import CHECKSUM
-from pipeline.storage.listing import Listing, Stamp
 from pipeline.storage.workspaces import RECORD
 
-_WORK = {"boxes", "state"}  # a journal line with one of these keys records finished work
+_WORK = {"boxes", "state", "found"}  # a journal line with one of these keys records finished work
 _START_AGAIN = "--overwrite (overwrite=True in Python)"
 
 
 class Unfinished(NamedTuple):
     record: Record
-    inputs: Listing | Stamp
+    inputs: InputFiles
 
 
 def examine(
@@ -64,8 +64,8 @@ def unfinished(
     # A changed input is refused, unless the last run failed on that input. The change is then taken
     # as a repair, and the journal drops the tiles that it affects.
     latest = next((line for line in lines if not line.keys() & _WORK), {})
-    if "input" in latest and latest["input"] not in fingerprints.stamps(recipe.source, inputs):
-        raise _refusal(output, differences.changed_input(record, inputs, recipe.source))
+    if "input" in latest and latest["input"] not in inputs.stamps():
+        raise _refusal(output, differences.changed_input(record, inputs))
     return Unfinished(record, inputs)
 
 
@@ -169,9 +169,9 @@ def _finished(
             difference = "some of its images, or of the input's, have changed"
         elif difference is None:
             inputs = recipe.input.listing()
-            if record["input"].get("files") in fingerprints.stamps(recipe.source, inputs):
+            if record["input"].get("files") in inputs.stamps():
                 return record
-            difference = differences.changed_input(record, inputs, recipe.source)
+            difference = differences.changed_input(record, inputs)
     if output.overwrite:
         return None
     raise OutputExistsError(

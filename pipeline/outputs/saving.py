@@ -24,12 +24,14 @@ from pipeline.errors import RESUMABLE, DivergedError, OutputExistsError, StoreEr
 from pipeline.execution import iteration
 from pipeline.execution.planning import RunOptions, plan_for
 from pipeline.execution.runner import Runner
-from pipeline.formats import OutputFormat, Source, WriteOptions, format_for
+from pipeline.formats import OutputFormat, WriteOptions, format_for
 from pipeline.formats.output_format import FileFormat, ZarrArray
 from pipeline.formats.pyramids import Derivation
-from pipeline.graph import Filter, Node, finished
-from pipeline.outputs import finishing, levels, provenance, resuming
+from pipeline.graph import Filter, Node, finished, inputs
+from pipeline.graph.evaluate import largest_size
+from pipeline.outputs import finishing, found_values, levels, provenance, resuming
 from pipeline.outputs.checkpoints import Checkpoints
+from pipeline.outputs.found_values import FoundValues
 from pipeline.outputs.journal import Journal, stated_counts
 from pipeline.outputs.provenance import Recipe, Record
 from pipeline.plan import Level, PassPlan, Plan, Resources, Target
@@ -64,6 +66,7 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
         resumed=1.0,
         sweeps=sum(record.get("sweeps", ())),
         converged=record.get("converged"),
+        found=tuple(record.get("found", ())),
     )
 
 
@@ -149,7 +152,8 @@ class Saving:
         """Whether a thread of a stream can save it. `iterate` needs all the workers."""
         chains = (n.op.chain for n in self.recipe.graph.nodes if isinstance(n.op, Filter))
         has_loops = any(stage.sweeps for chain in chains for stage in chain.stages)
-        return self.size <= SMALL and not has_loops
+        itemsize = self.recipe.graph.spec.dtype.itemsize
+        return largest_size(self.recipe.graph) * itemsize <= SMALL and not has_loops
 
     @property
     def small_images(self) -> int:
@@ -195,7 +199,7 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         stack.enter_context(dashboard.watching(monitor, client, plan._name))
         with output.wrap_errors():
             stack.enter_context(output.claimed())
-            _check_not_filtered_twice(job, recipe.source)
+            _check_not_filtered_twice(job)
             left = None
             if not workspace.is_new:
                 left = resuming.unfinished(output, recipe, job.resume, plan.device)
@@ -224,6 +228,7 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         monitor.passes.total["levels"] = levels.pixels_read(derivations[made:])
         if isinstance(output_format, FileFormat):
             monitor.passes.total["file"] = output_format.staged_pixels
+        runner.known = known = FoundValues(recipe.graph, journal)
         main, histories = iteration.run_earlier_passes(
             runner, Checkpoints(plan, workspace, journal)
         )
@@ -231,6 +236,8 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         if plan._loops:
             record |= {"sweeps": list(map(len, histories))}
             record |= {"converged": _has_converged(plan, histories)}
+        if found := found_values.stated(recipe.graph, known.found):
+            record |= {"found": found}
         record |= {"files": journal.finish(), "tile": list(plan.tile)}
         record |= stated_counts(journal.counts)
         record |= {
@@ -281,6 +288,7 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         sweeps=sum(map(len, histories)),
         changes=tuple(change for history in histories for change in history),
         converged=record.get("converged"),
+        found=tuple(record.get("found", ())),
     )
 
 
@@ -301,13 +309,14 @@ def _main_pass(
     return runner.run_pass(plan, journal.add, writers=writers, done=journal.done).setting.levels
 
 
-def _check_not_filtered_twice(job: Saving, source: Source) -> None:
+def _check_not_filtered_twice(job: Saving) -> None:
     """Refuse an input that may already hold this job's result.
 
     A lazy array may read from the output's path. If an earlier run was interrupted while replacing
     that output, this job has just completed the replacement.
     """
-    is_opaque = job.recipe.why_not_resumable and not isinstance(source.pixels, np.ndarray)
+    are_arrays = (isinstance(each.pixels, np.ndarray) for each in inputs(job.recipe.graph))
+    is_opaque = job.recipe.why_not_resumable and not all(are_arrays)
     if is_opaque and job.output.workspace.has_finished_swap:
         raise OutputExistsError(
             f"An earlier job was stopped while it replaced {job.output.shown}. Its result is now "

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -23,6 +23,7 @@ from pipeline.core.geometry import (
     contains,
     grown,
     shape_of,
+    size_of,
     whole,
 )
 from pipeline.core.holes import NONE, held
@@ -32,14 +33,15 @@ from pipeline.formats.opening import holding_file
 from pipeline.formats.planes.stacks import planes_like
 from pipeline.formats.source import SeveralImagesError
 from pipeline.formats.zarr.ome_zarr import mapping
-from pipeline.graph import Crop, OpenOptions, opened
-from pipeline.graph.evaluate import compute_box
-from pipeline.outputs import fingerprints, provenance, stored_levels
+from pipeline.graph import Node, OpenOptions, opened, origin
+from pipeline.graph.evaluate import compute_box, demands
+from pipeline.outputs import provenance, stored_levels
 from pipeline.outputs.job_input import JobInput
-from pipeline.outputs.provenance import ATTRIBUTE, Record
+from pipeline.outputs.provenance import ATTRIBUTE, CROP, Record
 from pipeline.outputs.recompute import Recomputation
 from pipeline.outputs.stored_levels import StoredLevel
 from pipeline.steps import Iterate
+from pipeline.steps.step import INPUT
 from pipeline.storage import Disk, Folder, Reader, locate
 from pipeline.storage.faults import wrap_errors
 from pipeline.storage.listing import Listing
@@ -47,10 +49,12 @@ from pipeline.storage.reader import Rearranged
 from pipeline.util.text import plural
 
 SAMPLES = 16
-_SAMPLE_PIXELS = 2**16
+_SAMPLE_PIXELS, _SAMPLE_INPUT = 2**16, 2**24
 _PIECE_BYTES = 2**26
 _MOST_ABSENT = 2000  # how many absent chunk files are checked against the input
 _AT_ONCE = 256
+
+Moved = Mapping[str, Folder]  # where inputs are now, by the names that steps know them by
 
 
 @dataclass
@@ -63,12 +67,12 @@ class Findings:
 
 
 def verify(
-    output: Folder, given: Folder | None, samples: int, on_progress: Callable[[int, int], None]
+    output: Folder, moved: Moved, samples: int, on_progress: Callable[[int, int], None]
 ) -> Findings:
-    """Verify an output. `given` is the input's location, if it differs from the recorded one."""
+    """Verify an output. `moved` has the inputs that are no longer where its record says."""
     source = open_source(output)
     if not (collection := source.collection):
-        return _verify(source, output, given, samples, on_progress)
+        return _verify(source, output, moved, samples, on_progress)
     findings = Findings(_record(collection.groups[""].others.get(ATTRIBUTE), output))
     if len(collection.images) != (count := findings.record["output"].get("images")):
         findings.faults.append(
@@ -77,8 +81,8 @@ def verify(
     size, some = math.prod(source.shape), ceil_div(samples, len(collection.images))
     for number, path in enumerate(collection.images, 1):
         try:
-            moved = given and given / path
-            own = _verify(collection.source(path), output / path, moved, some, lambda *_: None)
+            places = {n: each / path if n == INPUT else each for n, each in moved.items()}
+            own = _verify(collection.source(path), output / path, places, some, lambda *_: None)
         except PipelineError as error:
             findings.faults.append(str(error))
             continue
@@ -101,7 +105,7 @@ def _record(found: object, output: Folder) -> Record:
 def _verify(
     source: Source,
     output: Folder,
-    given: Folder | None,
+    moved: Moved,
     samples: int,
     on_progress: Callable[[int, int], None],
 ) -> Findings:
@@ -112,7 +116,7 @@ def _verify(
     if not has_checksums and stated.get("format") != "PNG":
         findings.notes.append("Its chunks have no checksums, so a flipped bit can go unnoticed.")
     reader = _with_result_axes(stored, findings.record, output)
-    recomputation = _recomputation(findings, reader, output, given) if samples else None
+    recomputation = _recomputation(findings, reader, output, moved) if samples else None
 
     count = _read_all(findings, stored, on_progress)
     if stored.files and (expected := findings.record.get("files")) != count:
@@ -122,7 +126,9 @@ def _verify(
     _check_levels(findings, stored_levels.of_output(source, output, findings.record))
     if recomputation:
         tile = findings.record.get("tile") or reader.chunks
-        for box in itertools.islice(_sample_boxes(reader.shape, tile), samples):
+        for box in itertools.islice(
+            _sample_boxes(reader.shape, tile, _sample_size(recomputation)), samples
+        ):
             findings.samples += 1
             if (fault := _compare(reader, recomputation, box)) and fault not in findings.faults:
                 findings.faults.append(fault)
@@ -158,47 +164,39 @@ def _check_levels(findings: Findings, levels: Iterator[StoredLevel]) -> None:
 
 
 def _recomputation(
-    findings: Findings, reader: Reader, output: Folder, given: Folder | None
+    findings: Findings, reader: Reader, output: Folder, moved: Moved
 ) -> Recomputation | None:
     record = findings.record
-    stated, cause, steps = record["input"], None, None
+    stated, others, cause, steps = record["input"], record.get("with", {}), None, None
+    given = moved.get(INPUT)
     if output.entry() and '"file": "weights-' in json.dumps(record["steps"]):
         cause = "its weights were too many to be kept in the file"
-    elif any(Iterate.name in step for step in record["steps"]):
+    elif any(Iterate.kind in step for step in record["steps"]):
         cause = "each depends on too many others after the sweeps of iterate"
     elif (steps := provenance.steps_of(record, output)) is None:
         cause = "a step was a Python function"
-    elif not (given or stated.get("files")):
-        cause = "its input was not a path"
+    elif not (given or stated.get("files")) or not all(
+        each.get("path") for each in others.values()
+    ):
+        cause = "its input was not a path" if not others else "an input was not a path"
     elif stated.get("query") and not given:
         cause = "its input's URL had a query, which is not recorded; give the URL as --input"
+    elif hidden := [n for n, each in others.items() if each.get("query") and n not in moved]:
+        cause = f"a URL had a query, which is not recorded; give it as --with {hidden[0]}=URL"
     if cause or steps is None:
         findings.notes.append(f"No pixel was recomputed, since {cause}.")
         return None
-    # The first crop names the axes that the input had.
-    axes = next((step.axes for step in steps if isinstance(step, Crop)), record["axes"])
-    try:
-        source = _reopened(given or _find_input(record, output), stated, axes)
-    except PipelineError as error:
-        raise type(error)(
-            f"{error} Say where it is with --input, or only read the chunks with --samples 0."
-        ) from None
-    is_alike = source.shape == tuple(stated.get("shape") or ()) or (
-        record["version"] == 1 and _fits(steps, source.shape)  # see `provenance.result_shape`
-    )
-    if not is_alike or source.dtype.name != stated.get("dtype"):
-        raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
-    labels = stated.get("categorical") or mapping(record.get("image")).get("categorical")
-    holes = provenance.nodata_of(record)
-    node = opened(source, OpenOptions(letters(axes, "axes"), nodata=NONE, categorical=bool(labels)))
-    holes = holes and holes._replace(alpha=node.spec.alpha)
-    spec = dataclasses.replace(node.spec, holes=holes, nodata=holes.value if holes else None)
-    node, on_cpu = dataclasses.replace(node, spec=spec), record["device"].get("backend") == "cpu"
-    recomputation = Recomputation(node, steps, reader.dtype, on_cpu)
+    node = _input(record, stated, given, output, "--input")
+    named = {
+        n: _input(record, each, moved.get(n), output, f"--with {n}=") for n, each in others.items()
+    }
+    source, on_cpu = origin(node).source, record["device"].get("backend") == "cpu"
+    recomputation = Recomputation(node, steps, reader.dtype, on_cpu, named, record.get("found", []))
+    if recomputation.found:
+        findings.notes.append("The statistics that its steps found were taken from its record.")
     is_listed = source.reader and not source.reader.is_probed
-    if is_listed and stated.get("files") not in fingerprints.stamps(
-        source, JobInput(node).listing()
-    ):
+    files = JobInput(recomputation.graph if named else node)
+    if is_listed and stated.get("files") not in files.listing().stamps():
         findings.notes.append("The input's files have been copied or changed since it was made.")
     if revision := provenance.revision(
         record, recomputation.revisions(), has_holes=_has_holes(source)
@@ -206,6 +204,33 @@ def _recomputation(
         findings.notes.append(f"No pixel was recomputed, since {revision}")
         return None
     return recomputation
+
+
+def _input(record: Record, stated: Record, given: Folder | None, output: Folder, flag: str) -> Node:
+    """Open one of a record's inputs as its job did. Any unpacking is among the steps."""
+    options = OpenOptions(**mapping(stated.get("options")), unpack=False)
+    # Without options, the first crop names the axes that the input had.
+    crop = next((step[CROP] for step in record["steps"] if CROP in step), None)
+    axes = options.axes or ("".join(crop) if crop else record["axes"])
+    try:
+        source = _reopened(given or _find_input(stated, output), stated, axes)
+    except PipelineError as error:
+        raise type(error)(
+            f"{error} Say where it is with {flag}, or only read the chunks with --samples 0."
+        ) from None
+    is_alike = source.shape == tuple(stated.get("shape") or ()) or (
+        record["version"] == 1 and crop and _fits(crop, source.shape)  # see `result_shape`
+    )
+    if not is_alike or source.dtype.name != stated.get("dtype"):
+        raise InvalidValueError(f"{output} was not made from an input of this shape and dtype.")
+    if options.axes:
+        return opened(source, options)
+    labels = stated.get("categorical") or mapping(record.get("image")).get("categorical")
+    node = opened(source, OpenOptions(letters(axes, "axes"), None, NONE, bool(labels), False))
+    holes = provenance.nodata_of(record)
+    holes = holes and holes._replace(alpha=node.spec.alpha)
+    spec = dataclasses.replace(node.spec, holes=holes, nodata=holes.value if holes else None)
+    return dataclasses.replace(node, spec=spec)
 
 
 def _reopened(place: Folder, stated: Record, axes: object) -> Source:
@@ -221,11 +246,10 @@ def _reopened(place: Folder, stated: Record, axes: object) -> Source:
     return open_source(place, variable, allow_external=is_allowed, axes=axes)
 
 
-def _fits(steps: Sequence[object], shape: Shape) -> bool:
-    """Return whether there is a crop, and the first one lies within an input of this shape."""
-    if (crop := next((step for step in steps if isinstance(step, Crop)), None)) is None:
-        return False
-    return len(crop.axes) == len(shape) and contains(whole(shape), crop.selection.box)
+def _fits(crop: Record, shape: Shape) -> bool:
+    """Return whether a record's crop lies within an input of this shape."""
+    stops = [at[1] if isinstance(at, list) else at + 1 for at in crop.values()]
+    return len(stops) == len(shape) and contains(whole(shape), whole(tuple(stops)))
 
 
 def _has_holes(source: Source) -> bool:
@@ -235,9 +259,9 @@ def _has_holes(source: Source) -> bool:
     )
 
 
-def _find_input(record: Record, output: Folder) -> Folder:
+def _find_input(stated: Record, output: Folder) -> Folder:
     """Locate the input, first relative to the output, since both may have been moved together."""
-    stated, real = record["input"], output.resolved()
+    real = output.resolved()
     if isinstance(real, Disk) and stated.get("relative"):
         nearby = locate(stated["relative"], real.path.parent)
         if nearby.exists() or holding_file(nearby) or planes_like(nearby):
@@ -285,7 +309,7 @@ def _missing(reader: Reader, recomputation: Recomputation) -> Iterator[str]:
     present = set(Listing.of(files, stamped=False).numbers.tolist())
     absent = (number for number in range(math.prod(files.counts)) if number not in present)
     for cell in map(files.cell, itertools.islice(absent, _MOST_ABSENT)):
-        sides = _sample_shape(shape_of(cell), _SAMPLE_PIXELS // 16)
+        sides = _sample_shape(shape_of(cell), max(_sample_size(recomputation) // 16, 1))
         middle = tuple(s[(len(s) - n) // 2 :][:n] for s, n in zip(cell, sides, strict=True))
         if _compare(reader, recomputation, middle):
             yield f"{files.folder / files.key(cell)} is missing."
@@ -308,20 +332,30 @@ def _compare(reader: Reader, recomputation: Recomputation, box: Box) -> str | No
     )
 
 
+def _sample_size(recomputation: Recomputation) -> int:
+    """Return the pixels of a sample. They are fewer if each needs many, as in a projection."""
+    graph = recomputation.graph
+    needed = demands(graph, whole(graph.spec.shape)).values()
+    each = max([1, *(sum(map(size_of, boxes)) for boxes in needed)]) / max(
+        math.prod(graph.spec.shape), 1
+    )
+    return max(min(_SAMPLE_PIXELS, round(_SAMPLE_INPUT / max(each, 1))), 1)
+
+
 def _sample_shape(shape: Shape, pixels: int) -> Shape:
     """Return a shape of about `pixels` pixels that is as close to a cube as `shape` allows."""
     sides = list(shape)
     for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         sides[axis] = min(shape[axis], max(round(pixels ** (1 / (len(shape) - done))), 2))
-        pixels //= sides[axis]
+        pixels = max(pixels // sides[axis], 1)
     return tuple(sides)
 
 
-def _sample_boxes(shape: Shape, tile: Shape) -> Iterator[Box]:
+def _sample_boxes(shape: Shape, tile: Shape, pixels: int) -> Iterator[Box]:
     """Yield the first and last corners, then alternate random tile junctions and random places."""
     if not all(shape):
         return
-    sides, rng = _sample_shape(shape, _SAMPLE_PIXELS), random.Random(0)
+    sides, rng = _sample_shape(shape, pixels), random.Random(0)
 
     def around(centre: Shape) -> Box:
         starts = (

@@ -16,7 +16,7 @@ _MOST_PINNED = 2**31  # for all the threads of a worker
 
 def for_gpu_codecs(pass_: Pass, threads: int) -> int:
     """The bytes of a batch. Each thread gets at least two, unless that would make them tiny."""
-    resources, size = pass_.resources, pass_.pixels(pass_.shape) * pass_.dtype.itemsize
+    resources, size = pass_.resources, pass_.volume * pass_.dtype.itemsize
     share = max(size // (2 * resources.workers * min(threads, resources.threads)), _GPU_BATCH)
     on_host = min(resources.memory // 4, _MOST_PINNED) // threads
     on_device = resources.device_memory // (3 * GPU_CODEC_BUFFERS * threads)

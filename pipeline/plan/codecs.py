@@ -34,10 +34,12 @@ def compressor_of(source: Node) -> Compressor:
 def gpu_decodes(pass_: Pass, in_work: int) -> bool:
     """`in_work` is the bytes in the batches of all threads. About half are on the GPU at a time."""
     source = pass_.root.sources[0]
-    if not (codecs.can_decode(compressor_of(source)) and pass_.read_chunk) or pass_.by_dask:
+    reader, itemsize = origin(source).reader, source.spec.dtype.itemsize
+    if not (reader and codecs.can_decode(compressor_of(source))) or pass_.by_dask or pass_.staged:
         return False
-    chunk = math.prod(pass_.read_chunk) * source.spec.dtype.itemsize
-    return _gpu_wins(pass_, _LZ4_DECODING, min(chunk, _BLOSC_STREAM), in_work)
+    stream = min(math.prod(reader.chunks) * itemsize, _BLOSC_STREAM)
+    size = pass_.volume * max(itemsize, pass_.dtype.itemsize)
+    return _gpu_wins(pass_, _LZ4_DECODING, stream, in_work, size)
 
 
 def gpu_encodes(pass_: Pass, in_work: int) -> bool:
@@ -50,13 +52,14 @@ def gpu_encodes(pass_: Pass, in_work: int) -> bool:
     stream = min(chunk, _BLOSC_STREAM) if is_blosc else chunk
     if not is_lz4 and (chunk % codecs.NVCOMP_ALIGNMENT or stream > codecs.NVCOMP_LONGEST_STREAM):
         return False
-    return _gpu_wins(pass_, _LZ4_ENCODING if is_lz4 else _ZSTD_ENCODING, stream, in_work)
+    speed, size = _LZ4_ENCODING if is_lz4 else _ZSTD_ENCODING, pass_.pixels(pass_.shape) * itemsize
+    return _gpu_wins(pass_, speed, stream, in_work, size)
 
 
-def _gpu_wins(pass_: Pass, speed: _Speed, stream: int, in_work: int) -> bool:
+def _gpu_wins(pass_: Pass, speed: _Speed, stream: int, in_work: int, size: int) -> bool:
     # A longer stream takes longer, though nvCOMP works on the parts of a large one side by side.
     seconds = speed.seconds * (min(stream / _BLOSC_STREAM, 1) + stream / _DOUBLY_SLOW) + _CALLS
-    resources, size = pass_.resources, pass_.pixels(pass_.shape) * pass_.dtype.itemsize
+    resources = pass_.resources
     is_faster = min(min(in_work / 2, size) / seconds, speed.gpu) > resources.threads * speed.core
     # In a stream, every core has an image of its own to decode and encode.
     return resources.device == "gpu" and size >= _LEAST_BYTES and is_faster and not resources.stream

@@ -13,10 +13,10 @@ from pipeline.core.geometry import Box, Shape, ceil_div, round_up, size_of, whol
 from pipeline.core.primitives import Sweeps
 from pipeline.errors import TooLargeError
 from pipeline.formats import Source
-from pipeline.graph import Filter, Node, OpenOptions, opened
-from pipeline.graph.evaluate import demands
+from pipeline.graph import Filter, Node, OpenOptions
+from pipeline.graph.evaluate import demands, needs
 from pipeline.plan.model import LoopPlan, PassPlan, RouteChoice
-from pipeline.plan.passes import Pass, Target
+from pipeline.plan.passes import Pass, State, Target
 from pipeline.plan.search import plan_pass
 from pipeline.storage import Reader
 
@@ -66,7 +66,7 @@ def plan_loops(pass_: Pass, route: RouteChoice, tile: Shape | None) -> tuple[lis
         first = plan_pass(with_chain(own, before, source), route, own_tile)
         state: Array = np.broadcast_to(np.zeros((), swept.source), shape)
         state = _Checkpoint(shape, swept.source) if pass_.target else state
-        source = opened(Source(state), OpenOptions(node.spec.axes))
+        source = Node.of(State(Source(state), OpenOptions(node.spec.axes)))
         loops.append(_loop(first, with_chain(own, swept, source), route, own_tile))
     op = dataclasses.replace(cast(Filter, node.op), chain=last)
     rest = dataclasses.replace(node, op=op, inputs=(source,))
@@ -78,11 +78,15 @@ def plan_loops(pass_: Pass, route: RouteChoice, tile: Shape | None) -> tuple[lis
 def _looping(pass_: Pass) -> Node | None:
     """The first node that iterates, and of whose image the result needs enough for a loop to pay.
 
-    For a slice that needs less, all the sweeps are done on that region and its halo.
+    For a slice that needs less, all the sweeps are done on that region and its halo. So they are
+    if another branch needs the result of an earlier loop, since a job keeps only the latest.
     """
-    needed = {} if pass_.is_lazy else demands(pass_.root, whole(pass_.shape))
+    needed = {} if pass_.is_lazy else needs(pass_.root, whole(pass_.shape))
     for node, boxes in needed.items():
         if isinstance(node.op, Filter) and any(stage.sweeps for stage in node.op.chain.stages):
+            beside = demands(pass_.root, whole(pass_.shape), {node.key})
+            if any(isinstance(each.op, State) for each in beside):
+                continue
             size = sum(size_of(node.op.required(box)[0]) for box in boxes)
             # Without a store, a loop holds the whole image in the client's memory.
             pays_sooner = pass_.target or max(node.op.chain.halo) > _SHALLOW_HALO

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pipeline.backends.cuda.codecs import NVCOMP_BATCHES, algorithm, can_unshuffle
-from pipeline.core.geometry import Shape, ceil_div
+from pipeline.core.geometry import Shape, ceil_div, size_of
 from pipeline.graph import origin
 from pipeline.plan.codecs import compressor_of
 from pipeline.plan.model import Setting, window_order
@@ -43,11 +43,19 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
     if target and target.unit != target.chunks:  # the shards' indices
         beside = at_once * 16 * (tile + math.prod(target.unit)) // math.prod(target.chunks)
 
+    if pass_.staged and (
+        pass_.by_dask or not pass_.resources.is_local
+    ):  # arrays come with the task
+        given = ((n, box) for n, box in pass_.streamed(setting.tile) if not origin(n).reader)
+        beside += at_once * sum(size_of(box) * node.spec.dtype.itemsize for node, box in given)
+
     # A codec works on whole chunks, even those that stick out of the image. A thread on a CPU holds
     # a batch as stored and as rows. On a GPU the rows are in the thread's staging buffer.
     on_cpu = pass_.resources.device == "cpu"
     batch, coding = pass_.pixels(setting.write_batch) * result, _LEAST_SCRATCH
     for node, own in zip(pass_.root.sources, setting.read_batches, strict=True):
+        if pass_.staged and node not in dict(pass_.held(setting.tile)):
+            continue
         reader, itemsize = origin(node).reader, node.spec.dtype.itemsize
         size = math.prod(map(min, own, node.spec.shape)) * itemsize
         if reader:

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Grid, Shape
 from pipeline.core.primitives import Sweeps
-from pipeline.graph import Filter
+from pipeline.graph import Filter, Node
 from pipeline.plan.codecs import codec_name, compressor_of
 from pipeline.plan.drawing import tile_grid
 from pipeline.plan.passes import Pass, Resources
@@ -81,6 +81,18 @@ class PassPlan:
     decodes: float
     memory: int
     device_memory: int
+    inner: tuple["Staged", ...] = ()
+
+    @property
+    def has_gpu_codecs(self) -> bool:
+        return self.setting.has_gpu_codecs or any(each.plan.has_gpu_codecs for each in self.inner)
+
+    @property
+    def reading(self) -> "PassPlan":
+        """The pass that reads the main input, which is this one or an inner one."""
+        main = self.pass_.root.sources[0].key
+        inner = (each.plan for each in self.inner if each.node.sources[0].key == main)
+        return next((each.reading for each in inner), self)
 
     @property
     def tile(self) -> Shape:
@@ -92,6 +104,14 @@ class PassPlan:
         op = self.pass_.root.op
         assert isinstance(op, Filter) and op.chain.stages[0].sweeps
         return op.chain.stages[0].sweeps.n
+
+
+class Staged(NamedTuple):
+    """A node that an inner pass builds for each tile. The inner pass's tiles are its pieces."""
+
+    node: Node
+    folds: bool  # whether the pieces are slabs of a projection's input, or else of the node itself
+    plan: PassPlan
 
 
 class LoopPlan(NamedTuple):
@@ -141,7 +161,8 @@ class Plan:
     _steps: tuple[str, ...]
     _main: PassPlan  # the last pass, which gives the result
     _loops: tuple[LoopPlan, ...] = ()
-    _reductions: tuple[tuple[int, PassPlan], ...] = ()  # each with the key of the node it serves
+    # The passes that find a statistic or keep a projection, by the key of the node that needs it.
+    _earlier: Mapping[int, PassPlan] = field(default_factory=dict)
 
     @property
     def shape(self) -> Shape:
@@ -210,7 +231,7 @@ class Plan:
     @property
     def _passes(self) -> list[PassPlan]:
         loops = (each for loop in self._loops for each in (loop.before, loop.usual))
-        return [*(each for _, each in self._reductions), *loops, self._main]
+        return [*self._earlier.values(), *loops, self._main]
 
     @property
     def _name(self) -> str:
@@ -219,7 +240,7 @@ class Plan:
     @property
     def _codecs(self) -> str:
         """Where a job on GPUs decodes and encodes its chunks."""
-        first, last, found = self._passes[0], self._main, []
+        first, last, found = self._passes[0].reading, self._main, []
         for verb, compressor, on_gpu in (
             ("decoded", compressor_of(first.pass_.root.sources[0]), first.setting.gpu_decodes),
             (
@@ -252,6 +273,7 @@ class Plan:
             ("tiles", f"{self.tiles:,} of {shape_text(self.tile)}"),
             ("halo", f"{shape_text(self.halo)}, an overhead of {self.halo_overhead:.0%}"),
             ("route", route),
+            *(("pieces", _pieces(each)) for each in self._main.inner),
             *([("decodes", f"{self.decodes:.2f} per chunk")] if self.decodes else []),
         ]
         only_copies = self._loops and isinstance(op, Filter) and not op.chain.primitives
@@ -260,6 +282,7 @@ class Plan:
             ("result", f"{shape_text(self.shape)} {self.dtype}, axes {self.axes}"),
             ("steps", " ".join(self._steps) or "none"),
             ("device", f"{self.device}: {self._resources.description}"),
+            *(("first", _purpose(each)) for each in self._earlier.values()),
             *(("sweeps", str(loop)) for loop in self._loops),
             *(() if only_copies else tiles),
             *([("pyramid", levels)] if setting.levels else []),
@@ -267,3 +290,16 @@ class Plan:
             ("memory", f"{size_text(self.memory)} a worker{on_gpu}; {at_once}"),
             *(("note", note) for note in self.notes),
         ]
+
+
+def _purpose(plan: PassPlan) -> str:
+    reduction, image = plan.pass_.reduction, shape_text(plan.pass_.shape)
+    if reduction is None:
+        return f"a pass that keeps a projection of {image} in memory"
+    count = "a pass" if reduction.passes == 1 else f"{reduction.passes} passes"
+    return f"{count} over all of {image} to find a statistic, unless that is known already"
+
+
+def _pieces(staged: Staged) -> str:
+    what = "projects its input in slabs" if staged.folds else "is put together from pieces"
+    return f"each tile {what} of {shape_text(staged.plan.tile)}"

@@ -2,19 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from pipeline.backends import projection
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Box, Shape, ceil_div, size_of, whole
 from pipeline.formats import Source, is_dask
-from pipeline.graph import Crop, Filter, Node, Read, Reduction, lineage, opened, origin
+from pipeline.graph import Crop, Filter, Node, Read, Reduction, lineage, origin
 from pipeline.graph.evaluate import demands, reads
 from pipeline.graph.filter import takes_mask
-from pipeline.graph.mask import ApplyMask
-from pipeline.graph.read import OpenOptions
+from pipeline.graph.holes import with_mask
+from pipeline.graph.project import Project
 from pipeline.storage.codecs import Compressor
 
 
@@ -65,6 +68,14 @@ class InputAxis(NamedTuple):
     chunk: int
 
 
+class State(Read):
+    """Reads the image as the last loop of `iterate` has left it."""
+
+
+class Kept(Read):
+    """Stands for an array that an earlier pass will fill."""
+
+
 @dataclass(frozen=True, eq=False)
 class Pass:
     """It writes `root` to `target`, or reduces it. With neither, it fills an array in memory."""
@@ -75,9 +86,12 @@ class Pass:
     levels: tuple[Level, ...] = ()
     reduction: Reduction | None = None
     is_lazy: bool = False  # whether the result is a Dask array
+    staged: frozenset[int] = frozenset()  # the keys of the nodes that inner passes compute
+    is_inner: bool = False  # whether it is such a pass, whose result stays on the device
     _costs: dict[Shape, tuple[list[tuple[Node, Box]], int, int]] = field(
         default_factory=dict, init=False
     )
+    _reads: dict[Shape, list[tuple[Node, Box]]] = field(default_factory=dict, init=False)
 
     @property
     def shape(self) -> Shape:
@@ -98,13 +112,49 @@ class Pass:
         return self.is_lazy or any(is_dask(origin(n).source.pixels) for n in self.root.sources)
 
     @cached_property
+    def keeps_grid(self) -> bool:
+        """Whether a tile lies on the main input, or on whole bins of it, and needs only a halo."""
+        return not self.staged and all(node.op.keeps_grid for node in self.root.nodes)
+
+    @cached_property
+    def can_overlap(self) -> bool:
+        """Whether `map_overlap` can join the main input's blocks, while tiles read the others."""
+        main, *others = self.root.sources
+        is_once = sum(node is main for node, _ in self.held((1,) * len(self.shape))) <= 1
+        return self.keeps_grid and is_once and all(origin(node).reader for node in others)
+
+    @cached_property
+    def volume(self) -> int:
+        """The pixels of the result, or of an image on the way to it if that is larger."""
+        own = self.pixels(self.shape)
+        if self.keeps_grid:
+            return own
+        needed = demands(self.root, whole(self.shape)).values()
+        return max([own, *(sum(map(size_of, boxes)) for boxes in needed)])
+
+    @cached_property
+    def density(self) -> int:
+        """How many pixels the pass itself works on for each of the result, as in a projection."""
+        needed = {} if self.keeps_grid else demands(self.root, whole(self.shape), self.staged)
+        most = max([1, *(sum(map(size_of, boxes)) for boxes in needed.values())])
+        return max(most // self.pixels(self.shape), 1)
+
+    @cached_property
     def halo(self) -> Shape:
         """The sum of the halos along the path from a source that has the widest."""
         halos: dict[int, Shape] = {}
+
+        def inherited(node: Node, source: Node, axis: int, letter: str) -> int:
+            """A halo becomes fewer pixels where an op makes the image coarser."""
+            old, new = source.spec.length(letter), node.spec.length(letter)
+            halo = halos[source.key][axis]
+            return halo if node.op.keeps_grid or new >= old else ceil_div(halo * new, old)
+
         for node in self.root.nodes:
             halos[node.key] = tuple(
-                node.op.halo.get(letter, 0) + max((halos[i.key][a] for i in node.inputs), default=0)
-                for a, letter in enumerate(self.root.spec.axes)
+                node.op.halo.get(letter, 0)
+                + max((inherited(node, each, axis, letter) for each in node.inputs), default=0)
+                for axis, letter in enumerate(self.root.spec.axes)
             )
         return halos[self.root.key]
 
@@ -114,8 +164,8 @@ class Pass:
         spec = self.root.sources[0].spec
         corner = demands(self.root, whole(tuple(min(length, 1) for length in self.shape)))
         boxes = corner.get(self.root.sources[0], [])
-        axes = map(spec.axes.index, self.root.spec.axes)
-        return tuple(any(box[axis].start < 0 for box in boxes) for axis in axes)
+        axes = map(spec.axes.find, self.root.spec.axes)
+        return tuple(axis >= 0 and any(box[axis].start < 0 for box in boxes) for axis in axes)
 
     @property
     def geometry(self) -> str:
@@ -143,7 +193,9 @@ class Pass:
         spec, reader, found = self.root.sources[0].spec, self.source.reader, []
         under = self.underlying(whole(self.shape))
         for letter, length in zip(self.root.spec.axes, self.shape, strict=True):
-            at = spec.axes.index(letter)
+            if (at := spec.axes.find(letter)) < 0:
+                found.append(InputAxis(0, 1, length, 1))
+                continue
             scale, chunk = (
                 ceil_div(len(under[at]), max(length, 1)),
                 reader.chunks[at] if reader else 1,
@@ -160,8 +212,35 @@ class Pass:
     def pixels(self, shape: Shape) -> int:
         return max(1, math.prod(map(min, shape, self.shape)))
 
+    def typical(self, shape: Shape) -> Box:
+        """The middle tile, if the result is cut into tiles of this shape."""
+        pairs = zip(shape, self.shape, strict=True)
+        return tuple(range(n)[max(n // own - 1, 0) // 2 * own :][:own] for own, n in pairs)
+
+    def streamed(self, shape: Shape) -> list[tuple[Node, Box]]:
+        """What a typical tile reads of the sources, inner passes included."""
+        if shape not in self._reads:
+            self._reads[shape] = reads(demands(self.root, self.typical(shape)))
+        return self._reads[shape]
+
+    def streamed_bytes(self, shape: Shape) -> int:
+        return _bytes(self.streamed(shape))
+
+    def decoded_bytes(self, shape: Shape) -> int:
+        """Like `streamed_bytes`, but a chunk that a tile touches counts whole."""
+        total = 0
+        for node, box in self.streamed(shape):
+            reader, size = origin(node).reader, size_of(box)
+            if reader:
+                size = reader.chunks_in(box) * math.prod(map(min, reader.chunks, reader.shape))
+            total += size * node.spec.dtype.itemsize
+        return total
+
     def held(self, shape: Shape) -> list[tuple[Node, Box]]:
-        """What a box of this shape needs of the sources, where it has the most room for a halo."""
+        """What a box of this shape needs of the sources and the staged nodes.
+
+        The box is taken where it has the most room for a halo.
+        """
         return self._cost(shape)[0]
 
     def input_bytes(self, shape: Shape) -> int:
@@ -179,12 +258,13 @@ class Pass:
         if shape not in self._costs:
             pairs, device = zip(shape, self.shape, strict=True), self.resources.device
             box = tuple(range(n)[max(n - own, 0) // 2 :][:own] for own, n in pairs)
-            needed = demands(self.root, box)
-            self._costs[shape] = (
-                held := reads(needed),
-                sum(size_of(each) * node.spec.dtype.itemsize for node, each in held),
-                sum(node.op.memory(each, device) for node in needed for each in needed[node]),
+            needed = demands(self.root, box, self.staged)
+            held = reads(needed, self.staged)
+            computed = (node for node in needed if node.key not in self.staged)
+            scratch = sum(
+                node.op.memory(each, device) for node in computed for each in needed[node]
             )
+            self._costs[shape] = held, _bytes(held), scratch
         return self._costs[shape]
 
     def sub_tile_unit(self, levels: int) -> Shape:
@@ -217,15 +297,31 @@ class Pass:
         return first
 
     def reading(self, source: Source) -> "Pass":
-        """This pass with other pixels in place of its only input."""
+        """This pass with `source` as the state that a loop has left."""
 
         def replaced(node: Node) -> Node:
-            return node if node.inputs else dataclasses.replace(node, op=Read(source))
+            return node.with_op(State(source)) if isinstance(node.op, State) else node
 
         return self.rewritten(replaced)
 
+    def keeping(self, node: Node) -> "Pass":
+        """This pass with an array, which is still to be filled, in place of a node."""
+        blank = np.broadcast_to(np.zeros((), node.spec.dtype), node.spec.shape)
+        kept = Node(Kept(Source(blank)), (), node.spec, node.key)
+        return self.rewritten(lambda each: kept if each.key == node.key else each)
+
     def rewritten(self, change: Callable[[Node], Node]) -> "Pass":
         return dataclasses.replace(self, root=self.root.rewritten(change))
+
+
+def _bytes(held: Iterable[tuple[Node, Box]]) -> int:
+    """A staged projection also holds its running totals."""
+    total = 0
+    for node, box in held:
+        op, each = node.op, node.spec.dtype.itemsize
+        each += projection.state_bytes(op.method, op.source) if isinstance(op, Project) else 0
+        total += size_of(box) * each
+    return total
 
 
 def fused(root: Node) -> Node:
@@ -241,14 +337,26 @@ def fused(root: Node) -> Node:
     def change(node: Node) -> Node:
         op, inputs, spec = node.op, node.inputs, node.spec
         if isinstance(op, Filter) and op.chain.stages[-1].holes and takes_mask(inputs[0].spec):
-            given = inputs[0].spec
-            valid = given.valid.view("uint8") if given.valid.dtype == bool else given.valid
-            mask = opened(Source(valid), OpenOptions(given.axes))
-            inputs = (Node.of(ApplyMask(given.dtype, mask.spec.shape), inputs[0], mask),)
+            inputs = (with_mask(inputs[0]),)
         if node.key not in rounded and spec.unrounded is not None:
             spec = dataclasses.replace(spec, dtype=spec.unrounded)
         if node.key not in rounded and isinstance(op, Filter):
             op = op.unrounded()
+        elif isinstance(op, Filter) and (result := _as_result(op, inputs[0])):
+            op, inputs = dataclasses.replace(op, has_work=False), (result,)
         return Node(op, inputs, spec, node.key)
 
     return root.rewritten(change)
+
+
+def _as_result(last: Filter, node: Node) -> Node | None:
+    """The node before a `Filter` that only rounds, if it can give the result by itself."""
+    (stage, *others), dtype = last.chain.stages, last.chain.dtype
+    is_marked = stage.holes and repr(stage.holes.mark) != "nan"
+    if others or stage.primitives or is_marked or isinstance(node.op, Read | Crop):
+        return None
+    if node.spec.dtype == dtype:
+        return node
+    op = None if stage.holes or node.inputs[0].spec.dtype != dtype else node.op.rounded(dtype)
+    spec = dataclasses.replace(node.spec, dtype=dtype)
+    return Node(op, node.inputs, spec, node.key) if op else None

@@ -1,16 +1,23 @@
 """From a graph to its passes, in the order in which they run."""
 
+import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
-from pipeline.core.geometry import Shape, round_up
+from pipeline.core.geometry import Shape, round_up, size_of, whole
 from pipeline.errors import InvalidValueError
-from pipeline.graph import Filter, Node, last_stage, lineage, texts
+from pipeline.formats import Source
+from pipeline.graph import Filter, Node, Reduction, inputs, last_stage, texts
+from pipeline.graph.evaluate import demands
+from pipeline.graph.project import Project
 from pipeline.plan.iteration import plan_loops
-from pipeline.plan.model import Plan, RouteChoice
+from pipeline.plan.model import PassPlan, Plan, RouteChoice
 from pipeline.plan.passes import Pass
 from pipeline.plan.search import plan_pass
 from pipeline.steps import derivative_unit
 from pipeline.util.text import shape_text
+
+_SHARE_FOR_A_PROJECTION = 4  # One that is kept may take a worker's memory divided by this.
 
 
 def make_plan(
@@ -22,37 +29,86 @@ def make_plan(
 ) -> Plan:
     """Plan the job for `graph`, whose fused form is the root of `pass_`.
 
-    All nodes share that one pass, except where a reduction or an `iterate` needs earlier ones.
+    All nodes share that one pass, except where an `iterate`, a statistic or a projection that many
+    tiles share needs earlier ones.
     """
     if pass_.by_dask and route == "own-halo":
         raise InvalidValueError("A Dask array gets its halos by the route overlap only.")
-    reductions = []
-    for node in pass_.root.nodes:
-        if reduction := node.op.reduction:
-            own = Pass(node.inputs[0], pass_.resources, reduction=reduction)
-            is_alike = own.shape == pass_.shape
-            reductions.append((node.key, plan_pass(own, route, tile if is_alike else None)))
     loops, last = plan_loops(pass_, route, tile)
     others = [*(loop.before.pass_.root for loop in loops), last.root]
-    notes = [*graph.spec.metadata.notes, *_notes(graph, others)]
+    notes = [note for source in inputs(graph)[1:] for note in _of_input(source)]
+    notes = [*graph.spec.metadata.notes, *notes, *_notes(graph, others)]
     notes += [f"The output drops: {'; '.join(dropped)}."] * bool(dropped)
     if tile and (target := pass_.target):
         lengths = zip(tile, target.unit, pass_.shape, strict=True)
         if any(own != round_up(own, unit) and own < n for own, unit, n in lengths):
             notes.append(f"Tiles are rounded up to whole files of {shape_text(target.unit)}.")
-    main = plan_pass(last, route, tile)
-    return Plan(tuple(notes), tuple(texts(graph)), main, tuple(loops), tuple(reductions))
+        tile = tuple(map(round_up, tile, target.unit))  # also for the passes that write nothing
+    earlier = _Earlier(pass_, route, tile)
+    for loop in loops:
+        earlier.add_statistics(loop.before.pass_.root)
+    main = earlier.planned(last)
+    return Plan(tuple(notes), tuple(texts(graph)), main, tuple(loops), earlier.plans)
+
+
+@dataclasses.dataclass
+class _Earlier:
+    """Collects the passes that find what a node needs, by the key of that node."""
+
+    main: Pass
+    route: RouteChoice
+    tile: Shape | None
+    plans: dict[int, PassPlan] = dataclasses.field(default_factory=dict)
+
+    def planned(self, pass_: Pass) -> PassPlan:
+        while node := next(_shared_projections(pass_), None):
+            if node.key not in self.plans:
+                self.plans[node.key] = self._of(node)
+            pass_ = pass_.keeping(node)
+        self.add_statistics(pass_.root)
+        tile = self.tile if pass_.shape == self.main.shape else None
+        return plan_pass(pass_, self.route, tile)
+
+    def add_statistics(self, root: Node) -> None:
+        for node in root.nodes:
+            if (reduction := node.op.reduction) and node.key not in self.plans:
+                self.plans[node.key] = self._of(node.inputs[0], reduction)
+
+    def _of(self, root: Node, reduction: Reduction | None = None) -> PassPlan:
+        return self.planned(Pass(root, self.main.resources, reduction=reduction))
+
+
+def _shared_projections(pass_: Pass) -> Iterator[Node]:
+    """The projections to compute first and keep, since tiles all along their axis would redo them.
+
+    An example is a median over time that is subtracted from every frame.
+    """
+    for node, boxes in reversed(demands(pass_.root, whole(pass_.shape)).items()):
+        if isinstance(op := node.op, Project) and not pass_.is_lazy:
+            letter, size = node.inputs[0].spec.axes[op.axis], math.prod(node.spec.shape)
+            users = (each.spec for each in pass_.root.nodes if node in each.upstream)
+            is_shared = any(spec.length(letter) > 1 for spec in users)
+            fits = (
+                size * node.spec.dtype.itemsize * _SHARE_FOR_A_PROJECTION <= pass_.resources.memory
+            )
+            if is_shared and fits and 2 * sum(map(size_of, boxes)) >= size:
+                yield node
+
+
+def _of_input(source: Source) -> Iterator[str]:
+    return (f"{source.name or 'An input'}: {note}" for note in source.metadata.notes)
 
 
 def _notes(graph: Node, roots: Sequence[Node]) -> Iterator[str]:
     """What the plan says about the steps. `roots` are those of the passes outside loops."""
-    spec, filters = graph.spec, [(n, n.op) for n in lineage(graph) if isinstance(n.op, Filter)]
+    spec, filters = graph.spec, [(n, n.op) for n in graph.nodes if isinstance(n.op, Filter)]
     chains = (n.op.chain for root in roots for n in root.upstream if isinstance(n.op, Filter))
     if any(stage.sweeps for chain in chains for stage in chain.stages):
         yield "The sweeps cover only the slice and its halo, with no checkpoints and no history."
     if spec.holes and (holes := last_stage(graph).holes):
         yield spec.holes.described(holes.mark)
-        if spec.content.has_new_holes:
+        steps = ((each, op.axes) for _, op in filters for s in op.steps for each in s.unrolled())
+        if any(step.is_derivative(axes) for step, axes in steps):
             yield "A derivative is a hole wherever its window holds one."
     units = (derivative_unit(op.steps, node.spec.spacing) for node, op in filters)
     if unit := next(filter(None, units), None):

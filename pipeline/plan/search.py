@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 from pipeline.core.geometry import Grid, Shape, cut, grown, merge_thin, round_up
 from pipeline.errors import TooLargeError
-from pipeline.plan import memory, sizing, speed
+from pipeline.graph import Node
+from pipeline.plan import memory, sizing, speed, staging
 from pipeline.plan.model import PassPlan, Route, RouteChoice, Setting, Tiling
 from pipeline.plan.passes import Pass
 from pipeline.util.text import shape_text, size_text
@@ -30,6 +30,8 @@ def plan_pass(pass_: Pass, route: RouteChoice = "auto", tile: Shape | None = Non
     known = _plans(pass_.resources, route, tile, pass_.geometry)
     if not known:
         known.append(_planned(pass_, route, tile))
+    if known[0].inner:  # those name nodes of another image's graph
+        return _planned(pass_, route, tile)
     return dataclasses.replace(known[0], pass_=pass_)
 
 
@@ -38,11 +40,36 @@ def _plans(*key: object) -> list[PassPlan]:
     return []
 
 
-def _planned(pass_: Pass, route: RouteChoice, tile: Shape | None) -> PassPlan:
+def _planned(
+    pass_: Pass, route: RouteChoice, tile: Shape | None, spared: Node | None = None
+) -> PassPlan:
+    """Plan a pass and any inner ones. The node `spared` is not to be staged again."""
+    if pass_.keeps_grid or not all(pass_.shape):
+        return _tiled(pass_, route, tile)
+    least = tuple(map(round_up, tile, _unit(pass_))) if tile else _starts(pass_)[-1]
+    if not (keys := staging.to_stage(pass_, least, spared)):
+        return _tiled(pass_, route, tile)
+    outer = dataclasses.replace(pass_, staged=keys, resources=staging.halved(pass_.resources))
+    plan = _tiled(outer, route, tile)
+    inner = tuple(
+        staging.plan_staged(
+            outer, plan.setting.tile, lambda each, *rest: _planned(each, "own-halo", *rest)
+        )
+    )
+    return dataclasses.replace(
+        plan,
+        pass_=dataclasses.replace(outer, resources=pass_.resources),
+        memory=plan.memory + max((each.plan.memory for each in inner), default=0),
+        device_memory=plan.device_memory + max((e.plan.device_memory for e in inner), default=0),
+        inner=inner,
+    )
+
+
+def _tiled(pass_: Pass, route: RouteChoice, tile: Shape | None) -> PassPlan:
     routes = _routes(pass_) if route == "auto" else (route,)
     if tile is not None:
         grid = _grid(pass_, tuple(map(round_up, tile, _unit(pass_))))
-    elif pass_.source.blocks and not pass_.target:
+    elif pass_.source.blocks and pass_.keeps_grid and not pass_.target:
         grid = _like_blocks(pass_, pass_.source.blocks)
     else:
         tile, chosen = _choose(pass_, routes)
@@ -58,8 +85,7 @@ def _planned(pass_: Pass, route: RouteChoice, tile: Shape | None) -> PassPlan:
         setting = dataclasses.replace(setting, route="own-halo")
     if pass_.is_lazy:
         setting = dataclasses.replace(setting, window=grid.counts)
-    overhead = speed.reads_per_chunk(pass_, grid, (1,) * len(usual), of_pixels=True) - 1
-    decodes = speed.reads_per_chunk(pass_, grid, setting.window) if pass_.read_chunk else 0
+    overhead, decodes = speed.rereading(pass_, grid, setting.window)
     return PassPlan(pass_, grid, setting, overhead, decodes, *memory.projected(pass_, setting))
 
 
@@ -71,6 +97,8 @@ def _routes(pass_: Pass) -> tuple[Route, ...]:
     # process. And a cluster grows only if it sees many tasks, whose blocks would not fit.
     is_split = resources.is_local and resources.workers > 1
     if pass_.read_chunk is None or is_split or resources.is_adaptive or resources.stream:
+        return ("own-halo",)
+    if not pass_.can_overlap:
         return ("own-halo",)
     return "overlap", "own-halo"
 
@@ -102,13 +130,13 @@ def _like_blocks(pass_: Pass, blocks: Grid) -> Grid:
 
 def _choose(pass_: Pass, routes: Sequence[Route]) -> tuple[Shape, Route]:
     everything = tuple(max(length, 1) for length in pass_.shape)
-    is_small = math.prod(pass_.shape) <= _ONE_TILE
+    is_small = pass_.volume <= _ONE_TILE
     if is_small and sizing.fitting(pass_, _tiling(pass_, everything), routes[0]):
         return everything, routes[0]
     least, *suiting = _starts(pass_)
     if pass_.resources.stream:  # One thread does all the tiles, so they only serve the journal.
         wide = (round_up(max(n, 4 * halo), n) for n, halo in zip(least, pass_.halo, strict=True))
-        tile = grown(tuple(wide), pass_.shape, _STREAMED_TILE)
+        tile = grown(tuple(wide), pass_.shape, _STREAMED_TILE // pass_.density)
         if sizing.fitting(pass_, _tiling(pass_, tile), routes[0]):
             return tile, routes[0]
     best = []
@@ -146,13 +174,16 @@ def _starts(pass_: Pass) -> list[Shape]:
     # Slabs have few neighbours, and those of an array in memory are contiguous.
     slabs = [(*suiting[:axis], *shape[axis:]) for axis in range(1, len(unit))]
     if pass_.read_chunk is None:
-        suiting = grown(suiting, shape, _ONE_TILE)
-        slabs = [grown(slab, shape, _ONE_TILE) for slab in slabs]
+        size = _ONE_TILE * pass_.pixels(shape) // pass_.volume
+        suiting, *slabs = (grown(each, shape, size) for each in (suiting, *slabs))
     return [covering(unit), *map(covering, (*slabs, suiting))]
 
 
 def _is_allowed(pass_: Pass, tile: Shape) -> bool:
     most = _LARGEST_DASK_BLOCK if pass_.by_dask else _LARGEST_TILE[pass_.resources.device]
+    if not pass_.keeps_grid:
+        held = pass_.streamed_bytes(tile) if pass_.by_dask else pass_.input_bytes(tile)
+        return max(held, pass_.pixels(tile) * pass_.dtype.itemsize) <= most
     return pass_.pixels(tile) * max(pass_.input_bytes_per_pixel, pass_.dtype.itemsize) <= most
 
 

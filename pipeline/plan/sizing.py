@@ -71,7 +71,7 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
     large = batching.for_gpu_codecs(pass_, many) if on_gpu else 0
     sub_tile, cpu_block = _sub_tile_and_block(pass_, tile, levels, large)
     held, sources = dict(pass_.held(tile)), pass_.root.sources
-    withins = [shape_of(held[node]) if held else node.spec.shape for node in sources]
+    withins = [shape_of(held[node]) if node in held else node.spec.shape for node in sources]
 
     @functools.cache
     def sized(decodes: bool, encodes: bool) -> Setting:
@@ -98,11 +98,12 @@ def _settings(pass_: Pass, tiling: Tiling, route: Route) -> Iterator[Iterator[Se
     by_gpu = codecs.gpu_decodes(pass_, many * large), codecs.gpu_encodes(pass_, many * large)
     choices = [(by_gpu, many)] * any(by_gpu) + [((False, False), n) for n in _halvings(cores)]
     within, each = (tile, sized(*by_gpu).write_batch) if on_gpu else (sub_tile, cpu_block)
-    jobs = ceil_div(pass_.pixels(within), pass_.pixels(each))
+    jobs = ceil_div(pass_.pixels(within) * (pass_.density if on_gpu else 1), pass_.pixels(each))
     per_worker = ceil_div(math.prod(tiling.counts), resources.workers)
     # Beside the tiles that fill the cores, one waits for the bus and one for its halo.
     waits = on_gpu + (route == "overlap" and (on_gpu or resources.workers > 1))
     at_once = min(ceil_div(choices[0][1], jobs) + 1 + waits, per_worker)
+    at_once = min(at_once, 2) if pass_.staged else at_once  # inner passes run one at a time
     for count in _halvings(at_once) if at_once > 4 else range(at_once, 0, -1):
         yield (with_threads(sized(*each), count, threads) for each, threads in choices)
 
@@ -112,7 +113,7 @@ def _sub_tile_and_block(
 ) -> tuple[Shape, Shape]:
     """What is computed at a time, and the part of it that one core filters."""
     resources, itemsize = pass_.resources, pass_.dtype.itemsize
-    unit = pass_.sub_tile_unit(levels)
+    unit, density = pass_.sub_tile_unit(levels), pass_.density
     per_pixel = max(pass_.scratch_bytes(pass_.shape) // pass_.pixels(pass_.shape), 1)
 
     def cut(within: Shape, unit: Shape, halos: int, size: int) -> Shape:
@@ -123,10 +124,11 @@ def _sub_tile_and_block(
         return tuple(map(min, grown(least, within, size), within))
 
     if resources.device == "gpu":
-        size = min(_GPU_SUB_TILE, resources.device_memory // (16 * per_pixel))
+        size = min(_GPU_SUB_TILE // density, resources.device_memory // (16 * per_pixel))
         # From memory to memory the link sets the pace, and thin slabs keep it busiest.
-        halos = _HALOS_IN_A_SUB_TILE if pass_.target else _HALOS_IN_A_SLAB
-        size = size if pass_.target else min(size, _SLAB_BYTES // itemsize)
+        in_slabs = not (pass_.target or (pass_.read_chunk and (pass_.is_inner or pass_.reduction)))
+        halos = _HALOS_IN_A_SLAB if in_slabs else _HALOS_IN_A_SUB_TILE
+        size = min(size, _SLAB_BYTES // itemsize) if in_slabs else size
         # If a batch can hold whole shards, it should. Threads that write to one file take turns.
         in_files = tuple(map(math.lcm, unit, pass_.target.unit)) if pass_.target else unit
         if (
@@ -136,13 +138,16 @@ def _sub_tile_and_block(
             unit = in_files
         cpu_block = sub_tile = cut(tile, unit, halos, size)
     else:
-        size = min(_CPU_SUB_TILE, resources.memory // (32 * itemsize))
+        size = min(_CPU_SUB_TILE, resources.memory // (32 * itemsize)) // density
         sub_tile = cut(tile, unit, _HALOS_IN_A_SUB_TILE, size)
-        size = min(_CPU_BLOCK, resources.memory // (4 * resources.threads * per_pixel))
+        size = min(_CPU_BLOCK // density, resources.memory // (4 * resources.threads * per_pixel))
         even = pass_.pixels(pass_.shape) // (
             _BLOCKS_PER_THREAD * resources.threads * resources.workers
         )
-        size = min(size, _STREAMED_CPU_BLOCK if resources.stream else max(even, _SMALL_CPU_BLOCK))
+        size = min(
+            size,
+            _STREAMED_CPU_BLOCK if resources.stream else max(even, _SMALL_CPU_BLOCK // density),
+        )
         row = (*(1,) * (len(tile) - 1), min(_SHORTEST_ROW, size + 1))
         cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
     return sub_tile, cpu_block
@@ -159,7 +164,7 @@ def _widened(pass_: Pass, setting: Setting) -> Setting:
     tile_bytes = pass_.pixels(setting.tile) * pass_.input_bytes_per_pixel
 
     # The blocks of a Dask array may share tasks along any axis, so there a window takes in all.
-    axes = [axis for axis, halo in enumerate(pass_.halo) if halo or pass_.by_dask]
+    axes = [a for a, halo in enumerate(pass_.halo) if (halo and pass_.keeps_grid) or pass_.by_dask]
     while axes := [axis for axis in axes if setting.window[axis] < counts[axis]]:
         axis = max(axes, key=functools.partial(speed.decodes_along, pass_, setting))
         window = list(setting.window)

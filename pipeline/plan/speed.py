@@ -25,6 +25,7 @@ _JOIN = 30e-3  # for which a GPU worker's tile waits while Dask joins its halo a
 # the earlier a block has to be placed.
 _LOCKSTEP, _EARLY_PLACING = 0.2, 0.1
 _AS_FAST = 1.03
+_READ_JOB = 2**23  # bytes that one thread reads at a time
 # A tile is also the step of progress, and what a lost worker costs. So each doubling beyond this
 # many bytes has to earn its keep: more so if it leaves few tiles, and less among many workers.
 _HANDY_TILE, _BURDEN = {"cpu": 2**27, "gpu": 2**29}, 0.02
@@ -46,9 +47,14 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     source, result = pass_.input_bytes_per_pixel, pass_.dtype.itemsize
     block = pass_.input_bytes(setting.tile)
 
+    streamed = tile * source if pass_.keeps_grid else pass_.streamed_bytes(setting.tile)
     if pass_.read_chunk:
-        decodes = math.prod(decodes_along(pass_, setting, axis) for axis in range(len(counts)))
-        on_cores = tile * source * (_FILE if setting.gpu_decodes else _DECODE) * decodes
+        if pass_.keeps_grid:
+            axes = range(len(counts))
+            decoded = streamed * math.prod(decodes_along(pass_, setting, axis) for axis in axes)
+        else:
+            decoded = pass_.decoded_bytes(setting.tiling.usual)
+        on_cores = decoded * (_FILE if setting.gpu_decodes else _DECODE)
     else:  # rows that are whole can be taken where they lie
         cut = [axis for axis, count in enumerate(counts) if count > 1]
         is_slab = not cut or math.prod(map(min, setting.tile[: cut[-1]], pass_.shape)) == 1
@@ -58,7 +64,9 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     if setting.levels < len(pass_.levels):  # a later pass reads the last level that this one makes
         on_cores += pass_.level_bytes(setting.tile, setting.levels) * (_DECODE + _DOWNSAMPLE)
     unit = setting.cpu_block if resources.device == "cpu" else setting.sub_tile
-    filtered = tile * pass_.input_bytes(unit) / source / pass_.pixels(unit)
+    filtered = tile * pass_.density * pass_.input_bytes(unit) / source / pass_.pixels(unit)
+    if pass_.staged:
+        filtered += streamed / pass_.root.sources[0].spec.dtype.itemsize
     serial = _TILE * (1 + joined)
     if resources.device == "cpu":
         on_cores += filtered * _CPU_FILTER + bool(joined) * block * _COPY
@@ -67,6 +75,8 @@ def seconds(pass_: Pass, setting: Setting) -> float:
         serial += filtered * _GPU_FILTER + block * _BUS
         jobs = ceil_div(tile, math.prod(map(min, setting.write_batch, setting.sub_tile)))
         serial += jobs * _BATCH * bool(pass_.target)
+    if not pass_.keeps_grid:  # A small result may have a large input, which keeps threads busy.
+        jobs = max(jobs, ceil_div(round(streamed), _READ_JOB))
     is_shared = joined and workers > 1
     faces = max(block - tile * source, 0) * bool(is_shared)
     on_cores += faces * 2 * _COPY
@@ -90,7 +100,7 @@ def seconds(pass_: Pass, setting: Setting) -> float:
         working += full
     scheduling = tiles * (_TASK + bool(joined) * (_TASK + 3**joined * _FACE))
     handy = _HANDY_TILE[resources.device] * (_HANDY_WITH_GPU_CODECS if setting.gpu_encodes else 1)
-    doublings = max(math.log2(tile * max(source, result) / handy), 0)
+    doublings = max(math.log2(max(streamed, tile * result) / handy), 0)
     if pass_.read_chunk is None and pass_.target is None and resources.device == "gpu":
         doublings = 0  # it is over in a moment
     burden = _BURDEN * doublings * (1 + 4 / tiles) / math.sqrt(resources.workers)
@@ -115,7 +125,20 @@ def decodes_along(pass_: Pass, setting: Setting, axis: int) -> float:
     return 1 + extra / ceil_div(pass_.shape[axis] * scale, chunk)
 
 
-def reads_per_chunk(pass_: Pass, grid: Grid, window: Shape, *, of_pixels: bool = False) -> float:
+def rereading(pass_: Pass, grid: Grid, window: Shape) -> tuple[float, float]:
+    """The halos as a share of the image, and how often a chunk is decoded, if there are chunks."""
+    if pass_.keeps_grid:
+        pixels = _reads_per_chunk(pass_, grid, (1,) * len(window), of_pixels=True)
+        chunks = _reads_per_chunk(pass_, grid, window) if pass_.read_chunk else 0
+        return pixels - 1, chunks
+    tile, shape = (tuple(max(n, 1) for n in each) for each in (grid.largest, pass_.shape))
+    tiles = pass_.pixels(shape) / pass_.pixels(tile)  # Here it is an estimate, from the middle one.
+    pixels = tiles * pass_.streamed_bytes(tile) / max(pass_.streamed_bytes(shape), 1)
+    chunks = tiles * pass_.decoded_bytes(tile) / max(pass_.decoded_bytes(shape), 1)
+    return max(pixels - 1, 0), chunks * bool(pass_.read_chunk)
+
+
+def _reads_per_chunk(pass_: Pass, grid: Grid, window: Shape, *, of_pixels: bool = False) -> float:
     """How often a chunk of the input is read, or with `of_pixels` a pixel. It is the exact mean."""
     mean = 1.0
     for axis, lengths in enumerate(grid.lengths):

@@ -1,17 +1,21 @@
-"""What to compute: each step is a recipe over the primitives in `pipeline.core.primitives`."""
+"""What to compute. A filter is a recipe over the primitives in `pipeline.core.primitives`."""
 
+from pipeline.steps.arithmetic import ArithmeticMethods
 from pipeline.steps.calibration import Spacing, derivative_unit, in_pixels
 from pipeline.steps.channels import on_channels
 from pipeline.steps.contrast import ContrastMethods
 from pipeline.steps.convolution import ConvolutionMethods
 from pipeline.steps.custom import Map
 from pipeline.steps.derivatives import DerivativeMethods
+from pipeline.steps.geometry import GeometryMethods
 from pipeline.steps.iteration import Iterate, IterationMethods
 from pipeline.steps.lowering import Lowered, lower, lowered
 from pipeline.steps.named_axes import with_letters
+from pipeline.steps.other_names import step_called
 from pipeline.steps.pointwise import PointwiseMethods
 from pipeline.steps.rank import RankMethods
 from pipeline.steps.revisions import since_format_1
+from pipeline.steps.selection import SelectionMethods
 from pipeline.steps.step import AxesStep, GaussianStep, Step, catalogue
 from pipeline.steps.syntax import StepLike, check_count, parse_steps
 from pipeline.steps.unpacking import Unpack
@@ -24,6 +28,9 @@ class StepMethods(
     ContrastMethods,
     PointwiseMethods,
     IterationMethods,
+    ArithmeticMethods,
+    GeometryMethods,
+    SelectionMethods,
 ):
     """One method for each step."""
 
@@ -48,5 +55,6 @@ __all__ = [
     "on_channels",
     "parse_steps",
     "since_format_1",
+    "step_called",
     "with_letters",
 ]

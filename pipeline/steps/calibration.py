@@ -132,14 +132,21 @@ def _check_has_window(
         )
 
 
+def spacing_along(spec: ImageSpec, letter: str, step: Step, need: str) -> Length:
+    """Return the size of a pixel along an axis. `need` says why the step needs it."""
+    if letter not in spec.spacing:
+        raise _no_spacing(step, need, letter, spec)
+    return spec.spacing[letter]
+
+
 def _no_spacing(step: Step, need: str, letter: str, spec: ImageSpec) -> InvalidValueError:
     if why := spec.metadata.why_no_spacing:
         return InvalidValueError(
-            f"{step.name}: {need}, but a pixel has no known size along {letter}. {why} Give a "
+            f"{step.kind}: {need}, but a pixel has no known size along {letter}. {why} Give a "
             "pixel's size with --spacing (spacing= in Python), or the step's sizes in pixels."
         )
     return InvalidValueError(
-        f"{step.name}: {need}, but the image does not say how large a pixel is along {letter}. "
+        f"{step.kind}: {need}, but the image does not say how large a pixel is along {letter}. "
         "Give that with --spacing (spacing= in Python)."
     )
 

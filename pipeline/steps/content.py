@@ -51,7 +51,7 @@ def _kind_after(kind: Kind, step: Step, recipe: Sequence[Primitive]) -> Kind:
         return "mask" if has_two_values else "intensity"
     if kind == "labels" and not all(map(_keeps_labels_apart, nested(recipe))):
         raise InvalidValueError(
-            f"{step.name} would mix or merge the image's values, which are labels or a palette's "
+            f"{step.kind} would mix or merge the image's values, which are labels or a palette's "
             "indices. Use median, minimum, maximum, opening, closing, threshold, or linear with "
             "whole numbers. If they are measurements, give --categorical no (categorical=False in "
             "Python)."

@@ -25,6 +25,10 @@ def _steps(value: Any, name: str) -> tuple[Step, ...]:
         raise InvalidValueError(f"{name} is empty. Name the steps of one sweep.")
     if any(isinstance(step, Iterate) for step in steps):
         raise InvalidValueError(f"{name} cannot hold another iterate.")
+    for step in (step for step in steps if not step.is_filter):
+        raise InvalidValueError(
+            f"{name} cannot hold {step}. A sweep can only filter one image and keep its shape."
+        )
     return steps
 
 
@@ -37,7 +41,7 @@ class Iterate(Step):
     Parameters
     ----------
     steps : str, mapping or sequence of them
-        The steps of one sweep. Any step but `map` and `iterate` can be repeated.
+        The steps of one sweep. They must keep the shape, and need no other image or statistic.
     n : int, optional
         The number of sweeps. With `tol` it is the limit, by default a million.
     tol : float, optional

@@ -1,17 +1,21 @@
-"""Steps that look at one pixel at a time."""
+"""Steps that change each pixel's value by one rule, which may come from the whole image."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
 from pipeline.core import primitives
+from pipeline.core.axis_names import read_names
 from pipeline.core.dtypes import DType
 from pipeline.core.primitives import Affine, Primitive
-from pipeline.errors import InvalidValueError, ParameterNameError
-from pipeline.steps.step import Chain, Step, method
-from pipeline.util.values import as_int, number
+from pipeline.errors import InvalidValueError, ParameterNameError, suggest
+from pipeline.steps.step import Chain, GraphStep, Step, method
+from pipeline.util.values import as_float, as_int, choice, number, shown
+
+THRESHOLDS = "otsu", "li", "triangle", "yen"
 
 
 def _pixel_value(value: object, name: str) -> float:
@@ -87,26 +91,104 @@ class Clip(Step):
         return "max" if self.min is None else "min"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Threshold(Step):
-    """Make a uint8 mask that is 1 where a pixel is above a value, and 0 elsewhere.
+def _threshold(value: object, name: str) -> float | str:
+    if isinstance(value, str) and as_float(value) is None:
+        try:
+            return str(choice(THRESHOLDS)(value.strip(), name))
+        except InvalidValueError:
+            raise InvalidValueError(
+                f"{name} must be a number or a method, not {shown(value)}. "
+                f"{suggest(value, THRESHOLDS)}"
+            ) from None
+    return _pixel_value(value, name)
+
+
+def read_per(value: Any, name: str) -> str | tuple[str, ...]:
+    """Parse the axes that have a statistic each. With "none", the image has one in all."""
+    is_none = isinstance(value, str | list | tuple) and (not value or str(value).lower() == "none")
+    return "none" if is_none else read_names(value, name)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class StatisticStep(Step):
+    """A step that may need a statistic of the whole image.
 
     Parameters
     ----------
-    value : float
-        The threshold. A pixel that equals it gives 0.
+    per : str or sequence of str, optional
+        The axes along which each position gets a statistic of its own, or "none" for one in all.
+        By default, each channel and time point has its own.
+    """
+
+    per: Annotated[str | Sequence[str] | None, read_per] = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Normalize(GraphStep, StatisticStep):
+    """Scale the values so that two percentiles of the whole image become 0 and 1.
+
+    Values beyond them are not clipped. Finding them takes one or more passes over the image.
+
+    Parameters
+    ----------
+    low : float, optional
+        The percentile that becomes 0.
+    high : float, optional
+        The percentile that becomes 1. If the two have the same value, that is only subtracted.
 
     Examples
     --------
     >>> import numpy as np, pipeline as pl
-    >>> ramp = pl.open(np.array([0, 1, 2, 3, 4], "float32"))
-    >>> ramp.threshold(2).compute()
+    >>> pl.open(np.array([10, 20, 30, 50], "uint8")).normalize(low=0, high=100).compute()
+    array([0.  , 0.25, 0.5 , 1.  ], dtype=float32)
+    """
+
+    takes_channels = True
+
+    low: Annotated[float, number(0, 100)] = 1.0
+    high: Annotated[float, number(0, 100)] = 99.8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.low >= self.high:
+            raise InvalidValueError(
+                f"normalize: low, {self.low:g}, must be below high, {self.high:g}."
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Threshold(StatisticStep):
+    """Make a uint8 mask that is 1 where a pixel is above a value, and 0 elsewhere.
+
+    Parameters
+    ----------
+    value : float or {"otsu", "li", "triangle", "yen"}
+        The threshold. A pixel that equals it gives 0. A method finds it from the whole image, as
+        scikit-image does.
+
+    Examples
+    --------
+    >>> import numpy as np, pipeline as pl
+    >>> ramp = pl.open(np.array([0, 1, 2, 8, 9], "uint8"))
+    >>> ramp.threshold(1).compute()
+    array([0, 0, 1, 1, 1], dtype=uint8)
+    >>> ramp.threshold("otsu").compute()
     array([0, 0, 0, 1, 1], dtype=uint8)
     """
 
-    value: Annotated[float, _pixel_value]
+    value: Annotated[float | str, _threshold]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_filter and self.per is not None:
+            raise InvalidValueError("threshold: per is for a method such as otsu, not a number.")
+
+    @property
+    def is_filter(self) -> bool:
+        return not isinstance(self.value, str)
 
     def recipe(self, axes: str) -> list[Primitive]:
+        assert not isinstance(self.value, str)
         return [primitives.Threshold(self.value)]
 
     def ambiguous(self, scale: float, offset: float) -> str | None:
@@ -123,3 +205,4 @@ class PointwiseMethods(Chain):
     linear = method(Linear)
     clip = method(Clip)
     threshold = method(Threshold)
+    normalize = method(Normalize)

@@ -47,7 +47,7 @@ class _RankStep(WindowStep):
         super().__post_init__()
         if (self.size is None) == (self.footprint is None):
             raise ParameterNameError(
-                f"{self.name} needs either size or footprint, as in {self.name}:size=3."
+                f"{self.kind} needs either size or footprint, as in {self.kind}:size=3."
             )
 
     def _shape(self, axes: str) -> list[int]:

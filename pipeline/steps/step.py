@@ -45,6 +45,8 @@ C = TypeVar("C", bound="Chain")
 PerAxis: TypeAlias = T | Sequence[T] | Mapping[str, T]
 MOST_TAPS = 100_001  # the longest window along one axis
 
+CURRENT, INPUT = "image", "input"  # the names of a step's own image, and of the job's input
+
 _STEPS: dict[str, type["Step"]] = {}
 
 
@@ -70,6 +72,13 @@ class per_axis:
             return {str(axis).lower(): self._one(item, name) for axis, item in pairs}
         if values.is_sequence(value):
             return tuple(self._one(item, name) for item in value)
+        if isinstance(value, str) and re.search(r"\w\s*[, ]\s*[\d.]", value.strip()):
+            items = ",".join(re.split(r"\s*,\s*|\s+(?=[\d.])", value.strip("() ")))
+            raise InvalidValueError(
+                f"{name} is {values.shown(value)}. A value for each axis goes in brackets, as in "
+                f"{name.rpartition(' ')[2]}=[{items[:60]}]. In a shell, quote the whole step. "
+                "A fraction is written with a point, as in 1.5."
+            )
         return self._one(value, name)
 
     def _one(self, value: Any, name: str) -> Any:
@@ -88,7 +97,7 @@ def _nearest_odd(pixels: float) -> int:
 SIZE = per_axis(values.integer(1, MOST_TAPS), _nearest_odd)
 
 
-def _channels(value: Any, name: str) -> tuple[int | str, ...]:
+def read_channels(value: Any, name: str) -> tuple[int | str, ...]:
     items = value if values.is_sequence(value) else [value]
     if len(items) == 0:
         raise InvalidValueError(f"{name} is empty. Leave it out to filter every channel.")
@@ -110,20 +119,39 @@ class Step(abc.ABC):
         channel but alpha is filtered.
     """
 
-    name: ClassVar[str]
+    kind: ClassVar[str]  # its name in a job, such as "gaussian"
     documentation: ClassVar[StepDoc]
+    takes_channels: ClassVar[bool] = True
+    hidden: ClassVar[frozenset[str]] = frozenset()  # parameters that are neither shown nor recorded
 
-    channels: Annotated[int | str | Sequence[int | str] | None, _channels] = None
+    channels: Annotated[int | str | Sequence[int | str] | None, read_channels] = None
 
     def __post_init__(self) -> None:
         for field, read in _readers(type(self)):
             value = getattr(self, field.name)
             if value is not field.default:
-                object.__setattr__(self, field.name, read(value, f"{self.name}: {field.name}"))
+                object.__setattr__(self, field.name, read(value, f"{self.kind}: {field.name}"))
 
     @abc.abstractmethod
     def recipe(self, axes: str) -> list[Primitive]:
         """Return the primitives that compute this step on an image with these axes."""
+
+    @property
+    def is_filter(self) -> bool:
+        """Whether `recipe` computes it. Any other step becomes an op of its own in the graph."""
+        return True
+
+    def names(self) -> tuple[str, ...]:
+        """Return the names by which the step may refer to other images."""
+        return ()
+
+    def renamed(self, names: Mapping[str, str]) -> "Step":
+        """Return the step with new names for those images."""
+        return self
+
+    def named(self) -> tuple["Step", dict[str, Any]]:
+        """Return the step with a name in place of each image or array in it, and those by name."""
+        return self, {}
 
     def result_dtype(self, dtype: DType, work: DType) -> DType:
         """Return a channel's dtype after this step. `work` is the working float type."""
@@ -157,14 +185,16 @@ class Step(abc.ABC):
         try:
             yield
         except PipelineError as error:
-            raise type(error)(f"{self.name}: {error}") from None
+            message = str(error).removeprefix(f"{self.kind}: ")
+            raise type(error)(f"{self.kind}: {message}") from None
 
     @classmethod
     @functools.cache
     def parameters(cls) -> list[dataclasses.Field[Any]]:
         """Return the step's own parameters, followed by those that it shares with other steps."""
-        fields = (field for field in dataclasses.fields(cls) if field.name != "pixel_size")
-        return sorted(fields, key=lambda f: (f.name in _SHARED, f.name == "channels"))
+        unused = {"pixel_size", *["channels"] * (not cls.takes_channels)}
+        fields = (field for field in dataclasses.fields(cls) if field.name not in unused)
+        return sorted(fields, key=lambda f: (f.kw_only, _is_shared(f), f.name == "channels"))
 
     @classmethod
     @functools.cache
@@ -174,7 +204,7 @@ class Step(abc.ABC):
     @classmethod
     def check_name(cls, key: str) -> None:
         if key not in (known := [field.name for field in cls.parameters()]):
-            raise ParameterNameError(f"{cls.name} has no parameter {key!r}. {suggest(key, known)}")
+            raise ParameterNameError(f"{cls.kind} has no parameter {key!r}. {suggest(key, known)}")
 
     @classmethod
     def usage(cls, *, shared: bool = True) -> str:
@@ -182,9 +212,9 @@ class Step(abc.ABC):
         parameters = [
             f.name if f.default in (dataclasses.MISSING, None) else f"{f.name}={_text(f.default)}"
             for f in cls.parameters()
-            if shared or f.name not in _SHARED
+            if shared or not _is_shared(f)
         ]
-        return f"{cls.name}({', '.join(parameters)})"
+        return f"{cls.kind}({', '.join(parameters)})"
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:
@@ -193,7 +223,7 @@ class Step(abc.ABC):
         for field in cls.parameters():
             if field.default is dataclasses.MISSING and field.name not in given:
                 raise ParameterNameError(
-                    f"{cls.name} needs {field.name}, as in {cls.name}:{field.name}=..."
+                    f"{cls.kind} needs {field.name}, as in {cls.kind}:{field.name}=..."
                 )
         return cls(**given)
 
@@ -202,8 +232,22 @@ class Step(abc.ABC):
             f"{field.name}={_text(value)}"
             for field in self.parameters()
             if (value := getattr(self, field.name)) is not field.default
+            and field.name not in self.hidden
         ]
-        return f"{self.name}:{','.join(given)}" if given else self.name
+        return f"{self.kind}:{','.join(given)}" if given else self.kind
+
+
+class GraphStep(Step):
+    """A step that needs other images, or gives another shape. It has no recipe."""
+
+    takes_channels = False
+
+    @property
+    def is_filter(self) -> bool:
+        return False
+
+    def recipe(self, axes: str) -> list[Primitive]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -335,7 +379,9 @@ class Signed(Step):
         return work
 
 
-_SHARED = {field.name for field in dataclasses.fields(WindowStep)}
+def _is_shared(field: dataclasses.Field[Any]) -> bool:
+    """Whether it is `channels`, `along`, `mode` or `cval` as the base classes declare them."""
+    return field in dataclasses.fields(WindowStep)
 
 
 @functools.cache
@@ -363,15 +409,19 @@ class Chain(abc.ABC):
     def _then(self, step: Step) -> Self: ...
 
 
-def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
-    """Register `step` in the catalogue, and return the method that adds it to a chain.
+def register(step: type[Step]) -> None:
+    """List `step` in the catalogue. The class keeps a short docstring, for `pipeline filters`."""
+    step.kind = re.sub(r"(?<!^)(?=[A-Z])", "_", step.__name__).lower()
+    _STEPS[step.kind] = step
+    step.documentation = StepDoc.of(step, [field.name for field in step.parameters()])
+    step.__doc__ = step.documentation.short({f.name for f in step.parameters() if _is_shared(f)})
 
-    The method gets the full docstring. The class keeps the short form, for `pipeline filters`.
-    """
+
+def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
+    """Register `step`, and return the method that adds it to a chain, with the full docstring."""
     assert isinstance(step, type) and issubclass(step, Step)
     cls: type[Step] = step
-    cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
-    _STEPS[cls.name] = cls
+    register(cls)
     fields = inspect.signature(cls).parameters
     hints = get_type_hints(cls)
     parameters = [fields[f.name].replace(annotation=hints[f.name]) for f in cls.parameters()]
@@ -380,13 +430,12 @@ def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
     def add(self: C, /, *args: P.args, **kwargs: P.kwargs) -> C:
         given = dict(zip(positional, args, strict=False))
         if len(given) < len(args) or given.keys() & kwargs.keys():
-            raise ParameterNameError(f"{cls.name} got too many values. Give each once, by name.")
+            raise ParameterNameError(f"{cls.kind} got too many values. Give each once, by name.")
         return self._then(cls.from_keywords({**given, **kwargs}))
 
-    add.__name__ = add.__qualname__ = cls.name
+    add.__name__ = add.__qualname__ = cls.kind
     add.__module__ = cls.__module__  # so that doctest finds the example
-    doc = cls.documentation = StepDoc.of(cls, [field.name for field in cls.parameters()])
-    add.__doc__, cls.__doc__ = doc.full(), doc.short(skipped=_SHARED)
+    add.__doc__ = cls.documentation.full()
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     add.__dict__["__signature__"] = inspect.Signature([this, *parameters])
     return add

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import InvalidValueError, suggest
-from pipeline.steps.step import Step, catalogue
+from pipeline.errors import InvalidValueError
+from pipeline.steps.other_names import step_called
+from pipeline.steps.step import Step
 from pipeline.util import values, yaml_text
 
 StepLike = str | Mapping[str, Any]
@@ -16,7 +17,7 @@ MOST_STEPS = 256
 
 _KEY = re.compile(r"\s*(\w+)\s*=\s*")
 # A value ends at a comma that is followed by the next `key=` and is not in quotes or brackets.
-_END = re.compile(r"\s*(?:,(?=\s*\w+\s*=)|,?\s*$)")
+_END = re.compile(r"\s*(?:,(?=\s*\w+\s*=(?!=))|,?\s*$)")
 _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 
 
@@ -50,18 +51,18 @@ def _parse(written: object, base: Path | None) -> Step:
             f"not {values.shown(written)}."
         )
     name = str(name).strip().lower()
-    if name == "map":
-        raise InvalidValueError("map runs code, so it exists only as Image.map, in Python.")
-    if name not in catalogue():
-        raise InvalidValueError(f"There is no step {name!r}. {suggest(name, catalogue())}")
-    step = catalogue()[name]
+    step = step_called(name)
     example = f"{name}:{step.parameters()[0].name}=..."
     if given is None or isinstance(given, str):
         given = _keywords(given or "", example)
     if not isinstance(given, Mapping):
         raise InvalidValueError(f"Parameters need their names, as in {example}")
-    for key in given:
+    for key, value in given.items():
         with yaml_text.blaming(key):
+            if isinstance(value, str) and value.count("(") > value.count(")") and len(given) > 1:
+                raise InvalidValueError(
+                    f"{name}: {key} ends at a comma, after {values.shown(value)}. Put it in quotes."
+                )
             step.check_name(str(key).lower())
     keywords = {str(key).lower(): value for key, value in given.items()}
     for key in ("weights", "footprint"):
@@ -99,7 +100,10 @@ def _keywords(text: str, example: str) -> Mapping[str, Any]:
         key, (value, rest) = pair[1].lower(), _first_value(rest[pair.end() :])
         if key in keywords:
             raise InvalidValueError(f"{key} is given twice in {values.shown(text)}.")
-        is_plain = not value.startswith(("[", "{", '"', "'"))
+        starts = (
+            ('"', "'") if key == "index" else ('"', "'", "[", "{")
+        )  # YAML would misread [1:, 3]
+        is_plain = not value.startswith(starts)
         keywords[key] = value if is_plain else _loaded(value, key)
     return keywords
 

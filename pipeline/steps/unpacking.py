@@ -28,7 +28,7 @@ class Unpack(Step):
     `offset` are one number, or have one for each channel that the step takes.
     """
 
-    name = "unpack"
+    kind = "unpack"
 
     scale: Annotated[float | tuple[float, ...], _one_or_each]
     offset: Annotated[float | tuple[float, ...], _one_or_each]

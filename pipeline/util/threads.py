@@ -17,6 +17,8 @@ from pipeline.util.heap import reuse_freed_memory
 T = TypeVar("T")
 Call = Callable[[], None]
 
+_KEPT_CALLS = 1024  # that have ended, before `Helpers` forgets them
+
 _thread = threading.local()
 _stopped: set[str] = set()
 
@@ -125,8 +127,12 @@ class Helpers:
         """No further call starts once one of the `jobs` is stopped."""
         self._executor, self._jobs = executor, jobs
         self._started: list[futures.Future[Any]] = []
+        self._most = _KEPT_CALLS
 
     def start(self, call: Callable[..., T], *arguments: Any) -> futures.Future[T]:
+        if len(self._started) >= self._most:  # an inner pass can make any number of calls
+            self._started = [c for c in self._started if not c.done() or c.exception()]
+            self._most = 2 * len(self._started) + _KEPT_CALLS
         self._started.append(self._executor.submit(self._unless_stopped, call, *arguments))
         return self._started[-1]
 

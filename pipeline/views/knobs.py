@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.core.units import Length
-from pipeline.graph import Filter, Node, replayed
+from pipeline.graph import Node, Program, replayed
 from pipeline.steps import Iterate, Step
+from pipeline.steps.pointwise import Normalize
 
 _INTENSITIES = "value", "min", "max"  # the parameters that are pixel values
 _INTENSITY_DIFFERENCES = "offset", "sigma_range"
@@ -22,6 +23,8 @@ _WITHOUT_SLIDER = (
     "halo",
     "depth",
     "checkpoint",
+    "memory",
+    "check",
 )
 _MIN_TICKS = 100
 
@@ -64,12 +67,12 @@ class Knob:
 
 def knobs(image: Node, darkest: float, brightest: float) -> Iterator[Knob]:
     """Yield the knobs of an image's steps. `darkest` and `brightest` are its range of values."""
-    steps = [
-        step for n in image.nodes if isinstance(n.op, Filter) for step in _with_inner(n.op.written)
-    ]
-    names = [step.name for step in steps]
+    # A slider must not change the image's shape, which the position's sliders are made for.
+    written = Program.of(image).steps
+    steps = list(_with_inner(s for s in written if s.is_filter or isinstance(s, Normalize)))
+    names = [step.kind for step in steps]
     for number, step in enumerate(steps, 1):
-        title = f"{number}. {step.name}" if names.count(step.name) > 1 else step.name
+        title = f"{number}. {step.kind}" if names.count(step.kind) > 1 else step.kind
         for field in step.parameters():
             given = getattr(step, field.name)
             for key, item in _items(given) if field.name not in _WITHOUT_SLIDER else ():
@@ -102,7 +105,7 @@ def _bounds(
     if isinstance(value, int):
         return 2 - value % 2, max(4 * value, 15), 2  # An odd window size stays odd.
     low, high = min(0, 4 * value), max(4 * value, 0) if value else 4
-    if name == "q":
+    if name in ("q", "low", "high"):
         low, high = 0, 100
     elif name in _INTENSITIES:
         low, high = min(darkest, value, 0), max(brightest, value)
@@ -126,4 +129,4 @@ def tuned(image: Node, settings: Mapping[Knob, float]) -> Node:
                 step = knob.turned(step, value)
         return step
 
-    return replayed(image, rewrite=lambda steps: [*map(turned, steps)])
+    return replayed(image, change=turned)

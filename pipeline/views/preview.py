@@ -1,5 +1,6 @@
 """A preview: one region of an image before and after its steps, and the difference."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,17 +11,28 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pipeline import graph
+from pipeline.core.axes import CHANNEL
 from pipeline.core.holes import as_floats
+from pipeline.diagnostics.progress import following
+from pipeline.errors import InvalidValueError, warn
 from pipeline.execution.computing import compute
 from pipeline.execution.planning import RunOptions
-from pipeline.graph import Node
+from pipeline.graph import Crop, Node, Read
+from pipeline.outputs.found_values import FoundValues, finders
+from pipeline.steps import geometry, selection
 from pipeline.storage import Disk, Folder
 from pipeline.storage.side_files import check_side_file, write_side_file
+from pipeline.util.text import shape_text
 from pipeline.util.values import expanded
 from pipeline.views import painting, sheet
 from pipeline.views.regions import View
 
 _SOFTWARE_TAG = "halo-pipeline preview"  # It marks a PNG as a preview, which may be replaced.
+_WORTH_A_WARNING = 2**27  # pixels of a whole pass, which the user would otherwise wait for unawares
+_SHAPING = (
+    *(selection.Crop, selection.Channel, selection.Stack),
+    *(geometry.Project, geometry.Bin, geometry.Interpolating),
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,11 +44,13 @@ class Preview:
     Attributes
     ----------
     before : numpy.ndarray
-        The input's pixels in the region.
+        The input's pixels in the region. Steps that change the geometry are applied to them too.
     after : numpy.ndarray
         The result's pixels in the region. They equal `image.compute()[region]`.
     region : tuple of int and slice
         The index of the region in the image.
+    notes : tuple of str
+        What the preview took beyond its region, such as a pass over the whole image.
 
     Examples
     --------
@@ -55,6 +69,7 @@ class Preview:
     _view: View
     _image: Node
     _nodata: tuple[float | None, float | None]
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def difference(self) -> NDArray[np.float64]:
@@ -94,11 +109,11 @@ class Preview:
         ...     os.listdir(folder)
         ['check.png']
         """
-        check_place(path, graph.origin(self._image).source.folders())
+        check_place(path, graph.folders(self._image))
         write_side_file(expanded(path), "preview", self._repr_png_())
 
     def __repr__(self) -> str:
-        return f"<Preview of {self._view}>"
+        return "\n".join([f"<Preview of {self._view}>", *self.notes])
 
     def _repr_png_(self) -> bytes:
         from PIL.PngImagePlugin import PngInfo
@@ -129,14 +144,62 @@ def preview(
     size: object,
     position: Mapping[str, Any],
 ) -> Preview:
-    image = graph.first_image(image)
+    image, notes = graph.first_image(image), list[str]()
     view = View.of(image, size, position)
     before = graph.finished(graph.with_crop(unfiltered(image), view.crop))
     after = graph.finished(graph.with_crop(image, view.crop), dtype)
-    pixels = compute(before, client, options)[0], compute(after, client, options)[0]
-    return Preview(*pixels, view.crop.index, view, image, (before.spec.nodata, after.spec.nodata))
+
+    def on_miss(node: Node) -> None:
+        spec, step = node.inputs[0].spec, node.applied and node.applied.written[0]
+        notes.append(
+            f"{step} needs a pass over the whole image, of {shape_text(spec.shape)}. Later "
+            "previews reuse what it finds."
+        )
+        if math.prod(spec.shape) >= _WORTH_A_WARNING:
+            warn(notes[-1])
+
+    known = FoundValues(after, on_miss=on_miss)
+    with following(None if finders(after) else False, quiet_for=1) as tell:
+        pixels = (
+            compute(before, client, options)[0],
+            compute(after, client, options, tell=tell, known=known)[0],
+        )
+    nodata = before.spec.nodata, after.spec.nodata
+    return Preview(*pixels, view.crop.index, view, image, nodata, tuple(notes))
 
 
 def unfiltered(image: Node) -> Node:
-    """Return the image's graph with its crops but without its steps."""
-    return graph.replayed(image, rewrite=lambda steps: ())
+    """Return the image's graph with only the steps that shape it, and so its input's values."""
+    made: dict[Node, Node] = {}
+    for node in image.nodes:
+        if isinstance(op := node.op, Read):
+            made[node] = graph.opened(op.source, op.options)
+        elif (applied := node.applied) and isinstance(applied.written[0], _SHAPING):
+            others = {name: made[each] for name, each in applied.others.items()}
+            try:
+                made[node] = graph.with_steps(made[applied.image], applied.written, others)
+            except InvalidValueError:  # such as the mean of labels, which were a mask here
+                made[node] = node
+        elif isinstance(op, Crop):
+            made[node] = Node.of(op, made[node.inputs[0]])
+        else:
+            made[node] = _shaped_like(made[node.inputs[0]], node)
+    return made[image]
+
+
+def _shaped_like(source: Node, node: Node) -> Node:
+    """If a model or broadcasting has made other channels, each is compared with the first."""
+    spec = node.spec
+    if (source.spec.axes, source.spec.shape) == (spec.axes, spec.shape):
+        return source
+    if any(source.spec.length(a) != spec.length(a) for a in spec.axes if a != CHANNEL):
+        return node
+    has_channels = CHANNEL in source.spec.axes
+    first = graph.with_steps(source, [selection.Channel(0)] * has_channels)
+    others = ["first"] * (spec.length(CHANNEL) - 1)
+    if CHANNEL not in spec.axes or not others:
+        index = ",".join(":1" if letter == CHANNEL else ":" for letter in source.spec.axes)
+        first = graph.with_steps(source, [selection.Crop(index)])
+    else:
+        first = graph.with_steps(first, [selection.Stack(others)], {"first": first})
+    return first if first.spec.axes == spec.axes else node

@@ -53,7 +53,10 @@ class View:
             at = given.get(letter, length // 2 if letter in SPACE + shown else 0)
             if letter == CHANNEL:
                 at = slice(min(colouring.channels), max(colouring.channels) + 1)
-            span = read_span(at, length, letter)
+            if (span := read_span(at, length, letter)).step != 1:
+                raise InvalidValueError(
+                    "A preview takes no step. Slice the image, and preview that."
+                )
             if letter in shown and not isinstance(at, slice):
                 start = max(min(span.start - side // 2, length - side), 0)
                 span = range(length)[start : start + side]

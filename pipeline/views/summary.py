@@ -28,12 +28,19 @@ _THUMBNAIL_SIDE = 256
 
 def html(image: Node) -> str:
     try:
-        figure = _thumbnail(unfiltered(graph.first_image(image)))
+        figure = _thumbnail(_input(graph.first_image(image)))
     except (PipelineError, OSError) as error:
         figure = markup.captioned("", f"No thumbnail: {error}")
     return markup.card(
         f"Image {shape_text(image.spec.shape)} {image.spec.dtype}", _rows(image), figure
     )
+
+
+def _input(image: Node) -> Node:
+    """The main input, with the image's slices if showing those takes no other step."""
+    plain, read = unfiltered(image), graph.origin(image)
+    is_cheap = all(isinstance(node.op, Read | graph.Crop | graph.Filter) for node in plain.nodes)
+    return plain if is_cheap else graph.opened(read.source, read.options)
 
 
 def _rows(image: Node) -> Iterator[tuple[str, object]]:
@@ -43,6 +50,8 @@ def _rows(image: Node) -> Iterator[tuple[str, object]]:
         yield "input", f"{found.folder}: the first of a {found.kind}'s {len(found.images)} images"
     elif origin.reader:
         yield "input", f"{origin.metadata.group or origin.reader.name} ({origin.metadata.format})"
+    for name, read in graph.Program.of(image).others.items():
+        yield "with", f"{name}={read.source.name or 'an array'}"
     yield "axes", ", ".join(f"{letter} {length:,}" for letter, length in lengths.items())
     if sizes := [
         f"{letter} {size.value:.4g} {size.symbol}" for letter, size in spec.spacing.items()

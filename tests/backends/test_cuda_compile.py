@@ -19,6 +19,8 @@ from pipeline.steps import lower, parse_steps
 
 # The first case of each kernel file is quick.
 QUICK = {template: name for name in reversed(CASES) for template in CASES[name][-1]}.values()
+# The tests of these back ends compile their kernels, for old cards too.
+IN_OWN_TESTS = "accumulation", "expression", "histograms", "interpolation"
 
 
 @pytest.mark.parametrize("name", slow_except(CASES, *QUICK))
@@ -38,7 +40,7 @@ def test_every_kernel_file_compiles_for_old_and_new_cards(architecture):
     chosen["change"] = stencil.change((9,), whole((9,)), whole((9,)), np.dtype("f8"), True).kernel
     chosen["bins"] = bins.means((5, 6), (12, 2), (2, 2), np.dtype("int16"))[0].kernel
     files = (resources.files("pipeline.backends.cuda") / "kernels").iterdir()
-    assert set(chosen) == {file.name[:-3] for file in files if file.name.endswith(".cu")}
+    assert {*chosen, *IN_OWN_TESTS} == {f.name[:-3] for f in files if f.name.endswith(".cu")}
     for kernel in chosen.values():
         assert kernel.name in compile_for(kernel, architecture)
 

@@ -40,7 +40,7 @@ def slowly(block):
 def test_an_adaptive_cluster_starts_from_nothing_and_grows(image, out):
     with LocalCluster(n_workers=0, **IN_PROCESS, **LOOPBACK) as cluster, Client(cluster):
         cluster.adapt(minimum=0, maximum=3, interval="100ms", target_duration="500ms")
-        report = image.map(slowly).save(out, tile=8, device="cpu")
+        report = image.map(slowly, check=False).save(out, tile=8, device="cpu")
     assert sum(seconds["kernel"] > 0 for seconds in report.worker_seconds.values()) > 1
     assert_same_bits(load(out), pl.apply(IMAGE, "uniform:size=3", device="cpu"))
 

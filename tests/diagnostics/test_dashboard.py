@@ -65,7 +65,7 @@ def test_the_page_follows_a_job(client, page, source, tmp_path, monkeypatch):
     page.wait_for_selector("#empty")
     output = tmp_path / "<img src=x onerror=alert(1)>.zarr"
     with ThreadPoolExecutor() as pool:
-        job = pool.submit(source.gaussian(1).map(slowly).save, output, tile=20)
+        job = pool.submit(source.gaussian(1).map(slowly, check=False).save, output, tile=20)
         try:
             early, first = share_above(0)
             later, second = share_above(early)
@@ -110,7 +110,7 @@ def test_the_report_holds_the_figures_of_the_page(client, source, out):
         for worker in client.scheduler_info()["workers"].values():  # what Dask's GPU panes draw
             assert worker["metrics"]["gpu-memory-total"] > worker["metrics"]["gpu_memory_used"] > 0
     with pytest.raises(pl.PipelineError):
-        source.map(lambda block: 1 / 0).compute()
+        source.map(lambda block: 1 / 0, check=False).compute()
     source.preview()
     assert jobs(client)[0]["state"] == "failed"
 
@@ -129,7 +129,7 @@ def test_a_corrupt_chunk_shows_the_reason_and_the_input(client, page, source, ou
 def test_the_time_left_is_unknown_before_any_work_is_done(client, page, source, out, tmp_path):
     gate = tmp_path / "go on"
     page.goto(address(client))
-    with meanwhile(lambda: source.map(holding(gate)).save(out), gate.touch) as job:
+    with meanwhile(lambda: source.map(holding(gate), check=False).save(out), gate.touch) as job:
         shows(page, "#title", str(out))
         assert (page.inner_text("#state"), page.inner_text("#left")) == ("running", "unknown")
     job.result()
@@ -184,7 +184,7 @@ def test_the_running_tiles_of_a_dask_array(client, tmp_path):
 
     gate, pixels = tmp_path / "go on", IMAGE * 0
     pixels[90, 170] = 1
-    image = pl.open(da.from_array(pixels, chunks=80)).map(holding(gate), halo=1)
+    image = pl.open(da.from_array(pixels, chunks=80)).map(holding(gate), halo=1, check=False)
     with ThreadPoolExecutor() as pool:
         job = pool.submit(image.compute, tile=80)
         try:

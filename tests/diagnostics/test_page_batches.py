@@ -113,7 +113,7 @@ def test_images_of_an_earlier_run_are_skipped(page):
 
 def test_a_plate_is_one_job_under_its_own_name(client, page, tmp_path):
     gate, before = tmp_path / "go on", len(figures(client)["jobs"])
-    image = wells(12).map(holding(gate))
+    image = wells(12).map(holding(gate), check=False)
     with meanwhile(lambda: image.save("smooth.ome.zarr"), gate.touch) as job:
         shows(page, "#title", "smooth.ome.zarr")
         shows(page, "#filters [data-key=running]", re.compile("^[1-9]"))
@@ -136,7 +136,9 @@ def test_a_stopped_plate_has_no_running_image(page, tmp_path, monkeypatch):
         tell(monitor)
 
     monkeypatch.setattr(BatchMonitor, "tell", stop_once_seen)
-    image = wells(20).map(holding(gate))  # That is more than the workers are sent at once.
+    image = wells(20).map(
+        holding(gate), check=False
+    )  # That is more than the workers are sent at once.
     with meanwhile(lambda: image.save("stopped.ome.zarr"), seen.set):
         shows(page, "#title", "stopped.ome.zarr")
         page.wait_for_selector("#rows [data-state=running]")

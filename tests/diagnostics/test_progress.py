@@ -52,7 +52,7 @@ def gated_job(image, folder, save):
 
     opener = threading.Timer(60, gate.touch)
     opener.start()
-    report = save(image.map(held_back), progress)
+    report = save(image.map(held_back, check=False), progress)
     opener.cancel()
     return report, calls
 

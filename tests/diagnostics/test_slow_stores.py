@@ -134,14 +134,15 @@ def test_the_kernels_are_timed_on_a_sample(steps, nodata, device, monkeypatch, t
     np.testing.assert_array_equal(pl.open(out).compute(), image.compute(device=device))
 
 
-def test_a_users_function_is_never_given_a_sample(monkeypatch, tmp_path, out):
+def test_an_unchecked_function_is_never_given_a_sample(monkeypatch, tmp_path, out):
     least = []
 
     def noting(block):
         least.append(block.min())
         return block
 
-    image = pl.open(store(tmp_path / "in.zarr", np.full((64, 64), 500, "uint16"))).map(noting)
+    image = pl.open(store(tmp_path / "in.zarr", np.full((64, 64), 500, "uint16")))
+    image = image.map(noting, check=False)
     least.clear()
     assert made_trial(image, monkeypatch, out, "cpu") is None
     assert set(least) == {500}

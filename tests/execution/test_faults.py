@@ -74,7 +74,9 @@ def test_a_worker_whose_context_breaks_is_replaced(device, source, out, tmp_path
         monkeypatch.setattr(DaskCluster, "_on_gpus", True)
         monkeypatch.setattr(gpus, "is_broken", lambda: "BROKEN" in os.environ)
     with pl.cluster(device=device, workers=1, silence_logs=100) as client:
-        pl.open(source).map(once, dtype=IMAGE.dtype).save(out, tile=20, route="overlap")
+        pl.open(source).map(once, dtype=IMAGE.dtype, check=False).save(
+            out, tile=20, route="overlap"
+        )
         assert int((tmp_path / "pid").read_text()) not in client.run(os.getpid).values()
     assert_same_bits(load(out), IMAGE)
 

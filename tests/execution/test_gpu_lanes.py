@@ -122,7 +122,7 @@ def test_gpu_memory_caps_the_pool_for_the_job_alone(name, pool, tmp_path):
 def test_gpu_memory_holds_a_greedy_function_to_it(pool):
     import cupy
 
-    image = pl.open(np.ones((64, 64))).map(lambda block: block + cupy.zeros(2**28)[0])
+    image = pl.open(np.ones((64, 64))).map(lambda block: block + cupy.zeros(2**28)[0], check=False)
     with pytest.raises(MemoryError, match="ran out of memory"):
         image.compute(gpu_memory="100MB")
     assert (image.compute() == 1).all()

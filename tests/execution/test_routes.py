@@ -159,7 +159,7 @@ def test_nothing_is_written_after_a_failure():
 
     out = np.zeros((64, 64), "float32")
     with pytest.raises(pl.PipelineError, match="Enough"):
-        pl.open(out.copy()).map(slow).compute(tile=8, out=out, device="cpu")
+        pl.open(out.copy()).map(slow, check=False).compute(tile=8, out=out, device="cpu")
     written = out.sum()
     time.sleep(0.3)
     assert out.sum() == written < out.size / 2

@@ -83,7 +83,7 @@ def test_a_worker_that_sees_other_files_is_named(client, source, hidden, shown, 
 
 @pytest.mark.parametrize("route", ["overlap", "own-halo"])
 def test_a_worker_joins_and_is_killed_during_a_job(client, source, route, tmp_path):
-    image = pl.open(source).uniform(5).map(noting_pid(tmp_path))
+    image = pl.open(source).uniform(5).map(noting_pid(tmp_path), check=False)
     with contextlib.ExitStack() as stack:
         joined = []
 
@@ -110,7 +110,7 @@ def test_a_worker_that_holds_blocks_leaves(client, source, tmp_path):
             if done > total / 4 and len(list(tmp_path.glob("pid-*"))) == 2:
                 process.terminate()
 
-        image = pl.open(source).uniform(5).map(noting_pid(tmp_path))
+        image = pl.open(source).uniform(5).map(noting_pid(tmp_path), check=False)
         image.save(tmp_path / "out.zarr", tile=8, route="overlap", progress=progress)
     assert len(list(tmp_path.glob("pid-*"))) == 2
     assert_same_bits(load(tmp_path / "out.zarr"), pl.apply(IMAGE, "uniform:size=5", device="cpu"))
@@ -162,7 +162,7 @@ def test_a_result_is_not_awaited_from_a_worker_that_has_died(client):
 def test_a_tile_that_kills_every_worker_ends_the_job(client, source, tmp_path, monkeypatch):
     monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 1)
     with pytest.raises(pl.PipelineError, match=r"tile \[0:64, 0:96\] was lost 2 times"):
-        pl.open(source).map(lambda block: os._exit(1)).save(tmp_path / "out.zarr")
+        pl.open(source).map(lambda block: os._exit(1), check=False).save(tmp_path / "out.zarr")
     assert not list(tmp_path.glob("*out.zarr*"))
 
 
@@ -199,7 +199,10 @@ def test_a_worker_that_joins_a_stream_is_checked_and_then_used(client, source, t
         if len(list(tmp_path.glob("pid-*"))) == 2:
             gate.touch()
 
-    image, guests = pl.open(plate(tmp_path / "in.zarr", wells)).map(slow_until_shared), []
+    image, guests = (
+        pl.open(plate(tmp_path / "in.zarr", wells)).map(slow_until_shared, check=False),
+        [],
+    )
     with contextlib.ExitStack() as stack:
         report = image.save(tmp_path / "out.ome.zarr", progress=join)
     assert (report.images, report.workers) == (60, 2) and gate.exists()
@@ -212,7 +215,7 @@ def test_an_image_that_kills_its_workers_fails_alone(tmp_path):
         return block
 
     wells = {f"A/{n}/0": generate.image((9 - 2 * (n == 2), 9), "uint8") for n in range(1, 5)}
-    image = pl.open(plate(tmp_path / "in.zarr", wells)).map(fatal)
+    image = pl.open(plate(tmp_path / "in.zarr", wells)).map(fatal, check=False)
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
         pl.cluster(device="cpu", workers=1, threads_per_worker=1, silence_logs=logging.CRITICAL),

@@ -83,7 +83,7 @@ def test_only_the_region_and_its_halo_are_read(mode, tmp_path):
 @pytest.mark.parametrize(
     ("index", "kind", "says"),
     [
-        (np.s_[::2], IndexError, "no step"),
+        (np.s_[::0], TypeError, "whole number or a slice"),
         (np.s_[2], IndexError, "c is 2, but that axis is 2 long"),
         (np.s_[0, 0, 0, 0], IndexError, "needs an axis"),
         (np.s_[:, :, :, :, :], IndexError, "too many"),

@@ -1,7 +1,7 @@
 """Steer the planner, so that a small image takes the paths that a large one would."""
 
 import pipeline as pl
-from pipeline.plan import Resources, batching, codecs, sizing
+from pipeline.plan import Resources, batching, codecs, sizing, staging
 
 
 def cut_finely(monkeypatch, rng, least=0):
@@ -22,6 +22,14 @@ def cut_finely(monkeypatch, rng, least=0):
     monkeypatch.setattr(sizing, "_SHORTEST_ROW", 8)
     codecs_on_the_gpu(monkeypatch, bool(rng.choice([True, False])))
     monkeypatch.setattr(sizing, "_WINDOW_TILES", int(rng.choice([2, 6, 99])))
+
+
+def stage_everything(monkeypatch, piece=2000):
+    """Make tiles build each projection and geometric step from pieces of about so many bytes."""
+    monkeypatch.setattr(staging, "_MOST_AT_ONCE", {"cpu": 0, "gpu": 0})
+    monkeypatch.setattr(staging, "_LEAST_SHRINKING", 0)
+    monkeypatch.setattr(staging, "_HANDY_PIECE", {"cpu": piece, "gpu": piece})
+    monkeypatch.setattr(staging, "_WORTHWHILE_GAIN", 100)
 
 
 def codecs_on_the_gpu(monkeypatch, wanted=True):

@@ -327,7 +327,7 @@ def test_a_plates_error_keeps_its_cause_and_leaves_the_callers_error_alone(count
     except KeyError as earlier:
         own_traceback = earlier.__traceback__
         with pytest.raises(RunError) as raised:
-            pl.open("plate.ome.zarr").map(fail, halo=0).save("out.ome.zarr", device="cpu")
+            pl.open("plate.ome.zarr").map(fail, check=False).save("out.ome.zarr", device="cpu")
         assert earlier.__traceback__ is own_traceback
     assert raised.value.__cause__ is cause
     assert "raise cause" in "".join(format_exception(cause))

@@ -32,7 +32,6 @@ def restore(name):
         *Path("line.zarr").rglob("*"),
         *Path().glob("plain.*"),
         *Path().glob("in.zip"),
-        *Path().glob("in.zip"),
     ]:
         os.utime(path, (WRITTEN, WRITTEN))
 

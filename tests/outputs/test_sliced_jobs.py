@@ -56,7 +56,7 @@ def test_verify_recomputes_its_pixels(cli, device, sliced, out):
 
 def test_verify_allows_for_another_back_end_but_finds_a_wrong_pixel(cli, sliced, out, monkeypatch):
     def as_if_from_a_gpu(*arguments):
-        return Recomputation(*arguments[:-1], same_back_end=False)
+        return Recomputation(*arguments[:3], False, *arguments[4:])
 
     monkeypatch.setattr("pipeline.outputs.verification.Recomputation", as_if_from_a_gpu)
     sliced().save(out, device="cpu")

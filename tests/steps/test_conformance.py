@@ -21,8 +21,10 @@ def check(device, image, *steps, axes=None, dtype=None):
 
 def test_every_step_has_a_reference_and_a_case():
     from pipeline.steps import catalogue
+    from pipeline.steps.step import GraphStep
 
-    assert set(catalogue()) == {*STEPS, "iterate"}
+    filters = {name for name, step in catalogue().items() if not issubclass(step, GraphStep)}
+    assert filters == {*STEPS, "iterate"}
     assert {name for make in WINDOWS.values() for name in make(2)} == {*STEPS} - {*POINTWISE}
 
 

@@ -192,7 +192,6 @@ def test_what_no_job_file_can_hold_is_refused(cells):
     Path("mine.yaml").write_text(Path("mine.yaml").read_text() + "dtype: uint8\n")
     for image, path, options, says in [
         (cells.map(abs), "j.yaml", {}, "Python function"),
-        (cells[0], "j.yaml", {}, "sliced"),
         (pl.open(VOLUME[0]), "j.yaml", {}, "Name the job's input"),
         (cells, "j.yaml", {"codek": "zstd"}, "Did you mean 'codec'"),
         (cells, "j.yaml", {"codec": "lzw"}, "codec"),

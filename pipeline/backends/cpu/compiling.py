@@ -30,6 +30,6 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _code_version() -> str:
     """Identify everything that decides a loop's code, apart from its signature and the CPU."""
-    folder = resources.files(__package__)
-    text = b"".join((folder / f"{name}.py").read_bytes() for name in ("loops", "vectors"))
+    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    text = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
     return f"{hashlib.sha256(text).hexdigest()} {numba.__version__} {sys.version} {MODES}"

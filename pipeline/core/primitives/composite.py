@@ -100,6 +100,7 @@ class Function(Primitive):
     dtype: DType | None
     # The channel axis, and the channels that the function sees but may not change.
     spared: tuple[int, tuple[int, ...]] | None = None
+    temporaries: int = 3  # the function's own memory, in float32 arrays of a block's size
 
     @property
     def reach(self) -> Mapping[int, int]:
@@ -107,7 +108,7 @@ class Function(Primitive):
 
     @property
     def scratch(self) -> int:
-        return 3  # a guess at the function's own temporaries
+        return self.temporaries
 
     def dtype_after(self, dtype: DType, work: DType) -> DType:
         return work if self.dtype is None else np.promote_types(work, self.dtype)

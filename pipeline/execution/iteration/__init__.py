@@ -20,17 +20,17 @@ _MOST_SHARE_FOR_CHECKPOINTS = 0.05
 
 
 def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histories]:
-    """Run the reductions and the loops that come before the main pass.
+    """Run the loops and any other passes that come before the main one.
 
     Returns that pass, ready to run, and the largest change in each sweep of each loop.
     """
-    runner.run_reductions()
     main, loops = runner.plan._main, runner.plan._loops
     if not loops:
-        return main, []
+        return runner.completed(main), []
     state, histories = states.latest() or (None, [])
     runner.monitor.has_swept(histories, before_this_run=True)
     for number, loop in enumerate(loops):
+        runner.state = state
         if number == len(histories):
             made = make_state(runner, states, loop.before, state, EARLIER)
             histories.append([])
@@ -41,7 +41,8 @@ def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histor
                 state = _Loop(loop, runner, states, state, histories).run()
         runner.monitor.has_swept(histories)
     assert state
-    return dataclasses.replace(main, pass_=main.pass_.reading(state)), histories
+    runner.state = state
+    return runner.completed(dataclasses.replace(main, pass_=main.pass_.reading(state))), histories
 
 
 @dataclass

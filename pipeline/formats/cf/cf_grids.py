@@ -280,13 +280,18 @@ def _points_and_rpcs(geo: Georeference) -> dict[str, str]:
     return stated
 
 
-def moved(stated: Mapping[str, Any], column: int, row: int) -> dict[str, Any]:
-    """Return a grid mapping with the control points and RPCs of a crop that starts there."""
-    try:
+def regridded(stated: Mapping[str, Any], pixels: Transform | None) -> dict[str, Any]:
+    """Return a grid mapping with the control points and RPCs of a new grid, where they hold.
+
+    `pixels` is as for `Georeference.regridded`, or None if no transform describes the new grid.
+    """
+    renewed: Mapping[str, Any] = {}
+    with contextlib.suppress(*_UNREADABLE):
         geo = Georeference(control_points=_control_points(stated), rpcs=_rpcs(stated))
-    except _UNREADABLE:
-        return {key: value for key, value in stated.items() if key not in ("gcps", "rpcs")}
-    return {**stated, **(_points_and_rpcs(geo.moved(column, row)) if column or row else {})}
+        if pixels:
+            renewed = stated if pixels == _IDENTITY else _points_and_rpcs(geo.regridded(pixels))
+    kept = (key for key in stated if key in renewed or key not in ("gcps", "rpcs"))
+    return {key: renewed.get(key, stated[key]) for key in kept}
 
 
 def axis_attributes(geo: Georeference) -> dict[str, dict[str, str]]:

@@ -46,6 +46,31 @@ class Georeference:
         points = tuple((j - row, i - column, x, y, z) for j, i, x, y, z in self.control_points)
         return dataclasses.replace(self, transform=transform, control_points=points, rpcs=rpcs)
 
+    def regridded(self, pixels: Transform) -> "Georeference":
+        """Return the georeference of a new grid. `pixels` takes its columns and rows to the old.
+
+        RPCs cannot state a rotation or a shear, so either leaves none.
+        """
+        p, q, column, r, s, row = pixels
+        moved = self.moved(column, row)
+        if (p, q, r, s) == (1, 0, 0, 1):
+            return moved
+        transform, rpcs = moved.transform, None
+        if transform:
+            a, b, c, d, e, f = transform
+            transform = a * p + b * r, a * q + b * s, c, d * p + e * r, d * q + e * s, f
+        if moved.rpcs and not (q or r):
+            rpcs = dict(moved.rpcs)
+            for name, step in (("SAMP", p), ("LINE", s)):  # RPCs count from a pixel's centre
+                rpcs[f"{name}_OFF"] = repr((float(rpcs[f"{name}_OFF"]) + 0.5) / step - 0.5)
+                rpcs[f"{name}_SCALE"] = repr(float(rpcs[f"{name}_SCALE"].split()[0]) / step)
+        area = p * s - q * r
+        points = tuple(
+            ((p * j - r * i) / area, (s * i - q * j) / area, x, y, z)
+            for j, i, x, y, z in moved.control_points
+        )
+        return dataclasses.replace(self, transform=transform, control_points=points, rpcs=rpcs)
+
     @property
     def crs_name(self) -> str | None:
         """The CRS's code, such as "EPSG:32610", or else its WKT, which varies between releases."""

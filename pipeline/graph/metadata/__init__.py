@@ -5,26 +5,38 @@ in `Metadata.untrue`. The formats only read metadata into a spec, and write what
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from pipeline.core.geometry import Selection, Shape, whole
+from pipeline.core.geometry import Shape
 from pipeline.core.spec import ImageSpec
-from pipeline.graph.metadata import (
-    axes,
-    calibration,
-    categories,
-    channels,
-    coordinates,
-    effects,
-    packing,
-    position,
-    ranges,
-    windows,
-)
-from pipeline.graph.metadata.crops import Cut
+from pipeline.graph.metadata import calibration, categories, effects, packing, ranges, windows
+from pipeline.graph.metadata.alignment import check_aligned, is_placed
 from pipeline.graph.metadata.editing import describes_values
+from pipeline.graph.metadata.reshaping import (
+    after_crop,
+    after_deskew,
+    after_projection,
+    after_regrid,
+)
+from pipeline.graph.metadata.stacks import after_mixing, after_stack, with_new_channels
 from pipeline.steps import Step, Unpack
-from pipeline.storage.layout import cropped
+
+__all__ = [
+    "after_crop",
+    "after_deskew",
+    "after_downsampling",
+    "after_mixing",
+    "after_new_nodata",
+    "after_projection",
+    "after_regrid",
+    "after_rounding",
+    "after_stack",
+    "after_steps",
+    "after_values",
+    "check_aligned",
+    "is_placed",
+    "with_new_channels",
+]
 
 
 def after_steps(source: ImageSpec, result: ImageSpec, steps: Sequence[Step]) -> ImageSpec:
@@ -39,7 +51,29 @@ def after_steps(source: ImageSpec, result: ImageSpec, steps: Sequence[Step]) -> 
         for topic in (categories, ranges, windows):
             result = topic.after_steps(result, changes)
         result = packing.after_unpacking(result)
-    changes = effects.of_steps(steps, source)
+    return _changed(result, effects.of_steps(steps, source))
+
+
+def after_values(
+    spec: ImageSpec,
+    effect: str,
+    channels: Collection[int] | None = None,
+    *,
+    count: int | None = None,
+) -> ImageSpec:
+    """`spec`, which has its new content, with the metadata that holds after an op that is no step.
+
+    `effect` is what the op does to `channels`, or to all: "selection", "mean", "overshoot", "sum",
+    "threshold" or "unknown". `count` is the number of values in every sum, if that is known.
+    """
+    if not spec.is_categorical and spec.content.of_kind("labels"):
+        spec = dataclasses.replace(spec, is_categorical=True, was_categorical=False)
+    if not describes_values(spec):
+        return spec
+    return _changed(spec, effects.of_name(effect, spec, channels, count))
+
+
+def _changed(result: ImageSpec, changes: Sequence[effects.Change]) -> ImageSpec:
     result = categories.after_steps(result, changes)
     if any(changes):
         for topic in (ranges, calibration, windows):  # a range is read by the input's calibration
@@ -61,19 +95,6 @@ def after_rounding(spec: ImageSpec) -> ImageSpec:
 def after_new_nodata(spec: ImageSpec) -> ImageSpec:
     """`spec`, once the user has chosen which pixels are holes. Statistics left out others."""
     return ranges.without_statistics(spec) if describes_values(spec) else spec
-
-
-def after_crop(source: ImageSpec, selection: Selection) -> ImageSpec:
-    """`source`, with the metadata and the layout of the selected part.
-
-    The shape and the axes are still those of `source`. The op replaces them.
-    """
-    cut, spec = Cut(source, selection), source
-    if selection.box != whole(source.shape) or selection.shape != source.shape:
-        spec = ranges.without_statistics(spec) if cut.shortens(source.axes) else spec
-        for topic in (coordinates, position, channels, axes):
-            spec = topic.after_crop(spec, cut)
-    return dataclasses.replace(spec, layout=spec.layout and cropped(spec.layout, selection))
 
 
 def after_downsampling(result: ImageSpec, factors: Shape) -> ImageSpec:

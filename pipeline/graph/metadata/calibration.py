@@ -54,6 +54,8 @@ def changed(state: Calibration, change: Change) -> Calibration:
             state = _repacked(state, a, b)
         elif kind is Kind.SUM:
             state, weight = state._replace(offset=state.offset * a), weight * a
+        elif kind is Kind.TOTAL:  # each value would add the offset once more
+            state = _NONE if state.offset else state._replace(is_same_quantity=False)
         elif kind in (Kind.DIFFERENCE, Kind.DERIVATIVE):
             state = Calibration(state.scale, 0.0, state.has_unit and kind is Kind.DIFFERENCE, False)
         elif kind in (Kind.THRESHOLD, Kind.UNKNOWN):

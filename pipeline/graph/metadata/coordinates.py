@@ -9,6 +9,7 @@ from pipeline.formats.cf.datasets import DATASET, Dataset
 from pipeline.graph.metadata import editing, position, ranges
 from pipeline.graph.metadata.crops import Cut
 from pipeline.graph.metadata.editing import Attributes
+from pipeline.graph.metadata.regrids import Move
 
 
 def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
@@ -32,10 +33,12 @@ def _first_pixel(spec: ImageSpec, cut: Cut) -> ImageSpec:
     return editing.with_metadata(spec, position=cut.selection.of_axes(moved))
 
 
-def _attributes(given: Attributes, cut: Cut, *, is_shorter: bool) -> Attributes:
+def of_attributes(given: Attributes, move: Move, *, is_altered: bool) -> Attributes:
     """Those of a coordinate. The grid mapping is one, and holds the transform."""
-    given = cf_grids.moved(given, cut.span("x").start, cut.span("y").start)
-    return position.of_attributes(ranges.other_than_statistics(given) if is_shorter else given, cut)
+    given = cf_grids.regridded(given, move.plane())
+    return position.of_attributes(
+        ranges.other_than_statistics(given) if is_altered else given, move
+    )
 
 
 def _of_frame(spec: ImageSpec, cut: Cut) -> ImageSpec:
@@ -43,7 +46,7 @@ def _of_frame(spec: ImageSpec, cut: Cut) -> ImageSpec:
     frame = given[cut.selection.index].copy(deep=False)
     for name, coordinate in frame.coords.variables.items():
         old = dict(coordinate.attrs)
-        coordinate.attrs = _attributes(old, cut, is_shorter=coordinate.size < given[name].size)
+        coordinate.attrs = of_attributes(old, cut, is_altered=coordinate.size < given[name].size)
         lost += [f"{key} of {name}" for key in old if key not in coordinate.attrs]
     return editing.naming(editing.with_metadata(spec, frame=frame), lost)
 
@@ -53,12 +56,12 @@ def _of_dataset(spec: ImageSpec, cut: Cut) -> ImageSpec:
     letters = dict(zip(map(str, spec.metadata.names or ()), spec.axes, strict=True))
     spans: dict[str, Any] = dict(dataset.spans)
     for (name, letter), item in zip(letters.items(), cut.selection.index, strict=True):
-        if cut.shortens(letter) or cut.removes(letter):
+        if cut.alters(letter) or cut.removes(letter):
             spans[name] = spans.get(name, range(spec.length(letter)))[item]
     renewed, lost = {}, list[str]()
     for name, old in dataset.coordinates.items():
         own = "".join(letters.get(each, "") for each in old.dims)
-        kept = _attributes(dict(old.attributes), cut, is_shorter=cut.shortens(own))
+        kept = of_attributes(dict(old.attributes), cut, is_altered=cut.alters(own))
         renewed[name] = dataclasses.replace(old, attributes=kept)
         lost += [f"{key} of {name}" for key in old.attributes if key not in kept]
     dataset = dataclasses.replace(dataset, spans=spans, coordinates=renewed)

@@ -32,7 +32,7 @@ def data_array(spec: ImageSpec, pixels: Any) -> Any:
 def like_input(spec: ImageSpec, pixels: Any) -> Any:
     """The `DataArray` that the image came in, with `pixels` as its values."""
     _name_the_dropped(spec)
-    result, nodata = spec.metadata.frame.copy(data=_marked(spec, pixels)), spec.nodata
+    result, nodata = frames.frame_of(spec, "apply").copy(data=_marked(spec, pixels)), spec.nodata
     result.encoding = _encoding(result)
     if nodata is not None and (nodata == nodata or "_FillValue" in result.attrs):  # NaN needs none
         result.attrs["_FillValue"] = spec.dtype.type(nodata)

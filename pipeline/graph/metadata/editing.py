@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from pipeline.core.axes import CHANNEL, SPACE
+from pipeline.core.geometry import Shape
 from pipeline.core.spec import ImageSpec
 from pipeline.formats import pictures
 from pipeline.formats.cf import datasets
@@ -31,6 +32,24 @@ def describes_values(spec: ImageSpec) -> bool:
     )
 
 
+def is_bare(spec: ImageSpec) -> bool:
+    """Whether the image has no metadata that depends on its grid. This has to be quick."""
+    own = spec.metadata
+    if spec.layout or spec.spacing or own.extras or own.frame is not None or own.is_rgb:
+        return False
+    if own.names or own.spacing or own.position or own.interval or own.levels or own.record:
+        return False
+    if own.channels or own.colours or own.alpha or own.untrue:
+        return False
+    return not (own.coordinates and any(each.line for each in own.coordinates.values()))
+
+
+def bare(spec: ImageSpec, shape: Shape, axes: str) -> ImageSpec:
+    """Give an image that `is_bare` another shape."""
+    spec = with_metadata(spec, coordinates=None) if spec.metadata.coordinates else spec
+    return dataclasses.replace(spec, shape=shape, axes=axes)
+
+
 def with_metadata(spec: ImageSpec, **fields: Any) -> ImageSpec:
     return dataclasses.replace(spec, metadata=dataclasses.replace(spec.metadata, **fields))
 
@@ -45,7 +64,8 @@ def without_extra(spec: ImageSpec, kind: str) -> ImageSpec:
 
 def naming(spec: ImageSpec, names: Iterable[str]) -> ImageSpec:
     """Add to the names of what has been dropped as untrue."""
-    return with_metadata(spec, untrue=tuple(dict.fromkeys([*spec.metadata.untrue, *names])))
+    untrue = tuple(dict.fromkeys([*spec.metadata.untrue, *names]))
+    return spec if untrue == spec.metadata.untrue else with_metadata(spec, untrue=untrue)
 
 
 def dropping(spec: ImageSpec, kind: str) -> ImageSpec:
@@ -71,6 +91,8 @@ def with_attributes(spec: ImageSpec, rule: Callable[[Attributes], Attributes]) -
 
     The sets are those of a Zarr array, of the group around it, of a DataArray, and a PNG's text.
     """
+    if not describes_values(spec):
+        return spec
     lost: list[str] = []
 
     def renewed(attributes: Mapping[str, Any]) -> Attributes:
@@ -93,6 +115,18 @@ def with_attributes(spec: ImageSpec, rule: Callable[[Attributes], Attributes]) -
         extras[pictures.TEXT] = renewed(text)
     spec = with_metadata(dataclasses.replace(spec, layout=layout), frame=frame, extras=extras)
     return naming(spec, lost)
+
+
+def attributes_of(spec: ImageSpec) -> list[Attributes]:
+    """The sets of attributes that `with_attributes` edits. The image's own come first."""
+    found = []
+
+    def noted(given: Attributes) -> Attributes:
+        found.append(given)
+        return given
+
+    with_attributes(spec, noted)
+    return found
 
 
 def with_gdal_items(
@@ -130,6 +164,13 @@ def band_of(item: Element) -> int | None:
     """The band that one of GDAL's items is about. None stands for the whole image."""
     sample = item.get("sample", "")
     return int(sample) if sample.isdecimal() else None
+
+
+def for_band(item: Element, band: int) -> Element:
+    """A copy of one of GDAL's items that is about another band."""
+    renumbered = copy.deepcopy(item)
+    renumbered.set("sample", str(band))
+    return renumbered
 
 
 def band_letter(spec: ImageSpec) -> str | None:

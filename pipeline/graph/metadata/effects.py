@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from pipeline.core import primitives
@@ -18,6 +18,7 @@ _MOST_SWEEPS_FOLLOWED = 64
 class Kind(enum.Enum):
     SELECTION = enum.auto()  # each result is one of the values, as for a median
     SUM = enum.auto()  # a weighted sum, such as a blur, whose weights add up to `a`
+    TOTAL = enum.auto()  # the sum of an unknown number of values
     LINEAR = enum.auto()  # a * x + b
     CLIP = enum.auto()  # to the range from a to b
     DIFFERENCE = enum.auto()  # adding a constant to the image would not change it
@@ -50,6 +51,25 @@ class Effect(NamedTuple):
 
 
 Change = tuple[Effect, ...]  # what happens to one channel, in order
+
+
+_NAMED = {
+    "selection": Effect(Kind.SELECTION),
+    "mean": Effect(Kind.SUM),
+    "overshoot": Effect(Kind.SUM, overshoots=True),
+    "sum": Effect(Kind.TOTAL),
+    "threshold": Effect(Kind.THRESHOLD),
+    "unknown": Effect(Kind.UNKNOWN),
+}
+
+
+def of_name(
+    name: str, spec: ImageSpec, channels: Collection[int] | None, count: int | None
+) -> list[Change]:
+    """The change to each channel by an op that is no step. A sum may be of `count` values."""
+    own = Effect(Kind.SUM, count) if name == "sum" and count else _NAMED[name]
+    every = range(max(spec.length(CHANNEL), 1))
+    return [(own,) if channels is None or channel in channels else () for channel in every]
 
 
 def of_steps(steps: Sequence[Step], spec: ImageSpec) -> list[Change]:

@@ -121,6 +121,12 @@ def check_unambiguous(steps: Sequence[Step], spec: ImageSpec) -> None:
         _check(steps, spec, packings, effects.of_steps((), spec))
 
 
+def check_unpacked(spec: ImageSpec, name: str) -> None:
+    """Refuse to compute with an image's values, or to measure them, if they are packed."""
+    for packing in (each for each in _declared(spec) if each != _PLAIN):
+        raise _ambiguity(f"{name} could mean stored or physical values", packing)
+
+
 def _check(
     steps: Sequence[Step],
     spec: ImageSpec,
@@ -133,7 +139,8 @@ def _check(
         for channel in _channels_of(step, len(packings)):
             packing = _changed(packings[channel], changes[channel])
             if packing != _PLAIN and (name := step.ambiguous(packing.scale, packing.offset)):
-                raise _ambiguity(step, name, packing)
+                value = f"{step.kind}: {name}={getattr(step, name):.15g}"
+                raise _ambiguity(f"{value} could be a stored or a physical value", packing)
         changes = [a + b for a, b in zip(changes, effects.of_steps([step], spec), strict=True)]
 
 
@@ -150,8 +157,7 @@ def _changed(packing: Packing, change: effects.Change) -> Packing:
     return Packing(state.scale, state.offset)
 
 
-def _ambiguity(step: Step, name: str, packing: Packing) -> InvalidValueError:
-    start = f"{step.name}: {name}={getattr(step, name):.15g} could be a stored or a physical value"
+def _ambiguity(start: str, packing: Packing) -> InvalidValueError:
     if packing.obstacle:
         return InvalidValueError(
             f"{start}, since the image is calibrated. It cannot be unpacked: {packing.obstacle}. "

@@ -1,8 +1,7 @@
 """The lazy image that steps are added to."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -12,23 +11,29 @@ from pipeline import graph
 from pipeline.clusters.workers import DeviceChoice, current_client
 from pipeline.core import dtypes
 from pipeline.core.geometry import Shape
+from pipeline.core.holes import as_floats
 from pipeline.diagnostics.dashboard import performance
 from pipeline.diagnostics.progress import OnProgress, following
 from pipeline.diagnostics.report import Report
 from pipeline.diagnostics.watch import Audience
 from pipeline.errors import InvalidTypeError, InvalidValueError, MissingPackageError
 from pipeline.execution import computing
-from pipeline.execution.halo_check import check_halo
 from pipeline.execution.planning import RunOptions
 from pipeline.formats import WriteOptions, format_for
+from pipeline.formats.maps.georeference import GEO
 from pipeline.graph import Node
 from pipeline.graph.crop import read_index
 from pipeline.graph.metadata import data_arrays
+from pipeline.image.arithmetic import Arithmetic
+from pipeline.image.mapping import MapMethod
+from pipeline.image.measuring import SECONDS_BEFORE_BAR, Measuring
 from pipeline.jobs import job_writing
+from pipeline.outputs.found_values import FoundValues
 from pipeline.outputs.save_jobs import save_job
 from pipeline.outputs.saving import plan_save
 from pipeline.plan import Plan, RouteChoice
-from pipeline.steps import Map, Step, StepLike, StepMethods, parse_steps
+from pipeline.steps import StepLike, parse_steps
+from pipeline.steps.other_names import meant
 from pipeline.storage import Output, Place, locate
 from pipeline.storage.output import Kind, kind_of
 from pipeline.util import values
@@ -38,19 +43,19 @@ from pipeline.views.preview import Preview, preview
 
 if TYPE_CHECKING:
     import dask.array
+    import pyproj
     import xarray
 
 Lengths = int | Sequence[int] | str
-_SECONDS_BEFORE_BAR = 1  # A notebook shows no progress bar for a `compute` that takes less.
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Image(StepMethods):
+class Image(Arithmetic, MapMethod, Measuring):
     """An image and the steps to apply to it. `pl.open` returns one.
 
-    Each step, such as `gaussian` or `median`, is a method that returns a new `Image`. Nothing is
-    filtered until you ask for the result. `compute` and `save` run on the current
-    `distributed.Client` if there is one, and otherwise on threads in this process.
+    Each step, such as `gaussian` or `project`, is a method that returns a new `Image`. So do
+    operators and NumPy's ufuncs, as in `(raw - dark) / flat`. Nothing is computed until you ask
+    for the result. `compute` and `save` run on the current `distributed.Client` if there is one,
+    and otherwise on threads in this process.
 
     Notes
     -----
@@ -96,8 +101,6 @@ class Image(StepMethods):
     array([0, 9, 9, 9, 0], dtype=uint8)
     """
 
-    _node: Node
-
     @property
     def shape(self) -> Shape:
         """The shape of the result. For a plate or a series, it is that of the first image.
@@ -136,11 +139,76 @@ class Image(StepMethods):
         return self._node.spec.axes
 
     @property
+    def ndim(self) -> int:
+        """The number of the result's axes.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.zeros((8, 40, 60))).project("max").ndim
+        2
+        """
+        return len(self.shape)
+
+    @property
+    def spacing(self) -> dict[str, str]:
+        """The size of the result's pixels along each axis where it is known, as `open` takes it.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.zeros((40, 60)), spacing="0.5um").bin(2).spacing
+        {'y': '1um', 'x': '1um'}
+        """
+        spec = self._node.spec
+        return {a: str(spec.spacing[a]) for a in spec.axes if a in spec.spacing}
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """The names of the result's channels. It is empty if they have none.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.stack([np.eye(4), np.eye(4)], labels=["red", "nir"]).channels
+        ('red', 'nir')
+        """
+        return self._node.spec.channels
+
+    @property
+    def nodata(self) -> float | None:
+        """The value that marks the result's holes, or None.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> (pl.open(np.zeros((40, 60), "uint8"), nodata=0) / 2).nodata
+        nan
+        """
+        return self._node.spec.nodata
+
+    @property
+    def crs(self) -> "pyproj.CRS | None":
+        """The coordinate reference system of a map, or None.
+
+        Examples
+        --------
+        >>> import numpy as np, pipeline as pl
+        >>> pl.open(np.zeros((40, 60))).crs is None
+        True
+        """
+        from pyproj import CRS
+
+        geo = self._node.spec.metadata.extras.get(GEO)
+        return CRS.from_wkt(geo.crs) if geo and geo.crs else None
+
+    @property
     def steps(self) -> list[dict[str, Any]]:
         """The steps so far, as a list of mappings that `apply` and job files accept.
 
         The steps of a sliced image are rewritten to suit the whole image. For example, steps that
-        were added to one plane of a volume filter each plane of the volume separately.
+        were added to one plane of a volume filter each plane of the volume separately. If the steps
+        branch or use other images, the list has its slices as `crop`, and names those images.
 
         Raises
         ------
@@ -162,6 +230,21 @@ class Image(StepMethods):
     def _repr_html_(self) -> str:
         return summary.html(self._node)
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise InvalidValueError("An image has to be computed, so it cannot be used in place.")
+        pixels = self.compute()
+        if np.ma.isMaskedArray(pixels):  # A plain array would show the holes as data.
+            pixels = as_floats(pixels, self.nodata)
+        return np.asarray(pixels, dtype)
+
+    if not TYPE_CHECKING:  # or a type checker would take any misspelt name for a valid one
+
+        def __getattr__(self, name: str) -> Any:
+            found = None if name.startswith("_") else meant(name)
+            hint = f" Did you mean {found.partition(':')[0]!r}?" if found else ""
+            raise AttributeError(f"'Image' object has no attribute {name!r}.{hint}")
+
     def __getitem__(self, index: Any) -> Self:
         """Crop the result lazily.
 
@@ -171,8 +254,7 @@ class Image(StepMethods):
         Parameters
         ----------
         index : int, slice, or a tuple of them
-            The region, as in NumPy, except that a slice cannot have a stride. An integer drops
-            its axis.
+            The region, as in NumPy. An integer drops its axis, and a slice may have a step.
 
         Returns
         -------
@@ -182,7 +264,7 @@ class Image(StepMethods):
         Raises
         ------
         IndexError
-            If an integer is out of range, or a slice has a stride.
+            If an integer is out of range.
         TypeError
             If the index is of another kind, such as a list.
 
@@ -194,7 +276,7 @@ class Image(StepMethods):
         """
         return type(self)(graph.with_crop(self._node, read_index(index, self.shape, self.axes)))
 
-    def apply(self, steps: StepLike | Iterable[StepLike]) -> Self:
+    def apply(self, steps: StepLike | Iterable[StepLike], **images: Any) -> Self:
         """Add steps that are written as text or as mappings.
 
         Parameters
@@ -202,6 +284,8 @@ class Image(StepMethods):
         steps : str, mapping, or a list of them
             A step is text such as "gaussian:sigma=2,mode=wrap", or a mapping such as
             {"gaussian": {"sigma": 2}}. Another image's `steps` is such a list.
+        **images : Image or array, optional
+            Further images, by the names that the steps have for them.
 
         Returns
         -------
@@ -220,69 +304,7 @@ class Image(StepMethods):
         >>> image.apply(["median:size=3", {"gaussian": {"sigma": 2}}])
         <Image 40x60 uint8 yx median:size=3 gaussian:sigma=2>
         """
-        return self._with(parse_steps(steps))
-
-    def map(
-        self,
-        function: Callable[[Any], Any],
-        halo: int | Sequence[int] | Mapping[str, int] = 0,
-        dtype: DTypeLike | None = None,
-        *,
-        along: str | Sequence[str] | None = None,
-        channels: int | str | Sequence[int | str] | None = None,
-        check: bool | DeviceChoice = False,
-    ) -> Self:
-        """Add a step that calls your own function on each block of the image.
-
-        Parameters
-        ----------
-        function : callable
-            It takes a block and returns an array of the same kind and shape. The block is a NumPy
-            array on the CPU and a CuPy array on the GPU. It has all the channels, and its dtype
-            is the working float, the float type in which values pass between steps. Holes are NaN
-            in the block, and stay holes whatever the function returns. The function may be called
-            from several threads at once.
-        halo : int, or one for each axis, optional
-            The number of extra pixels on each side of a block, except at the edge of the image.
-            If the function looks no further than this, the result is the same as if it had been
-            given the whole image. Otherwise the result has seams.
-        dtype : dtype, optional
-            The image's dtype from this step on. The default is the working float.
-        along : str or sequence of str, optional
-            The axes that `halo` applies to. The default is the space axes.
-        channels : int, str, or a sequence of them, optional
-            The channels that take the function's result, by index or name. The others keep their
-            values, although the function sees them too. The default is all channels.
-        check : bool or {"auto", "gpu", "cpu"}, optional
-            Whether to test `halo` now, by running the function on a sample both whole and in
-            tiles. Give a device to choose where the test runs; True means "auto".
-
-        Returns
-        -------
-        Image
-            A new image with the step added.
-
-        Raises
-        ------
-        ValueError
-            If `check` finds that the halo is too narrow.
-
-        Examples
-        --------
-        >>> import numpy as np, pipeline as pl
-        >>> def rise(block):
-        ...     result = block.copy()
-        ...     result[1:] -= block[:-1]
-        ...     return result
-        >>> squares = pl.open(np.array([0, 1, 4, 9, 16, 25], "float32"))
-        >>> squares.map(rise, halo=1).compute(tile=2)
-        array([0., 1., 3., 5., 7., 9.], dtype=float32)
-        """
-        step = Map(function, halo, dtype, along=along, channels=channels)
-        mapped = self._then(step)
-        if check:
-            check_halo(self._node, step, current_client(), "auto" if check is True else check)
-        return mapped
+        return self._with(parse_steps(steps), self._named(images))
 
     def plan(
         self,
@@ -329,7 +351,7 @@ class Image(StepMethods):
         >>> plan.tiles, plan.halo
         (4, (9, 9))
         """
-        node = graph.finished(self._node, dtype)
+        node = graph.finished(self._for_a_job(device), dtype)
         default_kind: Kind = "ome-zarr" if graph.origin(node).source.collection else "zarr"
         kind = default_kind if output is None else kind_of(locate(output))
         output_format = format_for(
@@ -349,7 +371,8 @@ class Image(StepMethods):
         """Filter one region of one plane, to compare it before and after the steps.
 
         Only the region and its halo are read. After `iterate`, that halo is deep enough for all the
-        sweeps, and can be the whole image. For a plate or a series, the first image is shown.
+        sweeps, and can be the whole image. A step such as `normalize` takes a pass over the whole
+        image, but only in the first preview. For a plate or a series, the first image is shown.
 
         Parameters
         ----------
@@ -381,7 +404,9 @@ class Image(StepMethods):
         >>> image.preview(z=2, y=slice(0, 30), size=20)
         <Preview of z 2, y 0:30, x 40:60>
         """
-        return preview(self._node, current_client(), dtype, RunOptions(device), size, position)
+        return preview(
+            self._for_a_job(device), current_client(), dtype, RunOptions(device), size, position
+        )
 
     def explore(
         self,
@@ -437,6 +462,8 @@ class Image(StepMethods):
     ) -> "dask.array.Array":
         """Return the result as a lazy Dask array.
 
+        If a step needs a statistic of the whole image, as `normalize` does, that is found now.
+
         Parameters
         ----------
         device, dtype, tile, memory : optional
@@ -463,9 +490,11 @@ class Image(StepMethods):
         2400
         """
         graph.check_is_one(self._node)
-        lazy = computing.lazy(
-            graph.finished(self._node, dtype), current_client(), RunOptions(device, tile, memory)
+        node, options = (
+            graph.finished(self._for_a_job(device), dtype),
+            RunOptions(device, tile, memory),
         )
+        lazy = computing.lazy(node, current_client(), options, FoundValues(node))
         return cast("dask.array.Array", lazy)
 
     def to_xarray(
@@ -517,8 +546,8 @@ class Image(StepMethods):
     ) -> None:
         """Write a job file with which `pipeline batch` applies these steps to other images.
 
-        The file also holds the options that were given to `pl.open`, except `storage_options`. A
-        kernel with more than 1,024 weights is saved in a separate file beside it.
+        The file also holds the options that were given to `pl.open`, except `storage_options`, and
+        the paths of any further images. A kernel with more than 1,024 weights is saved beside it.
 
         Parameters
         ----------
@@ -538,8 +567,8 @@ class Image(StepMethods):
         FileExistsError
             If `path` is a file that may not be replaced.
         ValueError
-            If the image is sliced or has a `map` step, if it is an array in memory and there is
-            no `input`, or if the file would hold credentials or a URL with a query.
+            If the image has a `map` step, if an input is an array in memory (for the main one, give
+            `input`), or if the file would hold credentials or a URL with a query.
 
         Examples
         --------
@@ -608,7 +637,7 @@ class Image(StepMethods):
         array([0.  , 3.33, 3.33, 3.33, 0.  ], dtype=float32)
         """
         graph.check_is_one(self._node)
-        node = graph.finished(self._node, dtype)
+        node = graph.finished(self._for_a_job(device), dtype)
         options = RunOptions(device, tile, memory, route, gpu_memory)
         if out is not None:
             self._check_out(out, node.spec.dtype)
@@ -616,8 +645,10 @@ class Image(StepMethods):
         title = (
             f"{source.name or (source.reader.name if source.reader else 'an array')}, into memory"
         )
-        with following(progress, quiet_for=_SECONDS_BEFORE_BAR) as tell:
-            pixels, counts = computing.compute(node, current_client(), options, out, tell, title)
+        with following(progress, quiet_for=SECONDS_BEFORE_BAR) as tell:
+            pixels, counts = computing.compute(
+                node, current_client(), options, out, tell, title, known=FoundValues(node)
+            )
         counts.warn(graph.last_stage(node), stacklevel=2)
         return cast(NDArray[Any], pixels)
 
@@ -710,10 +741,10 @@ class Image(StepMethods):
         ((64, 64), 0)
         """
         overwrite, resume = values.flag(overwrite, "overwrite"), values.flag(resume, "resume")
-        node, client = self._node, current_client()
-        place, inputs = locate(output, options=storage_options), graph.origin(node).source.folders()
+        place, client = locate(output, options=storage_options), current_client()
+        inputs = graph.folders(self._node)
         saving = save_job(
-            node,
+            self._for_a_job(device),
             Output(place, inputs, overwrite=overwrite),
             resume,
             dtype,
@@ -724,12 +755,6 @@ class Image(StepMethods):
         with performance.recorded(performance_report), following(progress) as tell:
             return saving.run(client, Audience(tell))
 
-    def _then(self, step: Step) -> Self:
-        return self._with([step])
-
-    def _with(self, steps: Sequence[Step]) -> Self:
-        return type(self)(graph.with_steps(self._node, steps))
-
     def _check_out(self, out: object, dtype: dtypes.DType) -> None:
         if not isinstance(out, np.ndarray):
             raise InvalidTypeError(f"out must be a NumPy array, not a {type(out).__name__}.")
@@ -737,6 +762,7 @@ class Image(StepMethods):
             raise InvalidValueError(f"out must be a writable {shape_text(self.shape)} {dtype}.")
         if any(
             np.may_share_memory(out, array)
-            for array in graph.origin(self._node).source.host_arrays()
+            for source in graph.inputs(self._node)
+            for array in source.host_arrays()
         ):
             raise InvalidValueError("out shares memory with the input, which halos are read from.")

@@ -1,0 +1,69 @@
+"""Run a graph on a CuPy array as one block, as `pl.apply` does."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from pipeline.backends import Counts, Device
+from pipeline.core.chain import Stage
+from pipeline.core.dtypes import Array
+from pipeline.core.geometry import whole
+from pipeline.graph import Node, last_stage
+from pipeline.graph.evaluate import Block, evaluate
+from pipeline.plan.passes import fused
+
+_MOST_KEPT = 32
+_recent: OrderedDict[Hashable, "OneBlock"] = OrderedDict()
+_lock = threading.Lock()
+
+
+class OneBlock(NamedTuple):
+    """A fused graph without its pixels, which serves any array of that shape and dtype."""
+
+    root: Node
+    last: Stage
+
+    @classmethod
+    def of(cls, finished: Node) -> "OneBlock":
+        return cls(fused(finished).rewritten(Node.for_workers), last_stage(finished))
+
+    def run(self, pixels: Array) -> tuple[Array, Counts]:
+        """The kernels run on the array's GPU, and on the current stream."""
+        with pixels.device:
+            return self.evaluated(pixels, "gpu")
+
+    def evaluated(self, pixels: Array, device: Device) -> tuple[Array, Counts]:
+        blocks = [Block(self.root.sources[0].key, whole(pixels.shape), pixels)]
+
+        def with_value(node: Node) -> Node:
+            if not (reduction := node.op.reduction):
+                return node
+            box = whole(node.inputs[0].spec.shape)
+            block = evaluate(node.inputs[0], box, blocks, device)[0]
+            blocks.append(Block(node.inputs[0].key, box, block))
+            value = reduction.run(
+                lambda each, use: use(each.partial(block, box)) if block.size else None
+            )
+            return node.with_op(node.op.with_value(value))
+
+        root = self.root.rewritten(with_value)
+        return evaluate(root, whole(root.spec.shape), blocks, device)
+
+
+def prepared(key: Hashable, finished: Callable[[], Node]) -> OneBlock:
+    """Building a graph takes longer than its kernels run, so a loop over frames does it once.
+
+    `key` is all that the graph depends on. If that cannot be hashed, the graph is not kept.
+    """
+    try:
+        found = _recent.get(key)
+    except TypeError:
+        return OneBlock.of(finished())
+    if found is None:
+        found = OneBlock.of(finished())
+        with _lock:
+            _recent[key] = found
+            if len(_recent) > _MOST_KEPT:
+                _recent.popitem(last=False)
+    return found
