@@ -12,17 +12,16 @@ import os
 import re
 import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
 import screens
 from harness import Table, print_table
 from screens import SIGMA, Lz4Screen, Plate, Screen, TiffScreen, TimeLapse
+from timing import peaks
 
 import pipeline as pl
 from pipeline.clusters import many_workers
@@ -117,24 +116,6 @@ def on_cpu(given: argparse.Namespace) -> None:
             for side, count in ((128, 200), (256, 200), (512, 200), (2048, 32)):
                 with table.row(f"{side}, {count} of them") as cells:
                     cells += compared(Screen(count, side), given, {where: client})
-
-
-@contextlib.contextmanager
-def peaks(pids: list[int]) -> Iterator[list[int]]:
-    """Yield a list that has the highest resident bytes of each process when the block ends."""
-    found, ended = [0] * len(pids), threading.Event()
-
-    def watch() -> None:
-        processes = list(map(psutil.Process, pids))
-        while not ended.wait(0.05):
-            found[:] = map(max, found, (each.memory_info().rss for each in processes))
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield found
-    finally:
-        ended.set()
-        thread.join()
 
 
 def growth(given: argparse.Namespace) -> None:

@@ -9,14 +9,16 @@ import importlib.util
 import os
 import subprocess
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+import psutil
 import volumes
 from volumes import GAUSSIAN, Place
 
@@ -200,3 +202,21 @@ def _serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     _serve(Connection(int(sys.argv[1])))
+
+
+@contextlib.contextmanager
+def peaks(pids: list[int]) -> Iterator[list[int]]:
+    """Yield a list that has the highest resident bytes of each process when the block ends."""
+    found, ended = [0] * len(pids), threading.Event()
+
+    def watch() -> None:
+        processes = list(map(psutil.Process, pids))
+        while not ended.wait(0.05):
+            found[:] = map(max, found, (each.memory_info().rss for each in processes))
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield found
+    finally:
+        ended.set()
+        thread.join()
