@@ -41,6 +41,11 @@ EXAMPLES = {
     "linear": "scale=-1",
     "clip": "min=400,max=700",
     "threshold": "value=350",
+    "calc": "expression=abs(image-400)",
+    "where": "mask=image>350,other=0",
+    "bin": "factor=4",
+    "resample": "factor=0.5",
+    "affine": "matrix=[[0.8,0.6],[-0.6,0.8]],offset=[-32,64]",
 }
 HEAD = """# Filters
 

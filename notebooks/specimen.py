@@ -1,4 +1,4 @@
-"""A simulated confocal stack for the notebooks, so that they download nothing."""
+"""Simulated microscope images for the notebooks, so that they download nothing."""
 
 from pathlib import Path
 
@@ -36,3 +36,30 @@ def cells(path: str | Path) -> Path:
         path, counts, ome=True, metadata={"axes": "CZYX", "Channel": channels, **stated}
     )
     return Path(path)
+
+
+def light_sheet(folder: str | Path) -> Path:
+    """Write a stage-scanned stack of hollow spheres as raw.ome.tif, with dark.tif and flat.tif.
+
+    The sheet lies at 31.8 degrees to the coverslip, the stage moves 0.4 µm between planes, and a
+    pixel is 0.2 µm wide.
+    """
+    rng, angle, step, pixel = np.random.default_rng(0), np.radians(31.8), 0.4, 0.2
+    plane, row, column = (each.astype("float32") for each in np.ogrid[:160, :256, :192])
+    z, y = plane * step * float(np.sin(angle)), row * pixel
+    x = column * pixel + plane * step * float(np.cos(angle))
+    light = np.full((160, 256, 192), 0.05, "float32")
+    for depth, height, across in rng.uniform((6, 6, 11), (28, 45, 27), (12, 3)).tolist():
+        along = across + depth / float(np.tan(angle))
+        distance = np.sqrt((z - depth) ** 2 + (y - height) ** 2 + (x - along) ** 2)
+        light += np.exp(-4 * np.minimum((distance - 4.5) ** 2, 9))
+    stripes = 1 + 0.25 * np.sin(row[0] / 2) * np.sin(row[0] / 11)  # shadows in the sheet
+    flat = stripes * np.exp(-(((row[0] - 128) / 150) ** 2) - ((column[0] - 96) / 150) ** 2)
+    dark = rng.normal(100, 3, flat.shape).round().astype("uint16")
+    counts = (4 * rng.poisson(200 * light * flat) + dark).astype("uint16")
+    stated = {"PhysicalSizeZ": step, "PhysicalSizeY": pixel, "PhysicalSizeX": pixel}
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    tifffile.imwrite(folder / "raw.ome.tif", counts, ome=True, metadata={"axes": "ZYX", **stated})
+    tifffile.imwrite(folder / "dark.tif", dark)
+    tifffile.imwrite(folder / "flat.tif", flat / flat.mean())
+    return folder

@@ -7,8 +7,11 @@ from pathlib import Path
 import manual
 import numpy as np
 import pytest
+import tifffile
+import zarr
 from manual import Block
 from paths import ROOT
+from scipy import ndimage
 
 import pipeline as pl
 
@@ -94,6 +97,84 @@ def test_the_python_examples_run():
 def test_a_page_runs_with_its_commands(page):
     manual.supply_inputs(ROOT / page)
     manual.run(manual.blocks(ROOT / page))
+
+
+def run_page(name, *commands):
+    """Run a page, which must show these commands."""
+    assert set(commands) <= set(manual.shell_lines(DOCS / name))
+    manual.supply_inputs(DOCS / name)
+    manual.run(manual.blocks(DOCS / name))
+
+
+def largest_level(path):
+    group = zarr.open_group(path, mode="r")
+    return group[group.attrs["multiscales"][0]["datasets"][0]["path"]][...]
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.slow
+def test_the_arithmetic_page_gives_the_index_and_the_mask_of_the_whole_image():
+    rasterio, filters = pytest.importorskip("rasterio"), pytest.importorskip("skimage.filters")
+    run_page(
+        "arithmetic.md",
+        "pipeline run scene.tif ndvi.tif 'calc:expression=(B08-B04)/(B08+B04)' gaussian:sigma=20m",
+        "pipeline run cells.ome.zarr mask.ome.zarr channel:name=Dapi gaussian:sigma=1um "
+        "threshold:value=otsu",
+    )
+    with rasterio.open("scene.tif") as scene, rasterio.open("ndvi.tif") as ndvi:
+        red, infrared = scene.read().astype(float)
+        index = (infrared - red) / (infrared + red)
+        assert_close(ndvi.read(1), ndimage.gaussian_filter(index, 20 / scene.res[0]))
+        assert (ndvi.count, ndvi.crs, ndvi.transform) == (1, scene.crs, scene.transform)
+
+    smooth = ndimage.gaussian_filter(largest_level("cells.ome.zarr")[1].astype(float), (0.5, 2, 2))
+    mask = smooth > filters.threshold_otsu(smooth)
+    assert mask[60, 16, 16] and not mask[0].any()
+    np.testing.assert_array_equal(largest_level("mask.ome.zarr"), mask)
+
+    dark, flat = tifffile.imread("dark.tif"), tifffile.imread("flat.tif")
+    for name in "ab":
+        even = (largest_level(f"stacks/{name}.ome.zarr").astype(float) - dark) / flat
+        tissue = tifffile.imread(f"masks/{name}.tif")
+        assert_close(largest_level(f"even/{name}.ome.zarr"), even * tissue)
+
+
+@pytest.mark.slow
+def test_the_geometry_page_gives_the_projection_of_the_whole_image():
+    run_page(
+        "geometry.md",
+        "pipeline run raw.ome.zarr mip.ome.zarr 'calc:expression=(image-dark)/flat' "
+        "deskew:angle=31.8 project:method=max,along=z --with dark=dark.tif --with flat=flat.tif",
+    )
+    raw = largest_level("raw.ome.zarr").astype(float)
+    even = (raw - tifffile.imread("dark.tif")) / tifffile.imread("flat.tif")
+    shift = 2 * np.cos(np.radians(31.8)) / 0.5  # pixels for each plane
+    planes, height, width = raw.shape
+    shape = planes, height, width + int(np.ceil(shift * (planes - 1)))
+    matrix = [[1, 0, 0], [0, 1, 0], [-shift, 0, 1]]
+    deskewed = ndimage.affine_transform(even, matrix, output_shape=shape, order=1)
+    assert_close(largest_level("mip.ome.zarr"), deskewed.max(axis=0))
+
+
+@pytest.mark.slow
+def test_the_models_page_gives_the_scores_of_the_whole_image():
+    run_page("models.md")
+    cells = largest_level("cells.ome.zarr").astype(float)
+    low, high = np.percentile(cells, (1, 99.8), axis=(1, 2, 3), keepdims=True)
+    scores = np.tensordot(np.load("weights.npy"), (cells - low) / (high - low), axes=1)
+    assert_close(largest_level("scores.ome.zarr"), scores)
+
+
+@pytest.mark.slow
+def test_the_pytorch_example_gives_the_result_of_the_whole_image():
+    torch = pytest.importorskip("torch", reason="PyTorch is no dependency, and is not installed")
+    run_page("models.md")
+    cells, state = pl.open("cells.ome.zarr").normalize().compute(), torch.load("weights.pt")
+    whole = torch.nn.functional.conv3d(torch.from_numpy(cells)[None], **state, padding=2)
+    assert_close(largest_level("classes.ome.zarr"), whole[0].numpy())
 
 
 def test_the_guide_adds_a_filter_that_works():

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,11 +45,16 @@ def why_not(line):
     return next((why for pattern, why in CANNOT_RUN.items() if re.search(pattern, line)), None)
 
 
+def needs_torch(code):
+    return "import torch" in code
+
+
 def run(blocks):
     """Run the blocks in order on the CPU, in the current folder, and return what they print.
 
     The Python blocks share one interpreter, as in a notebook. A YAML block is saved as job.yaml
-    and run as a batch. Shell lines that cannot run here are left out.
+    and run as a batch. Shell lines that cannot run here are left out, and so are Python blocks
+    that import PyTorch where it is not installed, since it is no dependency.
     """
     script = ["import subprocess as _subprocess"]
     for language, code in blocks:
@@ -59,7 +65,8 @@ def run(blocks):
             lines = "\n".join(line for line in code.splitlines() if not why_not(line))
             script.append(f"_subprocess.run(['bash', '-ec', {lines!r}], check=True)")
         elif language in ("python", "py"):
-            script.append(code)
+            if not needs_torch(code) or find_spec("torch"):
+                script.append(code)
         else:
             assert language == "text", f"a block in an unknown language: {language!r}"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -79,7 +86,9 @@ def supply_inputs(page, configs=ROOT / "configs"):
         run([Block("bash", "pipeline demo --cluster none")])
     if "configs/" in code:
         supply_configs(configs)
-    if "cells.ome.zarr" in code and 'save("cells.ome.zarr")' not in code:
+    if "Dapi" in code:
+        _supply_stained_cells(volume)
+    elif "cells.ome.zarr" in code and 'save("cells.ome.zarr")' not in code:
         ome_zarr("cells.ome.zarr", volume, "zyx")
     if "volume.zarr" in code:
         zarr.create_array("volume.zarr", data=volume)
@@ -91,7 +100,40 @@ def supply_inputs(page, configs=ROOT / "configs"):
     for name in ("radar.tif", "dem.tif", "scene.tif"):
         if name in code:
             geotiff(name, volume[:1], pixel=(200.0, 200.0))
+    if "B08" in code:
+        _supply_scene(volume)
+    if "dark.tif" in code:
+        _supply_light_sheet(code, volume)
     _supply_other_formats(code, volume)
+
+
+def _supply_stained_cells(volume):
+    """Two named channels, of which the second has a bright nucleus."""
+    channels = np.stack([volume[::-1], volume])
+    channels[1, 40:80, 8:24, 8:24] += 2000
+    names = [{"label": name} for name in ("Actin", "Dapi")]
+    ome_zarr("cells.ome.zarr", channels, "czyx", omero={"channels": names})
+
+
+def _supply_scene(volume):
+    """Sentinel-2's red and near-infrared bands, with pixels of 10 m."""
+
+    def describe(file):
+        file.descriptions = "B04", "B08"
+
+    geotiff("scene.tif", volume[:2] + 1, pixel=(10.0, 10.0), describe=describe)
+
+
+def _supply_light_sheet(code, volume):
+    """A stack with a stage step of 2 µm and pixels of 0.5 µm, and its camera's frames."""
+    ome_zarr("raw.ome.zarr", volume[:12] + 110, "zyx")
+    tifffile.imwrite("dark.tif", 100 + volume[12] % 10)
+    tifffile.imwrite("flat.tif", (0.5 + volume[13] / 999).astype("float32"))
+    if "stacks/*.ome.zarr" in code:
+        Path("masks").mkdir()
+        for number, name in enumerate("ab"):
+            ome_zarr(f"stacks/{name}.ome.zarr", volume[number::30] + 110, "zyx")
+            tifffile.imwrite(f"masks/{name}.tif", (volume[number] > 300).astype("uint8"))
 
 
 def _supply_other_formats(code, volume):

@@ -11,7 +11,8 @@ import pytest
 import pipeline as pl
 from pipeline.steps import catalogue
 
-every_step = pytest.mark.parametrize("name", catalogue())
+# `keep` and `use` are no methods, and `calc` has one of its own, with the other images as keywords.
+every_step = pytest.mark.parametrize("name", sorted(catalogue().keys() - {"keep", "use", "calc"}))
 
 
 @every_step
