@@ -161,6 +161,9 @@ def build(step: Formula, image: Node, others: Mapping[str, Node]) -> Node:
     order = sorted(
         found, key=lambda n: (rank(found[n]), n in chosen, n.name == CURRENT), reverse=True
     )
+    if step.channels is not None:  # It also supplies the channels that the step leaves out.
+        found[Name(CURRENT)] = image
+        order = list(dict.fromkeys([Name(CURRENT), *order]))
     for number, name in enumerate(order):
         if origin(found[name]).options.unpack is None:
             packing.check_unpacked(found[name].spec, expressions.text(name))

@@ -17,7 +17,7 @@ from pipeline.steps.selection import Channel
 from pipeline.steps.step import CURRENT, INPUT
 
 
-def combined(tree: Expression, operands: Mapping[str, Node], channels: object = None) -> Node:
+def combined(tree: Expression, operands: Mapping[str, Node]) -> Node:
     """The graph of `tree`. A name that is no operand's is a channel of the current image."""
     joined, nodes = _joined(tree, operands, takes_in=True)
     if not expressions.is_within_limits(joined):
@@ -31,7 +31,7 @@ def combined(tree: Expression, operands: Mapping[str, Node], channels: object = 
         names.setdefault(key, next(each for each in numbered if each not in names.values()))
     joined = expressions.substituted(joined, {n: Name(names[n.name], n.channel) for n in used})
     others = {names[key]: node for key, node in nodes.items() if key != main}
-    step = Calc.from_keywords({"expression": expressions.text(joined), "channels": channels})
+    step = Calc.from_keywords({"expression": expressions.text(joined)})
     return with_steps(nodes[main], [step], others)
 
 

@@ -29,9 +29,9 @@ class ImageBase(StepMethods):
     def _then(self, step: Step) -> Self:
         step, given = step.named()
         others = self._nodes(given)
-        if given and isinstance(step, Formula):
+        if given and isinstance(step, Formula) and step.channels is None:
             named = {**others, CURRENT: self._node}
-            return type(self)(operators.combined(step.tree(), named, step.channels))
+            return type(self)(operators.combined(step.tree(), named))
         return self._with([step], others)
 
     def _with(self, steps: Sequence[Step], others: Mapping[str, Node] | None = None) -> Self:

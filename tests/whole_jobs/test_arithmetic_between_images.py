@@ -242,3 +242,22 @@ def test_a_comparison_of_unpacked_values_is_a_threshold(tmp_path):
     image = pl.open(images.geotiff(tmp_path / "a.tif", stored, describe=scaled), unpack=True)
     for mask in (image > 0.2, image.threshold(0.2)):
         assert mask.compute().tolist() == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("step", "first"),
+    [
+        (lambda image, b: image.calc("image + b", b=b, channels=0), 12),
+        (lambda image, b: image.calc("b * 2", b=b, channels=0), 20),
+        (lambda image, b: image.calc("where(image > 0, b, 0)", b=b, channels=0), 10),
+        (lambda image, b: image.where(b < 0, b, channels=0), 10),
+    ],
+)
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_channels_that_are_left_out_stay_the_current_images(
+    step, first, is_stored, device, tmp_path
+):
+    other = np.array([[10, 10], [20, 20]], "float32")
+    b = pl.open(store(tmp_path / "b.zarr", other) if is_stored else other, axes="cx")
+    doubled = row([[1, 1], [3, 3]], "float32", axes="cx") * 2
+    assert step(doubled, b).compute(device=device, tile=1).tolist() == [[first, first], [6, 6]]
