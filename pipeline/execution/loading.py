@@ -107,13 +107,16 @@ def read_ahead(
     inputs_of: Callable[[Box], Inputs],
     staged: Collection[int],
     setting: Setting,
+    *,
+    only_reads: bool,
 ) -> Iterator[tuple[Box, Inputs, list[Future[None]]]]:
     """Yield each sub-tile with its inputs and the calls that load them, having started later ones.
 
     Each sub-tile comes after the box that it is a part of. Those of one box share their `Inputs`.
+    If the pass `only_reads`, it goes far enough ahead to give every thread something to read.
     """
     arriving: deque[tuple[Box, Inputs, list[Future[None]]]] = deque()
-    most = max(2 * setting.sub_tiles_at_once, setting.tiles_at_once)
+    most = max(2 * setting.sub_tiles_at_once, setting.tiles_at_once, setting.threads * only_reads)
     latest: tuple[Box, Inputs] | None = None
 
     def is_far_enough(box: Box) -> bool:

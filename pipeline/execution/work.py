@@ -260,7 +260,10 @@ class Work:
                         yield box, each
 
         leaving: deque[list[Future[None]]] = deque()
-        for each, inputs, reading in read_ahead(to_compute(), inputs_of, self.inner, self.setting):
+        arriving = read_ahead(
+            to_compute(), inputs_of, self.inner, self.setting, only_reads=bool(self.reduction)
+        )
+        for each, inputs, reading in arriving:
             if not (self.root.key in shared.prepared or self.stream):
                 shared.prepared.add(self.root.key)
                 device.prepare(self.root, each, inputs.blocks)

@@ -21,6 +21,7 @@ _TASK, _FACE = 4e-3, 1e-3  # in the client and the scheduler
 _TILE = 2e-3  # in a worker
 _BATCH = 1e-3  # in a worker, to take one to a GPU and back
 _JOIN = 30e-3  # for which a GPU worker's tile waits while Dask joins its halo along one axis
+_IDLE_ENDS = 15e-3  # that threads idle at the ends of a tile, with the large batches of GPU codecs
 # Workers that share a window wait for each other: much if they have no tile to spare, and the more
 # the earlier a block has to be placed.
 _LOCKSTEP, _EARLY_PLACING = 0.2, 0.1
@@ -92,6 +93,8 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     full = max(full, faces * _NETWORK, latency / setting.tiles_at_once)
     mean = full * math.prod(pass_.shape) / (tiles * tile)
     working = max(ceil_div(tiles, workers) * mean, full) + full / 32 * (1 - 1 / workers)
+    if setting.has_gpu_codecs and not any(pass_.halo):  # A halo calls for large tiles by itself.
+        working += ceil_div(tiles, workers) * _IDLE_ENDS
     if joined and setting.gpu_encodes:  # Nothing is written until the first tiles are joined.
         working += 2 * _JOIN
     if is_shared:  # the first tiles wait for their neighbours, and the last ones end unevenly
@@ -99,7 +102,8 @@ def seconds(pass_: Pass, setting: Setting) -> float:
         working *= 1 + _LOCKSTEP * (setting.tiles_at_once < 3) + _EARLY_PLACING * early
         working += full
     scheduling = tiles * (_TASK + bool(joined) * (_TASK + 3**joined * _FACE))
-    handy = _HANDY_TILE[resources.device] * (_HANDY_WITH_GPU_CODECS if setting.gpu_encodes else 1)
+    is_quick = setting.gpu_encodes if pass_.target else setting.gpu_decodes
+    handy = _HANDY_TILE[resources.device] * (_HANDY_WITH_GPU_CODECS if is_quick else 1)
     doublings = max(math.log2(max(streamed, tile * result) / handy), 0)
     if pass_.read_chunk is None and pass_.target is None and resources.device == "gpu":
         doublings = 0  # it is over in a moment
