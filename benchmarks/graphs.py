@@ -23,6 +23,7 @@ import zarr
 from cupyx.scipy import ndimage
 from harness import Table, print_table
 from specimen import CHUNKS, shape_text
+from timing import watch_gpu
 
 import pipeline as pl
 
@@ -121,20 +122,6 @@ def forget_host_peak() -> int:
     """Return the bytes that this process holds now."""
     Path("/proc/self/clear_refs").write_text("5")
     return host_peak()
-
-
-def watch_gpu(dask_worker: Any) -> None:
-    """After each allocation, note the bytes in use in CuPy's pool, and the pool's size."""
-    pool, sizes = cupy.get_default_memory_pool(), []
-
-    def allocate(size: int) -> Any:
-        memory = pool.malloc(size)
-        sizes.append((pool.used_bytes(), pool.total_bytes()))
-        return memory
-
-    pool.free_all_blocks()
-    cupy.cuda.set_allocator(allocate)
-    dask_worker.gpu_sizes = sizes
 
 
 def worker_peaks(dask_worker: Any) -> tuple[int, ...]:

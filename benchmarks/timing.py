@@ -220,3 +220,19 @@ def peaks(pids: list[int]) -> Iterator[list[int]]:
     finally:
         ended.set()
         thread.join()
+
+
+def watch_gpu(dask_worker: Any) -> None:
+    """After each allocation, note the bytes in use in CuPy's pool, and the pool's size."""
+    import cupy
+
+    pool, sizes = cupy.get_default_memory_pool(), []
+
+    def allocate(size: int) -> Any:
+        memory = pool.malloc(size)
+        sizes.append((pool.used_bytes(), pool.total_bytes()))
+        return memory
+
+    pool.free_all_blocks()
+    cupy.cuda.set_allocator(allocate)
+    dask_worker.gpu_sizes = sizes

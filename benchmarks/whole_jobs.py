@@ -21,7 +21,7 @@ import volumes
 from dask_image import ndinterp
 from harness import Array, Table
 from specimen import CHUNKS, shape_of_v
-from timing import argument_parser, peaks, seconds_of
+from timing import argument_parser, peaks, seconds_of, watch_gpu
 
 import pipeline as pl
 from pipeline.outputs import found_values
@@ -100,7 +100,7 @@ def on_v(folder: Path, arguments: Namespace) -> None:
     blur, halo = volumes.GAUSSIAN.reference, volumes.GAUSSIAN.halo
 
     def raw() -> pl.Image:
-        found_values._recent.clear()  # or the job would reuse the statistics of the run before it
+        found_values._recent.cache_clear()  # or it would reuse the last run's statistics
         return pl.open(source, spacing=SPACING)
 
     def corrected() -> pl.Image:
@@ -143,11 +143,19 @@ def on_v(folder: Path, arguments: Namespace) -> None:
     volumes.remove(source)
 
 
+def gpu_peak(dask_worker: Any) -> int:
+    return max((in_use for in_use, _ in getattr(dask_worker, "gpu_sizes", ())), default=0)
+
+
 def growth(folder: Path, arguments: Namespace, client: Any) -> None:
     side, out = 1024 // arguments.shrink, folder / "out.zarr"
     xp, _ = volumes.libraries()
     jobs = {
-        "deskew and projection": (CHUNKS, lambda raw: raw.deskew(ANGLE).project("max"), None),
+        "deskew and projection": (
+            CHUNKS,
+            lambda raw: raw.deskew(ANGLE).project("max"),
+            projection_of,
+        ),
         "median of frames that are chunks": (
             (1, side, side),
             lambda raw: raw.project("median"),
@@ -162,7 +170,8 @@ def growth(folder: Path, arguments: Namespace, client: Any) -> None:
         "Seconds",
         "Times as long",
         "Worker's memory, GB",
-        "Planned GPU memory, GB",
+        "In use on the GPU, GB",
+        "Planned on the GPU, GB",
     )
     with Table(*header) as table:
         for name, (chunks, steps, reference) in jobs.items():
@@ -173,16 +182,19 @@ def growth(folder: Path, arguments: Namespace, client: Any) -> None:
                     volumes.generate(source, shape, "uint16", tuple(map(min, chunks, shape)))
 
                 def image(source: Path = source, steps: Any = steps) -> pl.Image:
-                    found_values._recent.clear()
+                    found_values._recent.cache_clear()
                     return steps(pl.open(source, spacing=SPACING))
 
                 with table.row(name, f"{planes:,}") as cells:
+                    if xp is not np:
+                        client.run(watch_gpu)
                     with peaks(pids) as peak:
                         seconds = best(image, out, arguments, **LIMITS)
                     if reference and planes == 512:
                         check(volumes.opened(source).read().result(), out, reference)
                     first, planned = first or seconds, image().plan(**LIMITS).device_memory
-                    figures = seconds, seconds / first, max(peak) / 1e9, planned / 1e9
+                    sizes = max(peak), max(client.run(gpu_peak).values()), planned
+                    figures = seconds, seconds / first, *(size / 1e9 for size in sizes)
                     cells += [f"{each:.2f}" for each in figures]
 
 
