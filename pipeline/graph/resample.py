@@ -19,12 +19,13 @@ from pipeline.core.holes import held
 from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
-from pipeline.graph import metadata, results
+from pipeline.graph import calc, metadata, results
 from pipeline.graph.blank import Blank
 from pipeline.graph.filter import Filter, fitted
 from pipeline.graph.holes import with_nan_holes
 from pipeline.graph.node import Node, Op
 from pipeline.steps import AxesStep, geometry, with_letters
+from pipeline.steps.arithmetic import Where
 from pipeline.steps.calibration import spacing_along
 from pipeline.steps.convolution import Gaussian
 
@@ -64,9 +65,11 @@ class Resample(Op):
             each._replace(is_filtered=True, is_exact=each.is_exact and order == 0)
             for each, order in zip(spec.content.channels, orders, strict=False)
         ]
+        if (outside := self.samplings[0].outside) == outside and outside not in (None, 0, 1):
+            channels = [c._replace(kind="intensity") if c.kind == "mask" else c for c in channels]
         how = channels, self.passed, _EFFECTS[self._order]
         nodata = results.nodata_of(spec)
-        nodata = None if nodata == self.samplings[0].outside else nodata  # It is a valid value now.
+        nodata = None if nodata == outside else nodata  # It is a valid value now.
         return results.computed(self.regrid(spec), inputs, *how, nodata=nodata)
 
     def required(self, box: Box) -> tuple[Box, ...]:
@@ -205,6 +208,8 @@ def build_affine(step: geometry.Affine, image: Node, others: Mapping[str, Node])
     lengths = step.shape or [spec.shape[axis] for axis in axes]
     if len(lengths) != len(axes):
         raise InvalidValueError(f"shape has {len(lengths)} lengths, but the axes are {letters!r}.")
+    if step.cval != step.cval and not spec.holes:  # This gives it a dtype that can mark holes.
+        image = calc.build(Where(True), image, {})
     how = step.transform(len(axes)), lengths, step.order, _outside(spec, step.cval)
     return _resampled(with_nan_holes(image), axes, *how)
 

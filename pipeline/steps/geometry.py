@@ -161,7 +161,7 @@ class Affine(Interpolating):
         The result's lengths along those axes. The default is the input's.
     cval : float, optional
         The value of pixels that lie outside the input. By default they are holes if the image has
-        holes, and 0 otherwise.
+        holes, and 0 otherwise. NaN makes them holes in any image, as `where` would.
 
     Examples
     --------

@@ -180,3 +180,21 @@ def test_a_huge_volume_is_planned_within_a_small_budget(chunks, steps, tmp_path,
     )
     plan = steps(pl.open(empty, spacing="1um")).plan(out, memory="500MB", device="cpu")
     assert plan.memory <= 500e6
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_cval_of_nan_makes_holes_that_later_steps_leave_out(dtype, device):
+    pixels = np.random.default_rng(0).uniform(0, 200, (20, 30)).astype(dtype)
+    moved = pl.open(pixels).affine(1, (0, 2.5), cval=np.nan)
+    expected = ndi.affine_transform(pixels.astype(float), np.eye(2), (0, 2.5), order=1, cval=np.nan)
+    assert math.isnan(moved.nodata)
+    np.testing.assert_allclose(moved.compute(device=device, tile=8), expected, atol=1e-4)
+    means = moved.project("mean", "x").compute(device=device)
+    np.testing.assert_allclose(means, np.nanmean(expected, 1), atol=1e-4)
+
+
+def test_a_mask_that_is_padded_with_another_value_is_no_longer_a_mask():
+    mask = pl.open(np.array([0, 9, 9], "uint8")) > 0
+    assert (~mask.affine(1, 1, cval=1)).compute().tolist() == [0, 0, 0]
+    with pytest.raises(ValueError, match="inverts a mask"):
+        ~mask.affine(1, 1, cval=7)
