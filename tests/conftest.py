@@ -86,7 +86,7 @@ def without_earlier_statistics(monkeypatch, tmp_path_factory):
     """Keep the statistics that a test finds out of other tests, and of the user's cache folder."""
     folder = tmp_path_factory.getbasetemp() / "cache" / uuid.uuid4().hex
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: folder)
-    found_values._recent.clear()
+    found_values._recent.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

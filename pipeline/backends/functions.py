@@ -3,16 +3,16 @@
 import functools
 import inspect
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from pipeline.core.dtypes import Array, is_cupy, namespace
 from pipeline.errors import DeviceMemoryError, RunError, brief
 from pipeline.util.file_digests import sha256_of
+from pipeline.util.slots import recent_slots
 
 _MOST_SETUPS = 4  # results that a process keeps for each device, since a model may be large
-_results: dict[str, OrderedDict[str, Any]] = {}
+_results: dict[str, Any] = {}  # by device
 _locks: dict[str, threading.RLock] = {}
 
 
@@ -45,21 +45,19 @@ def set_up(
     function: Callable[..., Any], token: str, files: tuple[tuple[str, str], ...], block: Array
 ) -> Any:
     """Return the result of `function`. It runs once for each token, device and state of `files`."""
-    device, token = f"cuda:{block.device.id}" if is_cupy(block) else "cpu", f"{token}{files}"
+    device = f"cuda:{block.device.id}" if is_cupy(block) else "cpu"
     with _locks.setdefault(device, threading.RLock()):
-        kept = _results.setdefault(device, OrderedDict())
-        if token not in kept:
+        if device not in _results:
+            _results[device] = recent_slots(_MOST_SETUPS)
+        if not (slot := _results[device](token, files)):
             for name in (name for name, digest in files if sha256_of(name) != digest):
                 raise RunError(
                     f"map: setup names the file {name}, but a worker finds another file there, or "
                     "none. Give an absolute path that every worker can read."
                 )
             keywords = {"device": device} if _takes_device(function) else {}
-            kept[token] = _guarded(function, block, functools.partial(function, **keywords))
-            if len(kept) > _MOST_SETUPS:
-                kept.popitem(last=False)
-        kept.move_to_end(token)
-        return kept[token]
+            slot.append(_guarded(function, block, functools.partial(function, **keywords)))
+        return slot[0]
 
 
 def _takes_device(function: Callable[..., Any]) -> bool:

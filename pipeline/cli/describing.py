@@ -19,7 +19,7 @@ from pipeline.formats.source import SeveralImagesError
 from pipeline.formats.zarr.ome_zarr import PYRAMID
 from pipeline.graph import OpenOptions, opened
 from pipeline.jobs.options import read_options
-from pipeline.outputs import provenance
+from pipeline.outputs import provenance, recorded_steps
 from pipeline.util.text import shape_text, size_text
 
 _MAX_IMAGES_LISTED = 8
@@ -141,4 +141,4 @@ def say_record(record: provenance.Record) -> None:
     for each in record.get("found", ()):
         say("found", found_text(each))
     for step in record["steps"]:
-        say("step", provenance.step_text(step))
+        say("step", recorded_steps.step_text(step))

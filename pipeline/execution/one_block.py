@@ -1,21 +1,18 @@
 """Run a graph on a CuPy array as one block, as `pl.apply` does."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from pipeline.backends import Counts, Device
+from pipeline.backends import Counts
 from pipeline.core.chain import Stage
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import whole
 from pipeline.graph import Node, last_stage
 from pipeline.graph.evaluate import Block, evaluate
 from pipeline.plan.passes import fused
+from pipeline.util.slots import recent_slots
 
-_MOST_KEPT = 32
-_recent: OrderedDict[Hashable, "OneBlock"] = OrderedDict()
-_lock = threading.Lock()
+_recent = recent_slots(32)
 
 
 class OneBlock(NamedTuple):
@@ -30,25 +27,22 @@ class OneBlock(NamedTuple):
 
     def run(self, pixels: Array) -> tuple[Array, Counts]:
         """The kernels run on the array's GPU, and on the current stream."""
-        with pixels.device:
-            return self.evaluated(pixels, "gpu")
-
-    def evaluated(self, pixels: Array, device: Device) -> tuple[Array, Counts]:
         blocks = [Block(self.root.sources[0].key, whole(pixels.shape), pixels)]
 
         def with_value(node: Node) -> Node:
             if not (reduction := node.op.reduction):
                 return node
             box = whole(node.inputs[0].spec.shape)
-            block = evaluate(node.inputs[0], box, blocks, device)[0]
+            block = evaluate(node.inputs[0], box, blocks, "gpu")[0]
             blocks.append(Block(node.inputs[0].key, box, block))
             value = reduction.run(
                 lambda each, use: use(each.partial(block, box)) if block.size else None
             )
             return node.with_op(node.op.with_value(value))
 
-        root = self.root.rewritten(with_value)
-        return evaluate(root, whole(root.spec.shape), blocks, device)
+        with pixels.device:
+            root = self.root.rewritten(with_value)
+            return evaluate(root, whole(root.spec.shape), blocks, "gpu")
 
 
 def prepared(key: Hashable, finished: Callable[[], Node]) -> OneBlock:
@@ -57,13 +51,9 @@ def prepared(key: Hashable, finished: Callable[[], Node]) -> OneBlock:
     `key` is all that the graph depends on. If that cannot be hashed, the graph is not kept.
     """
     try:
-        found = _recent.get(key)
+        slot: list[OneBlock] = _recent(key)
     except TypeError:
-        return OneBlock.of(finished())
-    if found is None:
-        found = OneBlock.of(finished())
-        with _lock:
-            _recent[key] = found
-            if len(_recent) > _MOST_KEPT:
-                _recent.popitem(last=False)
-    return found
+        slot = []
+    if not slot:
+        slot.append(OneBlock.of(finished()))
+    return slot[0]

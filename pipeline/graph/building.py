@@ -23,7 +23,7 @@ from pipeline.graph import (
     selecting,
     stack,
 )
-from pipeline.graph.crop import Crop
+from pipeline.graph.crop import Crop, read_index
 from pipeline.graph.filter import Filter, fitted
 from pipeline.graph.metadata import packing
 from pipeline.graph.node import Applied, Node
@@ -73,6 +73,8 @@ def with_steps(node: Node, steps: Sequence[Step], images: Mapping[str, Node] | N
                     named[step.name] = node
                 elif isinstance(step, Use):
                     node = _called(step.name, named)
+                elif isinstance(step, Slice):
+                    node = with_crop(node, read_index(step.items, node.spec.shape, node.spec.axes))
                 else:
                     node = _with_op(node, step, named | {CURRENT: node})
     return node
@@ -100,8 +102,6 @@ def _with_op(image: Node, step: Step, named: Mapping[str, Node]) -> Node:
     others = {name: _called(name, named) for name in names}
     ready = fitted(step, image.spec) if isinstance(step, Map) else step
     node = _BUILDERS[step.kind](ready, image, named if isinstance(step, Formula) else others)
-    if isinstance(step, Slice) and isinstance(node.op, Crop):
-        return node
     for each in node.sources[1:]:
         check_is_one(each, "open it once, and use it as the main input")
     others.pop(CURRENT, None)

@@ -21,6 +21,9 @@ from pipeline.steps.arithmetic import Formula
 from pipeline.steps.selection import read_new_name
 from pipeline.steps.step import CURRENT
 
+Lengths = int | Sequence[int] | str
+SECONDS_BEFORE_BAR = 1  # A notebook shows no progress bar for a job that takes less.
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ImageBase(StepMethods):

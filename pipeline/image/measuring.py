@@ -18,7 +18,7 @@ from pipeline.execution.planning import RunOptions
 from pipeline.graph import Node, Reduction, statistics
 from pipeline.graph.by_statistic import letters_of
 from pipeline.graph.measuring import as_measured
-from pipeline.image.base import ImageBase
+from pipeline.image.base import SECONDS_BEFORE_BAR, ImageBase
 from pipeline.outputs.found_values import FoundValues
 from pipeline.steps.pointwise import read_per
 from pipeline.util import values
@@ -26,7 +26,6 @@ from pipeline.util import values
 if TYPE_CHECKING:
     import pandas
 
-SECONDS_BEFORE_BAR = 1  # A notebook shows no progress bar for a job that takes less.
 _MOST_PERCENTILES, _MOST_BINS = 101, 2**20
 
 
@@ -82,10 +81,8 @@ class Measuring(ImageBase):
         )
         if len(wanted) > _MOST_PERCENTILES:
             raise InvalidValueError(f"percentiles has more than {_MOST_PERCENTILES} values.")
-        options, node = (
-            RunOptions(device, tile, memory, "auto", gpu_memory),
-            self._for_a_job(device),
-        )
+        options = RunOptions(device, tile, memory, "auto", gpu_memory)
+        node = self._for_a_job(device)
 
         def table(image: Node) -> "pandas.DataFrame":
             found = _measure(
@@ -159,10 +156,8 @@ class Measuring(ImageBase):
                 "range is the two ends of equal bins, so bins must be a number."
             )
         how: Any = edges or values.integer(1, _MOST_BINS)(bins, "bins"), ends
-        options, node = (
-            RunOptions(device, tile, memory, "auto", gpu_memory),
-            self._for_a_job(device),
-        )
+        options = RunOptions(device, tile, memory, "auto", gpu_memory)
+        node = self._for_a_job(device)
         found = _measure(
             node, per, lambda each: statistics.Histogram(each, *how), options, progress
         )

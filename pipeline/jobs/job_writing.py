@@ -18,7 +18,7 @@ from pipeline.formats.planes.stacks import StackReader
 from pipeline.graph import Node, Program, Read
 from pipeline.graph.program import without_slices
 from pipeline.jobs.options import OPTIONS, check_braces, read_options
-from pipeline.outputs import provenance
+from pipeline.outputs import recorded_steps
 from pipeline.steps import Map, Step
 from pipeline.storage import Disk, Folder, locate
 from pipeline.storage.output import Output
@@ -45,7 +45,7 @@ def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
             return {key: plain(item) for key, item in value.items()}
         if isinstance(value, np.ndarray):
             if files is not None and value.size > _MAX_INLINE_WEIGHTS:
-                return provenance.weights_file(value, files)
+                return recorded_steps.weights_file(value, files)
             return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
         return list(map(plain, value)) if isinstance(value, tuple) else _scalar(value)
 

@@ -9,9 +9,10 @@ from typing import Any
 from pipeline.formats.cf.xarrays import DATASET
 from pipeline.formats.maps.georeference import GEO
 from pipeline.formats.maps.geotiff import GDAL, STATISTICS
-from pipeline.outputs import fingerprints, function_digest, provenance
+from pipeline.outputs import fingerprints, function_digest, provenance, recorded_steps
 from pipeline.outputs.job_input import InputFiles, JobInput
-from pipeline.outputs.provenance import Recipe, Record, value_text
+from pipeline.outputs.provenance import Recipe, Record
+from pipeline.outputs.recorded_steps import value_text
 from pipeline.storage.folders import Entry
 from pipeline.storage.layout import CHECKSUM
 from pipeline.storage.side_files import sidecars
@@ -170,7 +171,7 @@ def _other_steps(was: list[Any], now: list[Any]) -> str:
 def _as_format_1(steps: list[Record]) -> list[Record]:
     """Return the steps as format 1 stored them: half of each digest, and no package versions."""
     steps = copy.deepcopy(steps)
-    for function in provenance.functions(steps):
+    for function in recorded_steps.functions(steps):
         function["digest"] = function["digest"][: function_digest.FORMAT_1_LENGTH]
         del function["packages"]
     return steps

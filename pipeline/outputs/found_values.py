@@ -6,7 +6,6 @@ A value is known by a digest of the steps that lead to it, and of the state of t
 import contextlib
 import hashlib
 import json
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -18,12 +17,13 @@ from pipeline.execution.runner import KnownValues
 from pipeline.formats import Source
 from pipeline.graph import Node, Program, origin
 from pipeline.graph.by_statistic import ByStatistic
-from pipeline.outputs import fingerprints, provenance
+from pipeline.outputs import fingerprints, provenance, recorded_steps
 from pipeline.outputs.journal import Journal
 from pipeline.outputs.provenance import Record
+from pipeline.util.slots import recent_slots
 
 _MOST_KEPT = 256  # values, in this process and in the cache folder
-_recent: OrderedDict[str, Any] = OrderedDict()
+_recent = recent_slots(_MOST_KEPT)
 
 
 def finders(graph: Node) -> list[Node]:
@@ -76,7 +76,7 @@ class FoundValues(KnownValues):
         is_whole = self._journal and self._journal.is_whole  # one of many small images
         digest = None if is_whole else _digest(self._nodes[key], device, bool(self._on_miss))
         self._digests[key] = digest
-        value = _recent.get(digest or "")
+        value = next(iter(_recent(digest)), None) if digest else None
         if value is None and digest and self._on_miss:
             with contextlib.suppress(OSError, ValueError):
                 value = json.loads(_file(digest).read_bytes())
@@ -91,9 +91,7 @@ class FoundValues(KnownValues):
         if self._journal:
             self._journal.note_value([*self._nodes].index(key), value)
         if digest := self._digests.get(key):
-            _recent[digest] = value
-            if len(_recent) > _MOST_KEPT:
-                _recent.popitem(last=False)
+            _recent(digest)[:] = [value]
             if self._on_miss and digest.startswith("files"):
                 _store(digest, value)
 
@@ -101,10 +99,10 @@ class FoundValues(KnownValues):
 def _digest(node: Node, device: str, is_for_preview: bool) -> str | None:
     """None if a change to an input or a function could go unnoticed. A preview takes that risk."""
     program = Program.of(node, as_written=False)
-    steps = provenance.stated_steps(program, {})
+    steps = recorded_steps.stated_steps(program, {})
     reads = program.main, *program.others.values()
     states = [_state(read.source) for read in reads]
-    if any("unknown" in each for each in provenance.functions(steps)) or None in states:
+    if any("unknown" in each for each in recorded_steps.functions(steps)) or None in states:
         return f"node-{node.key}-{device}" if is_for_preview else None
     specs = [each.spec for each in node.sources if origin(each) in reads]
     kinds = [(s.axes, s.spacing, s.holes, s.masks, s.is_categorical, s.channels) for s in specs]

@@ -7,53 +7,37 @@ raise `VERSION` for any other change.
 import dataclasses
 import datetime
 import functools
-import hashlib
-import io
-import math
 import os
 import platform
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
-
-import numpy as np
 
 from pipeline._version import __version__
 from pipeline.core.axes import CHANNEL
 from pipeline.core.geometry import Shape
 from pipeline.core.holes import Nodata, read_nodata
-from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import OutputFormat, Source
 from pipeline.formats.zarr.plates import Collection
 from pipeline.graph import Crop, Filter, Node, Program, inputs, last_stage, origin
-from pipeline.outputs import fingerprints, function_digest
+from pipeline.outputs import fingerprints
 from pipeline.outputs.job_input import JobInput
+from pipeline.outputs.recorded_steps import functions, stated_steps
 from pipeline.steps import (
-    AxesStep,
-    GaussianStep,
-    Iterate,
-    Map,
-    Step,
-    Unpack,
-    parse_steps,
-    selection,
     since_format_1,
 )
-from pipeline.steps.step import INPUT, GraphStep
+from pipeline.steps.step import INPUT
 from pipeline.storage import Disk, Folder
 from pipeline.storage.codecs import numcodecs_config
-from pipeline.storage.output import RECORD_ATTRIBUTE, WEIGHTS_FILE
+from pipeline.storage.output import RECORD_ATTRIBUTE
 from pipeline.storage.places import query_digest
 
 ATTRIBUTE, VERSION = RECORD_ATTRIBUTE, 3
-CROP = "crop"  # the name of the step that records a slice
 Record = dict[str, Any]
 
-_MOST_INLINE_WEIGHTS = 4096  # larger kernels go to a file beside the chunks
-_MOST_WEIGHTS_BYTES = 2**28
 _PACKAGES = "numpy numba dask distributed zarr numcodecs dask-cuda cupy-cuda13x cupy-cuda12x cupy"
 _FIELDS = {"job": str, "steps": list, "axes": str, "input": dict, "output": dict, "device": dict}
 _HOLES_WERE_DATA = "Holes are now left out of every window, where they were filtered as data."
@@ -234,12 +218,6 @@ def _why_not_resumable(program: Program, stated: Record) -> str | None:
     return next(filter(None, (reader.why_changes_are_hidden() for reader in readers)), None)
 
 
-def functions(steps: list[Record]) -> Iterator[Record]:
-    """Yield the parameters of each step that is a Python function, including nested steps."""
-    for name, given in (item for step in steps for item in step.items()):
-        yield from [given] if name == Map.kind else functions(given.get("steps", []))
-
-
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
@@ -260,44 +238,6 @@ def read(found: object, where: object) -> Record:
                 f"The record of {where} is damaged: {key} is not as it must be."
             )
     return found
-
-
-def steps_of(record: Record, folder: Folder) -> tuple[Step, ...] | None:
-    """Rebuild a record's steps. Return None if one was the user's function."""
-    if any(Map.kind in step for step in record["steps"]):
-        return None
-
-    def parsed(steps: list[Any]) -> tuple[Step, ...]:
-        return tuple(one(name, dict(given)) for step in steps for name, given in step.items())
-
-    def one(name: str, given: Record) -> Step:
-        if name == Unpack.kind:
-            return Unpack.from_keywords(given)
-        if name == CROP and "index" not in given:
-            return selection.Crop(
-                [slice(*at) if isinstance(at, list) else at for at in given.values()]
-            )
-        size = given.pop("pixel_size", None)
-        given = {k: parsed(v) if k == "steps" else restored(v) for k, v in given.items()}
-        (step,) = parse_steps([{name: given}])
-        return (
-            dataclasses.replace(step, pixel_size=size) if isinstance(step, GaussianStep) else step
-        )
-
-    def restored(value: Any) -> Any:
-        if not (isinstance(value, dict) and WEIGHTS_FILE.fullmatch(str(value.get("file")))):
-            return value
-        data = folder.read(value["file"], _MOST_WEIGHTS_BYTES)
-        if data is None or _weights_name(data) != value["file"]:
-            raise InvalidValueError(f"{folder / value['file']} is missing or damaged.")
-        return np.load(io.BytesIO(data), allow_pickle=False)
-
-    return parsed(record["steps"])
-
-
-def stated_steps(program: Program, files: dict[str, bytes]) -> list[Record]:
-    """Return the steps as the record stores them. Large kernels are added to `files` instead."""
-    return [_stated_step(step, image.spec.axes, files) for step, image in program.lines]
 
 
 def nodata_of(record: Record) -> Nodata | None:
@@ -324,86 +264,6 @@ def _relative(source: Source, output: Folder) -> Record:
     return {"relative": path.replace(os.sep, "/")}
 
 
-def _stated_step(step: Step, axes: str, files: dict[str, bytes]) -> Record:
-    if (
-        isinstance(step, selection.Crop)
-        and all(map(_is_plain, step.items))
-        and len(step.items) == len(axes)
-    ):
-        items = ([at.start, at.stop] if isinstance(at, slice) else at for at in step.items)
-        return {CROP: dict(zip(axes, items, strict=True))}
-    return {step.kind: _parameters(step, axes, files)}
-
-
-def _is_plain(item: object) -> bool:
-    """Whether an item of an index is a number, or a slice with both ends and no step."""
-    if isinstance(item, slice):
-        return item.step is None and None not in (item.start, item.stop)
-    return isinstance(item, int)
-
-
-def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any]:
-    """Return the parameters that are set. Per-axis ones are keyed by axis letter."""
-    given = {f.name: getattr(step, f.name) for f in step.parameters() if f.name not in step.hidden}
-    if isinstance(step, AxesStep) and not isinstance(step, GraphStep):
-        given["along"] = step.filtered(axes)
-        for name in step.per_axis_readers():
-            if given[name] is not None:
-                spread: dict[int, Any] = step.spread(name, axes, None)
-                given[name] = {axes[a]: item for a, item in spread.items() if item is not None}
-    if isinstance(step, GaussianStep):
-        given["pixel_size"] = step.pixel_size
-    if isinstance(step, Iterate):  # `depth` and `checkpoint` change no pixel, so they are left out
-        inner = [_stated_step(each, axes, files) for each in step.inner]
-        given |= {
-            "steps": inner,
-            "border": step.border or "mode",
-            "depth": None,
-            "checkpoint": None,
-        }
-    if isinstance(step, Map):
-        given["function"] = str(getattr(step.function, "__qualname__", "a callable"))
-        given["setup"] = step.setup and str(step.setup)
-    stated = {name: _plain(value, files) for name, value in given.items() if value is not None}
-    if isinstance(step, Map):
-        stated |= _identity(step)
-    return stated
-
-
-def _identity(step: Map) -> Record:
-    digest, packages, why = function_digest.identify(step.function)
-    if step.setup and not why:
-        own = function_digest.identify(step.setup.function, may_load=True)
-        why = own.why_unknown and f"has a setup that {own.why_unknown}"
-        digest, packages = f"{digest}{own.digest}", packages | own.packages
-    return {"unknown": why} if why else {"packages": packages, "digest": digest}
-
-
-def _plain(value: Any, files: dict[str, bytes]) -> Any:
-    if isinstance(value, np.ndarray) and value.size > _MOST_INLINE_WEIGHTS:
-        return {"file": weights_file(value, files)}
-    if isinstance(value, np.ndarray):
-        return value.astype(np.uint8 if value.dtype == bool else value.dtype).tolist()
-    if isinstance(value, np.dtype | Length) or (
-        isinstance(value, float) and not math.isfinite(value)
-    ):
-        return str(value)
-    if isinstance(value, dict):
-        return {key: _plain(item, files) for key, item in value.items()}
-    return [_plain(item, files) for item in value] if isinstance(value, tuple) else value
-
-
-def weights_file(weights: Any, files: dict[str, bytes]) -> str:
-    """Add the weights to `files` in .npy format, and return the file's name."""
-    np.save(stored := io.BytesIO(), weights)
-    files[name := _weights_name(stored.getvalue())] = stored.getvalue()
-    return name
-
-
-def _weights_name(data: bytes) -> str:
-    return f"weights-{hashlib.sha256(data).hexdigest()[:16]}.npy"
-
-
 def _codec(codec: Mapping[str, Any]) -> str:
     config = numcodecs_config(codec)
     name = "-".join(config[key] for key in ("id", "cname") if key in config)
@@ -419,18 +279,3 @@ def software() -> dict[str, str]:
         for each in metadata.distributions(name=package):
             found.setdefault(package, each.version)
     return found
-
-
-def step_text(step: Mapping[str, Any]) -> str:
-    ((name, given),) = step.items()
-    parameters = "; ".join(f"{key}: {value_text(value)}" for key, value in given.items())
-    return f"{name} {parameters}".rstrip()
-
-
-def value_text(value: Any) -> str:
-    if isinstance(value, dict):
-        value = [f"{key}={value_text(item)}" for key, item in value.items()]
-    if isinstance(value, list):
-        text = ",".join(map(value_text, value)) or "none"
-        return text if len(text) < 80 else f"{text[:77]}..."
-    return f"{value:.15g}" if isinstance(value, float) else str(value).replace("None", "none")

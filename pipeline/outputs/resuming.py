@@ -8,7 +8,7 @@ from pipeline.errors import InvalidValueError, OutputExistsError, warn
 from pipeline.formats import OutputFormat, WriteOptions, stored_attributes
 from pipeline.formats.cf.xarray_output import XarrayStore
 from pipeline.formats.output_format import ZarrArray
-from pipeline.outputs import differences, journal, provenance
+from pipeline.outputs import differences, journal, provenance, recorded_steps
 from pipeline.outputs.job_input import InputFiles
 from pipeline.outputs.provenance import ATTRIBUTE, Recipe, Record
 from pipeline.storage import Output, zarr_metadata
@@ -107,7 +107,7 @@ def in_earlier_format(
             record = (finished or {}).get(ATTRIBUTE)
     match record:
         case {"output": {"format": None}, "steps": list(steps)}:
-            if any(isinstance(step, dict) and provenance.CROP in step for step in steps):
+            if any(isinstance(step, dict) and recorded_steps.CROP in step for step in steps):
                 return ZarrArray(output_format.result, write_options)
     return output_format
 

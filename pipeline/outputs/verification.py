@@ -35,10 +35,11 @@ from pipeline.formats.source import SeveralImagesError
 from pipeline.formats.zarr.ome_zarr import mapping
 from pipeline.graph import Node, OpenOptions, opened, origin
 from pipeline.graph.evaluate import compute_box, demands
-from pipeline.outputs import provenance, stored_levels
+from pipeline.outputs import provenance, recorded_steps, stored_levels
 from pipeline.outputs.job_input import JobInput
-from pipeline.outputs.provenance import ATTRIBUTE, CROP, Record
+from pipeline.outputs.provenance import ATTRIBUTE, Record
 from pipeline.outputs.recompute import Recomputation
+from pipeline.outputs.recorded_steps import CROP
 from pipeline.outputs.stored_levels import StoredLevel
 from pipeline.steps import Iterate
 from pipeline.steps.step import INPUT
@@ -173,7 +174,7 @@ def _recomputation(
         cause = "its weights were too many to be kept in the file"
     elif any(Iterate.kind in step for step in record["steps"]):
         cause = "each depends on too many others after the sweeps of iterate"
-    elif (steps := provenance.steps_of(record, output)) is None:
+    elif (steps := recorded_steps.restored_steps(record["steps"], output)) is None:
         cause = "a step was a Python function"
     elif not (given or stated.get("files")) or not all(
         each.get("path") for each in others.values()

@@ -1,7 +1,6 @@
 """Choosing the tile and the route of one pass."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -11,12 +10,14 @@ from pipeline.graph import Node
 from pipeline.plan import memory, sizing, speed, staging
 from pipeline.plan.model import PassPlan, Route, RouteChoice, Setting, Tiling
 from pipeline.plan.passes import Pass
+from pipeline.util.slots import recent_slots
 from pipeline.util.text import shape_text, size_text
 
 _ONE_TILE = 2**21  # pixels; an image up to this size is not worth cutting
 _STREAMED_TILE = 2**24  # pixels
 _LARGEST_TILE = {"cpu": 2**31, "gpu": 2**34}  # bytes; some seconds of work
 _LARGEST_DASK_BLOCK = 2**27  # bytes; whoever holds the array may want only a little of it
+_plans = recent_slots(64)
 
 
 def plan_pass(pass_: Pass, route: RouteChoice = "auto", tile: Shape | None = None) -> PassPlan:
@@ -27,17 +28,12 @@ def plan_pass(pass_: Pass, route: RouteChoice = "auto", tile: Shape | None = Non
     if not pass_.resources.stream:
         return _planned(pass_, route, tile)
     # The images of a stream have the same steps, so those of one shape and layout share a plan.
-    known = _plans(pass_.resources, route, tile, pass_.geometry)
+    known: list[PassPlan] = _plans(pass_.resources, route, tile, pass_.geometry)
     if not known:
         known.append(_planned(pass_, route, tile))
     if known[0].inner:  # those name nodes of another image's graph
         return _planned(pass_, route, tile)
     return dataclasses.replace(known[0], pass_=pass_)
-
-
-@functools.lru_cache(maxsize=64)
-def _plans(*key: object) -> list[PassPlan]:
-    return []
 
 
 def _planned(

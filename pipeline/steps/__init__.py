@@ -14,9 +14,10 @@ from pipeline.steps.named_axes import with_letters
 from pipeline.steps.other_names import step_called
 from pipeline.steps.pointwise import PointwiseMethods
 from pipeline.steps.rank import RankMethods
+from pipeline.steps.registry import catalogue
 from pipeline.steps.revisions import since_format_1
 from pipeline.steps.selection import SelectionMethods
-from pipeline.steps.step import AxesStep, GaussianStep, Step, catalogue
+from pipeline.steps.step import AxesStep, GaussianStep, Step
 from pipeline.steps.syntax import StepLike, check_count, parse_steps
 from pipeline.steps.unpacking import Unpack
 

@@ -15,7 +15,8 @@ from pipeline.core.dtypes import supported
 from pipeline.core.expressions import Call, Expression, Name, Number
 from pipeline.errors import InvalidValueError
 from pipeline.steps.expression_text import parse
-from pipeline.steps.step import CURRENT, Chain, GraphStep, Step, method
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import CURRENT, GraphStep, Step
 from pipeline.util import values
 
 _MOST_VALUES = 10_000

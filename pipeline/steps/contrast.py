@@ -18,7 +18,8 @@ from pipeline.steps.kernels import (
     middle,
     separable,
 )
-from pipeline.steps.step import SIZE, Chain, PerAxis, WindowStep, method
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import SIZE, PerAxis, WindowStep
 from pipeline.steps.weights import check_window_size
 from pipeline.util.values import number
 

@@ -12,16 +12,8 @@ from pipeline.core.dtypes import DType
 from pipeline.core.primitives import Primitive
 from pipeline.errors import InvalidValueError
 from pipeline.steps.kernels import SIGMA, TRUNCATE, Weights, gaussian, mask, separable
-from pipeline.steps.step import (
-    MOST_TAPS,
-    SIZE,
-    Chain,
-    GaussianStep,
-    PerAxis,
-    WindowStep,
-    method,
-    per_axis,
-)
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import MOST_TAPS, SIZE, GaussianStep, PerAxis, WindowStep, per_axis
 from pipeline.steps.weights import read_weights
 from pipeline.util.values import integer
 

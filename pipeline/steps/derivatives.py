@@ -18,7 +18,8 @@ from pipeline.steps.kernels import (
     middle,
     separable,
 )
-from pipeline.steps.step import Chain, GaussianStep, PerAxis, Signed, WindowStep, method
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import GaussianStep, PerAxis, Signed, WindowStep
 from pipeline.util import values
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from pipeline.core.axis_names import read_names
 from pipeline.errors import InvalidValueError, ParameterNameError
 from pipeline.steps.calibration import read_spacing
-from pipeline.steps.step import AxesStep, Chain, GraphStep, PerAxis, method, per_axis
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import AxesStep, GraphStep, PerAxis, per_axis
 from pipeline.util import values
 
 METHODS = "max", "min", "mean", "sum", "median"
@@ -176,7 +177,7 @@ class Affine(Interpolating):
     matrix: Annotated[Any, _numbers]
     offset: Annotated[float | Sequence[float] | None, _numbers] = None
     shape: Annotated[Sequence[int] | None, values.shape] = None
-    cval: Annotated[float | None, values.number()] = None
+    cval: Annotated[float | None, values.any_number] = None
 
     def transform(self, count: int) -> tuple[Any, Any]:
         """Return the square matrix and the offset for `count` axes, or refuse them."""

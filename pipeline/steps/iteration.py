@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pipeline.core.primitives import Primitive, Sweeps
 from pipeline.errors import InvalidValueError, ParameterNameError
-from pipeline.steps.step import Chain, Step, method
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import Step
 from pipeline.steps.syntax import StepLike, parse_steps, rejoined
 from pipeline.util import values
 

@@ -4,7 +4,8 @@ import difflib
 import re
 
 from pipeline.errors import InvalidValueError
-from pipeline.steps.step import Step, catalogue
+from pipeline.steps.registry import catalogue
+from pipeline.steps.step import Step
 
 # For each step as we write it, the names that it has in ImageJ, scikit-image, OpenCV or GDAL.
 _WRITTEN = {

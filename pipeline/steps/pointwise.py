@@ -12,7 +12,8 @@ from pipeline.core.axis_names import read_names
 from pipeline.core.dtypes import DType
 from pipeline.core.primitives import Affine, Primitive
 from pipeline.errors import InvalidValueError, ParameterNameError, suggest
-from pipeline.steps.step import Chain, GraphStep, Step, method
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import GraphStep, Step
 from pipeline.util.values import as_float, as_int, choice, number, shown
 
 THRESHOLDS = "otsu", "li", "triangle", "yen"

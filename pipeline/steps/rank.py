@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from pipeline.core.primitives import Combine, Primitive, Rank, rank_at
 from pipeline.errors import InvalidValueError, ParameterNameError
 from pipeline.steps.kernels import middle
-from pipeline.steps.step import SIZE, Chain, PerAxis, WindowStep, method
+from pipeline.steps.registry import Chain, method
+from pipeline.steps.step import SIZE, PerAxis, WindowStep
 from pipeline.steps.weights import check_window_size, read_weights
 from pipeline.util.values import number
 

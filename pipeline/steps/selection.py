@@ -11,16 +11,8 @@ import numpy as np
 
 from pipeline.core.axes import letter_of
 from pipeline.errors import InvalidValueError
-from pipeline.steps.step import (
-    CURRENT,
-    INPUT,
-    Chain,
-    GraphStep,
-    Step,
-    method,
-    read_channels,
-    register,
-)
+from pipeline.steps.registry import Chain, method, register
+from pipeline.steps.step import CURRENT, INPUT, GraphStep, Step, read_channels
 from pipeline.util import values
 
 Index = tuple[Any, ...]  # of integers, slices and at most one ellipsis

@@ -9,7 +9,6 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,8 +17,6 @@ from typing import (
     Annotated,
     Any,
     ClassVar,
-    Concatenate,
-    ParamSpec,
     Self,
     TypeAlias,
     TypeVar,
@@ -39,19 +36,11 @@ from pipeline.steps.docstrings import StepDoc
 from pipeline.util import values
 
 T = TypeVar("T")
-P = ParamSpec("P")
-C = TypeVar("C", bound="Chain")
 
 PerAxis: TypeAlias = T | Sequence[T] | Mapping[str, T]
 MOST_TAPS = 100_001  # the longest window along one axis
 
 CURRENT, INPUT = "image", "input"  # the names of a step's own image, and of the job's input
-
-_STEPS: dict[str, type["Step"]] = {}
-
-
-def catalogue() -> Mapping[str, type["Step"]]:
-    return _STEPS
 
 
 @dataclass(frozen=True)
@@ -194,7 +183,7 @@ class Step(abc.ABC):
         """Return the step's own parameters, followed by those that it shares with other steps."""
         unused = {"pixel_size", *["channels"] * (not cls.takes_channels)}
         fields = (field for field in dataclasses.fields(cls) if field.name not in unused)
-        return sorted(fields, key=lambda f: (f.kw_only, _is_shared(f), f.name == "channels"))
+        return sorted(fields, key=lambda f: (f.kw_only, is_shared(f), f.name == "channels"))
 
     @classmethod
     @functools.cache
@@ -212,7 +201,7 @@ class Step(abc.ABC):
         parameters = [
             f.name if f.default in (dataclasses.MISSING, None) else f"{f.name}={_text(f.default)}"
             for f in cls.parameters()
-            if shared or not _is_shared(f)
+            if shared or not is_shared(f)
         ]
         return f"{cls.kind}({', '.join(parameters)})"
 
@@ -379,7 +368,7 @@ class Signed(Step):
         return work
 
 
-def _is_shared(field: dataclasses.Field[Any]) -> bool:
+def is_shared(field: dataclasses.Field[Any]) -> bool:
     """Whether it is `channels`, `along`, `mode` or `cval` as the base classes declare them."""
     return field in dataclasses.fields(WindowStep)
 
@@ -400,42 +389,3 @@ def _text(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in value.items()) + "}"
     return f"{value:.15g}" if isinstance(value, float) else str(value)
-
-
-class Chain(abc.ABC):
-    """The base of classes that steps can be added to, such as `Image`."""
-
-    @abc.abstractmethod
-    def _then(self, step: Step) -> Self: ...
-
-
-def register(step: type[Step]) -> None:
-    """List `step` in the catalogue. The class keeps a short docstring, for `pipeline filters`."""
-    step.kind = re.sub(r"(?<!^)(?=[A-Z])", "_", step.__name__).lower()
-    _STEPS[step.kind] = step
-    step.documentation = StepDoc.of(step, [field.name for field in step.parameters()])
-    step.__doc__ = step.documentation.short({f.name for f in step.parameters() if _is_shared(f)})
-
-
-def method(step: Callable[P, Step]) -> Callable[Concatenate[C, P], C]:
-    """Register `step`, and return the method that adds it to a chain, with the full docstring."""
-    assert isinstance(step, type) and issubclass(step, Step)
-    cls: type[Step] = step
-    register(cls)
-    fields = inspect.signature(cls).parameters
-    hints = get_type_hints(cls)
-    parameters = [fields[f.name].replace(annotation=hints[f.name]) for f in cls.parameters()]
-    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-
-    def add(self: C, /, *args: P.args, **kwargs: P.kwargs) -> C:
-        given = dict(zip(positional, args, strict=False))
-        if len(given) < len(args) or given.keys() & kwargs.keys():
-            raise ParameterNameError(f"{cls.kind} got too many values. Give each once, by name.")
-        return self._then(cls.from_keywords({**given, **kwargs}))
-
-    add.__name__ = add.__qualname__ = cls.kind
-    add.__module__ = cls.__module__  # so that doctest finds the example
-    add.__doc__ = cls.documentation.full()
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    add.__dict__["__signature__"] = inspect.Signature([this, *parameters])
-    return add

@@ -67,6 +67,15 @@ def test_the_cpu_takes_over_where_the_gpu_would_lose(codec, tmp_path, monkeypatc
     assert not is_on_gpu(shape=(64, 512, 512))
 
 
+def test_passes_without_a_halo_give_each_thread_a_batch_of_a_tile(tmp_path, monkeypatch):
+    on_gpus(monkeypatch, 1, cores=16)
+    planned(tmp_path, LZ4)
+    for each in pl.open(tmp_path / "in.zarr").normalize().plan()._passes:
+        setting = each.setting
+        batch = setting.write_batch if each.pass_.target else setting.read_batches[0]
+        assert setting.gpu_decodes and math.prod(setting.tile) >= 16 * math.prod(batch)
+
+
 def test_a_batch_writes_whole_shards_if_they_are_small_enough(tmp_path, monkeypatch):
     on_gpus(monkeypatch, 1, 64 * 10**9, cores=16)
     plan = planned(tmp_path, LZ4, (512, 1536, 2048), (32, 32, 32), shards=(256, 256, 256))

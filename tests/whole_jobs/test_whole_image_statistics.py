@@ -103,7 +103,7 @@ def test_a_resumed_job_takes_its_threshold_from_the_journal(reductions, cli):
     )
     level = filters.threshold_otsu(values)
     stopped(pl.open("in.zarr").threshold("otsu"), "out.zarr", 0.7, tile=8)
-    found_values._recent.clear()  # as in a new process
+    found_values._recent.cache_clear()  # as in a new process
     report = pl.open("in.zarr").threshold("otsu").save("out.zarr", resume=True, tile=8)
     assert len(reductions) == 1 and report.resumed and (load("out.zarr") == (values > level)).all()
     assert report.found[0]["values"] == level
@@ -114,7 +114,7 @@ def test_a_second_preview_makes_no_pass_unless_the_input_has_changed(reductions,
     store("in.zarr", generate.image((64, 64), "uint16"))
 
     def says_it_needs_a_pass(number):
-        found_values._recent.clear()
+        found_values._recent.cache_clear()
         status, out, error = cli("preview", "in.zarr", "normalize", "-o", f"{number}.png")
         assert status == 0
         return "whole image" in out + error
