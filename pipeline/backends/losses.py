@@ -112,12 +112,16 @@ def check_input(stage: Stage, primitives: Sequence[Primitive], values: Array) ->
 
 def as_exact_floats(values: Array, work: DType) -> Array:
     """Return a copy as floats, or refuse 64-bit integers that those would round."""
+    check_exact_as_floats(values)
+    return values.astype(work, order="C")
+
+
+def check_exact_as_floats(values: Array) -> None:
     if is_wide(values.dtype) and _is_beyond(values, FLOAT64, None):
         raise RunError(
             "The image has integers beyond 2**53, and this step would pass them through float64. "
             "To accept the rounding, convert the image to float64 first, with nodata none."
         )
-    return values.astype(work, order="C")
 
 
 def check_labels(stage: Stage, result: Array, counts: Counts) -> None:

@@ -38,6 +38,11 @@ def letter_of(name: object) -> str | None:
     return name.letter if isinstance(name, Dimension) else _LETTER.get(str(name).lower())
 
 
+def has_fixed_letter(name: str) -> bool:
+    """Return whether a dimension of this name gets its letter whatever the others are called."""
+    return name.lower() in _LETTER.keys() - {_HEIGHT}
+
+
 def space_of(axes: str) -> str:
     return "".join(letter for letter in axes if letter in SPACE)
 

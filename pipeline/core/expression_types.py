@@ -211,3 +211,19 @@ def may_have_holes(tree: Expression, holed: Collection[Name]) -> bool:
         return node in holed or any(found)
 
     return bottom_up(tree, visit)
+
+
+def may_fill_holes(tree: Expression, name: Name) -> bool:
+    """Whether the result can have a value where this operand has a hole."""
+
+    def is_always_a_hole(node: Expression, found: Sequence[bool]) -> bool:
+        match node:
+            case Call("isnan" | "isfinite"):
+                return False
+            case Call("fill"):
+                return all(found)
+            case Call("where"):
+                return found[0] or all(found[1:])
+        return node == name or any(found)
+
+    return not bottom_up(tree, is_always_a_hole)

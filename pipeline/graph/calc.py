@@ -1,30 +1,31 @@
 """The op for arithmetic between images. A whole expression is one kernel."""
 
-import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from pipeline.backends import Counts, Device
 from pipeline.backends.expressions import evaluate
+from pipeline.backends.losses import check_exact_as_floats
 from pipeline.core import expressions
 from pipeline.core.axes import CHANNEL
 from pipeline.core.content import Channel
-from pipeline.core.dtypes import Array, DType, namespace, working_float
-from pipeline.core.expression_types import Typed, may_have_holes, result_of
+from pipeline.core.dtypes import Array, DType, is_wide, namespace, working_float
+from pipeline.core.expression_types import Typed, may_fill_holes, may_have_holes, result_of
 from pipeline.core.expressions import Call, Expression, Name, Number
 from pipeline.core.geometry import Box, shape_of, size_of
 from pipeline.core.holes import held
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError, suggest
-from pipeline.graph import metadata, results
+from pipeline.graph import alpha, metadata, results
 from pipeline.graph.filter import chosen_channels
 from pipeline.graph.holes import with_nan_holes
+from pipeline.graph.matching import covering, matched
 from pipeline.graph.metadata import packing
 from pipeline.graph.node import Node, Op
-from pipeline.graph.placement import Placement, position_of
+from pipeline.graph.placement import Placement
 from pipeline.graph.read import origin
 from pipeline.graph.selecting import with_channel
 from pipeline.steps.arithmetic import Formula
@@ -69,6 +70,18 @@ class Kernel:
         axis = axes.index(CHANNEL) if chosen else None
         return cls(tree, operands, typed, work, passed, has_holes, axis, chosen)
 
+    @cached_property
+    def _selected(self) -> list[Name]:
+        """The operands among which it chooses, if it only chooses."""
+        branches = expressions.branches(self.tree) if self.typed.selected else ()
+        return [each for each in branches if isinstance(each, Name)]
+
+    @cached_property
+    def checked(self) -> list[Name]:
+        """The operands whose 64-bit integers it should keep, but has to pass on as floats."""
+        kept = [*self._selected, *list(self.operands)[: bool(self.chosen)]]
+        return [n for n in kept if self.passed.kind == "f" and is_wide(self.operands[n].dtype)]
+
     def infer(self, spec: ImageSpec, inputs: Sequence[ImageSpec]) -> ImageSpec:
         """The result's spec, given `spec` with its geometry and the main input's channels."""
         typed, old = self.typed, spec.content.channels
@@ -76,21 +89,24 @@ class Kernel:
             typed.channel if self.chosen is None or number in self.chosen else channel
             for number, channel in enumerate(old)
         ]
-        source = dict(zip(self.operands, inputs, strict=False)).get(typed.selected or Name(""))
+        specs = dict(zip(self.operands, inputs, strict=False))
+        source = specs.get(typed.selected or Name(""))
         effect = "threshold" if typed.channel.kind == "mask" else "unknown"
         nodata = results.nodata_of(source) if source else None
         if any(
             isinstance(e, Number) and e.value == nodata for e in expressions.branches(self.tree)
         ):
             nodata = None  # The expression gives that value to valid pixels.
-        holed = {name for name, each in zip(self.operands, inputs, strict=False) if each.holes}
+        chosen = (specs[name] for name in self._selected)
+        is_alike = source is inputs[0] and len({packing.declared(each) for each in chosen}) == 1
+        holed = {name for name, each in specs.items() if each.holes}
         is_filled = not (spec.alpha or self.chosen or may_have_holes(self.tree, holed))
         return results.computed(
             spec,
             [] if is_filled else inputs,
             channels,
             self.passed,
-            "selection" if source is inputs[0] else effect,
+            "selection" if is_alike else effect,
             nodata=nodata,
             makes_holes=typed.makes_holes and not is_filled,
             changed=self.chosen,
@@ -99,6 +115,8 @@ class Kernel:
     def run(self, box: Box, arrays: Sequence[Array]) -> Array:
         """`arrays` are the operands in order, with the result's axes."""
         named, xp = dict(zip(self.operands, arrays, strict=True)), namespace(arrays[0])
+        for name in self.checked:
+            check_exact_as_floats(named[name])
         types = self.operands, self.work, self.passed
         result = evaluate(self.tree, named, *types, has_holes=self.has_holes)
         if self.chosen and (axis := self.channel_axis) is not None:
@@ -126,6 +144,10 @@ class Calc(Op):
         return self.kernel.typed.is_reproducible
 
     @property
+    def takes_samples(self) -> bool:
+        return not self.kernel.checked
+
+    @property
     def keeps_grid(self) -> bool:
         """The main input may lack an axis, or be broadcast along one."""
         first, *others = self.placements
@@ -140,7 +162,7 @@ class Calc(Op):
         main, *_ = self.kernel.operands
         chosen = {e for e in expressions.branches(self.kernel.tree) if not isinstance(e, Number)}
         mixed = inputs[0] if chosen == {main} else metadata.after_mixing(inputs)
-        return self.kernel.infer(_covering([mixed, *inputs[1:]]), inputs)
+        return self.kernel.infer(covering([mixed, *inputs[1:]]), inputs)
 
     def required(self, box: Box) -> tuple[Box, ...]:
         return tuple(each.required(box) for each in self.placements)
@@ -164,31 +186,17 @@ def build(step: Formula, image: Node, others: Mapping[str, Node]) -> Node:
     if step.channels is not None:  # It also supplies the channels that the step leaves out.
         found[Name(CURRENT)] = image
         order = list(dict.fromkeys([Name(CURRENT), *order]))
-    for number, name in enumerate(order):
+    for name in order:
         if origin(found[name]).options.unpack is None:
             packing.check_unpacked(found[name].spec, expressions.text(name))
-        for earlier in order[:number]:
-            names = expressions.text(earlier), expressions.text(name)
-            metadata.check_aligned(found[earlier].spec, found[name].spec, names)
-            _check_axes_are_clear(found[earlier].spec, found[name].spec, names)
-    nodes = [with_nan_holes(found[name]) for name in order]
+    nodes = matched([with_nan_holes(found[name]) for name in order], map(expressions.text, order))
     specs = [node.spec for node in nodes]
-    result = _covering(specs)
+    result = covering(specs)
     channels = chosen_channels(step, result)
     by_name = dict(zip(order, specs, strict=True))
     kernel = Kernel.of(_with_rounded_limits(tree, by_name), by_name, result.axes, channels)
-    return Node.of(Calc(kernel, tuple(Placement.of(spec, result.axes) for spec in specs)), *nodes)
-
-
-def _check_axes_are_clear(one: ImageSpec, other: ImageSpec, names: tuple[str, str]) -> None:
-    """The pages of a plain TIFF are read as z, but may be a flat field's channels."""
-    for a, b in itertools.product(set(one.axes) - set(other.axes), set(other.axes) - set(one.axes)):
-        if one.length(a) == other.length(b) > 1 and one.shape == other.shape:
-            raise InvalidValueError(
-                f"{names[0]} has the axes {one.axes} and {names[1]} has {other.axes}, so each {a} "
-                f"would be combined with each {b}. If they are the same axis, open one image with "
-                f"the other's axes, as in --with '{names[1]}={{input: PATH, axes: {one.axes}}}'."
-            )
+    node = Node.of(Calc(kernel, tuple(Placement.of(spec, result.axes) for spec in specs)), *nodes)
+    return alpha.renewed(node) if may_fill_holes(tree, order[0]) else node
 
 
 def _with_rounded_limits(tree: Expression, specs: Mapping[Name, ImageSpec]) -> Expression:
@@ -231,20 +239,3 @@ def _operand(name: Name, named: Mapping[str, Node]) -> Node:
         f"{suggest(name.name, [*named, *filter(None, channels)])}{unnamed * has_unnamed} Another "
         f"image is given by --with {name.name}=PATH ({name.name}=... in Python)."
     )
-
-
-def _covering(specs: Sequence[ImageSpec]) -> ImageSpec:
-    """The first spec, repeated along any axis on which another is longer."""
-    spec = specs[0]
-    for other in specs[1:]:
-        for letter, length in zip(other.axes, other.shape, strict=True):
-            if length == 1 or spec.length(letter) != 1:
-                continue
-            at = spec.axes.index(letter) if letter in spec.axes else position_of(letter, spec.axes)
-            if letter == CHANNEL:
-                content = spec.content._replace(channels=spec.content.channels * length)
-                spec = metadata.with_new_channels(spec, at, length, other.channels or None)
-                spec = dataclasses.replace(spec, content=content)
-            else:
-                spec = metadata.after_stack([spec] * length, letter, at)
-    return spec

@@ -22,6 +22,7 @@ from pipeline.errors import InvalidValueError, RunError
 from pipeline.graph import metadata, results
 from pipeline.graph.block_grid import BlockGrid
 from pipeline.graph.holes import with_nan_holes
+from pipeline.graph.matching import matched
 from pipeline.graph.node import Node, Op
 from pipeline.graph.placement import Placement, position_of
 from pipeline.steps import Map
@@ -50,7 +51,7 @@ class MapBlocks(Op):
         return reaches | {CHANNEL: self.count}
 
     def infer(self, *inputs: ImageSpec) -> ImageSpec:
-        spec, step = inputs[0], self.step
+        spec, step = metadata.placed_like(inputs[0], inputs[1:]), self.step
         new = results.measured(step.result_dtype(spec.dtype, self.work))
         chosen = step.channels if isinstance(step.channels, tuple) else None
         old = enumerate(spec.content.channels)
@@ -166,10 +167,10 @@ def box_under(placement: Placement, spans: Mapping[str, range]) -> Box:
 
 
 def build(step: Map, image: Node, others: Mapping[str, Node]) -> Node:
-    spec = image.spec
-    for number, name in enumerate(step.names(), 1):
-        other = others[name].spec
-        metadata.check_aligned(spec, other, ("the image", f"input {number}"), ignoring=CHANNEL)
+    spec, given = image.spec, (image, *(others[name] for name in step.names()))
+    names = "the image", *(f"input {number}" for number in range(1, len(given)))
+    nodes = matched([*map(with_nan_holes, given)], names, ignoring=CHANNEL)
+    for number, other in enumerate((each.spec for each in nodes[1:]), 1):
         if longer := [a for a in other.axes if a != CHANNEL and other.length(a) > spec.length(a)]:
             raise InvalidValueError(
                 f"input {number} extends along {longer[0]}; the image does not."
@@ -180,7 +181,6 @@ def build(step: Map, image: Node, others: Mapping[str, Node]) -> Node:
     if (wanted := step.out_channels) is not None:
         count, at = wanted if isinstance(wanted, int) else len(wanted), position_of(CHANNEL, axes)
         axes = axes if CHANNEL in axes else axes[:at] + CHANNEL + axes[at:]
-    nodes = [with_nan_holes(each) for each in (image, *(others[name] for name in step.names()))]
     work = working_float(np.result_type(spec.content.work, *(each.spec.passed for each in nodes)))
     op = MapBlocks(
         dataclasses.replace(step, inputs=None),

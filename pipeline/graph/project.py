@@ -14,7 +14,7 @@ from pipeline.core.dtypes import Array, DType, working_float
 from pipeline.core.geometry import Box, Shape, ceil_div, shape_of, size_of
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
-from pipeline.graph import metadata, results
+from pipeline.graph import alpha, metadata, results
 from pipeline.graph.blank import Blank
 from pipeline.graph.holes import with_nan_holes
 from pipeline.graph.metadata import chunks
@@ -53,14 +53,16 @@ class Combining(Op):
         self, spec: ImageSpec, source: ImageSpec, channels: list[Channel], floats: tuple[str, ...]
     ) -> ImageSpec:
         """The methods in `floats` give the working float, and the others keep the dtype."""
+        nodata = results.nodata_of(source)
         if self.method in floats:
             channels = [results.measured(self.passed)] * len(channels)
+            if self.method == "sum" or source.content.is_thresholded:
+                nodata = None  # The input's could be a valid result, such as a count of 0.
         elif self.method not in _SELECTING:
             changes: Any = {"kind": "intensity", "is_exact": False}
             channels = [each._replace(**changes) for each in channels]
         channels = [each._replace(is_filtered=True) for each in channels]
         effect = _EFFECTS.get(self.method, "selection")
-        nodata = results.nodata_of(source)
         return results.computed(spec, [source], channels, self.passed, effect, nodata=nodata)
 
     def _blank(self, blank: Blank, shape: Shape) -> Blank | None:
@@ -150,11 +152,13 @@ def build_project(step: geometry.Project, image: Node, others: Mapping[str, Node
     if letter == CHANNEL and spec.alpha == spec.length(CHANNEL) - 1:
         image = with_channels(image, range(spec.alpha or 0), keeps_axis=True)
     fields = Combining.fields_for(step.method, image.spec)
-    return Node.of(Project(*fields, spec.axes.index(letter), image.spec.shape), image)
+    op = Project(*fields, spec.axes.index(letter), image.spec.shape)
+    return Node.of(op, image) if letter == CHANNEL else alpha.over_visible_pixels(op, image)
 
 
 def build_bin(step: geometry.Bin, image: Node, others: Mapping[str, Node]) -> Node:
     spec, factors = (image := with_nan_holes(image)).spec, by_space_axis(step, "factor", image.spec)
     lengths = enumerate(spec.shape)
     each = tuple(max(min(factors.get(axis, 1), length), 1) for axis, length in lengths)
-    return Node.of(Bin(*Combining.fields_for(step.method, spec), each, spec.shape), image)
+    op = Bin(*Combining.fields_for(step.method, spec), each, spec.shape)
+    return alpha.over_visible_pixels(op, image)

@@ -189,10 +189,7 @@ def _stated_inputs(graph: Node, program: Program) -> dict[str, Record]:
     if all(isinstance(node.op, Crop | Filter) and not node.applied for node in graph.nodes[1:]):
         return stated
     for name, read in {INPUT: program.main, **program.others}.items():
-        spec, nodata = (
-            next(node.spec for node in graph.sources if node.op is read),
-            read.options.nodata,
-        )
+        spec, nodata = read.infer(), read.options.nodata
         options = {
             "axes": spec.axes,
             "spacing": {letter: str(size) for letter, size in spec.new_spacing.items()} or None,

@@ -222,18 +222,24 @@ def test_an_index_of_two_bands_has_neither_name(tmp_path):
         assert images.by_gdal(tmp_path / "b.tif")[2]["descriptions"] == ("B08",)
 
 
-def test_a_stack_takes_its_place_from_the_image_that_has_one(tmp_path):
-    tifffile.imwrite(tmp_path / "plain.tif", ONES[0])
-    parts = pl.open(tmp_path / "plain.tif"), pl.open(images.geotiff(tmp_path / "a.tif", ONES))
-    pl.stack(parts).save(tmp_path / "b.tif")
-    before, after = (images.by_gdal(tmp_path / name)[2] for name in ("a.tif", "b.tif"))
-    assert (after["crs"], after["transform"]) == (before["crs"], before["transform"])
+def test_a_count_of_zero_is_no_hole_where_nodata_was_zero(device):
+    pixels = np.array([[0, 5, 9], [0, 5, 9], [0, 5, 5]], "uint16")
+    bright = pl.open(pixels, axes="tx", nodata=0).threshold(6)
+    for count in (bright.project("sum", "t"), bright.bin({"t": 3}, "sum")[0]):
+        for result in (count, count.astype("uint8")):
+            np.testing.assert_array_equal(with_nan(result, device=device), [np.nan, 0, 2])
+    share = with_nan(bright.project("mean", "t"), device=device)
+    np.testing.assert_allclose(share, [np.nan, 0, 2 / 3], 1e-6)
 
 
-def test_pages_that_may_be_channels_are_not_multiplied_out():
-    image, flat = pl.open(np.ones((2, 5, 5)), axes="cyx"), pl.open(np.ones((2, 5, 5)))
-    with pytest.raises(ValueError, match="each c would be combined with each z"):
-        image / flat
+@pytest.mark.parametrize(
+    "step", [lambda ids: ids.where(ids > 0), lambda ids: pl.stack([ids, row([1, 2, 3], "int8")])]
+)
+def test_ids_that_a_float_would_merge_are_refused(step, device):
+    small, large = (row([0, n + 1, n + 2], "uint64", categorical=True) for n in (2**50, 2**60))
+    assert 2**50 + 1 in step(small).compute(device=device)
+    with pytest.raises(pl.PipelineError, match=r"beyond 2\*\*53"):
+        step(large).compute(device=device)
 
 
 def test_a_comparison_of_unpacked_values_is_a_threshold(tmp_path):

@@ -125,3 +125,12 @@ def test_a_whole_job_on_a_cluster_is_resumed(client):
     report = image.save("out.zarr", resume=True, tile=(1, 4, 4), chunks=(1, 4, 4))
     assert report.resumed > 0
     np.testing.assert_array_equal(load("out.zarr"), image.to_dask().compute())
+
+
+def test_an_expression_need_not_use_the_main_input(cli):
+    given = "calc:expression=dark*2", "--with", "dark=dark.zarr", *HERE
+    assert cli("run", "raw.zarr", "out.zarr", *given)[0] == 0
+    np.testing.assert_array_equal(pl.open("out.zarr").compute(), DARK * 2.0)
+    status, out, _ = cli("verify", "out.zarr")
+    assert status == 0 and "No pixel was recomputed" not in out
+    assert cli("run", "raw.zarr", "raw.zarr", *given, "--overwrite")[0] != 0

@@ -18,10 +18,17 @@ from pipeline.graph.metadata.reshaping import (
     after_projection,
     after_regrid,
 )
-from pipeline.graph.metadata.stacks import after_mixing, after_stack, with_new_channels
+from pipeline.graph.metadata.stacks import (
+    after_broadcast,
+    after_mixing,
+    after_stack,
+    placed_like,
+    with_new_channels,
+)
 from pipeline.steps import Step, Unpack
 
 __all__ = [
+    "after_broadcast",
     "after_crop",
     "after_deskew",
     "after_downsampling",
@@ -35,6 +42,7 @@ __all__ = [
     "after_values",
     "check_aligned",
     "is_placed",
+    "placed_like",
     "with_new_channels",
 ]
 

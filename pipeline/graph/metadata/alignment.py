@@ -1,7 +1,7 @@
 """Whether two images lie on one grid, so that they can be combined pixel by pixel."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +65,17 @@ def is_placed(spec: ImageSpec) -> int:
     return int(bool(spec.spacing) or _has_position(spec))
 
 
+def are_adjacent(joined: ImageSpec, parts: Sequence[ImageSpec], letter: str) -> bool:
+    """Whether each part that is a map lies where the `joined` map has it, along y or x."""
+    whole, start = joined.metadata.extras[GEO], 0
+    for part in parts:
+        expected = whole.moved(*(start * (letter == each) for each in "xy"))
+        if (own := part.metadata.extras.get(GEO)) and any(_of_maps(expected, own, [letter])):
+            return False
+        start += part.length(letter)
+    return True
+
+
 def _differences(first: ImageSpec, other: ImageSpec, shared: list[str]) -> Iterator[_Difference]:
     long = [letter for letter in shared if 1 not in (first.length(letter), other.length(letter))]
     for letter in long:
@@ -72,15 +83,20 @@ def _differences(first: ImageSpec, other: ImageSpec, shared: list[str]) -> Itera
             fix = "Crop or resample one of them, or correct its axes with axes= in pl.open."
             yield _Difference(f"length along {letter}", (one, two), fix)
     names = first.channels, other.channels
-    if CHANNEL in long and names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
+    ours, theirs = ([name.casefold() for name in each] for each in names)
+    is_moved = any(a != b and b and b in ours for a, b in zip(ours, theirs, strict=False))
+    if CHANNEL in long and is_moved:
         fix = "Put them in the same order with pl.stack([image.channel(name), ...])."
         yield _Difference("the order of the channels along c", map(", ".join, names), fix)
     maps = first.metadata.extras.get(GEO), other.metadata.extras.get(GEO)
     if maps[0] and maps[1] and (plane := [letter for letter in long if letter in "yx"]):
         yield from _of_maps(maps[0], maps[1], plane)
-    for letter in long:
-        yield from _of_steps(first, other, letter)
     are_maps = all(each and each.transform for each in maps)
+    for letter in long:
+        # In degrees, one step has another size on the ground at each latitude.
+        has_steps = are_maps or all(_has_angles(each, letter) for each in (first, other))
+        if not (letter in "yx" and has_steps) or letter in first.new_spacing | other.new_spacing:
+            yield from _of_steps(first, other, letter)
     for letter in long:
         if letter in SPACE and not (are_maps and letter in "yx") and first.length(letter):
             yield from _of_places(first, other, letter)
@@ -173,6 +189,11 @@ def _has_position(spec: ImageSpec) -> bool:
 def _coordinate(spec: ImageSpec, letter: str) -> Variable | None:
     found = cf_axes.along(variables.dimensions(spec)[letter], variables.of(spec))
     return found if found and found.dtype.kind in "iuf" else None
+
+
+def _has_angles(spec: ImageSpec, letter: str) -> bool:
+    own = frames.has_own_coordinates(spec) and _coordinate(spec, letter)
+    return bool(own and not cf_axes.length_of(own.text("units")))
 
 
 def _places(spec: ImageSpec, letter: str, indices: Array, *, in_pixels: bool) -> _Places | None:

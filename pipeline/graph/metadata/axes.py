@@ -52,9 +52,9 @@ def after_crop(spec: ImageSpec, cut: Cut) -> ImageSpec:
     )
 
 
-def inserted(spec: ImageSpec, letter: str, axis: int) -> ImageSpec:
-    """Add an axis of length 1 with no spacing. It takes the name of a scalar that stands for it."""
-    name, metadata, ndim = variables.name_for(spec, letter), spec.metadata, len(spec.axes)
+def inserted(spec: ImageSpec, letter: str, axis: int, name: str | None = None) -> ImageSpec:
+    """Add an axis of length 1 with no spacing. By default, a scalar that stands for it names it."""
+    name, metadata, ndim = name or variables.name_for(spec, letter), spec.metadata, len(spec.axes)
     has_own = frames.has_own_coordinates(spec)
     still_lists_space = letter not in SPACE and spec.axes == space_of(spec.axes)
 

@@ -7,19 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.core.axes import CHANNEL
+from pipeline.core.dtypes import Array
 from pipeline.core.metadata import INTERVAL, SPACING, Coordinate
 from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.formats.cf import cf_axes, frames
-from pipeline.formats.cf.datasets import DATASET
 from pipeline.formats.cf.variables import REFERENCES, Held, Variable
 from pipeline.formats.maps.georeference import GEO
 from pipeline.formats.source import UNUSABLE_POSITION
 from pipeline.graph.metadata import editing, position, pyramids, ranges, variables
 from pipeline.graph.metadata.agreement import is_same
+from pipeline.graph.metadata.alignment import are_adjacent
 
 _OF_MEANING = "units", "calendar", "scale_factor", "add_offset"
 _SAME_STEP = 1e-4
+_GREGORIAN, _LAST_JULIAN_YEAR = ("", "standard", "gregorian", "proleptic_gregorian"), 1582
 
 
 def after_stack(spec: ImageSpec, parts: Sequence[ImageSpec], letter: str) -> ImageSpec:
@@ -38,14 +40,17 @@ def after_stack(spec: ImageSpec, parts: Sequence[ImageSpec], letter: str) -> Ima
                 lost.append(name)
     if frames.has_own_coordinates(spec):
         left = {name: each for name, each in variables.of(spec).items() if name not in lost}
-        spec = variables.replaced(_with_shared_name(spec, parts), left | kept)
+        spec = variables.replaced(spec, left | kept)
         spec = variables.naming(spec, [name for name in lost if letter != CHANNEL or name != dim])
     else:
         stale = (kept.keys() | lost) - {dim}
         given = frames.from_calibration(spec).items()
         spec = editing.with_metadata(spec, coordinates={n: c for n, c in given if n not in stale})
-    if letter == CHANNEL or (letter in "yx" and GEO in spec.metadata.extras):
+    is_of_map = letter in "yx" and spec.metadata.extras.get(GEO)
+    if letter == CHANNEL or (is_of_map and are_adjacent(spec, parts, letter)):
         return spec
+    if is_of_map:
+        spec = editing.with_metadata(editing.dropping(spec, GEO), coordinates=None)
     return _spaced(spec, parts, letter, kept.get(dims[0]))
 
 
@@ -69,9 +74,9 @@ def _joined(
     for each, part, own in zip(found, parts, dims, strict=True):
         if not each or each.dims not in ((), (own,)) or _kind(each) != _kind(first):
             return None
-        if not all(is_same(each.attributes.get(k), first.attributes.get(k)) for k in _OF_MEANING):
+        if (numbers := _in_terms_of(first, each)) is None:
             return None
-        pieces.append(np.broadcast_to(each.values(), part.length(letter)))
+        pieces.append(np.broadcast_to(numbers, part.length(letter)))
     values = np.concatenate(pieces)
     if letter == CHANNEL and values.dtype.kind in "iu" and len(set(values)) < len(values):
         return None  # such as band 1 of each file
@@ -81,23 +86,35 @@ def _joined(
     )
 
 
+def _in_terms_of(first: Variable, other: Variable) -> Array | None:
+    """The values of `other`, if they mean what those of `first` do, or are dates of one calendar.
+
+    xarray counts the times in each file that it writes from the first of them.
+    """
+    differing = [
+        k for k in _OF_MEANING if not is_same(*(e.attributes.get(k) for e in (first, other)))
+    ]
+    if not differing:
+        return other.values()
+    is_packed = first.attributes.keys() & {"scale_factor", "add_offset"}
+    if differing != ["units"] or is_packed or first.text("calendar") not in _GREGORIAN:
+        return None
+    import pandas
+
+    try:
+        (step, start), (own_step, own_start) = (
+            (pandas.Timedelta(f"1 {unit}"), pandas.to_datetime(date, utc=True, format="ISO8601"))
+            for unit, date in (e.attributes["units"].split(" since ") for e in (first, other))
+        )
+        numbers = other.values() * (own_step / step) + (own_start - start) / step
+    except (ValueError, KeyError, OverflowError):
+        return None
+    return numbers if min(start.year, own_start.year) > _LAST_JULIAN_YEAR else None
+
+
 def _kind(variable: Variable) -> tuple[bool, ...]:
     """Numbers, dates, durations and text cannot be mixed."""
     return variable.is_numeric, variable.dtype.kind == "M", variable.dtype.kind == "m"
-
-
-def _with_shared_name(spec: ImageSpec, parts: Sequence[ImageSpec]) -> ImageSpec:
-    """A stack of the variables u and v is not called u."""
-
-    def name(of: ImageSpec) -> object:
-        dataset = of.metadata.extras.get(DATASET)
-        return dataset.variable if dataset else getattr(of.metadata.frame, "name", None)
-
-    if all(name(part) in (name(spec), None) for part in parts):
-        return spec
-    if dataset := spec.metadata.extras.get(DATASET):
-        return editing.with_extra(spec, DATASET, dataclasses.replace(dataset, variable="image"))
-    return editing.with_metadata(spec, frame=spec.metadata.frame.rename(None))
 
 
 def _spaced(

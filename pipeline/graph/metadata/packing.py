@@ -48,7 +48,7 @@ _PLAIN = Packing()
 
 def unpacking(spec: ImageSpec) -> Unpack | None:
     """The step that gives an input its physical values, or None if it is not packed."""
-    packings = _declared(spec)
+    packings = declared(spec)
     if obstacle := next((each.obstacle for each in packings if each.obstacle), None):
         raise InvalidValueError(
             f"The image cannot be unpacked: {obstacle}. To work on the stored values, give "
@@ -99,7 +99,7 @@ def after_unpacking(spec: ImageSpec) -> ImageSpec:
 
 def noted(spec: ImageSpec) -> ImageSpec:
     """Add a note to an input that is packed, and that will stay so."""
-    if not (packings := set(_declared(spec)) - {_PLAIN}):
+    if not (packings := set(declared(spec)) - {_PLAIN}):
         return spec
     first, *others = packings
     note = "Steps work on the stored values, before their "
@@ -116,14 +116,14 @@ def check_unambiguous(steps: Sequence[Step], spec: ImageSpec) -> None:
 
     `steps` run on an image with this spec, and have their channels as indices.
     """
-    packings = _declared(spec)
+    packings = declared(spec)
     if any(each != _PLAIN for each in packings):
         _check(steps, spec, packings, effects.of_steps((), spec))
 
 
 def check_unpacked(spec: ImageSpec, name: str) -> None:
     """Refuse to compute with an image's values, or to measure them, if they are packed."""
-    for packing in (each for each in _declared(spec) if each != _PLAIN):
+    for packing in (each for each in declared(spec) if each != _PLAIN):
         raise _ambiguity(f"{name} could mean stored or physical values", packing)
 
 
@@ -170,12 +170,12 @@ def _ambiguity(start: str, packing: Packing) -> InvalidValueError:
     )
 
 
-def _declared(spec: ImageSpec) -> list[Packing]:
+def declared(spec: ImageSpec) -> tuple[Packing, ...]:
     """The packing of each channel. Alpha has none."""
     count = max(spec.length(CHANNEL), 1)
     packings = [_PLAIN] * count
     if not editing.describes_values(spec):
-        return packings
+        return tuple(packings)
     found = [_of_attributes(each, count) for each in _attribute_sets(spec)]
     found += [_of_bands(spec, count), [_of_imagej(spec)] * count]
     for channel in (channel for channel in range(count) if channel != spec.alpha):
@@ -184,7 +184,7 @@ def _declared(spec: ImageSpec) -> list[Packing]:
             packings[channel] = _unusable(f"it declares {stated[0]}, but also {stated[1]}")
         elif stated:
             packings[channel] = max(stated, key=lambda each: each.obstacle)
-    return packings
+    return tuple(packings)
 
 
 def _attribute_sets(spec: ImageSpec) -> Iterator[Mapping[str, Any]]:

@@ -91,10 +91,12 @@ def after_projection(source: ImageSpec, letter: str) -> ImageSpec:
         along = (name for name, each in variables.of(source).items() if dim in each.dims)
         spec = variables.naming(spec, [name for name in along if name != dim])
     spec = after_crop(spec, selection)
-    sizes = {a: size for a, size in spec.spacing.items() if a != letter}
+    sizes = {a: size for a, size in source.spacing.items() if a != letter}
+    stated = source.metadata.spacing
     left = spec.metadata.coordinates
     spec = editing.with_metadata(
         dataclasses.replace(spec, shape=shape, axes=letters, spacing=sizes),
+        spacing=stated and selection.of_axes(stated),
         coordinates=left and {name: each for name, each in left.items() if name != dim},
         interval=None if letter == "t" else spec.metadata.interval,
     )

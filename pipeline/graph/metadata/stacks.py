@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
-from pipeline.core.axes import CHANNEL
+from pipeline.core.axes import CHANNEL, space_of
 from pipeline.core.metadata import POSITION
 from pipeline.core.spec import ImageSpec
 from pipeline.formats.cf import frames
+from pipeline.formats.cf.datasets import DATASET
 from pipeline.formats.maps.georeference import GEO
 from pipeline.graph.metadata import (
     agreement,
@@ -21,6 +22,7 @@ from pipeline.graph.metadata import (
 )
 from pipeline.graph.metadata.alignment import is_placed
 from pipeline.graph.metadata.channel_entries import Entry
+from pipeline.graph.metadata.position import has_own_position
 
 
 def after_stack(
@@ -34,11 +36,11 @@ def after_stack(
     first, length = specs[0], sum(each.length(letter) for each in specs)
     if all(map(editing.is_bare, specs)):
         return _bare(first, letter, position, length, names if letter == CHANNEL else None)
-    if not is_placed(first) and (placed := next(filter(is_placed, specs), None)):
-        first = _placed_like(first, placed)
+    first = placed_like(first, specs[1:], ignoring=letter)
     spec = agreement.of_images([_with_axis(first, letter, position), *specs[1:]], letter)
     spec = reshaping.resized(spec, letter, length)
     spec = editing.naming(spec, (name for each in specs for name in each.metadata.untrue))
+    spec = _with_shared_name(spec, specs) if frames.has_own_coordinates(spec) else spec
     spec = joined_coordinates.after_stack(spec, specs, letter)
     if letter == CHANNEL:
         entries = [entry for each in specs for entry in channel_entries.of(each)]
@@ -54,12 +56,71 @@ def after_stack(
     return chunks.refitted(spec, first)
 
 
-def _placed_like(spec: ImageSpec, placed: ImageSpec) -> ImageSpec:
-    if spec.axes != placed.axes or frames.has_own_coordinates(placed):
-        return editing.naming(spec, [POSITION])
-    spec, stated = dataclasses.replace(spec, spacing=placed.spacing), placed.metadata
-    spec = editing.with_metadata(spec, spacing=stated.spacing, position=stated.position)
-    return editing.with_extra(spec, GEO, stated.extras[GEO]) if GEO in stated.extras else spec
+def _with_shared_name(spec: ImageSpec, parts: Sequence[ImageSpec]) -> ImageSpec:
+    """A stack of the variables u and v is not called u."""
+
+    def name(of: ImageSpec) -> object:
+        dataset = of.metadata.extras.get(DATASET)
+        return dataset.variable if dataset else getattr(of.metadata.frame, "name", None)
+
+    if all(name(part) in (name(spec), None) for part in parts):
+        return spec
+    if dataset := spec.metadata.extras.get(DATASET):
+        return editing.with_extra(spec, DATASET, dataclasses.replace(dataset, variable="image"))
+    return editing.with_metadata(spec, frame=spec.metadata.frame.rename(None))
+
+
+def after_broadcast(spec: ImageSpec, other: ImageSpec, letter: str, position: int) -> ImageSpec:
+    """The spec of an image that is repeated along an axis of `other`, and takes its coordinates.
+
+    If the image lacks the axis, that is inserted at the index `position`.
+    """
+    if editing.is_bare(spec) and editing.is_bare(other):
+        return _bare(spec, letter, position, other.length(letter), None)
+    source, name = spec, variables.dimensions(other)[letter]
+    if letter not in spec.axes:
+        is_free = name not in variables.dimensions(spec).values()
+        spec = axes.inserted(spec, letter, position, name if is_free else None)
+    spec = reshaping.resized(spec, letter, other.length(letter))
+    return chunks.refitted(joined_coordinates.after_stack(spec, [other], letter), source)
+
+
+def placed_like(spec: ImageSpec, others: Sequence[ImageSpec], *, ignoring: str = "") -> ImageSpec:
+    """Give an image that states no place, or no place on a map, that of another on its grid.
+
+    Along the axes `ignoring`, the others lie beside it, so it takes only their spacing.
+    """
+
+    def shared(other: ImageSpec) -> list[str]:
+        own = (a for a in space_of(spec.axes) if a in other.axes)
+        return [a for a in own if a in ignoring or spec.length(a) == other.length(a)]
+
+    maps = [e for e in others if e.metadata.extras.get(GEO) and {*"yx"} <= {*shared(e)}]
+    candidates = maps if is_placed(spec) else maps or [*filter(is_placed, others)]
+    if spec.metadata.extras.get(GEO) or not (candidates := [*filter(shared, candidates)]):
+        return spec
+    placed = max(candidates, key=is_placed)
+    letters, is_beside = shared(placed), bool({*ignoring} & {*shared(placed)})
+    is_carried = not frames.has_own_coordinates(spec) and not is_beside
+    is_stated = is_placed(placed) == 2
+    if is_stated and not (is_carried and (maps or not has_own_position(placed))):
+        spec, is_carried = editing.naming(spec, [POSITION]), False
+    sizes = {**spec.spacing, **{a: placed.spacing[a] for a in letters if a in placed.spacing}}
+    spec = dataclasses.replace(spec, spacing=sizes)
+    if not is_carried:
+        return spec
+    stated = dict(zip(spec.axes, spec.metadata.spacing or (), strict=False))
+    theirs = dict(zip(placed.axes, placed.metadata.spacing or (), strict=False))
+    starts = spec.position | {
+        a: n for a, n in placed.position.items() if a in letters and is_stated
+    }
+    spec = editing.with_metadata(
+        spec,
+        spacing=tuple((theirs if a in letters else stated).get(a) for a in spec.axes),
+        position=tuple(starts.get(a, 0.0) for a in spec.axes) if any(starts.values()) else None,
+        coordinates=None,
+    )
+    return editing.with_extra(spec, GEO, placed.metadata.extras[GEO]) if maps else spec
 
 
 def after_mixing(specs: Sequence[ImageSpec]) -> ImageSpec:
