@@ -61,7 +61,9 @@ def _with_alpha(image: Node, empty: float) -> Node:
     spec = image.spec
     if not (spec.holes and (index := spec.holes.alpha)):
         return image
-    dtype = spec.content.channels[index].dtype
+    dtype = image.sources[0].spec.dtype  # No step rescales alpha, whatever dtype it gives.
     opaque = 1.0 if dtype.kind == "f" else float(np.iinfo(dtype).max)
+    if (own := spec.content.channels[index].dtype).kind != "f":
+        opaque = min(opaque, float(np.iinfo(own).max))
     where = spec.axes.index(CHANNEL), spec.length(CHANNEL), index
     return Node.of(SetAlpha(*where, spec.passed.itemsize, opaque, empty), image)

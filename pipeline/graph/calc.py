@@ -71,15 +71,17 @@ class Kernel:
         return cls(tree, operands, typed, work, passed, has_holes, axis, chosen)
 
     @cached_property
-    def _selected(self) -> list[Name]:
-        """The operands among which it chooses, if it only chooses."""
-        branches = expressions.branches(self.tree) if self.typed.selected else ()
-        return [each for each in branches if isinstance(each, Name)]
+    def _choices(self) -> list[Name]:
+        """The operands whose values it may take as they are."""
+        return [each for each in expressions.branches(self.tree) if isinstance(each, Name)]
 
     @cached_property
     def checked(self) -> list[Name]:
         """The operands whose 64-bit integers it should keep, but has to pass on as floats."""
-        kept = [*self._selected, *list(self.operands)[: bool(self.chosen)]]
+        kept = [
+            n for n in self._choices if self.typed.selected or self.operands[n].kind == "labels"
+        ]
+        kept += list(self.operands)[: bool(self.chosen)]
         return [n for n in kept if self.passed.kind == "f" and is_wide(self.operands[n].dtype)]
 
     def infer(self, spec: ImageSpec, inputs: Sequence[ImageSpec]) -> ImageSpec:
@@ -97,7 +99,7 @@ class Kernel:
             isinstance(e, Number) and e.value == nodata for e in expressions.branches(self.tree)
         ):
             nodata = None  # The expression gives that value to valid pixels.
-        chosen = (specs[name] for name in self._selected)
+        chosen = (specs[name] for name in self._choices)
         is_alike = source is inputs[0] and len({packing.declared(each) for each in chosen}) == 1
         holed = {name for name, each in specs.items() if each.holes}
         is_filled = not (spec.alpha or self.chosen or may_have_holes(self.tree, holed))

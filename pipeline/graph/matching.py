@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.backends import Counts, Device
-from pipeline.core.axes import CHANNEL, has_fixed_letter
+from pipeline.core.axes import CHANNEL, has_fixed_letter, means
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box
 from pipeline.core.spec import ImageSpec
@@ -17,6 +17,7 @@ from pipeline.formats.cf import frames
 from pipeline.graph import metadata
 from pipeline.graph.node import Node, Op
 from pipeline.graph.placement import position_of
+from pipeline.graph.read import origin
 
 _USUAL = "tczyx"
 _UNNAMED = re.compile(r"(phony_)?dim_\d+")  # what xarray and h5netcdf call an axis without a name
@@ -49,9 +50,10 @@ def matched(images: Sequence[Node], names: Iterable[str], *, ignoring: str = "")
     """
     found = list[tuple[Node, str]]()
     for image, name in zip(images, names, strict=True):
-        image = _relettered(image, [each.spec for each, _ in found])
+        image = _relettered(image, [each for each, _ in found])
         for earlier, its_name in found:
-            _check_axes_are_clear(earlier.spec, image.spec, (its_name, name), ignoring)
+            _check_names(earlier, image, (its_name, name))
+            _check_pages(earlier.spec, image.spec, (its_name, name), ignoring)
             metadata.check_aligned(earlier.spec, image.spec, (its_name, name), ignoring=ignoring)
         found.append((image, name))
     return [image for image, _ in found]
@@ -74,23 +76,28 @@ def covering(specs: Sequence[ImageSpec]) -> ImageSpec:
     return metadata.placed_like(spec, specs[1:])
 
 
-def _own_names(spec: ImageSpec) -> dict[str, str]:
-    """The names, by letter, of the axes whose letters depend on the image, such as "member"."""
+def _names(image: Node) -> dict[str, str]:
+    """The names of an image's axes, by letter. It has none if the user has given other letters."""
+    spec, source = image.spec, image.sources[0].spec
+    if not means(source.metadata.names or (), source.shape, source.axes):
+        return {}
     shortest = 1 if frames.has_own_coordinates(spec) else 2  # A TIFF's names are letters.
-    pairs = zip(spec.axes, map(str, (n or "" for n in spec.metadata.names or ())), strict=False)
-    return {
-        letter: name
-        for letter, name in pairs
-        if len(name) >= shortest and not (has_fixed_letter(name) or _UNNAMED.fullmatch(name))
-    }
+    pairs = zip(spec.axes, (str(name or "") for name in spec.metadata.names or ()), strict=False)
+    return {a: name for a, name in pairs if len(name) >= shortest and not _UNNAMED.fullmatch(name)}
 
 
-def _relettered(image: Node, earlier: Sequence[ImageSpec]) -> Node:
+def _own_names(image: Node) -> dict[str, str]:
+    """Those names that could have another letter in another image, such as "member"."""
+    names = _names(image).items()
+    return {a: name for a, name in names if a not in _USUAL or not has_fixed_letter(name)}
+
+
+def _relettered(image: Node, earlier: Sequence[Node]) -> Node:
     """Give each axis the letter that its name has in an earlier image."""
-    known = {name: a for spec in reversed(earlier) for a, name in _own_names(spec).items()}
+    known = {name: a for each in reversed(earlier) for a, name in _own_names(each).items()}
     axes = image.spec.axes
-    new = {a: known[name] for a, name in _own_names(image.spec).items() if name in known}
-    taken = _USUAL + axes + "".join(spec.axes for spec in earlier)
+    new = {a: known[name] for a, name in _names(image).items() if name in known}
+    taken = _USUAL + axes + "".join(each.spec.axes for each in earlier)
     spare = (letter for letter in string.ascii_lowercase if letter not in taken)
     letters = "".join(new.get(a) or (next(spare) if a in new.values() else a) for a in axes)
     if letters == axes:
@@ -104,22 +111,33 @@ def _relettered(image: Node, earlier: Sequence[ImageSpec]) -> Node:
     return Node.of(Reletter(letters), image)
 
 
-def _check_axes_are_clear(
-    one: ImageSpec, other: ImageSpec, names: tuple[str, str], ignoring: str
-) -> None:
-    first, second = _own_names(one), _own_names(other)
-    for letter in sorted(first.keys() & second.keys() - {*_USUAL, *ignoring}):
-        if first[letter] != second[letter] and 1 not in (one.length(letter), other.length(letter)):
+def _check_names(one: Node, other: Node, names: tuple[str, str]) -> None:
+    """Refuse two dimensions that have one letter only by chance."""
+    if any(origin(each).options.axes is not None for each in (one, other)):
+        return
+    first, second = _names(one), _names(other)
+    for letter in sorted(first.keys() & second.keys()):
+        # Any lone dimension of an unknown name is read as x.
+        is_lone = any(
+            len(e.sources[0].spec.axes) == 1 and letter in _own_names(e) for e in (one, other)
+        )
+        is_long = 1 not in (one.spec.length(letter), other.spec.length(letter))
+        if first[letter] != second[letter] and is_long and (is_lone or letter not in _USUAL):
             raise InvalidValueError(
                 f"the axis {letter} is {first[letter]} in {names[0]}, but {second[letter]} in "
-                f"{names[1]}. If those are the same, give them one name. Otherwise give one of "
-                "them another letter, with axes= in pl.open."
+                f"{names[1]}. Give one image its axes with axes= in pl.open: the same letter if "
+                "those are one dimension, and otherwise another."
             )
-    # The pages of a plain TIFF are read as z, but may be a flat field's channels.
+
+
+def _check_pages(one: ImageSpec, other: ImageSpec, names: tuple[str, str], ignoring: str) -> None:
+    """The pages of a plain TIFF are read as z, but may be a flat field's channels."""
     only = (sorted(set(a.axes) - {*b.axes, *ignoring}) for a, b in ((one, other), (other, one)))
     for a, b in itertools.product(*only):
-        is_alike = one.shape == other.shape or {a, b} == {CHANNEL, "z"}
-        if is_alike and one.length(a) == other.length(b) > 1 and not (a in first and b in second):
+        is_alike = one.shape == other.shape or (
+            {a, b} == {CHANNEL, "z"} and {*"yx"} <= {*one.axes} & {*other.axes}
+        )
+        if is_alike and one.length(a) == other.length(b) > 1:
             raise InvalidValueError(
                 f"{names[0]} has the axes {one.axes} and {names[1]} has {other.axes}, so each {a} "
                 f"would be combined with each {b}. If they are the same axis, open one image with "

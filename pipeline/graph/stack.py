@@ -81,7 +81,10 @@ class Stack(Op):
 
 
 def build(step: selection.Stack, image: Node, others: Mapping[str, Node]) -> Node:
-    return stacked([image, *(others[name] for name in step.names())], step.along, step.labels)
+    letter = (
+        step.along if len(step.along) == 1 else image.spec.axis_names.letter(step.along, "along")
+    )
+    return stacked([image, *(others[name] for name in step.names())], letter, step.labels)
 
 
 def stacked(images: Sequence[Node], letter: str, labels: Sequence[str] | None = None) -> Node:
@@ -115,4 +118,4 @@ def stacked(images: Sequence[Node], letter: str, labels: Sequence[str] | None = 
 
 
 def _without(spec: ImageSpec, letter: str) -> list[tuple[str, int]]:
-    return [pair for pair in zip(spec.axes, spec.shape, strict=True) if pair[0] != letter]
+    return sorted(pair for pair in zip(spec.axes, spec.shape, strict=True) if pair[0] != letter)

@@ -151,10 +151,12 @@ class Channel(GraphStep):
     name: Annotated[Any, _one_channel]
 
 
-def _letter(value: object, name: str) -> str:
-    if not (letter := letter_of(text := str(value).lower()) or text).isalpha() or len(letter) > 1:
+def _axis(value: object, name: str) -> str:
+    """Parse a letter, or a name that only the image can tell the letter of."""
+    axis = letter_of(text := str(value).lower()) or text
+    if not (axis.isalpha() or len(axis) > 1):
         raise InvalidValueError(f"{name} must be an axis, such as c, t or z, not {text!r}.")
-    return letter
+    return axis
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -181,7 +183,7 @@ class Stack(GraphStep):
     """
 
     images: Annotated[Any, read_images]
-    along: Annotated[str, _letter] = "c"
+    along: Annotated[str, _axis] = "c"
     labels: Annotated[Sequence[str] | None, read_channel_names] = None
 
     def names(self) -> tuple[str, ...]:

@@ -233,7 +233,12 @@ def test_a_count_of_zero_is_no_hole_where_nodata_was_zero(device):
 
 
 @pytest.mark.parametrize(
-    "step", [lambda ids: ids.where(ids > 0), lambda ids: pl.stack([ids, row([1, 2, 3], "int8")])]
+    "step",
+    [
+        lambda ids: ids.where(ids > 0),
+        lambda ids: ids.where(ids > 0, -1),
+        lambda ids: pl.stack([ids, row([1, 2, 3], "int8")]),
+    ],
 )
 def test_ids_that_a_float_would_merge_are_refused(step, device):
     small, large = (row([0, n + 1, n + 2], "uint64", categorical=True) for n in (2**50, 2**60))

@@ -38,12 +38,12 @@ def cube(first_day, seed=0):
         ("wavelength y x", "wavelength"),
         ("time level lat lon", "level"),
         ("height lat lon", "height"),
-        ("month lat lon", "member month"),
+        ("time frame lat lon", "frame lat lon"),
     ],
 )
 def test_dimensions_are_matched_by_their_names_as_xarray_does(first, second, device):
     a, b = named(first), named(second, seed=1)
-    one, other = pl.open(a), pl.open(b, axes="ab" if second == "member month" else None)
+    one, other = pl.open(a), pl.open(b)
     found = (one - other).to_xarray(device=device, tile=2)
     xr.testing.assert_allclose(found.transpose(*(a - b).dims).drop_vars(found.coords), a - b)
     np.testing.assert_allclose((one - other).compute(device=device), found)
@@ -55,9 +55,41 @@ def test_a_function_gets_inputs_whose_dimensions_are_matched_by_name():
     np.testing.assert_allclose(result, a - b)
 
 
-def test_dimensions_that_share_only_a_spare_letter_are_refused():
-    with pytest.raises(ValueError, match="a is month in image, but member in other"):
-        pl.open(named("month lat lon")) - pl.open(named("member lat lon"))
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ("month lat lon", "member lat lon", "a is month in image, but member in other"),
+        ("y x", "wavelength", "x is x in image, but wavelength in other"),
+    ],
+)
+def test_dimensions_that_share_a_letter_by_chance_are_refused(first, second, cause):
+    a, b = named(first), named(second, seed=1)
+    with pytest.raises(ValueError, match=cause):
+        pl.open(a) - pl.open(b)
+    stated = pl.open(b, axes=pl.open(b).axes)
+    np.testing.assert_allclose((pl.open(a) - stated).compute(), a.values - b.values)
+
+
+def test_letters_that_the_user_gives_count_for_more_than_names():
+    a = named("u v")
+    np.testing.assert_allclose(
+        (pl.open(a) - pl.open(a, axes="xy")).compute(), a.values - a.values.T
+    )
+
+
+@pytest.mark.parametrize("labels", [[1000, 850, 500], ["a", "b", "c"]])
+def test_the_coordinates_of_a_named_dimension_must_agree(labels):
+    a = named("member y x").assign_coords(member=labels)
+    assert not (pl.open(a) - pl.open(a.copy())).compute().any()
+    for combined in (lambda x, y: x - y, lambda x, y: pl.stack([x, y], "t")):
+        with pytest.raises(ValueError, match="the coordinate member, at index 0"):
+            combined(pl.open(a), pl.open(a[::-1]))
+
+
+def test_a_stack_goes_along_a_named_dimension_in_any_order_of_the_axes():
+    a, b = named("member month y x"), named("month member y x", seed=1)
+    found = pl.stack([a, b], along="member").compute(tile=2)
+    np.testing.assert_array_equal(found, xr.concat([a, b], "member"))
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 5), (7, 2, 5, 5)])
@@ -67,17 +99,21 @@ def test_pages_that_may_be_channels_are_not_multiplied_out(shape):
         image / flat
 
 
-@pytest.mark.parametrize("names", [("nir", "red"), ("NIR", "Red"), ("nir", "swir")])
-def test_a_channel_that_has_another_index_in_the_other_image_is_refused(names):
-    planes = [ONES[0], ONES[0]]
+def test_channels_in_another_order_are_refused_and_those_of_a_ratio_lose_their_names():
+    def bands(*names):
+        return pl.stack([ONES[0]] * 2, labels=names)
+
     with pytest.raises(ValueError, match="order of the channels"):
-        pl.stack(planes, labels=["red", "nir"]) - pl.stack(planes, labels=names)
+        bands("red", "nir") - bands("NIR", "Red")
+    assert (bands("red", "nir") / bands("nir", "swir")).channels == ()
+    assert (bands("red", "nir") / bands("flat 1", "flat 2")).channels == ("red", "nir")
 
 
 @pytest.mark.parametrize(
     "combined",
     [
         lambda plain, scene: pl.stack([plain, scene]),
+        lambda plain, scene: pl.stack([xr.DataArray(ONES[0], dims=("y", "x")), scene]),
         lambda plain, scene: scene * pl.stack([plain] * 3),
         lambda plain, scene: (scene * pl.stack([plain] * 5, "t")).project("max", "t"),
         lambda plain, scene: plain.map(np.add, inputs=[scene]),
@@ -91,6 +127,14 @@ def test_a_result_takes_its_place_from_the_image_that_has_one(combined, tmp_path
     result.save(tmp_path / "b.tif")
     before, after = (images.by_gdal(tmp_path / name)[2] for name in ("a.tif", "b.tif"))
     assert (after["crs"], after["transform"]) == (before["crs"], before["transform"])
+    assert result.to_xarray().x[0] == 500_005
+
+
+def test_a_spacing_from_another_image_reaches_an_ome_zarr(tmp_path):
+    pl.open(ONES[0]).save(tmp_path / "plain.ome.zarr")
+    parts = pl.open(tmp_path / "plain.ome.zarr"), pl.open(ONES[0], spacing="2um")
+    pl.stack(parts).save(tmp_path / "both.ome.zarr")
+    assert pl.open(tmp_path / "both.ome.zarr").spacing == {"y": "2um", "x": "2um"}
 
 
 @pytest.mark.parametrize(("step", "start"), [(10, 500_080), (30, 500_080), (10, 600_000)])
@@ -114,10 +158,11 @@ def test_a_frame_takes_the_dates_of_the_series_that_it_is_repeated_along():
 
 
 def test_files_that_count_their_times_from_other_days_keep_their_dates(tmp_path):
-    parts = cube("2020-01-01"), cube("2020-01-06T12", seed=1)
+    parts = cube("2020-01-01"), cube("2023-01-06T02:01", seed=1)
     paths = tmp_path / "a.nc", tmp_path / "b.nc"
     for part, path, unit in zip(parts, paths, ("days", "hours"), strict=True):
-        part.to_netcdf(path, encoding={"time": {"units": f"{unit} since {part.time[0].values}"}})
+        stored = {"units": f"{unit} since {part.time[0].values}", "dtype": "float32"}
+        part.to_netcdf(path, encoding={"time": stored})
     pl.stack(paths, along="time").save(tmp_path / "both.xr.zarr")
     found, expected = xr.open_zarr(tmp_path / "both.xr.zarr").rain, xr.concat(parts, "time")
     np.testing.assert_array_equal(found.time, expected.time)

@@ -56,3 +56,9 @@ def test_a_hole_that_is_filled_becomes_opaque(expression, expected, device, tmp_
         np.testing.assert_array_equal(result.compute(device=device)[..., :3], expected(own, other))
     else:
         assert_shows(result, expected(own, other), device)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float32"])
+def test_a_filled_hole_is_as_opaque_as_the_rest_after_another_dtype(dtype, tmp_path):
+    filled = scene(tmp_path, 0)[0].astype(dtype).calc("fill(image, 7)")
+    assert (filled.compute()[..., 3] == 255).all()

@@ -84,8 +84,7 @@ def _differences(first: ImageSpec, other: ImageSpec, shared: list[str]) -> Itera
             yield _Difference(f"length along {letter}", (one, two), fix)
     names = first.channels, other.channels
     ours, theirs = ([name.casefold() for name in each] for each in names)
-    is_moved = any(a != b and b and b in ours for a, b in zip(ours, theirs, strict=False))
-    if CHANNEL in long and is_moved:
+    if CHANNEL in long and ours != theirs and sorted(ours) == sorted(theirs):
         fix = "Put them in the same order with pl.stack([image.channel(name), ...])."
         yield _Difference("the order of the channels along c", map(", ".join, names), fix)
     maps = first.metadata.extras.get(GEO), other.metadata.extras.get(GEO)
@@ -100,6 +99,22 @@ def _differences(first: ImageSpec, other: ImageSpec, shared: list[str]) -> Itera
     for letter in long:
         if letter in SPACE and not (are_maps and letter in "yx") and first.length(letter):
             yield from _of_places(first, other, letter)
+        elif letter not in f"{SPACE}{CHANNEL}t":
+            yield from _of_labels(first, other, letter)
+
+
+def _of_labels(first: ImageSpec, other: ImageSpec, letter: str) -> Iterator[_Difference]:
+    """Compare the coordinates of an axis such as the levels or the members of a model."""
+    found = [variables.of(e).get(variables.dimensions(e)[letter]) for e in (first, other)]
+    if not (found[0] and found[1]):
+        return
+    a, b = (cf_axes.unpacked(e, e.values()) if e.is_numeric else e.values() for e in found if e)
+    are_numbers = found[0].is_numeric and found[1].is_numeric
+    is_same = np.isclose(a, b, 1e-6, 0, True) if are_numbers else a.astype(str) == b.astype(str)
+    for at in np.flatnonzero(~is_same)[:1]:
+        what = f"the coordinate {variables.dimensions(first)[letter]}, at index {at}"
+        fix = "Slice them to the same values. To ignore one's coordinates, use np.asarray(image)."
+        yield _Difference(what, (a[at], b[at]), fix)
 
 
 def _of_steps(first: ImageSpec, other: ImageSpec, letter: str) -> Iterator[_Difference]:

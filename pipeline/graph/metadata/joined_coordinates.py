@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.core.axes import CHANNEL
-from pipeline.core.dtypes import Array
 from pipeline.core.metadata import INTERVAL, SPACING, Coordinate
 from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
@@ -18,6 +17,7 @@ from pipeline.formats.source import UNUSABLE_POSITION
 from pipeline.graph.metadata import editing, position, pyramids, ranges, variables
 from pipeline.graph.metadata.agreement import is_same
 from pipeline.graph.metadata.alignment import are_adjacent
+from pipeline.graph.metadata.regridded_coordinates import OF_STORAGE
 
 _OF_MEANING = "units", "calendar", "scale_factor", "add_offset"
 _SAME_STEP = 1e-4
@@ -69,14 +69,15 @@ def _joined(
     dim: str,
 ) -> Variable | None:
     """One coordinate along `dim`, if every part has it and means the same by its numbers."""
+    found = _from_one_date(found)
     first, pieces = found[0], []
     assert first
     for each, part, own in zip(found, parts, dims, strict=True):
         if not each or each.dims not in ((), (own,)) or _kind(each) != _kind(first):
             return None
-        if (numbers := _in_terms_of(first, each)) is None:
+        if not all(is_same(each.attributes.get(k), first.attributes.get(k)) for k in _OF_MEANING):
             return None
-        pieces.append(np.broadcast_to(numbers, part.length(letter)))
+        pieces.append(np.broadcast_to(each.values(), part.length(letter)))
     values = np.concatenate(pieces)
     if letter == CHANNEL and values.dtype.kind in "iu" and len(set(values)) < len(values):
         return None  # such as band 1 of each file
@@ -86,30 +87,40 @@ def _joined(
     )
 
 
-def _in_terms_of(first: Variable, other: Variable) -> Array | None:
-    """The values of `other`, if they mean what those of `first` do, or are dates of one calendar.
+def _from_one_date(found: Sequence[Variable | None]) -> Sequence[Variable | None]:
+    """Count Gregorian times from the same date. xarray starts each file at its own first time.
 
-    xarray counts the times in each file that it writes from the first of them.
+    They become seconds, in which hours and minutes are exact.
     """
-    differing = [
-        k for k in _OF_MEANING if not is_same(*(e.attributes.get(k) for e in (first, other)))
-    ]
-    if not differing:
-        return other.values()
-    is_packed = first.attributes.keys() & {"scale_factor", "add_offset"}
-    if differing != ["units"] or is_packed or first.text("calendar") not in _GREGORIAN:
-        return None
+    times = [each for each in found if each and " since " in each.text("units")]
+    if len(times) < len(found) or len({each.text("units") for each in times}) == 1:
+        return found
     import pandas
 
     try:
-        (step, start), (own_step, own_start) = (
+        pairs = (each.attributes["units"].split(" since ") for each in times)
+        lines = [
             (pandas.Timedelta(f"1 {unit}"), pandas.to_datetime(date, utc=True, format="ISO8601"))
-            for unit, date in (e.attributes["units"].split(" since ") for e in (first, other))
+            for unit, date in pairs
+        ]
+    except ValueError:  # such as months, which have no one length
+        return found
+    if any(e.text("calendar") not in _GREGORIAN for e in times) or any(
+        start.year <= _LAST_JULIAN_YEAR for _, start in lines
+    ):
+        return found
+    second, epoch = pandas.Timedelta("1s"), lines[0][1].floor("s")
+    units = {"units": f"seconds since {epoch:%Y-%m-%d %H:%M:%S}", "calendar": "proleptic_gregorian"}
+    return [
+        Held.of(
+            each.dims,
+            np.asarray(
+                cf_axes.unpacked(each, each.values()) * (step / second) + (start - epoch) / second
+            ),
+            {k: v for k, v in each.cf_attributes().items() if k not in OF_STORAGE} | units,
         )
-        numbers = other.values() * (own_step / step) + (own_start - start) / step
-    except (ValueError, KeyError, OverflowError):
-        return None
-    return numbers if min(start.year, own_start.year) > _LAST_JULIAN_YEAR else None
+        for each, (step, start) in zip(times, lines, strict=True)
+    ]
 
 
 def _kind(variable: Variable) -> tuple[bool, ...]:

@@ -18,7 +18,7 @@ from pipeline.graph.metadata import coordinates, editing, spacing, variables
 from pipeline.graph.metadata.regrids import Regrid
 
 _OF_CELLS = "bounds", "climatology", "cell_measures"
-_OF_STORAGE = "scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"
+OF_STORAGE = "scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"
 _OF_OLD_GRID = "valid_range", "valid_min", "valid_max", cf_axes.STEP, "step", "spacing", "delta"
 
 
@@ -43,7 +43,7 @@ def after_regrid(spec: ImageSpec, grid: Regrid) -> ImageSpec:
             lost += [f"{key} of {name}" for key in before.attributes if key not in after]
             kept[name] = dataclasses.replace(new, attributes=after)
     if (geo := spec.metadata.extras.get(GEO)) and grid.alters("yx"):
-        kept = _on_the_map(kept, geo, spec)
+        kept = on_the_map(kept, geo, spec)
     said_again = kept.keys() | ({dims["y"], dims["x"], "xc", "yc"} if geo else set())
     spec = editing.naming(variables.replaced(spec, kept), lost)
     return variables.naming(spec, [name for name in given if name not in said_again])
@@ -97,7 +97,7 @@ def _interpolated(old: Variable, letter: str, grid: Regrid) -> Variable | None:
         found = values[below] + np.diff(values)[below] * (places - below)
     else:
         return None
-    stated = {key: value for key, value in old.cf_attributes().items() if key not in _OF_STORAGE}
+    stated = {key: value for key, value in old.cf_attributes().items() if key not in OF_STORAGE}
     return Held.of(old.dims, found, stated)
 
 
@@ -112,7 +112,7 @@ def _with_step(new: Variable, old: Variable, letter: str, *, grid: Regrid) -> Va
     return dataclasses.replace(new, attributes=stated)
 
 
-def _on_the_map(
+def on_the_map(
     given: dict[str, Variable], geo: Georeference, spec: ImageSpec
 ) -> dict[str, Variable]:
     """State the new georeference, as a rotated map has nothing else, and xarray leaves it stale."""

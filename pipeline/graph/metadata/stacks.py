@@ -8,7 +8,8 @@ from pipeline.core.metadata import POSITION
 from pipeline.core.spec import ImageSpec
 from pipeline.formats.cf import frames
 from pipeline.formats.cf.datasets import DATASET
-from pipeline.formats.maps.georeference import GEO
+from pipeline.formats.maps.georeference import GEO, Georeference
+from pipeline.formats.zarr.ome_zarr import PYRAMID
 from pipeline.graph.metadata import (
     agreement,
     axes,
@@ -17,6 +18,7 @@ from pipeline.graph.metadata import (
     chunks,
     editing,
     joined_coordinates,
+    regridded_coordinates,
     reshaping,
     variables,
 )
@@ -51,8 +53,7 @@ def after_stack(
         if letter == editing.band_letter(first):
             spec = agreement.of_bands(spec, first.length(letter), length)
         if first.channels and any(each.channels not in ((), first.channels) for each in specs):
-            unnamed = [Entry(items=entry.items) for entry in channel_entries.of(spec)]
-            spec = channel_entries.given(reshaping.naming_channels(spec), unnamed)
+            spec = _without_channel_names(spec)
     return chunks.refitted(spec, first)
 
 
@@ -100,27 +101,39 @@ def placed_like(spec: ImageSpec, others: Sequence[ImageSpec], *, ignoring: str =
     if spec.metadata.extras.get(GEO) or not (candidates := [*filter(shared, candidates)]):
         return spec
     placed = max(candidates, key=is_placed)
-    letters, is_beside = shared(placed), bool({*ignoring} & {*shared(placed)})
-    is_carried = not frames.has_own_coordinates(spec) and not is_beside
-    is_stated = is_placed(placed) == 2
-    if is_stated and not (is_carried and (maps or not has_own_position(placed))):
-        spec, is_carried = editing.naming(spec, [POSITION]), False
-    sizes = {**spec.spacing, **{a: placed.spacing[a] for a in letters if a in placed.spacing}}
-    spec = dataclasses.replace(spec, spacing=sizes)
-    if not is_carried:
+    letters, has_frame = shared(placed), frames.has_own_coordinates(spec)
+    sizes = {a: placed.spacing[a] for a in letters if a in placed.spacing}
+    result = dataclasses.replace(spec, spacing={**spec.spacing, **sizes})
+    if is_placed(placed) < 2:
+        return result
+    is_beside = bool({*ignoring} & {*letters})
+    if maps and not is_beside and is_placed(spec) < 2:
+        return _on_the_map(result, placed.metadata.extras[GEO])
+    if (
+        maps
+        or is_beside
+        or has_frame
+        or has_own_position(placed)
+        or PYRAMID in spec.metadata.extras
+    ):
+        return editing.naming(result, [POSITION])
+    starts = spec.position | {a: start for a, start in placed.position.items() if a in letters}
+    position = tuple(starts.get(letter, 0.0) for letter in spec.axes)
+    return editing.with_metadata(result, position=position, coordinates=None)
+
+
+def _on_the_map(spec: ImageSpec, geo: Georeference) -> ImageSpec:
+    """`spec` has the map's spacing already, which is then no longer one that the user has given."""
+    spec = editing.with_metadata(editing.with_extra(spec, GEO, geo), coordinates=None)
+    if frames.has_own_coordinates(spec):
+        spec = variables.replaced(
+            spec, regridded_coordinates.on_the_map(variables.of(spec), geo, spec)
+        )
+    if PYRAMID in spec.metadata.extras:  # Its scales follow only such a spacing.
         return spec
     stated = dict(zip(spec.axes, spec.metadata.spacing or (), strict=False))
-    theirs = dict(zip(placed.axes, placed.metadata.spacing or (), strict=False))
-    starts = spec.position | {
-        a: n for a, n in placed.position.items() if a in letters and is_stated
-    }
-    spec = editing.with_metadata(
-        spec,
-        spacing=tuple((theirs if a in letters else stated).get(a) for a in spec.axes),
-        position=tuple(starts.get(a, 0.0) for a in spec.axes) if any(starts.values()) else None,
-        coordinates=None,
-    )
-    return editing.with_extra(spec, GEO, placed.metadata.extras[GEO]) if maps else spec
+    sizes = (spec.spacing.get(a) if a in "yx" else stated.get(a) for a in spec.axes)
+    return editing.with_metadata(spec, spacing=tuple(sizes))
 
 
 def after_mixing(specs: Sequence[ImageSpec]) -> ImageSpec:
@@ -135,9 +148,22 @@ def after_mixing(specs: Sequence[ImageSpec]) -> ImageSpec:
     first = specs[0]
     alike = [each for each in specs if (each.axes, each.shape) == (first.axes, first.shape)]
     named = [each for each in alike if name(each)]
+    if any(_shifts_channels(first.channels, each.channels) for each in specs):
+        return _without_channel_names(first)
     if CHANNEL in first.axes or not name(first) or len(set(map(name, named))) < 2:
         return first
     return reshaping.after_projection(after_stack(named, CHANNEL, 0), CHANNEL)
+
+
+def _shifts_channels(names: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether a channel meets one of the others, as in the differences of neighbouring bands."""
+    pairs = zip(names, others, strict=True) if len(names) == len(others) else ()
+    return any(own != other and other in names for own, other in pairs)
+
+
+def _without_channel_names(spec: ImageSpec) -> ImageSpec:
+    unnamed = [Entry(items=entry.items) for entry in channel_entries.of(spec)]
+    return channel_entries.given(reshaping.naming_channels(spec), unnamed)
 
 
 def with_new_channels(
