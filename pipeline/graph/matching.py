@@ -14,6 +14,7 @@ from pipeline.core.geometry import Box
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats.cf import frames
+from pipeline.formats.maps.georeference import GEO
 from pipeline.graph import metadata
 from pipeline.graph.node import Node, Op
 from pipeline.graph.placement import position_of
@@ -48,15 +49,23 @@ def matched(images: Sequence[Node], names: Iterable[str], *, ignoring: str = "")
 
     `names` are for messages. Along the axes `ignoring`, the images may differ.
     """
-    found = list[tuple[Node, str]]()
+    found, examples = list[Node](), dict[object, tuple[Node, str]]()
     for image, name in zip(images, names, strict=True):
-        image = _relettered(image, [each for each, _ in found])
-        for earlier, its_name in found:
+        image = _relettered(image, [each for each, _ in examples.values()])
+        for earlier, its_name in examples.values():
             _check_names(earlier, image, (its_name, name))
             _check_pages(earlier.spec, image.spec, (its_name, name), ignoring)
             metadata.check_aligned(earlier.spec, image.spec, (its_name, name), ignoring=ignoring)
-        found.append((image, name))
-    return [image for image, _ in found]
+        found.append(image)
+        examples.setdefault(_kind(image.spec), (image, name))
+    return found
+
+
+def _kind(spec: ImageSpec) -> object:
+    """What an image says about itself. One of each kind stands for the rest of a long stack."""
+    stated = spec.channels, spec.metadata.interval, spec.metadata.extras.get(GEO)
+    long = tuple(length > 1 for length in spec.shape)
+    return spec.axes, long, metadata.is_placed(spec), *spec.spacing, *map(bool, stated)
 
 
 def covering(specs: Sequence[ImageSpec]) -> ImageSpec:
@@ -76,19 +85,23 @@ def covering(specs: Sequence[ImageSpec]) -> ImageSpec:
     return metadata.placed_like(spec, specs[1:])
 
 
-def _names(image: Node) -> dict[str, str]:
-    """The names of an image's axes, by letter. It has none if the user has given other letters."""
-    spec, source = image.spec, image.sources[0].spec
-    if not means(source.metadata.names or (), source.shape, source.axes):
-        return {}
+def _names(spec: ImageSpec) -> dict[str, str]:
+    """The names of an image's axes, by letter."""
     shortest = 1 if frames.has_own_coordinates(spec) else 2  # A TIFF's names are letters.
     pairs = zip(spec.axes, (str(name or "") for name in spec.metadata.names or ()), strict=False)
     return {a: name for a, name in pairs if len(name) >= shortest and not _UNNAMED.fullmatch(name)}
 
 
+def _valid_names(image: Node) -> dict[str, str]:
+    """The names count only if the user has not given the axes other letters."""
+    source = image.sources[0].spec
+    is_default = means(source.metadata.names or (), source.shape, source.axes)
+    return _names(image.spec) if is_default else {}
+
+
 def _own_names(image: Node) -> dict[str, str]:
     """Those names that could have another letter in another image, such as "member"."""
-    names = _names(image).items()
+    names = _valid_names(image).items()
     return {a: name for a, name in names if a not in _USUAL or not has_fixed_letter(name)}
 
 
@@ -96,7 +109,7 @@ def _relettered(image: Node, earlier: Sequence[Node]) -> Node:
     """Give each axis the letter that its name has in an earlier image."""
     known = {name: a for each in reversed(earlier) for a, name in _own_names(each).items()}
     axes = image.spec.axes
-    new = {a: known[name] for a, name in _names(image).items() if name in known}
+    new = {a: known[name] for a, name in _valid_names(image).items() if name in known}
     taken = _USUAL + axes + "".join(each.spec.axes for each in earlier)
     spare = (letter for letter in string.ascii_lowercase if letter not in taken)
     letters = "".join(new.get(a) or (next(spare) if a in new.values() else a) for a in axes)
@@ -113,19 +126,18 @@ def _relettered(image: Node, earlier: Sequence[Node]) -> Node:
 
 def _check_names(one: Node, other: Node, names: tuple[str, str]) -> None:
     """Refuse two dimensions that have one letter only by chance."""
-    if any(origin(each).options.axes is not None for each in (one, other)):
-        return
-    first, second = _names(one), _names(other)
-    for letter in sorted(first.keys() & second.keys()):
-        # Any lone dimension of an unknown name is read as x.
-        is_lone = any(
-            len(e.sources[0].spec.axes) == 1 and letter in _own_names(e) for e in (one, other)
-        )
+    guessed = [each for each in (one, other) if origin(each).options.axes is None]
+    unsure = set(one.spec.axes) - set(_USUAL) if len(guessed) == 2 else set()
+    for each in guessed:
+        if len(each.sources[0].spec.axes) == 1:  # A lone dimension of any unknown name is x.
+            unsure |= _own_names(each).keys()
+    first, second = _names(one.spec), _names(other.spec)
+    for letter in sorted(unsure & first.keys() & second.keys()):
         is_long = 1 not in (one.spec.length(letter), other.spec.length(letter))
-        if first[letter] != second[letter] and is_long and (is_lone or letter not in _USUAL):
+        if is_long and first[letter] != second[letter]:
             raise InvalidValueError(
                 f"the axis {letter} is {first[letter]} in {names[0]}, but {second[letter]} in "
-                f"{names[1]}. Give one image its axes with axes= in pl.open: the same letter if "
+                f"{names[1]}. Give the images their axes with axes= in pl.open: the same letter if "
                 "those are one dimension, and otherwise another."
             )
 

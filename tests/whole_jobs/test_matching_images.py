@@ -9,6 +9,7 @@ import tifffile
 import xarray as xr
 
 import pipeline as pl
+from pipeline.graph import metadata
 
 LENGTHS = {"month": 3, "member": 3, "u": 4, "v": 4, "wavelength": 4, "y": 4, "x": 4, "height": 5}
 ONES = np.ones((1, 8, 8), "uint16")
@@ -68,6 +69,11 @@ def test_dimensions_that_share_a_letter_by_chance_are_refused(first, second, cau
         pl.open(a) - pl.open(b)
     stated = pl.open(b, axes=pl.open(b).axes)
     np.testing.assert_allclose((pl.open(a) - stated).compute(), a.values - b.values)
+
+
+def test_a_lone_dimension_is_not_taken_for_x_once_its_partner_has_another_letter():
+    with pytest.raises(ValueError, match="x is x in image, but wavelength in other"):
+        pl.open(named("wavelength y x"), axes="cyx") - pl.open(named("wavelength"))
 
 
 def test_letters_that_the_user_gives_count_for_more_than_names():
@@ -200,3 +206,12 @@ def test_scenes_that_are_packed_differently_are_not_mixed_unawares(tmp_path):
     for other, scale in ((new, 1), (old, 1e-4)):
         old.where(old > 9999, other).save(tmp_path / "chosen.tif", overwrite=True)
         assert images.by_gdal(tmp_path / "chosen.tif")[2]["scales"] == (scale,)
+
+
+def test_each_image_of_a_long_stack_is_checked_against_one_of_each_kind(monkeypatch):
+    calls, check = [], metadata.check_aligned
+    monkeypatch.setattr(metadata, "check_aligned", lambda *a, **k: calls.append(check(*a, **k)))
+    frames = [pl.open(ONES[0]), *(pl.open(ONES[0], spacing="2um") for _ in range(100))]
+    assert pl.stack(frames, "t").shape == (101, 8, 8) and 100 <= len(calls) <= 200
+    with pytest.raises(ValueError, match="image 2 and image 102 differ in spacing"):
+        pl.stack([*frames, pl.open(ONES[0], spacing="3um")], "t")
