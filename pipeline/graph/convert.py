@@ -59,9 +59,10 @@ def _carried(spec: ImageSpec, ignores_holes: bool) -> ImageSpec:
 
 
 def build(step: Astype, image: Node, others: Mapping[str, Node]) -> Node:
-    holes = image.spec.holes
-    ignores_holes = bool(holes and holes.value is None and not image.spec.content.has_new_holes)
+    holes, dtype = image.spec.holes, supported(step.dtype)
+    has_no_value = holes and holes.value is None and not image.spec.content.has_new_holes
+    ignores_holes = bool(has_no_value) and dtype.kind != "f"  # A float has NaN for them.
     image = image if ignores_holes else with_nan_holes(image)
-    rounding = Filter.of(_carried(image.spec, ignores_holes), (), (), supported(step.dtype))
+    rounding = Filter.of(_carried(image.spec, ignores_holes), (), (), dtype)
     # The user has asked for the clipping, so it is not counted as a loss.
     return Node.of(Convert(dataclasses.replace(rounding, is_last=False), ignores_holes), image)

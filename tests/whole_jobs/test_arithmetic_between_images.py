@@ -192,6 +192,11 @@ def test_astype_changes_no_valid_value_to_make_room_for_a_mask_or_alpha(device, 
             assert (pixels[:3, mask] == 255).all()
 
 
+def test_astype_to_a_float_marks_masked_pixels_in_a_format_without_masks(tmp_path):
+    pl.open(np.ma.masked_equal([3, 4, 5], 4)).astype("float32").save(tmp_path / "a.zarr")
+    np.testing.assert_array_equal(load(tmp_path / "a.zarr"), [3, np.nan, 5])
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_a_constant_that_equals_nodata_is_a_valid_value(dtype, device):
     image = row([0, 5, 9], dtype, nodata=0)
