@@ -16,6 +16,9 @@ from pipeline.core.geometry import Shape
 
 Task = Literal["extreme", "sum", "valid_sum", "digits"]
 DIGIT_BITS = 4
+# NumPy folds up to this many planes. A GPU's job makes its smallest pyramid levels on the CPU, and
+# would otherwise load Numba for them.
+_FEW_PLANES = 3
 
 
 class Walk(NamedTuple):
@@ -45,14 +48,18 @@ def empty_totals(xp: Any, shape: Shape, method: str, dtype: DType, *, has_holes:
 
 def add_extremes(slab: Array, axis: int, extremes: Array, method: str, *, has_holes: bool) -> None:
     """Keep the "max" or "min". A NaN always wins, unless it is a hole, which always loses."""
+    if extremes.dtype.kind != "f" and _is_thin(slab, axis):
+        return _fold(np.minimum if method == "min" else np.maximum, slab, axis, extremes)
     keys = keys_of(extremes.dtype, descending=method == "min", has_holes=has_holes)
     bits = unsigned(extremes.dtype)
-    _run("extreme", addressable(slab).view(bits), axis, [extremes.view(bits)], keys)
+    return _run("extreme", addressable(slab).view(bits), axis, [extremes.view(bits)], keys)
 
 
 def add_sums(slab: Array, axis: int, sums: Array, counts: Array | None, weight: int = 1) -> None:
     """Add the planes in ascending order. With `counts`, skip NaN and count the other values."""
-    if counts is None:
+    if counts is None and _is_thin(slab, axis):
+        _fold(np.add, slab, axis, sums)
+    elif counts is None:
         _run("sum", addressable(slab), axis, [sums], Keys(0))
     else:
         _run("valid_sum", addressable(slab), axis, [sums, counts], Keys(0), weight)
@@ -69,6 +76,16 @@ def add_digits(
     slab = addressable(slab)
     bits, keys = slab.view(unsigned(slab.dtype)), keys_of(slab.dtype)
     _run("digits", bits, axis, [prefixes, above, counts], keys, weight, shift)
+
+
+def _is_thin(slab: Array, axis: int) -> bool:
+    return not is_cupy(slab) and slab.shape[axis] <= _FEW_PLANES
+
+
+def _fold(function: np.ufunc, slab: Array, axis: int, state: Array) -> None:
+    with np.errstate(all="ignore"):
+        for plane in np.moveaxis(slab, axis, 0):
+            function(state, np.expand_dims(plane, axis), out=state, dtype=state.dtype)
 
 
 def _run(

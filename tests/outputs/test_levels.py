@@ -9,6 +9,7 @@ import zarr
 from generate import load, snapshot, stopped, store
 from images import ome_attributes, ome_zarr, validated
 from planning import cut_finely
+from processes import python
 from reference import assert_same_bits
 
 import pipeline as pl
@@ -149,3 +150,16 @@ def test_levels_that_do_not_fit_in_memory_are_refused_before_any_tile(tmp_path):
         pl.open(source).save(tmp_path / "out.ome.zarr", levels=2, **options)
     assert not any(done) and [path.name for path in tmp_path.iterdir()] == ["in.zarr"]
     pl.open(source).save(tmp_path / "out.ome.zarr", levels=1, **options)
+
+
+def test_levels_are_made_on_the_cpu_without_numba():
+    """After a GPU's pass, loading it would take more time and memory than the levels do."""
+    code = """
+import sys, numpy as np
+from pipeline.backends import binning
+pixels = np.arange(35, dtype="uint16").reshape(5, 7)
+for nodata in (None, 0):
+    binning.means(pixels, (2, 2), nodata, None), binning.maxima(pixels, (2, 2), (2, 3), nodata)
+print("numba" in sys.modules)
+"""
+    assert python("-c", code).stdout.strip() == "False"
