@@ -18,7 +18,7 @@ from pipeline.clusters.admission import Admission
 from pipeline.core.geometry import Box
 from pipeline.diagnostics.batch_monitor import BatchMonitor
 from pipeline.diagnostics.watch import reason
-from pipeline.errors import ClusterError, DeviceError, warn
+from pipeline.errors import ClusterError, DeviceError, StoppedError, warn
 from pipeline.execution.executor import Executor, TaskGraph, WorkerKilledError, WorkerLostError
 from pipeline.execution.runner import MOST_RESTARTS, as_run_error
 from pipeline.execution.schedulers import Poll, scheduler_for
@@ -80,7 +80,9 @@ class ManyImages:
                 except WorkerKilledError as error:  # Alone, the guilty image fails by itself.
                     for number in waiting[error.box[0].start : error.box[0].stop]:
                         self._use(Result(number))
-                except WorkerLostError:
+                # While Dask makes up for a lost worker, it may cancel a task that is still wanted.
+                # That task's worker then stops the whole attempt.
+                except (WorkerLostError, StoppedError):
                     restarts = 1 if self._answered > answered else restarts + 1
                     if restarts > MOST_RESTARTS:
                         raise

@@ -401,6 +401,22 @@ class TestOnACluster:
             assert_right(load(f"out/{number:03}.zarr"), image, STEPS, "yx")
         client.wait_for_workers(2, timeout=60)
 
+    def test_a_task_that_dask_cancels_costs_no_image(self, client, monkeypatch, tmp_path):
+        from pipeline.outputs.stream_tasks import Stream
+        from pipeline.util import threads
+
+        @dataclasses.dataclass(frozen=True)
+        class CancelledOnce(Stream):
+            def run(self, images):
+                if not (tmp_path / "cancelled").exists():
+                    (tmp_path / "cancelled").touch()
+                    threads.stop(self.attempt)
+                return Stream.run(self, images)
+
+        inputs(8)
+        monkeypatch.setattr("pipeline.outputs.streaming.Stream", CancelledOnce)
+        assert batch(resume=False)[0] == ["done"] * 8 and (tmp_path / "cancelled").exists()
+
     def test_a_task_that_runs_twice_reports_its_own_outputs_as_done(self, client, monkeypatch):
         from pipeline.outputs.stream_tasks import Stream
 
