@@ -80,8 +80,9 @@ def plan_save(
     """Plan the job that saves a graph made by `finished`. The output's path has no effect."""
     layout, nowhere = output_format.layout, Disk(Path("output"))
     encoder_bytes = layout.encoder_bytes(graph.spec.dtype)
-    compressor = output_format.files(nowhere).compressor
-    target = Target(layout.chunks, layout.unit, compressor, encoder_bytes)
+    files = output_format.files(nowhere)
+    copies = files.codecs.encoder_copies if files.codecs else 0
+    target = Target(layout.chunks, layout.unit, files.compressor, encoder_bytes, copies)
 
     def as_levels(root: Node) -> tuple[Level, ...]:
         if (first := next(derivations := output_format.derivations(nowhere), None)) is None:

@@ -67,7 +67,8 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
         batch = max(batch, size)
     if target:
         written = math.prod(setting.write_batch) * result
-        batch, coding = max(batch, written), max(coding, (1 + on_cpu) * written)
+        copies = 1 + on_cpu + target.encoder_copies
+        batch, coding = max(batch, written), max(coding, copies * written)
         beside += setting.threads * target.encoder_bytes
 
     if on_cpu:

@@ -50,6 +50,7 @@ class Target(NamedTuple):
     unit: Shape  # what one file holds
     compressor: Compressor = None
     encoder_bytes: int = 0  # the tables of one thread's encoder
+    encoder_copies: int = 0  # of a batch, that it holds beside the encoded one
 
 
 class Level(NamedTuple):

@@ -93,6 +93,11 @@ class Codecs:
         first, *others = self.without_checksum.configs or [{"id": "none"}]
         return None if others else first
 
+    @property
+    def encoder_copies(self) -> int:
+        """How many copies of a batch its encoder makes before it compresses them."""
+        return 0
+
     def for_batches(self, dtype: Any) -> Any:
         """Return a `BatchCodec` of a subclass's own, or None to choose one by the `configs`."""
         return None

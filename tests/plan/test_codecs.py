@@ -76,6 +76,14 @@ def test_passes_without_a_halo_give_each_thread_a_batch_of_a_tile(tmp_path, monk
         assert setting.gpu_decodes and math.prod(setting.tile) >= 16 * math.prod(batch)
 
 
+def test_a_tiffs_predictor_counts_towards_the_memory_of_each_thread(tmp_path, monkeypatch):
+    on_gpus(monkeypatch, 1, cores=16)
+    image = pl.open(zarr.create_array({}, shape=(8192, 8192), chunks=(256, 256), dtype="uint16"))
+    tiff, store = (image.plan(name, codec="zstd:1", chunks=512) for name in ("a.tif", "a.zarr"))
+    setting = tiff._main.setting
+    assert tiff.memory - store.memory >= setting.threads * 2 * math.prod(setting.write_batch)
+
+
 def test_a_batch_writes_whole_shards_if_they_are_small_enough(tmp_path, monkeypatch):
     on_gpus(monkeypatch, 1, 64 * 10**9, cores=16)
     plan = planned(tmp_path, LZ4, (512, 1536, 2048), (32, 32, 32), shards=(256, 256, 256))

@@ -34,6 +34,11 @@ class TileCodecs(Codecs):
     def compressor(self) -> None:
         return None
 
+    @property
+    def encoder_copies(self) -> int:
+        """The predictor makes one. Measured on 16 threads, it takes the room of two."""
+        return 2 * (self.predictor > 1)
+
     def for_batches(self, dtype: DType) -> BatchCodec | None:
         config = {"id": _BATCH_CODECS[self.compression], "level": self.level}
         return _Batches(self, dtype, cpu_codecs.for_cpu(Codecs([config]), self.tile, dtype))
