@@ -9,6 +9,7 @@ from pipeline.errors import InvalidValueError
 
 SPACE = "zyx"
 CHANNEL = "c"
+USUAL = "tczyx"  # the letters that have a meaning, in their usual order
 
 _NAMES = {
     "t": ("t", "time", "frame"),
@@ -76,7 +77,7 @@ def resolve(
     if names and len(names) == len(shape) and any(map(letter_of, names)):
         return _from_names(names)
     if len(shape) > len(SPACE):
-        example = "tczyx"[-len(shape) :]
+        example = USUAL[-len(shape) :]
         raise InvalidValueError(
             f"The image has {len(shape)} dimensions {shape} and does not say what they are. "
             f"Name them, as in --axes {example} or axes={example!r}."

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.backends import Counts, Device
-from pipeline.core.axes import CHANNEL, has_fixed_letter, means
+from pipeline.core.axes import CHANNEL, USUAL, has_fixed_letter, means
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box
 from pipeline.core.spec import ImageSpec
@@ -20,7 +20,6 @@ from pipeline.graph.node import Node, Op
 from pipeline.graph.placement import position_of
 from pipeline.graph.read import origin
 
-_USUAL = "tczyx"
 _UNNAMED = re.compile(r"(phony_)?dim_\d+")  # what xarray and h5netcdf call an axis without a name
 
 
@@ -102,7 +101,7 @@ def _valid_names(image: Node) -> dict[str, str]:
 def _own_names(image: Node) -> dict[str, str]:
     """Those names that could have another letter in another image, such as "member"."""
     names = _valid_names(image).items()
-    return {a: name for a, name in names if a not in _USUAL or not has_fixed_letter(name)}
+    return {a: name for a, name in names if a not in USUAL or not has_fixed_letter(name)}
 
 
 def _relettered(image: Node, earlier: Sequence[Node]) -> Node:
@@ -110,7 +109,7 @@ def _relettered(image: Node, earlier: Sequence[Node]) -> Node:
     known = {name: a for each in reversed(earlier) for a, name in _own_names(each).items()}
     axes = image.spec.axes
     new = {a: known[name] for a, name in _valid_names(image).items() if name in known}
-    taken = _USUAL + axes + "".join(each.spec.axes for each in earlier)
+    taken = USUAL + axes + "".join(each.spec.axes for each in earlier)
     spare = (letter for letter in string.ascii_lowercase if letter not in taken)
     letters = "".join(new.get(a) or (next(spare) if a in new.values() else a) for a in axes)
     if letters == axes:
@@ -127,7 +126,7 @@ def _relettered(image: Node, earlier: Sequence[Node]) -> Node:
 def _check_names(one: Node, other: Node, names: tuple[str, str]) -> None:
     """Refuse two dimensions that have one letter only by chance."""
     guessed = [each for each in (one, other) if origin(each).options.axes is None]
-    unsure = set(one.spec.axes) - set(_USUAL) if len(guessed) == 2 else set()
+    unsure = set(one.spec.axes) - set(USUAL) if len(guessed) == 2 else set()
     for each in guessed:
         if len(each.sources[0].spec.axes) == 1:  # A lone dimension of any unknown name is x.
             unsure |= _own_names(each).keys()

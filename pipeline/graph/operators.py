@@ -1,6 +1,5 @@
 """Python's operators on images. They add to the operands' expressions, so that one kernel runs."""
 
-import itertools
 import keyword
 import re
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from pipeline.graph.read import origin
 from pipeline.steps.arithmetic import Calc, Formula
 from pipeline.steps.selection import Channel
 from pipeline.steps.step import CURRENT, INPUT
+from pipeline.util.text import unused_name
 
 
 def combined(tree: Expression, operands: Mapping[str, Node]) -> Node:
@@ -26,9 +26,7 @@ def combined(tree: Expression, operands: Mapping[str, Node]) -> Node:
     main = max(nodes, key=lambda key: (calc.rank(nodes[key]), nodes[key] is current))
     names, used = {main: CURRENT}, expressions.names(joined)
     for key, node in nodes.items():
-        stem = _stem(node)
-        numbered = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        names.setdefault(key, next(each for each in numbered if each not in names.values()))
+        names.setdefault(key, unused_name(_stem(node), names.values()))
     joined = expressions.substituted(joined, {n: Name(names[n.name], n.channel) for n in used})
     others = {names[key]: node for key, node in nodes.items() if key != main}
     step = Calc.from_keywords({"expression": expressions.text(joined)})

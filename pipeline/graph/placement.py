@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pipeline.core.axes import USUAL
 from pipeline.core.dtypes import Array
 from pipeline.core.geometry import Box, Shape
 from pipeline.core.spec import ImageSpec
@@ -36,6 +37,5 @@ class Placement:
 
 def position_of(letter: str, axes: str) -> int:
     """Where a new axis goes among `axes`, so that their order is the usual tczyx."""
-    usual = "tczyx"
-    later = usual[usual.find(letter) + 1 :]
+    later = USUAL[USUAL.find(letter) + 1 :]
     return next((index for index, each in enumerate(axes) if each in later), len(axes))

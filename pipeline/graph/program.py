@@ -4,7 +4,6 @@ Job files and records store this form. It is also how the same steps get onto an
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from pipeline.steps.geometry import Affine
 from pipeline.steps.selection import Keep, Use
 from pipeline.steps.step import CURRENT, INPUT
 from pipeline.storage import Folder
+from pipeline.util.text import unused_name
 
 
 class Line(NamedTuple):
@@ -140,8 +140,7 @@ class _Writer:
 
     def _name(self, node: Node, wanted: str) -> str:
         if node not in self._names:
-            numbered = (f"{wanted}_{number}" for number in itertools.count(2))
-            name = next(n for n in itertools.chain([wanted], numbered) if n not in self._taken)
+            name = unused_name(wanted, self._taken)
             self._taken.add(name)
             self._names[node] = name
         return self._names[node]

@@ -1,7 +1,8 @@
 """Format shapes, sizes, durations and names for people to read."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -40,3 +41,9 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 def printable(text: str) -> str:
     """Escape control characters, so that a file's text cannot steer a terminal or start a line."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
+
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    """Return `wanted`, or the first of wanted_2, wanted_3 and so on that is not taken."""
+    numbered = (f"{wanted}_{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([wanted], numbered) if name not in taken)

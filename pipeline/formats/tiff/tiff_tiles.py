@@ -36,7 +36,7 @@ class TileCodecs(Codecs):
 
     @property
     def encoder_copies(self) -> int:
-        """The predictor makes one. Measured on 16 threads, it takes the room of two."""
+        """The predictor makes one. The second is a margin, fitted to a GPU job's peak memory."""
         return 2 * (self.predictor > 1)
 
     def for_batches(self, dtype: DType) -> BatchCodec | None:

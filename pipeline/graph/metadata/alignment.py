@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.core.axes import CHANNEL, SPACE
+from pipeline.core.axes import CHANNEL, SPACE, USUAL
 from pipeline.core.dtypes import Array
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
@@ -99,7 +99,7 @@ def _differences(first: ImageSpec, other: ImageSpec, shared: list[str]) -> Itera
     for letter in long:
         if letter in SPACE and not (are_maps and letter in "yx") and first.length(letter):
             yield from _of_places(first, other, letter)
-        elif letter not in f"{SPACE}{CHANNEL}t":
+        elif letter not in USUAL:
             yield from _of_labels(first, other, letter)
 
 
