@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.backends import Counts, Device
@@ -14,7 +14,6 @@ from pipeline.core.geometry import Box
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.formats.cf import frames
-from pipeline.formats.maps.georeference import GEO
 from pipeline.graph import metadata
 from pipeline.graph.node import Node, Op
 from pipeline.graph.placement import position_of
@@ -48,7 +47,7 @@ def matched(images: Sequence[Node], names: Iterable[str], *, ignoring: str = "")
 
     `names` are for messages. Along the axes `ignoring`, the images may differ.
     """
-    found, examples = list[Node](), dict[object, tuple[Node, str]]()
+    found, examples = list[Node](), dict[Hashable, tuple[Node, str]]()
     for image, name in zip(images, names, strict=True):
         image = _relettered(image, [each for each, _ in examples.values()])
         for earlier, its_name in examples.values():
@@ -56,15 +55,14 @@ def matched(images: Sequence[Node], names: Iterable[str], *, ignoring: str = "")
             _check_pages(earlier.spec, image.spec, (its_name, name), ignoring)
             metadata.check_aligned(earlier.spec, image.spec, (its_name, name), ignoring=ignoring)
         found.append(image)
-        examples.setdefault(_kind(image.spec), (image, name))
+        examples.setdefault(_kind(image), (image, name))
     return found
 
 
-def _kind(spec: ImageSpec) -> object:
-    """What an image says about itself. One of each kind stands for the rest of a long stack."""
-    stated = spec.channels, spec.metadata.interval, spec.metadata.extras.get(GEO)
-    long = tuple(length > 1 for length in spec.shape)
-    return spec.axes, long, metadata.is_placed(spec), *spec.spacing, *map(bool, stated)
+def _kind(image: Node) -> Hashable:
+    """One image of each kind stands for the rest, so a long stack is checked in linear time."""
+    is_guessed = origin(image).options.axes is None
+    return metadata.what_is_stated(image.spec), is_guessed, *_names(image.spec).items()
 
 
 def covering(specs: Sequence[ImageSpec]) -> ImageSpec:

@@ -21,6 +21,10 @@ def named(dims, seed=0):
     return xr.DataArray(np.random.default_rng(seed).random(shape), dims=dims)
 
 
+def bands(*names):
+    return pl.stack([ONES[0]] * 2, labels=names)
+
+
 def cube(first_day, seed=0):
     coordinates = {
         "time": pd.date_range(first_day, periods=5),
@@ -106,9 +110,6 @@ def test_pages_that_may_be_channels_are_not_multiplied_out(shape):
 
 
 def test_channels_in_another_order_are_refused_and_those_of_a_ratio_lose_their_names():
-    def bands(*names):
-        return pl.stack([ONES[0]] * 2, labels=names)
-
     with pytest.raises(ValueError, match="order of the channels"):
         bands("red", "nir") - bands("NIR", "Red")
     assert (bands("red", "nir") / bands("nir", "swir")).channels == ()
@@ -215,3 +216,47 @@ def test_each_image_of_a_long_stack_is_checked_against_one_of_each_kind(monkeypa
     assert pl.stack(frames, "t").shape == (101, 8, 8) and 100 <= len(calls) <= 200
     with pytest.raises(ValueError, match="image 2 and image 102 differ in spacing"):
         pl.stack([*frames, pl.open(ONES[0], spacing="3um")], "t")
+
+
+def members(values=None, dims="member y x"):
+    return pl.open(named(dims).assign_coords({"member": values} if values else {}))
+
+
+def placed(**starts):
+    coordinates = {name: start + np.arange(4) for name, start in starts.items()}
+    return pl.open(named("y x").assign_coords(coordinates))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: [members(), members([1, 2, 3]), members([4, 5, 6])], "the coordinate member"),
+        (
+            lambda: [pl.open(np.ones((3, 4, 4)), axes="ayx"), members(), members(dims="month y x")],
+            "member in image 2, but month in image 3",
+        ),
+        (
+            lambda: [
+                pl.open(named("member y x"), axes="ayx"),
+                members(),
+                members(dims="month y x"),
+            ],
+            "member in image 2, but month in image 3",
+        ),
+        (lambda: [bands("a", "b"), bands("c", "d"), bands("d", "c")], "order of the channels"),
+        (lambda: [placed(y=0), placed(y=0, x=0), placed(y=0, x=9)], "position along x"),
+    ],
+    ids=["coordinates", "names", "given axes", "channels", "position"],
+)
+def test_images_of_a_stack_must_agree_where_the_first_states_nothing(make, cause):
+    with pytest.raises(ValueError, match=cause):
+        pl.stack(make(), "t")
+
+
+def test_maps_of_a_stack_must_agree_where_the_first_has_no_crs(tmp_path):
+    maps = [
+        pl.open(images.geotiff(tmp_path / f"{number}.tif", ONES, crs=crs), spacing="10m")
+        for number, crs in enumerate([None, "EPSG:32610", "EPSG:32611"])
+    ]
+    with pytest.raises(ValueError, match="image 2 and image 3 differ in their CRS"):
+        pl.stack(maps, "t")

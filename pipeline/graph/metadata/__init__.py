@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from pipeline.core.geometry import Shape
 from pipeline.core.spec import ImageSpec
 from pipeline.graph.metadata import calibration, categories, effects, packing, ranges, windows
-from pipeline.graph.metadata.alignment import check_aligned, is_placed
+from pipeline.graph.metadata.alignment import check_aligned, is_placed, what_is_stated
 from pipeline.graph.metadata.editing import describes_values
 from pipeline.graph.metadata.reshaping import (
     after_crop,
@@ -43,6 +43,7 @@ __all__ = [
     "check_aligned",
     "is_placed",
     "placed_like",
+    "what_is_stated",
     "with_new_channels",
 ]
 

@@ -1,7 +1,7 @@
 """Whether two images lie on one grid, so that they can be combined pixel by pixel."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,22 @@ def check_aligned(
             f"{names[0]} and {names[1]} differ in {what}: {one} in {names[0]}, and {two} in "
             f"{names[1]}. {fix}"
         )
+
+
+def what_is_stated(spec: ImageSpec) -> Hashable:
+    """Which of the facts that `check_aligned` compares an image states.
+
+    Of two aligned images that give the same answer, either can stand for the other in that check.
+    """
+    long = tuple((letter, spec.length(letter) > 1) for letter in spec.axes)
+    channels = sorted(map(str.casefold, spec.channels)) if len(spec.channels) > 1 else ()
+    steps = frozenset(spec.spacing), frozenset(spec.new_spacing), bool(spec.metadata.interval)
+    geo = spec.metadata.extras.get(GEO)
+    on_a_map = geo and (bool(geo.crs), bool(geo.transform))
+    own = variables.of(spec) if frames.has_own_coordinates(spec) else {}
+    coordinates = frozenset((name, each.text("units")) for name, each in own.items() if each.dims)
+    place = _may_be_placed(spec), _is_relative(spec)
+    return long, tuple(channels), steps, on_a_map, coordinates, place
 
 
 def is_placed(spec: ImageSpec) -> int:
