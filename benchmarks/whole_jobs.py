@@ -125,19 +125,25 @@ def on_v(folder: Path, arguments: Namespace) -> None:
             projection_of,
         ),
     }
-    seconds: dict[str, float] = {}
+    # The jobs take turns, so that a slow moment of the machine does not fall on one of them.
+    runs = {
+        name: lambda image=image, dtype=dtype: image().save(out, dtype=dtype)
+        for name, (image, dtype, _) in jobs.items()
+    }
+    rounds = [[seconds_of(run, out) for run in runs.values()] for _ in range(1 + arguments.repeats)]
+    seconds = dict(zip(jobs, np.median(rounds[1:], axis=0).tolist(), strict=True))
     with Table("Job on V", "Result", "Seconds", "Times the Gaussian") as table:
-        for name, (image, dtype, reference) in jobs.items():
+        for name, (_, dtype, reference) in jobs.items():
             with table.row(name, dtype) as cells:
-                seconds[name] = best(image, out, arguments, dtype=dtype)
+                seconds_of(runs[name], out)
                 check(pixels, out, reference, halo)
                 cells += [f"{seconds[name]:.2f}", f"{seconds[name] / seconds['Gaussian']:.2f}"]
     with Table("Deskew and projection by dask-image", "Seconds", "Times ours") as table:
         for on_gpu in [False, True][: 1 + (volumes.libraries()[0] is not np)]:
             with table.row("CuPy blocks" if on_gpu else "NumPy blocks") as cells:
-                runs = range(1 + on_gpu)  # The first run on a GPU compiles.
+                tries = range(1 + on_gpu)  # The first run on a GPU compiles.
                 own = min(
-                    seconds_of(lambda g=on_gpu: by_dask_image(source, out, g), out) for _ in runs
+                    seconds_of(lambda g=on_gpu: by_dask_image(source, out, g), out) for _ in tries
                 )
                 cells += [f"{own:.1f}", f"{own / seconds['deskew and projection']:.1f}"]
     volumes.remove(source)
