@@ -82,12 +82,17 @@ def test_a_reply_counts_before_it_has_ended(name, device, tmp_path, out):
     np.testing.assert_array_equal(pl.open(out).compute(), ndimage.maximum_filter(VALUES, 3))
 
 
-def test_the_blocks_that_wait_for_map_overlap_count(device, tmp_path, out):
+def test_the_blocks_that_wait_for_map_overlap_count(device, monkeypatch, tmp_path, out):
+    def quick_trial(self, *_):
+        """On a shared GPU the real one can be so slow that reading seems no part of the job."""
+        self._costs.trial = 1e-9
+
     def stall(request, wait):
         """Every tile needs the middle chunk."""
         if request.path.endswith("/c/1/1") and "Range" not in request.headers:
             wait()
 
+    monkeypatch.setattr(trial.Trial, "_time", quick_trial)
     store(tmp_path / "in.zarr", VALUES[:768, :768], chunks=(256, 256))
     with serving(tmp_path) as server:
         image = pl.open(f"{server.url}/in.zarr").maximum(3)
