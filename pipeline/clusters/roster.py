@@ -1,5 +1,6 @@
 """Which workers of a cluster are fit for a job, while they come and go."""
 
+import contextlib
 import time
 import warnings
 from concurrent import futures
@@ -7,7 +8,7 @@ from typing import Any
 
 from pipeline.clusters import gpus
 from pipeline.clusters.admission import Admission
-from pipeline.clusters.workers import WorkerTimeout, check_connected
+from pipeline.clusters.workers import WorkerTimeout, list_workers
 from pipeline.errors import PipelineError, PipelineWarning, brief
 from pipeline.plan import Resources
 
@@ -36,14 +37,8 @@ class Roster:
     def update(self, *, at_once: bool = False) -> None:
         """With `at_once`, ask the scheduler now and wait for the checks of any newcomers."""
         if at_once or time.monotonic() - self._called > _BETWEEN_ROLL_CALLS:
-            check_connected(self._client)
-            listed = self._client.scheduler_info(n_workers=-1)["workers"].items()
-            present = {name for name, each in listed if not each["status"].startswith("clos")}
-            self.fit = [name for name in self.fit if name in present]
-            self.unfit &= present
-            for name in present - {*self.fit, *self.unfit, *self._checks}:
-                check = self._admission.check_newcomer
-                self._checks[name] = self._background.submit(check, self._client, name)
+            with contextlib.suppress(OSError):  # If the scheduler is gone, the client soon closes.
+                self._call_roll()
             self._called = time.monotonic()
         for name in [name for name, check in self._checks.items() if at_once or check.done()]:
             try:
@@ -53,6 +48,15 @@ class Roster:
                 self.unfit.add(name)
                 warnings.warn(f"{error} It gets no tiles.", PipelineWarning, stacklevel=1)
         self._timeout.check(len(self.fit), has_refused=bool(self.unfit))
+
+    def _call_roll(self) -> None:
+        listed = list_workers(self._client).items()
+        present = {name for name, each in listed if not each["status"].startswith("clos")}
+        self.fit = [name for name in self.fit if name in present]
+        self.unfit &= present
+        for name in present - {*self.fit, *self.unfit, *self._checks}:
+            check = self._admission.check_newcomer
+            self._checks[name] = self._background.submit(check, self._client, name)
 
     def restart_broken(self) -> bool:
         """Whether any CUDA context is broken. Only a new process can make a new one."""

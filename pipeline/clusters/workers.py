@@ -88,6 +88,16 @@ def check_connected(client: Any) -> None:
         raise ClusterError("The connection to the scheduler was lost.")
 
 
+def list_workers(client: Any) -> dict[str, Any]:
+    """Return the scheduler's description of each worker, by address.
+
+    `Client.scheduler_info` will not do. It returns a cache, which the client's periodic refresh
+    can replace at any moment with one that lists no workers.
+    """
+    check_connected(client)
+    return dict(client.sync(client.scheduler.identity, n_workers=-1)["workers"])
+
+
 def read_device(device: object) -> DeviceChoice:
     choice: DeviceChoice = values.choice(DEVICES)(device, "device")
     return choice

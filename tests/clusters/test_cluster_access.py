@@ -12,6 +12,7 @@ from marks import slow
 from processes import python
 
 import pipeline as pl
+from pipeline.clusters.workers import list_workers
 
 
 def test_a_client_with_no_keys_or_other_keys_is_shut_out(client):
@@ -39,7 +40,7 @@ def test_the_http_pages_are_for_the_owner(client):
     port = urllib.parse.urlsplit(client.dashboard_link).port
     paths = ["/pipeline/figures.json", "/info/main/logs.html", "/json/counts.json", "/health"]
     pages = [(port, path) for path in paths]
-    workers = client.scheduler_info()["workers"].values()
+    workers = list_workers(client).values()
     pages += [(worker["services"]["dashboard"], "/health") for worker in workers]
     words = [word for page in pages for word in page]
     assert python("-c", VISITOR, 0, *words).stdout.split() == ["200"] * 6

@@ -27,6 +27,7 @@ from generate import store
 from processes import dask, until
 
 import pipeline as pl
+from pipeline.clusters.workers import list_workers
 from pipeline.diagnostics.bottleneck import bottleneck
 from pipeline.diagnostics.meter import STAGES
 from pipeline.diagnostics.usage import Usage
@@ -107,7 +108,7 @@ def test_the_report_holds_the_figures_of_the_page(client, source, out):
     if report.device == "gpu":
         assert "NVIDIA" in shown["device"] and all(report.gpu_memory.values())
         assert all(0 < used < room for used, room in (w["gpu_memory"] for w in shown["workers"]))
-        for worker in client.scheduler_info()["workers"].values():  # what Dask's GPU panes draw
+        for worker in list_workers(client).values():  # what Dask's GPU panes draw
             assert worker["metrics"]["gpu-memory-total"] > worker["metrics"]["gpu_memory_used"] > 0
     with pytest.raises(pl.PipelineError):
         source.map(lambda block: 1 / 0, check=False).compute()

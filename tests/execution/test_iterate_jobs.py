@@ -170,12 +170,32 @@ def test_the_graph_does_not_grow_and_only_halos_travel(client, source, out):
             out, tile=(48, 40), progress=lambda *_: counts.append(len(scheduler.tasks))
         )
     assert report.sweeps == 200 and len(counts) > 100 and max(counts) < 30
+    assert not report.out_of_gpu_memory
     sizes = [task["nbytes"] for task in tasks.data if key_split(task["key"]) == "halo"]
     assert sizes == [2 * 40 * 8] * 200
     assert_same_bits(
         load(out), pl.apply(VALUES, relaxed(source, n=200).steps, device=report.device)
     )
     until(lambda: not scheduler.tasks, 10)
+
+
+@pytest.mark.slow
+def test_no_worker_seems_lost_when_dask_refreshes_its_cache(client, source, out, monkeypatch):
+    """The client's periodic refresh lists no workers. Here one follows each of its requests."""
+    sync = client.sync
+
+    def sync_and_refresh(*given, **options):
+        reply = sync(*given, **options)
+        if not client.asynchronous:
+            sync(client._update_scheduler_info)
+        return reply
+
+    monkeypatch.setattr(client, "sync", sync_and_refresh)
+    monkeypatch.setattr("pipeline.clusters.roster._BETWEEN_ROLL_CALLS", 0)
+    monkeypatch.setattr("pipeline.clusters.workers.WAIT_FOR_A_WORKER", 5)
+    with get_task_stream() as tasks:
+        relaxed(source, n=20, depth=2, checkpoint=None).save(out, tile=(48, 40))
+    assert sum(key_split(task["key"]) == "halo" for task in tasks.data) == 20
 
 
 @pytest.mark.slow

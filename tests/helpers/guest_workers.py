@@ -9,6 +9,7 @@ from keys import tls_flags
 from processes import dask
 
 import pipeline as pl
+from pipeline.clusters.workers import list_workers
 
 
 def guest_worker(client, **options):
@@ -21,7 +22,7 @@ def guest_worker(client, **options):
 def guest_address(client):
     """Wait until the guest has joined a cluster of one worker, and return its address."""
     client.wait_for_workers(2, timeout=60)
-    workers = client.scheduler_info()["workers"]
+    workers = list_workers(client)
     return next(address for address, about in workers.items() if about["name"] == "guest")
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from distributed import Security
 from distributed.core import rpc
 
+from pipeline.clusters.workers import list_workers
+
 _FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -33,7 +35,7 @@ def is_answered(address, **connection):
 
 def assert_needs_its_keys(client):
     """Check that the scheduler and each worker and nanny answer only to the cluster's keys."""
-    workers = client.scheduler_info()["workers"]
+    workers = list_workers(client)
     addresses = [client.scheduler.address, *workers, *(w["nanny"] for w in workers.values())]
     # These two trust the server, so that it is the server that turns them away.
     no_keys = ssl.create_default_context(cadata=client.security.tls_ca_file)
