@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pipeline.backends.keys import Keys, keys_of
-from pipeline.backends.strides import addressable, strides_of, unsigned
+from pipeline.backends.strides import addressable, merged_axes, strides_of, unsigned
 from pipeline.core.dtypes import Array, DType, is_cupy
 from pipeline.core.geometry import Shape
 
@@ -28,7 +28,7 @@ class Walk(NamedTuple):
     keys: Keys
     length: int  # of the axis
     stride: int  # of the slab along the axis
-    dims: tuple[tuple[int, int, int], ...]  # each other axis's length, slab stride and state stride
+    dims: tuple[Shape, ...]  # each other axis's length, slab stride and state stride
     weight: int  # how many times each value is counted
     shift: int  # the place of the digit that is counted
     digit_stride: int  # from one digit's counts to the next
@@ -99,11 +99,8 @@ def _run(
 ) -> None:
     if slab.size == 0:
         return
-    strides, dims = strides_of(slab), [(1, 0, 0)]
-    for length, stride, step in zip(state[0].shape, strides, strides_of(state[0]), strict=True):
-        if length > 1:
-            continues = dims[-1][0] == 1 or dims[-1][1:] == (length * stride, length * step)
-            dims.append((length * (dims.pop()[0] if continues else 1), stride, step))
+    strides = strides_of(slab)
+    dims = merged_axes(state[0].shape, strides, strides_of(state[0]))
     digit_stride = strides_of(state[-1])[0]
     walk = Walk(
         task, keys, slab.shape[axis], strides[axis], tuple(dims), weight, shift, digit_stride

@@ -24,6 +24,19 @@ def strides_of(values: Array) -> Shape:
     return tuple(stride // values.itemsize for stride in values.strides)
 
 
+def merged_axes(shape: Shape, *strides: Shape) -> list[Shape]:
+    """Return as few axes as walk the same elements of some views, in the same order.
+
+    Each is its length, followed by its stride in each view. There is always at least one.
+    """
+    axes: list[Shape] = []
+    for length, *own in zip(shape, *strides, strict=True):
+        if length > 1:
+            continues = axes and axes[-1][1:] == tuple(length * each for each in own)
+            axes.append((length * (axes.pop()[0] if continues else 1), *own))
+    return axes or [(1, *[0] * len(strides))]
+
+
 def extent_of(shape: Shape, strides: Shape) -> int:
     """Return the number of elements from a view's lowest address to its highest."""
     return 1 + sum((n - 1) * abs(stride) for n, stride in zip(shape, strides, strict=True))

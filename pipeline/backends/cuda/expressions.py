@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.backends.cuda.kernel import Kernel, Launch, Table, Types, _ctype, by_value
 from pipeline.backends.expression_program import Instruction, Program
+from pipeline.backends.strides import merged_axes
 from pipeline.core.dtypes import FLOAT32
 from pipeline.core.geometry import Shape, ceil_div
 
@@ -27,7 +28,7 @@ class View(NamedTuple):
 
 def plan(program: Program, shape: Shape, views: Sequence[View]) -> Launch:
     """Return the launch for a result that is not empty. expression.cu explains its arguments."""
-    lengths, strides = _merged(shape, [view.strides for view in views])
+    lengths, *strides = zip(*merged_axes(shape, *(view.strides for view in views)), strict=True)
     words = list(lengths)
     for view, own in zip(views, strides, strict=True):
         words += [view.address, *own]
@@ -55,19 +56,6 @@ def plan(program: Program, shape: Shape, views: Sequence[View]) -> Launch:
         np.uint32(planes),
         by_value(words) if len(words) <= _MOST_WORDS else Table(np.array(words, np.int64)),
     )
-
-
-def _merged(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
-    """Drop the axes of length 1, and join neighbours that are as one axis to every operand."""
-    lengths: list[int] = []
-    steps: list[list[int]] = []  # for each axis, the stride of each operand
-    for length, *own in zip(shape, *strides, strict=True):
-        if length > 1 and steps and steps[-1] == [length * each for each in own]:
-            lengths[-1], steps[-1] = lengths[-1] * length, own
-        elif length > 1:
-            lengths.append(length)
-            steps.append(own)
-    return tuple(lengths or [1]), list(zip(*steps or [[0] * len(strides)], strict=True))
 
 
 def _as_words(values: np.ndarray | np.generic) -> np.ndarray:

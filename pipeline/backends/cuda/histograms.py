@@ -18,6 +18,7 @@ from pipeline.backends.queries import (
     Query,
     keys_of,
 )
+from pipeline.backends.strides import merged_axes
 from pipeline.core.dtypes import FLOAT64, DType
 from pipeline.core.geometry import Shape, ceil_div
 
@@ -66,12 +67,8 @@ def plan(
 
 def _axes(shape: Shape, strides: Shape, itemsize: int) -> list[tuple[int, int]]:
     """The length and the stride in pixels of as few axes as possible. Rows lie along the first."""
-    axes: list[tuple[int, int]] = []
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if axes and stride == math.prod(axes[-1]) * itemsize:
-            axes[-1] = (axes[-1][0] * length, axes[-1][1])
-        elif length > 1:
-            axes.append((length, stride // itemsize))
+    merged = reversed(merged_axes(shape, strides))
+    axes = [(length, stride // itemsize) for length, stride in merged if length > 1]
     if axes and axes[0][0] < _SHORT_ROW:
         axes.sort(reverse=True)
     return axes or [(1, 1)]
