@@ -16,10 +16,13 @@ from pipeline.graph import (
     by_statistic,
     calc,
     convert,
+    deconvolution,
+    local_thresholds,
     map_blocks,
     metadata,
     project,
     resample,
+    ridges,
     selecting,
     stack,
 )
@@ -37,6 +40,9 @@ from pipeline.steps.step import CURRENT, INPUT
 _BUILDERS: Mapping[str, Callable[[Any, Node, Mapping[str, Node]], Node]] = {
     **dict.fromkeys(("calc", "where", "isin"), calc.build),
     **dict.fromkeys(("normalize", "threshold"), by_statistic.build),
+    **dict.fromkeys(("frangi", "sato"), ridges.build),
+    "threshold_local": local_thresholds.build,
+    "deconvolve": deconvolution.build,
     "astype": convert.build,
     "crop": selecting.build_crop,
     "channel": selecting.build_channel,

@@ -69,6 +69,16 @@ class Op(abc.ABC):
         """How far it looks beyond the underlying box, by the letter of each axis."""
         return {}
 
+    @property
+    def effort(self) -> float:
+        """The work for a pixel, in units of a small filter's. The planner weighs halos by it."""
+        return 1
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the plan should tell the user about it."""
+        return ()
+
     def on_blank(self, blank: Blank, device: Device) -> Blank | None:
         """The result where the store has no chunks. None if that has to be computed as usual."""
         return None
@@ -83,8 +93,12 @@ class Op(abc.ABC):
 
     @property
     def reduction(self) -> Reduction | None:
-        """A value that it needs of its whole first input. An earlier pass then finds that."""
+        """A value that it needs of a whole image. An earlier pass then finds that."""
         return None
+
+    def reduced(self, *inputs: "Node") -> "Node":
+        """The image that its `reduction` goes over, which may be one that it derives."""
+        return inputs[0]
 
     def with_value(self, value: Any) -> "Op":
         """This op, given the value of its `reduction`."""

@@ -72,7 +72,7 @@ class _Earlier:
     def add_statistics(self, root: Node) -> None:
         for node in root.nodes:
             if (reduction := node.op.reduction) and node.key not in self.plans:
-                self.plans[node.key] = self._of(node.inputs[0], reduction)
+                self.plans[node.key] = self._of(node.op.reduced(*node.inputs), reduction)
 
     def _of(self, root: Node, reduction: Reduction | None = None) -> PassPlan:
         return self.planned(Pass(root, self.main.resources, reduction=reduction))
@@ -105,6 +105,7 @@ def _notes(graph: Node, roots: Sequence[Node]) -> Iterator[str]:
     chains = (n.op.chain for root in roots for n in root.upstream if isinstance(n.op, Filter))
     if any(stage.sweeps for chain in chains for stage in chain.stages):
         yield "The sweeps cover only the slice and its halo, with no checkpoints and no history."
+    yield from dict.fromkeys(note for node in graph.nodes for note in node.op.notes)
     if spec.holes and (holes := last_stage(graph).holes):
         yield spec.holes.described(holes.mark)
         steps = ((each, op.axes) for _, op in filters for s in op.steps for each in s.unrolled())

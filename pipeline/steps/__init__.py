@@ -6,9 +6,11 @@ from pipeline.steps.channels import on_channels
 from pipeline.steps.contrast import ContrastMethods
 from pipeline.steps.convolution import ConvolutionMethods
 from pipeline.steps.custom import Map
+from pipeline.steps.deconvolution import DeconvolutionMethods
 from pipeline.steps.derivatives import DerivativeMethods
 from pipeline.steps.geometry import GeometryMethods
 from pipeline.steps.iteration import Iterate, IterationMethods
+from pipeline.steps.local_thresholds import LocalThresholdMethods
 from pipeline.steps.lowering import Lowered, lower, lowered
 from pipeline.steps.named_axes import with_letters
 from pipeline.steps.other_names import step_called
@@ -16,6 +18,7 @@ from pipeline.steps.pointwise import PointwiseMethods
 from pipeline.steps.rank import RankMethods
 from pipeline.steps.registry import catalogue
 from pipeline.steps.revisions import since_format_1
+from pipeline.steps.ridges import RidgeMethods
 from pipeline.steps.selection import SelectionMethods
 from pipeline.steps.step import AxesStep, GaussianStep, Step
 from pipeline.steps.syntax import StepLike, check_count, parse_steps
@@ -27,6 +30,9 @@ class StepMethods(
     RankMethods,
     DerivativeMethods,
     ContrastMethods,
+    RidgeMethods,
+    LocalThresholdMethods,
+    DeconvolutionMethods,
     PointwiseMethods,
     IterationMethods,
     ArithmeticMethods,

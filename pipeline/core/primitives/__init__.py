@@ -18,6 +18,7 @@ from pipeline.core.primitives.composite import (
     nested,
     spreads_holes,
 )
+from pipeline.core.primitives.morphology import Majority, NonFlat
 from pipeline.core.primitives.simple import (
     MODES,
     MOST_LINE_TAPS,
@@ -49,8 +50,10 @@ __all__ = [
     "Combine",
     "Correlation",
     "Function",
+    "Majority",
     "Midpoint",
     "Mode",
+    "NonFlat",
     "Pointwise",
     "Primitive",
     "Rank",

@@ -1,0 +1,7 @@
+"""Steps that enhance tubes and lines."""
+
+from pipeline.steps.registry import Chain
+
+
+class RidgeMethods(Chain):
+    pass
