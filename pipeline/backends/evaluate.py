@@ -15,8 +15,11 @@ from pipeline.core.primitives import (
     Combine,
     Correlation,
     Function,
+    Majority,
+    NonFlat,
     Primitive,
     Rank,
+    Selection,
     Threshold,
 )
 from pipeline.errors import RunError
@@ -40,6 +43,16 @@ class Backend(Protocol):
         """Run the first of these rank filters, and any that can be fused with it.
 
         Return the result, and the number of passes that were run.
+        """
+
+    def non_flat(self, each: Pass, block: Array) -> Array:
+        """Run a pass of a `NonFlat`. The block and the result are in the working float."""
+
+    def majority(self, each: Pass, block: Array, valid: Array | None) -> Array:
+        """Run a pass of a `Majority`. The result has the block's dtype.
+
+        With a uint8 mask `valid`, only the valid pixels are counted, and a `cval` beyond the edge.
+        A window with none may give any value.
         """
 
 
@@ -82,11 +95,8 @@ class Evaluator:
         while passes:
             each = passes.pop(0)
             primitive = each.primitive
-            if isinstance(primitive, Rank):
-                values = self._flush(values, pending)
-                dtype = primitive.dtype_after(values.dtype, self.work)
-                values = self._convert(values, dtype)
-                values, taken = self.backend.rank([each, *self._ranks_in(dtype, passes)], values)
+            if isinstance(primitive, Selection):
+                values, taken = self._select(each, passes, self._flush(values, pending))
                 passes, pending = passes[taken - 1 :], []
             elif isinstance(primitive, Combine):
                 values, pending = self._flush(values, pending), [each]
@@ -111,6 +121,16 @@ class Evaluator:
             else:
                 pending.append(each)
         return values, pending
+
+    def _select(self, each: Pass, following: Sequence[Pass], block: Array) -> tuple[Array, int]:
+        """Run a window that chooses one of its pixels. Return the result and the passes taken."""
+        dtype = each.primitive.dtype_after(block.dtype, self.work)
+        block = self._convert(block, dtype)
+        if isinstance(each.primitive, NonFlat):
+            return self.backend.non_flat(each, block), 1
+        if isinstance(each.primitive, Majority):
+            return self.backend.majority(each, block, None), 1
+        return self.backend.rank([each, *self._ranks_in(dtype, following)], block)
 
     def _ranks_in(self, dtype: DType, passes: Sequence[Pass]) -> Iterator[Pass]:
         """Yield the leading passes for as long as they are rank filters that keep `dtype`."""

@@ -27,8 +27,10 @@ from pipeline.core.primitives import (
     Combine,
     Correlation,
     Function,
+    Majority,
     Primitive,
     Rank,
+    Selection,
     Window,
     nested,
     spreads_holes,
@@ -161,8 +163,8 @@ class HoleEvaluator:
         first = primitive.primitives[0]
         if isinstance(first, Bilateral):
             return self.plain.values([_skipping_nan(first)], self._as_nan(values, valid), box)
-        if isinstance(first, Rank):
-            return self._rank(primitive, first, values, valid, box)
+        if isinstance(first, Selection):
+            return self._select(primitive, first, values, valid, box)
         sums = self.plain.values(primitive.primitives, self.backend.filled(values, valid, 0), box)
         lines = [each for each in nested(primitive.primitives) if isinstance(each, Correlation)]
         if any((each.weights < 0).any() for each in lines):
@@ -178,15 +180,18 @@ class HoleEvaluator:
             result = namespace(values).where(weights > by_fft * _FFT_NOISE * full, result, own)
         return result
 
-    def _rank(
-        self, primitive: AroundHoles, first: Rank, block: Array, valid: Array, box: Box
+    def _select(
+        self, primitive: AroundHoles, first: Selection, block: Array, valid: Array, box: Box
     ) -> Array:
         block = self._convert(block, first.dtype_after(block.dtype, self.plain.work))
         if first.extreme:
             never_wins = math.inf if first.extreme == "min" else -math.inf
             values = self.backend.filled(block, valid, never_wins)
             result = self.plain.values(primitive.primitives, values, box)
+        elif isinstance(first, Majority):
+            result = self.plain.backend.majority(Pass(first, block.shape, box), block, valid)
         else:
+            assert isinstance(first, Rank)
             result = self._inner_rank(primitive, first, block, valid, box)
         if not all(map(_holds_centre, primitive.primitives)):
             # A pixel with no valid pixel in its window keeps its value.
@@ -288,8 +293,8 @@ def _bounding_box_minimum(primitive: Rank) -> tuple[Rank, ...]:
 
 
 @functools.lru_cache(maxsize=64)
-def _any_of(primitive: Rank) -> Rank:
-    return dataclasses.replace(primitive, cval=1.0, rank=primitive.taps - 1)
+def _any_of(primitive: Window) -> Rank:
+    return Rank(primitive.window, primitive.before, primitive.mode, 1.0, primitive.taps - 1)
 
 
 @functools.lru_cache(maxsize=64)

@@ -21,7 +21,7 @@ def padded(primitive: Window, values: Array, box: Box, dtype: DType) -> Array:
         crop.append(slice(start, stop))
     part = values[tuple(crop)]
     for axis, indices in outside.items():
-        sources = xp.asarray(_fold(indices, values.shape[axis], primitive.mode))
+        sources = xp.asarray(fold(indices, values.shape[axis], primitive.mode))
         part = part[(slice(None),) * axis + (sources,)]
     part = part.astype(dtype, copy=False)
     if primitive.mode == "constant":
@@ -44,7 +44,8 @@ def scalar(value: float, dtype: DType) -> np.generic:
     return result
 
 
-def _fold(indices: NDArray[np.int64], length: int, mode: Mode) -> NDArray[np.int64]:
+def fold(indices: NDArray[np.int64], length: int, mode: Mode) -> NDArray[np.int64]:
+    """Return the pixel that each index reads by `mode`. For "constant" that is the nearest one."""
     if mode in ("nearest", "constant") or length == 1:
         return indices.clip(0, length - 1)
     period = {"wrap": length, "mirror": 2 * length - 2, "reflect": 2 * length}[mode]

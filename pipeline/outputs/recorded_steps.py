@@ -103,9 +103,9 @@ def _plain(value: Any, files: dict[str, bytes]) -> Any:
         isinstance(value, float) and not math.isfinite(value)
     ):
         return str(value)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: _plain(item, files) for key, item in value.items()}
-    return [_plain(item, files) for item in value] if isinstance(value, tuple) else value
+    return [_plain(item, files) for item in value] if isinstance(value, tuple | list) else value
 
 
 def weights_file(weights: Any, files: dict[str, bytes]) -> str:
@@ -142,8 +142,12 @@ def restored_steps(stated: list[Stated], folder: Folder) -> tuple[Step, ...] | N
         )
 
     def restored(value: Any) -> Any:
-        if not (isinstance(value, dict) and WEIGHTS_FILE.fullmatch(str(value.get("file")))):
+        if isinstance(value, list):
+            return [restored(item) for item in value]
+        if not isinstance(value, dict):
             return value
+        if not WEIGHTS_FILE.fullmatch(str(value.get("file"))):
+            return {key: restored(item) for key, item in value.items()}
         data = folder.read(value["file"], _MOST_WEIGHTS_BYTES)
         if data is None or _weights_name(data) != value["file"]:
             raise InvalidValueError(f"{folder / value['file']} is missing or damaged.")

@@ -10,6 +10,7 @@ from pipeline.core.primitives import (
     Correlation,
     Primitive,
     Rank,
+    Selection,
     Window,
     nested,
 )
@@ -52,6 +53,6 @@ def _window_kind(primitive: Primitive) -> str | None:
     if isinstance(primitive, Combine) and primitive.how == "sum" and not primitive.factors:
         # A sum of the parts of one kernel counts as one window.
         return "sum" if all(isinstance(each, Correlation) for each in primitive.inner) else None
-    if isinstance(primitive, Rank):
+    if isinstance(primitive, Selection):
         return primitive.extreme or "rank"
     return type(primitive).__name__ if isinstance(primitive, Window) else None

@@ -18,7 +18,7 @@ from pipeline.core.primitives.composite import (
     nested,
     spreads_holes,
 )
-from pipeline.core.primitives.morphology import Majority, NonFlat
+from pipeline.core.primitives.morphology import Majority, NonFlat, Rank, Selection, rank_at
 from pipeline.core.primitives.simple import (
     MODES,
     MOST_LINE_TAPS,
@@ -30,12 +30,10 @@ from pipeline.core.primitives.simple import (
     Mode,
     Pointwise,
     Primitive,
-    Rank,
     Square,
     Threshold,
     Unpacking,
     Window,
-    rank_at,
 )
 
 __all__ = [
@@ -57,6 +55,7 @@ __all__ = [
     "Pointwise",
     "Primitive",
     "Rank",
+    "Selection",
     "Square",
     "Sweeps",
     "Threshold",

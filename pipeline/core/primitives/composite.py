@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from pipeline.core.dtypes import FLOAT64, Array, DType, is_wide
-from pipeline.core.primitives.simple import Clip, Primitive, Rank
+from pipeline.core.primitives.morphology import Majority, Rank
+from pipeline.core.primitives.simple import Clip, Primitive
 from pipeline.errors import DivergedError
 
 Blending = Literal["sum", "length", "root"]
@@ -223,6 +224,6 @@ def keeps_integers(primitives: Iterable[Primitive], dtype: DType) -> bool:
 def is_exact(primitives: Iterable[Primitive]) -> bool:
     """Return whether the primitives only select or subtract pixels, so nothing is rounded."""
     return all(
-        isinstance(primitive, Rank | Clip | Combine | AroundHoles | Sweeps)
+        isinstance(primitive, Rank | Majority | Clip | Combine | AroundHoles | Sweeps)
         for primitive in nested(primitives)
     )

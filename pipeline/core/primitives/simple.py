@@ -1,4 +1,4 @@
-"""The primitives that read a window or a single pixel."""
+"""The base classes of primitives, and those that do arithmetic on a window or a single pixel."""
 
 import math
 from collections.abc import Mapping
@@ -158,43 +158,6 @@ class Bilateral(Window):
     def sum_dtype(self, work: DType) -> DType:
         fits = _fits_float32(self.sigma_range) and _fits_float32(self.cval)
         return work if fits and self.taps <= _MAX_BILATERAL_TAPS else FLOAT64
-
-
-@dataclass(frozen=True, eq=False)
-class Rank(Window):
-    """The value at index `rank` of the sorted window. Any NaN gives NaN, and -0 becomes 0."""
-
-    rank: int
-    percent: float = 50.0  # the percentile that gave `rank`; unused for a minimum or maximum
-
-    def rank_among(self, count: int) -> int:
-        """Return the rank to take when only `count` of the window's pixels are valid."""
-        return rank_at(self.percent, count)
-
-    @property
-    def extreme(self) -> Literal["min", "max"] | None:
-        return "min" if self.rank == 0 else "max" if self.rank == self.taps - 1 else None
-
-    @property
-    def scratch(self) -> int:
-        return 1
-
-    def dtype_after(self, dtype: DType, work: DType) -> DType:
-        """Return the dtype in which it compares and returns values: the input's, if possible."""
-        fits = self.mode != "constant" or dtype.kind == "f" or self._saturates(dtype)
-        return dtype if fits and dtype != np.float16 else work
-
-    def _saturates(self, dtype: DType) -> bool:
-        """Return whether `cval` can be replaced by the nearest value of the integer `dtype`."""
-        limits = np.iinfo(dtype)
-        never_wins = {"min": self.cval >= limits.max, "max": self.cval <= limits.min, None: False}
-        if self.holds_centre and never_wins[self.extreme]:
-            return True
-        return holds(dtype, self.cval) or self.cval == float(limits.max)
-
-
-def rank_at(percent: float, count: int) -> int:
-    return min(int(count * percent / 100), count - 1)
 
 
 @dataclass(frozen=True, eq=False)
