@@ -145,9 +145,11 @@ def free_unused(gpu: int) -> None:
 
 
 def release_buffers(gpu: int | None = None) -> None:
-    """Hand the threads' buffers on a GPU back to CuPy's pool, where other work can use them."""
+    """Hand the buffers that are kept on a GPU back to CuPy's pool, for other work to use."""
+    from pipeline.backends import fourier
     from pipeline.backends.cuda import transfer
 
+    fourier.forget_transforms()
     transfer.drop_buffers(current() if gpu is None else gpu)
 
 

@@ -33,7 +33,7 @@ from pipeline.storage import Reader, TileWriter
 from pipeline.storage.batches import Bytes, Encoded, Mask
 from pipeline.storage.rows import has_data, to_rows
 from pipeline.util.heap import unpooled
-from pipeline.util.threads import Call, Helpers, finish
+from pipeline.util.threads import Call, Helpers, finish, sharing
 
 _SMALL_WINDOW = 2**18  # pixels; padding one pixel to a larger window could take long
 _LEAST_PART = 2**20  # pixels that one thread reduces
@@ -100,7 +100,7 @@ class Cpu:
         """Compute a box of up to a sub-tile. Each helper thread takes a block of it."""
 
         def one(part: Box, result: Array | None = None) -> tuple[Array, Counts]:
-            with self.kernel_stage(node, part):
+            with self.kernel_stage(node, part), sharing(cores):
                 values, counts = evaluate(node, part, blocks, "cpu")
                 if result is None:
                     return values, counts
@@ -108,6 +108,7 @@ class Cpu:
                 return None, counts
 
         parts = list(pieces(box, self._scaled(self.setting.cpu_block, node)))
+        cores = ceil_div(self.setting.threads, len(parts) * self.setting.tiles_at_once)
         if len(parts) == 1:
             return helpers.once(one, box)
         result = unpooled(shape_of(box), node.spec.dtype)

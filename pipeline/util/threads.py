@@ -4,10 +4,11 @@ A Dask task only hands out such calls and waits for them. So the cores stay busy
 tiles, however many threads Dask gave the worker.
 """
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, Self, TypeVar
 
@@ -157,6 +158,36 @@ class Helpers:
                 finish(started)
         finally:
             futures.wait([call for call in started if not call.cancel()])
+
+
+@contextlib.contextmanager
+def sharing(cores: int) -> Iterator[None]:
+    """Within the block, this thread may spread its work over so many cores."""
+    before, _thread.share = share(), max(cores, 1)
+    try:
+        yield
+    finally:
+        _thread.share = before
+
+
+def share() -> int:
+    return int(getattr(_thread, "share", 1))
+
+
+def in_parallel(call: Callable[[T], None], items: Sequence[T], most: int | None = None) -> None:
+    """Call a function with each item, on this thread's share of the cores.
+
+    That is for a block which cannot be cut up, since its halo is deep. If there are few items, the
+    calls can spread their own work over the cores that are left.
+    """
+    count = min(share(), len(items), most or len(items))
+    if count <= 1:
+        for item in items:
+            call(item)
+        return
+    each = _thread, "share", share() // count
+    with futures.ThreadPoolExecutor(count, "pipeline", setattr, each) as threads:
+        list(threads.map(call, items))
 
 
 def finish(calls: Iterable[futures.Future[T]]) -> list[T]:

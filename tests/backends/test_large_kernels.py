@@ -8,6 +8,7 @@ from reference import MODES, assert_right, assert_same_bits
 
 import pipeline as pl
 from pipeline.backends import spectral
+from pipeline.backends.fourier import layout
 from pipeline.core.primitives import Combine
 
 
@@ -56,7 +57,8 @@ def test_a_mask_in_bands_is_right_and_has_no_seams(device, mode, shape, window):
 @pytest.fixture(params=["one piece", "many pieces"])
 def piece_size(request, monkeypatch):
     if request.param == "many pieces":
-        monkeypatch.setattr(spectral, "_PIECE", {"cpu": 64, "gpu": 64})
+        monkeypatch.setattr(spectral, "_CAREFUL_PIECE", {"cpu": 64, "gpu": 64})
+        monkeypatch.setattr(layout, "MOST_VALUES", {"cpu": (64, 64), "gpu": (64, 64)})
 
 
 @pytest.mark.usefixtures("piece_size")
