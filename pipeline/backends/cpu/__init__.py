@@ -2,6 +2,7 @@
 
 from pipeline.backends.cpu import holes, sweeps
 from pipeline.backends.cpu.arithmetic import arithmetic, fuses
+from pipeline.backends.cpu.morphology import majority, non_flat
 from pipeline.backends.cpu.ranks import rank
 
-__all__ = ["arithmetic", "fuses", "holes", "rank", "sweeps"]
+__all__ = ["arithmetic", "fuses", "holes", "majority", "non_flat", "rank", "sweeps"]
