@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InvalidValueError
+from pipeline.steps import psf, weights
 from pipeline.steps.other_names import step_called
 from pipeline.steps.step import Step
 from pipeline.util import values, yaml_text
@@ -15,6 +16,11 @@ from pipeline.util import values, yaml_text
 StepLike = str | Mapping[str, Any]
 MOST_STEPS = 256
 
+# The parameters that may name files, and how the paths in each are resolved.
+_FROM_FILES = {
+    **dict.fromkeys(("weights", "footprint", "structure"), weights.relative_to),
+    "psf": psf.relative_to,
+}
 _KEY = re.compile(r"\s*(\w+)\s*=\s*")
 # A value ends at a comma that is followed by the next `key=` and is not in quotes or brackets.
 _END = re.compile(r"\s*(?:,(?=\s*\w+\s*=(?!=))|,?\s*$)")
@@ -65,9 +71,8 @@ def _parse(written: object, base: Path | None) -> Step:
                 )
             step.check_name(str(key).lower())
     keywords = {str(key).lower(): value for key, value in given.items()}
-    for key in ("weights", "footprint"):
-        if base is not None and isinstance(keywords.get(key), str):
-            keywords[key] = base / values.expanded(keywords[key])
+    for key in keywords.keys() & _FROM_FILES.keys() if base is not None else ():
+        keywords[key] = _FROM_FILES[key](base, keywords[key])
     if base is not None and "steps" in keywords:
         keywords["steps"] = parse_steps(rejoined(keywords["steps"]), base)
     return step.from_keywords(keywords)

@@ -1,0 +1,73 @@
+"""Finding and removing what a measurement adds to a point spread function."""
+
+import numpy as np
+
+from pipeline.errors import InvalidValueError
+from pipeline.steps.kernels import Weights
+
+_LEAST_FOR_A_BACKGROUND, _LEAST_FOR_A_CENTRE = 7, 5  # pixels along an axis
+_FLAT = 0.75  # The corners are at least this share of the level further in. A tail falls faster.
+_STANDS_OUT, _NOISE = 8, 3  # in standard deviations of the background: a peak, and no signal
+_HARMLESS = 0.01  # a background's share of all the light
+_COMPACT = 0.1  # the most pixels, as a share, that are above half of the peak
+_OFF_CENTRE = 0.75  # pixels
+_AS_GIVEN = "To use it as it is, give adjust=false."
+
+
+def without_background(psf: Weights) -> tuple[Weights, list[str]]:
+    """Subtract a flat background, such as a camera's offset. Return the PSF with any notes."""
+    long = [length for length in psf.shape if length > 1]
+    if not long or max(long) < _LEAST_FOR_A_BACKGROUND:
+        return psf, []
+    peak = np.unravel_index(psf.argmax(), psf.shape)
+    places = zip(np.indices(psf.shape, sparse=True), peak, psf.shape, strict=True)
+    distances = sum(((place - own) / length) ** 2 for place, own, length in places)
+    outwards = psf.ravel()[np.argsort(distances, axis=None, kind="stable")]
+    corners = outwards[-max(psf.size // 10, 2) :]
+    further_in = outwards[psf.size // 2 : psf.size * 7 // 10 + 1]
+    level = float(np.median(corners))
+    noise = 1.4826 * float(np.median(np.abs(corners - level)))  # a normal standard deviation
+    height = psf.max() - level
+    is_flat = level >= _FLAT * np.median(further_in) and height > _STANDS_OUT * noise
+    is_compact = np.mean(psf > level + height / 2) <= max(_COMPACT, 3 / psf.size)
+    if not (is_flat and is_compact) or level * psf.size < _HARMLESS * psf.sum():
+        return psf, []
+    note = f"A flat background of {level:.4g} is subtracted from the PSF, whose peak is"
+    signal = np.where(psf > level + _NOISE * noise, psf - level, 0)
+    return signal, [f"{note} {psf.max():.4g}. {_AS_GIVEN}"]
+
+
+def centred(psf: Weights, axes: str) -> tuple[Weights, list[str]]:
+    """Move the peak to the centre by whole pixels, since it would shift the whole result.
+
+    A lopsided PSF stays where it is if either its peak or its centre of mass is in the middle.
+    """
+    top, padding, moves = psf >= psf.max() * (1 - 1e-6), [], []
+    for axis, length in enumerate(psf.shape):
+        others = tuple(other for other in range(psf.ndim) if other != axis)
+        places = np.arange(length)
+        peak, mass = (np.average(places, weights=each.sum(others)) for each in (top, psf))
+        # An even length has two middle pixels, and tools differ on which one is the centre.
+        before, after = (length - 1) // 2 - _OFF_CENTRE, length // 2 + _OFF_CENTRE
+        is_off = max(peak, mass) < before or min(peak, mass) > after
+        shift = length // 2 - round(peak) if is_off and length >= _LEAST_FOR_A_CENTRE else 0
+        if shift and round(peak) in (0, length - 1):
+            raise InvalidValueError(
+                f"psf has its peak on its edge along {axes[axis]}, so it is cut off, or stored "
+                f"with its centre at index 0. Put the peak in the middle. {_AS_GIVEN}"
+            )
+        padding.append((max(2 * shift, 0), max(-2 * shift, 0)))
+        moves += [f"{shift:+} along {axes[axis]}"] * bool(shift)
+    if not moves:
+        return psf, []
+    note = f"The PSF is off-centre, so it is moved by {', '.join(moves)}, in pixels. {_AS_GIVEN}"
+    return np.pad(psf, padding), [note]
+
+
+def trimmed(psf: Weights) -> Weights:
+    """Cut off zeros, as many on each side, since they would only deepen the halo."""
+    kept = []
+    for places, length in zip(np.nonzero(psf), psf.shape, strict=True):
+        margin = min(places.min(), length - 1 - places.max())
+        kept.append(slice(margin, length - margin))
+    return psf[tuple(kept)]
