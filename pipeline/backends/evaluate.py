@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from pipeline.backends import functions, integers, spectral
+from pipeline.backends.padding import extended
 from pipeline.backends.passes import Blend, Pass, trace
 from pipeline.core.dtypes import Array, DType, is_wide
 from pipeline.core.geometry import Box, shape_of, slices, whole
@@ -14,6 +15,7 @@ from pipeline.core.primitives import (
     Clip,
     Combine,
     Correlation,
+    Extended,
     Function,
     Majority,
     NonFlat,
@@ -102,6 +104,9 @@ class Evaluator:
                 values, pending = self._flush(values, pending), [each]
                 if not self.backend.fuses(each, values.dtype, self.work):
                     values, pending = self._combine(primitive, values, each.box)
+            elif isinstance(primitive, Extended):
+                values, box = extended(primitive, self._flush(values, pending), each.box)
+                values, pending = self._walk(primitive.inner, values, box)
             elif isinstance(primitive, Function):
                 values, pending = self._call(primitive, self._run(pending, values), each.box), []
             elif isinstance(primitive, Correlation) and primitive.by_fft:

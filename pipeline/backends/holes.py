@@ -17,6 +17,7 @@ import numpy as np
 
 from pipeline.backends import integers
 from pipeline.backends.evaluate import Evaluator
+from pipeline.backends.padding import extended
 from pipeline.backends.passes import Blend, Pass, trace
 from pipeline.core.dtypes import Array, DType, is_wide, namespace
 from pipeline.core.geometry import Box, shape_of, slices, whole
@@ -26,6 +27,7 @@ from pipeline.core.primitives import (
     Bilateral,
     Combine,
     Correlation,
+    Extended,
     Function,
     Majority,
     Primitive,
@@ -114,7 +116,12 @@ class HoleEvaluator:
     def _walk(self, passes: Sequence[Pass], values: Array, valid: Array) -> tuple[Array, Array]:
         for each in passes:
             primitive, box = each.primitive, each.box
-            if valid is None:
+            if isinstance(primitive, Extended):
+                valid = None if valid is None else extended(primitive, valid, box)[0]
+                values, box = extended(primitive, values, box)
+                inner = Pass(primitive.primitive, values.shape, box)
+                values, valid = self._walk([inner], values, valid)
+            elif valid is None:
                 values = self._without_holes(primitive, values, box)
             elif isinstance(primitive, Combine):
                 values, valid = self._combine(primitive, values, valid, box)
@@ -232,6 +239,8 @@ def _unwrapped(primitives: Sequence[Primitive]) -> list[Primitive]:
         if isinstance(primitive, Combine):
             branches = tuple(tuple(_unwrapped(branch)) for branch in primitive.branches)
             primitive = dataclasses.replace(primitive, branches=branches)
+        elif isinstance(primitive, Extended):
+            primitive = dataclasses.replace(primitive, primitive=_unwrapped(primitive.inner)[0])
         plain += primitive.primitives if isinstance(primitive, AroundHoles) else [primitive]
     return plain
 

@@ -12,7 +12,9 @@ from pipeline.core.primitives import (
     Affine,
     Bilateral,
     Correlation,
+    Extended,
     Function,
+    Majority,
     Primitive,
     Rank,
     is_exact,
@@ -84,7 +86,9 @@ def can_lose_values(stage: Stage, source: DType) -> bool:
 
 def _stays_in_range(primitive: Primitive, dtype: DType) -> bool:
     """Whether each result lies between the least and the greatest value of its window."""
-    if not isinstance(primitive, Rank | Bilateral | Correlation):
+    if isinstance(primitive, Extended):
+        return _stays_in_range(primitive.primitive, dtype)
+    if not isinstance(primitive, Rank | Majority | Bilateral | Correlation):
         return False
     if primitive.mode == "constant" and (dtype.kind == "f" or not holds(dtype, primitive.cval)):
         return False

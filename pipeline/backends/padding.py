@@ -1,11 +1,13 @@
 """Extend a NumPy or CuPy array beyond its edges, so that it holds all that a window reads."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.dtypes import Array, DType, namespace
-from pipeline.core.geometry import Box
-from pipeline.core.primitives import Mode, Window
+from pipeline.core.geometry import Box, slices, whole, within
+from pipeline.core.primitives import Extended, Mode, Window
 
 
 def padded(primitive: Window, values: Array, box: Box, dtype: DType) -> Array:
@@ -30,6 +32,39 @@ def padded(primitive: Window, values: Array, box: Box, dtype: DType) -> Array:
             for edge in (slice(0, before), slice(inside, None)):
                 part[(slice(None),) * axis + (edge,)] = scalar(primitive.cval, dtype)
     return part
+
+
+def extended(primitive: Extended, values: Array, box: Box) -> tuple[Array, Box]:
+    """Pad `values` where the windows of `box` leave it along the axes that have their own modes.
+
+    Return the padded array, or `values` itself if none do, and the position of `box` in it.
+    """
+    xp, held = namespace(values), whole(values.shape)
+    outer = list(held)
+    for axis in primitive.modes:
+        span, reach = box[axis], primitive.reach[axis]
+        outer[axis] = range(min(span.start - reach, 0), max(span.stop + reach, values.shape[axis]))
+    if tuple(outer) == held:
+        return values, box
+    result = xp.empty([len(span) for span in outer], values.dtype)
+    result[slices(within(held, tuple(outer)))] = values
+    for axis, mode in primitive.modes.items():
+        span, length, others = outer[axis], values.shape[axis], (slice(None),) * axis
+        for rim in filter(None, (range(span.start, 0), range(length, span.stop))):
+            sources = _as_index(fold(np.arange(rim.start, rim.stop), length, mode) - span.start, xp)
+            target = slice(rim.start - span.start, rim.stop - span.start)
+            result[(*others, target)] = result[(*others, sources)]
+    return result, within(box, tuple(outer))
+
+
+def _as_index(indices: NDArray[np.int64], xp: Any) -> Any:
+    """Return a slice for these indices if there is one, which saves sending them to a GPU."""
+    first, last = int(indices[0]), int(indices[-1])
+    step = int(np.sign(last - first))
+    if (np.diff(indices) != step).any():
+        return xp.asarray(indices)
+    stop = last + (step or 1)
+    return slice(first, None if stop < 0 else stop, step or 1)
 
 
 def scalar(value: float, dtype: DType) -> np.generic:

@@ -53,7 +53,7 @@ def trace(primitives: Sequence[Primitive], shape: Shape, want: Box) -> tuple[Box
         need = list(want)
         for axis, reach in primitive.reach.items():
             start, stop = want[axis].start - reach, want[axis].stop + reach
-            if primitive.wraps and (start < 0 or stop > shape[axis]):
+            if primitive.wraps_along(axis) and (start < 0 or stop > shape[axis]):
                 need[axis] = range(shape[axis])
             else:
                 need[axis] = range(max(start, 0), min(stop, shape[axis]))

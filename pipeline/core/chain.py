@@ -174,7 +174,7 @@ def _passed_on(primitives: Sequence[Primitive], dtype: DType, work: DType) -> DT
 
 def _clash(a: Primitive, b: Primitive, channel_axis: int | None) -> bool:
     # A periodic halo hides the image's edge, which every other mode has to see.
-    if a.wraps != b.wraps and a.reach.keys() & b.reach.keys():
+    if any(a.wraps_along(axis) != b.wraps_along(axis) for axis in a.reach.keys() & b.reach.keys()):
         return True
     # Channels with different steps are run separately, so nothing in their stage may mix channels.
     limited = a.channels is not None or b.channels is not None

@@ -23,7 +23,7 @@ from pipeline.steps import (
     parse_steps,
     selection,
 )
-from pipeline.steps.step import GraphStep
+from pipeline.steps.step import GraphStep, WindowStep
 from pipeline.storage import Folder
 from pipeline.storage.output import WEIGHTS_FILE
 
@@ -66,6 +66,9 @@ def _parameters(step: Step, axes: str, files: dict[str, bytes]) -> dict[str, Any
             if given[name] is not None:
                 spread: dict[int, Any] = step.spread(name, axes, None)
                 given[name] = {axes[a]: item for a, item in spread.items() if item is not None}
+        if isinstance(step, WindowStep):  # one mode for all the axes is stated once
+            modes = {axes[axis]: mode for axis, mode in step.edges(axes).modes.items()}
+            given["mode"] = modes if len({*modes.values()}) > 1 else modes[given["along"][0]]
     if isinstance(step, GaussianStep):
         given["pixel_size"] = step.pixel_size
     if isinstance(step, Iterate):  # `depth` and `checkpoint` change no pixel, so they are left out

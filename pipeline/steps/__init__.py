@@ -12,6 +12,7 @@ from pipeline.steps.geometry import GeometryMethods
 from pipeline.steps.iteration import Iterate, IterationMethods
 from pipeline.steps.local_thresholds import LocalThresholdMethods
 from pipeline.steps.lowering import Lowered, lower, lowered
+from pipeline.steps.morphology import MorphologyMethods
 from pipeline.steps.named_axes import with_letters
 from pipeline.steps.other_names import step_called
 from pipeline.steps.pointwise import PointwiseMethods
@@ -28,6 +29,7 @@ from pipeline.steps.unpacking import Unpack
 class StepMethods(
     ConvolutionMethods,
     RankMethods,
+    MorphologyMethods,
     DerivativeMethods,
     ContrastMethods,
     RidgeMethods,

@@ -8,6 +8,7 @@ from pipeline.core.primitives import (
     AroundHoles,
     Combine,
     Correlation,
+    Extended,
     Primitive,
     Rank,
     Selection,
@@ -38,6 +39,9 @@ def around_holes(recipe: Sequence[Primitive], *, spreads: bool) -> list[Primitiv
                     tuple(around_holes(branch, spreads=spreads)) for branch in primitive.branches
                 )
                 primitive = dataclasses.replace(primitive, branches=branches)
+            elif isinstance(primitive, Extended):
+                (inner,) = around_holes([primitive.primitive], spreads=spreads)
+                primitive = dataclasses.replace(primitive, primitive=inner)
             primitives.append(primitive)
     return primitives
 
@@ -45,7 +49,7 @@ def around_holes(recipe: Sequence[Primitive], *, spreads: bool) -> list[Primitiv
 def is_median(recipe: Sequence[Primitive]) -> bool:
     return any(
         isinstance(primitive, Rank) and not primitive.extreme and primitive.percent == 50
-        for primitive in recipe
+        for primitive in nested(recipe)
     )
 
 

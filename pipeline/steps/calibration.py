@@ -61,7 +61,7 @@ def in_pixels(step: Step, spec: ImageSpec) -> Step:
     """Return `step` with each physical length converted to pixels."""
     axes, shape, spacing = spec.axes, spec.shape, spec.spacing
     changes: dict[str, Any] = {}
-    lengths: list[str] = []
+    lengths: dict[str, Length] = {}
     for name, reader in step.per_axis_readers().items():
         value = getattr(step, name)
         items = value.values() if isinstance(value, dict) else value
@@ -74,7 +74,8 @@ def in_pixels(step: Step, spec: ImageSpec) -> Step:
         for axis, item in spread.items():
             letter = axes[axis]
             if isinstance(item, Length) and letter in spacing:
-                lengths += [f"{name} {item}"] if item.value or name == "size" else []
+                if item.value or name == "size":
+                    lengths.setdefault(name, item)
                 item = reader.from_pixels(min(item / spacing[letter], math.ldexp(1, 60)))
             elif isinstance(item, Length) and shape[axis] > 1:
                 raise _no_spacing(step, f"{name} is {item}", letter, spec)
@@ -87,8 +88,9 @@ def in_pixels(step: Step, spec: ImageSpec) -> Step:
     if not lengths:
         return step
     with step.prefix_errors():
-        _check_has_window(step, lengths[0], axes, shape, spacing)
-    if isinstance(step, GaussianStep) and step.is_derivative(axes):
+        name, length = next(iter(lengths.items()))
+        _check_has_window(step, f"{name} {length}", axes, shape, spacing)
+    if isinstance(step, GaussianStep) and lengths.keys() - {"radius"} and step.is_derivative(axes):
         return _per_unit(step, spec)
     return step
 
@@ -123,7 +125,7 @@ def _check_has_window(
     """
     long = [letter for letter in step.filtered(axes) if shape[axes.index(letter)] > 1]
     if long and not any(
-        axes[axis] in long for primitive in step.recipe(axes) for axis in primitive.reach
+        axes[axis] in long for primitive in step.recipe_for(axes, shape) for axis in primitive.reach
     ):
         sizes = ", ".join(f"{spacing[a]} along {a}" for a in step.filtered(axes) if a in spacing)
         raise InvalidValueError(
@@ -152,4 +154,4 @@ def _no_spacing(step: Step, need: str, letter: str, spec: ImageSpec) -> InvalidV
 
 
 def _each(items: Any) -> Any:
-    return [items] if items is None or isinstance(items, int | float | Length) else items
+    return [items] if items is None or isinstance(items, int | float | str | Length) else items

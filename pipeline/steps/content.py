@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 from pipeline.core.content import Channel, Content, Kind
 from pipeline.core.dtypes import supported
-from pipeline.core.primitives import Affine, Function, Primitive, Rank, Threshold, is_exact, nested
+from pipeline.core.primitives import (
+    Affine,
+    Extended,
+    Function,
+    Majority,
+    Primitive,
+    Rank,
+    Threshold,
+    is_exact,
+    nested,
+)
 from pipeline.errors import InvalidValueError
 from pipeline.steps.step import Step
 from pipeline.steps.unpacking import Unpack
@@ -18,7 +28,7 @@ def content_after(content: Content, step: Step, recipe: Sequence[Primitive]) -> 
         content = content._replace(unpacked=supported(step.dtype))
     is_threshold = any(isinstance(primitive, Threshold) for primitive in recipe)
 
-    ranks = (primitive for primitive in nested(recipe) if isinstance(primitive, Rank))
+    ranks = (primitive for primitive in nested(recipe) if isinstance(primitive, Rank | Majority))
     has_float_edge = any(
         primitive.dtype_after(content.origin, content.work) != content.origin for primitive in ranks
     )
@@ -52,9 +62,9 @@ def _kind_after(kind: Kind, step: Step, recipe: Sequence[Primitive]) -> Kind:
     if kind == "labels" and not all(map(_keeps_labels_apart, nested(recipe))):
         raise InvalidValueError(
             f"{step.kind} would mix or merge the image's values, which are labels or a palette's "
-            "indices. Use median, minimum, maximum, opening, closing, threshold, or linear with "
-            "whole numbers. If they are measurements, give --categorical no (categorical=False in "
-            "Python)."
+            "indices. Use majority, median, minimum, maximum, opening, closing, threshold, or "
+            "linear with whole numbers. If they are measurements, give --categorical no "
+            "(categorical=False in Python)."
         )
     return kind
 
@@ -62,4 +72,4 @@ def _kind_after(kind: Kind, step: Step, recipe: Sequence[Primitive]) -> Kind:
 def _keeps_labels_apart(primitive: Primitive) -> bool:
     if isinstance(primitive, Affine):
         return primitive.a != 0 and math.modf(primitive.a)[0] == math.modf(primitive.b)[0] == 0
-    return isinstance(primitive, Rank | Function)
+    return isinstance(primitive, Rank | Majority | Extended | Function)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
@@ -119,7 +119,9 @@ class Bilateral(WindowStep):
         check_window_size(math.prod(line.size for line in lines))
         weights = functools.reduce(np.multiply, lines, np.ones((1,) * len(axes)))
         box, before = np.ones(weights.shape, bool), middle(weights.shape)
-        return [primitives.Bilateral(box, before, self.mode, self.cval, weights, self.sigma_range)]
+        return [
+            self.edges(axes).window(primitives.Bilateral, box, before, weights, self.sigma_range)
+        ]
 
     def ambiguous(self, scale: float, offset: float) -> str | None:
         return "sigma_range" if abs(scale) != 1 else super().ambiguous(scale, offset)
@@ -146,9 +148,9 @@ class Std(WindowStep):
 
     def recipe(self, axes: str) -> list[Primitive]:
         lines = {axis: np.full(n, 1 / n) for axis, n in self.spread("size", axes, 1).items()}
-        of_squares = Std(self.size, mode=self.mode, cval=self.cval * self.cval)
-        mean = separable(self, len(axes), lines)
-        mean_square = [Square(), *separable(of_squares, len(axes), lines)]
+        of_squares = replace(self, cval=self.cval * self.cval)
+        mean = separable(self, axes, lines)
+        mean_square = [Square(), *separable(of_squares, axes, lines)]
         return [Combine((tuple(mean), tuple(mean_square)), "root", precise=True)]
 
 

@@ -10,10 +10,17 @@ from numpy.typing import ArrayLike
 
 from pipeline.core.dtypes import DType
 from pipeline.core.primitives import Primitive
-from pipeline.errors import InvalidValueError
-from pipeline.steps.kernels import SIGMA, TRUNCATE, Weights, gaussian, mask, separable
+from pipeline.steps.kernels import (
+    GAUSSIAN_RADIUS,
+    SIGMA,
+    TRUNCATE,
+    Weights,
+    gaussian,
+    mask,
+    separable,
+)
 from pipeline.steps.registry import Chain, method
-from pipeline.steps.step import MOST_TAPS, SIZE, GaussianStep, PerAxis, WindowStep, per_axis
+from pipeline.steps.step import ORIGIN, SIZE, GaussianStep, PerAxis, WindowStep, per_axis
 from pipeline.steps.weights import read_weights
 from pipeline.util.values import integer
 
@@ -37,6 +44,8 @@ class Gaussian(GaussianStep):
         The order of the derivative along each axis. Any order above 0 makes the result a float.
     truncate : float, optional
         The radius of the window, in standard deviations.
+    radius : int, str, or one for each axis, optional
+        The radius of the window, in pixels or as a length such as "1um". It overrides `truncate`.
 
     Examples
     --------
@@ -50,10 +59,12 @@ class Gaussian(GaussianStep):
     _: KW_ONLY
     order: Annotated[PerAxis[int], per_axis(integer(0, 10))] = 0
     truncate: Annotated[float, TRUNCATE] = 4.0
+    radius: Annotated[PerAxis[int | str | None], GAUSSIAN_RADIUS] = None
 
     def recipe(self, axes: str) -> list[Primitive]:
         sigmas, orders = self.spread("sigma", axes, 0.0), self.spread("order", axes, 0)
-        return gaussian(self, axes, sigmas, orders, self.truncate)
+        radii: dict[int, int | None] = self.spread("radius", axes, None)
+        return gaussian(self, axes, sigmas, orders, self.truncate, radii=radii)
 
     def differentiated(self, axes: str) -> str:
         sigmas, orders = self.spread("sigma", axes, 0.0), self.spread("order", axes, 0)
@@ -73,6 +84,8 @@ class Uniform(WindowStep):
     size : int, str, or one for each axis, optional
         The length of the box, in pixels or as a length such as "1um". An even box has its extra
         pixel before the centre.
+    origin : int, or one for each axis, optional
+        The offset of the box's centre from its middle element.
 
     Examples
     --------
@@ -83,10 +96,13 @@ class Uniform(WindowStep):
     """
 
     size: Annotated[PerAxis[int | str], SIZE] = 3
+    _: KW_ONLY
+    origin: Annotated[PerAxis[int] | None, ORIGIN] = None
 
     def recipe(self, axes: str) -> list[Primitive]:
         sizes = self.spread("size", axes, 1)
-        return separable(self, len(axes), {a: np.full(n, 1 / n) for a, n in sizes.items()})
+        centre = self.centre(axes, tuple(sizes.get(axis, 1) for axis in range(len(axes))))
+        return separable(self, axes, {a: np.full(n, 1 / n) for a, n in sizes.items()}, centre)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,7 +120,7 @@ class _Weighted(WindowStep):
 
     weights: Annotated[ArrayLike | PathLike[str], read_weights]
     _: KW_ONLY
-    origin: Annotated[PerAxis[int], per_axis(integer(-MOST_TAPS, MOST_TAPS))] = 0
+    origin: Annotated[PerAxis[int], ORIGIN] = 0
 
     def gain_after(self, gain: float) -> float:
         return gain * float(np.asarray(self.weights).sum())
@@ -116,15 +132,7 @@ class _Weighted(WindowStep):
     def placed(self, axes: str) -> tuple[Weights, tuple[int, ...]]:
         """Return the weights with one dimension for each axis, and the index of their centre."""
         weights = self.fitted("weights", axes)
-        origins = self.spread("origin", axes, 0)
-        centre = tuple(taps // 2 + origins.get(axis, 0) for axis, taps in enumerate(weights.shape))
-        for letter, index, taps in zip(axes, centre, weights.shape, strict=True):
-            if not 0 <= index < taps:
-                raise InvalidValueError(
-                    f"origin must be from {-(taps // 2)} to {(taps - 1) // 2} along {letter}, "
-                    f"where weights is {taps} long."
-                )
-        return weights, centre
+        return weights, self.centre(axes, weights.shape, "weights")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -141,7 +149,7 @@ class Correlate(_Weighted):
 
     def recipe(self, axes: str) -> list[Primitive]:
         weights, centre = self.placed(axes)
-        return mask(self, weights, centre)
+        return mask(self, axes, weights, centre)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,7 +167,7 @@ class Convolve(_Weighted):
     def recipe(self, axes: str) -> list[Primitive]:
         weights, centre = self.placed(axes)
         before = tuple(taps - 1 - index for taps, index in zip(weights.shape, centre, strict=True))
-        return mask(self, np.flip(weights), before)
+        return mask(self, axes, np.flip(weights), before)
 
 
 class ConvolutionMethods(Chain):

@@ -11,6 +11,7 @@ from pipeline.core.primitives import Affine, Combine, Primitive
 from pipeline.errors import InvalidValueError
 from pipeline.steps.kernels import (
     CORRECTED_BELOW,
+    GAUSSIAN_RADIUS,
     SIGMA,
     TRUNCATE,
     gaussian,
@@ -70,7 +71,7 @@ class Sobel(_Difference):
         def derivative(letter: str) -> list[Primitive]:
             lines = {axes.index(letter): np.array([-1.0, 0, 1])}
             lines |= {axes.index(a): np.array([1.0, 2, 1]) for a in filtered if a != letter}
-            return separable(self, len(axes), lines)
+            return separable(self, axes, lines)
 
         if self.axis is None:
             return _magnitude([derivative(letter) for letter in filtered])
@@ -102,7 +103,7 @@ class Laplace(_Difference):
         for axis in map(axes.index, filtered):
             line: tuple[Any, ...] = (*centre[:axis], slice(None), *centre[axis + 1 :])
             cross[line] += (1, -2, 1)
-        return mask(self, cross, centre)
+        return mask(self, axes, cross, centre)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,11 +117,14 @@ class _GaussianDerivatives(Signed, GaussianStep):
         above 0.
     truncate : float, optional
         The radius of the window, in standard deviations.
+    radius : int, str, or one for each axis, optional
+        The radius of the window, in pixels or as a length such as "1um". It overrides `truncate`.
     """
 
     sigma: Annotated[PerAxis[float | str], SIGMA]
     _: KW_ONLY
     truncate: Annotated[float, TRUNCATE] = 4.0
+    radius: Annotated[PerAxis[int | str | None], GAUSSIAN_RADIUS] = None
 
     def differentiated(self, axes: str) -> str:
         return "".join(axes[axis] for axis in self.sigmas(axes))
@@ -136,8 +140,17 @@ class _GaussianDerivatives(Signed, GaussianStep):
 
     def each_axis(self, axes: str, order: int, *, corrected: bool = False) -> list[list[Primitive]]:
         sigmas = self.sigmas(axes)
+        radii: dict[int, int | None] = self.spread("radius", axes, None)
         return [
-            gaussian(self, axes, sigmas, {axis: order}, self.truncate, always_corrected=corrected)
+            gaussian(
+                self,
+                axes,
+                sigmas,
+                {axis: order},
+                self.truncate,
+                always_corrected=corrected,
+                radii=radii,
+            )
             for axis in sigmas
         ]
 

@@ -12,13 +12,18 @@ from numpy.typing import NDArray
 
 from pipeline.core.primitives import MOST_MASK_TAPS, Affine, Combine, Correlation, Primitive
 from pipeline.errors import InvalidValueError
+from pipeline.steps.edges import Edges
 from pipeline.steps.step import MOST_TAPS, GaussianStep, WindowStep, per_axis
-from pipeline.util.values import number
+from pipeline.util.values import integer, number
 
 Weights = NDArray[np.float64]
 
 SIGMA = per_axis(number(0, MOST_TAPS), float)
 TRUNCATE = number(0, 1000)
+GAUSSIAN_RADIUS = per_axis(
+    lambda value, name: None if value is None else integer(0, MOST_TAPS // 2)(value, name),
+    lambda pixels: int(pixels + 0.5),
+)
 MOST_GAIN = 40  # a recipe may amplify float32 rounding by this factor and stay within 1e-5
 # A Gaussian with a smaller sigma, in pixels, has too few samples for a derivative.
 CORRECTED_BELOW = 0.8
@@ -35,34 +40,43 @@ def middle(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(taps // 2 for taps in shape)
 
 
-def separable(step: WindowStep, ndim: int, lines: Mapping[int, Weights]) -> list[Primitive]:
-    """Return a centred 1-D correlation for each axis in `lines`, given in SciPy's order."""
+def separable(
+    step: WindowStep, axes: str, lines: Mapping[int, Weights], centre: Sequence[int] | None = None
+) -> list[Primitive]:
+    """Return a 1-D correlation for each axis in `lines`, given in SciPy's order.
+
+    Each is centred, unless `centre` gives the index of the centre along every axis.
+    """
     # Rows come first, since a back end can fuse them with columns. The order affects the result
     # only when a pass changes the constant beyond the edge, and then SciPy's is kept.
-    order = list(lines)
+    order, modes = list(lines), step.edges(axes).modes
     keeps_constants = all(math.isclose(line.sum(), 1.0) for line in lines.values())
-    if step.mode != "constant" or step.cval == 0 or keeps_constants:
+    if "constant" not in modes.values() or step.cval == 0 or keeps_constants:
         order.sort(reverse=True)
     gain = math.prod(np.abs(line).sum() for line in lines.values())
     precise = len(lines) > 1 and bool(gain > MOST_GAIN)
     primitives: list[Primitive] = []
     for axis in order:
-        weights = along_axis(lines[axis], axis, ndim).astype(np.float64, copy=False)
+        weights = along_axis(lines[axis], axis, len(axes)).astype(np.float64, copy=False)
         if weights.size > 1 or weights.item() != 1:
             box, before = np.ones(weights.shape, bool), middle(weights.shape)
+            if centre is not None:
+                before = tuple(at * (other == axis) for other, at in enumerate(centre))
             primitives.append(
-                Correlation(box, before, step.mode, step.cval, weights, precise=precise)
+                Correlation(box, before, modes[axis], step.cval, weights, precise=precise)
             )
     return primitives
 
 
 @functools.lru_cache(maxsize=64)
-def gaussian_line(sigma: float, order: int, truncate: float, corrected: bool = False) -> Weights:
+def gaussian_line(
+    sigma: float, order: int, truncate: float, corrected: bool = False, radius: int | None = None
+) -> Weights:
     """Return the 1-D weights of a Gaussian or of its derivative.
 
-    They match SciPy's unless they are `corrected`.
+    They match SciPy's unless they are `corrected`. A `radius` overrides `truncate`.
     """
-    radius = int(truncate * sigma + 0.5)
+    radius = int(truncate * sigma + 0.5) if radius is None else radius
     if 2 * radius + 1 > MOST_TAPS:
         raise InvalidValueError(
             f"sigma {sigma:g} with truncate {truncate:g} makes a window of {2 * radius + 1:,} "
@@ -106,11 +120,12 @@ def gaussian(
     truncate: float = 4.0,
     *,
     always_corrected: bool = False,
+    radii: Mapping[int, int | None] | None = None,
 ) -> list[Primitive]:
     """Return the primitives of a Gaussian blur, or of its derivative along the axes in `orders`.
 
-    `sigmas` and `orders` are keyed by axis index. A derivative is per pixel, or per unit of length
-    if the step has a `pixel_size`.
+    `sigmas`, `orders` and `radii` are keyed by axis index. A derivative is per pixel, or per unit
+    of length if the step has a `pixel_size`.
     """
     pixel_size = step.pixel_size if isinstance(step, GaussianStep) else None
     lines, divisor = {}, 1.0
@@ -118,20 +133,21 @@ def gaussian(
         if sigma > 1e-15:
             order = (orders or {}).get(axis, 0)
             corrected = order > 0 and (always_corrected or sigma < CORRECTED_BELOW)
-            lines[axis] = gaussian_line(sigma, order, truncate, corrected)
+            lines[axis] = gaussian_line(sigma, order, truncate, corrected, (radii or {}).get(axis))
             divisor *= (pixel_size or {}).get(axes[axis], 1.0) ** order
-    return separable(step, len(axes), lines) + ([Affine(1 / divisor)] if divisor != 1 else [])
+    return separable(step, axes, lines) + ([Affine(1 / divisor)] if divisor != 1 else [])
 
 
-def mask(step: WindowStep, weights: Weights, before: tuple[int, ...]) -> list[Primitive]:
+def mask(step: WindowStep, axes: str, weights: Weights, before: tuple[int, ...]) -> list[Primitive]:
     """Return the cheapest primitives that correlate with the non-zero `weights`."""
-    whole = Correlation(weights != 0, before, step.mode, step.cval, weights)
+    edges = step.edges(axes)
+    whole = Correlation(weights != 0, before, edges.main_mode(weights.shape), edges.cval, weights)
     if whole.taps <= _MAX_SINGLE_PASS_TAPS or len(whole.reach) < 2 or whole.is_delicate:
-        return [whole]
-    return _as_separable(whole) or _as_bands(whole) or [whole]
+        return [edges.extended(whole, weights.shape)]
+    return _as_separable(whole, edges) or [edges.extended(_in_bands(whole), weights.shape)]
 
 
-def _as_separable(whole: Correlation) -> list[Primitive]:
+def _as_separable(whole: Correlation, edges: Edges) -> list[Primitive]:
     """Factor a separable kernel into 1-D correlations, or return [] if it is not separable."""
     weights = whole.weights
     peak = np.unravel_index(np.abs(weights).argmax(), weights.shape)
@@ -159,21 +175,21 @@ def _as_separable(whole: Correlation) -> list[Primitive]:
     primitives: list[Primitive] = []
     for axis, line in lines.items():
         before = tuple(b if a == axis else 0 for a, b in enumerate(whole.before))
-        primitives.append(Correlation(line != 0, before, whole.mode, cval, line))
+        primitives.append(Correlation(line != 0, before, edges.modes[axis], cval, line))
         cval *= float(line.sum())  # the next pass sees the constant as filtered by this one
     return primitives
 
 
-def _as_bands(whole: Correlation) -> list[Primitive]:
+def _in_bands(whole: Correlation) -> Primitive:
     """Split a kernel that has too many taps for one float32 sum into bands of rows.
 
-    Return [] if that is not needed or not possible.
+    Return it whole if that is not needed or not possible.
     """
     axis = min(whole.reach)
     rows = whole.window.shape[axis]
     count = -(-rows // max(MOST_MASK_TAPS * rows // whole.window.size, 1))
     if not whole.is_long or whole.by_fft or rows // count < 2:
-        return []
+        return whole
     bands = []
     for indices in np.array_split(np.arange(rows), count):
         weights = whole.weights.take(indices, axis)
@@ -181,4 +197,4 @@ def _as_bands(whole: Correlation) -> list[Primitive]:
         bands.append(
             (dataclasses.replace(whole, window=weights != 0, before=before, weights=weights),)
         )
-    return [Combine(tuple(bands))]
+    return Combine(tuple(bands))

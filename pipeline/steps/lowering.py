@@ -18,6 +18,7 @@ from pipeline.core.primitives import (
     Affine,
     AroundHoles,
     Clip,
+    Extended,
     Function,
     Midpoint,
     Primitive,
@@ -133,7 +134,7 @@ class _Lowering:
 
     def _recipe(self, step: Step) -> list[Primitive]:
         with step.prefix_errors():
-            return step.recipe(self.axes)
+            return step.recipe_for(self.axes, self.shape)
 
     def _chain(self, steps: Sequence[Step], content: Content) -> tuple[list[Primitive], Content]:
         primitives: list[Primitive] = []
@@ -189,15 +190,14 @@ class _Lowering:
 
         The mean of two labels would be a different label.
         """
-        assert isinstance(median, AroundHoles)
         chosen = median.channels or frozenset(range(len(content.channels)))
         averaged = chosen.intersection(content.of_kind("intensity"))
         if averaged == chosen:
-            return [dataclasses.replace(median, midpoint=self.midpoint)]
+            return [_averaging(median, self.midpoint)]
         if not averaged or self.channel_axis in median.reach:
             return [median]
         return [
-            dataclasses.replace(median, channels=averaged, midpoint=self.midpoint),
+            dataclasses.replace(_averaging(median, self.midpoint), channels=averaged),
             dataclasses.replace(median, channels=chosen - averaged),
         ]
 
@@ -246,12 +246,21 @@ class _Lowering:
         )
 
 
+def _averaging(median: Primitive, midpoint: Midpoint) -> Primitive:
+    if isinstance(median, Extended):
+        return dataclasses.replace(median, primitive=_averaging(median.primitive, midpoint))
+    assert isinstance(median, AroundHoles)
+    return dataclasses.replace(median, midpoint=midpoint)
+
+
 def _with_whole_constants(primitive: Primitive) -> Primitive:
     """Round the constants of a rank filter or `clip`, which changes no integer result."""
 
     def rounded(value: float) -> float:
         return round(value) if math.isfinite(value) else value
 
+    if isinstance(primitive, Extended):
+        return dataclasses.replace(primitive, primitive=_with_whole_constants(primitive.primitive))
     if isinstance(primitive, Clip):
         return dataclasses.replace(primitive, a=rounded(primitive.a), b=rounded(primitive.b))
     return (

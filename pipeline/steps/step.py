@@ -29,10 +29,12 @@ from numpy.typing import NDArray
 from pipeline.core.axes import space_of
 from pipeline.core.axis_names import read_names
 from pipeline.core.dtypes import DType
+from pipeline.core.geometry import Shape
 from pipeline.core.primitives import MODES, Mode, Primitive
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError, ParameterNameError, PipelineError, suggest
 from pipeline.steps.docstrings import StepDoc
+from pipeline.steps.edges import Edges
 from pipeline.util import values
 
 T = TypeVar("T")
@@ -84,6 +86,7 @@ def _nearest_odd(pixels: float) -> int:
 
 
 SIZE = per_axis(values.integer(1, MOST_TAPS), _nearest_odd)
+ORIGIN = per_axis(values.integer(-MOST_TAPS, MOST_TAPS))
 
 
 def read_channels(value: Any, name: str) -> tuple[int | str, ...]:
@@ -124,6 +127,10 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def recipe(self, axes: str) -> list[Primitive]:
         """Return the primitives that compute this step on an image with these axes."""
+
+    def recipe_for(self, axes: str, shape: Shape) -> list[Primitive]:
+        """Return `recipe`, or cheaper primitives with the same result on an image of this shape."""
+        return self.recipe(axes)
 
     @property
     def is_filter(self) -> bool:
@@ -199,7 +206,9 @@ class Step(abc.ABC):
     def usage(cls, *, shared: bool = True) -> str:
         """Return the step's name and parameters with their defaults, written as a call."""
         parameters = [
-            f.name if f.default in (dataclasses.MISSING, None) else f"{f.name}={_text(f.default)}"
+            f.name
+            if f.default in (dataclasses.MISSING, None)
+            else f"{f.name}={parameter_text(f.default)}"
             for f in cls.parameters()
             if shared or not is_shared(f)
         ]
@@ -218,7 +227,7 @@ class Step(abc.ABC):
 
     def __repr__(self) -> str:
         given = [
-            f"{field.name}={_text(value)}"
+            f"{field.name}={parameter_text(value)}"
             for field in self.parameters()
             if (value := getattr(self, field.name)) is not field.default
             and field.name not in self.hidden
@@ -309,18 +318,36 @@ class WindowStep(AxesStep):
 
     Parameters
     ----------
-    mode : {"reflect", "mirror", "nearest", "wrap", "constant"}, optional
-        How the image is extended beyond its edges, as in `scipy.ndimage`.
+    mode : {"reflect", "mirror", "nearest", "wrap", "constant"}, or one for each axis, optional
+        How the image is extended beyond its edges, as in `scipy.ndimage`. With {"lon": "wrap"},
+        that axis wraps and the others reflect.
     cval : float, optional
         The value beyond the edges when `mode` is "constant".
     """
 
-    mode: Annotated[Mode, values.choice(MODES)] = "reflect"
+    mode: Annotated[PerAxis[Mode], per_axis(values.choice(MODES))] = "reflect"
     cval: Annotated[float, values.any_number] = 0.0
 
     def ambiguous(self, scale: float, offset: float) -> str | None:
-        is_used = self.mode == "constant" and not math.isnan(self.cval)
+        modes = self.mode.values() if isinstance(self.mode, Mapping) else np.atleast_1d(self.mode)
+        is_used = "constant" in list(modes) and not math.isnan(self.cval)
         return "cval" if is_used and scale * self.cval + offset != self.cval else None
+
+    def edges(self, axes: str) -> Edges:
+        modes: dict[int, Mode] = self.spread("mode", axes, "reflect")
+        return Edges(modes, self.cval)
+
+    def centre(self, axes: str, shape: Shape, name: str = "the window") -> tuple[int, ...]:
+        """Return the index of the centre of a window, as the step's `origin` has moved it."""
+        origins = {} if getattr(self, "origin", None) is None else self.spread("origin", axes, 0)
+        centre = tuple(taps // 2 + origins.get(axis, 0) for axis, taps in enumerate(shape))
+        for letter, index, taps in zip(axes, centre, shape, strict=True):
+            if not 0 <= index < taps:
+                raise InvalidValueError(
+                    f"origin must be from {-(taps // 2)} to {(taps - 1) // 2} along {letter}, "
+                    f"where {name} is {taps} long."
+                )
+        return centre
 
     def fitted(self, name: str, axes: str) -> NDArray[Any]:
         """Return the array parameter `name`, reshaped to one dimension for each of `axes`."""
@@ -379,13 +406,15 @@ def _readers(step: type[Step]) -> list[tuple[dataclasses.Field[Any], values.Read
     return [(field, hints[field.name].__metadata__[0]) for field in step.parameters()]
 
 
-def _text(value: Any) -> str:
+def parameter_text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"<{'x'.join(map(str, value.shape))}>"
     if callable(value):
         return str(getattr(value, "__name__", "function"))
     if isinstance(value, tuple):
-        return f"[{','.join(map(_text, value))}]"
+        return f"[{','.join(map(parameter_text, value))}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{key}: {parameter_text(item)}" for key, item in value.items()) + "}"
+        )
     return f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -12,7 +12,7 @@ from pipeline.steps import Iterate, Step
 from pipeline.steps.pointwise import Normalize
 
 _INTENSITIES = "value", "min", "max"  # the parameters that are pixel values
-_INTENSITY_DIFFERENCES = "offset", "sigma_range"
+_INTENSITY_DIFFERENCES = "offset", "sigma_range", "height"
 _WITHOUT_SLIDER = (
     "channels",
     "cval",
@@ -100,7 +100,7 @@ def _bounds(
     name: str, value: float, darkest: float, brightest: float
 ) -> tuple[float, float, float]:
     """Return the minimum, the maximum and the increment of a parameter's slider."""
-    if name == "n":
+    if name == "n" or (name == "radius" and isinstance(value, int)):
         return 0, max(4 * value, 15), 1
     if isinstance(value, int):
         return 2 - value % 2, max(4 * value, 15), 2  # An odd window size stays odd.

@@ -47,7 +47,13 @@ def test_doctest_finds_an_example_that_calls_the_method(name):
 def test_the_short_form_has_inherited_parameters_but_no_shared_ones():
     summary, _, *lines = inspect.getdoc(catalogue()["percentile"]).splitlines()
     assert pl.Image.percentile.__doc__.startswith(summary)
-    assert [line.partition(":")[0] for line in lines] == ["q", "size", "footprint"]
+    assert [line.partition(":")[0] for line in lines] == [
+        "q",
+        "size",
+        "radius",
+        "footprint",
+        "origin",
+    ]
 
 
 def test_the_package_imports_without_docstrings():

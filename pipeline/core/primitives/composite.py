@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.core.dtypes import FLOAT64, Array, DType, is_wide
 from pipeline.core.primitives.morphology import Majority, Rank
-from pipeline.core.primitives.simple import Clip, Primitive
+from pipeline.core.primitives.simple import Clip, Mode, Primitive
 from pipeline.errors import DivergedError
 
 Blending = Literal["sum", "length", "root"]
@@ -50,10 +50,6 @@ class Combine(Primitive):
         return tuple(primitive for branch in self.branches for primitive in branch)
 
     @property
-    def wraps(self) -> bool:
-        return any(primitive.wraps for primitive in self.inner)
-
-    @property
     def scratch(self) -> int:
         return 2 + max((primitive.scratch for primitive in self.inner), default=0)
 
@@ -79,10 +75,6 @@ class AroundHoles(Primitive):
         return self.primitives
 
     @property
-    def wraps(self) -> bool:
-        return any(primitive.wraps for primitive in self.primitives)
-
-    @property
     def scratch(self) -> int:
         return 3 + max(primitive.scratch for primitive in self.primitives)
 
@@ -90,6 +82,36 @@ class AroundHoles(Primitive):
         own = self.primitives[0].dtype_after(dtype, work)
         keeps_dtype = self.midpoint is None or (self.midpoint == "integer" and is_wide(own))
         return own if keeps_dtype else np.promote_types(own, work)
+
+
+@dataclass(frozen=True, eq=False)
+class Extended(Primitive):
+    """One window whose axes have different edge modes.
+
+    The block is first extended along the axes in `modes`, none of which is "constant". The window
+    then reaches an edge only along its other axes, where its own mode applies.
+    """
+
+    primitive: Primitive
+    modes: Mapping[int, Mode]
+
+    @property
+    def reach(self) -> Mapping[int, int]:
+        return self.primitive.reach
+
+    @property
+    def inner(self) -> tuple[Primitive, ...]:
+        return (self.primitive,)
+
+    def wraps_along(self, axis: int) -> bool:
+        return self.modes[axis] == "wrap" if axis in self.modes else super().wraps_along(axis)
+
+    @property
+    def scratch(self) -> int:
+        return 2 + self.primitive.scratch
+
+    def dtype_after(self, dtype: DType, work: DType) -> DType:
+        return self.primitive.dtype_after(dtype, work)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +171,7 @@ class Sweeps(Primitive):
 
     def _wrapping(self, axis: int) -> set[bool]:
         return {
-            primitive.wraps and not self.is_fixed
+            primitive.wraps_along(axis) and not self.is_fixed
             for primitive in self.primitives
             if axis in primitive.reach
         }
@@ -224,6 +246,6 @@ def keeps_integers(primitives: Iterable[Primitive], dtype: DType) -> bool:
 def is_exact(primitives: Iterable[Primitive]) -> bool:
     """Return whether the primitives only select or subtract pixels, so nothing is rounded."""
     return all(
-        isinstance(primitive, Rank | Majority | Clip | Combine | AroundHoles | Sweeps)
+        isinstance(primitive, Rank | Majority | Clip | Combine | Extended | AroundHoles | Sweeps)
         for primitive in nested(primitives)
     )

@@ -39,12 +39,9 @@ class Primitive:
         """The radius of its window in pixels, for each axis along which it has one."""
         return {}
 
-    @property
-    def wraps(self) -> bool:
-        return False
-
     def wraps_along(self, axis: int) -> bool:
-        return self.wraps and axis in self.reach
+        """Return whether it reads pixels from the far side of the image at that axis's edges."""
+        return any(primitive.wraps_along(axis) for primitive in self.inner)
 
     @property
     def scratch(self) -> int:
@@ -86,9 +83,8 @@ class Window(Primitive):
             if taps > 1
         }
 
-    @property
-    def wraps(self) -> bool:
-        return self.mode == "wrap"
+    def wraps_along(self, axis: int) -> bool:
+        return self.mode == "wrap" and axis in self.reach
 
     @cached_property
     def taps(self) -> int:

@@ -112,7 +112,7 @@ def _linear(a: float, b: float) -> Change:
 
 
 def _of_step(step: Step, spec: ImageSpec) -> Change:
-    match recipe := step.recipe(spec.axes):
+    match recipe := step.recipe_for(spec.axes, spec.shape):
         case []:
             return ()
         case [Affine(a=a, b=b)]:
@@ -131,7 +131,10 @@ def _of_step(step: Step, spec: ImageSpec) -> Change:
     averages = spec.holes is not None and not spec.is_categorical and is_median(recipe)
     if step.is_derivative(spec.axes):
         return (effect._replace(kind=Kind.DERIVATIVE),)
-    if all(isinstance(p, Rank) for p in every) and not averages:
+    if (
+        all(isinstance(p, Rank | primitives.Majority | primitives.Extended) for p in every)
+        and not averages
+    ):
         return (effect._replace(kind=Kind.SELECTION),)
     if math.isnan(gain := _gain(recipe)):
         return (effect,)
@@ -145,6 +148,8 @@ def _of_step(step: Step, spec: ImageSpec) -> Change:
 def _subtracts(primitive: Primitive) -> bool:
     if isinstance(primitive, Correlation):
         return bool(primitive.weights.min() < 0)
+    if isinstance(primitive, primitives.NonFlat):  # its heights take values out of their range
+        return True
     return isinstance(primitive, Combine) and min(primitive.factors, default=1) < 0
 
 
@@ -157,7 +162,9 @@ def _own_gain(primitive: Primitive) -> float:
     match primitive:
         case Correlation():
             return float(primitive.weights.sum())
-        case Rank() | primitives.Bilateral():
+        case primitives.Extended():
+            return _gain(primitive.inner)
+        case primitives.Selection() | primitives.Bilateral():
             return 1.0
         case Affine(a=a, b=0):
             return a

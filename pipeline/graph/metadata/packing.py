@@ -21,6 +21,7 @@ from pipeline.formats.zarr import ome_zarr
 from pipeline.graph.metadata import calibration, editing, effects
 from pipeline.graph.metadata.editing import Attributes
 from pipeline.steps import Iterate, Step, Unpack
+from pipeline.steps.step import parameter_text
 from pipeline.util.values import as_float, shown
 
 # Each has the CF conventions' name, and the name of rasterio's list. rioxarray mixes the two.
@@ -139,7 +140,7 @@ def _check(
         for channel in _channels_of(step, len(packings)):
             packing = _changed(packings[channel], changes[channel])
             if packing != _PLAIN and (name := step.ambiguous(packing.scale, packing.offset)):
-                value = f"{step.kind}: {name}={getattr(step, name):.15g}"
+                value = f"{step.kind}: {name}={parameter_text(getattr(step, name))}"
                 raise _ambiguity(f"{value} could be a stored or a physical value", packing)
         changes = [a + b for a, b in zip(changes, effects.of_steps([step], spec), strict=True)]
 
