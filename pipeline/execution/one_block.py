@@ -33,8 +33,11 @@ class OneBlock(NamedTuple):
             if not (reduction := node.op.reduction):
                 return node
             box = whole(node.inputs[0].spec.shape)
-            block = evaluate(node.inputs[0], box, blocks, "gpu")[0]
-            blocks.append(Block(node.inputs[0].key, box, block))
+            given = evaluate(node.inputs[0], box, blocks, "gpu")[0]
+            blocks.append(Block(node.inputs[0].key, box, given))
+            reduced = node.op.reduced(*node.inputs)
+            box = whole(reduced.spec.shape)
+            block = evaluate(reduced, box, blocks, "gpu")[0]
             value = reduction.run(
                 lambda each, use: use(each.partial(block, box)) if block.size else None
             )

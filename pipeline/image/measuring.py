@@ -16,7 +16,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.execution import computing
 from pipeline.execution.planning import RunOptions
 from pipeline.graph import Node, Reduction, statistics
-from pipeline.graph.by_statistic import letters_of
+from pipeline.graph.finding import letters_of
 from pipeline.graph.measuring import as_measured
 from pipeline.image.base import SECONDS_BEFORE_BAR, ImageBase
 from pipeline.outputs.found_values import FoundValues

@@ -16,7 +16,7 @@ from pipeline._version import __version__
 from pipeline.execution.runner import KnownValues
 from pipeline.formats import Source
 from pipeline.graph import Node, Program, origin
-from pipeline.graph.by_statistic import ByStatistic
+from pipeline.graph.finding import Finder
 from pipeline.outputs import fingerprints, provenance, recorded_steps
 from pipeline.outputs.journal import Journal
 from pipeline.outputs.provenance import Record
@@ -28,14 +28,14 @@ _recent = recent_slots(_MOST_KEPT)
 
 def finders(graph: Node) -> list[Node]:
     """The nodes that need a statistic, in the order in which records list them."""
-    return [node for node in graph.nodes if isinstance(node.op, ByStatistic)]
+    return [node for node in graph.nodes if isinstance(node.op, Finder) and node.op.statistic]
 
 
 def stated(graph: Node, found: Mapping[int, Any]) -> list[Record]:
     """The values as a record and a report have them. JSON has no NaN, so that becomes None."""
     entries = []
     for node in (node for node in finders(graph) if node.key in found):
-        op, value = cast(ByStatistic, node.op), np.asarray(found[node.key], float)
+        op, value = cast(Finder, node.op), np.asarray(found[node.key], float)
         listed = np.where(np.isnan(value), np.array(None), value).tolist()
         entries.append({"step": op.label, "per": op.per.axes, "values": listed})
     return entries
