@@ -10,7 +10,7 @@ from pipeline.backends.cuda.kernel import Defines, Kernel, Launch, Table, Types,
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import Dim
 from pipeline.core.geometry import ceil_div
-from pipeline.core.primitives import MODES, Bilateral, Correlation, Rank, Window
+from pipeline.core.primitives import MODES, Bilateral, Correlation, Majority, Rank, Window
 
 _THREADS = 256
 _PIXELS = 4
@@ -42,6 +42,14 @@ def rank_among_valid(primitive: Rank, dims: Sequence[Dim], types: Types, *arrays
     """
     own = scalar(primitive.cval, types.source), *arrays
     return _launch("bisect", primitive, dims, types, 1, *own, HOLES=1)
+
+
+def majority(primitive: Majority, dims: Sequence[Dim], types: Types, *, holes: bool) -> Launch:
+    """Plan a small majority filter. The launch lacks its last argument, valid."""
+    cval = scalar(primitive.cval, types.source)
+    return _launch(
+        "majority", primitive, dims, types, 1, cval, TAPS=primitive.taps, HOLES=int(holes)
+    )
 
 
 def _order(primitive: Window) -> Any:

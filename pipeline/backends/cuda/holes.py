@@ -7,9 +7,9 @@ import cupy
 import numpy as np
 
 from pipeline.backends.cuda import general, pixelwise
-from pipeline.backends.cuda.kernel import Types
-from pipeline.backends.cuda.launch import NULL, start
-from pipeline.backends.cuda.ranks import plan_among_valid
+from pipeline.backends.cuda.kernel import Launch, Types
+from pipeline.backends.cuda.launch import NULL, most_shared_bytes, start
+from pipeline.backends.cuda.ranks import plan_among_valid, plan_sliding_among_valid
 from pipeline.backends.padding import scalar
 from pipeline.backends.passes import Pass, dims_of
 from pipeline.core.dtypes import FLOAT32, Array, DType
@@ -20,9 +20,11 @@ from pipeline.core.primitives import Rank
 # Up to this size, the network that skips holes costs less than finding the windows that hold one.
 _MAX_DIRECT_TAPS = 27
 _MAX_BISECTED_SHARE = 0.03  # of the windows; with more, that network is faster than bisection
+_MAX_BISECTED_TAPS = 50  # for each pixel, on average; with more, a sliding window is faster
 _SAMPLE = 2**14  # windows
 
 _remembered_network = functools.lru_cache(maxsize=32)(plan_among_valid)
+_remembered_sliding = functools.lru_cache(maxsize=32)(plan_sliding_among_valid)
 
 
 def survey(block: Array, nodata: float) -> tuple[Array, bool, bool]:
@@ -50,31 +52,29 @@ def rank_directly(
 ) -> Array | None:
     assert isinstance(each.primitive, Rank)
     is_small = each.primitive.taps <= _MAX_DIRECT_TAPS
-    return _by_network(each, values, valid, ranks, dtype) if is_small else None
+    launch = _remembered_network(each, values.dtype, dtype) if is_small else None
+    return launch and _every_window(launch, each, values, valid, ranks)
 
 
 def rank_among_valid(
     each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
     assert isinstance(each.primitive, Rank)
-    # Bisection is slow, but it does only the windows that hold a hole. Both kernels are exact, so a
-    # sample may choose between them.
-    if _remembered_network(each, values.dtype, dtype):
-        sample = todo.ravel()[:: todo.size // _SAMPLE | 1].get()
-        if sample.mean() > _MAX_BISECTED_SHARE:
-            return _by_network(each, values, valid, ranks, dtype)
+    # Bisection is slow, but it does only the windows that hold a hole. All the kernels are exact, so
+    # a sample may choose between them.
+    launch, share = _remembered_network(each, values.dtype, dtype), _MAX_BISECTED_SHARE
+    if launch is None:
+        launch = _remembered_sliding(each, values.dtype, dtype, most_shared_bytes(values))
+        share = _MAX_BISECTED_TAPS / each.primitive.taps
+    if launch and todo.ravel()[:: todo.size // _SAMPLE | 1].get().mean() > share:
+        return _every_window(launch, each, values, valid, ranks)
     types = Types(values.dtype, FLOAT32, FLOAT32, dtype, values.dtype)
     arrays = *map(cupy.ascontiguousarray, (valid, todo, usual)), cupy.asarray(ranks)
     launch = general.rank_among_valid(each.primitive, dims_of(each), types, *arrays)
     return start(launch, cupy.ascontiguousarray(values), usual.shape)
 
 
-def _by_network(
-    each: Pass, values: Array, valid: Array, ranks: Array, dtype: DType
-) -> Array | None:
-    launch = _remembered_network(each, values.dtype, dtype)
-    if launch is None:
-        return None
+def _every_window(launch: Launch, each: Pass, values: Array, valid: Array, ranks: Array) -> Array:
     more = cupy.ascontiguousarray(valid), cupy.asarray(ranks)
     return start(launch, cupy.ascontiguousarray(values), shape_of(each.box), more=more)
 

@@ -80,6 +80,12 @@ class Table(NamedTuple):
     values: np.ndarray[Any, Any]
 
 
+class Scratch(NamedTuple):
+    """An argument that is device memory for the kernel's own use."""
+
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Launch:
     """A kernel and how to launch it.

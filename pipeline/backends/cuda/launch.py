@@ -10,7 +10,15 @@ import cupy
 import numpy as np
 
 from pipeline.backends.cuda import ranks
-from pipeline.backends.cuda.kernel import OPTIONS, WIDEST_ACCESS, Kernel, Launch, Table, by_value
+from pipeline.backends.cuda.kernel import (
+    OPTIONS,
+    WIDEST_ACCESS,
+    Kernel,
+    Launch,
+    Scratch,
+    Table,
+    by_value,
+)
 from pipeline.backends.cuda.schedule import is_one_launch, schedule
 from pipeline.backends.passes import Blend, Pass, constants
 from pipeline.core.dtypes import Array, DType, is_cupy
@@ -71,19 +79,39 @@ def arithmetic(
 
 def rank(passes: Sequence[Pass], block: Array) -> tuple[Array, int]:
     values = cupy.ascontiguousarray(block)
-    shared_bytes = _attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"]
-    launch, taken = _remembered_rank(tuple(passes), values.dtype, is_aligned(values), shared_bytes)
+    room = most_shared_bytes(values)
+    launch, taken = _remembered_rank(tuple(passes), values.dtype, is_aligned(values), room)
     return start(launch, values, shape_of(passes[taken - 1].box)), taken
+
+
+def non_flat(each: Pass, block: Array) -> Array:
+    values = cupy.ascontiguousarray(block)
+    launch = _remembered_non_flat(each, values.dtype, most_shared_bytes(values))
+    return start(launch, values, shape_of(each.box))
+
+
+def majority(each: Pass, block: Array, valid: Array | None) -> Array:
+    values = cupy.ascontiguousarray(block)
+    launch = _remembered_majority(each, values.dtype, valid is not None, most_shared_bytes(values))
+    mask = NULL if valid is None else cupy.ascontiguousarray(valid)
+    return start(launch, values, shape_of(each.box), more=[mask])
 
 
 # These are cached because choosing a launch can take as long as running it.
 _remembered_schedule = functools.lru_cache(maxsize=32)(schedule)
 _remembered_rank = functools.lru_cache(maxsize=32)(ranks.plan)
+_remembered_non_flat = functools.lru_cache(maxsize=32)(ranks.plan_non_flat)
+_remembered_majority = functools.lru_cache(maxsize=32)(ranks.plan_majority)
 fuses = functools.lru_cache(maxsize=32)(is_one_launch)
 
 
 def is_aligned(values: Array) -> bool:
     return bool(values.data.ptr % WIDEST_ACCESS == 0)
+
+
+def most_shared_bytes(values: Array) -> int:
+    """Return the most shared memory that a block can have on the GPU that holds `values`."""
+    return int(_attributes(values.device.id)["MaxSharedMemoryPerBlockOptin"])
 
 
 def start(
@@ -110,11 +138,17 @@ def start(
     numbers = by_value(
         [*(value for primitive in finish for value in constants(primitive, work)), 0], work
     )
-    own = [cupy.asarray(a.values) if isinstance(a, Table) else a for a in arguments]
+    own = list(map(_on_gpu, arguments))
     arrays = (values, result, other, NULL if tally is None else tally, numbers)
     shared_bytes = kernel.shared_bytes + launch.shared_bytes
     function((blocks,), (kernel.threads,), (*arrays, *own, *more), shared_mem=shared_bytes)
     return result
+
+
+def _on_gpu(argument: Any) -> Any:
+    if isinstance(argument, Scratch):
+        return cupy.empty(argument.nbytes, np.uint8)
+    return cupy.asarray(argument.values) if isinstance(argument, Table) else argument
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.backends.cuda import general, morphology
+from pipeline.backends.cuda import general, morphology, patches, sliding
 from pipeline.backends.cuda.kernel import (
     MOST_INDEX,
     PLAIN_SHARED_BYTES,
@@ -25,13 +25,15 @@ from pipeline.backends.padding import scalar
 from pipeline.backends.passes import MOST_INTERLEAVED, UNIT, Dim, Pass, as_line, as_rows, dims_of
 from pipeline.core.dtypes import FLOAT32, DType
 from pipeline.core.geometry import Shape, ceil_div
-from pipeline.core.primitives import MODES, Rank
+from pipeline.core.primitives import MODES, Majority, Rank
 
 _MAX_NETWORK_REGISTERS = 125  # for the window's values
 _MAX_REGISTERS_WITH_HOLES = 81
 _MAX_BOX_WITH_HOLES = 9**3  # pixels around a sparse footprint; more go to local memory
 _MAX_NETWORK_LINE = 5
 _MAX_NETWORK_SPAN = 25  # a sparse footprint's length along any axis
+_MAX_NETWORK_EXTREMUM = 27  # taps
+_MAX_DIRECT_MAJORITY = 64  # taps
 _NETWORK_THREADS = 128
 _NETWORK_BAND = 32  # rows
 _EXTREMUM_THREADS = 128
@@ -48,7 +50,7 @@ def plan(
 
     `shared_bytes` is the most shared memory that this GPU gives a block.
     """
-    types = Types(dtype, FLOAT32, FLOAT32, dtype, dtype)
+    types = _types(dtype, dtype)
     fused = morphology.plan_ranks(passes, types)
     return fused or (_single(passes[0], types, aligned, shared_bytes), 1)
 
@@ -62,8 +64,30 @@ def plan_among_valid(each: Pass, source: DType, dtype: DType) -> Launch | None:
     # A NaN beyond the edge would come out with other bits than bisection gives it.
     if each.primitive.window.size > _MAX_BOX_WITH_HOLES or math.isnan(each.primitive.cval):
         return None
-    types = Types(source, FLOAT32, FLOAT32, dtype, dtype)
-    return _network(each.primitive, dims_of(each), types, holes=True)
+    return _network(each.primitive, dims_of(each), _types(source, dtype), holes=True)
+
+
+def plan_sliding_among_valid(
+    each: Pass, source: DType, dtype: DType, shared_bytes: int
+) -> Launch | None:
+    """Like `plan_among_valid`, for large windows. The holes must hold the highest value."""
+    return sliding.rank(each, _types(source, dtype), shared_bytes, holes=True)
+
+
+def plan_non_flat(each: Pass, dtype: DType, shared_bytes: int) -> Launch:
+    return patches.non_flat(each, _types(dtype, dtype), shared_bytes)
+
+
+def plan_majority(each: Pass, dtype: DType, holes: bool, shared_bytes: int) -> Launch:
+    """Plan a majority filter. The launch lacks its last argument, valid."""
+    assert isinstance(each.primitive, Majority)
+    if each.primitive.taps <= _MAX_DIRECT_MAJORITY:
+        return general.majority(each.primitive, dims_of(each), _types(dtype, dtype), holes=holes)
+    return sliding.majority(each, _types(dtype, dtype), shared_bytes, holes=holes)
+
+
+def _types(source: DType, result: DType) -> Types:
+    return Types(source, FLOAT32, FLOAT32, result, result)
 
 
 def _single(each: Pass, types: Types, aligned: bool, shared_bytes: int) -> Launch:
@@ -71,9 +95,14 @@ def _single(each: Pass, types: Types, aligned: bool, shared_bytes: int) -> Launc
     assert isinstance(primitive, Rank)
     if primitive.extreme and primitive.is_line and primitive.taps > _MAX_NETWORK_LINE:
         return _extremum(primitive, dims, types, aligned)
+    if primitive.extreme:
+        is_small = primitive.taps <= _MAX_NETWORK_EXTREMUM
+        small = _network(primitive, dims, types) if is_small else None
+        return small or patches.extremum(each, types, shared_bytes)
     return (
         _network(primitive, dims, types)
         or _sorted_tile(primitive, dims, types, shared_bytes)
+        or sliding.rank(each, types, shared_bytes, holes=False)
         or general.rank(primitive, dims, types)
     )
 
