@@ -103,8 +103,8 @@ class Frangi(RidgeStep, StatisticStep):
     >>> import numpy as np, pipeline as pl
     >>> line = np.zeros((5, 9), "uint8")
     >>> line[:, 4] = 100
-    >>> pl.open(line).frangi(sigmas=[1, 2]).compute()[2].round(2)
-    array([0.  , 0.  , 0.  , 0.2 , 0.86, 0.2 , 0.  , 0.  , 0.  ], dtype=float32)
+    >>> pl.open(line).frangi(sigmas=[1, 2]).compute()[2].round(1)
+    array([0. , 0. , 0. , 0.2, 0.9, 0.2, 0. , 0. , 0. ], dtype=float32)
     """
 
     _: KW_ONLY

@@ -35,6 +35,19 @@ def of_plane(h: Entries, real: Any) -> Entries:
 
 
 @helper
+def _largest_root(r: Any, real: Any) -> Any:
+    """Solve e**3 - 3 e = 2 r. A loop here would keep the caller's from being vectorised."""
+    a, b, c, d, e = ROOT_GUESS
+    guess = (((real(a) * r + real(b)) * r + real(c)) * r + real(d)) * r + real(e)
+    return _newton_step(_newton_step(guess, r, real), r, real)
+
+
+@helper
+def _newton_step(e: Any, r: Any, real: Any) -> Any:
+    return e - (e * (e * e - real(3)) - (r + r)) / (real(3) * (e * e - real(1)))
+
+
+@helper
 def of_volume(h: Entries, real: Any) -> Entries:
     one, two, three = real(1), real(2), real(3)
     # Without its mean and in units of `spread`, the matrix B has the polynomial e**3 - 3 e - det B.
@@ -45,12 +58,7 @@ def of_volume(h: Entries, real: Any) -> Entries:
     xx, yx, yy, zx, zy, zz = xx * by, yx * by, yy * by, zx * by, zy * by, zz * by
 
     determinant = xx * (yy * zz - zy * zy) - yx * (yx * zz - zy * zx) + zx * (yx * zy - yy * zx)
-    r, e = min(abs(determinant) / two, one), real(0)
-    for coefficient in ROOT_GUESS:
-        e = e * r + real(coefficient)
-    for _ in range(2):
-        e -= (e * (e * e - three) - two * r) / (three * (e * e - one))
-    e = math.copysign(e, determinant)
+    e = math.copysign(_largest_root(min(abs(determinant) / two, one), real), determinant)
 
     # The matrix that is left is a B + b - g B**2.
     g = e / (two * (e * e - one))

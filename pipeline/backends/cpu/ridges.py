@@ -18,6 +18,8 @@ from pipeline.core.primitives import Correlation
 
 Derivatives = Sequence[Sequence[Correlation]]  # by filtered axis, and then by order
 
+_TINY = 1e-18  # a divisor that stands for 0
+
 
 def run(ridges: RidgeFilter, stack: Stack, gammas: Array) -> Array:
     work = ridges.dtype
@@ -75,7 +77,7 @@ def _response(
     contrast = (size.reshape(len(gammas), -1) / gammas[:, None]).ravel()
     result = -np.expm1(contrast * contrast * squares * -0.5)
     is_ridge = middle + low > 0
-    high, middle = np.where(is_ridge, high, 1), np.where(is_ridge, middle, 1)
+    high, middle = np.maximum(high, _TINY), np.maximum(middle, _TINY)
     result *= np.exp(blob_rate * (low / high) * (low / middle))
     if is_volume:
         result *= -np.expm1(plate_rate * np.square(middle / high))

@@ -37,11 +37,12 @@ def _run_slab(rule: LocalThreshold, stack: Stack, box: Box, inverses: Array, tar
     def outside(axis: int) -> Array:
         return by_value(rule.outside(stack.cval, axis), FLOAT64)
 
-    *lines, y, x = stack.lines(rule.taps, box)
-    depth, last = math.prod(line.out for line in lines), len(rule.taps) - 1
-    if y.taps > _MOST_FUSED_ROWS:
-        lines, y = [*lines, y], Line(y.out, 0, y.out, 1, y.mode, 0)
-    values, images = stack.pixels[slices(box[:1])], len(box[0])
+    *lines, x = stack.lines(rule.taps, box)
+    values, images, last = stack.pixels[slices(box[:1])], len(box[0]), len(lines)
+    depth = math.prod(line.out for line in lines[:-1]) if lines else 0
+    rows = lines[-1].out if lines else images
+    is_fused = lines and lines[-1].taps <= _MOST_FUSED_ROWS
+    y = lines.pop() if is_fused else Line(rows, 0, rows, 1, x.mode, 0)
     for axis, line in enumerate(lines):
         inner = math.prod(stack.pixels.shape[axis + 2 :])
         kernel = column_kernel(values.dtype, axis > 0, rule.has_holes)
@@ -54,7 +55,7 @@ def _run_slab(rule: LocalThreshold, stack: Stack, box: Box, inverses: Array, tar
     numbers = math.prod(rule.taps), rule.k, rule.offset, rule.rounding
     launch = Launch.of(
         kernel,
-        plane_blocks(len(box[0]) * depth, y, x, kernel.threads),
+        plane_blocks(len(box[0]) * depth or 1, y, x, kernel.threads),
         *(by_value(y), by_value(x), np.uint32(depth), outside(last - 1), outside(last)),
         by_value(numbers, FLOAT64),
     )

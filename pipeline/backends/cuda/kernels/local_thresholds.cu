@@ -111,7 +111,7 @@ INLINE bool is_above(f64 x, const Moments& sums, const Numbers& numbers, f64 inv
   return __dmul_rn(n, excess) > __dmul_rn(__dmul_rn(-numbers.k, total), flatness);
 }
 
-// `centres` are the pixels under `result`. Each image has `depth` planes.
+// `centres` are the pixels under `result`. Each image has `depth` planes, or with 0 is one row.
 extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(ARRAYS, const Line y, const Line x, const u32 depth, const Outside outside_y, const Outside outside_x,
      const Numbers numbers, const f64* __restrict__ inverse_rs, const Other* __restrict__ centres,
@@ -140,7 +140,7 @@ NAME(ARRAYS, const Line y, const Line x, const u32 depth, const Outside outside_
   for (int v = 0; v < V; ++v) shared[tile.row][tile.column + v] = windows[v];
   __syncwarp();
   if (!tile.has_column()) return;
-  const f64 inverse_r = SAUVOLA ? inverse_rs[u32(tile.plane) / depth] : 0;
+  const u32 image = depth ? u32(tile.plane) / depth : 0;
   const i64 start = tile.plane * y.out * x.out + tile.left + threadIdx.x;
   Other pixels[V];
 #pragma unroll
@@ -149,6 +149,7 @@ NAME(ARRAYS, const Line y, const Line x, const u32 depth, const Outside outside_
   for (int v = 0; v < V; ++v) {
     if (!has_result(y, tile.top + v)) continue;
     const f64 pixel = to_float<f64>(pixels[v]);
+    const f64 inverse_r = SAUVOLA ? inverse_rs[depth ? image : tile.top + v] : 0;
     const Out mask = is_above(pixel, shared[v][threadIdx.x], numbers, inverse_r);
     result[start + (tile.top + v) * x.out] = HOLES && pixel != pixel ? Out(pixel) : mask;
   }
