@@ -4,14 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from pipeline.backends import integers
-from pipeline.backends.cpu import loops
+from pipeline.backends import integers, runs
+from pipeline.backends.cpu import loops, sliding
 from pipeline.backends.cpu.arithmetic import arithmetic
 from pipeline.backends.padding import padded, scalar
 from pipeline.backends.passes import Pass
 from pipeline.core.dtypes import Array, DType, working_float
 from pipeline.core.holes import neighbours
 from pipeline.core.primitives import Rank
+
+# What a sliding histogram costs for each pixel and run, where selection costs 1 for each tap.
+_SLIDING_PIXEL, _SLIDING_RUN = 12, 0.3
 
 
 def survey(block: Array, nodata: float) -> tuple[Array, bool, bool]:
@@ -45,7 +48,12 @@ def rank_among_valid(
 ) -> Array:
     primitive, places, result = each.primitive, np.nonzero(todo), usual.astype(dtype, copy=False)
     assert isinstance(primitive, Rank)
-    if len(places[0]):
+    if not len(places[0]):
+        return result
+    run_count = runs.count_runs(primitive.window, runs.best_axis(primitive.window))
+    if len(places[0]) * primitive.taps > todo.size * (_SLIDING_PIXEL + _SLIDING_RUN * run_count):
+        found = sliding.ranks(each, values, valid, ranks)[:, *places]
+    else:
         around = loops.plain(padded(primitive, values, each.box, values.dtype), values.dtype)
         present = padded(dataclasses.replace(primitive, cval=1.0), valid, each.box, valid.dtype)
         corners, offsets = (
@@ -54,7 +62,7 @@ def rank_among_valid(
         )
         found, present = np.stack([usual[places]] * 2), loops.plain(present, valid.dtype)
         loops.select_among_valid(around.ravel(), present.ravel(), corners, offsets, ranks, found)
-        result[places] = _midpoint(*found.astype(dtype)) + 0  # -0 becomes 0
+    result[places] = _midpoint(*found.astype(dtype)) + 0  # -0 becomes 0
     return result
 
 

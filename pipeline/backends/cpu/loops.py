@@ -292,60 +292,6 @@ def padded_rows(rows: int, along: Dim, pitch: int, dtype: DType) -> Array:
 
 
 @compiled
-def slide_histogram(
-    keys: Array,
-    found: Array,
-    starts: Array,
-    window: Array,
-    leaving: Array,
-    entering: Array,
-    rank: int,
-    levels: int,
-    last_is_nan: bool,
-) -> None:
-    """Set found[r, i] to the key at `rank` among keys[starts[r] + i + window].
-
-    The search walks a coarse histogram from the last answer's bin, and then a fine one within it.
-    """
-    shift = np.uint32(3 if levels <= 256 else 5)
-    fine = np.zeros(levels, np.int32)
-    coarse = np.zeros((levels >> shift) + 1, np.int32)
-    for r in range(len(starts)):
-        at = starts[r]
-        for offset in window:
-            fine[keys[at + offset]] += 1
-            coarse[keys[at + offset] >> shift] += 1
-        index = below = 0  # the current coarse bin, and the number of keys in lower bins
-        for i in range(found.shape[1]):
-            if i:
-                for k in range(len(leaving)):
-                    old, new = keys[at + leaving[k]], keys[at + entering[k]]
-                    fine[old] -= 1
-                    fine[new] += 1
-                    coarse[old >> shift] -= 1
-                    coarse[new >> shift] += 1
-                    below += int(np.int64(new >> shift) < index) - int(
-                        np.int64(old >> shift) < index
-                    )
-                at += np.uint64(1)
-            while below > rank:
-                index -= 1
-                below -= coarse[index]
-            while below + coarse[index] <= rank:
-                below += coarse[index]
-                index += 1
-            key = index << int(shift)
-            left = rank - below - fine[key]
-            while left >= 0:
-                key += 1
-                left -= fine[key]
-            found[r, i] = levels - 1 if last_is_nan and fine[levels - 1] else key
-        for offset in window:
-            fine[keys[at + offset]] = 0
-            coarse[keys[at + offset] >> shift] = 0
-
-
-@compiled
 def select_among_valid(
     values: Array, valid: Array, corners: Array, offsets: Array, ranks: Array, found: Array
 ) -> None:

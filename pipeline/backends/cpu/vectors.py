@@ -1,8 +1,8 @@
 """The innermost loops, written in LLVM's vector types so that their values stay in registers.
 
 Numba's own vectoriser cannot keep sums in registers across a loop over taps, so these use its
-low-level extension API. They take raw addresses in arrays of int64, and check no bounds: the caller
-must make sure that all the memory they touch is valid.
+low-level extension API. Some take raw addresses in arrays of int64, and none checks bounds: the
+caller must make sure that all the memory they touch is valid.
 """
 
 import json
@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 _intrinsic: Callable[[Any], Callable[..., Any]] = intrinsic
 
 SELECT_BYTES = 64
+EXTREMUM_BYTES = 256
 
 
 def _data_pointer(context: Any, builder: Any, kind: Any, array: Any) -> Any:
@@ -29,6 +30,25 @@ def _vector_at(builder: Any, address: Any, index: Any, vector: Any) -> Any:
     """A pointer to the vector that starts `index` elements after an integer address."""
     start = builder.inttoptr(address, vector.element.as_pointer())
     return builder.bitcast(builder.gep(start, [index]), vector.as_pointer())
+
+
+def _broadcast(builder: Any, value: Any, vector: Any) -> Any:
+    first = builder.insert_element(ir.Constant(vector, None), value, ir.IntType(32)(0))
+    lane_zero = ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None)
+    return builder.shuffle_vector(first, first, lane_zero)
+
+
+def _pick(builder: Any, kind: Any, extreme: str, x: Any, y: Any, *, keeps_nan: bool) -> Any:
+    """The "min" or "max" of two vectors. With `keeps_nan`, a NaN on either side is propagated."""
+    order = "<" if extreme == "min" else ">"
+    if not isinstance(kind, types.Float):
+        takes_x = (builder.icmp_signed if kind.signed else builder.icmp_unsigned)(order, x, y)
+    elif keeps_nan:
+        nan = builder.fcmp_unordered("!=", x, x)
+        takes_x = builder.or_(builder.fcmp_ordered(order, x, y), nan)
+    else:
+        takes_x = builder.fcmp_ordered(order, x, y)
+    return builder.select(takes_x, x, y)
 
 
 @_intrinsic
@@ -55,9 +75,7 @@ def weighted_sum(_: Any, target: Any, taps: Any, weights: Any, at: Any, size: An
             address = builder.load(builder.gep(addresses, [loop.index]))
             values = builder.load(_vector_at(builder, address, arguments[3], vector), align=1)
             weight = builder.load(builder.gep(factors.data, [loop.index]))
-            broadcast = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
-            lane_zero = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None)
-            broadcast = builder.shuffle_vector(broadcast, broadcast, lane_zero)
+            broadcast = _broadcast(builder, weight, vector)
             builder.store(
                 builder.call(multiply_add, [broadcast, values, builder.load(total)]), total
             )
@@ -95,20 +113,52 @@ def select(_: Any, program: Any, like: Any, rows: Any, targets: Any, at: Any) ->
             if operation == "tap":
                 values.append(builder.load(pointer(sources, a, b), align=1))
                 continue
-            x, y, order = values[a], values[b], "<" if operation == "min" else ">"
-            if isinstance(kind, types.Float):  # A NaN on either side is propagated.
-                nan = builder.fcmp_unordered("!=", x, x)
-                takes_x = builder.or_(builder.fcmp_ordered(order, x, y), nan)
-            else:
-                takes_x = (builder.icmp_signed if kind.signed else builder.icmp_unsigned)(
-                    order, x, y
-                )
-            values.append(builder.select(takes_x, x, y))
+            values.append(_pick(builder, kind, operation, values[a], values[b], keeps_nan=True))
         for row, node in enumerate(outputs):
             builder.store(values[node], pointer(sinks, row, 0), align=1)
         return context.get_dummy_value()
 
     return types.none(program, like, rows, targets, at), emit
+
+
+@_intrinsic
+def include_taps(
+    _: Any, how: Any, best: Any, table: Any, offsets: Any, heights: Any, at: Any, is_first: Any
+) -> Any:
+    """Take table[at + offsets[k]:] + heights[k] into the extremum best[at:], for EXTREMUM_BYTES.
+
+    `how` is a constant: "min" or "max", followed by " or nan" if a NaN is to be propagated.
+    `heights` may be None. With `is_first`, what `best` holds is replaced.
+    """
+    if not isinstance(how, types.StringLiteral):
+        return None
+    kind, (extreme, *or_nan) = table.dtype, how.literal_value.split()
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(context.get_data_type(kind), 8 * EXTREMUM_BYTES // kind.bitwidth)
+        own = builder.gep(_data_pointer(context, builder, best, arguments[1]), [arguments[5]])
+        corner = builder.gep(_data_pointer(context, builder, table, arguments[2]), [arguments[5]])
+        taps = context.make_array(offsets)(context, builder, arguments[3])
+
+        def tap(k: Any) -> Any:
+            start = builder.gep(corner, [builder.load(builder.gep(taps.data, [k]))])
+            values = builder.load(builder.bitcast(start, vector.as_pointer()), align=1)
+            if isinstance(heights, types.NoneType):
+                return values
+            height = builder.gep(_data_pointer(context, builder, heights, arguments[4]), [k])
+            return builder.fadd(values, _broadcast(builder, builder.load(height), vector))
+
+        own, first = builder.bitcast(own, vector.as_pointer()), tap(ir.IntType(64)(0))
+        found = cgutils.alloca_once_value(builder, first)
+        with builder.if_then(builder.not_(arguments[6])):
+            builder.store(builder.load(own, align=1), found)
+        with cgutils.for_range(builder, taps.nitems) as loop:
+            both = builder.load(found), tap(loop.index)
+            builder.store(_pick(builder, kind, extreme, *both, keeps_nan=bool(or_nan)), found)
+        builder.store(builder.load(found), own, align=1)
+        return context.get_dummy_value()
+
+    return types.none(how, best, table, offsets, heights, at, is_first), emit
 
 
 @_intrinsic

@@ -60,8 +60,8 @@ def rank_among_valid(
     each: Pass, values: Array, valid: Array, todo: Array, usual: Array, ranks: Array, dtype: DType
 ) -> Array:
     assert isinstance(each.primitive, Rank)
-    # Bisection is slow, but it does only the windows that hold a hole. All the kernels are exact, so
-    # a sample may choose between them.
+    # Bisection is slow, but it does only the windows that hold a hole. The kernels are exact, so a
+    # sample may choose between them.
     launch, share = _remembered_network(each, values.dtype, dtype), _MAX_BISECTED_SHARE
     if launch is None:
         launch = _remembered_sliding(each, values.dtype, dtype, most_shared_bytes(values))

@@ -52,7 +52,7 @@ class Layout(NamedTuple):
 
     @property
     def typical(self) -> "Layout":
-        """The layout to plan for. Its lengths are rounded, so that similar blocks share a kernel."""
+        """The layout to plan for. Its lengths are rounded, so similar blocks share a kernel."""
         outs = (min(_power_of_two(dim.out), _LONGEST) for dim in self.dims)
         dims = (Dim(out, 0, out, taps) for out, taps in zip(outs, self.taps, strict=True))
         return self._replace(dims=tuple(dims))
