@@ -41,7 +41,8 @@ class Passes:
     def __init__(self, plan: Plan) -> None:
         self._loops, self.role = plan._loops, MAIN
         self.total, self.done, self.kept = (defaultdict[Kind, float](float) for _ in range(3))
-        for each in (*plan._earlier.values(), *(loop.before for loop in plan._loops), plan._main):
+        befores = filter(None, (loop.before for loop in plan._loops))
+        for each in (*plan._earlier.values(), *befores, plan._main):
             count = each.pass_.reduction.passes if each.pass_.reduction else 1
             self.total["tiles"] += count * math.prod(each.pass_.shape)
         self.may_end_early = False  # whether a loop is still to meet its `tol`
@@ -88,7 +89,7 @@ class Passes:
             done += count * math.prod(sweeps.shape)
             total += (count if is_over else sweeps.n) * math.prod(sweeps.shape)
             self.may_end_early |= sweeps.tol is not None and not is_over
-            if before_this_run and history is not None:
+            if before_this_run and history is not None and loop.before:
                 self.keep("tiles", math.prod(loop.before.pass_.shape))
         self.done["sweeps"], self.total["sweeps"] = done, total
         if before_this_run:

@@ -107,7 +107,8 @@ def _sample(node: Node, spans: Mapping[str, range], client: Any, backend: str) -
     is_lazy = any(is_dask(graph.origin(each).source.pixels) for each in node.sources)
     chains = (each.op.chain for each in node.nodes if isinstance(each.op, Filter))
     is_slow = is_lazy or any(stage.sweeps for chain in chains for stage in chain.stages)
-    if is_slow or any(n.op.reduction for n in node.nodes) or largest_size(part) > _MOST_READ:
+    is_slow |= any(each.op.reduction or each.op.takes_whole_tiles for each in node.nodes)
+    if is_slow or largest_size(part) > _MOST_READ:
         return None
     result = graph.finished(part, "float64")
     pixels, _ = compute(result, client, RunOptions(backend), every_gpu=False)

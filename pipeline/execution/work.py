@@ -91,6 +91,7 @@ class Work:
     stream: str | None = None  # as in `Resources`
     inner: Mapping[int, "Work"] = field(default_factory=dict)  # by the key of a staged node
     job: str = field(default_factory=lambda: uuid.uuid4().hex)
+    notes_gaps: bool = False  # in the input, though it has no writers yet
     depth: int = field(default_factory=threads.depth)
 
     @classmethod
@@ -371,7 +372,7 @@ class Work:
 
     def _device(self, gpu: int | None, shared: _Shared, progress: TileProgress) -> Cpu:
         sizes = [max(math.prod(node.spec.shape), 1) for node in (self.root, *self.levels)]
-        saving = bool(self.writers), sum(sizes) / sizes[0]
+        saving = bool(self.writers) or self.notes_gaps, sum(sizes) / sizes[0]
         common = self.root.spec.shape, self.setting, shared.meter, *saving, progress
         if gpu is None:
             return Cpu(*common)

@@ -39,7 +39,9 @@ class Deconvolve(Op):
     axes: str
     work: DType
     iterations: int
-    radii: int  # of the PSF, that its halo is deep. The result is exact with two for each iteration.
+    radii: (
+        int  # of the PSF, that its halo is deep. The result is exact with two for each iteration.
+    )
     depth: int | None = None  # this and `checkpoint` override the planner's choices
     checkpoint: int | None = None
     is_round: bool = False
@@ -62,6 +64,12 @@ class Deconvolve(Op):
     @property
     def effort(self) -> float:
         return _EFFORT * max(self.iterations, 1)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the halo holds all that the iterations depend on."""
+        exact = dataclasses.replace(self, radii=2 * self.iterations)
+        return self.halo == exact.halo
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -104,7 +112,9 @@ class Deconvolve(Op):
             part = tuple(range(1) if at == axis else span for at, span in enumerate(want))
             if model := self.models[channel]:
                 start = inputs[1][own] if self.has_estimate else None
-                values, more = deconvolved(model, block[own], start, part, self.iterations, self.work)
+                values, more = deconvolved(
+                    model, block[own], start, part, self.iterations, self.work
+                )
                 changes.append(more)
             else:
                 values = block[own][slices(part)]
@@ -130,7 +140,10 @@ class Deconvolve(Op):
 
 
 def build(step: deconvolution.Deconvolve, image: Node, others: Mapping[str, Node]) -> Node:
-    spec, lettered = (image := with_nan_holes(image)).spec, with_letters(step, image.spec.axis_names)
+    spec, lettered = (
+        (image := with_nan_holes(image)).spec,
+        with_letters(step, image.spec.axis_names),
+    )
     assert isinstance(lettered, deconvolution.Deconvolve)
     count = len(spec.content.channels)
     chosen = chosen_channels(step, spec) or tuple(range(count))

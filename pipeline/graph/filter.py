@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends import Counts, Device, filter_part
+from pipeline.backends import Counts, Device, filter_part, spectral
 from pipeline.core import primitives
 from pipeline.core.axes import CHANNEL
 from pipeline.core.chain import Chain
 from pipeline.core.content import Content
 from pipeline.core.dtypes import Array, DType, is_wide, working_float
-from pipeline.core.geometry import Box, size_of, whole
+from pipeline.core.geometry import Box, shape_of, size_of, whole
 from pipeline.core.primitives import Clip, Correlation, Function, Rank, Sweeps, Threshold, Window
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
@@ -106,14 +106,19 @@ class Filter(Op):
         if not self.has_work:
             return 0
         chain, sizes = self.chain, [size_of(self.chain.around(box))]
-        for each in chain.primitives:  # padding counts where a window is longer than an axis
-            is_window = device == "cpu" and isinstance(each, Window)
-            if each.by_fft if isinstance(each, Correlation) else is_window:
+        work, transforms = max(stage.work for stage in chain.stages), 0
+        for each in chain.primitives:
+            if isinstance(each, Correlation):
+                own = each.by_fft and spectral.memory(
+                    each, shape_of(chain.around(box)), work, device
+                )
+                transforms = max(transforms, own)
+            elif device == "cpu" and isinstance(each, Window):  # It may be longer than an axis.
                 reaches = (each.reach.get(axis, 0) for axis in range(len(box)))
                 sizes.append(math.prod(len(s) + 2 * r for s, r in zip(box, reaches, strict=True)))
         arrays = 3 + (len(chain.stages) > 1) + (chain.stages[-1].holes is not None)
         arrays += max((each.scratch for each in chain.primitives), default=0)
-        return arrays * max(stage.work.itemsize for stage in chain.stages) * max(sizes)
+        return arrays * work.itemsize * max(sizes) + transforms
 
     def on_blank(self, blank: Blank, device: Device) -> Blank | None:
         """Filters a constant image that is just large enough to show what happens at the edges."""

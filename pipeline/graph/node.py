@@ -75,6 +75,11 @@ class Op(abc.ABC):
         return 1
 
     @property
+    def takes_whole_tiles(self) -> bool:
+        """Whether its halo costs so much that a tile is one block, which it shares among cores."""
+        return False
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """What the plan should tell the user about it."""
         return ()

@@ -5,7 +5,7 @@ It is for editors, and describes the usual spelling. The job file parser is more
 
 import dataclasses
 import inspect
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from pipeline.clusters.workers import DEVICES
 from pipeline.core.primitives import MODES
@@ -14,7 +14,6 @@ from pipeline.jobs.job_files import REQUIRED
 from pipeline.jobs.options import MOST_WORKERS
 from pipeline.plan import ROUTES
 from pipeline.steps import Step, catalogue
-from pipeline.steps.geometry import METHODS
 from pipeline.steps.iteration import BORDERS
 from pipeline.steps.pointwise import THRESHOLDS
 from pipeline.steps.syntax import MOST_STEPS
@@ -61,13 +60,14 @@ _PARAMETERS: dict[str, Schema] = {
     "footprint": _ref("weights"),
     "mode": {"enum": list(MODES)},
     "weights": _ref("weights"),
+    "structure": _ref("weights"),
+    "psf": {"type": ["array", "string", "object"]},
+    "background": _one_or_list(_ref("number")),
     "expression": _TEXT,
     "dtype": _TEXT,
     **{name: _ref("axes") for name in ("images", "labels", "per")},
     **{name: {"type": ["string", "number"]} for name in ("name", "mask", "other", "index")},
     **{name: {"anyOf": [_ref("number"), _ref("array")]} for name in ("matrix", "offset", "values")},
-    "method": {"enum": list(METHODS)},
-    "rotate": {"type": "boolean"},
     "shape": _ref("shape"),
     "spacing": _per_axis(_TEXT),
     "value": {"anyOf": [_ref("number"), {"enum": list(THRESHOLDS)}]},
@@ -137,7 +137,13 @@ def job_schema() -> Schema:
 
 
 def _step(step: type[Step]) -> Schema:
+    hints = get_type_hints(step)
+
     def kind(name: str) -> Schema:
+        if get_origin(hints[name]) is Literal:
+            return {"enum": list(get_args(hints[name]))}
+        if hints[name] is bool:
+            return {"type": "boolean"}
         if name not in _PARAMETERS and (reader := step.per_axis_readers().get(name)):
             return _ref("sizes" if reader.from_pixels else "numbers")
         return _PARAMETERS.get(name, _ref("number"))

@@ -1,4 +1,4 @@
-"""Store the checkpoints of `iterate`, so that an interrupted save can be resumed."""
+"""Store the checkpoints of loops, so that an interrupted save can be resumed."""
 
 import json
 import uuid
@@ -11,7 +11,7 @@ from pipeline.formats import Source
 from pipeline.formats.output_format import new_files
 from pipeline.outputs.journal import Journal
 from pipeline.plan import Plan
-from pipeline.plan.iteration import state_chunks
+from pipeline.plan.rounds import state_chunks
 from pipeline.storage import Writer, listing, output_layout
 from pipeline.storage.chunk_files import ChunkFiles
 from pipeline.storage.faults import retry, wrap_errors
@@ -27,7 +27,7 @@ class Checkpoints(States):
     are_stored = True
 
     def __init__(self, plan: Plan, workspace: Workspace, journal: Journal) -> None:
-        self._specs = [loop.before.pass_.root.spec for loop in plan._loops]
+        self._loops = plan._loops
         self._workspace, self._journal = workspace, journal
 
     def _files(self, name: str, spec: ImageSpec) -> ChunkFiles:
@@ -45,7 +45,7 @@ class Checkpoints(States):
                 text = retry((self._workspace.folder / name).read, _HISTORIES, _MOST_HISTORY_BYTES)
                 if text and len(text) == line["history"]:
                     histories = json.loads(text)
-                    files = self._files(name, self._specs[len(histories) - 1])
+                    files = self._files(name, self._loops[len(histories) - 1].first.pass_.root.spec)
                     if f"{self._digest(files):x}" == line["wrote"]:
                         self._workspace.drop_states(but=name)
                         return Source(StateReader(files)), histories
@@ -60,8 +60,8 @@ class Checkpoints(States):
 
     def keep(self, made: State, histories: Sequence[Sequence[float]]) -> Source:
         files, text = made.writers[0].files, json.dumps(histories).encode()
-        # This is the first checkpoint, so the job has now finished reading its input.
-        if len(histories) == 1 and not histories[0]:
+        # The first checkpoint is made from the input, and so is every one of a deconvolution.
+        if len(histories) == 1 and not (histories[0] and self._loops[0].before):
             self._journal.check_read(made.with_gaps)
         with wrap_errors(StoreError, "write in", files.folder):
             if self._digest(files) != made.digest:

@@ -42,6 +42,7 @@ from pipeline.outputs.recompute import Recomputation
 from pipeline.outputs.recorded_steps import CROP
 from pipeline.outputs.stored_levels import StoredLevel
 from pipeline.steps import Iterate
+from pipeline.steps.deconvolution import Deconvolve
 from pipeline.steps.step import INPUT
 from pipeline.storage import Disk, Folder, Reader, locate
 from pipeline.storage.faults import wrap_errors
@@ -174,6 +175,8 @@ def _recomputation(
         cause = "its weights were too many to be kept in the file"
     elif any(Iterate.kind in step for step in record["steps"]):
         cause = "each depends on too many others after the sweeps of iterate"
+    elif any(Deconvolve.kind in step for step in record["steps"]):
+        cause = "each depends on too many others after the iterations of deconvolve"
     elif (steps := recorded_steps.restored_steps(record["steps"], output)) is None:
         cause = "a step was a Python function"
     elif not (given or stated.get("files")) or not all(

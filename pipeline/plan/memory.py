@@ -13,6 +13,7 @@ from pipeline.util.heap import LARGEST_REUSED
 
 _LEAST_SCRATCH = 2**16  # bytes of a thread
 _HEAP_SLACK = 1.5  # for the gaps that a thread's freed scratch leaves
+_ARRAYS_IN_A_GAP = 4
 _ZARR_COPIES, _REQUEST_COPIES = 8, 4  # that zarr-python and a remote store make of what they read
 GPU_CODEC_BUFFERS = 4  # of a batch's size, for each thread: rows, planes, streams and frames
 # nvCOMP works in a gigabyte on an H100, and in more on a larger GPU. Each byte to encode adds some.
@@ -73,7 +74,13 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
 
     if on_cpu:
         scratch = pass_.scratch_bytes(setting.cpu_block) + pass_.pixels(setting.cpu_block) * result
-        helpers = round(setting.threads * max(coding, scratch) * _HEAP_SLACK)
+        computing = min(
+            setting.threads, at_once * ceil_div(sub_tile, pass_.pixels(setting.cpu_block))
+        )
+        # A large array is returned to the system as soon as it is freed, so it leaves no gap.
+        slack = min(scratch * (_HEAP_SLACK - 1), _ARRAYS_IN_A_GAP * LARGEST_REUSED)
+        helpers = round(computing * max(coding * _HEAP_SLACK, scratch + slack))
+        helpers += round((setting.threads - computing) * coding * _HEAP_SLACK)
         if waiting and block <= LARGEST_REUSED:  # Dask joins it in the heap of any task's thread
             blocks += min(setting.threads + 1, math.prod(setting.window)) * block
         return Memory(blocks + waiting + results + beside + helpers, 0)

@@ -10,6 +10,7 @@ from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Grid, Shape
 from pipeline.core.primitives import Sweeps
 from pipeline.graph import Filter, Node
+from pipeline.graph.deconvolution import Deconvolve
 from pipeline.plan.codecs import codec_name, compressor_of
 from pipeline.plan.drawing import tile_grid
 from pipeline.plan.passes import Pass, Resources
@@ -101,7 +102,8 @@ class PassPlan:
     @property
     def sweeps(self) -> int:
         """How many a pass does that is one round of a loop."""
-        op = self.pass_.root.op
+        if isinstance(op := self.pass_.root.op, Deconvolve):
+            return op.iterations
         assert isinstance(op, Filter) and op.chain.stages[0].sweeps
         return op.chain.stages[0].sweeps.n
 
@@ -115,10 +117,10 @@ class Staged(NamedTuple):
 
 
 class LoopPlan(NamedTuple):
-    """One `iterate`. Its tiles stay on the workers if they fit, and are streamed otherwise."""
+    """One `iterate` or `deconvolve`. Its tiles stay on the workers, or else are streamed."""
 
     sweeps: Sweeps
-    before: PassPlan  # of the steps that lead up to it
+    before: PassPlan | None  # makes its first state. A deconvolution starts from its data instead.
     resident: PassPlan | None
     streaming: PassPlan | None
 
@@ -127,6 +129,11 @@ class LoopPlan(NamedTuple):
         plan = self.resident or self.streaming
         assert plan
         return plan
+
+    @property
+    def first(self) -> PassPlan:
+        """The pass that reads what leads up to the loop."""
+        return self.before or self.usual
 
     def __str__(self) -> str:
         plan, most = self.usual, "" if self.sweeps.tol is None else "up to "
@@ -230,7 +237,7 @@ class Plan:
 
     @property
     def _passes(self) -> list[PassPlan]:
-        loops = (each for loop in self._loops for each in (loop.before, loop.usual))
+        loops = (each for loop in self._loops for each in (loop.first, loop.usual))
         return [*self._earlier.values(), *loops, self._main]
 
     @property

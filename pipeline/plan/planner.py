@@ -35,7 +35,7 @@ def make_plan(
     if pass_.by_dask and route == "own-halo":
         raise InvalidValueError("A Dask array gets its halos by the route overlap only.")
     loops, last = plan_loops(pass_, route, tile)
-    others = [*(loop.before.pass_.root for loop in loops), last.root]
+    others = [*(loop.first.pass_.root for loop in loops), last.root]
     notes = [note for source in inputs(graph)[1:] for note in _of_input(source)]
     notes = [*graph.spec.metadata.notes, *notes, *_notes(graph, others)]
     notes += [f"The output drops: {'; '.join(dropped)}."] * bool(dropped)
@@ -46,7 +46,7 @@ def make_plan(
         tile = tuple(map(round_up, tile, target.unit))  # also for the passes that write nothing
     earlier = _Earlier(pass_, route, tile)
     for loop in loops:
-        earlier.add_statistics(loop.before.pass_.root)
+        earlier.add_statistics(loop.first.pass_.root)
     main = earlier.planned(last)
     return Plan(tuple(notes), tuple(texts(graph)), main, tuple(loops), earlier.plans)
 

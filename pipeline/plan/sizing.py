@@ -112,6 +112,8 @@ def _sub_tile_and_block(
     pass_: Pass, tile: Shape, levels: int, batch_bytes: int
 ) -> tuple[Shape, Shape]:
     """What is computed at a time, and the part of it that one core filters."""
+    if speed.takes_whole_tiles(pass_):
+        return tile, tile
     resources, itemsize = pass_.resources, pass_.dtype.itemsize
     unit, density = pass_.sub_tile_unit(levels), pass_.density
     per_pixel = max(pass_.scratch_bytes(pass_.shape) // pass_.pixels(pass_.shape), 1)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.core.geometry import Grid, Shape, ceil_div
+from pipeline.core.geometry import Grid, Shape, ceil_div, size_of
+from pipeline.graph.evaluate import demands
 from pipeline.plan.memory import lookahead
 from pipeline.plan.model import Setting
 from pipeline.plan.passes import Pass
@@ -68,10 +69,12 @@ def seconds(pass_: Pass, setting: Setting) -> float:
     filtered = tile * pass_.density * pass_.input_bytes(unit) / source / pass_.pixels(unit)
     if pass_.staged:
         filtered += streamed / pass_.root.sources[0].spec.dtype.itemsize
+    filtered += tile * _further_effort(pass_, unit)
     serial = _TILE * (1 + joined)
     if resources.device == "cpu":
         on_cores += filtered * _CPU_FILTER + bool(joined) * block * _COPY
         jobs = ceil_div(pass_.pixels(setting.sub_tile), pass_.pixels(setting.cpu_block))
+        jobs = setting.threads if takes_whole_tiles(pass_) else jobs
     else:
         serial += filtered * _GPU_FILTER + block * _BUS
         jobs = ceil_div(tile, math.prod(map(min, setting.write_batch, setting.sub_tile)))
@@ -109,6 +112,29 @@ def seconds(pass_: Pass, setting: Setting) -> float:
         doublings = 0  # it is over in a moment
     burden = _BURDEN * doublings * (1 + 4 / tiles) / math.sqrt(resources.workers)
     return _overlapped(working, scheduling) * (1 + burden)
+
+
+def computing(pass_: Pass, setting: Setting) -> float:
+    """The part of `seconds` that goes to ops which take more than a small filter."""
+    resources, tiles = pass_.resources, math.prod(setting.tiling.counts)
+    share = ceil_div(tiles, resources.workers) / tiles
+    each = _GPU_FILTER if resources.device == "gpu" else _CPU_FILTER / setting.threads
+    return share * math.prod(pass_.shape) * _further_effort(pass_, setting.cpu_block) * each
+
+
+def takes_whole_tiles(pass_: Pass) -> bool:
+    return any(node.op.takes_whole_tiles for node in pass_.root.nodes)
+
+
+def _further_effort(pass_: Pass, block: Shape) -> float:
+    """For each pixel of a block, in small filters. An op is taken to work on half of its halo."""
+    if all(node.op.effort <= 1 for node in pass_.root.nodes):
+        return 0
+    total, typical = 0.0, pass_.typical(block)
+    for node, boxes in demands(pass_.root, typical).items():
+        for box in boxes if node.op.effort > 1 else ():
+            total += (node.op.effort - 1) * (size_of(box) + size_of(node.op.required(box)[0])) / 2
+    return total / max(size_of(typical), 1)
 
 
 def _overlapped(one: float, other: float) -> float:

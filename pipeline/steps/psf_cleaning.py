@@ -6,7 +6,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.steps.kernels import Weights
 
 _LEAST_FOR_A_BACKGROUND, _LEAST_FOR_A_CENTRE = 7, 5  # pixels along an axis
-_FLAT = 0.75  # The corners are at least this share of the level further in. A tail falls faster.
+_FLAT = 0.75  # A background is at least this share of the lower quartile. A tail falls further.
 _STANDS_OUT, _NOISE = 8, 3  # in standard deviations of the background: a peak, and no signal
 _HARMLESS = 0.01  # a background's share of all the light
 _COMPACT = 0.1  # the most pixels, as a share, that are above half of the peak
@@ -19,18 +19,18 @@ def without_background(psf: Weights) -> tuple[Weights, list[str]]:
     long = [length for length in psf.shape if length > 1]
     if not long or max(long) < _LEAST_FOR_A_BACKGROUND:
         return psf, []
-    peak = np.unravel_index(psf.argmax(), psf.shape)
-    places = zip(np.indices(psf.shape, sparse=True), peak, psf.shape, strict=True)
-    distances = sum(((place - own) / length) ** 2 for place, own, length in places)
-    outwards = psf.ravel()[np.argsort(distances, axis=None, kind="stable")]
-    corners = outwards[-max(psf.size // 10, 2) :]
-    further_in = outwards[psf.size // 2 : psf.size * 7 // 10 + 1]
-    level = float(np.median(corners))
-    noise = 1.4826 * float(np.median(np.abs(corners - level)))  # a normal standard deviation
+    blocks = [psf]
+    for axis, length in enumerate(psf.shape):
+        blocks = [part for each in blocks for part in np.array_split(each, min(3, length), axis)]
+    # Out of focus, a PSF's own light can fill the corners, so the darkest block is taken.
+    darkest = min(blocks, key=lambda block: float(np.median(block)))
+    level = float(np.median(darkest))
+    noise = 1.4826 * float(np.median(np.abs(darkest - level)))  # a normal standard deviation
     height = psf.max() - level
-    is_flat = level >= _FLAT * np.median(further_in) and height > _STANDS_OUT * noise
+    is_flat = level > _NOISE * noise and level >= _FLAT * np.percentile(psf, 25)
     is_compact = np.mean(psf > level + height / 2) <= max(_COMPACT, 3 / psf.size)
-    if not (is_flat and is_compact) or level * psf.size < _HARMLESS * psf.sum():
+    is_harmful = level * psf.size >= _HARMLESS * psf.sum()
+    if not (is_flat and is_compact and is_harmful and height > _STANDS_OUT * noise):
         return psf, []
     note = f"A flat background of {level:.4g} is subtracted from the PSF, whose peak is"
     signal = np.where(psf > level + _NOISE * noise, psf - level, 0)

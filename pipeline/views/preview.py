@@ -16,8 +16,9 @@ from pipeline.core.holes import as_floats
 from pipeline.diagnostics.progress import following
 from pipeline.errors import InvalidValueError, warn
 from pipeline.execution.computing import compute
-from pipeline.execution.planning import RunOptions
+from pipeline.execution.planning import RunOptions, device_for, resources_for
 from pipeline.graph import Crop, Node, Read
+from pipeline.graph.deconvolution import Deconvolve
 from pipeline.outputs.found_values import FoundValues, finders
 from pipeline.steps import geometry, selection
 from pipeline.storage import Disk, Folder
@@ -25,6 +26,7 @@ from pipeline.storage.side_files import check_side_file, write_side_file
 from pipeline.util.text import shape_text
 from pipeline.util.values import expanded
 from pipeline.views import painting, sheet
+from pipeline.views.approximation import quickened
 from pipeline.views.regions import View
 
 _SOFTWARE_TAG = "halo-pipeline preview"  # It marks a PNG as a preview, which may be replaced.
@@ -46,11 +48,14 @@ class Preview:
     before : numpy.ndarray
         The input's pixels in the region. Steps that change the geometry are applied to them too.
     after : numpy.ndarray
-        The result's pixels in the region. They equal `image.compute()[region]`.
+        The result's pixels in the region. They equal `image.compute()[region]`, unless the
+        preview is approximate.
     region : tuple of int and slice
         The index of the region in the image.
     notes : tuple of str
         What the preview took beyond its region, such as a pass over the whole image.
+    is_approximate : bool
+        Whether a deconvolution was given a shallower halo than it needs, to save time.
 
     Examples
     --------
@@ -70,6 +75,7 @@ class Preview:
     _image: Node
     _nodata: tuple[float | None, float | None]
     notes: tuple[str, ...] = ()
+    is_approximate: bool = False
 
     @cached_property
     def difference(self) -> NDArray[np.float64]:
@@ -121,7 +127,8 @@ class Preview:
         view, spec = self._view, self._image.spec
         before, after = map(view.plane, (self.before, self.after), self._nodata)
         sizes = [spec.spacing.get(letter) for letter in view.shown.rjust(2)]
-        caption = f"{view}     {' '.join(graph.texts(self._image, as_written=True)) or 'no steps'}"
+        steps = " ".join(graph.texts(self._image, as_written=True)) or "no steps"
+        caption = f"{view}{' (approximate)' * self.is_approximate}     {steps}"
         (text := PngInfo()).add_text("Software", _SOFTWARE_TAG)
         return painting.png(sheet.draw(before, after, view.colouring, sizes, caption), pnginfo=text)
 
@@ -149,6 +156,11 @@ def preview(
     before = graph.finished(graph.with_crop(unfiltered(image), view.crop))
     after = graph.finished(graph.with_crop(image, view.crop), dtype)
 
+    if any(isinstance(node.op, Deconvolve) for node in after.nodes):
+        own = options._replace(device=device_for(after, options.device))
+        after, notes = quickened(after, resources_for(client, own, every_gpu=False))
+    is_approximate = bool(notes)
+
     def on_miss(node: Node) -> None:
         spec, step = node.inputs[0].spec, node.applied and node.applied.written[0]
         notes.append(
@@ -165,7 +177,7 @@ def preview(
             compute(after, client, options, tell=tell, known=known)[0],
         )
     nodata = before.spec.nodata, after.spec.nodata
-    return Preview(*pixels, view.crop.index, view, image, nodata, tuple(notes))
+    return Preview(*pixels, view.crop.index, view, image, nodata, tuple(notes), is_approximate)
 
 
 def unfiltered(image: Node) -> Node:

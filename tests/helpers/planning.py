@@ -47,7 +47,7 @@ def force_streaming(monkeypatch):
     def too_large(*_):
         raise pl.errors.TooLargeError
 
-    monkeypatch.setattr("pipeline.plan.iteration._resident", too_large)
+    monkeypatch.setattr("pipeline.plan.rounds.resident", too_large)
 
 
 def on_gpus(monkeypatch, workers, gpu_memory=64 * 10**9, nvcomp=False, cores=16):

@@ -1,4 +1,4 @@
-"""Running the loops of `iterate`, round by round. A round is the sweeps between two exchanges."""
+"""Running loops, round by round. A round is the sweeps between two exchanges of halos."""
 
 import contextlib
 import dataclasses
@@ -32,11 +32,11 @@ def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histor
     for number, loop in enumerate(loops):
         runner.state = state
         if number == len(histories):
-            made = make_state(runner, states, loop.before, state, EARLIER)
             histories.append([])
-            state = states.keep(made, histories)
+            if loop.before:
+                made = make_state(runner, states, loop.before, state, EARLIER)
+                state = states.keep(made, histories)
         if number == len(histories) - 1:
-            assert state
             with as_run_error():
                 state = _Loop(loop, runner, states, state, histories).run()
         runner.monitor.has_swept(histories)
@@ -47,12 +47,12 @@ def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histor
 
 @dataclass
 class _Loop:
-    """`state` is the last checkpoint, and `histories` end with the sweep that made it."""
+    """`state` is the last checkpoint, if there is one, and `histories` end with the sweep that made it."""
 
     plan: LoopPlan
     runner: Runner
     states: States
-    state: Source
+    state: Source | None
     histories: Histories
 
     def run(self) -> Source:
@@ -67,13 +67,14 @@ class _Loop:
                 if losses > MOST_RESTARTS:
                     raise
                 present = len(self.runner.executor.scheduler.workers()[0])
-                is_staffed = present >= plan.before.pass_.resources.workers
+                is_staffed = present >= plan.usual.pass_.resources.workers
                 stays = plan.streaming is None or (is_staffed and losses < 2)
             except MemoryError as error:
                 if not (stays and plan.streaming and gpus.is_out_of_memory(error)):
                     raise
                 stays = False
                 self.runner.monitor.splits += 1
+        assert self.state
         return self.state
 
     def _sweep(self, rounds: Resident | Streaming) -> None:

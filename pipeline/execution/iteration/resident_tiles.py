@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections import defaultdict
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.clusters import gpus
-from pipeline.core.chain import Chain
 from pipeline.core.dtypes import Array, namespace
 from pipeline.core.geometry import Box, Grid, cells, folded, shape_of, slices, within
 from pipeline.diagnostics.meter import TileResult
 from pipeline.errors import RunError
 from pipeline.execution.work import Work
+from pipeline.graph import Node
 from pipeline.graph.evaluate import Block
 
 
@@ -32,13 +33,13 @@ class Move(NamedTuple):
 Moves = Mapping[tuple[str, str], Sequence[Move]]  # by the workers that give and take
 
 
-def moves(chain: Chain, grid: Grid, owners: Mapping[Box, str]) -> Moves:
-    found = defaultdict(list)
+def moves(root: Node, grid: Grid, owners: Mapping[Box, str]) -> Moves:
+    found, shape = defaultdict(list), root.spec.shape
     edges = [(0, *itertools.accumulate(lengths)) for lengths in grid.lengths]
     for taker, name in owners.items():
-        held = chain.around(taker)
-        for lap in cells(held, chain.shape):
-            inside, target = folded(lap, chain.shape), within(lap, held)
+        held = root.op.required(taker)[-1]
+        for lap in cells(held, shape):
+            inside, target = folded(lap, shape), within(lap, held)
             touched = (
                 range(bisect.bisect(each, span.start) - 1, bisect.bisect_left(each, span.stop))
                 for each, span in zip(edges, inside, strict=True)
@@ -63,6 +64,7 @@ class ResidentTiles:
     def __init__(self, name: str, moves: Moves) -> None:
         self.name, self.moves = name, moves
         self.rounds: dict[int, dict[Box, Array]] = {0: {}}
+        self.fixed: dict[Box, list[Block]] = {}  # for each tile, the inputs that no round changes
 
     def tiles(self, at: int) -> dict[Box, Array]:
         if not (tiles := self.rounds.get(at)):
@@ -90,13 +92,29 @@ def _on_device(work: Work) -> Iterator[Any]:
         yield cupy
 
 
-def load(work: Work, box: Box, pixels: Array | None, resident: ResidentTiles) -> None:
-    with _on_device(work) as xp:
-        resident.rounds[0][box] = (
-            work.read(work.root.sources[0].key, box)
-            if pixels is None
-            else xp.ascontiguousarray(xp.asarray(pixels))
-        )
+def load(work: Work, box: Box, given: Sequence[Block], resident: ResidentTiles) -> list[TileResult]:
+    """Bring a tile's inputs to the device. `given` has what they need of arrays in memory.
+
+    If the round needs no state, it has no sweeps, and its result is the first state.
+    """
+    (*inputs, state), (*boxes, held) = work.root.inputs, work.root.op.required(box)
+    results, fixed = [], []
+    for node, own in zip(inputs, boxes, strict=True):
+        results.append(dataclasses.replace(work, root=node).run(own, given, stays=True))
+        fixed.append(Block(node.key, own, results[-1].pixels))
+    resident.fixed[box] = fixed
+    if not all(held):
+        results.append(work.run_in_place(box, fixed))
+        resident.rounds[0][box] = results[-1].pixels
+    else:
+        pixels = next((block.pixels for block in given if block.key == state.key), None)
+        with _on_device(work) as xp:
+            resident.rounds[0][box] = (
+                work.read(state.key, box)
+                if pixels is None
+                else xp.ascontiguousarray(xp.asarray(pixels))
+            )
+    return [result._replace(pixels=None) for result in results]
 
 
 def faces(work: Work, at: int, taker: str, resident: ResidentTiles) -> Array:
@@ -126,11 +144,12 @@ def sweep(
                 parts[move.taker].append((move.target, bundle[:size].reshape(shape)))
                 bundle = bundle[size:]
         for box, block in tiles.items():
-            if (held := work.root.op.required(box)[0]) != box:
+            if (held := work.root.op.required(box)[-1]) != box:
                 block = namespace(block).empty(shape_of(held), block.dtype)
                 for target, pixels in parts[box]:
                     block[slices(target)] = pixels
-            result = work.run_in_place(box, [Block(work.root.sources[0].key, held, block)])
+            state = Block(work.root.inputs[-1].key, held, block)
+            result = work.run_in_place(box, [*resident.fixed[box], state])
             after[box] = result.pixels
             results.append(result._replace(pixels=None))
     resident.rounds[at + count] = after

@@ -10,10 +10,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from pipeline.backends import Counts
-from pipeline.core.geometry import Box, hull, slices
+from pipeline.core.geometry import Box, hull
 from pipeline.diagnostics.meter import TileResult
 from pipeline.diagnostics.passes import Role
 from pipeline.execution.executor import TaskGraph, WorkerLostError
@@ -24,9 +22,11 @@ from pipeline.execution.runner import Runner
 from pipeline.execution.schedulers import Key
 from pipeline.execution.work import Work
 from pipeline.formats import Source
+from pipeline.graph import origin
+from pipeline.graph.evaluate import Block, demands, reads
 from pipeline.plan import PassPlan
-from pipeline.plan.iteration import chain_of, with_chain
 from pipeline.plan.model import LoopPlan
+from pipeline.plan.rounds import copying, of_sweeps
 
 
 def make_state(
@@ -39,19 +39,16 @@ def make_state(
     return made
 
 
-def _of_sweeps(plan: PassPlan, count: int) -> PassPlan:
-    pass_ = with_chain(plan.pass_, chain_of(plan.pass_).of_sweeps(count))
-    return dataclasses.replace(plan, pass_=pass_)
-
-
 class Streaming:
-    def __init__(self, loop: LoopPlan, runner: Runner, states: States, source: Source) -> None:
+    def __init__(
+        self, loop: LoopPlan, runner: Runner, states: States, source: Source | None
+    ) -> None:
         assert loop.streaming
         self.plan, self._runner, self._states, self._source = loop.streaming, runner, states, source
 
     def sweep(self, count: int, weight: int) -> list[float]:
         """Try so many sweeps, and return the largest change in each."""
-        plan = _of_sweeps(self.plan, count)
+        plan = of_sweeps(self.plan, count, has_state=self._source is not None)
         self._made = make_state(
             self._runner, self._states, plan, self._source, Role("sweeps", weight)
         )
@@ -74,11 +71,16 @@ class Resident:
     when it is over.
     """
 
-    def __init__(self, loop: LoopPlan, runner: Runner, states: States, source: Source) -> None:
+    def __init__(
+        self, loop: LoopPlan, runner: Runner, states: States, source: Source | None
+    ) -> None:
         assert loop.resident
-        self.plan = dataclasses.replace(loop.resident, pass_=loop.resident.pass_.reading(source))
-        self._runner, self._states = runner, states
-        self._work = Work.of(self.plan, runner.plan._name, (), runner.admission)
+        pass_ = loop.resident.pass_.reading(source) if source else loop.resident.pass_
+        self.plan = runner.completed(dataclasses.replace(loop.resident, pass_=pass_))
+        self._runner, self._states, self._has_state = runner, states, source is not None
+        work = Work.of(self.plan, runner.plan._name, (), runner.admission)
+        self._work = dataclasses.replace(work, notes_gaps=states.are_stored and not loop.before)
+        self._with_gaps: list[TileResult] = []
         self._at = self._tried = 0  # sweeps since `source`
         self._numbers = itertools.count()
         self._tasks: dict[Key, Any] = {}  # of the graph that is being built
@@ -88,26 +90,44 @@ class Resident:
     def _load(self) -> None:
         while not (workers := self._runner.executor.scheduler.workers()[0]):
             time.sleep(0.25)
-        grid, source = self.plan.grid, self.plan.pass_.source
+        grid, first = self.plan.grid, of_sweeps(self.plan, 0, has_state=self._has_state)
         boxes = list(map(grid.box, grid.indices()))
         self._owners = {box: workers[n * len(workers) // len(boxes)] for n, box in enumerate(boxes)}
-        self._moves = resident_tiles.moves(chain_of(self.plan.pass_), grid, self._owners)
+        self._moves = resident_tiles.moves(self.plan.pass_.root, grid, self._owners)
         for name in dict.fromkeys(self._owners.values()):
             own = {pair: moves for pair, moves in self._moves.items() if name in pair}
             self._holders[name] = self._add(
                 name, "hold", functools.partial(ResidentTiles, name, own)
             )
-        loads = {}
+        loads, work = {}, self._like(first)
         for box, name in self._owners.items():
-            pixels = None if source.reader else source.pixels[slices(box)]
-            loads[self._on(name, "read", resident_tiles.load, self._work, box, pixels)] = box
-        self._run(loads, lambda _: None, kept=list(self._holders.values()))
+            given = self._in_memory(box)
+            loads[self._on(name, "read", resident_tiles.load, work, box, given)] = box
+
+        def use(results: list[TileResult]) -> None:
+            for result in results:
+                self._with_gaps += [result] * bool(result.gaps)
+                self._runner.monitor.add(result)
+
+        self._run(loads, use, kept=list(self._holders.values()))
+
+    def _in_memory(self, box: Box) -> list[Block]:
+        """What a tile needs of the inputs that are arrays in this process, and of such a state."""
+        root = self.plan.pass_.root
+        fixed = zip(root.inputs[:-1], root.op.required(box), strict=False)
+        needed = [each for node, held in fixed for each in reads(demands(node, held))]
+        needed += [(root.inputs[-1], box)] * self._has_state
+        arrays = ((node, held) for node, held in needed if not origin(node).reader)
+        return [Block(node.key, held, origin(node).pixels_in(held)) for node, held in arrays]
+
+    def _like(self, plan: PassPlan) -> Work:
+        return dataclasses.replace(self._work, root=Work.of(plan, "").root)
 
     def sweep(self, count: int, weight: int) -> list[float]:
         if not self._holders:
             self._load()
         work, at, counts, outputs = self._work, self._at, list[Counts](), {}
-        sweeping = dataclasses.replace(work, root=Work.of(_of_sweeps(self.plan, count), "").root)
+        sweeping = self._like(of_sweeps(self.plan, count))
         for name in self._holders:
             senders = [sender for sender, taker in self._moves if taker == name != sender]
             faces = [self._on(s, "halo", resident_tiles.faces, work, at, name) for s in senders]
@@ -129,10 +149,10 @@ class Resident:
         self._at = self._tried
 
     def state(self) -> State:
-        pass_ = self.plan.pass_.reading(Source(np.empty(0)))
-        made = self._states.new(pass_.root.spec)
-        copy = dataclasses.replace(self.plan, pass_=with_chain(pass_, chain_of(pass_).unchanged()))
-        work = dataclasses.replace(Work.of(copy, "", made.writers), job=self._work.job)
+        made = self._states.new(self.plan.pass_.root.spec)
+        made.with_gaps += self._with_gaps
+        work = Work.of(copying(self.plan), "", made.writers)
+        work = dataclasses.replace(work, job=self._work.job)
 
         def use(result: TileResult) -> None:
             made.add(result)

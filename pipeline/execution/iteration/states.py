@@ -53,7 +53,7 @@ class State:
 
 
 class States:
-    """Keeps the image between the passes of `iterate`, here as an array in this process."""
+    """Keeps the image between the passes of a loop, here as an array in this process."""
 
     are_stored = False
 
