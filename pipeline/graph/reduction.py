@@ -23,6 +23,11 @@ class Reduction:
         """How many passes `run` expects to make."""
         return 1
 
+    @property
+    def purpose(self) -> str:
+        """Why a job makes those passes, as its plan says it."""
+        return "to find a statistic, unless that is known already"
+
     def run(self, scan: Scan) -> Any:
         """Compute the value. A reduction keeps no state, so it can be run again."""
         merged = None
