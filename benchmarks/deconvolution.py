@@ -204,7 +204,7 @@ def on_cpu() -> None:
     header = (
         "Image",
         "PSF",
-        f"Ours on {cores} cores, s",
+        f"Ours, {cores} cores, s",
         "Error",
         "scikit-image, s",
         "Times as fast",

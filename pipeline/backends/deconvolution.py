@@ -1,7 +1,7 @@
 """Richardson-Lucy iterations on one block, on either back end.
 
 Each iteration spreads information by two radii of the PSF. So the first is computed on nearly all
-of the block, and each later one on less of it, until the last covers only the region that is wanted.
+of the block, and each later one on less of it, until the last covers only what is wanted.
 """
 
 import math
@@ -16,7 +16,7 @@ from pipeline.core.dtypes import Array, DType, is_cupy, namespace
 from pipeline.core.geometry import Box, Shape, slices, whole
 from pipeline.core.primitives import Correlation
 
-# In Richardson-Lucy the ratio stays below about 1 / the PSF's peak. It is limited to this many times
+# In Richardson-Lucy the ratio stays below about 1 / the PSF's peak. It is limited to so many times
 # that, so that a divisor which is only the FFT's rounding error cannot spoil the pixels around it.
 _LARGEST_RATIO = 64
 _LEAST_FACTOR = 2.0**-16  # of one iteration, if the back projector has negative weights

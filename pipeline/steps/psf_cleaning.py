@@ -9,7 +9,7 @@ _LEAST_FOR_A_BACKGROUND, _LEAST_FOR_A_CENTRE = 7, 5  # pixels along an axis
 _FLAT = 0.75  # A background is at least this share of the lower quartile. A tail falls further.
 _STANDS_OUT, _NOISE = 8, 3  # in standard deviations of the background: a peak, and no signal
 _HARMLESS = 0.01  # a background's share of all the light
-_COMPACT = 0.1  # the most pixels, as a share, that are above half of the peak
+_COMPACT = 0.15  # the most pixels, as a share, that are above half of the peak
 _OFF_CENTRE = 0.75  # pixels
 _AS_GIVEN = "To use it as it is, give adjust=false."
 
@@ -21,7 +21,8 @@ def without_background(psf: Weights) -> tuple[Weights, list[str]]:
         return psf, []
     blocks = [psf]
     for axis, length in enumerate(psf.shape):
-        blocks = [part for each in blocks for part in np.array_split(each, min(3, length), axis)]
+        count = min(max(length // 3, 3), 5, length)
+        blocks = [part for each in blocks for part in np.array_split(each, count, axis)]
     # Out of focus, a PSF's own light can fill the corners, so the darkest block is taken.
     darkest = min(blocks, key=lambda block: float(np.median(block)))
     level = float(np.median(darkest))

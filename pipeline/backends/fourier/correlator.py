@@ -70,7 +70,7 @@ class FourierBackend(Protocol):
         """Gather a piece by the indices of its planes, rows and columns, and transform it."""
 
     def mixed(self, spectra: Array, slots: Array, kernel: Array, count: int) -> Array:
-        """Return `count` planes. Plane i is the sum over t of `kernel[t] * spectra[slots[i + t]]`."""
+        """Return `count` planes: the i-th is the sum of all `kernel[t] * spectra[slots[i + t]]`."""
 
     def inverse(
         self, spectra: Array, out: Array, finish: Finish, layout: Layout, largest: Array | None

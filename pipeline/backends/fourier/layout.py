@@ -135,7 +135,7 @@ def _fastest(shape: Shape, window: Shape, device: str, most: tuple[int, int]) ->
 
 
 def _lengths(length: int, taps: int, fast: Shape) -> list[int]:
-    """The transforms that cut an axis into one piece, two, three and so on, with the least waste."""
+    """The shortest transforms that cut an axis into one piece, two, three and so on."""
     found = set()
     for count in (*range(1, 9), *(n << times for n in (5, 6, 7, 8) for times in range(1, 24))):
         step = ceil_div(length, count)

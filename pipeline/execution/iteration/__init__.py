@@ -47,7 +47,7 @@ def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histor
 
 @dataclass
 class _Loop:
-    """`state` is the last checkpoint, if there is one, and `histories` end with the sweep that made it."""
+    """`state` is the last checkpoint, if any, and `histories` end with the sweep that made it."""
 
     plan: LoopPlan
     runner: Runner
