@@ -9,6 +9,7 @@
 //   HOLES                     whether a NaN is a hole
 //   SAUVOLA                   whether the threshold is Sauvola's and not Niblack's
 //   RUN                       the most columns that a round adds, an even number
+//   BLOCKS                    that should fit on a multiprocessor
 #include "separable.cuh"
 
 constexpr int MOMENTS = 2 + HOLES;
@@ -112,12 +113,12 @@ INLINE bool is_above(f64 x, const Moments& sums, const Numbers& numbers, f64 inv
 }
 
 // `centres` are the pixels under `result`. Each image has `depth` planes, or with 0 is one row.
-extern "C" __global__ void __launch_bounds__(THREADS)
-NAME(ARRAYS, const Line y, const Line x, const u32 depth, const Outside outside_y, const Outside outside_x,
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+NAME(ARRAYS, const Line y, const Line x, const u32 strip, const u32 depth, const Outside outside_y, const Outside outside_x,
      const Numbers numbers, const f64* __restrict__ inverse_rs, const Other* __restrict__ centres,
      Out* __restrict__ result) {
   __shared__ Moments shared[V][THREADS + RUN - 1];
-  const Tile tile(y, x);
+  const Tile tile(y, x, strip);
   const i64 plane = tile.plane * y.length * x.length;
   Moments windows[V] = {};
   for (int done = 0; done < x.taps; done += RUN) {

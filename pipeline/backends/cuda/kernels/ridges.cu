@@ -132,11 +132,11 @@ INLINE Real response(Real (&h)[ENTRIES], const Numbers& numbers, Real gamma) {
 
 // For a volume, `in` has the three orders along z, `size` apart. Each image has `depth` planes.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-NAME(ARRAYS, const Line y, const Line x, const i64 size, const u32 depth, const Sum cval,
+NAME(ARRAYS, const Line y, const Line x, const u32 strip, const i64 size, const u32 depth, const Sum cval,
      const Numbers numbers, const int is_first, const Sum* __restrict__ weights_y,
      const Sum* __restrict__ weights_x, const Real* __restrict__ gammas, Out* __restrict__ result) {
   __shared__ __align__(16) Sum shared[3][V][PITCH];
-  const Tile tile(y, x);
+  const Tile tile(y, x, strip);
   const In* plane = in + tile.plane * y.length * x.length;
   const int pitch = weights_pitch(x), later_taps = x.taps - 1;
   Sum hessian[ENTRIES][V];

@@ -2,9 +2,9 @@
 //
 // In both, a thread computes V adjacent results along an axis, so each value that it loads serves
 // several. A column kernel filters along one strided axis. A plane kernel filters along the last
-// two axes, on a tile of V rows and THREADS columns. Its threads first take a column each and leave
-// the results in shared memory, and then take V pixels of a row each. A window of more than RUN
-// columns is added up in several such rounds.
+// two axes, on a tile of V rows and up to THREADS columns. Its threads first take a column each and
+// leave the results in shared memory, and then take V pixels of a row each. A window of more than
+// RUN columns is added up in several such rounds.
 
 constexpr int V = 8;
 
@@ -38,13 +38,14 @@ struct Tile {
   i64 plane, top, left;
   int width, row, column;
 
-  INLINE Tile(const Line& y, const Line& x) {
+  // `strip` is the width of a whole tile, and a multiple of V.
+  INLINE Tile(const Line& y, const Line& x, u32 strip) {
     const int lead_y = y.origin % V, lead_x = x.origin % V;
-    const u32 bands = (y.out + lead_y + V - 1) / V, strips = (x.out + lead_x + THREADS - 1) / THREADS;
-    left = i64(blockIdx.x % strips) * THREADS - lead_x;
+    const u32 bands = (y.out + lead_y + V - 1) / V, strips = (x.out + lead_x + strip - 1) / strip;
+    left = i64(blockIdx.x % strips) * strip - lead_x;
     top = i64(blockIdx.x / strips % bands) * V - lead_y;
     plane = blockIdx.x / strips / bands;
-    width = min(i64(THREADS), x.out - left);
+    width = min(i64(strip), x.out - left);
     // Adjacent threads take different rows, which lie in different banks of shared memory.
     row = threadIdx.x % V;
     column = threadIdx.x - row;
