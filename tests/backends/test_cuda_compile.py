@@ -20,7 +20,10 @@ from pipeline.steps import lower, parse_steps
 # The first case of each kernel file is quick.
 QUICK = {template: name for name in reversed(CASES) for template in CASES[name][-1]}.values()
 # The tests of these back ends compile their kernels, for old cards too.
-IN_OWN_TESTS = "accumulation", "expression", "histograms", "interpolation"
+IN_OWN_TESTS = (
+    *("accumulation", "expression", "histograms", "interpolation"),
+    *("ridges", "local_thresholds"),
+)
 
 
 @pytest.mark.parametrize("name", slow_except(CASES, *QUICK))
