@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.backends.coarse import UnfitError
 from pipeline.clusters import gpus
 from pipeline.clusters.admission import Admission
 from pipeline.core.dtypes import Array
@@ -25,7 +26,8 @@ from pipeline.execution.windows import task_graphs
 from pipeline.execution.work import Work
 from pipeline.formats import Source
 from pipeline.graph import Node, Read, Reduction
-from pipeline.plan import PassPlan, Plan, sizing
+from pipeline.graph.coarse_blur import CoarseBlur, Coarsening
+from pipeline.plan import PassPlan, Plan, coarse_grids, sizing
 from pipeline.plan.memory import keeps_blocks_on_gpu
 from pipeline.plan.passes import Kept, State
 from pipeline.storage import Writer
@@ -33,6 +35,7 @@ from pipeline.storage.emptiness import warn_if_empty
 
 MOST_RESTARTS = 3  # of a pass or a loop, with no progress between them
 _BACKLOG = 128  # tiles for each worker of an adaptive cluster, which grows only if it sees them
+_COARSENING = Role("tiles", doing="reducing the image for a wide blur")
 
 
 class KnownValues:
@@ -171,8 +174,13 @@ class Runner:
 
     def completed(self, plan: PassPlan) -> PassPlan:
         """The plan with what its nodes need of earlier passes, which run now if they have not."""
+        unfit = list[UnfitError]()
 
         def change(node: Node) -> Node:
+            if node.op.reduction and isinstance(node.op, CoarseBlur):
+                cells = self._result(node.key)
+                unfit.extend([cells] if isinstance(cells, UnfitError) else [])
+                return node.op.completed(node, cells)
             if node.op.reduction:
                 return node.with_op(node.op.with_value(self._result(node.key)))
             if isinstance(node.op, Kept):
@@ -183,7 +191,10 @@ class Runner:
             node.op.reduction or isinstance(node.op, Kept) for node in plan.pass_.root.nodes
         ):
             return plan
-        return dataclasses.replace(plan, pass_=plan.pass_.rewritten(change))
+        pass_ = plan.pass_.rewritten(change)
+        if unfit:
+            return coarse_grids.plan_with_halos(pass_, unfit[0])
+        return dataclasses.replace(plan, pass_=pass_)
 
     def _result(self, key: int) -> Any:
         if key in self._earlier:
@@ -194,6 +205,8 @@ class Runner:
         if not (reduction := plan.pass_.reduction):
             result = np.empty(plan.pass_.shape, plan.pass_.dtype)
             self.run_pass(plan, functools.partial(_paste, result), out=result, role=PROJECTING)
+        elif isinstance(reduction, Coarsening):  # A grid is too large to keep for a later job.
+            result = self.reduce(plan, _COARSENING)
         elif (result := self.known.recall(key, device)) is None:
             result = self.reduce(plan)
             self.known.keep(key, device, result)

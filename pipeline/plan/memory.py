@@ -43,6 +43,7 @@ def projected(pass_: Pass, setting: Setting) -> Memory:
     beside = 0 if target or pass_.reduction else at_once * tile * result
     if target and target.unit != target.chunks:  # the shards' indices
         beside = at_once * 16 * (tile + math.prod(target.unit)) // math.prod(target.chunks)
+    beside += pass_.resources.reserved
 
     if pass_.staged and (
         pass_.by_dask or not pass_.resources.is_local

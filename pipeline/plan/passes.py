@@ -37,6 +37,7 @@ class Resources:
     is_adaptive: bool = False  # whether the cluster grows when it is given more tasks
     # If these are what one thread has for a small image of a stream: the id that stops its work.
     stream: str | None = None
+    reserved: int = 0  # bytes of `memory` that hold coarse grids for as long as the job runs
 
     @property
     def workers(self) -> int:

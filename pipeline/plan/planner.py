@@ -10,6 +10,7 @@ from pipeline.formats import Source
 from pipeline.graph import Filter, Node, Reduction, inputs, last_stage, texts
 from pipeline.graph.evaluate import demands
 from pipeline.graph.project import Project
+from pipeline.plan import coarse_grids
 from pipeline.plan.iteration import plan_loops
 from pipeline.plan.model import PassPlan, Plan, RouteChoice
 from pipeline.plan.passes import Pass
@@ -29,15 +30,17 @@ def make_plan(
 ) -> Plan:
     """Plan the job for `graph`, whose fused form is the root of `pass_`.
 
-    All nodes share that one pass, except where an `iterate`, a statistic or a projection that many
-    tiles share needs earlier ones.
+    All nodes share that one pass, except where an `iterate`, a statistic, a wide blur or a
+    projection that many tiles share needs earlier ones.
     """
     if pass_.by_dask and route == "own-halo":
         raise InvalidValueError("A Dask array gets its halos by the route overlap only.")
+    pass_ = coarse_grids.with_coarse_grids(pass_)
     loops, last = plan_loops(pass_, route, tile)
     others = [*(loop.first.pass_.root for loop in loops), last.root]
     notes = [note for source in inputs(graph)[1:] for note in _of_input(source)]
     notes = [*graph.spec.metadata.notes, *notes, *_notes(graph, others)]
+    notes += coarse_grids.notes(pass_.root)
     notes += [f"The output drops: {'; '.join(dropped)}."] * bool(dropped)
     if tile and (target := pass_.target):
         lengths = zip(tile, target.unit, pass_.shape, strict=True)

@@ -62,7 +62,9 @@ def _budget(resources: Resources) -> int:
 def halved(resources: Resources) -> Resources:
     """The share of a worker that a pass and its inner passes each have."""
     memory, device_memory = resources.memory // 2, resources.device_memory // 2
-    return dataclasses.replace(resources, memory=memory, device_memory=device_memory)
+    return dataclasses.replace(
+        resources, memory=memory, device_memory=device_memory, reserved=resources.reserved // 2
+    )
 
 
 def plan_staged(
