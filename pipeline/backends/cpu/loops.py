@@ -102,6 +102,17 @@ def _pad_row(
 
 
 @compiled
+def pad(
+    source: Array, result: Array, above: Array, along: Array, pitch: int, mode: int, cval: float
+) -> None:
+    """Copy a box of a flat array seen as rows, and fill what sticks out of it by the mode."""
+    length, first, pixels = along[_LENGTH], along[_START], along[_OUT]
+    for out_row in range(len(result) // (pixels * pitch)):
+        row, to = _source_row(above, out_row, np.int64(0), mode), out_row * pixels * pitch
+        _pad_row(source, row, length, pitch, first, pixels, mode, cval, result, to)
+
+
+@compiled
 def correlate(
     source: Array,
     result: Array,

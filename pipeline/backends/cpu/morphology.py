@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pipeline.backends import runs
+from pipeline.backends.cpu import loops
 from pipeline.backends.cpu.compiling import compiled
 from pipeline.backends.cpu.vectors import EXTREMUM_BYTES, include_taps
-from pipeline.backends.padding import padded
-from pipeline.backends.passes import Pass
+from pipeline.backends.padding import scalar
+from pipeline.backends.passes import Dim, Pass
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import (
     Box,
@@ -27,7 +28,7 @@ from pipeline.core.geometry import (
     whole,
     within,
 )
-from pipeline.core.primitives import NonFlat, Selection
+from pipeline.core.primitives import MODES, NonFlat, Selection
 
 _PIECE_BYTES = 2**18
 _LEAST_ROW_BYTES = 1024
@@ -44,10 +45,11 @@ def extremum(each: Pass, block: Array) -> Array:
     """Run a pass of a `NonFlat`, or of a `Rank` that is a minimum or maximum."""
     primitive, result = each.primitive, np.empty(shape_of(each.box), block.dtype)
     assert isinstance(primitive, Selection)
-    least = [4 * (taps - 1) for taps in primitive.window.shape]
+    values, taps = loops.plain(block, block.dtype), primitive.window.shape
+    least = [max(4 * (n - 1), 1) for n in taps]
     least[-1] = max(least[-1], _LEAST_ROW_BYTES // block.itemsize)
     for piece in pieces(each.box, piece_shape(result.shape, least, _PIECE_BYTES // block.itemsize)):
-        result[slices(within(piece, each.box))] = _of_piece(primitive, block, piece)
+        result[slices(within(piece, each.box))] = _of_piece(primitive, values, piece)
     return result
 
 
@@ -56,7 +58,8 @@ def _of_piece(primitive: Selection, block: Array, piece: Box) -> Array:
     held = tuple(n + taps - 1 for n, taps in zip(shape, primitive.window.shape, strict=True))
     size = math.prod(held)
     table = np.empty(size + lanes, block.dtype)  # a row's last vector may run past its end
-    table[:size].reshape(held)[...], table[size:] = padded(primitive, block, piece, block.dtype), 0
+    table[size:] = 0
+    _pad(primitive, block, piece, held, table[:size])
     best, is_first = np.empty_like(table), True
     loop = _loop(primitive.extreme, block.dtype.kind == "f" and bool(np.isnan(table.min())))
     levels, heights = _plan(primitive, shape, held, block.dtype)
@@ -67,6 +70,24 @@ def _of_piece(primitive: Selection, block: Array, piece: Box) -> Array:
             loop(table, best, *_rows(shape, held, lanes), offsets, heights, is_first)
             is_first = False
     return best[:size].reshape(held)[slices(whole(shape))]
+
+
+def _pad(primitive: Selection, block: Array, piece: Box, held: Shape, table: Array) -> None:
+    """Fill the flat `table` with all that the windows of `piece` read."""
+    firsts = (span.start - before for span, before in zip(piece, primitive.before, strict=True))
+    dims, pitch = list(map(Dim, block.shape, firsts, held)), 1
+    while len(dims) > 1 and dims[-1].start == 0 and dims[-1].out == dims[-1].length:
+        pitch *= dims.pop().length
+    *above, along = dims
+    loops.pad(
+        block.ravel(),
+        table,
+        np.array(above, np.int64).reshape(-1, len(along)),
+        np.array(along, np.int64),
+        pitch,
+        MODES.index(primitive.mode),
+        scalar(primitive.cval, block.dtype),
+    )
 
 
 @functools.lru_cache(maxsize=64)

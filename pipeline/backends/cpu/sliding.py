@@ -16,7 +16,7 @@ from pipeline.backends.padding import padded
 from pipeline.backends.passes import Pass
 from pipeline.backends.strides import unsigned
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import piece_shape, pieces, shape_of, slices, whole, within
+from pipeline.core.geometry import piece_shape, pieces, shape_of, slices, within
 from pipeline.core.primitives import Window
 
 _PIECE = 2**14
