@@ -12,6 +12,8 @@ from pipeline.backends.evaluate import Evaluator
 from pipeline.core.geometry import shape_of, whole
 from pipeline.steps import lower, parse_steps
 
+SHARED_BYTES = 227 * 1024  # an H100's
+
 
 class Recorder:
     """A back end that only notes which kernels a GPU would run."""
@@ -31,9 +33,17 @@ class Recorder:
     fuses = staticmethod(is_one_launch)
 
     def rank(self, passes, block):
-        launch, taken = ranks.plan(passes, block.dtype, True, 227 * 1024)
+        launch, taken = ranks.plan(passes, block.dtype, True, SHARED_BYTES)
         self.kernels.append(launch.kernel)
         return np.empty(shape_of(passes[taken - 1].box), block.dtype), taken
+
+    def non_flat(self, each, block):
+        self.kernels.append(ranks.plan_non_flat(each, block.dtype, SHARED_BYTES).kernel)
+        return np.empty(shape_of(each.box), block.dtype)
+
+    def majority(self, each, block, valid):
+        self.kernels.append(ranks.plan_majority(each, block.dtype, False, SHARED_BYTES).kernel)
+        return np.empty(shape_of(each.box), block.dtype)
 
 
 def kernels(shape, axes, dtype, steps, count=True):

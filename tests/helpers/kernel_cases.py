@@ -17,6 +17,7 @@ def _step(name, **given):
 
 
 _HOLES = generate.mask((15, 16), zeros=0.3)
+_SPARSE = generate.mask((40, 41), zeros=0.995)
 _CLIP, _THRESHOLD = _step("clip", min=5), _step("threshold", value=200)
 _STRETCH = {"linear": {"scale": 1.5, "offset": -3}}
 
@@ -133,7 +134,19 @@ CASES = {
         [_step("percentile", q=90, size=6)],
         ["sorted_tile"],
     ),
-    "bisection": ((30, 50), "yx", "float32", [_step("median", footprint=_HOLES)], ["bisect"]),
+    "sliding": ((30, 50), "yx", "float32", [_step("median", footprint=_HOLES)], ["sliding_rank"]),
+    "bisection": ((70, 90), "yx", "float32", [_step("median", footprint=_SPARSE)], ["bisect"]),
+    "disk": ((90, 301), "yx", "uint16", [_step("opening", radius=9)], ["runs"] * 2),
+    "ball": ((20, 21, 50), "zyx", "float32", [_step("maximum", radius=[2, 4, 4])], ["runs"]),
+    "rolling ball": (
+        (40, 150),
+        "yx",
+        "float32",
+        [_step("rolling_ball", radius=9)],
+        ["non_flat", "pointwise"],
+    ),
+    "majority": ((30, 70), "yx", "uint8", [_step("majority", size=5)], ["majority"]),
+    "large majority": ((40, 70), "yx", "uint8", [_step("majority", size=9)], ["sliding_majority"]),
     "volume": ((40, 70, 136), "zyx", "uint16", [_blur(2)], ["volume"]),
     "volume, odd": ((29, 21, 33), "zyx", "float32", [_blur([1, 0.5, 1.5])], ["volume"]),
     "volume, shallow": ((9, 40, 136), "zyx", "uint16", [_blur(2)], ["march"] * 2),

@@ -25,6 +25,7 @@ _TILE_LENGTHS = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 256
 _SCRATCH_BYTES = 2**27
 _OUTSIDE_SHARED = 2  # how many times slower a workspace in global memory is
 _BISECTION = 1.5  # its instructions for each tap, in the units of `Tiling.cost`
+_BUSY_PIXELS = 2**16  # bisection takes as long for fewer pixels
 
 
 class Tiling(NamedTuple):
@@ -110,7 +111,7 @@ def _tiling(primitive: Window, layout: Layout, dtype: DType, most_bytes: int) ->
         work = (size * 3 * (1 + dtype.itemsize) + sliding) * (1 if in_shared else _OUTSIDE_SHARED)
         at_once = MULTIPROCESSORS if in_shared else min(MULTIPROCESSORS, _SCRATCH_BYTES / workspace)
         turns = max(math.prod(layout.tile_counts(tile)) / at_once, 1)
-        cost = work * turns * MULTIPROCESSORS / max(math.prod(layout.out), 2**18)
+        cost = work * turns * MULTIPROCESSORS / max(math.prod(layout.out), _BUSY_PIXELS)
         return Tiling(cost, tile, held, along, workspace, in_shared)
 
     # A warp needs a line of its own, so a window along one axis takes a tile along others too.

@@ -25,6 +25,7 @@ struct Patch {
   INLINE void load(const In* __restrict__ in, const Frame& frame, const i32* origin, In cval) {
     each_axis([&](auto a) {
       constexpr int before = sources_before(decltype(a)::index);
+#pragma unroll 1
       for (int i = threadIdx.x; i < a.held * PAIR; i += THREADS) {
         const Corner corner(frame, min(blockIdx.x * PAIR + i % PAIR, u32(frame.tiles - 1)));
         sources[before + i / PAIR].of[i % PAIR] = source_along(frame, a, corner.at[a.index] + origin[a.index] + i / PAIR);
