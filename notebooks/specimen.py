@@ -63,3 +63,38 @@ def light_sheet(folder: str | Path) -> Path:
     tifffile.imwrite(folder / "dark.tif", dark)
     tifffile.imwrite(folder / "flat.tif", flat / flat.mean())
     return folder
+
+
+def widefield(folder: str | Path) -> Path:
+    """Write hollow spheres as a widefield microscope sees them, as raw.ome.tif, with psf.ome.tif.
+
+    The PSF is a bead as it would be measured: on finer pixels, off-centre, and with the camera's
+    offset of 100.
+    """
+    from scipy import signal
+
+    rng, spacing = np.random.default_rng(0), np.array([0.25, 0.1, 0.1])
+
+    def bead(shape: tuple[int, ...], steps: np.ndarray, centre: tuple[int, ...]) -> np.ndarray:
+        places = zip(np.indices(shape, sparse=True), centre, steps, strict=True)
+        z, y, x = ((place - middle) * step for place, middle, step in places)
+        variance = 0.15**2 + (0.2 * z) ** 2
+        return np.exp(-(y**2 + x**2) / (2 * variance) - (z / 1.2) ** 2) * 0.15**2 / variance
+
+    places = np.moveaxis(np.indices((48, 256, 256), "float32"), 0, -1) * spacing.astype("float32")
+    light = np.full(places.shape[:-1], 5.0)
+    for centre in rng.uniform((5, 2, 2), (7, 23.6, 23.6), (24, 3)).astype("float32"):
+        distance = np.linalg.norm(places - centre, axis=-1)
+        light += 2000 * np.exp(-50 * np.minimum((distance - rng.uniform(0.4, 2)) ** 2, 1))
+    psf = bead((25, 31, 31), spacing, (12, 15, 15))
+    blurred = signal.fftconvolve(light, psf / psf.sum(), "same")
+    measured = 20000 * bead((50, 72, 72), spacing / 2, (25, 33, 38))
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    for name, photons, steps in (("raw", blurred, spacing), ("psf", measured, spacing / 2)):
+        counts = rng.poisson(photons) + rng.normal(100, 2, photons.shape).round()
+        stated = {f"PhysicalSize{axis}": step for axis, step in zip("ZYX", steps, strict=True)}
+        path = folder / f"{name}.ome.tif"
+        tifffile.imwrite(
+            path, counts.astype("uint16"), ome=True, metadata={"axes": "ZYX", **stated}
+        )
+    return folder

@@ -6,9 +6,9 @@ from pipeline.errors import InvalidValueError
 from pipeline.steps.kernels import Weights
 
 _LEAST_FOR_A_BACKGROUND, _LEAST_FOR_A_CENTRE = 7, 5  # pixels along an axis
-_FLAT = 0.75  # A background is at least this share of the lower quartile. A tail falls further.
+_FLAT = 1 / 6  # A background varies by less than this share of itself, and a tail by more.
 _STANDS_OUT, _NOISE = 8, 3  # in standard deviations of the background: a peak, and no signal
-_HARMLESS = 0.01  # a background's share of all the light
+_HARMLESS, _SUSPECT = 0.01, 0.2  # a background's share of all the light
 _COMPACT = 0.15  # the most pixels, as a share, that are above half of the peak
 _OFF_CENTRE = 0.75  # pixels
 _AS_GIVEN = "To use it as it is, give adjust=false."
@@ -27,12 +27,18 @@ def without_background(psf: Weights) -> tuple[Weights, list[str]]:
     darkest = min(blocks, key=lambda block: float(np.median(block)))
     level = float(np.median(darkest))
     noise = 1.4826 * float(np.median(np.abs(darkest - level)))  # a normal standard deviation
-    height = psf.max() - level
-    is_flat = level > _NOISE * noise and level >= _FLAT * np.percentile(psf, 25)
+    height, share = psf.max() - level, level * psf.size / psf.sum()
     is_compact = np.mean(psf > level + height / 2) <= max(_COMPACT, 3 / psf.size)
-    is_harmful = level * psf.size >= _HARMLESS * psf.sum()
-    if not (is_flat and is_compact and is_harmful and height > _STANDS_OUT * noise):
+    # Diffraction leaves dark rings, which a background fills.
+    has_floor = np.percentile(psf, 1) > level / 2 and height > _STANDS_OUT * noise
+    if not (is_compact and has_floor and share > _HARMLESS):
         return psf, []
+    if noise > _FLAT * level:
+        note = (
+            f"The PSF falls only to {level:.4g}, from a peak of {psf.max():.4g}. It is cropped too "
+            "tightly to tell whether that is a background. If it is, subtract it."
+        )
+        return psf, [note] * bool(share > _SUSPECT)
     note = f"A flat background of {level:.4g} is subtracted from the PSF, whose peak is"
     signal = np.where(psf > level + _NOISE * noise, psf - level, 0)
     return signal, [f"{note} {psf.max():.4g}. {_AS_GIVEN}"]

@@ -177,13 +177,20 @@ def widefield(shape, aperture):
     return planes[:, *(slice(128 - n // 2, 128 - n // 2 + n) for n in shape[1:])] / planes.max()
 
 
-@pytest.mark.parametrize("shape", [(63, 31, 31), (31, 15, 15), (21, 64, 64)])
+@pytest.mark.parametrize("shape", [(63, 31, 31), (21, 64, 64)])
 @pytest.mark.parametrize("aperture", [0.12, 0.24])
 def test_light_that_is_out_of_focus_is_no_background(shape, aperture):
     psf = widefield(shape, aperture)
     assert not notes(result(psf))
     level = re.search(r"A flat background of ([\d.]+)", notes(result(5000 * psf + 100)))
     assert float(level[1]) == pytest.approx(100, rel=0.1)
+
+
+@pytest.mark.parametrize("aperture", [0.12, 0.24])
+def test_a_tightly_cropped_psf_keeps_its_tails(aperture):
+    psf = widefield((31, 15, 15), aperture)
+    assert_close(result(psf).compute(device="cpu"), richardson_lucy(VALUES, psf, 3))
+    assert "background" in notes(result(5000 * psf + 100))
 
 
 def test_a_plane_needs_no_z_in_its_psf():
