@@ -17,7 +17,7 @@ from pipeline.core.primitives import Mode
 
 Indices = NDArray[np.int64]
 
-# The cell of the knot at the image's start. Before it are the cell of the knot outside, and one that
+# The cell of the knot at the image's start. Before it are that of the knot outside, and one that
 # holds just the first pixel, which the mode "nearest" repeats. The far end has the same two.
 _ORIGIN = 2
 _EXTRA_CELLS = 2 * _ORIGIN + 1
@@ -109,7 +109,7 @@ class CoarseAxis:
     def filtering(self, cells: range, weights: Floats) -> tuple[Indices, Floats]:
         """The cells that `cells` are filtered from, and the matrix that does it.
 
-        `weights` are the kernel's, or others of that length. A constant beyond the edge is left out.
+        `weights` are the kernel's, or others of that length. `outside` has the part of any `cval`.
         """
         from scipy import sparse
 
