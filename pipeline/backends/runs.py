@@ -96,4 +96,4 @@ def twins(rows: NDArray[np.floating]) -> Integers:
     index, is_new = np.arange(len(rows)), np.ones(len(rows) + 1, bool)
     is_new[1:-1] = (rows[order[1:]] != rows[order[:-1]]).any(axis=1)
     firsts = index[(index - np.maximum.accumulate(index * is_new[:-1])) % 2 == 0]
-    return order[np.stack([firsts, firsts + ~is_new[firsts + 1]], axis=1)]
+    return np.stack([order[firsts], order[firsts + ~is_new[firsts + 1]]], axis=1)

@@ -61,26 +61,29 @@ def _slide(
     window = np.moveaxis(primitive.window, axis, -1)
     least = [2 * taps if taps > 1 else 1 for taps in primitive.window.shape]
     least[axis] = max(2 * least[axis], 128)
-    result, all_valid = (
-        np.empty((count, *shape), values.dtype),
-        dataclasses.replace(primitive, cval=1.0),
-    )
+    result = np.empty((count, *shape), values.dtype)
     for piece in pieces(each.box, piece_shape(shape, least, _PIECE)):
         levels, keys = _keys(np.moveaxis(padded(primitive, values, piece, values.dtype), axis, -1))
         if valid is not None:
-            keys[np.moveaxis(padded(all_valid, valid, piece, valid.dtype), axis, -1) == 0] = len(
-                levels
-            )
+            present = padded(dataclasses.replace(primitive, cval=1.0), valid, piece, valid.dtype)
+            keys[np.moveaxis(present, axis, -1) == 0] = len(levels)
         target = np.moveaxis(result[:, *slices(within(piece, each.box))], (axis + 1, 0), (-2, -1))
-        strides = runs.flat_strides(keys.shape)
-        own = runs.runs_of(window, window.ndim - 1, strides)
-        starts = np.argwhere(np.ones(target.shape[:-2], bool)) @ strides[:-1]
-        offsets = (a.astype(np.uint64) for a in (starts, runs.cover(own, 1), own.starts, own.stops))
         found = np.empty(target.shape, np.uint32)
-        rows = Rows(keys.ravel(), *offsets, len(levels), bool(levels[-1] != levels[-1]))
-        find(rows, found.reshape(-1, *target.shape[-2:]))
+        find(_rows(keys, levels, window), found.reshape(-1, *target.shape[-2:]))
         target[...] = levels[found]
     return result
+
+
+def _rows(keys: Array, levels: Array, window: Array) -> Rows:
+    strides = runs.flat_strides(keys.shape)
+    own = runs.runs_of(window, window.ndim - 1, strides)
+    corners = np.argwhere(np.ones(np.subtract(keys.shape, window.shape)[:-1] + 1, bool))
+    starts, taps, leaving, entering = (
+        offsets.astype(np.uint64)  # an unsigned index needs no check of its sign
+        for offsets in (corners @ strides[:-1], runs.cover(own, 1), own.starts, own.stops)
+    )
+    has_nan = bool(levels[-1] != levels[-1])
+    return Rows(keys.ravel(), starts, taps, leaving, entering, len(levels), has_nan)
 
 
 def _keys(part: Array) -> tuple[Array, Array]:
@@ -142,7 +145,7 @@ def _find_ranks(rows: Rows, found: Array, wanted: Array) -> None:
 
 
 @helper
-def _score(counts: Array, key: int, hole: int) -> int:
+def _score(counts: Array, key: int, hole: int) -> Array:
     """Return a number that is highest for the commonest key, and the lowest such key in a tie."""
     return 0 if key == hole else np.int64(counts[key]) << 32 | hole - np.int64(key)
 

@@ -71,7 +71,7 @@ class Layout(NamedTuple):
 
     def tap_strides(self, held: Shape) -> NDArray[np.int64]:
         """Return the distance between neighbouring taps along each axis of a held box."""
-        return flat_strides(held) * np.array(self.pitches)
+        return flat_strides(held) * np.array(self.pitches, np.int64)
 
     def tile_counts(self, tile: Shape) -> Shape:
         return tuple(map(ceil_div, self.out, tile))

@@ -18,7 +18,7 @@ constexpr int SEGMENT = round_up(HELD, 32 * WARPS) / WARPS;  // each warp's shar
 
 typedef Choose<HELD <= 1 << 15, u16, u32>::type Index;
 typedef Choose<sizeof(In) == 8, u64, Word<sizeof(In)>::type>::type StoredKey;
-constexpr u32 HOLE = 1u << (8 * sizeof(Index) - 1);  // a spare bit of an index
+constexpr u32 FLAG = 1u << (8 * sizeof(Index) - 1);  // a spare bit of an index
 
 struct Workspace {
   StoredKey keys[round_up(HELD, 32)];
@@ -56,7 +56,7 @@ struct Counts {
   u32 totals[DIGITS];
   u32 varying[2];  // the bits in which the keys differ
   u32 nans;
-  u32 spare;
+  u32 padding;  // to 16 bytes
 };
 
 static_assert(sizeof(Counts) + IN_SHARED * sizeof(Workspace) == SHARED_BYTES, "the host lays shared memory out alike");
@@ -101,8 +101,8 @@ struct SortedTile {
       varying |= key ^ first;
       nans += is_float<In> && key == 0;
     }
-    if (u32(varying) & ~counts.varying[0]) atomicOr(counts.varying, u32(varying));
-    if (u32(varying >> 32) & ~counts.varying[1]) atomicOr(counts.varying + 1, u32(varying >> 32));
+    atomicOr(counts.varying, u32(varying));
+    if (sizeof(In) == 8) atomicOr(counts.varying + 1, u32(varying >> 32));
     if (nans) atomicAdd(&counts.nans, nans);
     __syncthreads();
 #pragma unroll 1
@@ -110,12 +110,12 @@ struct SortedTile {
       if (u8(counts.varying[shift / 32] >> shift % 32)) sort_by_digit(shift);
   }
 
-  // Sets the bit HOLE in `spare` at the position of each hole.
+  // Sets the bit FLAG in `spare` at the position of each hole.
   INLINE void mark_holes(const u8* __restrict__ valid, const Frame& frame, const Corner& corner) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < HELD; i += THREADS) {
       const Offset from = source_of(frame, corner, i);
-      if (from >= 0 && !valid[from]) spare[i] |= HOLE;
+      if (from >= 0 && !valid[from]) spare[i] |= FLAG;
     }
     __syncthreads();
   }

@@ -20,11 +20,14 @@ INLINE u32 number_levels(SortedTile& tile) {
   level = warp_sum(lane() < warp() ? in_segment : 0);
   for (int first = start; first < stop; first += 32) {
     const u32 mask = rises(first + lane());
-    if (first + lane() < stop) tile.spare[tile.order[first + lane()]] = level + lanes_before(mask) + (mask >> lane() & 1);
+    const int i = first + lane();
+    const u32 own = mask >> lane() & 1;
+    if (i < stop) tile.spare[tile.order[i]] = level + lanes_before(mask) + own + (own || i == 0 ? FLAG : 0);
     level += __popc(mask);
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < HELD; i += THREADS) tile.order[tile.spare[i]] = i;  // any of them will do
+  for (int i = threadIdx.x; i < HELD; i += THREADS)
+    if (tile.spare[i] & FLAG) tile.order[tile.spare[i] ^= FLAG] = i;  // the first of its level
   __syncthreads();
   return warp_sum(in_segment) + 1;
 }

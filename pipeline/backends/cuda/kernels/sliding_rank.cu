@@ -64,10 +64,10 @@ NAME(ARRAYS, const Frame frame, const In cval, Workspace* scratch, FOOTPRINT, co
     each_line(frame, corner, [&](int position, i64 at, int length) {
       int lower = 0, nans = 0, holes = 0;  // this lane's share; `lower` is since the last step
       const auto count = [&](int offset, int sign) {
-        const u32 entry = ordinals[position + offset], ordinal = HOLES ? entry & ~HOLE : entry;
+        const u32 entry = ordinals[position + offset], ordinal = HOLES ? entry & ~FLAG : entry;
         if (ordinal < walk.pivot) lower += sign;
         if (is_float<In> && ordinal < nan_ordinals) nans += sign;
-        if (HOLES && entry & HOLE) holes += sign;
+        if (HOLES && entry & FLAG) holes += sign;
       };
       walk.pivot = first_pivot, walk.below = 0;
 #pragma unroll 4
