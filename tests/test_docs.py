@@ -84,6 +84,7 @@ def test_the_python_examples_run():
         "docs/clusters.md",
         "docs/command-line.md",
         "docs/dashboard.md",
+        "docs/deconvolution.md",
         "docs/failures.md",
         "docs/formats.md",
         "docs/instruments.md",

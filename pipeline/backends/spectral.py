@@ -58,8 +58,13 @@ def memory(primitive: Correlation, shape: Shape, work: DType, device: str) -> in
     return max(workspace_bytes(shape, window, work, device) + 2 * term, careful)
 
 
+@functools.lru_cache(maxsize=4)
 def _is_robust(primitive: Correlation) -> bool:
-    return not primitive.is_delicate and bool(np.abs(primitive.weights).sum() < 2**20)
+    """Whether float32 will do. Tiny weights do not count, since any transform loses those."""
+    sizes = np.abs(primitive.weights)
+    weights = np.where(sizes > sizes.max() * 2.0**-50, primitive.weights, 0)
+    is_delicate = dataclasses.replace(primitive, weights=weights).is_delicate
+    return not is_delicate and bool(2.0**-40 < sizes.sum() < 2**20)
 
 
 def _careful_piece(shape: Shape, window: Shape, device: str) -> Shape:

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from cuda_compiler import assert_no_spills, compile_for
-from deconvolution import gaussian_psf, spots
+from deconvolution import assert_close, convolve, gaussian_psf, spots
 from marks import slow
 
 import pipeline as pl
@@ -33,6 +33,14 @@ def test_no_shape_wastes_most_of_its_transforms(seed):
     counts = -(-np.array(shape) // found.piece)
     planes = counts[0] * (found.depth + (window[0] - 1) / 2)
     assert 2 * planes * np.prod(counts[1:]) * found.rows * found.columns < 1.8 * np.prod(shape)
+
+
+def test_a_tail_that_float32_cannot_hold_keeps_the_fast_path(monkeypatch):
+    values, psf = spots((20, 30, 30), dtype="float32"), gaussian_psf((11, 31, 31), (2, 1, 1))
+    assert 0 < psf.min() < 1e-50
+    monkeypatch.delattr("pipeline.backends.spectral._carefully")
+    found = pl.open(values).convolve(psf / psf.sum()).compute(device="cpu")
+    assert_close(found, convolve(values.astype(float), psf / psf.sum()), 1e-5)
 
 
 @pytest.mark.parametrize("step", ["deconvolve", "convolve"])

@@ -150,7 +150,7 @@ def test_each_frame_and_channel_is_deconvolved_by_itself(device, axes):
         expected[t, c] = richardson_lucy(values[t, c], psfs[c], 2) if c in psfs else values[t, c]
     order = ["tcyx".index(letter) for letter in axes]
     image = pl.open(values.transpose(order), axes=axes)
-    for tile, depth in ((None, None), ([dict(t=1, c=2, y=16, x=20)[a] for a in axes], 1)):
+    for tile, depth in ((None, None), ([(1, 2, 16, 20)[axis] for axis in order], 1)):
         result = image.deconvolve(list(psfs.values()), 2, channels=[0, 2], depth=depth)
         assert_close(result.compute(device=device, tile=tile), expected.transpose(order))
 
