@@ -41,6 +41,7 @@ EXAMPLES = {
     "frangi": "sigmas=[2,4]",
     "sato": "sigmas=[2,4]",
     "threshold_local": "size=81,k=-0.2",
+    "deconvolve": "psf={sigma: 1.5},iterations=10",
     "linear": "scale=-1",
     "clip": "min=400,max=700",
     "threshold": "value=350",

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import tifffile
 import zarr
+from deconvolution import gaussian_psf
 from images import geotiff, ome_zarr
 from paths import ROOT
 
@@ -102,6 +103,8 @@ def supply_inputs(page, configs=ROOT / "configs"):
             geotiff(name, volume[:1], pixel=(200.0, 200.0))
     if "B08" in code:
         _supply_scene(volume)
+    if "psf.tif" in code:
+        tifffile.imwrite("psf.tif", gaussian_psf((9, 7, 7), (1.5, 1, 1)).astype("float32"))
     if "dark.tif" in code:
         _supply_light_sheet(code, volume)
     _supply_other_formats(code, volume)
