@@ -106,11 +106,6 @@ class Chain:
             self, stages=(dataclasses.replace(stage, primitives=primitives),)
         )
 
-    def unchanged(self) -> "Chain":
-        """Return a chain that passes its input through unchanged."""
-        stage = Stage((), self.stages[0].work, self.source, None)
-        return dataclasses.replace(self, stages=(stage,))
-
     def around(self, box: Box) -> Box:
         """Return `box` with its halo, which can extend past the image along a periodic axis."""
         return tuple(map(with_halo, box, self.halo, self.shape, self.periodic))

@@ -112,8 +112,8 @@ class _Weighted(WindowStep):
     Parameters
     ----------
     weights : array_like or path
-        The kernel, with one dimension for each filtered axis: an array, a nested list, or a .npy,
-        .csv or .txt file.
+        The kernel, with one dimension for each filtered axis: an array, a nested list, a .npy, .csv
+        or .txt file, or any image that `pl.open` reads.
     origin : int, or one for each axis, optional
         The offset of the kernel's centre from its middle element.
     """

@@ -20,16 +20,21 @@ Weights = NDArray[np.float64]
 
 SIGMA = per_axis(number(0, MOST_TAPS), float)
 TRUNCATE = number(0, 1000)
-GAUSSIAN_RADIUS = per_axis(
-    lambda value, name: None if value is None else integer(0, MOST_TAPS // 2)(value, name),
-    lambda pixels: int(pixels + 0.5),
-)
 MOST_GAIN = 40  # a recipe may amplify float32 rounding by this factor and stay within 1e-5
 # A Gaussian with a smaller sigma, in pixels, has too few samples for a derivative.
 CORRECTED_BELOW = 0.8
 _MIN_SIGMA = 0.2  # at this sigma the corrected weights are already finite differences
 _MAX_SINGLE_PASS_TAPS = 25  # up to this size, one pass over a kernel is as fast as 1-D passes
 _SEPARABLE_TOLERANCE = 1e-6  # loose enough for an outer product that was computed in float32
+
+
+def _radius(value: object, name: str) -> int | None:
+    """Read a Gaussian's radius along one axis. None leaves it to `truncate`, as in SciPy."""
+    is_unset = str(value).lower() in ("none", "null")
+    return None if is_unset else integer(0, MOST_TAPS // 2)(value, name)
+
+
+GAUSSIAN_RADIUS = per_axis(_radius, lambda pixels: int(pixels + 0.5))
 
 
 def along_axis(line: NDArray[np.generic], axis: int, ndim: int) -> NDArray[np.generic]:

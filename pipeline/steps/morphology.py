@@ -29,7 +29,8 @@ class _Morphology(SizedStep):
     ----------
     structure : array_like or path, optional
         The heights of a non-flat window, as in `scipy.ndimage.grey_erosion`. An erosion subtracts
-        them from the pixels, and a dilation adds them. By default the window is their whole box.
+        them from the pixels, and a dilation adds them. They are given as `footprint` is, and
+        without one the window is their whole box.
     """
 
     _: KW_ONLY

@@ -40,7 +40,8 @@ class _RankParameters(WindowStep):
         The radius of a disk or ball, in place of `size`. A length such as "1um" makes it round in
         physical space, whatever the shape of a pixel.
     footprint : array_like or path, optional
-        An array or a file whose non-zero values are the window, in place of `size`.
+        An array, a .npy, .csv or .txt file, or any image that `pl.open` reads. Its non-zero values
+        are the window, in place of `size`.
     origin : int, or one for each axis, optional
         The offset of the window's centre from its middle element.
     """

@@ -9,9 +9,11 @@ from typing import Any
 from pipeline.core.units import Length
 from pipeline.graph import Node, Program, replayed
 from pipeline.steps import Iterate, Step
+from pipeline.steps.deconvolution import Deconvolve
 from pipeline.steps.pointwise import Normalize
+from pipeline.steps.step import WindowStep
 
-_INTENSITIES = "value", "min", "max"  # the parameters that are pixel values
+_INTENSITIES = "value", "min", "max", "background"  # the parameters that are pixel values
 _INTENSITY_DIFFERENCES = "offset", "sigma_range", "height"
 _WITHOUT_SLIDER = (
     "channels",
@@ -26,6 +28,7 @@ _WITHOUT_SLIDER = (
     "memory",
     "check",
 )
+_KEEP_THE_SHAPE = Normalize, Deconvolve, WindowStep  # besides the filters
 _MIN_TICKS = 100
 
 
@@ -69,19 +72,26 @@ def knobs(image: Node, darkest: float, brightest: float) -> Iterator[Knob]:
     """Yield the knobs of an image's steps. `darkest` and `brightest` are its range of values."""
     # A slider must not change the image's shape, which the position's sliders are made for.
     written = Program.of(image).steps
-    steps = list(_with_inner(s for s in written if s.is_filter or isinstance(s, Normalize)))
+    steps = list(_with_inner(s for s in written if s.is_filter or isinstance(s, _KEEP_THE_SHAPE)))
     names = [step.kind for step in steps]
     for number, step in enumerate(steps, 1):
         title = f"{number}. {step.kind}" if names.count(step.kind) > 1 else step.kind
         for field in step.parameters():
             given = getattr(step, field.name)
-            for key, item in _items(given) if field.name not in _WITHOUT_SLIDER else ():
+            for key, item in _items(given) if _has_slider(step, field.name) else ():
                 value = item.value if isinstance(item, Length) else item
-                if isinstance(value, int | float) and math.isfinite(value):
+                is_number = isinstance(value, int | float) and not isinstance(value, bool)
+                if is_number and math.isfinite(value):
                     label = f"{title} {field.name}{'' if key is None else f'[{key}]'}"
                     label += f", {item.symbol}" if isinstance(item, Length) else ""
                     bounds = _bounds(field.name, value, darkest, brightest)
                     yield Knob(step, field.name, key, label, value, *bounds)
+
+
+def _has_slider(step: Step, name: str) -> bool:
+    if isinstance(step, Deconvolve):
+        return name in ("iterations", "background")
+    return name not in _WITHOUT_SLIDER
 
 
 def _with_inner(steps: Iterable[Step]) -> Iterator[Step]:
@@ -100,8 +110,8 @@ def _bounds(
     name: str, value: float, darkest: float, brightest: float
 ) -> tuple[float, float, float]:
     """Return the minimum, the maximum and the increment of a parameter's slider."""
-    if name == "n" or (name == "radius" and isinstance(value, int)):
-        return 0, max(4 * value, 15), 1
+    if name in ("n", "iterations", "radius") and isinstance(value, int):
+        return int(name == "iterations"), max(4 * value, 15), 1
     if isinstance(value, int):
         return 2 - value % 2, max(4 * value, 15), 2  # An odd window size stays odd.
     low, high = min(0, 4 * value), max(4 * value, 0) if value else 4

@@ -50,7 +50,9 @@ def axes_and_shape(rng):
 
 
 def step(rng, axes, shape):
-    name = str(rng.choice([name for name in STEPS if name != "threshold"]))
+    """Return a random step for a chain."""
+    left_out = "threshold", "majority", "rolling_ball"
+    name = str(rng.choice([name for name in STEPS if name not in left_out]))
     given = {}
     along = [letter for letter in axes if letter in "zyx"]
     if name not in ("linear", "clip"):

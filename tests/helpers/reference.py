@@ -1,6 +1,7 @@
 """The right answers: SciPy in float64 on the whole image. Shares no code with the package."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 from scipy import ndimage
@@ -13,13 +14,24 @@ TOLERANCE = 1e-5
 _NUMPY_MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
 
 
+def _along(axis, mode="reflect", cval=0.0):
+    """The edge of one axis. Here and below, `mode` is one mode or a dict of them by axis index."""
+    return {"mode": mode.get(axis, "reflect") if isinstance(mode, dict) else mode, "cval": cval}
+
+
+def _pad(image, widths, mode, cval):
+    for axis, pair in enumerate(widths):
+        own = [pair if other == axis else (0, 0) for other in range(image.ndim)]
+        if (name := _along(axis, mode)["mode"]) == "constant":
+            image = np.pad(image, own, constant_values=cval)
+        else:
+            image = np.pad(image, own, mode=_NUMPY_MODES[name])
+    return image
+
+
 def _padded(function, image, reach, mode, cval):
     """SciPy's own N-d edge handling goes wrong for windows much longer than an axis."""
-    widths = [(r, r) for r in reach]
-    if mode == "constant":
-        padded = np.pad(image, widths, constant_values=cval)
-    else:
-        padded = np.pad(image, widths, mode=_NUMPY_MODES[mode])
+    padded = _pad(image, [(r, r) for r in reach], mode, cval)
     inner = tuple(slice(r, r + n) for r, n in zip(reach, image.shape, strict=True))
     return function(padded)[inner]
 
@@ -28,9 +40,9 @@ def _each(value, along):
     return list(value) if isinstance(value, list | tuple) else [value] * len(along)
 
 
-def _corrected(sigma, order, truncate):
+def _corrected(sigma, order, radius):
     """A Gaussian times the polynomial that gives it the moments of an exact derivative."""
-    radius = max(int(truncate * sigma + 0.5), math.ceil(order / 2))
+    radius = max(radius, math.ceil(order / 2))
     k, powers = np.arange(-radius, radius + 1.0), np.arange(order % 2, order + 1, 2)
     terms = k ** powers[:, None]
     bell = np.exp(-0.5 * (k / sigma) ** 2) if 2 * radius > order + 1 else np.ones(len(k))
@@ -38,12 +50,14 @@ def _corrected(sigma, order, truncate):
     return np.linalg.solve((terms * bell) @ terms.T, moments) @ terms * bell
 
 
-def gaussian(image, along, sigma, order=0, truncate=4.0, corrected=False, **edge):
-    for axis, s, n in zip(along, _each(sigma, along), _each(order, along), strict=True):
+def gaussian(image, along, sigma, order=0, truncate=4.0, corrected=False, radius=None, **edge):
+    each = (_each(value, along) for value in (sigma, order, radius))
+    for axis, s, n, r in zip(along, *each, strict=True):
+        r = int(truncate * s + 0.5) if r is None else r
         if s and n and (corrected or s < 0.8):
-            image = ndimage.correlate1d(image, _corrected(s, n, truncate), axis, **edge)
+            image = ndimage.correlate1d(image, _corrected(s, n, r), axis, **_along(axis, **edge))
         elif s:
-            image = ndimage.gaussian_filter1d(image, s, axis, n, truncate=truncate, **edge)
+            image = ndimage.gaussian_filter1d(image, s, axis, n, radius=r, **_along(axis, **edge))
     return image
 
 
@@ -53,21 +67,25 @@ def _each_derivative(image, along, order, **given):
 
 
 def gaussian_laplace(image, along, sigma, **given):
-    if np.min(sigma) >= 0.8:
+    if np.min(sigma) >= 0.8 and not isinstance(given.get("mode"), dict):
         return _by_space(ndimage.gaussian_laplace)(image, along, sigma=sigma, **given)
-    return sum(_each_derivative(image, along, 2, sigma=sigma, corrected=True, **given))
+    return sum(
+        _each_derivative(image, along, 2, sigma=sigma, corrected=np.min(sigma) < 0.8, **given)
+    )
 
 
 def gaussian_gradient_magnitude(image, along, sigma, **given):
-    if np.min(sigma) >= 0.8:
+    if np.min(sigma) >= 0.8 and not isinstance(given.get("mode"), dict):
         return _by_space(ndimage.gaussian_gradient_magnitude)(image, along, sigma=sigma, **given)
     return np.sqrt(sum(d**2 for d in _each_derivative(image, along, 1, sigma=sigma, **given)))
 
 
-def uniform(image, along, size, **edge):
+def uniform(image, along, size, origin=0, **edge):
     # Not uniform_filter: its running sum carries a NaN to the end of the row.
-    for axis, n in zip(along, _each(size, along), strict=True):
-        image = ndimage.correlate1d(image, np.full(n, 1 / n), axis, **edge)
+    for axis, n, at in zip(along, _each(size, along), _each(origin, along), strict=True):
+        image = ndimage.correlate1d(
+            image, np.full(n, 1 / n), axis, origin=at, **_along(axis, **edge)
+        )
     return image
 
 
@@ -90,8 +108,22 @@ def linear(image, along, scale=1.0, offset=0.0):
     return scale * image + offset
 
 
-def _footprint(image, along, size=None, footprint=None):
-    window = np.ones(_each(size, along), bool) if footprint is None else np.asarray(footprint) != 0
+def _squares(radius, along):
+    """The squared distances from the middle of a ball's bounding box, as exact shares of 1."""
+    radii = [Fraction(str(r)) for r in _each(radius, along)]
+    lines = [[k * k / (r * r or 1) for k in range(-int(r), int(r) + 1)] for r in radii]
+    return sum(np.meshgrid(*lines, indexing="ij", sparse=True))
+
+
+def _footprint(image, along, size=None, footprint=None, radius=None, origin=0, structure=None):
+    if radius is not None:
+        window = _squares(radius, along) <= 1
+    elif footprint is not None:
+        window = np.asarray(footprint) != 0
+    else:
+        window = np.ones(np.shape(structure) if size is None else _each(size, along), bool)
+    # Empty rows on one side move the middle to the origin.
+    window = np.pad(window, [(max(-2 * at, 0), max(2 * at, 0)) for at in _each(origin, along)])
     return window.reshape(
         [window.shape[along.index(a)] if a in along else 1 for a in range(image.ndim)]
     )
@@ -102,21 +134,56 @@ def windows(image, window, mode="reflect", cval=0.0, mirrored=False):
     widths = [(n // 2, (n - 1) // 2) for n in window.shape]
     if mirrored:
         window, widths = np.flip(window), [pair[::-1] for pair in widths]
-    if mode != "constant":
-        padded = np.pad(image, widths, mode=_NUMPY_MODES[mode])
-    else:
+    if "constant" in (mode.values() if isinstance(mode, dict) else [mode]):
         with np.errstate(all="ignore"):
             fits = np.float64(cval).astype(image.dtype) == cval
-        padded = np.pad(image if fits else image.astype(float), widths, constant_values=cval)
+        image = image if fits else image.astype(float)
+    padded = _pad(image, widths, mode, cval)
     return np.lib.stride_tricks.sliding_window_view(padded, window.shape)[..., window]
+
+
+def _sorted(image, along, mirrored=False, mode="reflect", cval=0.0, **given):
+    """Every pixel's window in order. A structure is subtracted, or added if it is mirrored."""
+    values = windows(image, _footprint(image, along, **given), mode, cval, mirrored)
+    if "structure" in given:
+        chosen = _footprint(image, along, **given | {"origin": 0}).ravel()
+        heights = np.ravel(given["structure"])[chosen]
+        values = values + (heights[::-1] if mirrored else -heights)
+    return np.sort(values, axis=-1)
+
+
+def _commonest(ordered):
+    """The first of the commonest values along the last axis. NaN has no vote."""
+    votes = (ordered[..., None] == ordered[..., None, :]).sum(axis=-1)
+    return np.take_along_axis(ordered, votes.argmax(axis=-1)[..., None], -1)[..., 0]
+
+
+def majority(image, along, **given):
+    ordered = _sorted(image, along, **given)
+    return np.where(np.isnan(ordered[..., -1]), ordered[..., -1], _commonest(ordered))
+
+
+def _ball(image, along, radius, height=None):
+    """The parameters of the erosion that gives the rolling ball's background."""
+    radii = [r * (image.shape[a] > 1) for a, r in zip(along, _each(radius, along), strict=True)]
+    heights = np.sqrt((1 - _squares(radii, along)).astype(float).clip(0)) - 1
+    heights *= max(radii) if height is None else height
+    return {"radius": radii, "structure": heights, "mode": "constant", "cval": np.inf}
+
+
+def rolling_ball(image, along, **given):
+    return image - minimum(image, along, **_ball(image, along, **given))
+
+
+def maximum(image, along, **given):
+    return _rank(lambda n, q: -1, mirrored="structure" in given)(image, along, **given)
 
 
 def _rank(choose, mirrored=False):
     """By sorting each window: SciPy's rank filters mishandle NaN and large integers."""
 
-    def step(image, along, size=None, footprint=None, q=None, **edge):
-        window = _footprint(image, along, size, footprint)
-        ordered = np.sort(windows(image, window, mirrored=mirrored, **edge), axis=-1)
+    def step(image, along, q=None, **given):
+        ordered = _sorted(image, along, mirrored, **given)
         result = ordered[..., choose(ordered.shape[-1], q)]
         return np.where(np.isnan(ordered[..., -1]), ordered[..., -1], result)
 
@@ -138,6 +205,8 @@ def _by_space(function):
     """For SciPy's functions that filter every axis: apply them to each slice of the others."""
 
     def step(image, along, **given):
+        if isinstance(given.get("mode"), dict):
+            given["mode"] = [given["mode"][axis] for axis in along]
         moved = np.moveaxis(image, along, range(-len(along), 0))
         result = np.empty(moved.shape)
         for index in np.ndindex(moved.shape[: -len(along)]):
@@ -172,7 +241,7 @@ RANK_STEPS = {
     "median": _rank(lambda n, q: n // 2),
     "percentile": _rank(lambda n, q: min(int(n * (q + 100 * (q < 0)) / 100), n - 1)),
     "minimum": minimum,
-    "maximum": _rank(lambda n, q: -1),
+    "maximum": maximum,
     "opening": opening,
     "closing": closing,
     "white_tophat": lambda image, along, **given: image - opening(image, along, **given),
@@ -180,6 +249,8 @@ RANK_STEPS = {
 }
 STEPS = {
     **RANK_STEPS,
+    "majority": majority,
+    "rolling_ball": rolling_ball,
     "gaussian": gaussian,
     "uniform": uniform,
     "correlate": _mask(ndimage.correlate),
@@ -229,12 +300,16 @@ def _with_holes(name, x, valid, along, **given):
         present = STEPS[name](1.0 * valid, along, **given, **edge | {"cval": 1})
         return total * np.where(present > 0, sums / present, x)
 
-    def gathered(window, mirrored=False):
-        return windows(np.where(valid, x, np.nan), window, mirrored=mirrored, **edge)
+    def gathered(mirrored=False):
+        return _sorted(np.where(valid, x, np.nan), along, mirrored, **given, **edge)
 
+    if name == "rolling_ball":
+        return x - _with_holes("minimum", x, valid, along, **_ball(x, along, **given))
+    if name == "majority":
+        return np.where(np.isnan(commonest := _commonest(gathered())), x, commonest)
     if name in ("median", "percentile", "minimum", "maximum", "dilation"):
         q = {"median": 50, "minimum": 0}.get(name, given.pop("q", 100))
-        ordered = np.sort(gathered(_footprint(x, along, **given), name == "dilation"))
+        ordered = gathered(name == "dilation" or (name == "maximum" and "structure" in given))
         count = (~np.isnan(ordered)).sum(axis=-1, keepdims=True)
         rank = np.minimum((count * (q + 100 * (q < 0)) / 100).astype(int), count - 1)
         is_even = (count % 2 == 0) & (count < ordered.shape[-1]) & (q in (50, -50))
@@ -255,7 +330,7 @@ def _with_holes(name, x, valid, along, **given):
             "gaussian", sigma=given["high_sigma"]
         )
     if name == "std":
-        return np.sqrt(np.ma.masked_invalid(gathered(_footprint(x, along, **given))).var(-1).data)
+        return np.sqrt(np.ma.masked_invalid(gathered()).var(-1).data)
     if name == "bilateral":
         return bilateral(np.where(valid, x, np.nan), along, **given, **edge, add=np.nansum)
     if name in ("linear", "clip", "threshold"):
@@ -294,6 +369,8 @@ def _reference(image, steps, axes, valid):
         letters = given.pop("along", "zyx")
         channels = given.pop("channels", None)
         along = [axis for axis, letter in enumerate(axes) if letter in letters]
+        if isinstance(given.get("mode"), list):
+            given["mode"] = dict(zip(along, given["mode"], strict=True))
         with np.errstate(all="ignore"):
             if valid is None:
                 result = STEPS[name](values, along, **given)
@@ -303,7 +380,7 @@ def _reference(image, steps, axes, valid):
             chosen = np.isin(np.indices(values.shape, sparse=True)[axes.index("c")], channels)
             result = np.where(chosen, result, values)
         allowed *= max(_gain(name, given), channels is not None)
-        if name not in RANK_STEPS or "tophat" in name:
+        if name not in (*RANK_STEPS, "majority") or "tophat" in name or "structure" in given:
             allowed += TOLERANCE * max(_largest(values), _largest(result))
         elif valid is not None and name in ("median", "percentile"):  # the mean of two
             allowed += _largest(values) * (2.0**-51 if image.itemsize == 8 else 2.0**-23)

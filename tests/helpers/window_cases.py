@@ -21,6 +21,11 @@ WINDOWS = {
     "background": lambda n: {"subtract_background": {"sigma": 1}},
     "bilateral": lambda n: {"bilateral": {"sigma": [0.6, 1, 0.4][:n], "sigma_range": 50}},
     "std": lambda n: {"std": {"size": [4, 3, 2][:n]}},
+    "majority": lambda n: {"majority": {"size": [4, 3, 2][:n]}},
+    "ball": lambda n: {"median": {"radius": [2, 1.5, 1][:n]}},
+    "non-flat": lambda n: {
+        "opening": {"structure": 900 * generate.mask([4, 3, 2][:n]), "origin": [1, -1, -1][:n]}
+    },
     "percentile": lambda n: {"percentile": {"q": 30, "size": [4, 3, 2][:n]}},
     **{
         name: lambda n, name=name: {name: {"footprint": generate.mask([4, 3, 2][:n], zeros=0.3)}}

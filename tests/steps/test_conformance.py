@@ -25,7 +25,8 @@ def test_every_step_has_a_reference_and_a_case():
 
     filters = {name for name, step in catalogue().items() if not issubclass(step, GraphStep)}
     assert filters == {*STEPS, "iterate"}
-    assert {name for make in WINDOWS.values() for name in make(2)} == {*STEPS} - {*POINTWISE}
+    without_modes = {*POINTWISE, "rolling_ball"}
+    assert {name for make in WINDOWS.values() for name in make(2)} == {*STEPS} - without_modes
 
 
 POINTWISE = {"linear": {"scale": -2}, "clip": {"min": -30.5}, "threshold": {"value": 0.1}}

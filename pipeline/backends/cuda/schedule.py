@@ -93,8 +93,7 @@ def _are_row_then_column(passes: Sequence[Pass], work: DType) -> bool:
     if len(lines) != 2:
         return False
     row, column = lines
-    same_edge = (row.mode, repr(row.cval)) == (column.mode, repr(column.cval))
-    return same_edge and max(row.reach) > max(column.reach)
+    return repr(row.cval) == repr(column.cval) and max(row.reach) > max(column.reach)
 
 
 def _fusable(passes: Sequence[Pass], work: DType) -> tuple[Pointwise, ...]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pipeline.backends.cuda.kernel import MOST_INDEX, Kernel, Launch, Types, by_value
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Box, Shape, ceil_div, round_up
-from pipeline.core.primitives import Affine, Correlation, Primitive, Sweeps
+from pipeline.core.primitives import Affine, Correlation, Extended, Primitive, Sweeps
 
 _COLUMNS, _THREADS, _CHANGE_THREADS, _RUN = 4, 64, 256, 2048
 _MAX_TAPS, _MAX_REACH = 27, 4
@@ -28,7 +28,7 @@ class Stencil:
     weights: NDArray[np.float64]  # with its centre in the middle
     window: NDArray[np.bool_]
     offset: float
-    edge: str
+    edges: tuple[str, str]  # the mode along y and along x, or "fixed" for both
     cval: float
 
     @classmethod
@@ -38,18 +38,23 @@ class Stencil:
 
         The answer depends only on the image and the steps, so the tiling cannot change a pixel.
         """
-        masks = [each for each in primitive.primitives if isinstance(each, Correlation)]
-        rest, ndim = primitive.primitives[len(masks) :], len(primitive.shape)
+        plain = [p.primitive if isinstance(p, Extended) else p for p in primitive.primitives]
+        masks = [each for each in plain if isinstance(each, Correlation)]
+        rest, ndim = plain[len(masks) :], len(primitive.shape)
         if ndim < 2 or not masks or not all(isinstance(each, Affine) for each in rest):
             return None
         axes = [axis for each in masks for axis in each.reach]
         reach = [primitive.sweep_reach.get(axis, 0) for axis in (ndim - 2, ndim - 1)]
+        modes = {axis: each.mode for each in masks for axis in each.reach}
+        for each in primitive.primitives:
+            modes |= each.modes if isinstance(each, Extended) else {}
+        has_constant = any(each.mode == "constant" for each in masks)
         if (
-            not all(_is_plain(each, work) for each in primitive.primitives)
-            or len({(each.mode, each.cval) for each in masks}) > 1
+            not all(_is_plain(each, work) for each in (*primitive.primitives, *plain))
+            or len({each.cval for each in masks}) > 1
             or len(set(axes)) < len(axes)
             or min(axes, default=0) < ndim - 2
-            or (len(masks) > 1 and masks[0].mode == "constant" and masks[0].cval != 0)
+            or (len(masks) > 1 and has_constant and masks[0].cval != 0)
             or max(reach) > _MAX_REACH
             or math.prod(2 * r + 1 for r in reach) > _MAX_TAPS
             or not all(r < n < MOST_INDEX for r, n in zip(reach, primitive.shape[-2:], strict=True))
@@ -61,13 +66,14 @@ class Stencil:
         for each in rest:
             assert isinstance(each, Affine)
             weights, offset = weights * each.a, offset * each.a + each.b
-        edge = "fixed" if primitive.is_fixed else masks[0].mode
-        return cls(weights, window, offset, edge, masks[0].cval)
+        y, x = (modes.get(axis, masks[0].mode) for axis in (ndim - 2, ndim - 1))
+        edges = ("fixed", "fixed") if primitive.is_fixed else (y, x)
+        return cls(weights, window, offset, edges, masks[0].cval)
 
     def most_sweeps(self, work: DType) -> int:
         """Return the number of sweeps that one launch can fuse."""
         high, wide = self.weights.shape
-        is_folded = self.edge in ("reflect", "mirror", "nearest")
+        is_folded = any(edge in ("reflect", "mirror", "nearest") for edge in self.edges)
         kept = (high - 1 + is_folded / 2) * (_COLUMNS + wide - 1) + 1
         fitting = _REGISTERS // (kept * work.itemsize // 4)
         return int(max(min(fitting, _MAX_SWEEPS, 16 // max(wide // 2, 1)), 1))
@@ -75,8 +81,9 @@ class Stencil:
     def launch(self, sweeps: int, shape: Shape, want: Box, work: DType, aligned: bool) -> Launch:
         (ry, rx), (rows, columns) = (n // 2 for n in self.weights.shape), shape[-2:]
         mask = sum(1 << tap for tap in np.flatnonzero(self.window).tolist())
-        defines = {"RY": ry, "RX": rx, "MASK": f"{mask}u", "FIXED": int(self.edge == "fixed")}
-        defines["EDGE"] = self.edge.replace("fixed", "nearest").upper()
+        defines = {"RY": ry, "RX": rx, "MASK": f"{mask}u", "FIXED": int("fixed" in self.edges)}
+        for name, edge in zip(("EDGE_Y", "EDGE_X"), self.edges, strict=True):
+            defines[name] = edge.replace("fixed", "nearest").upper()
         defines |= {"SWEEPS": sweeps, "COLUMNS": _COLUMNS}
         defines["ALIGNED"] = int(aligned and columns * work.itemsize % 16 == 0)
         label = f"{2 * ry + 1}x{2 * rx + 1}_{sweeps}_sweeps"

@@ -135,10 +135,6 @@ class Correlation(Window):
             or not _fits_float32(self.cval)
         )
 
-    @property
-    def scratch(self) -> int:
-        return 8 if self.by_fft else 0
-
     def sum_dtype(self, work: DType) -> DType:
         return FLOAT64 if self.is_long or self.is_delicate else work
 

@@ -12,7 +12,7 @@
 //   PITCH              values in a pixel (3 for interleaved RGB)
 //   FUSED              the weights are KX for the row and then KY for the column, not a mask
 //   WINDOW_TAPS        for a mask, a string with '1' for each tap that is used
-//   MODE               the edge mode
+//   MODE_X, MODE       the edge mode along a row, and along the other axes
 //   V, ROWS            outputs for each thread in a row, and rows in a batch
 //   LOAD, STORE        elements in one global access; above 1, every row is aligned to it
 
@@ -77,7 +77,7 @@ struct Reader {
       const int column = h < LEFT ? h - LEFT : h - LEFT + width;
       const bool used = h < LEFT + RIGHT;
       const i64 shifted = strip + (used ? column : 0) + LEFT;  // never negative
-      const i64 pixel = source_index(shifted / PITCH - BEFORE_X, frame.in_width / PITCH, MODE);
+      const i64 pixel = source_index(shifted / PITCH - BEFORE_X, frame.in_width / PITCH, MODE_X);
       halo[i] = pixel < 0 ? -1 : pixel * PITCH + shifted % PITCH;
       halo_slot[i] = used ? LEAD + column : -1;
     }
@@ -88,7 +88,7 @@ struct Reader {
     for (int i = 0; i < LOADS; ++i) batch.body[r][i].load(row + strip + body[i]);
 #pragma unroll
     for (int i = 0; i < HALO_LOADS; ++i)
-      batch.halo[r][i].load(row + (MODE == CONSTANT && halo[i] < 0 ? 0 : halo[i]));
+      batch.halo[r][i].load(row + (MODE_X == CONSTANT && halo[i] < 0 ? 0 : halo[i]));
   }
 
   INLINE void fetch(Batch& batch, const Frame& frame, int y) const {
@@ -126,7 +126,7 @@ struct Reader {
     for (int i = 0; i < HALO_LOADS; ++i) {
       Sum value;
       batch.halo[r][i].unpack(&value);
-      if (halo_slot[i] >= 0) row[halo_slot[i]] = MODE == CONSTANT && halo[i] < 0 ? cval : value;
+      if (halo_slot[i] >= 0) row[halo_slot[i]] = MODE_X == CONSTANT && halo[i] < 0 ? cval : value;
     }
   }
 };

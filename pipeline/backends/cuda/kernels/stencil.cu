@@ -6,7 +6,7 @@
 // another RX columns at the strip's sides, so neighbouring strips overlap by two margins.
 //
 //   RY, RX    the mask's reach; MASK has a bit for each of its taps that counts, row by row
-//   EDGE      the mode beyond a plane
+//   EDGE_Y, EDGE_X   the modes beyond a plane's first and last rows, and beyond its sides
 //   FIXED     whether the pixels within reach of its edge keep their values
 //   ALIGNED   whether rows start at multiples of 16 bytes
 
@@ -15,28 +15,29 @@
 constexpr int HIGH = 2 * RY + 1, WIDE = 2 * RX + 1, STRIP = 32 * COLUMNS;
 constexpr int MARGIN = round_up(SWEEPS * RX, COLUMNS), OWN = STRIP - 2 * MARGIN;
 constexpr int AT_ONCE = 16 / sizeof(Real), AHEAD = 2;
-constexpr bool FOLDS = !FIXED && EDGE != CONSTANT && EDGE != WRAP;
+constexpr bool FOLDS_Y = !FIXED && EDGE_Y != CONSTANT && EDGE_Y != WRAP;
+constexpr bool FOLDS_X = !FIXED && EDGE_X != CONSTANT && EDGE_X != WRAP;
 
 struct Numbers { Real weights[HIGH * WIDE], offset, cval; };
 // The changes count within the rows and the columns from `first` up to `last`.
 struct Sizes { i64 planes, rows, columns, band, first_row, last_row, first_column, last_column; };
 struct alignas(16) Run { Real values[AT_ONCE]; };
 
-INLINE int loaded_for(int at, int length) {
-  if (EDGE != WRAP) return min(max(at, 0), length - 1);
+INLINE int loaded_for(int at, int length, int edge) {
+  if (edge != WRAP) return min(max(at, 0), length - 1);
   return at >= 0 && at < length ? at : (at % length + length) % length;
 }
 
-INLINE int folded(int at, int length) {
-  if (EDGE == NEAREST) return min(max(at, 0), length - 1);
-  const int repeats = EDGE == REFLECT;
+INLINE int folded(int at, int length, int edge) {
+  if (edge == NEAREST) return min(max(at, 0), length - 1);
+  const int repeats = edge == REFLECT;
   return at < 0 ? -at - repeats : at >= length ? 2 * length - 2 + repeats - at : at;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 NAME(const Real* __restrict__ in, Real* __restrict__ out, Bits* changes, const Numbers numbers,
      const Sizes sizes) {
-  __shared__ Real exchanged[FOLDS ? THREADS / 32 : 1][FOLDS ? STRIP : 1];
+  __shared__ Real exchanged[FOLDS_X ? THREADS / 32 : 1][FOLDS_X ? STRIP : 1];
   const int rows = sizes.rows, columns = sizes.columns, lane = threadIdx.x % 32;
   const int strips = (columns + OWN - 1) / OWN, bands = (rows + sizes.band - 1) / sizes.band;
   const i64 warp = i64(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;
@@ -57,13 +58,13 @@ NAME(const Real* __restrict__ in, Real* __restrict__ out, Bits* changes, const N
 #pragma unroll
   for (int c = 0; c < COLUMNS; c++) {
     const int rim = FIXED ? RX : 0;
-    sources[c] = loaded_for(x + c, columns);
+    sources[c] = loaded_for(x + c, columns, EDGE_X);
     counts[c] = is_own && x + c >= sizes.first_column && x + c < sizes.last_column;
     is_apart[c] = x + c < rim || x + c >= columns - rim;
   }
 
   auto load = [&](int y, Real (&row)[COLUMNS]) {
-    const Real* start = in + i64(loaded_for(y, rows)) * columns;
+    const Real* start = in + i64(loaded_for(y, rows, EDGE_Y)) * columns;
     if (is_wide) {
 #pragma unroll
       for (int c = 0; c < COLUMNS; c += AT_ONCE) {
@@ -96,10 +97,11 @@ NAME(const Real* __restrict__ in, Real* __restrict__ out, Bits* changes, const N
     for (int sweep = 0; sweep < SWEEPS; sweep++) {
       auto& window = windows[sweep];
       const int y = arrived - (sweep + 1) * RY;  // the index of the row that this sweep yields
-      if (EDGE == CONSTANT) {
+      if (EDGE_Y == CONSTANT || EDGE_X == CONSTANT) {
+        const bool is_outside = EDGE_Y == CONSTANT && (y + RY < 0 || y + RY >= rows);
 #pragma unroll
         for (int c = 0; c < COLUMNS; c++) {
-          if (is_apart[c] || y + RY < 0 || y + RY >= rows) row[c] = numbers.cval;
+          if ((EDGE_X == CONSTANT && is_apart[c]) || is_outside) row[c] = numbers.cval;
         }
       }
 #pragma unroll
@@ -112,7 +114,7 @@ NAME(const Real* __restrict__ in, Real* __restrict__ out, Bits* changes, const N
                               : own >= COLUMNS ? __shfl_down_sync(~0u, value, 1)
                                                : value;
       }
-      if (FOLDS && RX && meets_edge) {
+      if (FOLDS_X && RX && meets_edge) {
         Real* shared = exchanged[threadIdx.x / 32];
         __syncwarp();
 #pragma unroll
@@ -120,14 +122,15 @@ NAME(const Real* __restrict__ in, Real* __restrict__ out, Bits* changes, const N
         __syncwarp();
 #pragma unroll
         for (int c = 0; c < COLUMNS + 2 * RX; c++) {
-          window[HIGH - 1][c] = shared[min(max(folded(x + c - RX, columns) - left, 0), STRIP - 1)];
+          const int from = folded(x + c - RX, columns, EDGE_X) - left;
+          window[HIGH - 1][c] = shared[min(max(from, 0), STRIP - 1)];
         }
       }
       const bool is_near_edge = y < RY || y >= rows - RY;
-      if (FOLDS && RY && is_near_edge && y >= 0 && y < rows) {
+      if (FOLDS_Y && RY && is_near_edge && y >= 0 && y < rows) {
 #pragma unroll
         for (int r = 0; r < HIGH; r++) {
-          const int from = folded(y + r - RY, rows) - y + RY;
+          const int from = folded(y + r - RY, rows, EDGE_Y) - y + RY;
 #pragma unroll
           for (int other = 0; other < HIGH; other++) {
 #pragma unroll
