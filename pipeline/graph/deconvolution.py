@@ -83,8 +83,8 @@ class Deconvolve(Op):
         return Sweeps(blurs, self.shape, self.iterations, None, False, self.depth, self.checkpoint)
 
     def one_round(self, depth: int) -> "Deconvolve":
-        changes = {"is_round": True, "has_estimate": True}
-        return dataclasses.replace(self, iterations=depth, radii=2 * depth, **changes)
+        own = dataclasses.replace(self, iterations=depth, radii=2 * depth)
+        return dataclasses.replace(own, is_round=True, has_estimate=True)
 
     def infer(self, *inputs: ImageSpec) -> ImageSpec:
         spec, changed = inputs[0], [c for c, model in enumerate(self.models) if model]

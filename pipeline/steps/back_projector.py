@@ -27,13 +27,14 @@ def wiener_butterworth(psf: Weights, alpha: float, order: int) -> Weights:
     with np.errstate(over="ignore"):
         transform /= (np.abs(transform) ** 2 + alpha) * np.sqrt(1 + epsilon * radii**order)
     weights: Weights = np.fft.ifftn(transform).real
-    return weights / weights.sum()
+    return weights / float(weights.sum())
 
 
 def _full_width(psf: Weights, axis: int) -> float:
     """The width at half the maximum, in pixels, of the line through the peak."""
     peak = np.unravel_index(psf.argmax(), psf.shape)
-    line = np.pad(psf[(*peak[:axis], slice(None), *peak[axis + 1 :])], 1) / psf.max()
+    through = (slice(None) if other == axis else int(at) for other, at in enumerate(peak))
+    line = np.pad(psf[tuple(through)], 1) / psf.max()
     width = 0.0
     for side in (line[peak[axis] + 1 :], line[peak[axis] + 1 :: -1]):
         below = int(np.argmax(side < 0.5))

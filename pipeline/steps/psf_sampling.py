@@ -123,4 +123,5 @@ def _resampled(values: Weights, axis: int, ratio: float) -> Weights:
     wanted = ((np.arange(2 * radius + 2) - radius - 0.5) * ratio).clip(edges[0], edges[-1])
     below = np.insert(values.cumsum(axis), 0, 0, axis)
     with np.errstate(all="ignore"):
-        return np.diff(PchipInterpolator(edges, below, axis)(wanted), axis=axis).clip(min=0)
+        light: Weights = np.diff(PchipInterpolator(edges, below, axis)(wanted), axis=axis)
+    return light.clip(min=0)

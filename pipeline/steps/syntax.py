@@ -71,8 +71,9 @@ def _parse(written: object, base: Path | None) -> Step:
                 )
             step.check_name(str(key).lower())
     keywords = {str(key).lower(): value for key, value in given.items()}
-    for key in keywords.keys() & _FROM_FILES.keys() if base is not None else ():
-        keywords[key] = _FROM_FILES[key](base, keywords[key])
+    for key, resolved in _FROM_FILES.items():
+        if base is not None and key in keywords:
+            keywords[key] = resolved(base, keywords[key])
     if base is not None and "steps" in keywords:
         keywords["steps"] = parse_steps(rejoined(keywords["steps"]), base)
     return step.from_keywords(keywords)

@@ -185,8 +185,8 @@ class Correlator:
         for (z,) in pieces(whole(shape[-3:-2]), layout.piece[:1]):
             sources = slots = planes[z.start : z.stop + layout.taps[0] - 1]
             if layout.mixes:
-                sources, slots = np.unique(sources, return_inverse=True)
-                slots = np.pad(slots.astype(np.int32), (0, 4 * TAP_GROUP), "edge")
+                sources, places = np.unique(sources, return_inverse=True)
+                slots = np.pad(places.astype(np.int32), (0, 4 * TAP_GROUP), "edge")
             tables = xp.asarray(sources), xp.asarray(slots) if layout.mixes else None
             rest = pieces(whole(shape[-2:]), layout.piece[1:])
             for at, (y, x) in itertools.product(np.ndindex(shape[:-3]), rest):
