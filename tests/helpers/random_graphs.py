@@ -3,6 +3,7 @@
 import dask.array as da
 import generate
 import numpy as np
+import ridge_reference
 from reference import MODES, reference
 from scipy import ndimage
 from skimage import measure, transform
@@ -25,7 +26,7 @@ def random_graph(rng, folder, kinds=KINDS):
     made = [source(shape, axes)]
     ways = [_step, _step, _crop, _bin, _join, _join, _normalize, _project, _resample, _affine]
     for _ in range(rng.integers(2, 7)):
-        made.append(rng.choice([*ways, _stack])(rng, source, made))
+        made.append(rng.choice([*ways, _stack, _ridges])(rng, source, made))
     return made[-1]
 
 
@@ -138,6 +139,18 @@ def _normalize(rng, source, made):
     if (high - low).min() < 1e-3:
         return made[-1]
     return image.normalize(5, 90), (values - low) / (high - low)
+
+
+def _ridges(rng, source, made):
+    """Frangi's filter of each plane, whose gamma is a statistic of an image that it derives."""
+    image, values = made[-1]
+    if _space(image)[-2:] != [values.ndim - 2, values.ndim - 1] or np.ptp(values) < 1e-3:
+        return made[-1]
+    mode, planes = str(rng.choice(["mirror", "wrap"])), values.reshape(-1, *values.shape[-2:])
+    curvatures = -np.array([ridge_reference.eigenvalues(each, 1, mode) for each in planes])
+    gamma = np.linalg.norm(curvatures, axis=-1).max() / 2
+    expected = ridge_reference.frangi(curvatures, gamma).reshape(values.shape)
+    return image.frangi(1, along=image.axes[-2:], mode=mode, per="none"), expected
 
 
 def is_lazy(image):
