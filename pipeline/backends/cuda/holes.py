@@ -20,7 +20,7 @@ from pipeline.core.primitives import Rank
 # Up to this size, the network that skips holes costs less than finding the windows that hold one.
 _MAX_DIRECT_TAPS = 27
 _MAX_BISECTED_SHARE = 0.03  # of the windows; with more, that network is faster than bisection
-_MAX_BISECTED_TAPS = 50  # for each pixel, on average; with more, a sliding window is faster
+_MAX_BISECTED_TAPS = 12  # for each pixel, on average; with more, a sliding window is faster
 _SAMPLE = 2**14  # windows
 
 _remembered_network = functools.lru_cache(maxsize=32)(plan_among_valid)

@@ -23,8 +23,9 @@ _COUNTS_BYTES = 4 * ((_THREADS // 32 + 1) * _DIGITS + 4)  # the kernel's `Counts
 _TILE_LENGTHS = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 256
 # The workspaces of all blocks may take this much, or the one scratch array of a `Selection`.
 _SCRATCH_BYTES = 2**27
+_SORT_OVERHEAD = 8000  # for each pass over a tile
 _OUTSIDE_SHARED = 2  # how many times slower a workspace in global memory is
-_BISECTION = 1.5  # its instructions for each tap, in the units of `Tiling.cost`
+_BISECTION = 3  # its instructions for each tap, in the units of `Tiling.cost`
 _BUSY_PIXELS = 2**16  # bisection takes as long for fewer pixels
 
 
@@ -108,7 +109,8 @@ def _tiling(primitive: Window, layout: Layout, dtype: DType, most_bytes: int) ->
         walk = size / 32 * (math.sqrt(run_count) / taps + 0.05 / line)
         lines = round_up(math.prod(tile) // line, _THREADS // 32)
         sliding = lines * (taps / 5 + line * (50 + run_count / 3 + 20 * walk))
-        work = (size * 3 * (1 + dtype.itemsize) + sliding) * (1 if in_shared else _OUTSIDE_SHARED)
+        sorting = (_SORT_OVERHEAD + 2 * size) * (1 + dtype.itemsize)
+        work = (sorting + sliding) * (1 if in_shared else _OUTSIDE_SHARED)
         at_once = MULTIPROCESSORS if in_shared else min(MULTIPROCESSORS, _SCRATCH_BYTES / workspace)
         turns = max(math.prod(layout.tile_counts(tile)) / at_once, 1)
         cost = work * turns * MULTIPROCESSORS / max(math.prod(layout.out), _BUSY_PIXELS)
