@@ -18,6 +18,15 @@ class Band(NamedTuple):
     starts: NDArray[np.int64]
     weights: NDArray[np.float64]
 
+    @classmethod
+    def of(cls, matrix: NDArray[np.float64]) -> "Band":
+        """The narrowest band that holds a dense matrix's weights."""
+        is_used, columns = matrix != 0, matrix.shape[1]
+        starts = is_used.argmax(axis=1)
+        taps = (columns - is_used[:, ::-1].argmax(axis=1) - starts).max()
+        starts = np.minimum(starts, columns - taps)
+        return cls(starts, np.take_along_axis(matrix, starts[:, None] + np.arange(taps), axis=1))
+
 
 def multiply(
     band: Band, values: Array, axis: int, dtype: DType, reading: Reading = "values"
@@ -26,7 +35,7 @@ def multiply(
     before, after = values.shape[:axis], values.shape[axis + 1 :]
     values = namespace(values).ascontiguousarray(values, values.dtype.newbyteorder("="))
     values = values.reshape(math.prod(before), -1, math.prod(after))
-    weights = band.weights.astype(dtype, copy=False)
+    weights = np.ascontiguousarray(band.weights, dtype)
     if is_cupy(values):
         from pipeline.backends.cuda import banded as on_gpu
         from pipeline.backends.cuda.launch import start

@@ -101,7 +101,8 @@ def test_steps_are_right_in_any_tiling(device, seed, small_grids, tmp_path, monk
 def test_a_volume_is_right_where_an_axis_is_short_or_its_sigma_narrow(mode, small_grids, device):
     for shape, sigma in (((2, 60, 70), 60), ((9, 60, 70), [1, 60, 60]), ((40, 31, 50), 90)):
         values, steps = scene(shape), [{"gaussian": {"sigma": sigma, "mode": mode, "cval": 7e3}}]
-        assert grids(image := stepped(pl.open(values), steps))
+        image = stepped(pl.open(values), steps)
+        assert grids(image)
         assert_right(image.compute(tile=(7, 25, 33), device=device), values, steps, "zyx")
 
 

@@ -106,7 +106,7 @@ class CoarseAxis:
         weights = splines.spline(self._places(pixels)[:, None] - knots)
         return Band(first - self.cells(span).start, weights)
 
-    def filtering(self, cells: range, weights: Floats) -> tuple[Indices, Floats]:
+    def filtering(self, cells: range, weights: Floats) -> tuple[Indices, Band]:
         """The cells that `cells` are filtered from, and the matrix that does it.
 
         `weights` are the kernel's, or others of that length. `outside` has the part of any `cval`.
@@ -117,7 +117,7 @@ class CoarseAxis:
         rows, columns, values = map(np.concatenate, zip(*self._extension(knots), strict=True))
         used, columns = np.unique(columns, return_inverse=True)
         extension = sparse.csr_array((values, (rows, columns)), (len(knots), len(used)))
-        return used, np.ascontiguousarray(matrix @ extension)
+        return used, Band.of(matrix @ extension)
 
     def outside(self, cells: range) -> Floats:
         """For each of `cells`, the weight that its window gives to the constant beyond the edge."""
@@ -135,7 +135,7 @@ class CoarseAxis:
         return (pixels + self._shift) / self.spacing
 
     def _first_cells(self, pixels: Indices) -> Indices:
-        knots = np.minimum(self._places(pixels).astype(np.int64), self.intervals - 1)
+        knots: Indices = np.minimum(self._places(pixels).astype(np.int64), self.intervals - 1)
         return knots - 1 + _ORIGIN
 
     def _window(self, cells: range) -> range:

@@ -64,8 +64,8 @@ class Blur:
     @cached_property
     def coarse_axes(self) -> tuple[int, ...]:
         """In the order of reducing. The one that meets every pixel runs across rows, not along."""
-        *outer, last = sorted(a for a, axis in self.axes.items() if axis.intervals) or [None]
-        return () if last is None else (*outer[-1:], last, *outer[-2::-1])
+        axes = sorted(a for a, axis in self.axes.items() if axis.intervals)
+        return *axes[-2:], *axes[-3::-1]
 
     def cells(self, box: Box) -> Box:
         return tuple(self.axes[a].cells(s) if a in self.axes else s for a, s in enumerate(box))

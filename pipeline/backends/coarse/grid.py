@@ -4,18 +4,21 @@ import functools
 import math
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from pipeline.backends import banded
 from pipeline.backends.coarse.axis import CoarseAxis
 from pipeline.backends.coarse.blur import Blur, Patch
 from pipeline.backends.coarse.splines import Floats
 from pipeline.core.dtypes import FLOAT64, Array
 from pipeline.core.geometry import Box, Shape, grown, pieces, shape_of, slices, whole, within
 
-_SLAB = 2**20  # cells that are filtered at a time
-_ROWS = 64  # of one matrix. More would multiply more zeros.
+_SLAB, _MOST_THREADS = 2**16, 16  # cells that one thread filters at a time
+_ROWS = 256  # of one matrix, which is dense while it is built
 # Around a valid pixel, the ends of the window may hold this many times their usual share of the
 # valid weight. With more, the small errors there are no longer small against the rest.
 _MOST_IN_THE_RIM = 4
@@ -83,12 +86,16 @@ def _filter_along(
     parts = [wanted[at : at + _ROWS] for at in range(0, len(wanted), _ROWS)]
     matrices = [axis.filtering(part, weights) for part in parts]
     lines = np.moveaxis(layer, number, 0)
-    for slab in _slabs(lines.shape, len(lines)):
+
+    def filter_slab(slab: tuple[slice, ...]) -> None:
         own = lines[slab]
         before = np.array(own, order="C").reshape(len(own), -1)
-        for part, (used, matrix) in zip(parts, matrices, strict=True):
-            after = matrix @ before[used - held.start]
+        for part, (used, band) in zip(parts, matrices, strict=True):
+            after = banded.multiply(band, before[used - held.start], 0, FLOAT64)
             own[part.start - held.start :][: len(part)] = after.reshape(-1, *own.shape[1:])
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        deque(pool.map(filter_slab, _slabs(lines.shape, len(lines))), maxlen=0)
     return np.moveaxis(lines[wanted.start - held.start : wanted.stop - held.start], 0, number)
 
 

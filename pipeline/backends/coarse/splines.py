@@ -63,7 +63,7 @@ def misfit(line: Line, spacing: float) -> float:
     exact[line.offsets + reach] = line.weights
     errors = []
     for phase in (0.0, 0.25, 0.5, 0.75):
-        row = np.convolve(coarse.weights, spline(np.arange(-2, 3) - phase))
+        row = np.convolve(coarse.weights, spline(np.arange(-2, 3, dtype=np.float64) - phase))
         places = np.arange(-reach, reach + 1) / spacing + phase
         near = np.floor(places).astype(np.int64)[:, None] + np.arange(-1, 3)
         values = np.pad(row, 8)[near + coarse.before + 10]
