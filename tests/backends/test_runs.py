@@ -24,7 +24,7 @@ CASES = {
     "ball": ((13, 18, 37), (5, 9, 8), "round", "float32"),
     "ring, colour": ((33, 41, 3), (24, 15, 1), "ring", "int8"),
     "scattered, channels between": ((9, 2, 14, 20), (6, 1, 7, 7), "scattered", "float64"),
-    "longer than the image": ((3, 11), (150, 131), "round", "int64"),
+    "longer than the image": ((3, 11), (190, 181), "round", "int64"),
     "one axis": ((700,), (260,), "scattered", "uint32"),
     "four axes": ((5, 6, 7, 8), (3, 4, 4, 5), "scattered", "uint8"),
 }
@@ -87,15 +87,19 @@ class Case:
 
 @pytest.fixture
 def backend(device, monkeypatch):
-    """The back end, and functions that move an array to it and back. A GPU acts as a small one."""
+    """The back end, and functions that move an array to it and back.
+
+    A GPU works as if it had little shared memory, and as if the image needed 64-bit indices.
+    """
     if device == "cpu":
         yield cpu, np.asarray, np.asarray
         return
     import cupy
 
-    from pipeline.backends.cuda import launch
+    from pipeline.backends.cuda import launch, tiles
 
     monkeypatch.setattr(launch, "most_shared_bytes", lambda _: 64 * 1024)
+    monkeypatch.setattr(tiles, "MOST_INDEX", 0)
     with cupy.cuda.using_allocator(None):
         yield launch, cupy.asarray, cupy.asnumpy
 
