@@ -6,7 +6,8 @@ on a pixel's place in the whole image, so tiles change no bit.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class LocalThreshold(StackFilter):
 
     @property
     def effort(self) -> float:
-        return 2 + sum(self.taps) / 64
+        return 2 + min(sum(self.taps) / 64, 6)
 
     @property
     def is_reproducible(self) -> bool:
@@ -61,8 +62,11 @@ class LocalThreshold(StackFilter):
             return np.zeros(3)
         return np.array([cval, cval * cval, 1][: self.moments]) * math.prod(self.taps[:axis])
 
+    def shifted(self, error: float) -> Self:
+        return replace(self, offset=self.offset + error)
+
     def scratch(self, device: Device) -> int:
-        return 8 * self.moments * (3 if device == "cpu" else min(len(self.taps) - 1, 2))
+        return 8 * self.moments * (3 if device == "cpu" else min(len(self.taps), 2))
 
     def run(self, stack: Stack, values: Array) -> Array:
         if is_cupy(stack.pixels):

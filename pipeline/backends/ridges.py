@@ -1,9 +1,9 @@
 """Ridge filters: functions of the Hessian's eigenvalues, at the scale where they are largest."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,7 @@ class RidgeFilter(StackFilter):
     is_dark: bool = False
     alpha: float = 0.5
     beta: float = 0.5
+    error: float = 0.0  # added to every eigenvalue
 
     @cached_property
     def reach(self) -> Shape:
@@ -69,6 +70,9 @@ class RidgeFilter(StackFilter):
     def rates(self) -> tuple[float, float]:
         """What multiplies the squares of Frangi's two ratios in his exponentials."""
         return -0.5 / self.alpha**2, -0.5 / self.beta**2
+
+    def shifted(self, error: float) -> Self:
+        return replace(self, error=error)
 
     def scratch(self, device: Device) -> int:
         arrays = 12 if device == "cpu" else 3 * (len(self.reach) == 3)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from pipeline.backends.blocks import Device
 from pipeline.core.dtypes import Array, DType
@@ -87,6 +87,10 @@ class StackFilter(abc.ABC):
     def is_reproducible(self) -> bool:
         """Whether the CPU and a GPU give the same bits."""
         return False
+
+    @abc.abstractmethod
+    def shifted(self, error: float) -> Self:
+        """Return the filter for the CPU with an error in what it finds before its formula."""
 
     @abc.abstractmethod
     def scratch(self, device: Device) -> int:

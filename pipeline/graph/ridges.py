@@ -35,10 +35,9 @@ def build(given: RidgeStep, image: Node, others: Mapping[str, Node]) -> Node:
     sigmas = [_in_pixels(step, each, letters, spec) for each in step.sigmas]
     scales = tuple(_scale(each, step.truncate) for each in sigmas)
     ridges = RidgeFilter(work, step.kind, scales, step.black_ridges)
-    gamma, notes = 1.0, ["A derivative is a hole wherever its window holds one."] * bool(spec.holes)
+    gamma = step.gamma if isinstance(step, Frangi) else 1.0
     if isinstance(step, Frangi):
         ridges = dataclasses.replace(ridges, alpha=step.alpha, beta=step.beta)
-        gamma = step.gamma
     per = windowed.groups_of(step, spec, letters, is_found=gamma is None)
     norms = statistics.Population(spec.shape, tuple(map(spec.axes.index, per.axes)), work, work)
     modes = step.edges(spec.axes).modes
@@ -51,7 +50,7 @@ def build(given: RidgeStep, image: Node, others: Mapping[str, Node]) -> Node:
         channel=results.measured(work),
         chosen=chosen,
         measured=RidgeFilter(work, "norm", scales[:1]),
-        remarks=tuple(notes),
+        remarks=("A derivative is a hole wherever its window holds one.",) if spec.holes else (),
         statistic=None if gamma else statistics.FromExtremes(norms, _half_the_largest),
         value=np.full(per.shape, gamma) if gamma else None,
         per=per,

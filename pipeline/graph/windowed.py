@@ -109,6 +109,15 @@ class Windowed(Finder):
             result[slices(within(part, box))] = own
         return result, Counts()
 
+    def extreme(self, error: float, box: Box, pixels: Array) -> Array:
+        """The highest result if its sums may be off by `error`, or the lowest if that is negative.
+
+        The formulas have steps, so a tolerance cannot simply be added to their result.
+        """
+        ops = (dataclasses.replace(self, filter=self.filter.shifted(e)) for e in (-error, 0, error))
+        found = np.array([op.apply(box, "cpu", pixels)[0] for op in ops])
+        return found.max(0) if error > 0 else found.min(0)
+
     def _filtered(self, pixels: Array, held: Box, box: Box) -> Array:
         """Move the filtered axes to the end, and merge all others into the axis of a stack."""
         others = [axis for axis in range(len(box)) if axis not in self.modes]

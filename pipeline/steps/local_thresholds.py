@@ -1,7 +1,7 @@
 """The step that compares each pixel with a threshold from its window."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from pipeline.steps.registry import Chain, method
 from pipeline.steps.step import SIZE, GraphStep, PerAxis, WindowStep, per_axis
 from pipeline.util import values
 
-LOCAL_METHODS = "sauvola", "niblack", "mean"
+Method = Literal["sauvola", "niblack", "mean"]
 
 _USUAL_K = 0.2
 
@@ -65,7 +65,7 @@ class ThresholdLocal(GraphStep, WindowStep, StatisticStep):
     takes_channels = True
 
     size: Annotated[PerAxis[int | str], SIZE]
-    method: Annotated[str, values.choice(LOCAL_METHODS)] = "sauvola"
+    method: Annotated[Method, values.choice(get_args(Method))] = "sauvola"
     _: KW_ONLY
     k: Annotated[float, values.number(-1e6, 1e6)] = _USUAL_K
     r: Annotated[float | None, values.number(1e-100, 1e100)] = None

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, TypeAlias
 
 from pipeline.errors import InvalidValueError
-from pipeline.steps.kernels import SIGMA, TRUNCATE
+from pipeline.steps.kernels import SIGMA
 from pipeline.steps.pointwise import StatisticStep
 from pipeline.steps.registry import Chain, method
 from pipeline.steps.step import GraphStep, PerAxis, WindowStep
@@ -38,7 +38,8 @@ class RidgeStep(GraphStep, WindowStep):
         Whether to find dark ridges on a bright background. By default they are bright, which is
         the opposite of scikit-image's default.
     truncate : float, optional
-        The radius of the window, in standard deviations.
+        The radius of the window, in standard deviations. At 4, a flat background counts as a
+        curvature of up to 0.1% of its value, as in SciPy. Use 6 if the ridges are that faint.
     """
 
     takes_channels = True
@@ -46,7 +47,7 @@ class RidgeStep(GraphStep, WindowStep):
     sigmas: Annotated[Scales, _scales]
     _: KW_ONLY
     black_ridges: Annotated[bool, values.flag] = False
-    truncate: Annotated[float, TRUNCATE] = 4.0
+    truncate: Annotated[float, values.number(3, 1000)] = 4.0
 
     def is_derivative(self, axes: str) -> bool:
         return True

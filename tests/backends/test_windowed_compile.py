@@ -11,14 +11,15 @@ U8, U16, F16, F32, F64 = map(np.dtype, ("u1", "u2", "f2", "f4", "f8"))
 USUAL = [
     ridges.depth_kernel(U16, F32),
     ridges.plane_kernel("frangi", 3, F32, F32, F32),
-    local_thresholds.column_kernel(U16, False, False),
+    local_thresholds.sums_kernel(U16, False, False, False),
+    local_thresholds.sums_kernel(F64, True, False, True),
     local_thresholds.plane_kernel(U16, U8, False, False, True),
 ]
 OTHERS = [
     ridges.plane_kernel("sato", 2, F16, F32, F32),
     ridges.plane_kernel("norm", 3, F64, F64, F32),
     ridges.plane_kernel("frangi", 3, F64, F64, F64),
-    local_thresholds.column_kernel(F64, True, True),
+    local_thresholds.sums_kernel(F64, True, True, False),
     local_thresholds.plane_kernel(F32, F32, True, True, False),
 ]
 

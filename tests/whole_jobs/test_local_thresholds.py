@@ -60,6 +60,23 @@ def test_any_tiling_gives_the_whole_images_mask(device, seed, monkeypatch):
         assert_same_bits(image.compute(tile=tile, route=route, device=device), whole)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "modes"),
+    [
+        ((301, 5), ("constant", "wrap")),
+        ((5, 401), ("mirror", "constant")),
+        ((260, 400), ("wrap", "reflect")),
+        ((1, 401), ("nearest", "nearest")),
+    ],
+)
+def test_a_box_that_is_very_long(sizes, modes, device):
+    values = generate.image((310, 450), "float32")
+    image = pl.open(values).threshold_local(sizes, "niblack", mode=modes, cval=900)
+    whole = image.compute(device=device)
+    assert_mask(whole, values, sizes, modes, "niblack", cval=900)
+    assert_same_bits(image.compute(device=device, tile=(170, 230)), whole)
+
+
 @pytest.mark.parametrize("shape", [(90, 200), (12, 30, 40)])
 @pytest.mark.parametrize("dtype", ["uint8", "uint16"])
 def test_the_defaults_give_scikit_images_masks(shape, dtype, device):

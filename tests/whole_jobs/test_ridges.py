@@ -13,6 +13,8 @@ from skimage import filters
 
 import pipeline as pl
 from pipeline.backends import stacks
+from pipeline.outputs.recompute import Recomputation
+from pipeline.steps import parse_steps
 
 # Each pair of a dtype and a filter compiles a kernel, so a GPU gets only the first few.
 DTYPES = "uint16", "float32", "float64", "float16", "int8", "int64"
@@ -175,3 +177,17 @@ def test_labels_and_an_ambiguous_gamma_are_refused(tmp_path):
     )
     with pytest.raises(ValueError, match="gamma could mean stored or physical"):
         pl.open(packed).frangi(1, gamma=3)
+
+
+def test_verify_allows_for_rounding_at_the_steps_of_the_formulas():
+    """Another back end's rounding is imitated by changing each pixel's last bit."""
+    y, x = np.mgrid[-20:20, -20:20]
+    saddle = (1 + 1e-3 * x * y).astype("float32")  # its eigenvalues tie in magnitude
+    steps = ["frangi:sigmas=1,gamma=0.001,truncate=8"]
+    other = np.nextafter(saddle, generate.image(saddle.shape))
+    found, box = pl.apply(other, steps), (range(40), range(40))
+    assert abs(found - pl.apply(saddle, steps)).max() > 0.05
+    node = pl.open(saddle)._node
+    check = Recomputation(node, parse_steps(steps), found.dtype, same_back_end=False)
+    assert not check.wrong(box, found)[10:30, 10:30].any()
+    assert check.wrong(box, found + 0.2).all()

@@ -22,13 +22,16 @@ _TINY = 1e-18  # a divisor that stands for 0
 
 
 def run(ridges: RidgeFilter, stack: Stack, gammas: Array) -> Array:
-    work = ridges.dtype
+    work, ndim = ridges.dtype, len(stack.modes)
     result = np.zeros(shape_of(stack.want), work)
     for scale in ridges.scales:
         derivatives = _derivatives(scale, stack)
         factors = scale.factors(ridges.is_dark).astype(work)
         for box in stack.pieces(tuple(taps // 2 for taps in scale.taps)):
             hessian = _hessian(derivatives, stack.pixels, box, work)
+            for entry, factor, orders in zip(hessian, factors, components(ndim), strict=True):
+                if ridges.error and 2 in orders:
+                    entry += ridges.error / factor
             own = gammas[slices(box[:1])].astype(work)
             with np.errstate(all="ignore"):
                 response = _response(ridges, hessian, factors, own).reshape(shape_of(box))

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from pipeline.backends.cuda.kernel import Kernel, Launch, Types, by_value
-from pipeline.backends.cuda.separable import COLUMN_THREADS, GROUP, column_blocks, plane_blocks
+from pipeline.backends.cuda.kernel import Kernel, Types, by_value
+from pipeline.backends.cuda.separable import COLUMN_THREADS, GROUP, column_launch, plane_launch
 from pipeline.backends.padding import scalar
 from pipeline.backends.ridges import ROOT_GUESS, Response, RidgeFilter
 from pipeline.backends.stacks import Stack
@@ -37,18 +37,13 @@ def run(ridges: RidgeFilter, stack: Stack, gammas: Array) -> Array:
             depth = math.prod(z.out for z in before)
             size = np.int64(images * depth * area)
             for z in before:
-                blocks = column_blocks(images, z, area)
-                own = by_value(z), np.int64(area), size, cval, weights[0]
-                launch = Launch.of(depth_kernel(values.dtype, total), blocks, *own)
+                kernel = depth_kernel(values.dtype, total)
+                launch = column_launch(kernel, images, z, area, size, cval, weights[0])
                 values = start(launch, values, (3, int(size)))
             kernel = plane_kernel(ridges.response, ndim, values.dtype, total, work)
-            launch = Launch.of(
-                kernel,
-                plane_blocks(images * depth, y, x, kernel.threads),
-                *(by_value(y), by_value(x), size, np.uint32(depth), cval, numbers),
-                *(np.int32(number == 0), *weights[-2:], gammas[slices(box[:1])]),
-            )
-            start(launch, values, (0,), more=[result[slices(within(box, stack.want))]])
+            own = size, np.uint32(depth), cval, numbers, np.int32(number == 0)
+            arrays = *weights[-2:], gammas[slices(box[:1])], result[slices(within(box, stack.want))]
+            start(plane_launch(kernel, images * depth, y, x, *own), values, (0,), more=arrays)
     return result
 
 

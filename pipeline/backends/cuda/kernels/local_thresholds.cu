@@ -1,10 +1,11 @@
 // Local thresholds, from the sums over a box of the values and of their squares.
 //
-// Column kernels sum along any axes before the last two, and along y if the box is tall. The plane
-// kernel sums along the rest and gives the mask. No multiplication is fused with an addition, since
-// the compiler could choose differently near the block's edge, and then tiles would matter.
+// Column kernels sum along any axes before the last two, and along y if the box is tall. Along an
+// axis where the box is very long, the segment kernel does that at a fixed cost. The plane kernel
+// sums along the rest and gives the mask. No multiplication is fused with an addition, since the
+// compiler could choose differently near the block's edge, and then tiles would matter.
 //
-//   TASK_COLUMN, TASK_PLANE   which of the two this is
+//   TASK_COLUMN, TASK_SEGMENT, TASK_PLANE   which of them this is
 //   FROM_SUMS                 whether the input holds `Moments` and not pixels
 //   HOLES                     whether a NaN is a hole
 //   SAUVOLA                   whether the threshold is Sauvola's and not Niblack's
@@ -92,6 +93,46 @@ NAME(ARRAYS, const Line line, const i64 inner, const Outside outside) {
 #pragma unroll
   for (int v = 0; v < V; ++v)
     if (has_result(line, own.top + v)) to[v * inner] = sums[v];
+}
+
+#elif defined(TASK_SEGMENT)
+
+// A thread takes one segment of a window's length, as cpu/local_thresholds.py explains.
+extern "C" __global__ void __launch_bounds__(THREADS)
+NAME(ARRAYS, const Line line, const i64 inner, const i64 images, const i64 segments, const Outside outside) {
+  const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
+  const i64 across = thread % inner, image = thread / inner / segments;
+  if (image >= images) return;
+  const i64 start = thread / inner % segments * line.taps - line.origin % line.taps;
+  const i64 low = max(start, i64(0)), high = min(start + line.taps, line.out);
+  Moments* results = reinterpret_cast<Moments*>(out) + image * line.out * inner + across;
+
+  // Adds V inputs to a running total, and gives its value after each.
+  const auto run = [&](i64 first, int step, Moments& total, Moments (&totals)[V]) {
+    i64 indices[V];
+#pragma unroll
+    for (int v = 0; v < V; ++v) indices[v] = input_index(line, line.first + first + v * step);
+#pragma unroll
+    for (int v = 0; v < V; ++v)
+      totals[v] = moments_at(in, (image * line.length + max(indices[v], i64(0))) * inner + across);
+#pragma unroll
+    for (int v = 0; v < V; ++v) total += indices[v] < 0 ? Moments(outside) : totals[v], totals[v] = total;
+  };
+  Moments head = {}, tail = {}, totals[V], heads[V];
+  for (i64 i = start + line.taps - 1; i >= low; i -= V) {
+    run(i, -1, head, totals);
+#pragma unroll
+    for (int v = 0; v < V; ++v)
+      if (i - v >= low && i - v < high) results[(i - v) * inner] = totals[v];
+  }
+  for (i64 i = start + 1; i < high; i += V) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) heads[v] = results[min(max(i + v, low), high - 1) * inner];
+    run(i + line.taps - 1, 1, tail, totals);
+#pragma unroll
+    for (int v = 0; v < V; ++v)
+      if (i + v >= low && i + v < high) heads[v] += totals[v], results[(i + v) * inner] = heads[v];
+  }
 }
 
 #else

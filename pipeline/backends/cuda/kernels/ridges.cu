@@ -20,7 +20,7 @@ constexpr int PACK = 16 / sizeof(Sum);
 INLINE int weights_pitch(const Line& line) { return V + round_up(line.taps - 1, V); }
 
 // Adds the taps that follow the first to the sums of N orders, and the first one too if `starts`.
-// `load(t, values)` gives the V inputs from tap t on. `count` is even.
+// `load(t, values)` gives the V inputs from tap t on, and t rises by V each time. `count` is even.
 template <int N, class Load>
 INLINE void correlate(Load load, const Sum* weights, int pitch, int count, bool starts, Sum (*sums)[V]) {
   Sum behind[V], ahead[V];
@@ -62,23 +62,32 @@ INLINE void correlate(Load load, const Sum* weights, int pitch, int count, bool 
 template <int N>
 INLINE void differentiate(const In* column, i64 stride, const Line& line, i64 top, const Sum* weights,
                           Sum cval, Sum (*sums)[V]) {
-  const auto load = [&](int t, Sum (&values)[V]) {
-    const i64 first = line.first + top + t;
-    if (first >= 0 && first + V <= line.length) {
-      const In* from = column + first * stride;
+  const i64 first = line.first + top;
+  const int pitch = weights_pitch(line), taps = line.taps;
+  if (first >= 0 && first + pitch <= line.length) {
+    const In* from = column + first * stride;
+    const auto load = [&](int, Sum (&values)[V]) {
 #pragma unroll
-      for (int v = 0; v < V; ++v) values[v] = to_float<Sum>(from[v * stride]);
-      return;
-    }
+      for (int v = 0; v < V; ++v, from += stride) values[v] = to_float<Sum>(*from);
+    };
+    correlate<N>(load, weights, pitch, taps - 1, true, sums);
+    return;
+  }
+  // Near an edge, the window moves on by one input at a time. The sums get the same bits.
+  Sum window[V] = {};
+#pragma unroll
+  for (int i = 0; i < N * V; ++i) sums[i / V][i % V] = 0;
 #pragma unroll 1
-    for (int step = 0; step < V; ++step) {
-      const i64 index = input_index(line, first + step);
+  for (int t = 0; t < taps + V - 1; ++t) {
+    const i64 index = input_index(line, first + t);
 #pragma unroll
-      for (int v = 0; v < V - 1; ++v) values[v] = values[v + 1];
-      values[V - 1] = index < 0 ? cval : to_float<Sum>(column[index * stride]);
-    }
-  };
-  correlate<N>(load, weights, weights_pitch(line), line.taps - 1, true, sums);
+    for (int v = 0; v < V - 1; ++v) window[v] = window[v + 1];
+    window[V - 1] = index < 0 ? cval : to_float<Sum>(column[index * stride]);
+    if (t < V - 1) continue;
+#pragma unroll
+    for (int i = 0; i < N * V; ++i)
+      sums[i / V][i % V] = multiply_add(weights[i / V * pitch + t], window[i % V], sums[i / V][i % V]);
+  }
 }
 
 #ifdef TASK_DEPTH
