@@ -43,7 +43,9 @@ class _Morphology(SizedStep):
         return self.structure is not None
 
     def ambiguous(self, scale: float, offset: float) -> str | None:
-        is_scaled = self.structure is not None and abs(scale) != 1 and np.any(self.structure)
+        is_scaled = (
+            self.structure is not None and abs(scale) != 1 and np.asarray(self.structure).any()
+        )
         return "structure" if is_scaled else super().ambiguous(scale, offset)
 
     def recipe(self, axes: str) -> list[Primitive]:
