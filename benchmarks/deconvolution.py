@@ -15,7 +15,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from timeit import timeit
+from timeit import repeat
 from typing import Any
 
 import numpy as np
@@ -217,9 +217,9 @@ def on_cpu() -> None:
                 with scipy.fft.set_workers(cores):
                     expected = Plain(image.astype("f8"), psf).deconvolved(image.astype("f8"))
                 error = error_of(pl.apply(image, step, device="cpu"), expected, TOLERANCE)
-                own = timeit(partial(pl.apply, image, step, device="cpu"), number=1)
+                ours = partial(pl.apply, image, step, device="cpu")
                 peer = partial(richardson_lucy, image, psf.astype("f4"), ITERATIONS, clip=False)
-                theirs = timeit(peer, number=1)
+                own, theirs = (min(repeat(each, number=1, repeat=3)) for each in (ours, peer))
                 cells += [f"{own:.2f}", error, f"{theirs:.2f}", f"{theirs / own:.1f}"]
 
 

@@ -6,13 +6,18 @@ from collections.abc import Hashable
 import numpy as np
 import scipy.fft
 
+from pipeline.backends.cpu import vectors
 from pipeline.backends.cpu.compiling import compiled
 from pipeline.backends.fourier.correlator import CONSTANT, Finish, Task
 from pipeline.backends.fourier.layout import Layout
 from pipeline.core.dtypes import Array, DType
+from pipeline.core.geometry import ceil_div, round_up, slices, whole
 from pipeline.util import threads
 
 _CACHED = 2**16  # complex values
+# The planes are mixed in strips of so many vectors. The number is odd, so that a strip's rows do
+# not compete for the same lines of the cache.
+_STRIP = 15
 _DIVIDE, _STORE = int(Task.DIVIDE), int(Task.STORE)
 _noting = threading.Lock()
 
@@ -22,9 +27,9 @@ def queue() -> Hashable:
 
 
 def of_kernel(weights: Array, layout: Layout) -> Array:
-    shape, workers = layout.kernel_shape, threads.share()
-    planes = scipy.fft.ifft2(weights, shape[1:], norm="forward", workers=workers)
-    return scipy.fft.ifft(planes, shape[0], axis=0, workers=workers)
+    planes = np.zeros(layout.kernel_shape, np.result_type(weights.dtype, 1j))
+    planes[slices(whole(weights.shape))] = weights
+    return scipy.fft.ifft2(planes, norm="forward", overwrite_x=True, workers=threads.share())
 
 
 def forward(
@@ -56,15 +61,16 @@ def forward(
 
 def mixed(spectra: Array, slots: Array, kernel: Array, count: int) -> Array:
     result = np.empty((count, *spectra.shape[1:]), spectra.dtype)
-    slots = slots[np.arange(len(kernel)).clip(max=len(slots) - 1)]
+    planes, weights, sums = (
+        each.reshape(len(each), -1).view(each.real.dtype) for each in (spectra, kernel, result)
+    )
+    size, strip = planes.shape[1], _STRIP * vectors.COMPLEX_BYTES // planes.itemsize
+    step = round_up(ceil_div(size, 4 * threads.share()), strip)
 
-    def some(rows: slice) -> None:
-        part = scipy.fft.fft(spectra[slots, rows], axis=0, overwrite_x=True)
-        with np.errstate(all="ignore"):
-            part *= kernel[:, rows]
-        result[:, rows] = scipy.fft.ifft(part, axis=0, norm="forward", overwrite_x=True)[:count]
+    def some(start: int) -> None:
+        _mix(planes, slots, weights, sums, start, min(start + step, size), strip)
 
-    threads.in_parallel(some, _spans(spectra.shape[1], kernel[:, 0].size))
+    threads.in_parallel(some, range(0, size, step))
     return result
 
 
@@ -111,6 +117,27 @@ def _gather(
                         out[k, j, i, part] = values[np.uint32(z), np.uint32(y), np.uint32(x)]
                     else:
                         out[k, j, i, part] = cval if lowest == CONSTANT else 0
+
+
+@compiled
+def _mix(
+    planes: Array, slots: Array, weights: Array, out: Array, start: int, stop: int, strip: int
+) -> None:
+    group, size = vectors.COMPLEX_ROWS, planes.shape[1]
+    count = -(-len(out) // group) * group
+    values = np.zeros((count + len(weights) - 1, strip), out.dtype)
+    factors, sums = np.zeros((len(weights), strip), out.dtype), np.empty((count, strip), out.dtype)
+    for first in range(start, stop, strip):
+        width = min(strip, stop - first)
+        for k in range(len(values)):
+            vectors.copy(values, k * strip, planes, slots[k] * size + first, width)
+        for k in range(len(factors)):
+            vectors.copy(factors, k * strip, weights, k * size + first, width)
+        for at in range(0, width, vectors.COMPLEX_BYTES // out.itemsize):
+            for row in range(0, count, group):
+                vectors.complex_sums(sums, values, factors, row, at)
+        for k in range(len(out)):
+            vectors.copy(out, k * size + first, sums, k * strip, width)
 
 
 @compiled

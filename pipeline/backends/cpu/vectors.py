@@ -19,6 +19,7 @@ _intrinsic: Callable[[Any], Callable[..., Any]] = intrinsic
 
 SELECT_BYTES = 64
 EXTREMUM_BYTES = 256
+COMPLEX_BYTES, COMPLEX_ROWS = 64, 4
 
 
 def _data_pointer(context: Any, builder: Any, kind: Any, array: Any) -> Any:
@@ -84,6 +85,54 @@ def weighted_sum(_: Any, target: Any, taps: Any, weights: Any, at: Any, size: An
         return context.get_dummy_value()
 
     return types.none(target, taps, weights, at, size), emit
+
+
+@_intrinsic
+def complex_sums(_: Any, sums: Any, values: Any, weights: Any, row: Any, at: Any) -> Any:
+    """Set sums[i, at:] to the sum over k of weights[k, at:] * values[i + k, at:], in complex terms.
+
+    It does COMPLEX_BYTES of COMPLEX_ROWS rows, from i = `row` on. The arrays are contiguous and
+    equally wide, and hold real and imaginary parts in turn.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits, int64 = values.dtype.bitwidth, ir.IntType(64)
+        lanes = range(8 * COMPLEX_BYTES // bits)
+        vector = ir.VectorType(context.get_data_type(values.dtype), len(lanes))
+        kind, name = ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{len(lanes)}f{bits}"
+        multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
+        arrays = zip(signature.args[:3], arguments, strict=False)
+        into, pixels, factors = (context.make_array(k)(context, builder, a) for k, a in arrays)
+        taps, width = cgutils.unpack_tuple(builder, factors.shape)
+
+        def pointer(array: Any, index: Any) -> Any:
+            offset = builder.add(builder.mul(index, width), arguments[4])
+            return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
+
+        def shuffled(one: Any, order: list[int]) -> Any:
+            mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), order)
+            return builder.shuffle_vector(one, one, mask)
+
+        rows = [builder.add(arguments[3], int64(i)) for i in range(COMPLEX_ROWS)]
+        zero = ir.Constant(vector, None)
+        # Each row has one total for the real parts of the weights, and one for the imaginary.
+        totals = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in rows]
+        with cgutils.for_range(builder, taps) as loop:
+            weight = builder.load(pointer(factors, loop.index), align=1)
+            parts = [shuffled(weight, [i // 2 * 2 + part for i in lanes]) for part in range(2)]
+            for index, pair in zip(rows, totals, strict=True):
+                value = builder.load(pointer(pixels, builder.add(index, loop.index)), align=1)
+                for part, total in zip(parts, pair, strict=True):
+                    added = builder.call(multiply_add, [part, value, builder.load(total)])
+                    builder.store(added, total)
+        signs = ir.Constant(vector, [i % 2 * 2.0 - 1 for i in lanes])
+        for index, (real, imaginary) in zip(rows, totals, strict=True):
+            swapped = shuffled(builder.load(imaginary), [i ^ 1 for i in lanes])
+            result = builder.call(multiply_add, [signs, swapped, builder.load(real)])
+            builder.store(result, pointer(into, index), align=1)
+        return context.get_dummy_value()
+
+    return types.none(sums, values, weights, row, at), emit
 
 
 @_intrinsic

@@ -28,8 +28,8 @@ _ROWS = tuple(sorted((*_COLUMNS, 160, 576, 768, 1080, 1152, 1536, 1728, 2304, 30
 # it costs to start on a piece. On a CPU, a piece that is not mixed should stay in the cache.
 MOST_VALUES = {"cpu": (2**19, 2**25), "gpu": (2**24, 3 * 2**26)}
 _START = {"cpu": 2**13, "gpu": 2**23}
-_SLAB = 128  # the planes that a GPU mixes at a time
-TAP_GROUP = 8  # It takes so many of the kernel's planes at a time.
+_SLAB = 128  # the planes that are mixed at a time
+TAP_GROUP = 8  # A GPU takes so many of the kernel's planes at a time.
 _MOST_MIXED = 256  # planes of the kernel, unless every axis is longer
 _LONG_ROW = 16
 
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
     @property
     def slab(self) -> int:
         """The planes of a piece that are mixed, transformed back and stored at a time."""
-        return min(self.depth, _SLAB) if self.mixes and self.device == "gpu" else self.depth
+        return min(self.depth, _SLAB) if self.mixes else self.depth
 
     @property
     def transformed(self) -> Shape:
@@ -69,11 +69,9 @@ class Layout(NamedTuple):
 
     @property
     def kernel_shape(self) -> Shape:
-        """Of the kernel's transform. A CPU mixes the planes by a third FFT, and a GPU by sums."""
-        taps = self.taps[0]
-        planes = round_up(taps, TAP_GROUP) if self.device == "gpu" else self.depth + taps - 1
-        planes = planes if self.device == "gpu" else fast_length(planes)
-        return planes if self.mixes else 1, self.rows if self.taps[1] > 1 else 1, self.columns
+        """The shape of the kernel's transform, in which each plane is transformed by itself."""
+        planes = round_up(self.taps[0], TAP_GROUP) if self.mixes else 1
+        return planes, self.rows if self.taps[1] > 1 else 1, self.columns
 
     @property
     def kernel_values(self) -> int:
