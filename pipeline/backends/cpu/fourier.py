@@ -14,7 +14,7 @@ from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import ceil_div, round_up, slices, whole
 from pipeline.util import threads
 
-_CACHED = 2**16  # complex values
+_CACHED = 2**17  # complex values
 # The planes are mixed in strips of so many vectors. The number is odd, so that a strip's rows do
 # not compete for the same lines of the cache.
 _STRIP = 15

@@ -24,10 +24,10 @@ _COLUMNS = (
 )
 _ROWS = tuple(sorted((*_COLUMNS, 160, 576, 768, 1080, 1152, 1536, 1728, 2304, 3072, 8192)))
 
-# In complex values: the most that a piece should hold, without and with mixing of planes, and what
+# In complex values, without and with mixing of planes: the most that a piece should hold, and what
 # it costs to start on a piece. On a CPU, a piece that is not mixed should stay in the cache.
 MOST_VALUES = {"cpu": (2**19, 2**25), "gpu": (2**24, 3 * 2**26)}
-_START = {"cpu": 2**13, "gpu": 2**23}
+_START = {"cpu": (2**13, 2**18), "gpu": (2**23, 2**23)}
 _SLAB = 128  # the planes that are mixed at a time
 TAP_GROUP = 8  # A GPU takes so many of the kernel's planes at a time.
 _MOST_MIXED = 256  # planes of the kernel, unless every axis is longer
@@ -124,7 +124,7 @@ def _fastest(shape: Shape, window: Shape, device: str, most: tuple[int, int]) ->
         # A large kernel needs large pieces, or nearly all of each would be overlap.
         room = max(most[layout.mixes], 16 * taps[0] * taps[1] * taps[2])
         excess = max(layout.piece_values + layout.kernel_values - room, 0)
-        return excess, count * (values + _START[device]) + layout.kernel_values
+        return excess, count * (values + _START[device][layout.mixes]) + layout.kernel_values
 
     choices = itertools.product(
         sorted(depths), _lengths(rows, taps[1], _COLUMNS), _lengths(columns, taps[2], _ROWS)
