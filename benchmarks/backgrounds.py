@@ -33,6 +33,7 @@ PLANNED = [
     ("50um", "0.1um"),
     ("50um", "0.3um"),
     ("50um", ["1um", "0.2um", "0.2um"]),
+    ("50um", ["2um", "0.5um", "0.5um"]),
     ("20um", "0.3um"),
 ]
 HAS_GPU = volumes.libraries()[0] is not np

@@ -96,7 +96,16 @@ def test_weights_that_change_between_calls_are_seen(tmp_path):
 
 def test_methods_show_their_parameters_and_help():
     parameters = list(inspect.signature(pl.open(np.ones(3)).gaussian).parameters)
-    assert parameters == ["sigma", "order", "truncate", "along", "mode", "cval", "channels"]
+    assert parameters == [
+        "sigma",
+        "order",
+        "truncate",
+        "radius",
+        "along",
+        "mode",
+        "cval",
+        "channels",
+    ]
     assert "standard deviation" in pl.Image.gaussian.__doc__
 
 

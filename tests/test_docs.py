@@ -179,7 +179,7 @@ def test_the_pytorch_example_gives_the_result_of_the_whole_image():
 
 
 def test_the_guide_adds_a_filter_that_works():
-    module = "from pipeline.steps.rank import *\nfrom pipeline.steps.rank import _Sized"
+    module = "from pipeline.steps.morphology import *\nfrom pipeline.steps.morphology import _Sized"
     use = """
 import doctest
 import pipeline as pl

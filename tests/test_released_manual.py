@@ -83,8 +83,8 @@ def test_a_command_from_a_table_or_a_job_file_runs(line):
 def test_the_guide_adds_a_filter_that_works():
     """The guide edits a private module, in which the class `Primitive` was then called `Op`."""
     module = """
-from pipeline.steps.rank import *
-from pipeline.steps.rank import _Sized
+from pipeline.steps.morphology import *
+from pipeline.steps.morphology import _Sized
 Op = Primitive
 """
     use = """

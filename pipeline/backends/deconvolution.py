@@ -12,13 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.backends.fourier import Correlator, Finish, workspace_bytes
-from pipeline.core.dtypes import Array, DType, is_cupy, namespace
+from pipeline.core.dtypes import FLOAT64, Array, DType, is_cupy, namespace
 from pipeline.core.geometry import Box, Shape, slices, whole
 from pipeline.core.primitives import Correlation
 
-# In Richardson-Lucy the ratio stays below about 1 / the PSF's peak. It is limited to so many times
-# that, so that a divisor which is only the FFT's rounding error cannot spoil the pixels around it.
+# In Richardson-Lucy the ratio stays below about 1 / the PSF's centre. It is limited to so many
+# times that, so that a divisor which is only the FFT's rounding error cannot spoil other pixels.
 _LARGEST_RATIO = 64
+# As shares of the peak: the centre below which ratios are too large for float32, as with a
+# doughnut, and the least that it is taken to be.
+_HOLLOW, _LEAST_CENTRE = 1 / 4, 2.0**-30
 _LEAST_FACTOR = 2.0**-16  # of one iteration, if the back projector has negative weights
 _SAFE_EXPONENT = 40  # A block whose peak has a larger or smaller one is scaled for the transforms.
 
@@ -45,11 +48,22 @@ class Model:
         """Of one iteration."""
         return tuple(taps - 1 for taps in self.psf.shape)
 
+    @property
+    def centre(self) -> float:
+        """The share of a pixel's light that stays in it."""
+        own = self.psf[tuple(taps // 2 for taps in self.psf.shape)]
+        return float(max(own, _LEAST_CENTRE * self.psf.max()))
+
+    def precision(self, work: DType) -> DType:
+        """The float that the iterations need, for a result of `work`."""
+        return FLOAT64 if self.centre < _HOLLOW * self.psf.max() else work
+
     def equals(self, other: "Model") -> bool:
         return self.background == other.background and np.array_equal(self.psf, other.psf)
 
     def memory(self, shape: Shape, work: DType, device: str) -> int:
         """For a block of this shape: the data, the estimate, their ratio, and a mask of holes."""
+        work = self.precision(work)
         arrays = math.prod(shape) * (3 * work.itemsize + 1)
         return arrays + workspace_bytes(shape, self.psf.shape, work, device, kernels=2)
 
@@ -59,14 +73,14 @@ def _correlation(weights: NDArray[np.float64], before: Shape) -> Correlation:
 
 
 def deconvolved(
-    model: Model, block: Array, start: Array | None, want: Box, iterations: int, work: DType
+    model: Model, block: Array, start: Array | None, want: Box, iterations: int, dtype: DType
 ) -> tuple[Array, Array]:
-    """Return the estimate in `want`, as a view, and the largest change in each iteration.
+    """Return the estimate in `want`, and the largest change in each iteration.
 
     The iterations go on from the estimate `start`, or else begin with the data. Pixels that are not
     finite are holes: they keep their values, and the others are computed from those that are left.
     """
-    xp, shape = namespace(block), block.shape
+    xp, shape, work = namespace(block), block.shape, model.precision(dtype)
     data, holes, peak = _data(block, model.background, work)
     estimate = data.copy() if start is None else start.astype(work, order="C")
     if holes is not None:
@@ -83,7 +97,7 @@ def deconvolved(
             forward.run(xp.logical_not(holes, out=ratio), whole(shape), data, Finish.multiplying(0))
             xp.copyto(data, np.nan, where=holes)
         noise = math.ldexp(peak, -exponent) * float(np.finfo(work).eps)
-        share, least = model.psf.max() / _LARGEST_RATIO, _LEAST_FACTOR * (model.back.min() < 0)
+        share, least = model.centre / _LARGEST_RATIO, _LEAST_FACTOR * (model.back.min() < 0)
         before = model.backward.before
         after = tuple(reach - own for reach, own in zip(model.reach, before, strict=True))
         for number in range(iterations):
@@ -94,11 +108,13 @@ def deconvolved(
             forward.run(estimate, divided, ratio[place], Finish.dividing(data[place], noise, share))
             multiplying, change = Finish.multiplying(least), changes[number:]
             backward.run(ratio, updated, estimate[slices(updated)], multiplying, change=change)
+        del ratio
     estimate = estimate[slices(want)]
     _scale(exponent, estimate, changes)
     if exponent > 0:
         for each in (estimate, changes):
-            xp.minimum(each, np.finfo(work).max, out=each)
+            xp.minimum(each, np.finfo(dtype).max, out=each)
+    estimate = estimate.astype(dtype, copy=False)
     if holes is not None:
         xp.copyto(estimate, block[slices(want)], where=holes[slices(want)])
     return estimate, changes

@@ -48,7 +48,7 @@ def with_grids(root: Node, box: Box) -> tuple[Node, dict[int, float]]:
         largest[node.key] = max(sizes)
         return node
 
-    return coarsened(root, box, _GRID_MEMORY).rewritten(filled), largest
+    return coarsened(root, box, _GRID_MEMORY, fine=True).rewritten(filled), largest
 
 
 def _piece_shape(image: Node) -> Shape:

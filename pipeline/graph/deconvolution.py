@@ -19,7 +19,7 @@ from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.graph import results
 from pipeline.graph.blank import Blank
-from pipeline.graph.filter import chosen_channels
+from pipeline.graph.filter import named_channels
 from pipeline.graph.holes import with_nan_holes
 from pipeline.graph.metadata import packing
 from pipeline.graph.node import Node, Op
@@ -146,7 +146,7 @@ def build(step: deconvolution.Deconvolve, image: Node, others: Mapping[str, Node
     )
     assert isinstance(lettered, deconvolution.Deconvolve)
     count = len(spec.content.channels)
-    chosen = chosen_channels(step, spec) or tuple(range(count))
+    chosen = named_channels(step, spec)
     if set(chosen) & set(spec.content.of_kind("labels")):
         raise InvalidValueError(
             "the values are labels, which cannot be deconvolved. If they are measurements, give "

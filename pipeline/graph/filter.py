@@ -183,6 +183,12 @@ def _on_channels(step: Step, spec: ImageSpec) -> Step:
     return on_channels(step, spec.length(CHANNEL), spec.channels, alpha)
 
 
+def named_channels(step: Step, spec: ImageSpec) -> tuple[int, ...]:
+    """The indices of the channels that a step changes, in the order in which it names them."""
+    chosen: Any = chosen_channels(step, spec) or _on_channels(step, spec).channels
+    return tuple(dict.fromkeys(chosen or range(spec.length(CHANNEL))))
+
+
 def chosen_channels(step: Step, spec: ImageSpec) -> tuple[int, ...] | None:
     """The indices of the channels that a step changes, or None if those are all."""
     chosen: Any = _on_channels(step, spec).channels

@@ -22,6 +22,9 @@ from pipeline.graph.node import Node, Op
 # A grid must have this many times fewer cells than the image has pixels. A Gaussian's does from a
 # sigma of about 64 pixels along three axes, or of about 128 along two.
 _LEAST_SHRINKING = 50
+# The same where the halo is hard to afford. A grid then takes at most a byte for each pixel, which
+# it does from a sigma of about 32 or 45 pixels.
+_LEAST_SHRINKING_IF_FINE = 8
 _LEAST_PADDED = 2**22  # pixels of an image with its halo; a smaller one is quick enough as it is
 
 Run = tuple[Primitive, ...]
@@ -47,13 +50,14 @@ class WideBlur(Op):
         raise AssertionError("no pixel of this blur was needed when the job was planned")
 
 
-def has_wide_blur(op: Op) -> bool:
-    return isinstance(op, Filter) and _first_wide(op) is not None
+def has_wide_blur(root: Node, *, fine: bool) -> bool:
+    """With `fine`, blurs count whose grids are so fine that a halo is usually faster."""
+    return any(isinstance(n.op, Filter) and _first_wide(n.op, fine) for n in root.nodes)
 
 
-def cut_at_wide_blurs(node: Node) -> Node:
+def cut_at_wide_blurs(node: Node, *, fine: bool) -> Node:
     """The last of the new nodes has the key and the spec of `node`."""
-    if not isinstance(op := node.op, Filter) or (found := _first_wide(op)) is None:
+    if not isinstance(op := node.op, Filter) or (found := _first_wide(op, fine)) is None:
         return node
     (number, start, stop), (image,) = found, node.inputs
     before, stage, after = (
@@ -61,7 +65,7 @@ def cut_at_wide_blurs(node: Node) -> Node:
         op.chain.stages[number],
         op.chain.stages[number + 1 :],
     )
-    cutter, primitives = _Cutter(op, stage), stage.primitives
+    cutter, primitives = _Cutter(op, stage, fine), stage.primitives
     if before or start or stage.holes or not _is_plain(image.spec.dtype):
         holes = stage.holes and stage.holes._replace(mark=math.nan)
         first = dataclasses.replace(
@@ -72,7 +76,7 @@ def cut_at_wide_blurs(node: Node) -> Node:
     holes = stage.holes and stage.holes._replace(given=math.nan)
     rest = dataclasses.replace(stage, primitives=primitives[stop:], holes=holes)
     last = dataclasses.replace(op, chain=Chain((rest, *after), op.chain.shape, stage.work))
-    return cut_at_wide_blurs(dataclasses.replace(node, op=last, inputs=(image,)))
+    return cut_at_wide_blurs(dataclasses.replace(node, op=last, inputs=(image,)), fine=fine)
 
 
 def _is_plain(dtype: DType) -> bool:
@@ -80,7 +84,7 @@ def _is_plain(dtype: DType) -> bool:
     return not is_wide(dtype) and dtype != "float16"
 
 
-def _first_wide(op: Filter) -> tuple[int, int, int] | None:
+def _first_wide(op: Filter, fine: bool) -> tuple[int, int, int] | None:
     """The stage of the first run of primitives that holds a wide blur, and where it lies there."""
     chain = op.chain
     is_exact = any(stage.has_labels or stage.keeps_wide for stage in chain.stages)
@@ -91,7 +95,7 @@ def _first_wide(op: Filter) -> tuple[int, int, int] | None:
         if alpha and any(alpha in (each.channels or (alpha,)) for each in stage.primitives):
             continue  # Whether alpha has holes depends on all the primitives of its stage.
         for run in _runs(stage.primitives):
-            if _Cutter(op, stage).is_wide(run):
+            if _Cutter(op, stage, fine).is_wide(run):
                 return number, start, start + len(run)
             start += len(run)
     return None
@@ -120,7 +124,7 @@ def _is_line(primitive: Primitive) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _blur(run: Run, shape: Shape, work: DType, has_holes: bool, gain: float) -> Blur | None:
-    """The run as a blur on a coarse grid, if it is one that gains by that."""
+    """The run as a blur on a coarse grid, if it is one that can gain by that."""
     if has_holes:
         run = run[0].inner if isinstance(run[0], AroundHoles) and not run[0].spreads else ()
     if len(run) < 2 or [*_runs(run)] != [run]:
@@ -129,10 +133,8 @@ def _blur(run: Run, shape: Shape, work: DType, has_holes: bool, gain: float) -> 
     if math.prod(shape[axis] + 2 * reach[axis] for axis in reach) < _LEAST_PADDED:
         return None
     blur = Blur.of(cast(Sequence[Correlation], run), shape, work, has_holes, gain)
-    if blur is None or len(blur.coarse_axes) < 2:  # Along one axis, a tile can afford the halo.
-        return None
-    shrinking = math.prod(axis.length / axis.size for axis in blur.axes.values())
-    return blur if shrinking >= _LEAST_SHRINKING else None
+    # Along one axis, a tile can afford the halo.
+    return blur if blur and len(blur.coarse_axes) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ class _Cutter:
 
     op: Filter
     stage: Stage
+    fine: bool
 
     def is_wide(self, run: Run, gain: float = 1) -> bool:
         if isinstance(combine := run[0], Combine):
@@ -178,7 +181,9 @@ class _Cutter:
         return Node.of(op, image, *branches)
 
     def _blur(self, run: Run, gain: float) -> Blur | None:
-        return _blur(run, self.op.chain.shape, self.stage.work, bool(self.stage.holes), gain)
+        blur = _blur(run, self.op.chain.shape, self.stage.work, bool(self.stage.holes), gain)
+        least = _LEAST_SHRINKING_IF_FINE if self.fine else _LEAST_SHRINKING
+        return blur if blur and blur.shrinking >= least else None
 
     def _stage(self, run: Run) -> Stage:
         holes, work = self.stage.holes and Holes(math.nan, math.nan), self.stage.work

@@ -59,6 +59,7 @@ _PARAMETERS: dict[str, Schema] = {
     "steps": _one_or_list(_ref("step")),
     "footprint": _ref("weights"),
     "mode": {"enum": list(MODES)},
+    "sigmas": _one_or_list(_ref("sizes")),
     "weights": _ref("weights"),
     "structure": _ref("weights"),
     "psf": {"type": ["array", "string", "object"]},
@@ -144,6 +145,8 @@ def _step(step: type[Step]) -> Schema:
             return {"enum": list(get_args(hints[name]))}
         if hints[name] is bool:
             return {"type": "boolean"}
+        if name == "mode" and name in step.per_axis_readers():
+            return _per_axis(_PARAMETERS[name])
         if name not in _PARAMETERS and (reader := step.per_axis_readers().get(name)):
             return _ref("sizes" if reader.from_pixels else "numbers")
         return _PARAMETERS.get(name, _ref("number"))

@@ -14,9 +14,12 @@ from pipeline.core.geometry import Box
 from pipeline.core.holes import neighbours
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
+from pipeline.execution.small_boxes import with_grids
 from pipeline.graph import Filter, Node, Op, finished, last_stage, with_steps
 from pipeline.graph.calc import Calc
 from pipeline.graph.evaluate import compute_box
+from pipeline.graph.wide_blurs import has_wide_blur
+from pipeline.graph.windowed import Windowed
 from pipeline.outputs import found_values, provenance
 from pipeline.outputs.provenance import Record
 from pipeline.plan import fused
@@ -49,7 +52,8 @@ class Recomputation:
 
     def wrong(self, box: Box, found: Array) -> Array:
         """Return a mask of the pixels `found` in `box` that the steps cannot have produced."""
-        expected = compute_box(self._runnable(self.graph), box)
+        root = self._runnable(self.graph)
+        expected = compute_box(with_grids(root, box)[0], box)
         wrong = (found != expected) & ((found == found) | (expected == expected))
         filters = (node.op for node in self.graph.nodes if isinstance(node.op, Filter))
         by_fft = any(
@@ -57,7 +61,8 @@ class Recomputation:
             for op in filters
             for primitive in op.chain.primitives
         )
-        if not wrong.any() or (self.same_back_end and not by_fft):
+        is_exact = self.same_back_end and not by_fft and not has_wide_blur(root, fine=True)
+        if not wrong.any() or is_exact:
             return wrong
         low, high = self._bounds(box)
         # A valid result that equalled the nodata value was moved to a neighbouring value.
@@ -83,7 +88,7 @@ class Recomputation:
         apart = [each for step in self.steps for each in (step, Crop("..."))]  # none is fused
         node = with_steps(self.input, apart, self.others)
         last = Node.of(Filter.of(node.spec, (), (), FLOAT64), node)
-        root = self._runnable(last).inputs[0]
+        root, largest = with_grids(self._runnable(last).inputs[0], box)
         random, count = np.random.default_rng(0), len(root.nodes)
         tries = [np.ones(count), *random.uniform(-1, 1, (_RANDOM_TRIES, count))]
 
@@ -91,10 +96,8 @@ class Recomputation:
             sign = dict(zip((each.key for each in root.nodes), signs, strict=True))
 
             def erring(node: Node) -> Node:
-                is_same = node.op.is_reproducible
-                return (
-                    node if is_same else node.with_op(_Erring(node.op, node.spec, sign[node.key]))
-                )
+                op = _Erring(node.op, node.spec, sign[node.key], largest.get(node.key))
+                return node if node.op.is_reproducible else node.with_op(op)
 
             return compute_box(root.rewritten(erring), box).astype(FLOAT64)
 
@@ -109,6 +112,7 @@ class _Erring(Op):
     op: Op
     spec: ImageSpec
     sign: float
+    largest: float | None  # for a wide blur, the largest magnitude that went into its grid
 
     def infer(self, *inputs: ImageSpec) -> ImageSpec:
         return self.spec
@@ -122,13 +126,15 @@ class _Erring(Op):
             inputs = tuple(
                 each * (1 + error) if each.dtype.kind == "f" else each for each in inputs
             )
+        if isinstance(self.op, Windowed):
+            return self.op.extreme(error * _largest(inputs[0]), box, inputs[0]), Counts()
         result, counts = self.op.apply(box, device, *inputs)
         if result.dtype.kind != "f" or len(self.spec.masks) == len(self.spec.content.channels):
             return result, counts
         if isinstance(self.op, Calc):
             return result * (1 + error), counts
-        size = max(_largest(result), _largest(inputs[0], self._given) * self._gain)
-        return result + error * size, counts
+        size = self.largest or _largest(inputs[0], self._given) * self._gain
+        return result + error * max(_largest(result), size), counts
 
     @property
     def _given(self) -> float | None:

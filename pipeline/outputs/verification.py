@@ -52,6 +52,7 @@ from pipeline.util.text import plural
 
 SAMPLES = 16
 _SAMPLE_PIXELS, _SAMPLE_INPUT = 2**16, 2**24
+_MOST_WINDOW = 2**28  # pixels; with more, the samples could take longer than the job did
 _PIECE_BYTES = 2**26
 _MOST_ABSENT = 2000  # how many absent chunk files are checked against the input
 _AT_ONCE = 256
@@ -196,6 +197,9 @@ def _recomputation(
     }
     source, on_cpu = origin(node).source, record["device"].get("backend") == "cpu"
     recomputation = Recomputation(node, steps, reader.dtype, on_cpu, named, record.get("found", []))
+    if (window := _window(recomputation)) > _MOST_WINDOW:
+        findings.notes.append(f"No pixel was recomputed, since each depends on {window:,} others.")
+        return None
     if recomputation.found:
         findings.notes.append("The statistics that its steps found were taken from its record.")
     is_listed = source.reader and not source.reader.is_probed
@@ -334,6 +338,16 @@ def _compare(reader: Reader, recomputation: Recomputation, box: Box) -> str | No
         f"In {box_text(box)}, {plural(int(wrong.sum()), 'pixel')} differ from the recomputed "
         f"ones; the first is in {files.folder / files.key(rest) if files else reader.name}."
     )
+
+
+def _window(recomputation: Recomputation) -> int:
+    """Return the most pixels that the result's middle pixel needs of any step."""
+    try:
+        graph = recomputation.graph
+    except InvalidValueError:  # `revisions` reports that its steps are now refused.
+        return 0
+    middle = tuple(range(length // 2, length)[:1] for length in graph.spec.shape)
+    return max(size_of(box) for boxes in demands(graph, middle).values() for box in boxes)
 
 
 def _sample_size(recomputation: Recomputation) -> int:

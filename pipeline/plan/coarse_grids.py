@@ -20,23 +20,45 @@ from pipeline.plan.search import plan_pass
 from pipeline.util.text import shape_text, size_text
 
 _SHARE_FOR_GRIDS = 4  # They may take a worker's memory divided by this. Others are kept in files.
+_MOST_OVERHEAD = {"cpu": 2, "gpu": 10}  # of halos, above which even a fine grid is faster
 
 
 def with_coarse_grids(pass_: Pass) -> Pass:
     """A Dask array keeps its halos, since it would not be lazy if a pass had to run first."""
-    if pass_.is_lazy or not any(has_wide_blur(node.op) for node in pass_.root.nodes):
+    if pass_.is_lazy or not has_wide_blur(pass_.root, fine=True):
         return pass_
-    resources = pass_.resources
-    root = coarsened(pass_.root, whole(pass_.shape), resources.memory // _SHARE_FOR_GRIDS)
+    usual, finer = (_with_grids(pass_, fine) for fine in (False, True))
+    is_same = len(_coarsenings(usual.root)) == len(_coarsenings(finer.root))
+    overhead = 0 if is_same else _overhead(usual)
+    is_costly = overhead > _MOST_OVERHEAD[pass_.resources.device]
+    return finer if is_costly and _overhead(finer) < overhead else usual
+
+
+def _overhead(pass_: Pass) -> float:
+    """The largest overhead of halos in a pass, or in those that reduce an image for it."""
+    reducing = (node for node in pass_.root.nodes if node.op.reduction)
+    earlier = (
+        Pass(node.op.reduced(*node.inputs), pass_.resources, reduction=node.op.reduction)
+        for node in reducing
+    )
+    try:
+        return max(plan_pass(each).halo_overhead for each in (pass_, *earlier))
+    except TooLargeError:
+        return math.inf
+
+
+def _with_grids(pass_: Pass, fine: bool) -> Pass:
+    resources, box = pass_.resources, whole(pass_.shape)
+    root = coarsened(pass_.root, box, resources.memory // _SHARE_FOR_GRIDS, fine=fine)
     if resources.is_local:  # The grids are in the process that also does the work.
         held = sum(each.size for each in _coarsenings(root) if not each.in_file)
         resources = dataclasses.replace(resources, reserved=held)
     return dataclasses.replace(pass_, root=root, resources=resources)
 
 
-def coarsened(root: Node, box: Box, memory: int) -> Node:
+def coarsened(root: Node, box: Box, memory: int, *, fine: bool) -> Node:
     """A fused graph with the grids that `box` of it needs, of which `memory` bytes are held."""
-    root = root.rewritten(cut_at_wide_blurs)
+    root = root.rewritten(functools.partial(cut_at_wide_blurs, fine=fine))
     # What a blur needs of those before it depends on its own box, so the last comes first.
     for key in reversed([node.key for node in root.nodes if isinstance(node.op, WideBlur)]):
         if boxes := _needed_of(key, root, box):

@@ -304,7 +304,7 @@ def _purpose(plan: PassPlan) -> str:
     if reduction is None:
         return f"a pass that keeps a projection of {image} in memory"
     count = "a pass" if reduction.passes == 1 else f"{reduction.passes} passes"
-    return f"{count} over all of {image} to find a statistic, unless that is known already"
+    return f"{count} over all of {image} {reduction.purpose}"
 
 
 def _pieces(staged: Staged) -> str:

@@ -84,8 +84,8 @@ class Deconvolve(GraphStep, AxesStep):
     --------
     >>> import numpy as np, pipeline as pl
     >>> blurred = pl.open(np.array([0, 0, 25, 50, 25, 0, 0], "uint8"))
-    >>> blurred.deconvolve([1, 2, 1], iterations=100).compute().round()
-    array([ 0.,  0.,  1., 98.,  1.,  0.,  0.], dtype=float32)
+    >>> blurred.deconvolve([1, 2, 1], iterations=10).compute().round()
+    array([ 0.,  0.,  2., 96.,  2.,  0.,  0.], dtype=float32)
     """
 
     takes_channels = True
@@ -109,7 +109,7 @@ class Deconvolve(GraphStep, AxesStep):
             raise InvalidValueError(
                 f"background has {len(given)} values, but the image has {count} channels."
             )
-        return given[channel if len(given) == count else chosen.index(channel)]
+        return given[chosen.index(channel) if len(given) == len(chosen) else channel]
 
     def projectors(self, channel: int, chosen: tuple[int, ...], spec: ImageSpec) -> Projectors:
         """The weights for one of the `chosen` channels. The step must have its axes as letters."""
@@ -127,7 +127,7 @@ class Deconvolve(GraphStep, AxesStep):
             if self.adjust:
                 psf = noted(psf_cleaning.without_background(psf))
                 psf = noted(psf_cleaning.centred(psf, spec.axes))
-            psf = noted(psf_sampling.on_pixels(psf / psf.max(), given, spec))
+            psf = noted(psf_sampling.on_pixels(psf / psf.max(), given, filtered, spec))
         else:
             psf = psf_sampling.gaussian(given, self, spec, _TRUNCATE[self.method])
         psf = psf / psf.sum()

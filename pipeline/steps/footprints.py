@@ -82,12 +82,6 @@ class Footprint:
             for window, centre in self._passes()
         ]
 
-    def erosion(self) -> list[Primitive]:
-        return self.extremum(highest=False)
-
-    def dilation(self) -> list[Primitive]:
-        return self.mirrored().extremum(highest=True)
-
     def _passes(self) -> list[tuple[NDArray[np.bool_], tuple[int, ...]]]:
         """Split a large box into a 1-D pass for each axis, whose cost hardly depends on its size.
 

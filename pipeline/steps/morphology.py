@@ -1,13 +1,12 @@
 """Grey morphology: minima and maxima, the steps that are made of them, and the rolling ball."""
 
-import abc
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from os import PathLike
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pipeline.core.geometry import Shape
 from pipeline.core.primitives import Combine, NonFlat, Primitive
@@ -21,8 +20,16 @@ from pipeline.steps.weights import read_weights
 from pipeline.util.values import number
 
 
+def _structure(value: Any, name: str) -> NDArray[np.float64]:
+    if getattr(value, "dtype", None) == np.bool_:
+        raise InvalidValueError(
+            f"{name} holds heights, not booleans. Give the shape of a flat window as footprint."
+        )
+    return read_weights(value, name)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class _Morphology(SizedStep):
+class _Sized(SizedStep):
     """A step that takes only the lowest and highest values of windows.
 
     Parameters
@@ -34,10 +41,7 @@ class _Morphology(SizedStep):
     """
 
     _: KW_ONLY
-    structure: Annotated[ArrayLike | PathLike[str] | None, read_weights] = None
-
-    @abc.abstractmethod
-    def over(self, footprint: Footprint) -> list[Primitive]: ...
+    structure: Annotated[ArrayLike | PathLike[str] | None, _structure] = None
 
     def has_own_window(self) -> bool:
         return self.structure is not None
@@ -48,17 +52,21 @@ class _Morphology(SizedStep):
         )
         return "structure" if is_scaled else super().ambiguous(scale, offset)
 
-    def recipe(self, axes: str) -> list[Primitive]:
-        if self.structure is None:
-            return self.over(self.window(axes))
-        heights = self.fitted("structure", axes)
-        footprint = self.window(axes, heights=heights)
-        if footprint.shape != heights.shape:
+    def with_heights(self, axes: str) -> Footprint:
+        heights = None if self.structure is None else self.fitted("structure", axes)
+        footprint = self.window(axes, heights)
+        if heights is not None and footprint.shape != heights.shape:
             raise InvalidValueError(
                 f"structure has shape {heights.shape} along {axes}, but the window has "
                 f"{footprint.shape}. They must be the same."
             )
-        return self.over(footprint)
+        return footprint
+
+    def erosion(self, axes: str) -> tuple[Primitive, ...]:
+        return tuple(self.with_heights(axes).extremum(highest=False))
+
+    def dilation(self, axes: str) -> tuple[Primitive, ...]:
+        return tuple(self.with_heights(axes).mirrored().extremum(highest=True))
 
     def recipe_for(self, axes: str, shape: Shape) -> list[Primitive]:
         """Cut a ball off where it is longer than the image, as it finds no new values there."""
@@ -66,10 +74,12 @@ class _Morphology(SizedStep):
             return self.recipe(axes)
         modes = self.edges(axes).modes
         most = {axis: max(shape[axis] - (mode != "constant"), 0) for axis, mode in modes.items()}
-        return self.over(self.window(axes, most=most))
+        ball, _ = ellipsoid(self.spread("radius", axes, 0.0), len(axes), most)
+        ball = ball.reshape([ball.shape[axis] for axis in sorted(modes)])
+        return replace(self, radius=None, footprint=ball).recipe(axes)
 
 
-class Minimum(_Morphology):
+class Minimum(_Sized):
     """Replace each pixel with the lowest value in its window, which is an erosion.
 
     Examples
@@ -80,11 +90,11 @@ class Minimum(_Morphology):
     array([0., 0., 5., 0., 0.], dtype=float32)
     """
 
-    def over(self, footprint: Footprint) -> list[Primitive]:
-        return footprint.erosion()
+    def recipe(self, axes: str) -> list[Primitive]:
+        return [*self.erosion(axes)]
 
 
-class Maximum(_Morphology):
+class Maximum(_Sized):
     """Replace each pixel with the highest value in its window.
 
     With a `structure` it is `scipy.ndimage.grey_dilation`, which mirrors the window.
@@ -99,11 +109,12 @@ class Maximum(_Morphology):
            [0, 5, 0]], dtype=uint8)
     """
 
-    def over(self, footprint: Footprint) -> list[Primitive]:
-        return footprint.extremum(highest=True) if self.structure is None else footprint.dilation()
+    def recipe(self, axes: str) -> list[Primitive]:
+        is_flat = self.structure is None
+        return self.window(axes).extremum(highest=True) if is_flat else [*self.dilation(axes)]
 
 
-class Opening(_Morphology):
+class Opening(_Sized):
     """Erode and then dilate, which removes bright features that the window does not fit into.
 
     Examples
@@ -114,11 +125,11 @@ class Opening(_Morphology):
     array([1., 1., 1., 1., 5., 5., 5., 1., 1.], dtype=float32)
     """
 
-    def over(self, footprint: Footprint) -> list[Primitive]:
-        return [*footprint.erosion(), *footprint.dilation()]
+    def recipe(self, axes: str) -> list[Primitive]:
+        return [*self.erosion(axes), *self.dilation(axes)]
 
 
-class Closing(_Morphology):
+class Closing(_Sized):
     """Dilate and then erode, which fills dark features that the window does not fit into.
 
     Examples
@@ -129,8 +140,8 @@ class Closing(_Morphology):
     array([9., 9., 9., 9., 5., 5., 5., 9., 9.], dtype=float32)
     """
 
-    def over(self, footprint: Footprint) -> list[Primitive]:
-        return [*footprint.dilation(), *footprint.erosion()]
+    def recipe(self, axes: str) -> list[Primitive]:
+        return [*self.dilation(axes), *self.erosion(axes)]
 
 
 class WhiteTophat(Opening):
@@ -144,8 +155,8 @@ class WhiteTophat(Opening):
     array([0., 8., 0., 0., 0., 0., 0., 0., 0.], dtype=float32)
     """
 
-    def over(self, footprint: Footprint) -> list[Primitive]:
-        return [Combine(((), tuple(super().over(footprint))), "sum", (1, -1))]
+    def recipe(self, axes: str) -> list[Primitive]:
+        return [Combine(((), tuple(super().recipe(axes))), "sum", (1, -1))]
 
 
 class BlackTophat(Closing):
@@ -159,8 +170,8 @@ class BlackTophat(Closing):
     array([0., 8., 0., 0., 0., 0., 0., 0., 0.], dtype=float32)
     """
 
-    def over(self, footprint: Footprint) -> list[Primitive]:
-        return [Combine((tuple(super().over(footprint)), ()), "sum", (1, -1))]
+    def recipe(self, axes: str) -> list[Primitive]:
+        return [Combine((tuple(super().recipe(axes)), ()), "sum", (1, -1))]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -93,7 +93,7 @@ def _one(value: Any, name: str) -> Any:
             f"{name} has the keys {values.shown(list(given))}. A Gaussian has one key, sigma or "
             f"fwhm, and a measured PSF has {', '.join(_IMAGE_KEYS)}."
         )
-    return {kind: SIGMA(given[kind], f"{name} {kind}")}
+    return {str(kind): SIGMA(given[kind], f"{name} {kind}")}
 
 
 def _from_image(given: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -108,7 +108,7 @@ def _from_image(given: Mapping[str, Any], name: str) -> dict[str, Any]:
         raise InvalidValueError(f"{name} has {array.ndim} axes, and needs a letter for each.")
     names = given.get("names", image.channels)
     found = {
-        "axes": axes,
+        "axes": str(axes),
         "spacing": read_spacing(spacing, f"{name} spacing") if spacing else None,
         "names": tuple(map(str, names if values.is_sequence(names) else [names])),
     }
@@ -131,16 +131,18 @@ def of_channel(psf: Any, channel: int, chosen: tuple[int, ...], spec: ImageSpec,
     """The PSF of one of the `chosen` channels, as a mapping. The step filters `ndim` axes."""
     count, names = spec.length(CHANNEL), spec.channels or spec.metadata.channels[:1]
 
-    def among(given: int) -> int:
+    def among(given: int, *, is_list: bool = False) -> int:
+        """A list follows the order of `chosen`, and an image of all channels follows theirs."""
         if given not in (1, count, len(chosen)):
             raise InvalidValueError(
                 f"psf has {given} channels, but the image has {count}. Give one PSF, or one for "
                 "each channel."
             )
-        return 0 if given == 1 else channel if given == count else chosen.index(channel)
+        by_index = given == count and not (is_list and given == len(chosen))
+        return 0 if given == 1 else channel if by_index else chosen.index(channel)
 
     if isinstance(psf, tuple):
-        return of_channel(psf[among(len(psf))], channel, (channel,), spec, ndim)
+        return of_channel(psf[among(len(psf), is_list=True)], channel, (channel,), spec, ndim)
     if isinstance(psf, dict) and not _is_one(psf):
         own = psf[_key_of(channel, list(psf), count, names)]
         return of_channel(own, channel, (channel,), spec, ndim)

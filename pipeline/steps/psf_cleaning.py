@@ -9,6 +9,9 @@ _LEAST_FOR_A_BACKGROUND, _LEAST_FOR_A_CENTRE = 7, 5  # pixels along an axis
 _FLAT = 1 / 6  # A background varies by less than this share of itself, and a tail by more.
 _STANDS_OUT, _NOISE = 8, 3  # in standard deviations of the background: a peak, and no signal
 _HARMLESS, _SUSPECT = 0.01, 0.2  # a background's share of all the light
+_HARMLESS_NOISE = 0.05  # the same for a noisy one, which fine rings can be taken for
+_WHITE = 0.8  # Noise differs between neighbours by at least this share of what chance would give.
+_LEAST_NOISE_PIXELS = 64
 _COMPACT = 0.15  # the most pixels, as a share, that are above half of the peak
 _OFF_CENTRE = 0.75  # pixels
 _AS_GIVEN = "To use it as it is, give adjust=false."
@@ -31,9 +34,13 @@ def without_background(psf: Weights) -> tuple[Weights, list[str]]:
     is_compact = np.mean(psf > level + height / 2) <= max(_COMPACT, 3 / psf.size)
     # Diffraction leaves dark rings, which a background fills.
     has_floor = np.percentile(psf, 1) > level / 2 and height > _STANDS_OUT * noise
-    if not (is_compact and has_floor and share > _HARMLESS):
+    is_raised = is_compact and has_floor and share > _HARMLESS
+    is_flat = is_raised and noise <= _FLAT * level
+    if is_compact and not is_flat and (found := _level_of_noise(psf, blocks)):
+        (level, noise), is_flat = found, True
+    if not (is_raised or is_flat):
         return psf, []
-    if noise > _FLAT * level:
+    if not is_flat:
         note = (
             f"The PSF falls only to {level:.4g}, from a peak of {psf.max():.4g}. It is cropped too "
             "tightly to tell whether that is a background. If it is, subtract it."
@@ -42,6 +49,24 @@ def without_background(psf: Weights) -> tuple[Weights, list[str]]:
     note = f"A flat background of {level:.4g} is subtracted from the PSF, whose peak is"
     signal = np.where(psf > level + _NOISE * noise, psf - level, 0)
     return signal, [f"{note} {psf.max():.4g}. {_AS_GIVEN}"]
+
+
+def _level_of_noise(psf: Weights, blocks: list[Weights]) -> tuple[float, float] | None:
+    """The mean and standard deviation of a background of so few counts that it is not smooth.
+
+    A PSF's own tail varies slowly, while noise differs as much between neighbours as anywhere.
+    """
+    dark = sorted(blocks, key=np.mean)[: len(blocks) // 2]
+    pixels = np.concatenate([block.ravel() for block in dark])
+    level, noise = float(pixels.mean()), float(pixels.std())
+    is_large = level * psf.size > _HARMLESS_NOISE * psf.sum() and pixels.size >= _LEAST_NOISE_PIXELS
+    if not (is_large and psf.max() - level > _STANDS_OUT * noise):
+        return None
+    for axis in range(psf.ndim):
+        steps = np.concatenate([np.diff(block, axis=axis).ravel() for block in dark])
+        if steps.size and np.mean(steps**2) / 2 < _WHITE * noise**2:
+            return None
+    return level, noise
 
 
 def centred(psf: Weights, axes: str) -> tuple[Weights, list[str]]:

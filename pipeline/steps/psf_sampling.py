@@ -86,11 +86,14 @@ def arranged(psf: Mapping[str, Any], filtered: str, spec: ImageSpec) -> tuple[We
 
 
 def on_pixels(
-    values: Weights, psf: Mapping[str, Any], spec: ImageSpec
+    values: Weights, psf: Mapping[str, Any], filtered: str, spec: ImageSpec
 ) -> tuple[Weights, list[str]]:
     """Resample an `arranged` PSF to the image's pixel size, and return it with any notes."""
-    stated = psf.get("spacing", {})
-    sizes = stated if isinstance(stated, dict) else by_axis(stated, AxisNames(spec.axes, None))
+    stated, axes = psf.get("spacing", {}), spec.axes
+    if isinstance(stated, tuple):  # It follows the PSF's own axes, if it is as long as those.
+        orders = (each for each in (psf.get("axes", ""), filtered) if len(each) == len(stated))
+        axes = next(orders, axes)
+    sizes = stated if isinstance(stated, dict) else by_axis(stated, AxisNames(axes, None))
     changes, unknown = [], ""
     for axis, letter in enumerate(spec.axes):
         if values.shape[axis] == 1 or letter not in sizes:

@@ -1,6 +1,5 @@
 """Rank filters, and the parameters that give their windows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any
@@ -68,19 +67,12 @@ class _RankStep(_RankParameters):
         """Return whether another parameter can stand in for `size`, `radius` and `footprint`."""
         return False
 
-    def window(
-        self,
-        axes: str,
-        *,
-        heights: NDArray[np.float64] | None = None,
-        most: Mapping[int, int] | None = None,
-    ) -> Footprint:
-        """Return the step's window. `most` cuts a ball off, as in `ellipsoid`."""
+    def window(self, axes: str, heights: NDArray[np.float64] | None = None) -> Footprint:
         pixels = None
         if self.footprint is not None:
             pixels = self.fitted("footprint", axes)
         elif self.radius is not None:
-            pixels, _ = ellipsoid(self.spread("radius", axes, 0.0), len(axes), most or {})
+            pixels, _ = ellipsoid(self.spread("radius", axes, 0.0), len(axes), {})
         if (array := heights if pixels is None and self.size is None else pixels) is not None:
             shape = array.shape
         else:

@@ -22,7 +22,7 @@ QUICK = {template: name for name in reversed(CASES) for template in CASES[name][
 # The tests of these back ends compile their kernels, for old cards too.
 IN_OWN_TESTS = (
     *("accumulation", "expression", "histograms", "interpolation"),
-    *("ridges", "local_thresholds"),
+    *("ridges", "local_thresholds", "fourier", "banded"),
 )
 
 

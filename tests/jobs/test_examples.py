@@ -11,6 +11,7 @@ from paths import ROOT
 from reference import assert_right
 from scipy import ndimage
 
+import pipeline as pl
 from pipeline.jobs.options import OPTIONS
 
 CONFIGS = ROOT / "configs"
@@ -79,6 +80,31 @@ def test_diffusion(batch):
 def test_the_schema_is_fresh(cli):
     assert json.loads(cli("schema")[1]) == SCHEMA
     assert SCHEMA["properties"].keys() >= OPTIONS.keys()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "frangi: {sigmas: [1, 2], mode: {x: wrap}}",
+        "sato: {sigmas: [{y: 1um, x: 2}, 3]}",
+        "gaussian: {sigma: 1, radius: 3, mode: [wrap, nearest]}",
+        "threshold_local: {size: 5, method: mean, mode: {y: mirror}}",
+        "opening: {radius: 1um, origin: [0, 1]}",
+        "deconvolve: {psf: {sigma: 2}}",
+        "deconvolve: {psf: {Dapi: {fwhm: [1um, 2um]}, GFP: [[1, 2, 1]]}}",
+        "deconvolve: {psf: {values: [[1, 2, 1]], axes: yx, spacing: {x: 1um}, names: [a]}}",
+    ],
+)
+def test_a_step_that_is_read_can_be_written_and_suits_the_schema(step, tmp_path):
+    jsonschema = pytest.importorskip("jsonschema")
+    first, second = tmp_path / "first.yaml", tmp_path / "second.yaml"
+    first.write_text(f"version: 1\ninput: in.ome.tif\noutput: out.zarr\nsteps:\n  - {step}\n")
+    plane = pl.open(np.ones((9, 9), "float32"), spacing="0.5um")
+    pl.stack([plane] * 2, labels=["Dapi", "GFP"]).save(tmp_path / "in.ome.tif")
+    pl.read_job(first).write_job(second, input=tmp_path / "in.ome.tif", output="out.zarr")
+    assert pl.read_job(second).steps == pl.read_job(first).steps
+    for path in (first, second):
+        jsonschema.validate(yaml.safe_load(path.read_text()), SCHEMA)
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)

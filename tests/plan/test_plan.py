@@ -39,7 +39,7 @@ def test_a_smaller_budget_is_kept_by_decoding_more():
 
 
 def test_a_job_that_cannot_fit_is_refused_with_the_figures():
-    image = empty((512, 2048, 2048), (64, 256, 256)).gaussian(100)
+    image = empty((512, 2048, 2048), (64, 256, 256)).uniform(801)
     with pytest.raises(MemoryError, match=r"halo of 400x400x400 needs .* GB .* may use 1 GB"):
         image.plan(device="cpu", memory="1GB")
 

@@ -145,6 +145,7 @@ def test_labels_take_a_majority_but_no_heights(tmp_path):
         ("minimum:radius=0.2um", InvalidValueError, "a single pixel"),
         ("rolling_ball:radius=0.2um", InvalidValueError, "a single pixel"),
         ("median:radius=5000", InvalidValueError, "the window has"),
+        ({"minimum": {"structure": np.eye(3, dtype=bool)}}, InvalidValueError, "as footprint"),
         ("rolling_ball:radius=3,mode=wrap", ParameterNameError, "no parameter 'mode'"),
     ],
 )

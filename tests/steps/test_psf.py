@@ -108,6 +108,52 @@ def test_each_channel_can_have_its_own(tmp_path):
         image.deconvolve([PSF, PSF, PSF])
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_lists_follow_the_order_of_channels(count):
+    image, wide = pl.stack([VALUES] * count), PSF**0.8
+    found = image.deconvolve([PSF, wide], 3, background=[0, 15], channels=[1, 0])
+    expected = richardson_lucy(VALUES - 15, wide, 3), EXPECTED
+    assert_close(found.compute(device="cpu")[:2], np.stack(expected))
+
+
+def test_a_list_of_pixel_sizes_follows_the_psfs_axes():
+    turned = {"values": PSF.T, "axes": "xyz", "spacing": SPACING[::-1]}
+    assert_close(result(turned).compute(device="cpu"), EXPECTED)
+    plane = result({"values": PSF[6], "spacing": ["0.1um", "50nm"]}, along="yx")
+    assert notes(plane) == "The PSF is resampled from 50nm to 0.1um along x."
+
+
+@pytest.mark.parametrize(
+    ("shape", "level"), [((31, 31, 31), 0.5), ((31, 31, 31), 5), ((31, 31), 10), ((31, 31), 25)]
+)
+def test_a_background_of_a_few_noisy_counts_is_subtracted(shape, level):
+    rng, clean = np.random.default_rng(0), gaussian_psf(shape, (3, 2, 2)[-len(shape) :])
+    values = VALUES if len(shape) == 3 else VALUES[0]
+    image = result(rng.poisson(1000 * clean + level), values, None)
+    found = re.search(r"A flat background of ([\d.]+)", notes(image))
+    assert float(found[1]) == pytest.approx(level, rel=0.1)
+    assert_close(image.compute(device="cpu"), richardson_lucy(values, clean, 3), 0.05)
+
+
+@pytest.mark.parametrize("aperture", [0.12, 0.24])
+def test_noise_in_a_psfs_own_tails_is_no_background(aperture):
+    psf = np.random.default_rng(0).poisson(5000 * widefield((63, 31, 31), aperture))
+    assert not notes(result(psf))
+
+
+@pytest.mark.parametrize("centre", [0.3, 1e-2, 1e-5])
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_a_hollow_psf_on_sparse_data(centre, ndim, device):
+    psf = gaussian_psf((9,) * ndim, (2,) * ndim) - gaussian_psf((9,) * ndim, (1.4,) * ndim)
+    psf[(4,) * ndim] = centre * psf.max()
+    values = (spots((4000,) if ndim == 1 else (60, 70)) - 200.0).clip(0).astype("float32")
+    image = pl.open(values).deconvolve(psf, 10, adjust=False)
+    for tile in (None, 40 if ndim == 2 else 1500):
+        found = image.compute(device=device, tile=tile)
+        assert found.dtype == "float32"
+        assert_close(found, richardson_lucy(values, psf, 10), 1e-4)
+
+
 def binned_gaussian(shape, sigmas):
     """What a camera records: the light that falls on each pixel."""
     edges = (np.arange(n + 1) - n // 2 - 0.5 for n in shape)

@@ -36,6 +36,7 @@ DERIVATIVES = [
 
 def limit_grids(monkeypatch, shrinking, padded=0):
     monkeypatch.setattr(wide_blurs, "_LEAST_SHRINKING", shrinking)
+    monkeypatch.setattr(wide_blurs, "_LEAST_SHRINKING_IF_FINE", shrinking)
     monkeypatch.setattr(wide_blurs, "_LEAST_PADDED", padded)
     wide_blurs._blur.cache_clear()
 
@@ -259,6 +260,32 @@ def test_a_terabyte_needs_little_more_memory_than_a_copy(sigma, tmp_path, monkey
     copy, plan = image.plan(), image.subtract_background(sigma=sigma).plan()
     assert plan.halo == (0, 0, 0) and "cells of" in str(plan)
     assert plan.memory < 2 * copy.memory and plan.device_memory < copy.device_memory + 8e9
+
+
+@pytest.mark.parametrize("spacing", ["2,0.5,0.5um", "2,0.65,0.65um", "5,0.5,0.5um", "1um"])
+def test_a_fine_grid_is_taken_where_the_halo_is_hard_to_afford(spacing, tmp_path):
+    layout = {"shape": (4000, 12000, 12000), "chunks": (64, 256, 256), "dtype": "uint16"}
+    zarr.create_array(tmp_path / "in.zarr", **layout)
+    image = pl.open(tmp_path / "in.zarr", spacing=spacing).subtract_background(sigma="50um")
+    for each in (image, image.threshold("otsu")):
+        plan = each.plan(device="cpu", memory="4GB")
+        assert plan.halo == (0, 0, 0) and "in a temporary file" in str(plan)
+
+
+@pytest.mark.slow
+def test_a_fine_grid_is_right_and_verifies(cli, tmp_path, out, monkeypatch):
+    monkeypatch.setitem(coarse_grids._MOST_OVERHEAD, "cpu", 0.1)
+    values, step = scene((1700, 1700)), {"subtract_background": {"sigma": 55}}
+    image = pl.open(store(tmp_path / "in.zarr", values, chunks=(256, 256))).apply(step)
+    options = {"device": "cpu", "memory": "60MB", "chunks": 256}
+    assert "cells of" in str(image.plan(out, **options))
+    image.save(out, **options)
+    assert_right(load(out), values, [step], "yx")
+    assert "to reduce it to a coarse grid" in str(image.plan(**options))
+    status, text, _ = cli("verify", out, "--samples", 2)
+    assert status == 0 and "2 samples" in text
+    monkeypatch.setattr("pipeline.outputs.verification._MOST_WINDOW", 10**5)
+    assert "each depends on 194,481 others" in cli("verify", out)[1]
 
 
 def test_blurs_that_would_not_gain_keep_their_halo():

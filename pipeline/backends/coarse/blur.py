@@ -61,6 +61,11 @@ class Blur:
         """A grid has a layer for the pixels, and one for their validity if there are holes."""
         return 1 + self.has_holes
 
+    @property
+    def shrinking(self) -> float:
+        """The number of pixels for each cell."""
+        return math.prod(axis.length / axis.size for axis in self.axes.values())
+
     @cached_property
     def coarse_axes(self) -> tuple[int, ...]:
         """In the order of reducing. The one that meets every pixel runs across rows, not along."""
