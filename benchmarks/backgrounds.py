@@ -53,7 +53,9 @@ def planned(image: pl.Image, out: Path) -> list[str]:
             plan = image.plan(out)
     except pl.errors.TooLargeError:
         return ["refused"] * 3
-    return [size_text(plan.memory), size_text(plan.device_memory), f"{plan.halo_overhead:.0%}"]
+    grids = re.findall(r"which take (.*) in ", "".join(plan.notes))
+    memory = map(size_text, (plan.memory, plan.device_memory))
+    return [*memory, f"{plan.halo_overhead:.0%}", *grids]
 
 
 def plans(folder: Path) -> None:
@@ -67,7 +69,6 @@ def plans(folder: Path) -> None:
                 with with_halos():
                     cells += planned(image, folder / "out.zarr")
                 cells += planned(image, folder / "out.zarr")
-                cells += re.findall(r"which take (.*) in ", "".join(image.plan().notes))
 
 
 def resident(name: str) -> int:
