@@ -237,7 +237,8 @@ class Work:
         """Give the sub-tiles of these boxes to `sink`, in order. Each box has its own input."""
 
         def inputs_of(box: Box) -> Inputs:
-            needed, blocks = reads(demands(self.root, box, self.inner), self.inner), [*given]
+            blocks = [*given]
+            needed = reads(demands(self.root, box, self.inner), self.inner, given)
             staged = dict.fromkeys(
                 (node, folded(lap, node.spec.shape))
                 for node, held in needed

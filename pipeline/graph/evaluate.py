@@ -77,17 +77,22 @@ def largest_size(root: Node) -> int:
     return max((sum(map(size_of, boxes)) for boxes in needed), default=0)
 
 
-def reads(needed: Mapping[Node, list[Box]], known: Collection[int] = ()) -> list[tuple[Node, Box]]:
+def reads(
+    needed: Mapping[Node, list[Box]], known: Collection[int] = (), given: Sequence[Block] = ()
+) -> list[tuple[Node, Box]]:
     """The boxes of the sources and the `known` nodes among some `demands`.
 
-    Boxes are read as one if they largely overlap, or if that decodes fewer chunks.
+    Boxes are read as one if they largely overlap, or if that decodes fewer chunks. For a node
+    whose pixels are `given`, one of its blocks must hold both.
     """
     found = []
     for node, boxes in needed.items():
         joined: list[Box] = []
+        held = [block.box for block in given if block.key == node.key]
         for each in boxes if not node.inputs or node.key in known else ():
             for other in joined[:]:
-                if _are_better_joined(each, other, node):
+                is_held = not held or any(holds(own, hull(each, other), node) for own in held)
+                if is_held and _are_better_joined(each, other, node):
                     joined.remove(other)
                     each = hull(each, other)
             joined.append(each)

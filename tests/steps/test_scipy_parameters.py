@@ -64,6 +64,8 @@ def test_origin(device, name, seed):
     if name != "uniform":
         footprint = rng.random(shape) < 0.6
         footprint.flat[0] = True
+        if image.ndim == 1:  # There SciPy's rank filters ignore the zeros of a footprint.
+            image, footprint, given["origin"] = image[None], footprint[None], [0, *given["origin"]]
         assert_scipys(device, rng, image, name, SCIPYS[name], given | {"footprint": footprint})
 
 
