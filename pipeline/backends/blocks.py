@@ -13,7 +13,7 @@ from pipeline.backends.sweeps import SweepBackend
 from pipeline.core.chain import Stage
 from pipeline.core.dtypes import Array, is_cupy, namespace
 from pipeline.core.geometry import Box, Shape, piece_shape, pieces, shape_of, slices, whole, within
-from pipeline.core.primitives import Correlation, Function, Primitive, Selection, nested
+from pipeline.core.primitives import Function, Primitive, Selection, uses_fft
 from pipeline.util.heap import reuse_freed_memory
 
 Device = Literal["cpu", "gpu"]
@@ -115,8 +115,7 @@ def _filter(
 def cached_piece(stage: Stage, shape: Shape) -> Shape:
     """Return the shape of the pieces that a CPU takes through the whole stage, to stay in cache."""
     one_pass = len(stage.primitives) == 1 and isinstance(stage.primitives[0], Selection)
-    # An FFT cuts the block into pieces of its own.
-    by_fft = any(isinstance(each, Correlation) and each.by_fft for each in nested(stage.primitives))
+    by_fft = uses_fft(stage.primitives)  # which cuts the block into pieces of its own
     if one_pass or by_fft or any(isinstance(primitive, Function) for primitive in stage.primitives):
         return shape
     least = [

@@ -9,6 +9,8 @@ from pipeline.core.dtypes import Array, DType, namespace
 from pipeline.core.geometry import Box, slices, whole, within
 from pipeline.core.primitives import Extended, Mode, Window
 
+CONSTANT = -1  # in a table of indices, the value beyond the edge
+
 
 def padded(primitive: Window, values: Array, box: Box, dtype: DType) -> Array:
     """Return the pixels that the windows of `box` read, padded by the mode. It may be a view."""
@@ -77,6 +79,13 @@ def scalar(value: float, dtype: DType) -> np.generic:
     with np.errstate(all="ignore"):
         result: np.generic = np.float64(value).astype(dtype)
     return result
+
+
+def sources_of(start: int, count: int, length: int, mode: Mode) -> NDArray[np.int64]:
+    """Return the pixel that each of `count` places from `start` on reads, or `CONSTANT`."""
+    places = np.arange(start, start + count)
+    pixels = fold(places, length, mode)
+    return np.where(pixels == places, pixels, CONSTANT) if mode == "constant" else pixels
 
 
 def fold(indices: NDArray[np.int64], length: int, mode: Mode) -> NDArray[np.int64]:

@@ -18,7 +18,7 @@ from pipeline.execution.planning import RunOptions, device_for, resources_for
 from pipeline.formats import is_dask
 from pipeline.graph import Filter, Node, Program, map_blocks, program
 from pipeline.graph.evaluate import largest_size
-from pipeline.graph.filter import fitted
+from pipeline.graph.filter import fitted, iterates
 from pipeline.graph.map_blocks import MapBlocks
 from pipeline.graph.node import Applied
 from pipeline.steps import Map, Step
@@ -105,8 +105,7 @@ def _sample(node: Node, spans: Mapping[str, range], client: Any, backend: str) -
     )
     part = Node.of(graph.Crop(Selection(box, tuple(range(len(box)))), spec.axes), node)
     is_lazy = any(is_dask(graph.origin(each).source.pixels) for each in node.sources)
-    chains = (each.op.chain for each in node.nodes if isinstance(each.op, Filter))
-    is_slow = is_lazy or any(stage.sweeps for chain in chains for stage in chain.stages)
+    is_slow = is_lazy or any(map(iterates, node.nodes))
     is_slow |= any(each.op.reduction or each.op.takes_whole_tiles for each in node.nodes)
     if is_slow or largest_size(part) > _MOST_READ:
         return None

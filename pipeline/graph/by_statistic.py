@@ -71,7 +71,7 @@ def _rounded_down(values: Array, dtype: DType) -> Array:
 def build(step: Normalize | Threshold, image: Node, others: Mapping[str, Node]) -> Node:
     spec, chosen = (image := with_nan_holes(image)).spec, chosen_channels(step, image.spec)
     per = finding.groups_of(finding.letters_of(step.per, spec), spec, chosen)
-    channel = finding.measurements(spec, chosen, "such statistic")
+    channel = finding.measurements(spec, chosen, "have no such statistic")
     group = finding.population_of(spec, per.axes)
     statistic: statistics.AutoThreshold | statistics.Percentiles
     if isinstance(step, Normalize):

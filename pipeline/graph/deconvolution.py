@@ -16,8 +16,7 @@ from pipeline.core.dtypes import Array, DType, namespace, working_float
 from pipeline.core.geometry import Box, Shape, shape_of, size_of, slices, within
 from pipeline.core.primitives import Sweeps
 from pipeline.core.spec import ImageSpec
-from pipeline.errors import InvalidValueError
-from pipeline.graph import results
+from pipeline.graph import finding, results
 from pipeline.graph.blank import Blank
 from pipeline.graph.filter import named_channels
 from pipeline.graph.holes import with_nan_holes
@@ -39,9 +38,7 @@ class Deconvolve(Op):
     axes: str
     work: DType
     iterations: int
-    radii: (
-        int  # of the PSF, that its halo is deep. The result is exact with two for each iteration.
-    )
+    radii: int  # the halo's depth in radii of the PSF. Two for each iteration make it exact.
     depth: int | None = None  # this and `checkpoint` override the planner's choices
     checkpoint: int | None = None
     is_round: bool = False
@@ -140,18 +137,12 @@ class Deconvolve(Op):
 
 
 def build(step: deconvolution.Deconvolve, image: Node, others: Mapping[str, Node]) -> Node:
-    spec, lettered = (
-        (image := with_nan_holes(image)).spec,
-        with_letters(step, image.spec.axis_names),
-    )
+    spec = (image := with_nan_holes(image)).spec
+    lettered = with_letters(step, spec.axis_names)
     assert isinstance(lettered, deconvolution.Deconvolve)
     count = len(spec.content.channels)
     chosen = named_channels(step, spec)
-    if set(chosen) & set(spec.content.of_kind("labels")):
-        raise InvalidValueError(
-            "the values are labels, which cannot be deconvolved. If they are measurements, give "
-            "--categorical no (categorical=False in Python)."
-        )
+    finding.measurements(spec, chosen, "cannot be deconvolved")
     if origin(image).options.unpack is None:
         packing.check_unpacked(spec, "it")
     models: list[Model | None] = [None] * count

@@ -157,6 +157,11 @@ def rehearsable(root: Node) -> list[Chain]:
     return chains
 
 
+def iterates(node: Node) -> bool:
+    """Whether the node's steps include an `iterate`."""
+    return isinstance(node.op, Filter) and any(stage.sweeps for stage in node.op.chain.stages)
+
+
 def takes_mask(spec: ImageSpec) -> bool:
     """Whether the holes of an image are known only from its mask, and are not yet NaN."""
     return bool(spec.holes and spec.holes.masked) and spec.unrounded is None

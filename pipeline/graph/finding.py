@@ -78,12 +78,12 @@ def holds_integers(spec: ImageSpec) -> bool:
     return spec.content.dtype.kind != "f" and results.merged(spec.content.channels).is_exact
 
 
-def measurements(spec: ImageSpec, chosen: tuple[int, ...] | None, lacking: str) -> Channel:
-    """What is true of the `chosen` channels. Labels are refused for `lacking` what is needed."""
+def measurements(spec: ImageSpec, chosen: tuple[int, ...] | None, reason: str) -> Channel:
+    """What is true of the `chosen` channels. Labels are refused, and `reason` says why."""
     channels = [spec.content.channels[c] for c in chosen or range(len(spec.content.channels))]
     if (channel := results.merged(channels)).kind == "labels":
         raise InvalidValueError(
-            f"the values are labels, which have no {lacking}. If they are measurements, give "
+            f"the values are labels, which {reason}. If they are measurements, give "
             "--categorical no (categorical=False in Python)."
         )
     return channel

@@ -26,7 +26,7 @@ def build(given: ThresholdLocal, image: Node, others: Mapping[str, Node]) -> Nod
     spec = (image := with_nan_holes(image)).spec
     step: Any = in_pixels(with_letters(given, spec.axis_names), spec)
     chosen, sizes = chosen_channels(step, spec), _sizes(step, spec)
-    finding.measurements(spec, chosen, "local mean")
+    finding.measurements(spec, chosen, "have no local mean")
     windowed.check_unambiguous(step, image)
     modes = {axis: mode for axis, mode in step.edges(spec.axes).modes.items() if axis in sizes}
     letters = "".join(spec.axes[axis] for axis in sizes)

@@ -29,7 +29,7 @@ def build(given: RidgeStep, image: Node, others: Mapping[str, Node]) -> Node:
     spec = (image := with_nan_holes(image)).spec
     step: Any = with_letters(given, spec.axis_names)
     letters, chosen = _filtered(step, spec), chosen_channels(step, spec)
-    finding.measurements(spec, chosen, "ridges")
+    finding.measurements(spec, chosen, "have no ridges")
     windowed.check_unambiguous(step, image)
     work = working_float(np.result_type(spec.content.work, spec.passed))
     sigmas = [_in_pixels(step, each, letters, spec) for each in step.sigmas]

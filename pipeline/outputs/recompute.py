@@ -56,11 +56,7 @@ class Recomputation:
         expected = compute_box(with_grids(root, box)[0], box)
         wrong = (found != expected) & ((found == found) | (expected == expected))
         filters = (node.op for node in self.graph.nodes if isinstance(node.op, Filter))
-        by_fft = any(
-            isinstance(primitive, primitives.Correlation) and primitive.by_fft
-            for op in filters
-            for primitive in op.chain.primitives
-        )
+        by_fft = any(primitives.uses_fft(op.chain.primitives) for op in filters)
         is_exact = self.same_back_end and not by_fft and not has_wide_blur(root, fine=True)
         if not wrong.any() or is_exact:
             return wrong

@@ -27,8 +27,9 @@ from pipeline.execution.runner import Runner
 from pipeline.formats import OutputFormat, WriteOptions, format_for
 from pipeline.formats.output_format import FileFormat, ZarrArray
 from pipeline.formats.pyramids import Derivation
-from pipeline.graph import Filter, Node, finished, inputs
+from pipeline.graph import Node, finished, inputs
 from pipeline.graph.evaluate import largest_size
+from pipeline.graph.filter import iterates
 from pipeline.outputs import finishing, found_values, levels, provenance, resuming
 from pipeline.outputs.checkpoints import Checkpoints
 from pipeline.outputs.found_values import FoundValues
@@ -151,8 +152,7 @@ class Saving:
     @property
     def is_small(self) -> bool:
         """Whether a thread of a stream can save it. `iterate` needs all the workers."""
-        chains = (n.op.chain for n in self.recipe.graph.nodes if isinstance(n.op, Filter))
-        has_loops = any(stage.sweeps for chain in chains for stage in chain.stages)
+        has_loops = any(map(iterates, self.recipe.graph.nodes))
         itemsize = self.recipe.graph.spec.dtype.itemsize
         return largest_size(self.recipe.graph) * itemsize <= SMALL and not has_loops
 

@@ -9,10 +9,11 @@ from typing import cast
 from pipeline.backends.coarse import UnfitError
 from pipeline.core.geometry import Box, hull, size_of, whole
 from pipeline.errors import TooLargeError
-from pipeline.graph import Filter, Node
+from pipeline.graph import Node
 from pipeline.graph.coarse_blur import CoarseBlur, Coarsening
 from pipeline.graph.deconvolution import Deconvolve
 from pipeline.graph.evaluate import needs
+from pipeline.graph.filter import iterates
 from pipeline.graph.wide_blurs import WideBlur, cut_at_wide_blurs, has_wide_blur
 from pipeline.plan.model import PassPlan
 from pipeline.plan.passes import Pass
@@ -87,8 +88,7 @@ def _needed_of(key: int, root: Node, box: Box) -> list[Box]:
 
 
 def _may_loop(node: Node, boxes: list[Box]) -> bool:
-    iterates = isinstance(node.op, Filter) and any(each.sweeps for each in node.op.chain.stages)
-    if not (iterates or isinstance(node.op, Deconvolve)):
+    if not (iterates(node) or isinstance(node.op, Deconvolve)):
         return False
     size = sum(size_of(node.op.required(box)[0]) for box in boxes)
     return 2 * size >= math.prod(node.spec.shape)

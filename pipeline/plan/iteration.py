@@ -11,6 +11,7 @@ from pipeline.errors import TooLargeError
 from pipeline.graph import Filter, Node
 from pipeline.graph.deconvolution import Deconvolve
 from pipeline.graph.evaluate import demands, needs
+from pipeline.graph.filter import iterates
 from pipeline.plan import deconvolution, rounds
 from pipeline.plan.model import LoopPlan, PassPlan, RouteChoice
 from pipeline.plan.passes import Pass, State
@@ -34,7 +35,7 @@ def plan_loops(pass_: Pass, route: RouteChoice, tile: Shape | None) -> tuple[lis
         return [], pass_
     if isinstance(node.op, Deconvolve):
         # A checkpoint knows its loop only by number, so those must not depend on the resources.
-        is_needed = any(map(_iterates, pass_.root.nodes))
+        is_needed = any(map(iterates, pass_.root.nodes))
         loops, after = deconvolution.plan_loop(node, pass_, route, tile, is_needed=is_needed)
     else:
         loops, after = _cut_at_sweeps(node, pass_, route, tile if node is pass_.root else None)
@@ -56,10 +57,6 @@ def _cut_at_sweeps(
     return loops, pass_.rewritten(lambda each: rest if each.key == node.key else each)
 
 
-def _iterates(node: Node) -> bool:
-    return isinstance(node.op, Filter) and any(stage.sweeps for stage in node.op.chain.stages)
-
-
 def _looping(pass_: Pass) -> Node | None:
     """The first node that iterates, and of whose image the result needs enough for a loop to pay.
 
@@ -70,7 +67,7 @@ def _looping(pass_: Pass) -> Node | None:
     for node, boxes in ({} if pass_.is_lazy else needs(pass_.root, everything)).items():
         if isinstance(node.op, Deconvolve) and node.op.is_exact:
             others, pays_sooner = pass_.root.sources, True
-        elif _iterates(node):
+        elif iterates(node):
             others = tuple(demands(pass_.root, everything, {node.key}))
             # Without a store, a loop holds the whole image in the client's memory.
             pays_sooner = bool(pass_.target) or max(node.op.halo.values()) > _SHALLOW_HALO

@@ -9,6 +9,7 @@ from pipeline.errors import InvalidValueError
 from pipeline.formats import Source
 from pipeline.graph import Filter, Node, Reduction, inputs, last_stage, texts
 from pipeline.graph.evaluate import demands
+from pipeline.graph.filter import iterates
 from pipeline.graph.project import Project
 from pipeline.plan import coarse_grids
 from pipeline.plan.iteration import plan_loops
@@ -105,8 +106,7 @@ def _of_input(source: Source) -> Iterator[str]:
 def _notes(graph: Node, roots: Sequence[Node]) -> Iterator[str]:
     """What the plan says about the steps. `roots` are those of the passes outside loops."""
     spec, filters = graph.spec, [(n, n.op) for n in graph.nodes if isinstance(n.op, Filter)]
-    chains = (n.op.chain for root in roots for n in root.upstream if isinstance(n.op, Filter))
-    if any(stage.sweeps for chain in chains for stage in chain.stages):
+    if any(iterates(node) for root in roots for node in root.upstream):
         yield "The sweeps cover only the slice and its halo, with no checkpoints and no history."
     yield from dict.fromkeys(note for node in graph.nodes for note in node.op.notes)
     if spec.holes and (holes := last_stage(graph).holes):

@@ -14,6 +14,7 @@ from pipeline.core.primitives import (
     Selection,
     Window,
     nested,
+    uses_fft,
 )
 
 
@@ -28,10 +29,7 @@ def around_holes(recipe: Sequence[Primitive], *, spreads: bool) -> list[Primitiv
             run = tuple(group)
             # An FFT's rounding error does not shrink when holes leave only a few weights, so it
             # needs float64.
-            by_fft = any(
-                isinstance(primitive, Correlation) and primitive.by_fft for primitive in nested(run)
-            )
-            primitives.append(AroundHoles(run, spreads, precise=by_fft))
+            primitives.append(AroundHoles(run, spreads, precise=uses_fft(run)))
             continue
         for primitive in group:
             if isinstance(primitive, Combine):

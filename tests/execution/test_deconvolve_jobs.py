@@ -1,8 +1,5 @@
 """Deconvolutions as loops: on clusters, streamed, interrupted, and previewed."""
 
-import subprocess
-import sys
-
 import dask.array as da
 import numpy as np
 import pytest
@@ -11,7 +8,7 @@ from deconvolution import assert_close, gaussian_psf, richardson_lucy, spots
 from distributed import get_task_stream
 from generate import load, stopped, store
 from planning import force_streaming, on_gpus
-from processes import until
+from processes import kill_after_checkpoints
 from reference import assert_same_bits
 from scipy import ndimage
 
@@ -101,10 +98,7 @@ def test_an_input_that_changes_during_the_loop_stops_the_job(source, out, monkey
 def test_a_killed_command_goes_on(cli, source, out, work):
     step = "deconvolve:psf={sigma: 1},iterations=400,checkpoint=10"
     words = ["run", source, out, step, "--cluster=none", "--resume"]
-    process = subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, words)])
-    until(lambda: sum(path.read_text().count('"state"') for path in work.glob("done-*")) > 2)
-    process.kill()
-    process.wait()
+    kill_after_checkpoints(words, work)
     assert not out.exists() and "resumed at" in cli(*words)[1]
     assert_same_bits(load(out), pl.open(VALUES).apply(step).compute())
 

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import generate
@@ -16,7 +14,7 @@ from generate import load, stopped, store
 from iterations import JACOBI
 from marks import slow
 from planning import force_streaming
-from processes import until
+from processes import kill_after_checkpoints, until
 from reference import assert_same_bits
 from scipy import ndimage
 
@@ -129,10 +127,7 @@ def test_a_checkpoint_counts_only_while_it_and_the_input_are_whole(source, out, 
 def test_a_killed_command_goes_on(cli, source, out, work):
     step = "iterate:steps=uniform:size=3,n=3000,checkpoint=50"
     words = ["run", source, out, step, "--cluster=none", "--resume"]
-    process = subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, words)])
-    until(lambda: sum(path.read_text().count('"state"') for path in work.glob("done-*")) > 2)
-    process.kill()
-    process.wait()
+    kill_after_checkpoints(words, work)
     assert not out.exists() and "resumed at" in cli(*words)[1]
     assert_same_bits(load(out), pl.apply(VALUES, step))
 

@@ -41,6 +41,14 @@ def until(condition, seconds=60):
         time.sleep(0.05)
 
 
+def kill_after_checkpoints(words, work):
+    """Start a `pipeline` command, and kill it once its journal in `work` has three checkpoints."""
+    process = subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, words)])
+    until(lambda: sum(path.read_text().count('"state"') for path in work.glob("done-*")) > 2)
+    process.kill()
+    process.wait()
+
+
 def are_gone(processes):
     """Tell whether all these psutil processes have ended."""
 

@@ -8,8 +8,9 @@ import scipy.fft
 
 from pipeline.backends.cpu import vectors
 from pipeline.backends.cpu.compiling import compiled
-from pipeline.backends.fourier.correlator import CONSTANT, Finish, Task
+from pipeline.backends.fourier.correlator import Finish, Task
 from pipeline.backends.fourier.layout import Layout
+from pipeline.backends.padding import CONSTANT
 from pipeline.core.dtypes import Array, DType
 from pipeline.core.geometry import ceil_div, round_up, slices, whole
 from pipeline.util import threads

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.backends.cpu.compiling import compiled, helper
 from pipeline.backends.local_thresholds import LocalThreshold
-from pipeline.backends.padding import fold
+from pipeline.backends.padding import sources_of
 from pipeline.backends.stacks import Line, Stack
 from pipeline.core.dtypes import FLOAT64, Array
 from pipeline.core.geometry import Box, shape_of, slices, within
@@ -55,9 +55,7 @@ def _window_moments(rule: LocalThreshold, stack: Stack, box: Box) -> Array:
 
 def _sources(line: Line) -> Array:
     """Return the index of each input that the windows read, in order, or -1 for the constant."""
-    indices, mode = np.arange(line.out + line.taps - 1) + line.first, MODES[line.mode]
-    folded = fold(indices, line.length, mode)
-    return np.where(folded == indices, indices, -1) if mode == "constant" else folded
+    return sources_of(line.first, line.out + line.taps - 1, line.length, MODES[line.mode])
 
 
 # The two loops below cut the axis into segments of a window's length, at the whole image's

@@ -39,6 +39,12 @@ def _broadcast(builder: Any, value: Any, vector: Any) -> Any:
     return builder.shuffle_vector(first, first, lane_zero)
 
 
+def _multiply_add(builder: Any, vector: Any, bits: int) -> Any:
+    """LLVM either fuses this at every vector width or at none, so all widths give the same bits."""
+    kind, name = ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{vector.count}f{bits}"
+    return cgutils.get_or_insert_function(builder.module, kind, name)
+
+
 def _pick(builder: Any, kind: Any, extreme: str, x: Any, y: Any, *, keeps_nan: bool) -> Any:
     """The "min" or "max" of two vectors. With `keeps_nan`, a NaN on either side is propagated."""
     order = "<" if extreme == "min" else ">"
@@ -65,10 +71,7 @@ def weighted_sum(_: Any, target: Any, taps: Any, weights: Any, at: Any, size: An
         bits = weights.dtype.bitwidth
         lanes = max(8 * size.literal_value // bits, 1)
         vector = ir.VectorType(context.get_data_type(weights.dtype), lanes)
-        kind = ir.FunctionType(vector, [vector] * 3)
-        # LLVM either fuses this at every vector width or at none, so all widths give the same bits.
-        name = f"llvm.fmuladd.v{lanes}f{bits}"
-        multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
+        multiply_add = _multiply_add(builder, vector, bits)
         addresses = _data_pointer(context, builder, taps, arguments[1])
         factors = context.make_array(weights)(context, builder, arguments[2])
         total = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
@@ -99,8 +102,7 @@ def complex_sums(_: Any, sums: Any, values: Any, weights: Any, row: Any, at: Any
         bits, int64 = values.dtype.bitwidth, ir.IntType(64)
         lanes = range(8 * COMPLEX_BYTES // bits)
         vector = ir.VectorType(context.get_data_type(values.dtype), len(lanes))
-        kind, name = ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{len(lanes)}f{bits}"
-        multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
+        multiply_add = _multiply_add(builder, vector, bits)
         arrays = zip(signature.args[:3], arguments, strict=False)
         into, pixels, factors = (context.make_array(k)(context, builder, a) for k, a in arrays)
         taps, width = cgutils.unpack_tuple(builder, factors.shape)

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.backends.fourier.layout import TAP_GROUP, Layout, layout_for
-from pipeline.backends.padding import fold
+from pipeline.backends.padding import sources_of
 from pipeline.core.dtypes import Array, DType, array_module
 from pipeline.core.geometry import Box, Shape, pieces, shape_of, slices, whole
 from pipeline.core.primitives import Correlation
 from pipeline.util.threads import in_parallel
 
-CONSTANT, NOTHING = -1, -2  # in a table of indices: the value beyond the edge, and a zero
+NOTHING = -2  # in a table of indices, a zero
 _KEPT, _LARGEST_KEPT = 2, {"cpu": 2**26, "gpu": 2**28}  # transforms of kernels, and their bytes
 
 
@@ -194,8 +194,4 @@ class Correlator:
 
     def _indices(self, start: int, count: int, taps: int, length: int) -> NDArray[np.int32]:
         """The pixel at each place along an axis that `count` windows cover."""
-        places, mode = np.arange(start, start + count + taps - 1), self._kernel.mode
-        indices = fold(places, length, mode)
-        if mode == "constant":
-            indices[indices != places] = CONSTANT
-        return indices.astype(np.int32)
+        return sources_of(start, count + taps - 1, length, self._kernel.mode).astype(np.int32)

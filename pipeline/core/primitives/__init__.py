@@ -18,6 +18,7 @@ from pipeline.core.primitives.composite import (
     keeps_integers,
     nested,
     spreads_holes,
+    uses_fft,
 )
 from pipeline.core.primitives.morphology import Majority, NonFlat, Rank, Selection, rank_at
 from pipeline.core.primitives.simple import (
@@ -68,4 +69,5 @@ __all__ = [
     "nested",
     "rank_at",
     "spreads_holes",
+    "uses_fft",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.core.dtypes import FLOAT64, Array, DType, is_wide
 from pipeline.core.primitives.morphology import Majority, Rank
-from pipeline.core.primitives.simple import Clip, Mode, Primitive
+from pipeline.core.primitives.simple import Clip, Correlation, Mode, Primitive
 from pipeline.errors import DivergedError
 
 Blending = Literal["sum", "length", "root"]
@@ -249,3 +249,8 @@ def is_exact(primitives: Iterable[Primitive]) -> bool:
         isinstance(primitive, Rank | Majority | Clip | Combine | Extended | AroundHoles | Sweeps)
         for primitive in nested(primitives)
     )
+
+
+def uses_fft(primitives: Iterable[Primitive]) -> bool:
+    """Return whether any of the primitives, or any inside them, is a correlation by FFT."""
+    return any(isinstance(each, Correlation) and each.by_fft for each in nested(primitives))
