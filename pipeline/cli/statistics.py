@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from pipeline.cli.deployment import Cluster, deployed
@@ -14,9 +15,8 @@ from pipeline.errors import InvalidValueError
 from pipeline.image import Image
 from pipeline.image.measuring import index_for
 from pipeline.jobs.options import read_options
+from pipeline.util.spreadsheets import as_text
 from pipeline.util.text import printable
-
-_FORMULA_STARTS = "=", "+", "-", "@"  # A spreadsheet would run a channel's name that has one.
 
 
 @deployed
@@ -41,9 +41,9 @@ def stats(arguments: Namespace) -> int:
         rows = table.astype(object).where(table.notna() & ~table.isin([-math.inf, math.inf]), None)
         show(json.dumps(rows.to_dict("records"), indent=2))
     elif arguments.format == "csv":
-        show(table.map(_as_text).to_csv(index=False).rstrip())
+        show(_with_names(table, as_text).to_csv(index=False).rstrip())
     else:
-        show(table.map(lambda v: printable(v) if isinstance(v, str) else v).to_string(index=False))
+        show(_with_names(table, printable).to_string(index=False))
     return DONE
 
 
@@ -61,5 +61,5 @@ def _histogram(image: Image, bins: str, per: str | None, how: dict[str, Any]) ->
     return pandas.concat(tables, keys=index, names=index.names).droplevel(-1)
 
 
-def _as_text(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+def _with_names(table: Any, change: Callable[[str], str]) -> Any:
+    return table.map(lambda value: change(value) if isinstance(value, str) else value)

@@ -1,6 +1,6 @@
 """The methods of an `Image` that give numbers for the whole image. They run at once."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +11,7 @@ from pipeline import graph
 from pipeline.clusters.workers import DeviceChoice, current_client
 from pipeline.core.axes import CHANNEL
 from pipeline.core.spec import ImageSpec
-from pipeline.diagnostics.progress import OnProgress, following
+from pipeline.diagnostics.progress import OnProgress, Tell, following
 from pipeline.errors import InvalidValueError
 from pipeline.execution import computing
 from pipeline.execution.planning import RunOptions
@@ -19,6 +19,7 @@ from pipeline.graph import Node, Reduction, statistics
 from pipeline.graph.finding import letters_of
 from pipeline.graph.measuring import as_measured
 from pipeline.image.base import SECONDS_BEFORE_BAR, ImageBase
+from pipeline.image.parts import Part, computed, members, names_of
 from pipeline.outputs.found_values import FoundValues
 from pipeline.steps.pointwise import read_per
 from pipeline.util import values
@@ -84,10 +85,8 @@ class Measuring(ImageBase):
         options = RunOptions(device, tile, memory, "auto", gpu_memory)
         node = self._for_a_job(device)
 
-        def table(image: Node) -> "pandas.DataFrame":
-            found = _measure(
-                image, per, lambda each: statistics.Summary(each, wanted), options, progress
-            )
+        def table(image: Node, *how: Any) -> "pandas.DataFrame":
+            found = _measure(image, per, lambda each: statistics.Summary(each, wanted), *how)
             columns = {name: found[name].ravel() for name in ("count", "min", "max", "mean", "std")}
             if image.spec.dtype.kind != "f" and columns["count"].all():
                 columns |= {end: columns[end].astype(image.spec.dtype) for end in ("min", "max")}
@@ -96,12 +95,16 @@ class Measuring(ImageBase):
             }
             return pandas.DataFrame(columns, index_for(image.spec, per))
 
-        if not (plate := graph.origin(node).source.collection):
-            return table(node)
-        sources = {
-            path: dataclasses.replace(plate.source(path), collection=None) for path in plate.images
-        }
-        tables = {path: table(graph.replayed(node, source)) for path, source in sources.items()}
+        images = members(node)
+        parts = [
+            Part(names_of(node, path), [own], functools.partial(table, own))
+            for path, own in images.items()
+        ]
+        with following(progress, quiet_for=SECONDS_BEFORE_BAR) as tell:
+            found = (each.result() for each in computed(parts, options, tell))
+            tables = dict(zip(images, found, strict=True))
+        if "" in tables:
+            return tables[""]
         joined = pandas.concat(tables, names=["image"])
         return joined.droplevel(-1) if joined.index.names[-1] is None else joined
 
@@ -158,9 +161,9 @@ class Measuring(ImageBase):
         how: Any = edges or values.integer(1, _MOST_BINS)(bins, "bins"), ends
         options = RunOptions(device, tile, memory, "auto", gpu_memory)
         node = self._for_a_job(device)
-        found = _measure(
-            node, per, lambda each: statistics.Histogram(each, *how), options, progress
-        )
+        with following(progress, quiet_for=SECONDS_BEFORE_BAR) as tell:
+            where = current_client(), options, tell
+            found = _measure(node, per, lambda each: statistics.Histogram(each, *how), *where)
         return Histogram(*found)
 
 
@@ -176,14 +179,14 @@ def _measure(
     image: Node,
     per: Any,
     reduction: Callable[[statistics.Population], Reduction],
+    client: Any,
     options: RunOptions,
-    progress: OnProgress | bool | None,
+    tell: Tell | None,
 ) -> Any:
     node, population = as_measured(image, _letters(per, image.spec))
     title = f"{graph.origin(node).source.name or 'an array'}, measured"
-    with following(progress, quiet_for=SECONDS_BEFORE_BAR) as tell:
-        how = current_client(), options, tell, title, FoundValues(node)
-        return computing.reduce(node, reduction(population), *how)
+    how = client, options, tell, title, FoundValues(node)
+    return computing.reduce(node, reduction(population), *how)
 
 
 def _letters(per: Any, spec: ImageSpec) -> str:

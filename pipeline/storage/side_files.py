@@ -141,12 +141,8 @@ def check_side_file(
     """
     if path.suffix.lower() not in suffixes:
         raise InvalidValueError(f"The {what} {path} must end in {suffixes[0]}.")
+    check_outside(Disk(path), what, images)
     real = Disk(path).resolved()
-    around = set(real.lineage())
-    for image in images:
-        if image.resolved() in around:
-            relation = "is" if image.resolved() == real else "is inside"
-            raise InvalidValueError(f"The {what} {path} {relation} the image {image}.")
     may_go = not real.exists()
     with contextlib.suppress(OSError):
         may_go = may_go or is_one(real)
@@ -156,6 +152,15 @@ def check_side_file(
         )
     if not os.access(real.path.parent, os.W_OK):
         raise AccessError(f"Cannot write the {what} {path}. Its folder must exist and be writable.")
+
+
+def check_outside(place: Folder, what: str, images: Sequence[Folder]) -> None:
+    real = place.resolved()
+    around = set(real.lineage())
+    for image in images:
+        if image.resolved() in around:
+            relation = "is" if image.resolved() == real else "is inside"
+            raise InvalidValueError(f"The {what} {place} {relation} the image {image}.")
 
 
 def write_side_file(path: Path, what: str, data: bytes) -> None:
