@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,13 @@ TALLY = 3  # the number of counters that kernels update, in the order of `Counts
 
 
 class Counts(NamedTuple):
+    """What an op reports beside its pixels."""
+
     clipped: int = 0  # results beyond the range of the dtype
     nans: int = 0  # NaN results in an integer dtype
     moved: int = 0  # valid results that would have equalled the nodata value
     changes: tuple[float, ...] = ()  # the largest change in each sweep
+    summaries: tuple[Any, ...] = ()  # of the objects in each block
 
     @classmethod
     def total(cls, counts: Iterable["Counts"]) -> "Counts":
@@ -38,7 +41,8 @@ class Counts(NamedTuple):
         swept = [each.changes for each in every if each.changes]
         changes = tuple(np.max(swept, axis=0).tolist()) if swept else ()
         clipped, nans = sum(each.clipped for each in every), sum(each.nans for each in every)
-        return cls(clipped, nans, sum(each.moved for each in every), changes)
+        summaries = tuple(summary for each in every for summary in each.summaries)
+        return cls(clipped, nans, sum(each.moved for each in every), changes, summaries)
 
     def remarks(self, *, has_nodata: bool) -> list[str]:
         """Return a phrase for each count above zero, such as "3 pixels clipped"."""

@@ -38,6 +38,11 @@ def widened(box: Box, by: Sequence[int]) -> Box:
     return tuple(range(s.start - step, s.stop + step) for s, step in zip(box, by, strict=True))
 
 
+def clipped(box: Box, shape: Shape) -> Box:
+    """The part of `box` that lies within an image of this shape."""
+    return tuple(range(max(s.start, 0), min(s.stop, n)) for s, n in zip(box, shape, strict=True))
+
+
 def moved(box: Box, by: Sequence[int]) -> Box:
     return tuple(range(s.start + step, s.stop + step) for s, step in zip(box, by, strict=True))
 

@@ -15,9 +15,10 @@ from pipeline.diagnostics.passes import MAIN
 from pipeline.diagnostics.progress import Tell
 from pipeline.diagnostics.watch import Audience
 from pipeline.execution import iteration
+from pipeline.execution.earlier import KnownValues
 from pipeline.execution.iteration.states import State, States, empty_result
 from pipeline.execution.planning import RunOptions, plan_for
-from pipeline.execution.runner import KnownValues, Runner
+from pipeline.execution.runner import Runner
 from pipeline.execution.windows import lazy_array
 from pipeline.execution.work import Work
 from pipeline.formats import Source
@@ -77,6 +78,7 @@ def _running(
         Runner(plan, client, monitor, known=known) as runner,
     ):
         yield runner, iteration.run_earlier_passes(runner, States())[0]
+        runner.earlier.check()
 
 
 def lazy(graph: Node, client: Any, options: RunOptions, known: KnownValues | None = None) -> Any:

@@ -26,26 +26,30 @@ class OneBlock(NamedTuple):
         return cls(fused(finished).rewritten(Node.for_workers), last_stage(finished))
 
     def run(self, pixels: Array) -> tuple[Array, Counts]:
-        """The kernels run on the array's GPU, and on the current stream."""
-        blocks = [Block(self.root.sources[0].key, whole(pixels.shape), pixels)]
+        return evaluated(self.root, pixels)
 
-        def with_value(node: Node) -> Node:
-            if not (reduction := node.op.reduction):
-                return node
-            box = whole(node.inputs[0].spec.shape)
-            given = evaluate(node.inputs[0], box, blocks, "gpu")[0]
-            blocks.append(Block(node.inputs[0].key, box, given))
-            reduced = node.op.reduced(*node.inputs)
-            box = whole(reduced.spec.shape)
-            block = evaluate(reduced, box, blocks, "gpu")[0]
-            value = reduction.run(
-                lambda each, use: use(each.partial(block, box)) if block.size else None
-            )
-            return node.with_op(node.op.with_value(value))
 
-        with pixels.device:
-            root = self.root.rewritten(with_value)
-            return evaluate(root, whole(root.spec.shape), blocks, "gpu")
+def evaluated(root: Node, pixels: Array) -> tuple[Array, Counts]:
+    """Compute a fused graph from its main input. The kernels run on the current stream."""
+    blocks = [Block(root.sources[0].key, whole(pixels.shape), pixels)]
+
+    def with_value(node: Node) -> Node:
+        if not (reduction := node.op.reduction):
+            return node
+        box = whole(node.inputs[0].spec.shape)
+        given = evaluate(node.inputs[0], box, blocks, "gpu")[0]
+        blocks.append(Block(node.inputs[0].key, box, given))
+        reduced = node.op.reduced(*node.inputs)
+        box = whole(reduced.spec.shape)
+        block = evaluate(reduced, box, blocks, "gpu")[0]
+        value = reduction.run(
+            lambda each, use: use(each.partial(block, box)) if block.size else None
+        )
+        return node.with_op(node.op.with_value(value))
+
+    with pixels.device:
+        root = root.rewritten(with_value)
+        return evaluate(root, whole(root.spec.shape), blocks, "gpu")
 
 
 def prepared(key: Hashable, finished: Callable[[], Node]) -> OneBlock:

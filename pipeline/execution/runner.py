@@ -7,49 +7,30 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from pipeline.backends.coarse import UnfitError
 from pipeline.clusters import gpus
 from pipeline.clusters.admission import Admission
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Box, slices
+from pipeline.core.geometry import Box
 from pipeline.core.regions import Region
 from pipeline.diagnostics import tile_progress
 from pipeline.diagnostics.meter import TileResult
 from pipeline.diagnostics.monitor import Monitor
-from pipeline.diagnostics.passes import FINDING, MAIN, PROJECTING, Role
+from pipeline.diagnostics.passes import FINDING, MAIN, Role
 from pipeline.errors import PipelineError, RunError, brief
+from pipeline.execution.earlier import EarlierPasses, KnownValues
 from pipeline.execution.executor import Executor, Limit, TaskGraph, WorkerLostError
 from pipeline.execution.schedulers import Poll, scheduler_for
 from pipeline.execution.windows import task_graphs
 from pipeline.execution.work import Work
-from pipeline.formats import Source
-from pipeline.graph import Node, Read, Reduction
-from pipeline.graph.coarse_blur import CoarseBlur, Coarsening
-from pipeline.plan import PassPlan, Plan, coarse_grids, sizing
+from pipeline.graph import Read, Reduction
+from pipeline.plan import PassPlan, Plan, sizing
 from pipeline.plan.memory import keeps_blocks_on_gpu
-from pipeline.plan.passes import Kept, State
+from pipeline.plan.passes import Pending, State
 from pipeline.storage import Writer
 from pipeline.storage.emptiness import warn_if_empty
 
 MOST_RESTARTS = 3  # of a pass or a loop, with no progress between them
 _BACKLOG = 128  # tiles for each worker of an adaptive cluster, which grows only if it sees them
-_COARSENING = Role("tiles", doing="reducing the image for a wide blur")
-
-
-class KnownValues:
-    """The statistics that steps need, by the key of their node. These last as long as the job."""
-
-    def __init__(self) -> None:
-        self.found: dict[int, Any] = {}
-
-    def recall(self, key: int, device: str) -> Any:
-        """The value if it need not be found again, and else None."""
-        return self.found.get(key)
-
-    def keep(self, key: int, device: str, value: Any) -> None:
-        self.found[key] = value
 
 
 class Runner:
@@ -63,11 +44,14 @@ class Runner:
         writer: Writer | None = None,
         known: KnownValues | None = None,
     ) -> None:
-        self.plan, self.monitor, self.known = plan, monitor, known or KnownValues()
-        self.state: Source | None = None  # what the last loop has left
-        self._earlier: dict[int, Any] = {}  # the results of the plan's earlier passes
+        self.plan, self.client, self.monitor = plan, client, monitor
+        self.earlier = EarlierPasses(self, known or KnownValues())
         reads = (node.op for each in plan._passes for node in each.pass_.root.sources)
-        found = (op.reader for op in reads if isinstance(op, Read) and not isinstance(op, State))
+        found = (
+            op.reader
+            for op in reads
+            if isinstance(op, Read) and not isinstance(op, State | Pending)
+        )
         readers, resources = list(dict.fromkeys(filter(None, found))), plan._resources
         for reader in readers:
             warn_if_empty(reader)
@@ -81,6 +65,7 @@ class Runner:
         if any(each.has_gpu_codecs for each in self.plan._passes):
             self.executor.scheduler.release_buffers()
         self.executor.scheduler.close()
+        self.earlier.close()
 
     def run_pass(
         self,
@@ -97,7 +82,7 @@ class Runner:
 
         If the pass had to go on with a leaner plan for lack of GPU memory, that plan is returned.
         """
-        plan, done, restarts = self.completed(plan), Region(done.boxes() if done else ()), 0
+        plan, done, restarts = self.earlier.completed(plan), Region(done.boxes() if done else ()), 0
 
         def on_tile(result: TileResult) -> None:
             nonlocal restarts
@@ -158,67 +143,20 @@ class Runner:
 
     def reduce(self, plan: PassPlan, role: Role = FINDING) -> Any:
         """Run the passes of a reduction, and return its value."""
-        reduction, plan = plan.pass_.reduction, self.completed(plan)
+        reduction, plan = plan.pass_.reduction, self.earlier.completed(plan)
         assert reduction
 
         def scan(each: Reduction, use: Callable[[Any], None]) -> None:
             def on_tile(result: TileResult) -> None:
-                if result.summary is not None:
-                    use(result.summary)
+                for summary in (result.summary, *result.counts.summaries):
+                    if summary is not None:
+                        use(summary)
 
             own = dataclasses.replace(plan, pass_=dataclasses.replace(plan.pass_, reduction=each))
             self.run_pass(own, on_tile, role=role, name="reduce")
 
         with self.monitor.passes.exactly(reduction.passes * math.prod(plan.pass_.shape)):
             return reduction.run(scan)
-
-    def completed(self, plan: PassPlan) -> PassPlan:
-        """The plan with what its nodes need of earlier passes, which run now if they have not."""
-        unfit = list[UnfitError]()
-
-        def change(node: Node) -> Node:
-            if node.op.reduction and isinstance(node.op, CoarseBlur):
-                cells = self._result(node.key)
-                unfit.extend([cells] if isinstance(cells, UnfitError) else [])
-                return node.op.completed(node, cells)
-            if node.op.reduction:
-                return node.with_op(node.op.with_value(self._result(node.key)))
-            if isinstance(node.op, Kept):
-                return node.with_op(Read(Source(self._result(node.key))))
-            return node
-
-        if not any(
-            node.op.reduction or isinstance(node.op, Kept) for node in plan.pass_.root.nodes
-        ):
-            return plan
-        pass_ = plan.pass_.rewritten(change)
-        if unfit:
-            return coarse_grids.plan_with_halos(pass_, unfit[0])
-        return dataclasses.replace(plan, pass_=pass_)
-
-    def _result(self, key: int) -> Any:
-        if key in self._earlier:
-            return self._earlier[key]
-        plan, device = self.plan._earlier[key], self.plan.device
-        if self.state:
-            plan = dataclasses.replace(plan, pass_=plan.pass_.reading(self.state))
-        if not (reduction := plan.pass_.reduction):
-            result = np.empty(plan.pass_.shape, plan.pass_.dtype)
-            self.run_pass(plan, functools.partial(_paste, result), out=result, role=PROJECTING)
-        elif isinstance(reduction, Coarsening):  # A grid is too large to keep for a later job.
-            result = self.reduce(plan, _COARSENING)
-        elif (result := self.known.recall(key, device)) is None:
-            result = self.reduce(plan)
-            self.known.keep(key, device, result)
-        else:
-            self.monitor.passes.keep("tiles", reduction.passes * math.prod(plan.pass_.shape))
-        self._earlier[key] = result
-        return result
-
-
-def _paste(array: Array, result: TileResult) -> None:
-    if result.pixels is not None:
-        array[slices(result.box)] = result.pixels
 
 
 def _has_waiting_blocks(plan: PassPlan) -> bool:

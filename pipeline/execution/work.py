@@ -330,6 +330,7 @@ class Work:
         """The tile with its longest side halved so many times, in whole chunks of the output."""
         tile = list(self.setting.tile)
         unit = self.writers[0].files.chunks if self.writers else (1,) * len(tile)
+        unit = tuple(map(round_up, self.root.op.block or unit, unit))
         for _ in range(times):
             halves = [round_up(ceil_div(n, 2), step) for n, step in zip(tile, unit, strict=True)]
             useful = [a for a, halo in enumerate(self.halo) if halo <= halves[a] < tile[a]]

@@ -30,6 +30,7 @@ from pipeline.graph.crop import Crop, read_index
 from pipeline.graph.filter import Filter, fitted
 from pipeline.graph.metadata import packing
 from pipeline.graph.node import Applied, Node
+from pipeline.graph.objects import building as objects
 from pipeline.graph.read import OpenOptions, Read, origin
 from pipeline.steps import Map, Step, check_count
 from pipeline.steps.arithmetic import Formula
@@ -41,6 +42,7 @@ _BUILDERS: Mapping[str, Callable[[Any, Node, Mapping[str, Node]], Node]] = {
     **dict.fromkeys(("calc", "where", "isin"), calc.build),
     **dict.fromkeys(("normalize", "threshold"), by_statistic.build),
     **dict.fromkeys(("frangi", "sato"), ridges.build),
+    **dict.fromkeys(("label", "fill_holes", "remove_small", "distance", "split"), objects.build),
     "threshold_local": local_thresholds.build,
     "deconvolve": deconvolution.build,
     "astype": convert.build,

@@ -13,10 +13,15 @@ from pipeline.steps.arithmetic import Calc
 from pipeline.steps.selection import Crop
 
 
+def check_unpacked(image: Node, name: str) -> None:
+    """Refuse packed values, unless the user has said whether to unpack them."""
+    if origin(image).options.unpack is None:
+        packing.check_unpacked(image.spec, name)
+
+
 def as_measured(image: Node, per: str) -> tuple[Node, Population]:
     """A finished graph in which every hole is NaN or a nodata value, and what its pixels are."""
-    if origin(image).options.unpack is None:
-        packing.check_unpacked(image.spec, "the image")
+    check_unpacked(image, "the image")
     if (alpha := image.spec.alpha) and CHANNEL not in per:  # It is not pooled with the colours.
         colours = ",".join(f":{alpha}" if a == CHANNEL else ":" for a in image.spec.axes)
         image = with_steps(image, [Crop(colours)])

@@ -80,6 +80,11 @@ class Op(abc.ABC):
         return False
 
     @property
+    def block(self) -> Shape:
+        """If it is the last op of a pass, it is given only boxes that are made of such blocks."""
+        return ()
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """What the plan should tell the user about it."""
         return ()

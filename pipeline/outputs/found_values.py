@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from pipeline._version import __version__
-from pipeline.execution.runner import KnownValues
+from pipeline.execution.earlier import KnownValues
 from pipeline.formats import Source
 from pipeline.graph import Node, Program, origin
 from pipeline.graph.finding import Finder

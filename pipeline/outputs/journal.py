@@ -98,6 +98,16 @@ class Journal:
                 for box in boxes:
                     self.done.add(box)
                 self._count(read_counts(line["counts"]), int(line["wrote"], 16))
+        self._remove_undone(outputs)
+
+    def discard_tiles(self) -> None:
+        """Give up the tiles of earlier runs. No tile of this run may have been added yet."""
+        if self.done.boxes():
+            self._note({"void": [line["boxes"] for _, line in self._valid_lines()]})
+            self.done, self.counts, self._written = Region(), Counts(), 0
+            self._remove_undone(self._output_listing())
+
+    def _remove_undone(self, outputs: Listing) -> None:
         files, others = self._files, outputs.without(self.done.boxes()).numbers.tolist()
         files.folder.remove(files.key(files.cell(number)) for number in others)
 
@@ -161,6 +171,10 @@ class Journal:
     def states(self) -> list[Line]:
         """Return the checkpoints that were made from the current input, newest first."""
         return self._current("state")
+
+    def stored(self) -> list[Line]:
+        """Return the images between passes that were made from the current input, newest first."""
+        return self._current("stored")
 
     def values(self) -> dict[int, Any]:
         """Return the statistics that were found in the current input, by their numbers."""

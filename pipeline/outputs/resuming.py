@@ -15,7 +15,8 @@ from pipeline.storage import Output, zarr_metadata
 from pipeline.storage.layout import CHECKSUM
 from pipeline.storage.workspaces import RECORD
 
-_WORK = {"boxes", "state", "found"}  # a journal line with one of these keys records finished work
+# A journal line with one of these keys records finished work.
+_WORK = {"boxes", "state", "found", "stored"}
 _START_AGAIN = "--overwrite (overwrite=True in Python)"
 
 

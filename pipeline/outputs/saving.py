@@ -35,6 +35,7 @@ from pipeline.outputs.checkpoints import Checkpoints
 from pipeline.outputs.found_values import FoundValues
 from pipeline.outputs.journal import Journal, stated_counts
 from pipeline.outputs.provenance import Recipe, Record
+from pipeline.outputs.stored_passes import StoredPasses
 from pipeline.plan import Level, PassPlan, Plan, Resources, Target
 from pipeline.storage import Disk, Output, Writer, zarr_metadata
 from pipeline.storage.faults import retry, wrap_errors
@@ -49,6 +50,7 @@ def skipped(output: Output, record: Record, *, tidy: bool = True) -> Report:
     """Return the report for a job that is skipped because its output is already complete."""
     if tidy:
         resuming.tidy(output, record)
+        output.add_to_list()  # Its job may have been killed just before it did so.
     return Report(
         output=str(output.shown),
         shape=provenance.result_shape(record),
@@ -123,7 +125,7 @@ class Saving:
     @classmethod
     def of(cls, graph: Node, output: Output, options: SaveOptions) -> "Saving":
         graph = finished(graph, options.dtype)
-        output_format = format_for(output.kind, graph.spec, options.write)
+        output_format = format_for(output.kind, graph.spec, options.write, output.labels)
         if options.resume:
             output_format = resuming.in_earlier_format(output_format, output, options.write)
             output_format = resuming.as_begun(output_format, output)
@@ -229,11 +231,14 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
         monitor.passes.total["levels"] = levels.pixels_read(derivations[made:])
         if isinstance(output_format, FileFormat):
             monitor.passes.total["file"] = output_format.staged_pixels
-        runner.known = known = FoundValues(recipe.graph, journal)
+        runner.earlier.known = known = FoundValues(recipe.graph, journal)
+        if any(each.pass_.store for each in plan._earlier.values()):
+            runner.earlier.stored = StoredPasses(workspace, journal)
         main, histories = iteration.run_earlier_passes(
             runner, Checkpoints(plan, workspace, journal)
         )
         made = _main_pass(runner, main, writer, journal, workspace, derivations[:made])
+        runner.earlier.check()
         if plan._loops:
             record |= {"sweeps": list(map(len, histories))}
             record |= {"converged": _has_converged(plan, histories)}

@@ -41,8 +41,9 @@ from pipeline.outputs.provenance import ATTRIBUTE, Record
 from pipeline.outputs.recompute import Recomputation
 from pipeline.outputs.recorded_steps import CROP
 from pipeline.outputs.stored_levels import StoredLevel
-from pipeline.steps import Iterate
+from pipeline.steps import Iterate, catalogue
 from pipeline.steps.deconvolution import Deconvolve
+from pipeline.steps.objects import ObjectStep
 from pipeline.steps.step import INPUT
 from pipeline.storage import Disk, Folder, Reader, locate
 from pipeline.storage.faults import wrap_errors
@@ -56,6 +57,7 @@ _MOST_WINDOW = 2**28  # pixels; with more, the samples could take longer than th
 _PIECE_BYTES = 2**26
 _MOST_ABSENT = 2000  # how many absent chunk files are checked against the input
 _AT_ONCE = 256
+_ON_OBJECTS = [name for name, step in catalogue().items() if issubclass(step, ObjectStep)]
 
 Moved = Mapping[str, Folder]  # where inputs are now, by the names that steps know them by
 
@@ -178,6 +180,8 @@ def _recomputation(
         cause = "each depends on too many others after the sweeps of iterate"
     elif any(Deconvolve.kind in step for step in record["steps"]):
         cause = "each depends on too many others after the iterations of deconvolve"
+    elif any(kind in step for step in record["steps"] for kind in _ON_OBJECTS):
+        cause = "each depends on the whole image after a step on objects"
     elif (steps := recorded_steps.restored_steps(record["steps"], output)) is None:
         cause = "a step was a Python function"
     elif not (given or stated.get("files")) or not all(

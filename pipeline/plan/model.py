@@ -168,7 +168,7 @@ class Plan:
     _steps: tuple[str, ...]
     _main: PassPlan  # the last pass, which gives the result
     _loops: tuple[LoopPlan, ...] = ()
-    # The passes that find a statistic or keep a projection, by the key of the node that needs it.
+    # The passes that find a statistic or keep an image, by the key of the node that needs it.
     _earlier: Mapping[int, PassPlan] = field(default_factory=dict)
 
     @property
@@ -301,6 +301,10 @@ class Plan:
 
 def _purpose(plan: PassPlan) -> str:
     reduction, image = plan.pass_.reduction, shape_text(plan.pass_.shape)
+    if store := plan.pass_.store:
+        size = size_text(math.prod(store.shape) * plan.pass_.dtype.itemsize)
+        place = "compressed files" if store.chunks else "memory"
+        return f"a pass over all of {image} for {store.doing}, which keeps {size} in {place}"
     if reduction is None:
         return f"a pass that keeps a projection of {image} in memory"
     count = "a pass" if reduction.passes == 1 else f"{reduction.passes} passes"

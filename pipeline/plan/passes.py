@@ -5,19 +5,24 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
 from pipeline.backends import projection
 from pipeline.core.dtypes import DType
-from pipeline.core.geometry import Box, Shape, ceil_div, size_of, whole
+from pipeline.core.geometry import Box, Shape, ceil_div, round_up, size_of, whole
 from pipeline.formats import Source, is_dask
+from pipeline.formats.output_format import new_files
 from pipeline.graph import Crop, Filter, Node, Read, Reduction, lineage, origin
 from pipeline.graph.evaluate import demands, reads
 from pipeline.graph.filter import takes_mask
 from pipeline.graph.holes import with_mask
 from pipeline.graph.project import Project
+from pipeline.graph.store import Store
+from pipeline.storage import Disk, Folder, Layout, output_layout
+from pipeline.storage.chunk_files import ChunkFiles
+from pipeline.storage.chunk_reader import ChunkReader
 from pipeline.storage.codecs import Compressor
 
 
@@ -78,6 +83,27 @@ class Kept(Read):
     """Stands for an array that an earlier pass will fill."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pending(Read):
+    """Stands for a `Store`, whose pass is still to run."""
+
+    store: Node
+
+    @classmethod
+    def of(cls, store: Node) -> "Pending":
+        shape, dtype, chunks = store.spec.shape, store.spec.dtype, cast(Store, store.op).chunks
+        if chunks is None:
+            return cls(Source(np.broadcast_to(np.zeros((), dtype), shape)), store=store)
+        files = stored_files(Disk("stored"), shape, dtype, chunks)
+        return cls(Source(ChunkReader(files)), store=store)
+
+
+def stored_files(folder: Folder, shape: Shape, dtype: DType, chunks: Shape) -> ChunkFiles:
+    """The files of a `Store`. Their codec is quick on either device, and has a checksum."""
+    layout = output_layout(Layout(chunks), shape, "", dtype, codec="blosc-lz4")
+    return new_files(folder, shape, dtype, layout)
+
+
 @dataclass(frozen=True, eq=False)
 class Pass:
     """It writes `root` to `target`, or reduces it. With neither, it fills an array in memory."""
@@ -90,6 +116,7 @@ class Pass:
     is_lazy: bool = False  # whether the result is a Dask array
     staged: frozenset[int] = frozenset()  # the keys of the nodes that inner passes compute
     is_inner: bool = False  # whether it is such a pass, whose result stays on the device
+    store: Store | None = None  # if later passes read its result
     _costs: dict[Shape, tuple[list[tuple[Node, Box]], int, int]] = field(
         default_factory=dict, init=False
     )
@@ -102,6 +129,15 @@ class Pass:
     @property
     def dtype(self) -> DType:
         return self.root.spec.dtype
+
+    @cached_property
+    def unit(self) -> Shape:
+        """What tiles are made of: whole files of the output, and whole blocks of the last op."""
+        return self.in_blocks(self.target.unit if self.target else (1,) * len(self.shape))
+
+    def in_blocks(self, shape: Shape) -> Shape:
+        """A block is a multiple of any chunks that it is written in, or spans its axis."""
+        return tuple(map(round_up, self.root.op.block or shape, shape))
 
     @cached_property
     def source(self) -> Source:
@@ -182,7 +218,8 @@ class Pass:
             (n.spec.shape, n.spec.dtype.str, n.spec.axes, n.spec.holes) for n in self.root.nodes
         ]
         levels = [(level.node.spec.shape, level.unit) for level in self.levels]
-        return repr([specs, layouts, self.halo, self.target, levels, self._factors(len(levels))])
+        last = type(self.root.op), self.root.op.block, self._factors(len(levels))
+        return repr([specs, layouts, self.halo, self.target, levels, last])
 
     def underlying(self, box: Box) -> Box:
         """The box of the main input that lies under `box`, without a halo."""
@@ -272,7 +309,7 @@ class Pass:
     def sub_tile_unit(self, levels: int) -> Shape:
         """Sub-tiles are whole chunks of the output, and whole bins of its first smaller level."""
         chunks = self.target.chunks if self.target else (1,) * len(self.shape)
-        return tuple(map(math.lcm, chunks, self._factors(1))) if levels else chunks
+        return tuple(map(math.lcm, chunks, self._factors(1))) if levels else self.in_blocks(chunks)
 
     def levels_within(self, tile: Shape) -> int:
         """How many of `levels` can be made from such tiles, so that each file has one writer."""
@@ -311,6 +348,21 @@ class Pass:
         blank = np.broadcast_to(np.zeros((), node.spec.dtype), node.spec.shape)
         kept = Node(Kept(Source(blank)), (), node.spec, node.key)
         return self.rewritten(lambda each: kept if each.key == node.key else each)
+
+    def up_to_stores(self) -> "Pass":
+        """This pass with a source in place of each `Store`, and so without what leads up to it."""
+        stores = {node.key: node for node in self.root.nodes if isinstance(node.op, Store)}
+
+        def change(node: Node) -> Node:
+            if node.key in stores:
+                return Node(Pending.of(stores[node.key]), (), node.spec, node.key)
+            if (
+                isinstance(op := node.op, Filter) and node.inputs[0].key in stores
+            ):  # It is no new array.
+                return node.with_op(dataclasses.replace(op, has_work=True))
+            return node
+
+        return self.rewritten(change) if stores else self
 
     def rewritten(self, change: Callable[[Node], Node]) -> "Pass":
         return dataclasses.replace(self, root=self.root.rewritten(change))

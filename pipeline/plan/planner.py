@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from pipeline.core.geometry import Shape, round_up, size_of, whole
 from pipeline.errors import InvalidValueError
@@ -11,11 +12,14 @@ from pipeline.graph import Filter, Node, Reduction, inputs, last_stage, texts
 from pipeline.graph.evaluate import demands
 from pipeline.graph.filter import iterates
 from pipeline.graph.project import Project
+from pipeline.graph.store import Store
+from pipeline.graph.tabling import Tabling
 from pipeline.plan import coarse_grids
 from pipeline.plan.iteration import plan_loops
 from pipeline.plan.model import PassPlan, Plan, RouteChoice
-from pipeline.plan.passes import Pass
+from pipeline.plan.passes import Pass, Pending, Target
 from pipeline.plan.search import plan_pass
+from pipeline.plan.stores import with_stores
 from pipeline.steps import derivative_unit
 from pipeline.util.text import shape_text
 
@@ -31,12 +35,12 @@ def make_plan(
 ) -> Plan:
     """Plan the job for `graph`, whose fused form is the root of `pass_`.
 
-    All nodes share that one pass, except where an `iterate`, a statistic, a wide blur or a
-    projection that many tiles share needs earlier ones.
+    All nodes share that one pass, except where an `iterate`, a statistic, a wide blur, a step
+    on objects or a projection that many tiles share needs earlier ones.
     """
     if pass_.by_dask and route == "own-halo":
         raise InvalidValueError("A Dask array gets its halos by the route overlap only.")
-    pass_ = coarse_grids.with_coarse_grids(pass_)
+    pass_ = coarse_grids.with_coarse_grids(with_stores(pass_, tile))
     loops, last = plan_loops(pass_, route, tile)
     others = [*(loop.first.pass_.root for loop in loops), last.root]
     notes = [note for source in inputs(graph)[1:] for note in _of_input(source)]
@@ -50,7 +54,9 @@ def make_plan(
         tile = tuple(map(round_up, tile, target.unit))  # also for the passes that write nothing
     earlier = _Earlier(pass_, route, tile)
     for loop in loops:
-        earlier.add_statistics(loop.first.pass_.root)
+        earlier.add_needs(loop.first.pass_.root)
+    if isinstance(table := last.reduction, Tabling):
+        last = dataclasses.replace(_beside_a_table(last), reduction=earlier.limited(table))
     main = earlier.planned(last)
     return Plan(tuple(notes), tuple(texts(graph)), main, tuple(loops), earlier.plans)
 
@@ -65,21 +71,42 @@ class _Earlier:
     plans: dict[int, PassPlan] = dataclasses.field(default_factory=dict)
 
     def planned(self, pass_: Pass) -> PassPlan:
+        pass_ = pass_.up_to_stores()
         while node := next(_shared_projections(pass_), None):
             if node.key not in self.plans:
                 self.plans[node.key] = self._of(node)
             pass_ = pass_.keeping(node)
-        self.add_statistics(pass_.root)
+        self.add_needs(pass_.root)
         tile = self.tile if pass_.shape == self.main.shape else None
         return plan_pass(pass_, self.route, tile)
 
-    def add_statistics(self, root: Node) -> None:
-        for node in root.nodes:
-            if (reduction := node.op.reduction) and node.key not in self.plans:
+    def add_needs(self, root: Node) -> None:
+        for node in (node for node in root.nodes if node.key not in self.plans):
+            if reduction := node.op.reduction:
                 self.plans[node.key] = self._of(node.op.reduced(*node.inputs), reduction)
+            elif isinstance(node.op, Pending):
+                self.plans[node.key] = self.planned(self._storing(node.op))
+
+    def limited(self, table: Tabling) -> Tabling:
+        return dataclasses.replace(table, memory=self.main.resources.memory)
+
+    def _storing(self, pending: Pending) -> Pass:
+        store, (root,) = cast(Store, pending.store.op), pending.store.inputs
+        files = pending.reader.files if pending.reader else None
+        target = Target(files.chunks, files.chunks, files.compressor) if files else None
+        store = dataclasses.replace(store, table=store.table and self.limited(store.table))
+        pass_ = Pass(root, self.main.resources, target, store=store)
+        return _beside_a_table(pass_) if store.table else pass_
 
     def _of(self, root: Node, reduction: Reduction | None = None) -> PassPlan:
         return self.planned(Pass(root, self.main.resources, reduction=reduction))
+
+
+def _beside_a_table(pass_: Pass) -> Pass:
+    """Where the client also does the work, half of its memory is left for the growing table."""
+    resources = pass_.resources
+    memory = resources.memory // 2 if resources.is_local else resources.memory
+    return dataclasses.replace(pass_, resources=dataclasses.replace(resources, memory=memory))
 
 
 def _shared_projections(pass_: Pass) -> Iterator[Node]:

@@ -25,6 +25,7 @@ def plan_pass(pass_: Pass, route: RouteChoice = "auto", tile: Shape | None = Non
 
     They follow `tile` if there is one, else the blocks of a Dask input, else the planner's choice.
     """
+    pass_ = pass_.up_to_stores()
     if not pass_.resources.stream:
         return _planned(pass_, route, tile)
     # The images of a stream have the same steps, so those of one shape and layout share a plan.
@@ -42,7 +43,7 @@ def _planned(
     """Plan a pass and any inner ones. The node `spared` is not to be staged again."""
     if pass_.keeps_grid or not all(pass_.shape):
         return _tiled(pass_, route, tile)
-    least = tuple(map(round_up, tile, _unit(pass_))) if tile else _starts(pass_)[-1]
+    least = tuple(map(round_up, tile, pass_.unit)) if tile else _starts(pass_)[-1]
     if not (keys := staging.to_stage(pass_, least, spared)):
         return _tiled(pass_, route, tile)
     outer = dataclasses.replace(pass_, staged=keys, resources=staging.halved(pass_.resources))
@@ -64,8 +65,8 @@ def _planned(
 def _tiled(pass_: Pass, route: RouteChoice, tile: Shape | None) -> PassPlan:
     routes = _routes(pass_) if route == "auto" else (route,)
     if tile is not None:
-        grid = _grid(pass_, tuple(map(round_up, tile, _unit(pass_))))
-    elif pass_.source.blocks and pass_.keeps_grid and not pass_.target:
+        grid = _grid(pass_, tuple(map(round_up, tile, pass_.unit)))
+    elif pass_.source.blocks and pass_.keeps_grid and not (pass_.target or pass_.root.op.block):
         grid = _like_blocks(pass_, pass_.source.blocks)
     else:
         tile, chosen = _choose(pass_, routes)
@@ -97,10 +98,6 @@ def _routes(pass_: Pass) -> tuple[Route, ...]:
     if not pass_.can_overlap:
         return ("own-halo",)
     return "overlap", "own-halo"
-
-
-def _unit(pass_: Pass) -> Shape:
-    return pass_.target.unit if pass_.target else (1,) * len(pass_.shape)
 
 
 def _grid(pass_: Pass, tile: Shape) -> Grid:
@@ -157,7 +154,7 @@ def _choose(pass_: Pass, routes: Sequence[Route]) -> tuple[Shape, Route]:
 
 def _starts(pass_: Pass) -> list[Shape]:
     """The smallest tile that will do, and then the smallest ones that suit the input."""
-    shape, unit = pass_.shape, _unit(pass_)
+    shape, unit = pass_.shape, pass_.unit
 
     def covering(least: Sequence[int]) -> Shape:
         return tuple(

@@ -14,6 +14,7 @@ from pipeline.steps.local_thresholds import LocalThresholdMethods
 from pipeline.steps.lowering import Lowered, lower, lowered
 from pipeline.steps.morphology import MorphologyMethods
 from pipeline.steps.named_axes import with_letters
+from pipeline.steps.objects import ObjectMethods
 from pipeline.steps.other_names import step_called
 from pipeline.steps.pointwise import PointwiseMethods
 from pipeline.steps.rank import RankMethods
@@ -35,6 +36,7 @@ class StepMethods(
     RidgeMethods,
     LocalThresholdMethods,
     DeconvolutionMethods,
+    ObjectMethods,
     PointwiseMethods,
     IterationMethods,
     ArithmeticMethods,

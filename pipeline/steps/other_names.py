@@ -31,6 +31,11 @@ _WRITTEN = {
     "rolling_ball": "ball",
     "threshold_local": "sauvola niblack thresholdsauvola thresholdniblack adaptivethreshold",
     "majority": "mode modal",
+    "label": "connectedcomponents components analyzeparticles clump",
+    "fill_holes": "fill",
+    "remove_small": "removesmallobjects sieve",
+    "distance": "edt distancemap distancetransform distancetransformedt proximity",
+    "split": "watershed",
     "clip": "clamp",
     "threshold:value=otsu": "otsu autothreshold thresholdotsu binarize",
     "normalize": "normalise stretch rescaleintensity enhancecontrast",
@@ -57,6 +62,8 @@ def step_called(name: str) -> type[Step]:
         raise InvalidValueError("map runs code, so it exists only as Image.map, in Python.")
     if name in ("stats", "histogram"):
         raise InvalidValueError(f"{name} gives numbers and no image. Use `pipeline stats`.")
+    if name in ("measure", "peaks"):
+        raise InvalidValueError(f"{name} gives a table and no image. Use `pipeline {name}`.")
     hint = f"Did you mean {found!r}?" if (found := meant(name)) else ""
     hint = hint or f"Choose from: {', '.join(steps)}."
     raise InvalidValueError(f"There is no step {name!r}. {hint}")

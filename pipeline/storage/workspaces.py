@@ -17,7 +17,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pipeline.errors import ClaimedError, OutputExistsError
@@ -29,10 +29,11 @@ from pipeline.storage.swaps import Swap, remove_all
 from pipeline.storage.writer import PERMIT
 
 RECORD, STATE = "record.json", "state-"  # STATE is the prefix of a checkpoint's name
+STORED = "stored-"  # the prefix of an image that one pass leaves for another
 _STAGING = "staging"  # in an object store, this file names the folder that the array is written in
 _OWN = re.compile(
     r"lock|lease|record\.json|array|old|staging|swap|\.nfs\w+"
-    r"|(array|beat|done|lease|scratch|state|trash|tmp)-[\w-]+"
+    r"|(array|beat|done|lease|scratch|state|stored|trash|tmp)-[\w-]+"
 )
 _TRANSIENT = "scratch-", "tmp-", "trash-"  # what lasts no longer than one run
 _LONGEST_NAME = 200  # bytes
@@ -144,8 +145,11 @@ class Workspace(abc.ABC):
     def clear(self) -> None:
         """Discard all work."""
 
-    @abc.abstractmethod
-    def drop_states(self, but: str | None = None) -> None: ...
+    def drop_states(self, but: str | None = None) -> None:
+        self._discard(*set(self._names(STATE)) - {but or ""})
+
+    def drop_stored(self, is_spent: Callable[[str], bool]) -> None:
+        self._discard(*filter(is_spent, self._names(STORED)))
 
     def add(self, documents: Mapping[str, bytes]) -> None:
         """Write these files to the array's folder, durably."""
@@ -171,6 +175,9 @@ class Workspace(abc.ABC):
         retry(self.place.parent.put_file, self.place.name, temporary)
         self.place.parent.settle([self.place.name])
         self.clear()
+
+    @abc.abstractmethod
+    def _discard(self, *names: str) -> None: ...
 
     @abc.abstractmethod
     def _issue_permit(self) -> None: ...
@@ -275,11 +282,8 @@ class _OnDisk(Workspace):
         names = self._names("")
         if stated := [name for name in names if name.startswith((RECORD, "done-"))]:
             self.folder.remove(sorted(stated, reverse=True))  # the record first
-        for starts in (_TRANSIENT, ("array",), ("old", STATE)):
+        for starts in (_TRANSIENT, ("array",), ("old", STATE, STORED)):
             self._discard(*(name for name in names if name.startswith(starts)))
-
-    def drop_states(self, but: str | None = None) -> None:
-        self._discard(*set(self._names(STATE)) - {but or ""})
 
     def publish(self) -> None:
         self.check_claim()
@@ -397,12 +401,9 @@ class _InBucket(Workspace):
             time.sleep(writer.PERMIT_SECONDS)
             remove_all(self.place)
         self.folder.remove([RECORD])
-        self._discard(*self._names("array"), *self._names(STATE))
+        self._discard(*self._names("array"), *self._names(STATE), *self._names(STORED))
         self.folder.remove([_STAGING])
         self._swap.forget()
-
-    def drop_states(self, but: str | None = None) -> None:
-        self._discard(*set(self._names(STATE)) - {but or ""})
 
     def publish(self) -> None:
         if self.array != self.place:

@@ -23,6 +23,7 @@ QUICK = {template: name for name in reversed(CASES) for template in CASES[name][
 IN_OWN_TESTS = (
     *("accumulation", "expression", "histograms", "interpolation"),
     *("ridges", "local_thresholds", "fourier", "banded"),
+    *("components", "distance", "basins", "regions"),
 )
 
 

@@ -26,11 +26,11 @@ def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histor
     """
     main, loops = runner.plan._main, runner.plan._loops
     if not loops:
-        return runner.completed(main), []
+        return runner.earlier.completed(main), []
     state, histories = states.latest() or (None, [])
     runner.monitor.has_swept(histories, before_this_run=True)
     for number, loop in enumerate(loops):
-        runner.state = state
+        runner.earlier.state = state
         if number == len(histories):
             histories.append([])
             if loop.before:
@@ -41,8 +41,10 @@ def run_earlier_passes(runner: Runner, states: States) -> tuple[PassPlan, Histor
                 state = _Loop(loop, runner, states, state, histories).run()
         runner.monitor.has_swept(histories)
     assert state
-    runner.state = state
-    return runner.completed(dataclasses.replace(main, pass_=main.pass_.reading(state))), histories
+    runner.earlier.state = state
+    return runner.earlier.completed(
+        dataclasses.replace(main, pass_=main.pass_.reading(state))
+    ), histories
 
 
 @dataclass

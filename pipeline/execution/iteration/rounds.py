@@ -76,7 +76,7 @@ class Resident:
     ) -> None:
         assert loop.resident
         pass_ = loop.resident.pass_.reading(source) if source else loop.resident.pass_
-        self.plan = runner.completed(dataclasses.replace(loop.resident, pass_=pass_))
+        self.plan = runner.earlier.completed(dataclasses.replace(loop.resident, pass_=pass_))
         self._runner, self._states, self._has_state = runner, states, source is not None
         work = Work.of(self.plan, runner.plan._name, (), runner.admission)
         self._work = dataclasses.replace(work, notes_gaps=states.are_stored and not loop.before)

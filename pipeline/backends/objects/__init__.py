@@ -1,0 +1,1 @@
+"""Finding and measuring the objects in one block, and joining those that cross between blocks."""

@@ -1,0 +1,1 @@
+"""The ops that find and measure objects. docs/architecture.md describes their passes."""

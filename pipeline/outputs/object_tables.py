@@ -1,0 +1,97 @@
+"""Run the job that measures the objects of one image, or finds its peaks."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.backends.objects.space import Space
+from pipeline.core.dtypes import is_cupy
+from pipeline.core.geometry import Shape
+from pipeline.diagnostics.progress import Tell
+from pipeline.errors import InvalidValueError
+from pipeline.execution import computing, one_block
+from pipeline.execution.planning import RunOptions, device_for
+from pipeline.graph import Node, Reduction, origin
+from pipeline.graph.objects import tables
+from pipeline.graph.objects.measuring import Summarising
+from pipeline.graph.tabling import Tabling
+from pipeline.outputs.found_values import FoundValues
+from pipeline.plan import fused
+from pipeline.plan.stores import least_block
+from pipeline.util import values
+
+if TYPE_CHECKING:
+    import pandas
+
+_BYTES_IN_WORK = 256  # of memory for each pixel of the least block
+
+
+def check_measurable(labels: Node, intensity: Node | None) -> None:
+    """Raise the errors that `measured` can find without reading a pixel."""
+    _measure_job(labels, intensity, RunOptions())
+
+
+def measured(
+    labels: Node, intensity: Node | None, client: Any, options: RunOptions, tell: Tell | None
+) -> "pandas.DataFrame":
+    return _run(_measure_job(labels, intensity, options), client, options, tell)
+
+
+def peaks(
+    image: Node,
+    min_distance: Any,
+    threshold: Any,
+    client: Any,
+    options: RunOptions,
+    tell: Tell | None,
+) -> "pandas.DataFrame":
+    job = tables.peaks_job(image, min_distance, threshold, functools.partial(_block, options))
+    return _run(job, client, options, tell)
+
+
+def _measure_job(labels: Node, intensity: Node | None, options: RunOptions) -> tables.TableJob:
+    try:
+        return tables.measure_job(labels, intensity, functools.partial(_block, options))
+    except InvalidValueError as error:
+        raise InvalidValueError(f"measure: {error}") from None
+
+
+def _block(options: RunOptions, space: Space) -> Shape:
+    tile = None if options.tile is None else values.lengths(options.tile, "tile", len(space.shape))
+    limits = {"memory": options.memory, "gpu_memory": options.gpu_memory}
+    sizes = [values.byte_count(n, name) // _BYTES_IN_WORK for name, n in limits.items() if n]
+    return least_block(space, tile, *sorted(sizes)[:1])
+
+
+def _run(
+    job: tables.TableJob, client: Any, options: RunOptions, tell: Tell | None
+) -> "pandas.DataFrame":
+    import pandas
+
+    root, op = job.root, job.root.op
+    assert isinstance(op, Summarising)
+    if not all(root.spec.shape):
+        raise InvalidValueError("The image has no pixels.")
+    sources = [origin(node).source for node in root.sources]
+    is_resident = all(is_cupy(each.pixels) for each in sources) and device_for(root, options.device)
+    if is_resident and not (options.tile or options.gpu_memory):
+        value = _in_one_block(root, op.table)
+    else:
+        title = f"{origin(root).source.name or 'an array'}, measured"
+        value = computing.reduce(root, op.table, client, options, tell, title, FoundValues(root))
+    table = pandas.DataFrame(job.columns(value), copy=False)
+    table["unit"] = pandas.Categorical.from_codes(np.zeros(len(table), np.int8), [job.unit])
+    return table
+
+
+def _in_one_block(root: Node, table: Tabling) -> Any:
+    """For arrays that are on a GPU already, planning would take longer than the kernels do."""
+
+    def scan(reduction: Reduction, use: Callable[[Any], None]) -> None:
+        _, counts = one_block.evaluated(fused(root), origin(root).source.pixels)
+        for summary in counts.summaries:
+            use(summary)
+
+    return table.run(scan)
