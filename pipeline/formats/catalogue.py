@@ -17,6 +17,8 @@ from pipeline.formats.tiff.tiff_output import Tiff
 from pipeline.formats.vendors import czi, lif, nd2
 from pipeline.formats.volumes import mrc, n5, nifti
 from pipeline.formats.zarr import zarr_stores
+from pipeline.formats.zarr.label_output import LabelImage
+from pipeline.storage.label_places import LabelPlace
 from pipeline.storage.output import PNG_START, TIFF_STARTS, Kind
 
 FORMATS = (
@@ -73,9 +75,13 @@ FORMATS = (
 FILE_SUFFIXES = tuple(suffix for each in FORMATS if not each.is_folder for suffix in each.suffixes)
 
 
-def format_for(kind: Kind, result: ImageSpec, write_options: WriteOptions) -> OutputFormat:
+def format_for(
+    kind: Kind, result: ImageSpec, write_options: WriteOptions, labels: LabelPlace | None = None
+) -> OutputFormat:
     if result.holes is None and (stated := result.metadata.nodata) is not None:
         # The input's dtype cannot hold the value that it declares, but the result's may.
         result = dataclasses.replace(result, nodata=held(stated, result.dtype))
+    if labels:
+        return LabelImage(result, write_options, labels)
     writer = next(each.writers[kind] for each in FORMATS if kind in each.writers)
     return writer(result, write_options)

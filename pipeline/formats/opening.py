@@ -34,6 +34,7 @@ from pipeline.formats.source import (
     refuse_several,
 )
 from pipeline.formats.zarr import zarr_input, zarr_stores
+from pipeline.formats.zarr.plates import Collection
 from pipeline.storage import Disk, Folder, Layout, locate, streams, zarr_metadata
 from pipeline.storage.faults import is_refusal, retry, wrap_errors
 from pipeline.storage.output import RECORD_ATTRIBUTE
@@ -124,6 +125,8 @@ def _open_place(request: Request, axes: object) -> Source:
     for entry in FORMATS:
         if entry.is_folder and entry.recognises(request):
             return entry.open(request)
+    if labels := Collection.of_labels(place):
+        return labels.first()
     is_pattern = glob.has_magic(str(place)) and not place.exists()
     files = stacks.planes_like(place) if is_pattern else stacks.planes_in(place, FILE_SUFFIXES)
     if files:

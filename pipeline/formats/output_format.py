@@ -164,7 +164,10 @@ class ZarrArray(OutputFormat):
 
     def files(self, folder: Folder) -> ChunkFiles:
         shape, layout = self.stored()
-        return new_files(folder / self.key, shape, self.result.dtype, layout).turned(self.order)
+        return self._new_files(folder / self.key, shape, layout).turned(self.order)
+
+    def _new_files(self, folder: Folder, shape: Shape, layout: Layout) -> ChunkFiles:
+        return new_files(folder, shape, self.result.dtype, layout)
 
     def copies(self) -> Iterator[Copy]:
         return iter(())

@@ -107,7 +107,8 @@ class Source:
     def folders(self) -> list[Folder]:
         """Return the locations that the pixels are read from, as far as they can be found."""
         arrays = _arrays_in(self.pixels) if is_dask(self.pixels) else [self.pixels]
-        found: list[Folder | None] = [self.collection.folder] if self.collection else []
+        whole = (self.collection.folder, self.collection.root) if self.collection else ()
+        found: list[Folder | None] = [*dict.fromkeys(whole)]
         for each in [*arrays, *([self.valid] if isinstance(self.valid, Reader) else [])]:
             is_ours = isinstance(each, Reader)
             found += each.places() if is_ours else [folder_of(each) or bucket_of(each)]

@@ -20,7 +20,7 @@ from pipeline.outputs.save_jobs import save_job
 from pipeline.outputs.saving import plan_save
 from pipeline.plan import Plan, RouteChoice
 from pipeline.storage import Output, Place, locate
-from pipeline.storage.output import Kind, kind_of
+from pipeline.storage.output import Kind, kind_of, label_place
 from pipeline.util import values
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ class SaveMethods(ImageBase):
         ----------
         output : str or path
             A path or an object-store URL. Its suffix chooses the format: .zarr, .ome.zarr,
-            .xr.zarr (an xarray store), .tif, .ome.tif or .png.
+            .xr.zarr (an xarray store), .tif, .ome.tif or .png. IMAGE.ome.zarr/labels/NAME adds
+            a label image to that image, or to each image of a plate or a series.
         chunks : int or sequence of int, optional
             The shape of the output's chunks or TIFF tiles. From Zarr to Zarr, the chunks, shards
             and codec are the input's by default.
@@ -152,7 +153,8 @@ class SaveMethods(ImageBase):
         ----------
         output : str or path, optional
             The output's name. Only its suffix matters, which chooses the format. The default is
-            .zarr, or .ome.zarr for a plate or a series.
+            .zarr, or .ome.zarr for a plate or a series. For IMAGE.ome.zarr/labels/NAME, that image
+            must exist.
         chunks, shards, codec, levels : optional
             The output's layout. See `save`.
         device, dtype, tile, route, memory, gpu_memory : optional
@@ -176,13 +178,15 @@ class SaveMethods(ImageBase):
         >>> plan.tiles, plan.halo
         (4, (9, 9))
         """
-        node = graph.finished(self._for_a_job(device), dtype)
+        write_options = WriteOptions(chunks, shards, codec, None, levels)
+        options, node = RunOptions(device, tile, memory, route, gpu_memory), self._for_a_job(device)
+        if output is not None and label_place(locate(output)):
+            place = Output(output, graph.folders(node), overwrite=False)
+            return save_job(node, place, False, dtype, write_options, options).plan()
+        node = graph.finished(node, dtype)
         default_kind: Kind = "ome-zarr" if graph.origin(node).source.collection else "zarr"
         kind = default_kind if output is None else kind_of(locate(output))
-        output_format = format_for(
-            kind, node.spec, WriteOptions(chunks, shards, codec, None, levels)
-        )
-        options = RunOptions(device, tile, memory, route, gpu_memory)
+        output_format = format_for(kind, node.spec, write_options)
         return plan_save(node, output_format, current_client(), options)
 
     def write_job(

@@ -62,6 +62,7 @@ def publish(
             f"The finished result is in {output.workspace.array}, but could not be put in its "
             f"place: {error if isinstance(error, PipelineError) else brief(error)}"
         ) from error
+    output.add_to_list()
 
 
 def as_file(

@@ -56,6 +56,7 @@ class ChunkFiles:
     codecs: Codecs | None  # None if only zarr-python can decode the files
     order: Shape | None = None  # the order of the axes in the files, if it differs from `shape`
     separators: str = ""  # those to try in turn for each key, if it is not known which is in use
+    unit_axes: Shape = ()  # where the stored array has further axes, each of length 1
 
     @classmethod
     def of(cls, array: Any, folder: Folder, separators: str = "") -> "ChunkFiles":
@@ -138,10 +139,9 @@ class ChunkFiles:
         """The keys of the files that `box` touches, in C order."""
         prefix, separator = self.keys
         *outer, last = (list(map(str, span)) for span in cell_indices(box, self.unit))
-        if self.order:
-            return [
-                prefix + separator.join(self._stored(i)) for i in itertools.product(*outer, last)
-            ]
+        if self.order or self.unit_axes:
+            every = itertools.product(*outer, last)
+            return [prefix + separator.join(self._key_parts(self._stored(i))) for i in every]
         heads = (prefix + separator.join((*each, "")) for each in itertools.product(*outer))
         return [head + index for head in heads for index in last]
 
@@ -156,7 +156,13 @@ class ChunkFiles:
         """
         prefix, separator = self.keys
         indices = self._stored(cell_index(cell, self.unit[: len(cell)]))
-        return prefix + separator.join(map(str, indices))
+        return prefix + separator.join(self._key_parts(map(str, indices)))
+
+    def _key_parts(self, indices: Iterable[str]) -> list[str]:
+        parts = list(indices)
+        for axis in self.unit_axes:
+            parts[axis:axis] = ["0"] * (axis <= len(parts))
+        return parts
 
     def find(self, key: str, action: Callable[[str], T | None]) -> T | None:
         """Call `action` with each name that the file `key` may have, until it finds the file."""
@@ -171,10 +177,12 @@ class ChunkFiles:
     def numbers_of(self, keys: Sequence[str]) -> Integers:
         """The number of the file with each key, or -1 for a key that is not the array's."""
         (prefix, separator), index = self.keys, "(?:0|[1-9][0-9]{0,17})"
-        form = re.compile(re.escape(prefix) + re.escape(separator).join([index] * len(self.shape)))
+        parts = self._key_parts([index] * len(self.shape))
+        form = re.compile(re.escape(prefix) + re.escape(separator).join(parts))
         is_key = np.fromiter(map(bool, map(form.fullmatch, keys)), bool, len(keys))
         text = " ".join(itertools.compress(keys, is_key.tolist())).translate(_ONLY_DIGITS)
-        stored = np.fromstring(text, np.int64, sep=" ").reshape(-1, len(self.shape))
+        stored = np.fromstring(text, np.int64, sep=" ").reshape(-1, len(parts))
+        stored = np.delete(stored, self.unit_axes, axis=1) if self.unit_axes else stored
         indices = stored[:, np.argsort(self.order or range(len(self.shape)))]
         strides = [math.prod(self.counts[axis + 1 :]) for axis in range(len(self.shape))]
         numbers = np.full(len(keys), -1)

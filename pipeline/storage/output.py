@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from pipeline.errors import AccessError, InvalidValueError, OutputExistsError
+from pipeline.errors import AccessError, InvalidValueError, OutputExistsError, StoreError
 from pipeline.storage import contents, streams, zarr_metadata
 from pipeline.storage.buckets import Bucket
 from pipeline.storage.contents import RECORD_ATTRIBUTE as RECORD_ATTRIBUTE
@@ -15,6 +15,7 @@ from pipeline.storage.contents import WEIGHTS_FILE as WEIGHTS_FILE
 from pipeline.storage.disk import Disk
 from pipeline.storage.faults import retry, wrap_errors
 from pipeline.storage.folders import Folder
+from pipeline.storage.label_places import LabelPlace
 from pipeline.storage.places import Place, locate
 from pipeline.storage.read_only import ReadOnly
 from pipeline.storage.side_files import stale_sidecar
@@ -43,8 +44,12 @@ def kind_of(place: Folder) -> Kind:
     )
 
 
+def label_place(place: Folder) -> LabelPlace | None:
+    return LabelPlace.of(place, has_suffix=place.name.lower().endswith(tuple(SUFFIXES)))
+
+
 class Output:
-    """A place to save to. Its suffix decides its format.
+    """A place to save to. Its suffix decides its format, unless it is a label image's place.
 
     Only an image within a plate or a series is given its `kind`, since it has no suffix.
     """
@@ -59,10 +64,12 @@ class Output:
         self.overwrite, self._inputs = overwrite, inputs
         self.workspace = Workspace.of(self.folder)
         with self.wrap_errors():
+            self.labels = None if kind else label_place(self.shown)
             for source in inputs:
                 self.check_apart_from(source)
-        self._contents = contents.Contents(self.folder, inputs if kind is None else None)
-        self.kind = kind or kind_of(self.shown)
+        copied_from = () if self.labels else inputs  # A label image copies no members.
+        self._contents = contents.Contents(self.folder, None if kind else copied_from)
+        self.kind: Kind = kind or ("ome-zarr" if self.labels else kind_of(self.shown))
         self.is_file = "zarr" not in self.kind
         self.workspace = Workspace.of(self.folder, for_file=self.is_file)
         if len(os.fsencode(self.folder.name)) > _LONGEST_NAME:
@@ -72,12 +79,14 @@ class Output:
         """Refuse an output or workspace that overlaps the input `source`.
 
         `real` is a place that `source` depends on, such as a link's target. By default it is
-        `source` itself.
+        `source` itself. Only a label image may lie inside an input, if its own image does.
         """
         real = real or source.resolved()
         if _within(real, self.folder):
             relation = "is" if _within(self.folder, real) else "holds"
         elif _within(self.folder, real):
+            if self.labels and _within(self.labels.image.resolved(), real):
+                return
             relation = "is inside"
         elif _within(real, self.workspace.folder):
             relation = "would keep its unfinished work around"
@@ -95,6 +104,8 @@ class Output:
         with self.wrap_errors():
             if isinstance(self.folder, Disk):
                 self._check_parent(self.folder)
+            if self.labels:
+                self.labels.check_list()
             self.workspace.check(has_begun=has_begun)
             self._check_sidecars()
             taken = self.folder.exists()
@@ -120,11 +131,21 @@ class Output:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the claim on the output, and run the last checks before any work starts."""
-        with self.workspace.claimed():
-            if self.folder.exists():
-                self.check()  # again, since another job may have finished in the meantime
-                self._probe()
-            yield
+        try:
+            with self.workspace.claimed():
+                if self.folder.exists():
+                    self.check()  # again, since another job may have finished in the meantime
+                    self._probe()
+                yield
+        finally:
+            if self.labels:
+                self.labels.remove_if_empty()
+
+    def add_to_list(self) -> None:
+        """List a label image that is in its place. Any other output needs nothing more."""
+        if self.labels:
+            with wrap_errors(StoreError, "list the finished label image", self.shown):
+                self.labels.add_to_list()
 
     def _probe(self) -> None:
         """Write a small file beside the old output, look for it through the inputs, and remove it.

@@ -289,7 +289,7 @@ def test_only_an_ome_zarr_with_nothing_else_in_it_is_overwritten(tmp_path, out):
     with pytest.raises(FileExistsError, match=r"also holds labels/notes\.txt"):
         pl.open(CELLS[0]).save(out, overwrite=True)
     with pytest.raises(ValueError, match="the input"):
-        pl.open(out).save(out / "labels/more.ome.zarr")
+        pl.open(out).save(out / "more.ome.zarr")
     assert snapshot(tmp_path) == before
     (out / "labels/notes.txt").unlink()
     with pytest.raises(FileExistsError, match="also holds labels, which the input has not"):

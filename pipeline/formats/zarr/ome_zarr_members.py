@@ -78,7 +78,7 @@ class Members:
     def add_labels(self, name: str, pyramid: Pyramid, image: Sequence[ImageLevel]) -> None:
         """Add a label image with as many levels as its image, downsampling for missing ones."""
         shapes, ndim = pyramid.shapes, len(pyramid.shapes[0])
-        axes = [_with_type(axis, number) for number, axis in enumerate(pyramid.axes(ndim))]
+        axes = [with_type(axis, number) for number, axis in enumerate(pyramid.axes(ndim))]
         datasets, names = [], tuple(axis["name"] for axis in axes)
         for number in range(len(image)):
             if number < len(shapes):
@@ -161,7 +161,7 @@ def _next_level(
     return LevelGeometry(*zip(*steps, strict=True))
 
 
-def _with_type(axis: Document, number: int) -> Document:
+def with_type(axis: Document, number: int) -> Document:
     name = str(axis.get("name", f"dim_{number}"))
     kind = axis.get("type") or ome_zarr.AXIS_TYPES.get(letter_of(name) or "")
     axis = {key: value for key, value in axis.items() if key not in ome_zarr.AXIS_DETAILS}

@@ -1,8 +1,9 @@
 """Writing an OME-Zarr image, in version 0.4 or 0.5."""
 
+import abc
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from pipeline.core.spec import ImageSpec
 from pipeline.core.units import Length
 from pipeline.errors import InvalidValueError
 from pipeline.formats import contrast, pyramids
-from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, axis_order, new_files
+from pipeline.formats.output_format import Copy, WriteOptions, ZarrArray, axis_order
 from pipeline.formats.pyramids import Derivation, SpecialChannels, read_levels
 from pipeline.formats.tiff.ome_xml import Changes
 from pipeline.formats.zarr import ome_zarr, ome_zarr_members
@@ -34,10 +35,74 @@ def read_version(value: object, name: str) -> str:
     return str(values.choice(list(VERSIONS))(str(value), name))
 
 
-class OmeZarr(ZarrArray):
-    """An OME-Zarr output: the filtered image, its pyramid levels, and copies of the labels."""
+def steps(scale: Any, shift: Any) -> list[Document]:
+    both = {"scale": scale, "translation": shift} if np.any(shift) else {"scale": scale}
+    return [{"type": kind, kind: list(map(float, each))} for kind, each in both.items()]
+
+
+class Multiscale(ZarrArray):
+    """A group that holds the result and its smaller levels, as an image and a label image do."""
 
     key = "0"
+    _letters: str  # the result's axes in their stored order
+
+    @cached_property
+    @abc.abstractmethod
+    def _levels(self) -> list[pyramids.LevelGeometry]:
+        """The downsampled levels."""
+
+    def _level_layout(self, shape: Shape) -> Layout:
+        return fitted(self.stored()[1], shape)
+
+    @property
+    def _special(self) -> SpecialChannels:
+        return SpecialChannels.of(self.result, self._letters)
+
+    @property
+    def has_special_levels(self) -> bool:
+        return bool(self._levels and self._special.stated())
+
+    def derivations(self, folder: Folder) -> Iterator[Derivation]:
+        result, files = self.result, self.files(folder).as_stored()
+        for number, (shape, factors) in enumerate(self._levels, 1):
+            source = ChunkReader(files)
+            files = self._new_files(folder / str(number), shape, self._level_layout(shape))
+            yield Derivation(
+                source, files, factors, not result.is_categorical, result.nodata, self._special
+            )
+
+    def _level_documents(self, shape: Shape, layout: Layout) -> dict[str, bytes]:
+        return zarr_metadata.array_documents(shape, self.result.dtype, layout)
+
+    def _pyramid_documents(self) -> dict[str, bytes]:
+        files = zarr_metadata.below(self.key, self._level_documents(*self.stored()))
+        for number, (shape, _) in enumerate(self._levels, 1):
+            own = self._level_documents(shape, self._level_layout(shape))
+            files |= zarr_metadata.below(str(number), own)
+        return files
+
+    def _pyramid(self, scales: Any, shifts: Any, factors: Sequence[Shape]) -> Document:
+        """Return what `multiscales` says of the levels, given the grid of the first."""
+        levels, method = (
+            [steps(scales, shifts)],
+            "nearest" if self.result.is_categorical else "mean",
+        )
+        if len(self.result.masks) == self.result.length(CHANNEL):
+            method = "max"
+        for each in factors:  # a mean or maximum is centred on its block
+            shifts = shifts + scales * (np.array(each) - 1) / 2 * (method != "nearest")
+            scales = scales * each
+            levels.append(steps(scales, shifts))
+        datasets = [
+            {"path": str(number), "coordinateTransformations": each}
+            for number, each in enumerate(levels)
+        ]
+        special = self._special.stated()
+        return {"datasets": datasets, "type": method} | ({"metadata": special} if special else {})
+
+
+class OmeZarr(Multiscale):
+    """An OME-Zarr output: the filtered image, its pyramid levels, and copies of the labels."""
 
     def __init__(self, result: ImageSpec, write_options: WriteOptions) -> None:
         self.result, metadata = result, result.metadata
@@ -162,35 +227,15 @@ class OmeZarr(ZarrArray):
         wanted = max((len(each.shapes) - 1 for each in self._labels.values()), default=0)
         return pyramids.continued(shape, sizes, levels, wanted)
 
-    def _level_layout(self, shape: Shape) -> Layout:
-        return fitted(self.stored()[1], shape)
-
-    @property
-    def _special(self) -> SpecialChannels:
-        return SpecialChannels.of(self.result, self._letters)
-
-    @property
-    def has_special_levels(self) -> bool:
-        return bool(self._levels and self._special.stated())
-
     def derivations(self, folder: Folder) -> Iterator[Derivation]:
-        result, files = self.result, self.files(folder).as_stored()
-        for number, (shape, factors) in enumerate(self._levels, 1):
-            source = ChunkReader(files)
-            files = new_files(folder / str(number), shape, result.dtype, self._level_layout(shape))
-            yield Derivation(
-                source, files, factors, not result.is_categorical, result.nodata, self._special
-            )
+        yield from super().derivations(folder)
         yield from self._members.derivations(folder) if self._members else ()
 
     def copies(self) -> Iterator[Copy]:
         return self._members.copies() if self._members else iter(())
 
     def documents(self, folder: Folder, record: Mapping[str, Any]) -> dict[str, bytes]:
-        files, dtype = zarr_metadata.below(self.key, self.array_documents()), self.result.dtype
-        for number, (shape, _) in enumerate(self._levels, 1):
-            own = zarr_metadata.array_documents(shape, dtype, self._level_layout(shape))
-            files |= zarr_metadata.below(str(number), own)
+        files = self._pyramid_documents()
         files |= self._members.documents if self._members else {}
         group = self._given.group if self._given else Group(folder, 3, {}, {})
         stated = {"multiscales": [self._multiscales()], "omero": self._omero(folder, group)}
@@ -226,32 +271,12 @@ class OmeZarr(ZarrArray):
                 shift[axis] = (shift[axis] * outer_scale[axis] + outer_shift[axis]) / old * size
                 scale[axis], outer_scale[axis], outer_shift[axis] = size, 1.0, 0.0
 
-        def steps(scale: Any, shift: Any) -> list[Document]:
-            both = {"scale": scale, "translation": shift} if np.any(shift) else {"scale": scale}
-            return [{"type": kind, kind: list(map(float, each))} for kind, each in both.items()]
-
         scales, shifts = np.take(scale, self._axes), np.take(shift, self._axes)
-        levels, method = (
-            [steps(scales, shifts)],
-            "nearest" if self.result.is_categorical else "mean",
-        )
-        if len(self.result.masks) == self.result.length(CHANNEL):
-            method = "max"
-        for _, factors in self._levels:  # a mean or maximum is centred on its block
-            shifts = shifts + scales * (np.array(factors) - 1) / 2 * (method != "nearest")
-            scales = scales * factors
-            levels.append(steps(scales, shifts))
         own: Document = {
             "name": str((given and given.stated.get("name")) or "image"),
             "axes": [self._axis(axis) for axis in self._axes],
-            "datasets": [
-                {"path": str(number), "coordinateTransformations": each}
-                for number, each in enumerate(levels)
-            ],
-            "type": method,
+            **self._pyramid(scales, shifts, [level.factors for level in self._levels]),
         }
-        if special := self._special.stated():
-            own["metadata"] = special
         if set(outer_scale) != {1.0} or any(outer_shift):
             outer = np.take(outer_scale, self._axes), np.take(outer_shift, self._axes)
             own["coordinateTransformations"] = steps(*outer)

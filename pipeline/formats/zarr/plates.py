@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from pipeline.errors import InvalidValueError
+from pipeline.errors import InvalidValueError, NotFoundError
 from pipeline.formats.source import Source, refuse_several
 from pipeline.formats.zarr import zarr_input
 from pipeline.formats.zarr.ome_zarr import Pyramid
@@ -19,6 +19,8 @@ from pipeline.formats.zarr.ome_zarr_groups import (
     shape_at,
 )
 from pipeline.storage import Folder, waiting
+from pipeline.storage.label_places import LABELS
+from pipeline.storage.output import RECORD_ATTRIBUTE as RECORD
 from pipeline.storage.places import inside
 from pipeline.util.text import natural_key
 
@@ -29,6 +31,7 @@ class Collection:
     images: tuple[str, ...]
     groups: dict[str, Group]  # the images' parent groups by path, with their metadata repaired
     notes: tuple[str, ...] = ()
+    labels: str | None = None  # if set, each image stands for its label image of this name
 
     @classmethod
     def of(cls, root: Group) -> "Collection | None":
@@ -50,12 +53,38 @@ class Collection:
             raise InvalidValueError(f"The {found.kind} {root.folder} holds no image.")
         return found
 
+    @classmethod
+    def of_labels(cls, place: Folder) -> "Collection | None":
+        """Return the label images that PLATE/labels/NAME stands for, or None for another place."""
+        root = Group.at(place.parent.parent) if place.parent.name == LABELS else None
+        if not root or "multiscales" in root.ome or not (found := cls.of(root)):
+            return None
+        found = dataclasses.replace(found, labels=place.name)
+        # Only the label images have records. That of the first stands for them all.
+        record = mapping(_pyramid(root.folder, found.key(found.images[0])).group.others.get(RECORD))
+        output = mapping(record.get("output")) | {"images": len(found.images)}
+        others = root.others | {RECORD: record | {"output": output} if record else None}
+        own = dataclasses.replace(found.groups[""], others=others)
+        return dataclasses.replace(found, groups=found.groups | {"": own})
+
     @property
-    def folder(self) -> Folder:
+    def root(self) -> Folder:
         return self.groups[""].folder
 
+    @property
+    def folder(self) -> Folder:
+        """The place that the collection is opened by."""
+        return self.root / LABELS / self.labels if self.labels else self.root
+
+    def key(self, path: str) -> str:
+        """Return where one of `images` is stored within `root`."""
+        return f"{path}/{LABELS}/{self.labels}" if self.labels else path
+
+    def place(self, path: str) -> Folder:
+        return self.root / self.key(path)
+
     def source(self, path: str) -> Source:
-        return member_source(self.folder, path)
+        return member_source(self.root, self.key(path))
 
     @cached_property
     def pixels(self) -> list[int]:
@@ -65,9 +94,8 @@ class Collection:
         """
 
         def count(path: str) -> int:
-            return math.prod(
-                shape_at(_pyramid(self.folder, path).level(0)) or self.source(path).shape
-            )
+            first = _pyramid(self.root, self.key(path)).level(0)
+            return math.prod(shape_at(first) or self.source(path).shape)
 
         return waiting.for_each(count, self.images, remote=self.folder.is_remote)
 
@@ -86,6 +114,9 @@ def member_source(collection: Folder, path: str) -> Source:
 def _pyramid(collection: Folder, path: str) -> Pyramid:
     group = Group.at(collection / path)
     if not (pyramid := group and Pyramid.of(group)):
+        image, is_labels, name = path.partition(f"/{LABELS}/")
+        if is_labels:
+            raise NotFoundError(f"The image {collection / image} has no label image {name}.")
         raise InvalidValueError(f"{collection} lists the image {path}, which is not there.")
     return pyramid
 
