@@ -21,6 +21,7 @@ _DEFAULT_COLOURS = "00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF"
 _COLOURS_BY_NAME = dict(zip(RGBA, RGB_COLOURS, strict=False))
 _BLUE, _RED = np.array([33, 102, 172]), np.array([178, 24, 43])
 _SATURATED_PERCENT = 0.2  # the percentage of pixels that saturate at each end of the display range
+_TINT = 0.35  # the share of a label's colour in the pixels of its object
 _MAX_SAMPLED = 2**16
 _UNITS = {3: "km", 0: "m", -3: "mm", -6: "µm", -9: "nm", -12: "pm"}
 
@@ -98,6 +99,16 @@ def paint_difference(plane: Array) -> tuple[Array, float]:
     shares = np.nan_to_num(largest / (limit or 1)).clip(-1, 1)[..., None]
     colour = np.where(shares < 0, _BLUE, _RED)
     return _with_holes(255 + np.abs(shares) * (colour - 255), plane), limit
+
+
+def overlaid(image: Array, colours: Array, labels: Array, is_marked: Array) -> Array:
+    """Tint each object, and outline it in its own colour or, where it `is_marked`, in white."""
+    around = np.pad(labels, 1, mode="edge")
+    neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+    is_edge = np.any([each != labels for each in neighbours], axis=0)
+    shares = (np.where(is_edge, 1, _TINT) * (labels != 0))[..., None]
+    colours = np.where((is_edge & is_marked)[..., None], 255, colours)
+    return (image * (1 - shares) + colours * shares).round().astype(np.uint8)
 
 
 def _with_holes(rgb: Array, plane: Array) -> Array:

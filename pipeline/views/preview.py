@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from pipeline import graph
 from pipeline.core.axes import CHANNEL
+from pipeline.core.geometry import Selection, shape_of, within
 from pipeline.core.holes import as_floats
 from pipeline.diagnostics.progress import following
 from pipeline.errors import InvalidValueError, warn
@@ -25,8 +26,9 @@ from pipeline.storage import Disk, Folder
 from pipeline.storage.side_files import check_side_file, write_side_file
 from pipeline.util.text import shape_text
 from pipeline.util.values import expanded
-from pipeline.views import painting, sheet
+from pipeline.views import objects, painting, sheet
 from pipeline.views.approximation import quickened
+from pipeline.views.painting import Colouring
 from pipeline.views.regions import View
 
 _SOFTWARE_TAG = "halo-pipeline preview"  # It marks a PNG as a preview, which may be replaced.
@@ -41,7 +43,8 @@ _SHAPING = (
 class Preview:
     """One region of an image before and after its steps. `Image.preview` returns one.
 
-    A notebook shows it as a picture with three panels: before, after, and their difference.
+    A notebook shows it as a picture with three panels: before, after, and their difference. If the
+    steps make labels, the panels are the image, the labels over it, and the labels alone.
 
     Attributes
     ----------
@@ -53,9 +56,11 @@ class Preview:
     region : tuple of int and slice
         The index of the region in the image.
     notes : tuple of str
-        What the preview took beyond its region, such as a pass over the whole image.
+        What the preview took beyond its region, such as a pass over the whole image, and how many
+        objects run out of the region.
     is_approximate : bool
-        Whether a deconvolution was given a shallower halo than it needs, to save time.
+        Whether, to save time, a deconvolution was given a shallower halo than it needs, or objects
+        were found within the region alone.
 
     Examples
     --------
@@ -76,6 +81,7 @@ class Preview:
     _nodata: tuple[float | None, float | None]
     notes: tuple[str, ...] = ()
     is_approximate: bool = False
+    _cut_labels: Sequence[int] = ()  # of the objects that run out of the region
 
     @cached_property
     def difference(self) -> NDArray[np.float64]:
@@ -130,7 +136,13 @@ class Preview:
         steps = " ".join(graph.texts(self._image, as_written=True)) or "no steps"
         caption = f"{view}{' (approximate)' * self.is_approximate}     {steps}"
         (text := PngInfo()).add_text("Software", _SOFTWARE_TAG)
-        return painting.png(sheet.draw(before, after, view.colouring, sizes, caption), pnginfo=text)
+        source = unfiltered(self._image).spec
+        if spec.is_categorical and not source.is_categorical:
+            colourings = Colouring.of(source, view.colouring.channels), view.colouring
+            panels = sheet.with_labels(before, after, colourings, self._cut_labels)
+        else:
+            panels = sheet.with_difference(before, after, view.colouring)
+        return painting.png(sheet.draw(panels, sizes, caption), pnginfo=text)
 
 
 def check_place(path: str | os.PathLike[str], inputs: list[Folder]) -> None:
@@ -154,11 +166,20 @@ def preview(
     image, notes = graph.first_image(image), list[str]()
     view = View.of(image, size, position)
     before = graph.finished(graph.with_crop(unfiltered(image), view.crop))
-    after = graph.finished(graph.with_crop(image, view.crop), dtype)
+    region = view.crop
+    if is_regional := objects.is_large(image):
+        region = Selection(objects.slab(view, image.spec), (*range(len(region.box)),))
+    after = graph.finished(graph.with_crop(image, region), dtype)
+    after = objects.within_region(after) if is_regional else after
 
     if any(isinstance(node.op, Deconvolve) for node in after.nodes):
         own = options._replace(device=device_for(after, options.device))
         after, notes = quickened(after, resources_for(client, own, every_gpu=False))
+    if is_regional:
+        notes.append(
+            "Objects were found within the region alone. The job numbers them differently, and "
+            "may give another result for those that run out of it."
+        )
     is_approximate = bool(notes)
 
     def on_miss(node: Node) -> None:
@@ -172,12 +193,15 @@ def preview(
 
     known = FoundValues(after, on_miss=on_miss)
     with following(None if finders(after) else False, quiet_for=1) as tell:
-        pixels = (
-            compute(before, client, options)[0],
-            compute(after, client, options, tell=tell, known=known)[0],
-        )
-    nodata = before.spec.nodata, after.spec.nodata
-    return Preview(*pixels, view.crop.index, view, image, nodata, tuple(notes), is_approximate)
+        source = compute(before, client, options)[0]
+        result = compute(after, client, options, tell=tell, known=known)[0]
+    result = result.reshape(shape_of(region.box))
+    shown, cut = result[Selection(within(view.crop.box, region.box), view.crop.kept).index], []
+    if objects.has_objects(image):
+        cut = objects.running_out(result, region.box, image.spec).tolist()
+        notes += objects.remark(cut, shown, image.spec)
+    nodata, about = (before.spec.nodata, after.spec.nodata), (tuple(notes), is_approximate, cut)
+    return Preview(source, shown.copy(), view.crop.index, view, image, nodata, *about)
 
 
 def unfiltered(image: Node) -> Node:

@@ -2,13 +2,14 @@
 
 import functools
 import unicodedata
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pipeline.core.dtypes import Array
 from pipeline.core.units import Length
-from pipeline.util.text import printable
+from pipeline.util.text import plural, printable
 from pipeline.views import painting
 from pipeline.views.painting import Colouring
 
@@ -23,11 +24,16 @@ _ROUNDING = 1e-6  # A smaller relative change is a rounding error, and is shown 
 _MIN_SHARE = 0.03  # If a panel spans less of the shared display range, each gets its own range.
 
 
-def draw(
-    before: Array, after: Array, colouring: Colouring, sizes: list[Length | None], caption: str
-) -> "Picture":
-    from PIL import Image, ImageDraw
+Legend = list[tuple[tuple[int, ...] | None, str]]  # lines of text, perhaps each with a colour
 
+
+class Panel(NamedTuple):
+    title: str
+    rgb: Array
+    legend: Legend
+
+
+def with_difference(before: Array, after: Array, colouring: Colouring) -> list[Panel]:
     own, shared = (
         [colouring.contrast(each) for each in (before, after)],
         colouring.contrast(before, after),
@@ -39,15 +45,37 @@ def draw(
         difference = after - before
         difference[np.abs(difference) < _ROUNDING * np.abs(before)] = 0
         changes, limit = painting.paint_difference(difference)
-    panels = [
-        painting.scaled(rgb, sizes, _MIN_SIDE, _MAX_SIDE)
-        for rgb in (*map(colouring.paint, (before, after), contrasts), changes)
-    ]
+    pictures = *map(colouring.paint, (before, after), contrasts), changes
     scale = f"blue -{_number(limit)}, red +{_number(limit)}" if limit else "no change"
     legends = [_legend(colouring, each) for each in contrasts]
     legends.append([(None, scale)])
     titles = "before", "after" if is_shared else "after, at its own contrast", "after - before"
+    return list(map(Panel, titles, pictures, legends))
 
+
+def with_labels(
+    image: Array, labels: Array, colourings: tuple[Colouring, Colouring], cut: Sequence[int]
+) -> list[Panel]:
+    """`cut` has the labels of the objects that run out of the region."""
+    grey, colours = colourings
+    contrast, numbers = grey.contrast(image), np.nan_to_num(labels[0])
+    below, above = grey.paint(image, contrast), colours.paint(labels, contrast)
+    over = painting.overlaid(below, above, numbers, is_cut := np.isin(numbers, cut))
+    count, cut_count = (np.count_nonzero(np.unique(each)) for each in (numbers, numbers[is_cut]))
+    legend: Legend = [(None, plural(int(count), "object"))]
+    legend += [((255, 255, 255), f"{cut_count:,} running out of the region")] * bool(cut_count)
+    return [
+        Panel("image", below, _legend(grey, contrast)),
+        Panel("labels over the image", over, legend),
+        Panel("labels", above, _legend(colours, contrast)),
+    ]
+
+
+def draw(every: list[Panel], sizes: list[Length | None], caption: str) -> "Picture":
+    from PIL import Image, ImageDraw
+
+    titles, pictures, legends = zip(*every, strict=True)
+    panels = [painting.scaled(rgb, sizes, _MIN_SIDE, _MAX_SIDE) for rgb in pictures]
     width, height = panels[0].size
     column, below = max(width, _MIN_COLUMN) + _GAP, _TITLE + height + _GAP // 2
     bottom = below + _LINE * max(map(len, legends))
@@ -63,12 +91,12 @@ def draw(
             if colour:
                 pen.rectangle((left, y + 4, left + 18, y + 22), colour, _GREY)
             _write(pen, (x, y), text, _GREY, _SMALL, left + column - _GAP - x)
-    _scale_bar(pen, (_GAP, _TITLE + height), width, before.shape[-1], sizes[1])
+    _scale_bar(pen, (_GAP, _TITLE + height), width, pictures[0].shape[1], sizes[1])
     _write(pen, (_GAP, bottom + 2), caption, _BLACK, _SMALL, sheet.width - 2 * _GAP)
     return sheet
 
 
-def _legend(colouring: Colouring, contrast: Array) -> list[tuple[tuple[int, ...] | None, str]]:
+def _legend(colouring: Colouring, contrast: Array) -> Legend:
     ranges = [f"{_number(low)} to {_number(high)}" for low, high in contrast]
     if colouring.labels is not None or colouring.is_rgb:
         return [(None, f"RGB, {ranges[0]}" if colouring.is_rgb else "a colour for each label")]
