@@ -43,10 +43,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _with_negative_values_joined(words: Sequence[str]) -> list[str]:
-    """Join --nodata to a value such as -3.4e38 or -inf, which argparse would take for an option."""
+    """Join an option to a value such as -3.4e38 or -inf, which argparse would take for another."""
     joined: list[str] = []
     for word in words:
-        if joined[-1:] == ["--nodata"] and word.startswith("-") and not word.startswith("--"):
+        takes_number = joined[-1:] in (["--nodata"], ["--threshold"])
+        if takes_number and word.startswith("-") and not word.startswith("--"):
             word = f"{joined.pop()}={word}"
         joined.append(word)
     return joined
@@ -114,6 +115,35 @@ def _stats(parser: argparse.ArgumentParser) -> None:
     _store_options(parser, "input")
     _cluster_options(parser, usual="none")
     _memory_options(parser.add_argument)
+
+
+def _measure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="LABELS", help=_INPUT)
+    _steps(parser)
+    text = "the image to measure within each object: a path, a name from --with, or the word input"
+    parser.add_argument("--intensity", metavar="IMAGE", help=text)
+    _table_options(parser)
+
+
+def _peaks(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("input", metavar="IN", help=_INPUT)
+    _steps(parser)
+    text = "in pixels or such as 2um, or one for each axis; by default 1"
+    option("--min-distance", metavar="D", default="1", help=text)
+    text = "a number, or otsu, li, triangle or yen; by default every peak counts"
+    option("--threshold", metavar="T", help=text)
+    _table_options(parser)
+
+
+def _table_options(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("-o", "--output", metavar="FILE.csv|FILE.parquet", help="by default CSV is printed")
+    option("--overwrite", action="store_true", default=None, help="replace an existing table")
+    _input_options(parser)
+    _store_options(parser, "input", "output")
+    _cluster_options(parser, usual="none")
+    _memory_options(option)
 
 
 def _batch(parser: argparse.ArgumentParser) -> None:
@@ -248,6 +278,10 @@ _COMMANDS = {
     "run": _Command("running", "filter one image", _run),
     "preview": _Command("previewing", "draw one region before and after the steps", _preview),
     "stats": _Command("statistics", "measure a whole image, after any steps", _stats),
+    "measure": _Command(
+        "tables", "measure each object of a label image, after any steps", _measure
+    ),
+    "peaks": _Command("tables", "list the local maxima of an image, after any steps", _peaks),
     "batch": _Command("batching", "filter the images that a job file names", _batch),
     "info": _Command("describing", "describe an image", _info),
     "verify": _Command(

@@ -4,7 +4,7 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from pipeline.cli.running import given_options, read_input
+from pipeline.cli.running import given_options, read_job
 from pipeline.cli.terminal import DONE, say, show
 from pipeline.core.axes import CHANNEL
 from pipeline.errors import InvalidValueError
@@ -19,7 +19,7 @@ _INDEX_OR_RANGE = re.compile(r"(-?\d{1,18})|(-?\d{1,18})?:(-?\d{1,18})?")
 
 def preview(arguments: Namespace) -> int:
     options, position = read_options(given_options(arguments)), _position(arguments.at)
-    image = read_input(arguments, options)
+    image = read_job(arguments, options).image()
     check_place(arguments.output, folders(image._node))
     how = {name: options[name] for name in ("device", "dtype") if name in options}
     shown = image.preview(size=arguments.size, **how, **by_letter(image._node, position))

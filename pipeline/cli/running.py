@@ -12,8 +12,7 @@ from pipeline.clusters.workers import current_client, read_device
 from pipeline.diagnostics.progress import following
 from pipeline.diagnostics.report import Report
 from pipeline.diagnostics.watch import Audience
-from pipeline.image import Image
-from pipeline.jobs.further_inputs import located
+from pipeline.jobs.further_inputs import located, located_intensity
 from pipeline.jobs.job import Job
 from pipeline.jobs.options import OPTIONS, read_options
 from pipeline.outputs.collecting import Collecting
@@ -30,7 +29,7 @@ def run(arguments: Namespace) -> int:
     # Parse the options before the steps. If the shell has split an unquoted option, its tail ends
     # up among the steps, and an error about that step could show a secret.
     options = read_options(given_options(arguments))
-    job = _job(arguments, options, arguments.output)
+    job = read_job(arguments, options, arguments.output)
     with Cluster(options, arguments) as cluster:
         saving = job.opened()
         cluster.expect(saving.small_images)
@@ -67,16 +66,13 @@ def demo(arguments: Namespace) -> int:
     return DONE
 
 
-def _job(arguments: Namespace, options: dict[str, Any], output: str) -> Job:
+def read_job(arguments: Namespace, options: dict[str, Any], output: str = ".") -> Job:
+    """Return the job that the arguments describe. A command that saves no image gives no output."""
     steps = parse_steps(arguments.steps)
     source = locate(arguments.input, options=options.get("input_options"))
     place = locate(output, options=options.get("output_options"))
-    return Job(source, place, steps, options, located(options, source))
-
-
-def read_input(arguments: Namespace, options: dict[str, Any]) -> Image:
-    """Open the input with its steps, for a command that writes no image."""
-    return _job(arguments, options, ".").image()
+    others, intensity = located(options, source), located_intensity(options, source)
+    return Job(source, place, steps, options, others, intensity)
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.cli.deployment import Cluster, deployed
-from pipeline.cli.running import given_options, read_input
+from pipeline.cli.running import given_options, read_job
 from pipeline.cli.terminal import DONE, show
 from pipeline.errors import InvalidValueError
 from pipeline.image import Image
@@ -22,7 +22,7 @@ from pipeline.util.text import printable
 @deployed
 def stats(arguments: Namespace) -> int:
     options = read_options(given_options(arguments))
-    image = read_input(arguments, options)
+    image = read_job(arguments, options).image()
     if arguments.histogram and arguments.percentiles:
         raise InvalidValueError("Give --percentiles or --histogram, not both.")
     how: dict[str, Any] = {

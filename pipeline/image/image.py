@@ -12,6 +12,7 @@ from pipeline.image.arithmetic import Arithmetic
 from pipeline.image.computing import Computing
 from pipeline.image.mapping import MapMethod
 from pipeline.image.measuring import Measuring
+from pipeline.image.objects import ObjectTables
 from pipeline.image.saving import SaveMethods
 from pipeline.image.viewing import Viewing
 from pipeline.jobs import job_writing
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     import pyproj
 
 
-class Image(Arithmetic, MapMethod, Measuring, Viewing, Computing, SaveMethods):
+class Image(Arithmetic, MapMethod, Measuring, ObjectTables, Viewing, Computing, SaveMethods):
     """An image and the steps to apply to it. `pl.open` returns one.
 
     Each step, such as `gaussian` or `project`, is a method that returns a new `Image`. So do

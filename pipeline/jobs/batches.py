@@ -13,6 +13,7 @@ from pipeline.diagnostics.report import Report
 from pipeline.diagnostics.watch import Audience, reason
 from pipeline.errors import OutputExistsError
 from pipeline.execution.planning import resources_for
+from pipeline.jobs.batch_tables import BatchTable
 from pipeline.jobs.job import Job
 from pipeline.outputs.orders import Order, Result
 from pipeline.outputs.streaming import ManyImages
@@ -60,10 +61,13 @@ class Batch:
 
     def __post_init__(self) -> None:
         self.outcomes = [Outcome(job, "not run") for job in self.jobs]
+        place = self.jobs[0].table
+        self.table = place and BatchTable(self.jobs, place)
 
     def needs_workers(self) -> bool:
         """Check the jobs up to the first that has work to do. The workers check the others."""
-        return any(map(self._has_work, range(len(self.jobs))))
+        has_work = any(map(self._has_work, range(len(self.jobs))))
+        return has_work or bool(self.table and self._sound())
 
     def check_all(self) -> bool:
         """Check every job for a dry run, which changes nothing. Return whether any has work."""
@@ -74,7 +78,8 @@ class Batch:
         for number, job in enumerate(self.jobs):
             if self.outcomes[number].status == "not run":
                 try:
-                    self.on_plan(job, job.opened().plan())
+                    if job.saves:
+                        self.on_plan(job, job.opened().plan())
                     self.outcomes[number] = Outcome(job, "planned")
                 except Exception as error:
                     self._record(number, Outcome.failure(job, error))
@@ -83,6 +88,10 @@ class Batch:
         """If a job has none, its outcome is recorded: it is skipped or refused."""
         job, left = self.jobs[number], len(self.jobs) - number * (not dry_run)
         try:
+            if self.table:  # A result that cannot be measured is refused before it is saved.
+                job.object_parts(job.image()._node)
+            if not job.saves:
+                return True
             saving = job.opened()
             self.on_opened(saving.small_images * left)
             if not (report := saving.check(dry_run=dry_run)):
@@ -94,7 +103,9 @@ class Batch:
         return False
 
     def run(self, tell: Tell | None = None) -> None:
-        """Run the remaining jobs. If the cluster or the device is lost, that error is raised."""
+        """Save the remaining images. If the cluster or the device is lost, that error is raised."""
+        if not any(each.job.saves and each.status == "not run" for each in self.outcomes):
+            return
         jobs, client, steps = self.jobs, current_client(), list(map(str, self.jobs[0].steps))
         monitor = BatchMonitor(
             self.title, "", [str(job.input) for job in jobs], steps, Audience(tell)
@@ -121,6 +132,25 @@ class Batch:
         with dashboard.watching(monitor, client, name := task_name(steps)):
             resources = resources_for(client, jobs[0].run_options, every_gpu=True)
             ManyImages(orders, client, monitor, on_result, on_alone).run(resources, name)
+
+    def tabulate(self, tell: Tell) -> None:
+        """Measure the images that have not failed, and write the table if none has."""
+        assert self.table
+
+        def on_measured(number: int, is_new: bool) -> None:
+            if not (job := self.jobs[number]).saves:
+                self._record(number, Outcome(job, "done" if is_new else "skipped"))
+
+        def on_failed(number: int, error: Exception) -> None:
+            self._record(number, Outcome(self.jobs[number], "failed", error=error))
+
+        self.table.measure(self._sound(), tell, on_measured, on_failed)
+        if len(self._sound()) == len(self.jobs):
+            self.table.write()
+
+    def _sound(self) -> list[int]:
+        """The numbers of the jobs that have neither failed nor been refused."""
+        return [number for number, outcome in enumerate(self.outcomes) if not outcome.error]
 
     def _record(self, number: int, outcome: Outcome) -> None:
         self.outcomes[number] = outcome

@@ -8,10 +8,11 @@ from typing import Any
 from pipeline import api
 from pipeline.execution.planning import RunOptions
 from pipeline.formats import WriteOptions
-from pipeline.graph import folders
+from pipeline.graph import Node, folders
 from pipeline.image import Image
-from pipeline.jobs.further_inputs import FurtherInput
-from pipeline.jobs.options import OF_INPUT
+from pipeline.image.objects import object_parts
+from pipeline.image.parts import Part
+from pipeline.jobs.further_inputs import FurtherInput, open_options
 from pipeline.outputs.collecting import Collecting
 from pipeline.outputs.orders import Order
 from pipeline.outputs.save_jobs import save_job
@@ -24,6 +25,8 @@ from pipeline.storage import Folder, Output
 class Job(Order):
     """One input, the steps to apply to it, and the output to write.
 
+    If the job only adds rows to its batch's `table`, that is its output too.
+
     `options` has the keys of `options.OPTIONS`, with values that have already been checked.
     """
 
@@ -32,10 +35,18 @@ class Job(Order):
     steps: tuple[Step, ...]
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials
     others: Mapping[str, FurtherInput] = field(default_factory=dict)
+    intensity: FurtherInput | None = None
+    table: Folder | None = None
+    name: str = ""  # what {name} stands for
 
     @property
     def inputs(self) -> list[Folder]:
-        return [self.input, *(each.place for each in self.others.values())]
+        further = filter(None, [*self.others.values(), self.intensity])
+        return [self.input, *(each.place for each in further)]
+
+    @property
+    def saves(self) -> bool:
+        return self.output != self.table
 
     def place(self) -> Output:
         """Return the output, with the rules on what may be replaced there."""
@@ -43,9 +54,15 @@ class Job(Order):
 
     def image(self, source: Any = None) -> Image:
         """Open the input, or `source` instead of it, and add the job's steps."""
-        open_options = self._options_named(*OF_INPUT)
-        image = api.open(self.input if source is None else source, **open_options)
+        image = api.open(self.input if source is None else source, **open_options(self.options))
         return image._with(self.steps, {name: each.opened() for name, each in self.others.items()})
+
+    def labels(self) -> Node:
+        """Return what the table measures: the saved output, or else the result of the steps."""
+        return (api.open(self.output) if self.saves else self.image())._node
+
+    def object_parts(self, labels: Node) -> list[Part]:
+        return object_parts(labels, self.intensity.opened() if self.intensity else None)
 
     @property
     def run_options(self) -> RunOptions:
@@ -68,7 +85,8 @@ class Job(Order):
     def seen_from(self, directory: Path) -> "Job":
         source, output = self.input.absolute(directory), self.output.absolute(directory)
         others = {name: each.seen_from(directory) for name, each in self.others.items()}
-        return replace(self, input=source, output=output, others=others)
+        intensity = self.intensity and self.intensity.seen_from(directory)
+        return replace(self, input=source, output=output, others=others, intensity=intensity)
 
     def _options_named(self, *names: str) -> dict[str, Any]:
         return {name: self.options[name] for name in names if name in self.options}

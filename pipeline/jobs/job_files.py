@@ -18,9 +18,9 @@ from pipeline.formats.catalogue import FORMATS
 from pipeline.formats.opening import holding_file
 from pipeline.formats.planes.stacks import EXPORTED
 from pipeline.image import Image
-from pipeline.jobs.further_inputs import located
+from pipeline.jobs.further_inputs import located, located_intensity
 from pipeline.jobs.job import Job
-from pipeline.jobs.options import OPTIONS, check_braces, read_options
+from pipeline.jobs.options import OPTIONS, check_braces, read_options, with_table
 from pipeline.outputs import provenance
 from pipeline.steps import parse_steps
 from pipeline.storage import Disk, Folder, locate
@@ -30,7 +30,8 @@ from pipeline.util.yaml_text import blaming
 
 MOST_BYTES = 2**20
 _SUFFIXES = ".zip", *(suffix for each in FORMATS for suffix in each.suffixes)
-REQUIRED = ("version", "input", "output", "steps")
+REQUIRED = ("version", "input", "steps")
+_NEEDED = "version, input, output or table, and steps"
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -105,14 +106,18 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any], has_inputs: bo
     if not has_inputs:
         return [Job(Disk(base), Disk(base), steps, options, located(options, None, base))]
     inputs = _inputs(given["input"], base, options.get("input_options"))
-    # A glob may match the flat field that lies among the images.
-    shared = {each.place.resolved() for each in located(options, None, base).values()}
+    output = functools.partial(locate, base=base, options=options.get("output_options"))
+    with blaming(given.get("table")):
+        table = output(options["table"]) if "table" in options else None
+    # A glob may match the flat field that lies among the images, or the table of an earlier run.
+    further = filter(
+        None, [*located(options, None, base).values(), located_intensity(options, None, base)]
+    )
+    shared = {each.resolved() for each in (table, *(own.place for own in further)) if each}
     kept = {e: is_glob for e, is_glob in inputs.items() if not (is_glob and e.resolved() in shared)}
     inputs = kept or inputs
-    with blaming(given["output"]):
-        template = values.text(given["output"], "output")
-        check_braces(template)
-        output = functools.partial(locate, base=base, options=options.get("output_options"))
+    with blaming(template := given.get("output", given.get("table"))):
+        check_braces(template := values.text(template, "output"))
         jobs = [
             Job(
                 each,
@@ -120,33 +125,39 @@ def _jobs(content: Any, base: Path, overrides: Mapping[str, Any], has_inputs: bo
                 steps,
                 options,
                 located(options, each, base, name),
+                located_intensity(options, each, base, name),
+                table,
+                name,
             )
             for each, name in _names(inputs).items()
         ]
-        jobs = _without_own_outputs(jobs, inputs)
-        _check_outputs(jobs)
+        if "output" in given:
+            jobs = _without_own_outputs(jobs, inputs)
+            _check_outputs(jobs)
     return jobs
 
 
 def _keys(content: Any) -> dict[str, Any]:
     if not isinstance(content, dict):
-        raise InvalidValueError(f"A job file is a YAML mapping with {', '.join(REQUIRED)}.")
+        raise InvalidValueError(f"A job file is a YAML mapping with {_NEEDED}.")
     given = {key.lower().replace("-", "_"): value for key, value in content.items()}
     with blaming(version := given.get("version", "1")):
         if version not in ("1", "1.0"):
             raise InvalidValueError(f"version is {values.shown(version)}; only 1 is known.")
-    known = [*REQUIRED, *OPTIONS]
+    known = [*REQUIRED, "output", *OPTIONS]
     for key in content:
         with blaming(key):
             if key.lower().replace("-", "_") not in known:
                 raise InvalidValueError(f"There is no key {key!r}. {suggest(key, known)}")
-    if missing := [key for key in REQUIRED if given.get(key, "") in _YAML_NULLS]:
-        raise InvalidValueError(f"{missing[0]} is missing. A job file needs {', '.join(REQUIRED)}.")
-    return given
+    given = {key: value for key, value in given.items() if value not in _YAML_NULLS}
+    needed = *REQUIRED, "table" if "table" in given else "output"
+    if missing := [key for key in needed if key not in given]:
+        raise InvalidValueError(f"{missing[0]} is missing. A job file needs {_NEEDED}.")
+    return with_table(given)
 
 
 def _options(given: Mapping[str, Any], base: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    stated = {k: value for k, value in given.items() if k in OPTIONS and value not in _YAML_NULLS}
+    stated = {k: value for k, value in given.items() if k in OPTIONS}
     for key, value in stated.items():
         with blaming(value):
             OPTIONS[key](value, key)

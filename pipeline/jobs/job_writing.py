@@ -17,9 +17,11 @@ from pipeline.formats import Source
 from pipeline.formats.planes.stacks import StackReader
 from pipeline.graph import Node, Program, Read
 from pipeline.graph.program import without_slices
-from pipeline.jobs.options import OPTIONS, check_braces, read_options
+from pipeline.jobs.options import OPTIONS, check_braces, read_options, with_table
 from pipeline.outputs import recorded_steps
+from pipeline.outputs.table_files import is_table
 from pipeline.steps import Map, Step
+from pipeline.steps.step import INPUT
 from pipeline.storage import Disk, Folder, locate
 from pipeline.storage.output import Output
 from pipeline.storage.side_files import check_side_file, write_side_file
@@ -32,15 +34,15 @@ _MAX_INLINE_WEIGHTS = 1024
 
 def written_steps(image: Node) -> list[dict[str, Any]]:
     """Return the image's steps as mappings, as they would be written for its whole input."""
-    return [_mapping(step, None) for step in without_slices(image)]
+    return [as_mapping(step, None) for step in without_slices(image)]
 
 
-def _mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
+def as_mapping(step: Step, files: dict[str, bytes] | None) -> dict[str, Any]:
     """If there are `files`, each large kernel is added to them, and the step names its file."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Step):
-            return _mapping(value, files)
+            return as_mapping(value, files)
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
         if isinstance(value, np.ndarray):
@@ -69,8 +71,9 @@ def write_job(image: Node, path: Path, given: Any, output: Any, options: Mapping
     given = _own_input(program.main.source, "The image", fix) if given is None else given
     place = locate(output)
     check_braces(str(place))
-    # The constructor raises an error if the suffix is unknown, or the output is the input.
-    Output(place, graph.folders(image), overwrite=False)
+    if not is_table(place):
+        # The constructor raises an error if the suffix is unknown, or the output is the input.
+        Output(place, graph.folders(image), overwrite=False)
     inputs = [
         _path_in_job_file(base, each) for each in (given if values.is_sequence(given) else [given])
     ]
@@ -78,14 +81,19 @@ def write_job(image: Node, path: Path, given: Any, output: Any, options: Mapping
     stated = {name: _option(name, value) for name, value in stated.items()}
     others = {n: _further_input(n, read, base) for n, read in program.others.items()}
     stated = ({"with": others} if others else {}) | _open_options(program.main) | stated
-    read = read_options(stated)
+    if "table" in stated:
+        stated["table"] = _path_in_job_file(base, stated["table"])
+    if stated.get("intensity", INPUT) not in (INPUT, *stated.get("with", ())):
+        stated["intensity"] = _path_in_job_file(base, stated["intensity"])
+    keys = with_table({"output": str(place), **stated})
+    read = read_options({name: value for name, value in keys.items() if name != "output"})
     if redaction.has_credentials([read.get("input_options"), read.get("output_options")]):
         raise InvalidValueError("A job file is no place for credentials. Give them to the batch.")
     job = {"version": 1, "input": inputs if len(inputs) != 1 else inputs[0]}
     job |= {"output": _path_in_job_file(base, output), **stated}
     style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 10**6}
     lines = [yaml.safe_dump(job, **style), "steps:"]
-    steps = [_mapping(step, files) for step in program.steps]
+    steps = [as_mapping(step, files) for step in program.steps]
     for step in steps:
         lines.append(
             f"\n  - {yaml.safe_dump(step, default_flow_style=True, **style).strip()[1:-1]}"

@@ -1,4 +1,4 @@
-"""The options of `pipeline run`, which are also the keys of a job file."""
+"""The options of the commands, which are also the keys of a job file."""
 
 import re
 from collections.abc import Mapping
@@ -10,8 +10,10 @@ from pipeline.core import dtypes
 from pipeline.core.axes import letters
 from pipeline.core.holes import read_nodata
 from pipeline.errors import InvalidValueError, suggest
+from pipeline.formats import WriteOptions
 from pipeline.formats.pyramids import read_levels
 from pipeline.formats.zarr.ome_zarr_output import read_version
+from pipeline.outputs.table_files import is_table
 from pipeline.plan import ROUTES
 from pipeline.steps.calibration import read_spacing
 from pipeline.steps.selection import read_new_name
@@ -83,6 +85,14 @@ def _further_inputs(value: Any, name: str) -> dict[str, dict[str, Any]]:
     return found
 
 
+def _table(value: Any, name: str) -> str:
+    if not is_table(text := values.text(value, name)):
+        raise InvalidValueError(f"The table {text} must end in .csv or .parquet.")
+    if {"{", "}"} & set(text):
+        raise InvalidValueError(f"One table holds all the images, so it has no braces: {text}")
+    return text
+
+
 def _cluster(value: Any, name: str) -> str:
     """Parse the option `cluster`. An unknown word is taken for a typo, never for a host name."""
     text = values.text(value, name)
@@ -101,6 +111,8 @@ def _cluster(value: Any, name: str) -> str:
 # The parser of each option. It checks the value as far as is possible without opening an image.
 OPTIONS: Mapping[str, values.Reader] = {
     "with": _further_inputs,
+    "table": _table,
+    "intensity": values.text,
     "axes": letters,
     "spacing": read_spacing,
     "nodata": read_nodata,
@@ -142,3 +154,23 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
 def check_braces(output: str) -> None:
     if {"{", "}"} & set(output.replace("{name}", "")):
         raise InvalidValueError(f"output can hold {{name}} and no other braces: {output}")
+
+
+def with_table(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of a job file, in which an output that is a table is named as one.
+
+    Keys that would have no effect without a table, or without an output, are refused.
+    """
+    keys = dict(keys)
+    if is_table(keys.get("output")):
+        with yaml_text.blaming(keys["output"]):
+            if "table" in keys:
+                raise InvalidValueError("output and table are both tables. Give only one of them.")
+        keys["table"] = keys.pop("output")
+    needs = {"intensity": "table"} | dict.fromkeys(("dtype", *WriteOptions._fields), "output")
+    for key, needed in needs.items():
+        with yaml_text.blaming(keys.get(key)):
+            if key in keys and needed not in keys:
+                what = "a table" if needed == "table" else "an output image"
+                raise InvalidValueError(f"{key} is for {what}, and this job has none.")
+    return keys

@@ -77,6 +77,8 @@ _KEYS: dict[str, tuple[str, Schema]] = {
     "version": ("The version of the job file format.", {"const": 1}),
     "input": ("A path, a glob or a list of them, relative to this file.", _one_or_list(_TEXT)),
     "output": ("A path, in which {name} is the input's name without its suffix.", _TEXT),
+    "table": ("A .csv or .parquet file, with a row for each object of all the images.", _TEXT),
+    "intensity": ("The image that the table measures: input, a name from with, or a path.", _TEXT),
     "with": (
         "Further images by name, each a path or a mapping with input and its options.",
         {"type": "object", "additionalProperties": {"type": ["string", "object"]}},
@@ -107,7 +109,7 @@ _KEYS: dict[str, tuple[str, Schema]] = {
     "memory": ("The memory limit of one worker, such as 8GB.", {"type": ["string", "integer"]}),
     "gpu_memory": ("The most that a job allocates on each GPU.", {"type": ["string", "integer"]}),
     "tile": ("The tile shape. By default the planner chooses it.", _ref("shape")),
-    "overwrite": ("Whether to replace existing output images.", {"type": "boolean"}),
+    "overwrite": ("Whether to replace existing output images, and the table.", {"type": "boolean"}),
     "resume": (
         "Whether to keep finished work. The default is true, unless overwrite is set.",
         {"type": "boolean"},
@@ -131,6 +133,7 @@ def job_schema() -> Schema:
         "title": "A halo-pipeline job file",
         "type": "object",
         "required": list(REQUIRED),
+        "anyOf": [{"required": ["output"]}, {"required": ["table"]}],
         "properties": {**keys, "steps": steps},
         "additionalProperties": False,
         "$defs": {**_DEFINITIONS, "step": {"anyOf": [as_text, as_mapping]}},
