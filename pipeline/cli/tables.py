@@ -16,7 +16,6 @@ from pipeline.jobs.job import Job
 from pipeline.jobs.options import read_options
 from pipeline.outputs.table_files import TableFile
 from pipeline.storage import locate
-from pipeline.storage.output import label_place
 from pipeline.util.text import plural, printable
 
 
@@ -38,8 +37,6 @@ def peaks(arguments: Namespace) -> int:
 def _tabulate(arguments: Namespace, job: Job, parts: Sequence[Part], noun: str) -> int:
     file, overwrite = None, job.options.get("overwrite", False)
     images = [*job.inputs, *(f for each in parts[0].graphs for f in graph.folders(each))]
-    if labels := label_place(job.input):
-        images.append(labels.image)
     if arguments.output is not None:
         file = TableFile(locate(arguments.output, options=job.options.get("output_options")))
         file.check(images, overwrite=overwrite)

@@ -43,8 +43,11 @@ class TableFile:
 
     def check(self, images: Sequence[Folder], *, overwrite: bool) -> None:
         """Refuse the place unless it is outside the `images`, and free or holds such a table."""
+        around = {each for image in images for each in image.parent.lineage()}
+        # A label image or a well is only a part of the store that holds it.
+        stores = [each for each in around if each.name.lower().endswith(".zarr")]
         with wrap_errors(AccessError, "write", self.place):
-            check_outside(self.place, "table", images)
+            check_outside(self.place, "table", [*images, *stores])
             real = self.place.resolved()
             if isinstance(real, Disk):
                 folder = next(str(each) for each in real.parent.lineage() if each.exists())

@@ -95,6 +95,11 @@ def test_the_command_writes_a_file_and_replaces_it_only_with_overwrite(cli, name
     assert cli(*words, "--overwrite")[0] == 0 and len(read(name)) == 1
 
 
+def test_a_folder_that_is_called_labels_is_no_image(cli):
+    pl.open(LABELS).save("labels/a.zarr")
+    assert cli("measure", "labels/a.zarr", "-o", "labels/a.csv")[0] == 0
+
+
 def test_the_options_of_the_labels_do_not_reach_the_intensity(cli):
     tifffile.imwrite("labels.tif", np.array([[1, 1, 9, 9]], "uint8"))
     tifffile.imwrite("raw.tif", np.array([[9, 3, 5, 5]], "uint8"))
