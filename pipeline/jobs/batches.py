@@ -62,7 +62,7 @@ class Batch:
     def __post_init__(self) -> None:
         self.outcomes = [Outcome(job, "not run") for job in self.jobs]
         place = self.jobs[0].table
-        self.table = place and BatchTable(self.jobs, place)
+        self.table = BatchTable(self.jobs, place) if place else None
 
     def needs_workers(self) -> bool:
         """Check the jobs up to the first that has work to do. The workers check the others."""
