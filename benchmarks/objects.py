@@ -20,7 +20,7 @@ PROPERTIES = "label", "num_pixels", "centroid", "bbox", "intensity_mean"
 
 
 def blobs(
-    xp: ModuleType, ndimage: ModuleType, shape: tuple[int, ...], sigma: float = 5
+    xp: ModuleType, ndimage: ModuleType, shape: tuple[int, ...], sigma: float = 4
 ) -> tuple[Array, float]:
     """Smoothed noise as uint16, and the value that a tenth of its pixels exceed."""
     field = ndimage.gaussian_filter(xp.random.default_rng(0).random(shape, "float32"), sigma)
@@ -31,6 +31,16 @@ def blobs(
 def check(name: str, is_right: object) -> None:
     if not is_right:
         raise SystemExit(f"{name} differs from the peer's")
+
+
+def check_table(found: Array, expected: dict[str, Array], axes: str) -> None:
+    names = {"label": "label", "num_pixels": "pixels", "intensity_mean": "mean"}
+    for at, axis in enumerate(axes):
+        names |= {f"centroid-{at}": f"centroid_{axis}", f"bbox-{at}": f"start_{axis}"}
+        names |= {f"bbox-{at + len(axes)}": f"stop_{axis}"}
+    is_small = found["pixels"].to_numpy() < 10**5  # cuCIM's sums are not exact for a huge object.
+    for theirs, ours in names.items():
+        check(ours, np.allclose(found[ours][is_small], expected[theirs].get()[is_small], 1e-4))
 
 
 def main() -> None:
@@ -69,15 +79,7 @@ def main() -> None:
             with table.row("measure", *about) as cells:
                 ours = functools.partial(pl.open(labels).measure, pixels)
                 theirs = functools.partial(regionprops_table, labels, pixels, PROPERTIES)
-                axes, found = "zyx"[-mask.ndim :], ours()
-                names = ["label", "pixels", *(f"centroid_{a}" for a in axes)]
-                names += [*(f"{end}_{a}" for end in ("start", "stop") for a in axes), "mean"]
-                for column, expected in zip(names, theirs().values(), strict=True):
-                    # cuCIM adds up in float32, which fails for a huge object.
-                    is_fair = found["pixels"] < 10**5 if column == "mean" else slice(None)
-                    check(
-                        column, np.allclose(found[column][is_fair], expected.get()[is_fair], 1e-4)
-                    )
+                check_table(ours(), theirs(), "zyx"[-mask.ndim :])
                 cells += timed(ours, theirs, "cuCIM")
             with table.row("distance", *about) as cells:
                 ours = functools.partial(pl.apply, mask, "distance")

@@ -23,7 +23,7 @@ class Monitor(Watch):
         super().__init__(title, source, audience, Usage(plan._resources.names))
         self._plan, self.passes = plan, Passes(plan)
         self.tiles = self.splits = 0
-        self._kept = 0  # the pixels of the main pass that earlier runs have finished
+        self._kept = 0  # the pixels that earlier runs have finished, of the main or a stored pass
         self._running: Sequence[Box] = ()
         self._within: dict[Box, float] = {}  # the share that is done of unfinished tiles
         self._last_sweep = ""
@@ -42,6 +42,11 @@ class Monitor(Watch):
         self._mark_done(box)
         self._kept += size_of(box)
         self.passes.keep("tiles", size_of(box))
+
+    def keep_pass(self, pixels: int) -> None:
+        """Count a stored pass that an earlier run has finished."""
+        self._kept += pixels
+        self.passes.keep("tiles", pixels)
 
     def add(self, result: TileResult) -> None:
         """Count a finished tile."""
@@ -101,7 +106,9 @@ class Monitor(Watch):
     @property
     def resumed(self) -> float:
         """The fraction of the work that earlier runs had done."""
-        return (self._kept + self.passes.kept["sweeps"]) / max(self._total, 1)
+        stored = (each.pass_.shape for each in self._plan._earlier.values() if each.pass_.store)
+        total = self._total + sum(map(math.prod, stored))
+        return (self._kept + self.passes.kept["sweeps"]) / max(total, 1)
 
     @property
     def progress(self) -> Progress:

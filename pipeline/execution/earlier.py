@@ -145,26 +145,28 @@ class EarlierPasses:
         image = Written(writers[0].files, listing.total(digests))
         return self.stored.keep(store.name, image, results, with_gaps)
 
-    def _skip(self, plan: PassPlan) -> None:
-        """Count a pass as done by an earlier run."""
-        count = plan.pass_.reduction.passes if plan.pass_.reduction else 1
-        self._runner.monitor.passes.keep("tiles", count * math.prod(plan.pass_.shape))
-
     def _drop_spent(self) -> None:
-        """Free the stored images that no pass will read any more."""
+        """Free the results that no pass will read any more."""
         job = self._runner.plan
         wanted = {key for each in job._passes[len(self._plans) :] for key in _needs(each)}
         for key, plan in [*self._plans.items()][::-1]:  # Each is listed after those that it needs.
-            if key in wanted and key not in self._results:
-                wanted.update(_needs(plan))
-            elif key not in wanted and key not in self._results and plan.pass_.store:
+            if key in wanted:
+                wanted.update(() if key in self._results else _needs(plan))
+                continue
+            if key not in self._results:  # An earlier run has done the passes that needed it.
                 self._skip(plan)
-                self._results[key] = None
-            elif key not in wanted and isinstance(image := self._results.get(key), Stored):
-                self._results[key] = None
-                if image.arrays:
-                    image.check()
-                    self.stored.drop(image)
+            elif isinstance(image := self._results[key], Stored) and image.arrays:
+                image.check()
+                self.stored.drop(image)
+            self._results[key] = None
+
+    def _skip(self, plan: PassPlan) -> None:
+        monitor, pass_ = self._runner.monitor, plan.pass_
+        if pass_.store:
+            monitor.keep_pass(math.prod(pass_.shape))
+        else:
+            count = pass_.reduction.passes if pass_.reduction else 1
+            monitor.passes.keep("tiles", count * math.prod(pass_.shape))
 
 
 def _needs(plan: PassPlan) -> list[int]:

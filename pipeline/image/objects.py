@@ -135,6 +135,7 @@ def table_of(
 
 
 def peak_parts(image: Node, min_distance: Any, threshold: Any) -> list[Part]:
+    object_tables.check_peaks(image, min_distance, threshold)
     return [
         Part(
             names_of(image, path),

@@ -209,11 +209,12 @@ class SaveMethods(ImageBase):
             method wrote it and nobody has edited it since.
         output : str or path
             Where each result goes, such as "clean/{name}.ome.zarr", in which {name} stands for
-            the input's name without its suffixes.
+            the input's name without its suffixes. Or one table of all the objects, as .csv or
+            .parquet.
         input : str, path, or a list of them, optional
             The paths or globs of the images to filter. The default is this image's own path.
         **options
-            Further keys of the job file, such as `dtype`, `codec`, `levels` or `gpu_memory`.
+            Further keys of the job file, such as `dtype`, `codec`, `table` or `intensity`.
 
         Raises
         ------

@@ -159,7 +159,7 @@ class BatchTable:
 
 def _rows_name(part: Part) -> str:
     """Rows whose input could change unnoticed get a name that no later run asks for."""
-    digests = [found_values._digest(each, "", False) or uuid.uuid4().hex for each in part.graphs]
+    digests = [found_values.digest_of(each, "", False) or uuid.uuid4().hex for each in part.graphs]
     return f"{_digest(digests)}.parquet"
 
 

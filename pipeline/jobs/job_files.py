@@ -17,6 +17,7 @@ from pipeline.formats import stored_attributes
 from pipeline.formats.catalogue import FORMATS
 from pipeline.formats.opening import holding_file
 from pipeline.formats.planes.stacks import EXPORTED
+from pipeline.formats.zarr.plates import Collection
 from pipeline.image import Image
 from pipeline.jobs.further_inputs import located, located_intensity
 from pipeline.jobs.job import Job
@@ -177,7 +178,7 @@ def _inputs(given: Any, base: Path, options: Any) -> dict[Folder, bool]:
         with blaming(each):
             literal = locate(values.text(each, "input"), base, options)
             is_pattern = isinstance(literal, Disk) and not (
-                literal.exists() or holding_file(literal)
+                literal.exists() or holding_file(literal) or Collection.of_labels(literal)
             )
             matches = [literal]
             if is_pattern:

@@ -74,7 +74,7 @@ class FoundValues(KnownValues):
         if key in self.found:
             return self.found[key]
         is_whole = self._journal and self._journal.is_whole  # one of many small images
-        digest = None if is_whole else _digest(self._nodes[key], device, bool(self._on_miss))
+        digest = None if is_whole else digest_of(self._nodes[key], device, bool(self._on_miss))
         self._digests[key] = digest
         value = next(iter(_recent(digest)), None) if digest else None
         if value is None and digest and self._on_miss:
@@ -96,7 +96,7 @@ class FoundValues(KnownValues):
                 _store(digest, value)
 
 
-def _digest(node: Node, device: str, is_for_preview: bool) -> str | None:
+def digest_of(node: Node, device: str, is_for_preview: bool) -> str | None:
     """None if a change to an input or a function could go unnoticed. A preview takes that risk."""
     program = Program.of(node, as_written=False)
     steps = recorded_steps.stated_steps(program, {})

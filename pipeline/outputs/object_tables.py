@@ -33,6 +33,10 @@ def check_measurable(labels: Node, intensity: Node | None) -> None:
     _measure_job(labels, intensity, RunOptions())
 
 
+def check_peaks(image: Node, min_distance: Any, threshold: Any) -> None:
+    tables.peaks_job(image, min_distance, threshold, least_block)
+
+
 def measured(
     labels: Node, intensity: Node | None, client: Any, options: RunOptions, tell: Tell | None
 ) -> "pandas.DataFrame":

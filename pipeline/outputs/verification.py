@@ -87,7 +87,9 @@ def verify(
     for number, path in enumerate(collection.images, 1):
         try:
             places = {n: each / path if n == INPUT else each for n, each in moved.items()}
-            own = _verify(collection.source(path), output / path, places, some, lambda *_: None)
+            own = _verify(
+                collection.source(path), collection.place(path), places, some, lambda *_: None
+            )
         except PipelineError as error:
             findings.faults.append(str(error))
             continue

@@ -17,7 +17,7 @@ from pipeline.plan.passes import Pass, Resources
 _CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 128, 128)}
 _CHUNK = 2**20  # pixels
 # Pixels of a cell. A larger one has fewer seams, and a smaller one keeps more cores busy.
-_LARGEST_CELL, _SMALL_CELL, _LEAST_CELL = {"cpu": 2**23, "gpu": 2**26}, 2**18, 2**12
+_LARGEST_CELL, _SMALL_CELL, _LEAST_CELL = {"cpu": 2**22, "gpu": 2**26}, 2**18, 2**12
 _HALOS_IN_A_CELL = 4
 _BYTES_IN_WORK = 256  # of memory for each pixel of a cell or of a bundle of lines
 _LARGEST_BUNDLE = {"cpu": 2**26, "gpu": 2**29}  # pixels of whole planes, for a distance transform

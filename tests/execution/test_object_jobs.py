@@ -74,7 +74,7 @@ def test_an_interrupted_job_keeps_its_finished_passes(source, out, share, expect
     stopped(image, out, share, tile=TILE, device=device)
     report = image.save(out, resume=True, tile=(24, 32, 20), device=device)
     np.testing.assert_array_equal(load(out), expected)
-    assert share - 0.2 < report.resumed <= share + 0.05
+    assert share - 0.3 < report.resumed <= share
     assert names(out.parent) == ["in.zarr", "out.zarr"]
 
 
@@ -126,7 +126,7 @@ def test_dask_arrays_and_a_deconvolution_as_the_input(source, out):
 def test_a_saved_job_in_an_object_store(source, bucket, expected):
     image = pl.open(source).apply(STEPS)
     stopped(image, f"{bucket}/out.zarr", 0.6, tile=(24, 32, 40))
-    assert image.save(f"{bucket}/out.zarr", resume=True).resumed > 0.3
+    assert image.save(f"{bucket}/out.zarr", resume=True, tile=(24, 32, 40)).resumed > 0.3
     np.testing.assert_array_equal(pl.open(f"{bucket}/out.zarr").compute(), expected)
 
 

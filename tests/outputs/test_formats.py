@@ -87,7 +87,7 @@ def test_the_slices_of_format_1(cli):
 
 
 def test_each_count_is_stored_by_name_and_a_missing_one_is_zero():
-    names = [name for name in Counts._fields if name != "changes"]
+    names = [name for name in Counts._fields if name not in ("changes", "summaries")]
     counts = Counts(**{name: number for number, name in enumerate(names, 1)})
     assert journal.read_counts(json.loads(json.dumps(journal.stated_counts(counts)))) == counts
     assert journal.read_counts({"nans": 3, "job": "a"}) == Counts(nans=3)

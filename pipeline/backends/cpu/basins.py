@@ -26,13 +26,19 @@ def _is_in_sight(volume: Array, z: int, y: int, x: int, dz: int, dy: int, dx: in
 
 
 @helper
+def _is_along(bounds: Array, margin: int, axis: int, at: int) -> bool:
+    reach = margin * bounds[axis, 2]
+    return bool(bounds[axis, 0] - reach <= at < bounds[axis, 1] + reach)
+
+
+@helper
 def _is_within(bounds: Array, margin: int, z: int, y: int, x: int) -> bool:
     """Whether a pixel is in the inner box, or with a `margin` of 1 within reach of it."""
-    for axis, at in ((0, z), (1, y), (2, x)):
-        reach = margin * bounds[axis, 2]
-        if not bounds[axis, 0] - reach <= at < bounds[axis, 1] + reach:
-            return False
-    return True
+    return bool(
+        _is_along(bounds, margin, 0, z)
+        & _is_along(bounds, margin, 1, y)
+        & _is_along(bounds, margin, 2, x)
+    )
 
 
 @helper
@@ -61,6 +67,17 @@ def _best_offset(volume: Array, z: int, y: int, x: int, offsets: Array, steepnes
     return best
 
 
+@helper
+def _steepest_neighbour(pixels: Array, index: int, steps: Array, steepness: Array) -> int:
+    """A shortcut, since most pixels have a higher neighbour. It is -1 for the others."""
+    own, best, steepest = pixels[index], -1, np.float32(0)
+    for row in range(len(steps)):
+        slope = (pixels[np.uint64(index + steps[row])] - own) * steepness[row]
+        if slope > steepest:
+            best, steepest = row, slope
+    return best
+
+
 @compiled
 def climb(
     heights: Array, offsets: Array, steepness: Array, bounds: Array, targets: Array, crosses: Array
@@ -71,6 +88,11 @@ def climb(
     """
     groups, depth, height, width = heights.shape
     targets[:], crosses[:] = -1, False
+    near, pixels = offsets[offsets[:, 3] == 1].astype(np.int64), heights.reshape(-1)
+    steps = (near[:, 0] * height + near[:, 1]) * width + near[:, 2]
+    inside = np.zeros_like(bounds)  # the pixels that have all their neighbours
+    inside[:, 0] = np.minimum(bounds[:, 2], 1)
+    inside[:, 1] = np.array(heights.shape[1:]) - inside[:, 0]
     for line in range(groups * depth * height):
         group, z, y = line // (depth * height), line // height % depth, line % height
         volume = heights[group]
@@ -78,8 +100,16 @@ def climb(
             if volume[z, y, x] == 0:
                 continue
             targets[group, z, y, x] = line * width + x
-            is_near = _is_within(bounds, 1, z, y, x)
-            row = _best_offset(volume, z, y, x, offsets, steepness) if is_near else -1
+            if not _is_within(bounds, 1, z, y, x):
+                continue
+            row = -1
+            if _is_within(inside, 0, z, y, x):
+                row = _steepest_neighbour(pixels, line * width + x, steps, steepness)
+            # The steepest neighbour is the answer if it is in sight.
+            if row < 0 or not _is_in_sight(
+                volume, z, y, x, near[row, 0], near[row, 1], near[row, 2]
+            ):
+                row = _best_offset(volume, z, y, x, offsets, steepness)
             if row >= 0:
                 dz, dy, dx = offsets[row, 0], offsets[row, 1], offsets[row, 2]
                 targets[group, z, y, x] += (dz * height + dy) * width + dx

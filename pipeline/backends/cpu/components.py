@@ -30,27 +30,32 @@ def _join_rows(
             theirs += 1
 
 
+@helper
+def _mark_edges(line: Array, wanted: bool, marks: Array) -> int:
+    """Mark where runs start and stop, and return how many marks that makes."""
+    width, count = len(line), np.int32(0)
+    marks[0], marks[width] = (line[0] != 0) == wanted, (line[width - 1] != 0) == wanted
+    inner, following = marks[1:], line[1:]
+    for x in range(width - 1):
+        inner[x] = (line[x] != 0) != (following[x] != 0)
+        count += np.int32(inner[x])
+    return int(count + marks[0] + marks[width])
+
+
 @compiled
 def _runs(rows: Array, wanted: bool) -> tuple[Array, Array]:
     """The start and the stop of every run, and the index of each row's first run."""
-    offsets, width = np.zeros(len(rows) + 1, np.int64), rows.shape[1]
+    offsets, words = np.zeros(len(rows) + 1, np.int64), np.zeros(rows.shape[1] // 8 + 1, np.uint64)
+    marks = words.view(np.uint8)
     for row in range(len(rows)):
-        line, changes = rows[row], np.int32(0)
-        for x in range(width - 1):
-            changes += np.int32((line[x] != 0) != (line[x + 1] != 0))
-        ends = ((line[0] != 0) == wanted) + ((line[width - 1] != 0) == wanted)
-        offsets[row + 1] = offsets[row] + (changes + ends) // 2
-    edges = np.empty(2 * offsets[-1] + 1, np.int32)
+        offsets[row + 1] = offsets[row] + _mark_edges(rows[row], wanted, marks) // 2
+    edges, at = np.empty(2 * offsets[-1] + 1, np.int32), 0
     for row in range(len(rows)):
-        line, at, stop, was_in = rows[row], 2 * offsets[row], 2 * offsets[row + 1], False
-        for x in range(width):
-            if at == stop:
-                break
-            if ((line[x] != 0) == wanted) != was_in:
-                edges[at], was_in = x, not was_in
-                at += 1
-        if was_in:
-            edges[at] = width
+        _mark_edges(rows[row], wanted, marks)
+        for word in range(len(words)):  # Most have no mark.
+            for x in range(8 * word, 8 * (word + (words[word] != 0))):
+                edges[at] = x
+                at += marks[x]
     return edges[:-1].reshape(-1, 2), offsets
 
 

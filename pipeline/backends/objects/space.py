@@ -50,6 +50,8 @@ class Space:
 
     def in_image(self, indices: Array, box: Box) -> Array:
         """Convert flat indices in the folded `box` to flat indices in the whole image."""
+        if shape_of(box) == self.shape and self.axes[0] == len(self.others):
+            return indices
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         return flat_indices(indices, self.ordered(box), self.ordered(strides))
 

@@ -65,8 +65,10 @@ class Labelling(Rule):
 
     def results(self, values: Array, joined: Joined) -> Array:
         joined.combine(np.minimum, values)
+        if len(values) < 2**32 and (values[1:] > values[:-1]).all():  # as they are for one block
+            return np.arange(1, len(values) + 1, dtype=self.dtype)
         firsts = np.sort(values)
-        firsts = firsts[np.append(True, firsts[1:] != firsts[:-1])[: len(firsts)]]
+        firsts = firsts[np.append(True, firsts[1:] != firsts[:-1])]
         if len(firsts) > np.iinfo(self.dtype).max:
             raise TooLargeError(
                 f"There are {len(firsts):,} objects, which is too many for {self.dtype}. Give the "
