@@ -146,7 +146,8 @@ class Gpu(Cpu):
                 lane.settle()
             if self.setting.gpu_encodes:
                 with self.meter.stage("encode"):
-                    encoded = GpuCodec(lane, files).encode(rows, wanted)
+                    any_size = writer.writer.is_temporary
+                    encoded = GpuCodec(lane, files).encode(rows, wanted, any_size=any_size)
                 self.put(box, encoded, writer)
                 self.meter.add(ENCODED_ON_GPU, int(encoded.present.sum()))
                 wanted = wanted & ~encoded.present

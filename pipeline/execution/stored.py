@@ -100,7 +100,7 @@ class StoredImages:
         files = stored_files(self.folder / f"{STORED}{uuid.uuid4().hex}", shape, dtype, chunks)
         with wrap_errors(StoreError, "write in", self.folder):
             files.folder.make(self.folder)
-        return Writer(files, self.scratch)
+        return Writer(files, self.scratch, is_temporary=True)
 
     def check_shared(self, client: Any, resources: Resources, writer: Writer) -> None:
         """Refuse a cluster whose workers cannot write in the folder."""

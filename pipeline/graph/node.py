@@ -81,7 +81,7 @@ class Op(abc.ABC):
 
     @property
     def block(self) -> Shape:
-        """If it is the last op of a pass, it is given only boxes that are made of such blocks."""
+        """Its boxes should be made of such blocks. They are sure to be if it is last in a pass."""
         return ()
 
     @property

@@ -140,6 +140,12 @@ class Pass:
         return tuple(map(round_up, self.root.op.block or shape, shape))
 
     @cached_property
+    def least_block(self) -> Shape:
+        """The block of the last op that has one, if it is on the result's grid."""
+        nodes = self.root.nodes[::-1] if self.keeps_grid else (self.root,)
+        return next((n.op.block for n in nodes if n.op.block and n.spec.shape == self.shape), ())
+
+    @cached_property
     def source(self) -> Source:
         """The main input."""
         return origin(self.root).source

@@ -151,8 +151,7 @@ def _sub_tile_and_block(
             _STREAMED_CPU_BLOCK if resources.stream else max(even, _SMALL_CPU_BLOCK // density),
         )
         row = (*(1,) * (len(tile) - 1), min(_SHORTEST_ROW, size + 1))
-        row = pass_.root.op.block if pass_.root.op.block else row
-        cpu_block = cut(sub_tile, row, _HALOS_IN_A_CPU_BLOCK, size)
+        cpu_block = cut(sub_tile, pass_.least_block or row, _HALOS_IN_A_CPU_BLOCK, size)
     return sub_tile, cpu_block
 
 

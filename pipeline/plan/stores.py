@@ -105,7 +105,7 @@ class _Cutter:
             return self._stored(Node.of(op, *node.inputs), "result", rule.doing, chunks, like=node)
         pieces = Pieces(rule, cell, node.spec.axes)
         stored = self._stored(Node.of(pieces, *node.inputs), "pieces", rule.doing, chunks)
-        return dataclasses.replace(node, op=Renumber(rule), inputs=(stored,))
+        return dataclasses.replace(node, op=Renumber(rule, chunks), inputs=(stored,))
 
     def distance(self, op: Distance) -> Node:
         """Each pass takes as many axes as it can while its tiles stay of a handy size."""

@@ -53,6 +53,7 @@ class Writer:
 
     files: ChunkFiles
     scratch: Folder
+    is_temporary: bool = False  # If so, speed matters more than the size of the files.
 
     def check(self) -> None:
         check_permit(self.scratch)

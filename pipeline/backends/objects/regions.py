@@ -17,7 +17,7 @@ _LARGEST = np.iinfo(np.int64).max
 # The rows as they start. regions.cu names their fields.
 _NO_GEOMETRY = np.array([0, 0, _LARGEST, *[0] * 3, *[_LARGEST] * 3, *[0] * 3], np.int64)
 _NO_VALUES = np.array([0, math.inf, -math.inf, 0, 0, math.nan])
-_PIXELS_PER_SLOT, _LEAST_SLOTS, _GROWTH = 2048, 256, 4
+_PIXELS_PER_SLOT, _LEAST_SLOTS, _GROWTH = 512, 256, 4
 BYTES_PER_PIXEL = 8  # enough for one object in every 100 pixels
 
 
@@ -51,7 +51,7 @@ def base_of(least: Array) -> Array:
 
 
 class Regions(NamedTuple):
-    """A row for each label of each group, in that order. Positions are z, y and x in the block."""
+    """An entry for each label of each group, in that order. Positions have rows for z, y and x."""
 
     groups: Array
     labels: Array
@@ -80,20 +80,22 @@ def measured(labels: Array, channels: Iterable[Array], expected: int = 0) -> Reg
             break
         slots *= _GROWTH
     used = xp.flatnonzero(rows[..., 0])
-    found, group = on_host(rows.reshape(groups * slots, -1)[used]), on_host(used) // slots
-    ids = found[:, 0].astype(labels.dtype)
-    order = np.lexsort((ids, group))
+    used = used[xp.argsort(rows.reshape(groups * slots, -1)[used, 0].astype(labels.dtype))]
+    used = used[xp.argsort(used // slots, kind="stable")] if groups > 1 else used
+
+    def columns_of(table: Array) -> Array:
+        return on_host(xp.ascontiguousarray(table.reshape(groups * slots, -1)[used].T))
 
     def values_of(channel: Array) -> Values:
         kernels.add_values(labels, channel, rows, own := _table(xp, groups, slots, _NO_VALUES))
-        *columns, reference = on_host(own.reshape(groups * slots, -1)[used])[order].T
-        values = Values(*map(np.ascontiguousarray, columns))
-        sums, squares = values.sums_from(np.nan_to_num(reference), values.base)
+        *columns, reference = columns_of(own)
+        values = Values(*(column.copy() for column in columns))  # Each is freed by itself.
+        sums, squares = values.sums_from(np.where(values.counts, reference, 0), values.base)
         return values._replace(sums=sums, squares=squares)
 
-    found = found[order]
-    columns = found[:, 1], found[:, 2], found[:, 3:6], found[:, 6:9], found[:, 9:12]
-    return Regions(group[order], ids[order], *columns, list(map(values_of, channels)))
+    found, group = columns_of(rows), on_host(used) // slots
+    columns = found[0].astype(labels.dtype), found[1], found[2], found[3:6], found[6:9], found[9:]
+    return Regions(group, *columns, list(map(values_of, channels)))
 
 
 def _table(xp: Array, groups: int, slots: int, empty: Array) -> Array:

@@ -108,9 +108,9 @@ class Measure(Summarising):
             columns[GROUP] = space.groups_in_image(found.groups, box)
         for at, axis in enumerate(space.axes, -len(space.axes)):
             corner = box[axis].start
-            columns["position", axis] = found.position_sums[:, at] + float(corner) * found.pixels
-            columns["start", axis] = (found.starts[:, at] + corner).astype(index)
-            columns["stop", axis] = (found.stops[:, at] + corner).astype(index)
+            columns["position", axis] = found.position_sums[at] + float(corner) * found.pixels
+            columns["start", axis] = (found.starts[at] + corner).astype(index)
+            columns["stop", axis] = (found.stops[at] + corner).astype(index)
         for number, values in enumerate(found.channels):
             columns |= {(name, number): each for name, each in values._asdict().items()}
         return columns

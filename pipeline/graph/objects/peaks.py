@@ -98,7 +98,7 @@ class Plateaus(Summarising):
         rows = np.empty(len(firsts), [*fields, ("position", "f8", (len(space.axes),))])
         rows["first"], rows["pixels"] = space.in_image(firsts, cell), own.pixels
         rows["value"], corner = own.channels[0].least, [cell[axis].start for axis in space.axes]
-        rows["position"] = own.position_sums[:, -len(corner) :] + np.outer(own.pixels, corner)
+        rows["position"] = own.position_sums[-len(corner) :].T + np.outer(own.pixels, corner)
         return CellSummary.of(Found(pieces, rows), cell, space, len(space.axes))
 
     def _peaks(self, rows: Array, joined: Joined) -> Array:

@@ -221,10 +221,15 @@ class Renumber(Op):
     """The second pass. It is pointwise, so any box will do."""
 
     rule: Rule
+    chunks: Shape  # of the pieces. A thinner box would cross many cells.
     results: Results | None = None
     _tables: dict[Shape, Array] = field(default_factory=dict, init=False)
 
     takes_samples = False
+
+    @property
+    def block(self) -> Shape:
+        return self.chunks
 
     def with_value(self, value: Any) -> "Renumber":
         return dataclasses.replace(self, results=value)
@@ -246,7 +251,7 @@ class Renumber(Op):
         return _by_cell(renumbered, box, results.cell, self.rule.dtype), Counts()
 
     def _table(self, results: Results, cell: Shape) -> Array:
-        """The thin blocks of a CPU each cross many cells, so recent tables are kept."""
+        """Several boxes lie in each cell, so recent tables are kept."""
         if (table := self._tables.get(cell)) is None:
             if sum(each.nbytes for each in list(self._tables.values())) > _CACHED_BYTES:
                 self._tables.clear()

@@ -74,8 +74,8 @@ class GpuCodec:
         self.lane.send(staged, planes)
         return done, is_plain
 
-    def encode(self, rows: Array, wanted: Mask) -> Encoded:
-        """It leaves out each chunk that the CPU would make clearly smaller."""
+    def encode(self, rows: Array, wanted: Mask, *, any_size: bool = False) -> Encoded:
+        """Unless `any_size` will do, it leaves out each chunk that the CPU makes smaller."""
         lane, numbers, name = self.lane, np.flatnonzero(wanted), algorithm(self.files.compressor)
         if not (len(numbers) and name and (frame := _frame_for(self.files, name))):
             return Encoded.none(len(rows))
@@ -92,14 +92,18 @@ class GpuCodec:
         has_shrunk = ((lengths >= 0) & (lengths < sizes)).reshape(sources.shape)
         sources = np.where(has_shrunk, room.data.ptr + places.reshape(sources.shape), sources)
         lengths = np.where(has_shrunk, lengths.reshape(sources.shape), frame.sizes)
-        if not (kept := size_check.is_ordinary(frame.totals(lengths), frame.size)).any():
+        totals, check, samples = frame.totals(lengths), None, numbers[:0]
+        kept = totals < frame.size if any_size else size_check.is_ordinary(totals, frame.size)
+        if not kept.any():
             return Encoded.none(len(rows))
-        check = size_check.Check(frame, lengths[kept], name)
-        samples = rows.data.ptr + numbers[kept][check.chunks] * frame.size + check.offsets
+        if not any_size:
+            check = size_check.Check(frame, lengths[kept], name)
+            samples = rows.data.ptr + numbers[kept][check.chunks] * frame.size + check.offsets
         framed, pixels = self._download(frame, sources[kept], lengths[kept], samples, rows.size)
         encoded = Encoded.none(len(rows))._replace(data=framed.data, has_checksums=True)
         encoded.starts[numbers[kept]] = framed.starts
-        encoded.lengths[numbers[kept]] = framed.only(check.passes(self.files, pixels)).lengths
+        framed = framed.only(check.passes(self.files, pixels)) if check else framed
+        encoded.lengths[numbers[kept]] = framed.lengths
         return encoded
 
     def _download(
