@@ -70,6 +70,7 @@ _PARAMETERS: dict[str, Schema] = {
     **{name: {"type": ["string", "number"]} for name in ("name", "mask", "other", "index")},
     **{name: {"anyOf": [_ref("number"), _ref("array")]} for name in ("matrix", "offset", "values")},
     "shape": _ref("shape"),
+    "min_size": {"type": ["integer", "string"]},
     "spacing": _per_axis(_TEXT),
     "value": {"anyOf": [_ref("number"), {"enum": list(THRESHOLDS)}]},
 }

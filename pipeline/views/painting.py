@@ -22,6 +22,7 @@ _COLOURS_BY_NAME = dict(zip(RGBA, RGB_COLOURS, strict=False))
 _BLUE, _RED = np.array([33, 102, 172]), np.array([178, 24, 43])
 _SATURATED_PERCENT = 0.2  # the percentage of pixels that saturate at each end of the display range
 _TINT = 0.35  # the share of a label's colour in the pixels of its object
+_HATCHING = 5  # pixels between its lines
 _MAX_SAMPLED = 2**16
 _UNITS = {3: "km", 0: "m", -3: "mm", -6: "µm", -9: "nm", -12: "pm"}
 
@@ -102,10 +103,11 @@ def paint_difference(plane: Array) -> tuple[Array, float]:
 
 
 def overlaid(image: Array, colours: Array, labels: Array, is_marked: Array) -> Array:
-    """Tint each object, and outline it in its own colour or, where it `is_marked`, in white."""
+    """Tint each object, and outline it. One that `is_marked` is outlined and hatched in white."""
     around = np.pad(labels, 1, mode="edge")
     neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
     is_edge = np.any([each != labels for each in neighbours], axis=0)
+    is_edge |= is_marked & (np.add(*np.indices(labels.shape)) % _HATCHING == 0)
     shares = (np.where(is_edge, 1, _TINT) * (labels != 0))[..., None]
     colours = np.where((is_edge & is_marked)[..., None], 255, colours)
     return (image * (1 - shares) + colours * shares).round().astype(np.uint8)

@@ -63,7 +63,7 @@ def with_labels(
     over = painting.overlaid(below, above, numbers, is_cut := np.isin(numbers, cut))
     count, cut_count = (np.count_nonzero(np.unique(each)) for each in (numbers, numbers[is_cut]))
     legend: Legend = [(None, plural(int(count), "object"))]
-    legend += [((255, 255, 255), f"{cut_count:,} running out of the region")] * bool(cut_count)
+    legend += [(None, f"{cut_count:,} hatched: out of the region")] * bool(cut_count)
     return [
         Panel("image", below, _legend(grey, contrast)),
         Panel("labels over the image", over, legend),

@@ -9,11 +9,12 @@ import numpy as np
 import pandas
 import pytest
 import zarr
-from generate import load, stopped, store
+from generate import load, seeds, stopped, store
 from marks import slow
 from object_reference import blobs
 from planning import on_gpus
 from processes import until
+from random_graphs import random_graph
 from scipy import ndimage
 
 import pipeline as pl
@@ -121,6 +122,21 @@ def test_dask_arrays_and_a_deconvolution_as_the_input(source, out):
     sharp = pl.open(source).deconvolve({"sigma": 1}, iterations=4, checkpoint=2)
     sharp.threshold(75).label().save(out, tile=TILE)
     np.testing.assert_array_equal(load(out), ndimage.label(sharp.compute() > 75)[0])
+
+
+@pytest.mark.parametrize("seed", seeds(40, 8))
+def test_any_graph_can_come_first(seed, tmp_path, out):
+    image, values = random_graph(rng := np.random.default_rng(seed), tmp_path)
+    space = [axis for axis, letter in enumerate(image.axes) if letter in "zyx"] or [0]
+    ordered = np.sort(np.nan_to_num(values), axis=None)[values.size // 3 :][: values.size // 3 + 2]
+    gap = np.argmax(np.diff(ordered))  # Rounding then cannot decide a pixel.
+    threshold, near = ordered[gap : gap + 2].mean() + 1e-9, np.zeros((3,) * values.ndim, bool)
+    at = tuple(slice(None) if axis in space else 1 for axis in range(values.ndim))
+    near[at] = ndimage.generate_binary_structure(len(space), 1)
+    labels = image.threshold(threshold).label(along=[image.axes[axis] for axis in space])
+    chunks = [int(rng.integers(n // 3 + 1, n + 1)) for n in values.shape]
+    labels.save(out, chunks=chunks, tile=chunks)
+    np.testing.assert_array_equal(load(out), ndimage.label(values > threshold, near)[0])
 
 
 def test_a_saved_job_in_an_object_store(source, bucket, expected):

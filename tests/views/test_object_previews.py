@@ -48,7 +48,7 @@ def test_a_large_image_is_read_only_around_the_region(monkeypatch, tmp_path, dev
 
 
 @pytest.mark.parametrize(("x", "is_white"), [(slice(30, 50), True), (slice(30, 75), False)])
-def test_labels_are_drawn_in_colour_and_a_cut_object_has_a_white_outline(x, is_white):
+def test_labels_are_drawn_in_colour_and_a_cut_object_is_marked_in_white(x, is_white):
     preview = labelled().preview(y=slice(20, 40), x=x)
     sheet = np.asarray(Image.open(io.BytesIO(preview._repr_png_())))
     zoom, column = 512 // (x.stop - x.start), (sheet.shape[1] - 10) // 3

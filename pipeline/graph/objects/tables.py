@@ -129,6 +129,8 @@ def peaks_job(given: Node, min_distance: Any, threshold: Any, cell_for: CellFor)
         finding.measurements(spec, None, "have no peaks")
         measuring.check_unpacked(given, "the image")
         radii = sizes.radii_in_pixels(step, "min_distance", spec, space)
+        if spec.passed.kind == "f" and not spec.holes:  # A NaN would hide the peaks around it.
+            spec = (image := with_steps(image, [Calc("where(isnan(image), -inf, image)")])).spec
         window = Maximum(footprint=_window(radii, spec.shape), mode="nearest")
         sources = [image, Node.of(Filter.of(spec, [window]), image)]
         if threshold is not None:
@@ -136,7 +138,7 @@ def peaks_job(given: Node, min_distance: Any, threshold: Any, cell_for: CellFor)
             above = Calc(f"image > {number.value!r}") if number else Threshold(threshold)
             sources.append(with_steps(given, [above]))
     op = Plateaus(space, radii, cell_for(space), spec.axes, len(sources))
-    frame = _Frame.of(spec, spec.axes, space)
+    frame = _Frame.of(given.spec, spec.axes, space)
 
     def columns(found: Results) -> Table:
         rows = found.values
