@@ -1,14 +1,11 @@
 """Run the job that measures the objects of one image, or finds its peaks."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.backends.objects.space import Space
 from pipeline.core.dtypes import is_cupy
-from pipeline.core.geometry import Shape
 from pipeline.diagnostics.progress import Tell
 from pipeline.errors import InvalidValueError
 from pipeline.execution import computing, one_block
@@ -19,28 +16,24 @@ from pipeline.graph.objects.measuring import Summarising
 from pipeline.graph.tabling import Tabling
 from pipeline.outputs.found_values import FoundValues
 from pipeline.plan import fused
-from pipeline.plan.stores import least_block
-from pipeline.util import values
 
 if TYPE_CHECKING:
     import pandas
 
-_BYTES_IN_WORK = 256  # of memory for each pixel of the least block
-
 
 def check_measurable(labels: Node, intensity: Node | None) -> None:
     """Raise the errors that `measured` can find without reading a pixel."""
-    _measure_job(labels, intensity, RunOptions())
+    _measure_job(labels, intensity)
 
 
 def check_peaks(image: Node, min_distance: Any, threshold: Any) -> None:
-    tables.peaks_job(image, min_distance, threshold, least_block)
+    tables.peaks_job(image, min_distance, threshold)
 
 
 def measured(
     labels: Node, intensity: Node | None, client: Any, options: RunOptions, tell: Tell | None
 ) -> "pandas.DataFrame":
-    return _run(_measure_job(labels, intensity, options), client, options, tell)
+    return _run(_measure_job(labels, intensity), client, options, tell)
 
 
 def peaks(
@@ -51,22 +44,15 @@ def peaks(
     options: RunOptions,
     tell: Tell | None,
 ) -> "pandas.DataFrame":
-    job = tables.peaks_job(image, min_distance, threshold, functools.partial(_block, options))
+    job = tables.peaks_job(image, min_distance, threshold)
     return _run(job, client, options, tell)
 
 
-def _measure_job(labels: Node, intensity: Node | None, options: RunOptions) -> tables.TableJob:
+def _measure_job(labels: Node, intensity: Node | None) -> tables.TableJob:
     try:
-        return tables.measure_job(labels, intensity, functools.partial(_block, options))
+        return tables.measure_job(labels, intensity)
     except InvalidValueError as error:
         raise InvalidValueError(f"measure: {error}") from None
-
-
-def _block(options: RunOptions, space: Space) -> Shape:
-    tile = None if options.tile is None else values.lengths(options.tile, "tile", len(space.shape))
-    limits = {"memory": options.memory, "gpu_memory": options.gpu_memory}
-    sizes = [values.byte_count(n, name) // _BYTES_IN_WORK for name, n in limits.items() if n]
-    return least_block(space, tile, *sorted(sizes)[:1])
 
 
 def _run(

@@ -35,10 +35,18 @@ class Rows(NamedTuple):
     columns: Columns
 
 
+@dataclass(frozen=True, eq=False)
 class Summarising(Op):
     """An op that is run only for the summaries that it reports. Its pixels mean nothing."""
 
+    space: Space
+    cell: Shape  # The planner chooses it. A thin block would cut each object into many parts.
+
     keeps_grid = takes_samples = False
+
+    @property
+    def block(self) -> Shape:
+        return self.cell
 
     @property
     def table(self) -> Tabling:
@@ -53,14 +61,8 @@ class Summarising(Op):
 class Measure(Summarising):
     """Its inputs are the labels, and perhaps the intensities. Those are taken in all channels."""
 
-    space: Space
     labels: Placement
     intensity: Placement | None
-    unit: Shape  # A thin block would cut each object into many rows.
-
-    @property
-    def block(self) -> Shape:
-        return self.unit
 
     @property
     def table(self) -> Tabling:

@@ -11,11 +11,9 @@ from pipeline.backends import Counts, Device
 from pipeline.backends.objects import regions
 from pipeline.backends.objects.kernels import kernels_for
 from pipeline.backends.objects.seams import Joined
-from pipeline.backends.objects.space import Space
 from pipeline.core.dtypes import Array, namespace, working_float
 from pipeline.core.geometry import (
     Box,
-    Shape,
     cells,
     clipped,
     size_of,
@@ -41,15 +39,9 @@ class Plateaus(Summarising):
     A plateau is no peak if any of its pixels has a higher one within the radii.
     """
 
-    space: Space
     radii: Mapping[int, float]
-    cell: Shape
     axes: str
     inputs: int
-
-    @property
-    def block(self) -> Shape:
-        return self.cell
 
     @property
     def halo(self) -> Mapping[str, int]:

@@ -42,7 +42,6 @@ from pipeline.steps.pointwise import Threshold
 from pipeline.util.text import unused_name
 
 Table = dict[str, Any]  # columns by name
-CellFor = Callable[[Space], Shape]  # chooses the least block
 
 
 class TableJob(NamedTuple):
@@ -65,7 +64,7 @@ def _root(op: Summarising, image: Node, *sources: Node) -> Node:
     return dataclasses.replace(Node.of(op, *sources), applied=Applied((), (), image, {}))
 
 
-def measure_job(image: Node, intensity: Node | None, cell_for: CellFor) -> TableJob:
+def measure_job(image: Node, intensity: Node | None) -> TableJob:
     """Along an axis that only the intensities have, such as time, the labels are used again."""
     labels, spec = inputs.as_labels(image), image.spec
     axes, lengths, sources = spec.axes, dict(zip(spec.axes, spec.shape, strict=True)), [labels]
@@ -83,7 +82,7 @@ def measure_job(image: Node, intensity: Node | None, cell_for: CellFor) -> Table
         tuple(map(lengths.__getitem__, axes)), tuple(axes.index(spec.axes[a]) for a in own.axes)
     )
     placed = Placement.of(spec, axes), Placement.of(intensity.spec, axes) if intensity else None
-    op, frame = Measure(space, *placed, cell_for(space)), _Frame.of(spec, axes, space)
+    op, frame = Measure(space, space.shape, *placed), _Frame.of(spec, axes, space)
 
     def columns(found: Columns) -> Table:
         pixels, letters = found.pop(PIXELS), {axis: axes[axis] for axis in space.axes}
@@ -122,7 +121,7 @@ def _intensities(found: Columns, spec: ImageSpec) -> Iterator[tuple[str, Array]]
             yield f"{kind}_{name}" if count > 1 else kind, column
 
 
-def peaks_job(given: Node, min_distance: Any, threshold: Any, cell_for: CellFor) -> TableJob:
+def peaks_job(given: Node, min_distance: Any, threshold: Any) -> TableJob:
     step: Any = with_letters(_Peaks(min_distance), given.spec.axis_names)
     with step.prefix_errors():
         spec, space = (image := with_nan_holes(given)).spec, sizes.usual_space(given.spec)
@@ -137,7 +136,7 @@ def peaks_job(given: Node, min_distance: Any, threshold: Any, cell_for: CellFor)
             number = as_number(threshold)
             above = Calc(f"image > {number.value!r}") if number else Threshold(threshold)
             sources.append(with_steps(given, [above]))
-    op = Plateaus(space, radii, cell_for(space), spec.axes, len(sources))
+    op = Plateaus(space, space.shape, radii, spec.axes, len(sources))
     frame = _Frame.of(given.spec, spec.axes, space)
 
     def columns(found: Results) -> Table:
