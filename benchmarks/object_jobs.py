@@ -26,7 +26,7 @@ from timing import seconds_of
 import pipeline as pl
 
 CHUNKS = 64, 256, 256
-PEER_TILES = (128, 256, 256), (256, 256, 256), (256, 512, 512)
+PEER_TILES = (128, 256, 256), (256, 256, 256)
 PERIOD, SIDES = (10, 10, 11), (4, 5, 7)  # of the lattice's boxes, which lie across the chunks
 MEMORY = 4 * 10**9
 

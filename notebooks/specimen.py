@@ -38,6 +38,26 @@ def cells(path: str | Path) -> Path:
     return Path(path)
 
 
+def tissue(path: str | Path) -> Path:
+    """Write 80 nuclei as an OME-TIFF. Many of them touch, and a quarter have a second stain."""
+    rng, shape = np.random.default_rng(0), (32, 440, 540)
+    light = np.full((2, *shape), 0.1, "float32")
+    places = np.ogrid[tuple(map(slice, shape))]
+    for number, (row, column) in enumerate(np.ndindex(8, 10)):
+        centre = np.array([12.5, 10 + 12.6 * row, 10 + 12.6 * column]) + rng.uniform(-1.2, 1.2, 3)
+        axes = zip(places, SPACING, centre, rng.uniform(5, 6.5, 3), strict=True)
+        inside = sum((((at * step - c) / r) ** 2).astype("float32") for at, step, c, r in axes) < 1
+        light[:, inside] = [[rng.uniform(0.8, 1.1)], [0.8 if number % 4 == 0 else 0.15]]
+    counts = (40 * rng.poisson(12 * light) + 100).astype("uint16")
+    stated = {f"PhysicalSize{axis}": step for axis, step in zip("ZYX", SPACING, strict=True)}
+    channels = {"Name": ["DAPI", "Ki67"]}
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    tifffile.imwrite(
+        path, counts, ome=True, metadata={"axes": "CZYX", "Channel": channels, **stated}
+    )
+    return Path(path)
+
+
 def light_sheet(folder: str | Path) -> Path:
     """Write a stage-scanned stack of hollow spheres as raw.ome.tif, with dark.tif and flat.tif.
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import manual
 import numpy as np
+import pandas
 import pytest
 import tifffile
 import zarr
@@ -141,6 +142,15 @@ def test_the_arithmetic_page_gives_the_index_and_the_mask_of_the_whole_image():
         even = (largest_level(f"stacks/{name}.ome.zarr").astype(float) - dark) / flat
         tissue = tifffile.imread(f"masks/{name}.tif")
         assert_close(largest_level(f"even/{name}.ome.zarr"), even * tissue)
+
+
+@pytest.mark.slow
+def test_the_objects_page_finds_and_measures_the_one_nucleus():
+    run_page("objects.md")
+    (row,) = pandas.read_csv("nuclei.csv").to_dict("records")
+    inside = largest_level("cells.ome.zarr/labels/nuclei")[0] == 1
+    assert row["pixels"] == inside.sum() == pytest.approx(40 * 16 * 16, rel=0.15)
+    assert row["mean_Dapi"] == pytest.approx(largest_level("cells.ome.zarr")[1][inside].mean())
 
 
 @pytest.mark.slow

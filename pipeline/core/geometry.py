@@ -11,6 +11,10 @@ T = TypeVar("T")
 Shape = tuple[int, ...]
 Box = tuple[range, ...]
 
+# The squared distance from an ellipsoid's centre, in radii, up to which a pixel is inside. One on
+# the surface is, even if dividing a length by the spacing has rounded it out.
+SURFACE = 1 + 1e-11
+
 
 def whole(shape: Shape) -> Box:
     return tuple(range(length) for length in shape)

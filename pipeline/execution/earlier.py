@@ -13,14 +13,14 @@ from pipeline.core.dtypes import Array
 from pipeline.core.geometry import slices
 from pipeline.diagnostics.meter import TileResult
 from pipeline.diagnostics.passes import PROJECTING, Role
-from pipeline.execution.stored import Stored, StoredImages, Written
+from pipeline.execution.stored import PassResult, TemporaryStorage, Written
 from pipeline.formats import Source
 from pipeline.graph import Node, Read
 from pipeline.graph.coarse_blur import CoarseBlur, Coarsening
 from pipeline.graph.objects.pieces import Renumber
 from pipeline.graph.store import Store
 from pipeline.plan import PassPlan, coarse_grids
-from pipeline.plan.passes import Kept, Pending
+from pipeline.plan.passes import Kept, PendingStore
 from pipeline.storage import listing
 
 if TYPE_CHECKING:
@@ -44,11 +44,11 @@ class KnownValues:
 
 
 class EarlierPasses:
-    """A save replaces `known` and `stored` by ones that a resumed job can find again."""
+    """A save replaces `known` and `storage` by ones that a resumed job can find again."""
 
     def __init__(self, runner: "Runner", known: KnownValues) -> None:
         self._runner, self._plans, self.known = runner, runner.plan._earlier, known
-        self.stored = StoredImages(outlives_job=runner.plan._main.pass_.is_lazy)
+        self.storage = TemporaryStorage(outlives_job=runner.plan._main.pass_.is_lazy)
         self.state: Source | None = None  # what the last loop has left
         self._results: dict[int, Any] = {}  # by the key of the node that needs each
 
@@ -63,7 +63,7 @@ class EarlierPasses:
                 return node.op.completed(node, cells)
             if node.op.reduction:
                 return node.with_op(node.op.with_value(self._result(node.key)))
-            if isinstance(node.op, Kept | Pending):
+            if isinstance(node.op, Kept | PendingStore):
                 return node.with_op(Read(self._result(node.key).source))
             if isinstance(node.op, Renumber) and not node.op.results:
                 return node.with_op(node.op.with_value(self._result(node.inputs[0].key).results))
@@ -79,12 +79,12 @@ class EarlierPasses:
     def check(self) -> None:
         """Call it after the last pass, before its result is trusted."""
         for image in self._results.values():
-            if isinstance(image, Stored):
+            if isinstance(image, PassResult):
                 image.check()
 
     def close(self) -> None:
         self._results.clear()
-        self.stored.close()
+        self.storage.close()
         del self._runner  # The cycle would keep the job's pixels alive.
 
     def _result(self, key: int) -> Any:
@@ -108,19 +108,19 @@ class EarlierPasses:
         self._drop_spent()
         return result
 
-    def _stored(self, plan: PassPlan, store: Store) -> Stored:
-        if not (stored := self.stored.recall(store.name, store.shape, plan.pass_.dtype)):
+    def _stored(self, plan: PassPlan, store: Store) -> PassResult:
+        if not (stored := self.storage.recall(store.name, store.shape, plan.pass_.dtype)):
             return self._run(self.completed(plan), Role("tiles", doing=store.doing), store)
         self._skip(plan)
         return stored
 
-    def _run(self, plan: PassPlan, role: Role, store: Store | None = None) -> Stored:
+    def _run(self, plan: PassPlan, role: Role, store: Store | None = None) -> PassResult:
         """Run a pass whose image is kept, and collect the table that goes with it."""
         shape, dtype, digests, with_gaps = plan.pass_.shape, plan.pass_.dtype, [], []
-        writers = [self.stored.new(shape, dtype, store.chunks)] if store and store.chunks else []
+        writers = [self.storage.new(shape, dtype, store.chunks)] if store and store.chunks else []
         array: Array = None if writers else np.empty(shape, dtype)
         if writers:
-            self.stored.check_shared(self._runner.client, self._runner.plan._resources, writers[0])
+            self.storage.check_shared(self._runner.client, self._runner.plan._resources, writers[0])
 
         def scan(_: object, use: Callable[[Any], None] = lambda summary: None) -> None:
             def on_tile(result: TileResult) -> None:
@@ -141,9 +141,9 @@ class EarlierPasses:
         else:
             scan(None)
         if not (store and writers):
-            return Stored(Source(array), results)
+            return PassResult(Source(array), results)
         image = Written(writers[0].files, listing.total(digests))
-        return self.stored.keep(store.name, image, results, with_gaps)
+        return self.storage.keep(store.name, image, results, with_gaps)
 
     def _drop_spent(self) -> None:
         """Free the results that no pass will read any more."""
@@ -155,9 +155,9 @@ class EarlierPasses:
                 continue
             if key not in self._results:  # An earlier run has done the passes that needed it.
                 self._skip(plan)
-            elif isinstance(image := self._results[key], Stored) and image.arrays:
+            elif isinstance(image := self._results[key], PassResult) and image.arrays:
                 image.check()
-                self.stored.drop(image)
+                self.storage.drop(image)
             self._results[key] = None
 
     def _skip(self, plan: PassPlan) -> None:
@@ -172,4 +172,6 @@ class EarlierPasses:
 def _needs(plan: PassPlan) -> list[int]:
     """The keys of the earlier passes whose results a pass takes."""
     nodes = plan.pass_.root.nodes
-    return [node.key for node in nodes if node.op.reduction or isinstance(node.op, Kept | Pending)]
+    return [
+        node.key for node in nodes if node.op.reduction or isinstance(node.op, Kept | PendingStore)
+    ]

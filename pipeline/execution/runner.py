@@ -25,7 +25,7 @@ from pipeline.execution.work import Work
 from pipeline.graph import Read, Reduction
 from pipeline.plan import PassPlan, Plan, sizing
 from pipeline.plan.memory import keeps_blocks_on_gpu
-from pipeline.plan.passes import Pending, State
+from pipeline.plan.passes import PendingStore, State
 from pipeline.storage import Writer
 from pipeline.storage.emptiness import warn_if_empty
 
@@ -50,7 +50,7 @@ class Runner:
         found = (
             op.reader
             for op in reads
-            if isinstance(op, Read) and not isinstance(op, State | Pending)
+            if isinstance(op, Read) and not isinstance(op, State | PendingStore)
         )
         readers, resources = list(dict.fromkeys(filter(None, found))), plan._resources
         for reader in readers:

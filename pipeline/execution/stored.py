@@ -56,7 +56,9 @@ class Written(NamedTuple):
         return found.digest == self.digest
 
 
-class Stored(NamedTuple):
+class PassResult(NamedTuple):
+    """The image that an earlier pass has made."""
+
     source: Source
     results: Results | None = None  # what its pieces become
     arrays: tuple[Written, ...] = ()  # unless it is in memory
@@ -72,7 +74,7 @@ def results_files(image: ChunkFiles, count: int, dtype: DType) -> ChunkFiles:
     return stored_files(image.folder / _RESULTS, (count,), dtype, (min(count, _RESULTS_CHUNK),))
 
 
-class StoredImages:
+class TemporaryStorage:
     """Keeps them in a temporary folder, which is made when it is first needed."""
 
     def __init__(self, *, outlives_job: bool = False) -> None:
@@ -92,7 +94,7 @@ class StoredImages:
     def scratch(self) -> Folder:
         return self.folder / "scratch"
 
-    def recall(self, name: str, shape: Shape, dtype: DType) -> Stored | None:
+    def recall(self, name: str, shape: Shape, dtype: DType) -> PassResult | None:
         """Return the image of this name, if an earlier run has left it."""
         return None
 
@@ -116,7 +118,7 @@ class StoredImages:
 
     def keep(
         self, name: str, image: Written, results: Results | None, with_gaps: list[TileResult]
-    ) -> Stored:
+    ) -> PassResult:
         """Take a complete image. `with_gaps` are the tiles that found input files absent."""
         arrays = [image]
         if results and len(values := results.values):
@@ -124,7 +126,7 @@ class StoredImages:
                 self._write(results_files(image.files, len(values), values.dtype), values)
             )
             results = dataclasses.replace(results, values=StoredReader(arrays[-1].files))
-        return Stored(Source(StoredReader(image.files)), results, tuple(arrays))
+        return PassResult(Source(StoredReader(image.files)), results, tuple(arrays))
 
     def _write(self, files: ChunkFiles, values: Array) -> Written:
         with wrap_errors(StoreError, "write in", files.folder):
@@ -135,7 +137,7 @@ class StoredImages:
                 writer.put(box, writer.encode(rows, has_data(files, rows)))
         return Written(files, writer.digest)
 
-    def drop(self, image: Stored) -> None:
+    def drop(self, image: PassResult) -> None:
         shutil.rmtree(str(image.arrays[0].files.folder), ignore_errors=True)
 
     def close(self) -> None:

@@ -58,7 +58,7 @@ class Read(Op):
             given = calibration.read_spacing(options.spacing, "spacing")
             spacing |= calibration.by_axis(given, AxisNames(axes, metadata.names))
         nodata, more = _nodata(source, options.nodata)
-        labels = metadata.categorical
+        labels = metadata.categorical or _are_labels(metadata)
         if options.categorical is not None:
             labels = values.flag(options.categorical, "categorical")
         channels = shape[axes.index(CHANNEL)] if CHANNEL in axes else 1
@@ -119,6 +119,14 @@ def origin(node: Node) -> Read:
     op = node.sources[0].op
     assert isinstance(op, Read)
     return op
+
+
+def _are_labels(metadata: Metadata) -> bool:
+    """Whether it is one of our outputs that holds labels. A TIFF says so only in its record."""
+    match metadata.record:
+        case {"image": {"categorical": True}}:
+            return True
+    return False
 
 
 def _masks(metadata: Metadata, count: int) -> tuple[int, ...]:

@@ -23,6 +23,7 @@ from pipeline.jobs.further_inputs import located, located_intensity
 from pipeline.jobs.job import Job
 from pipeline.jobs.options import OPTIONS, check_braces, read_options, with_table
 from pipeline.outputs import provenance
+from pipeline.outputs.table_files import is_table
 from pipeline.steps import parse_steps
 from pipeline.storage import Disk, Folder, locate
 from pipeline.storage.places import query_digest
@@ -31,8 +32,8 @@ from pipeline.util.yaml_text import blaming
 
 MOST_BYTES = 2**20
 _SUFFIXES = ".zip", *(suffix for each in FORMATS for suffix in each.suffixes)
-REQUIRED = ("version", "input", "steps")
-_NEEDED = "version, input, output or table, and steps"
+REQUIRED = ("version", "input")
+_NEEDED = "version, input, and either output and steps or a table"
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -145,16 +146,17 @@ def _keys(content: Any) -> dict[str, Any]:
     with blaming(version := given.get("version", "1")):
         if version not in ("1", "1.0"):
             raise InvalidValueError(f"version is {values.shown(version)}; only 1 is known.")
-    known = [*REQUIRED, "output", *OPTIONS]
+    known = [*REQUIRED, "output", "steps", *OPTIONS]
     for key in content:
         with blaming(key):
             if key.lower().replace("-", "_") not in known:
                 raise InvalidValueError(f"There is no key {key!r}. {suggest(key, known)}")
     given = {key: value for key, value in given.items() if value not in _YAML_NULLS}
-    needed = *REQUIRED, "table" if "table" in given else "output"
+    has_table = "table" in given or is_table(given.get("output"))
+    needed = REQUIRED if has_table else (*REQUIRED, "output", "steps")
     if missing := [key for key in needed if key not in given]:
         raise InvalidValueError(f"{missing[0]} is missing. A job file needs {_NEEDED}.")
-    return with_table(given)
+    return with_table({"steps": [], **given})
 
 
 def _options(given: Mapping[str, Any], base: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,9 +71,11 @@ def _run(
     else:
         title = f"{origin(root).source.name or 'an array'}, measured"
         value = computing.reduce(root, op.table, client, options, tell, title, FoundValues(root))
-    table = pandas.DataFrame(job.columns(value), copy=False)
-    table["unit"] = pandas.Categorical.from_codes(np.zeros(len(table), np.int8), [job.unit])
-    return table
+    columns = job.columns(value)
+    codes = np.zeros(len(next(iter(columns.values()))), np.int8)
+    return pandas.DataFrame(
+        columns | {"unit": pandas.Categorical.from_codes(codes, [job.unit])}, copy=False
+    )
 
 
 def _in_one_block(root: Node, table: Tabling) -> Any:

@@ -35,7 +35,7 @@ from pipeline.outputs.checkpoints import Checkpoints
 from pipeline.outputs.found_values import FoundValues
 from pipeline.outputs.journal import Journal, stated_counts
 from pipeline.outputs.provenance import Recipe, Record
-from pipeline.outputs.stored_passes import StoredPasses
+from pipeline.outputs.stored_passes import WorkspaceStorage
 from pipeline.plan import Level, PassPlan, Plan, Resources, Target
 from pipeline.storage import Disk, Output, Writer, zarr_metadata
 from pipeline.storage.faults import retry, wrap_errors
@@ -233,7 +233,7 @@ def _save(job: Saving, plan: Plan, client: Any, audience: Audience) -> Report:
             monitor.passes.total["file"] = output_format.staged_pixels
         runner.earlier.known = known = FoundValues(recipe.graph, journal)
         if any(each.pass_.store for each in plan._earlier.values()):
-            runner.earlier.stored = StoredPasses(workspace, journal)
+            runner.earlier.storage = WorkspaceStorage(workspace, journal)
         main, histories = iteration.run_earlier_passes(
             runner, Checkpoints(plan, workspace, journal)
         )

@@ -8,7 +8,13 @@ from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Shape
 from pipeline.diagnostics.meter import TileResult
 from pipeline.errors import StoreError
-from pipeline.execution.stored import Stored, StoredImages, StoredReader, Written, results_files
+from pipeline.execution.stored import (
+    PassResult,
+    StoredReader,
+    TemporaryStorage,
+    Written,
+    results_files,
+)
 from pipeline.formats import Source
 from pipeline.graph.objects.pieces import Results
 from pipeline.outputs.journal import Journal, Line
@@ -18,10 +24,11 @@ from pipeline.storage.faults import wrap_errors
 from pipeline.storage.workspaces import Workspace
 
 
-class StoredPasses(StoredImages):
-    """Each is valid while its files and the input are unchanged."""
+class WorkspaceStorage(TemporaryStorage):
+    """A stored image is valid while its files and the input are unchanged."""
 
     def __init__(self, workspace: Workspace, journal: Journal) -> None:
+        super().__init__()
         self._workspace, self._journal = workspace, journal
         self._lines = journal.stored()
         with wrap_errors(StoreError, "write in", self.folder):
@@ -35,7 +42,7 @@ class StoredPasses(StoredImages):
     def scratch(self) -> Folder:
         return self._workspace.scratch
 
-    def recall(self, name: str, shape: Shape, dtype: DType) -> Stored | None:
+    def recall(self, name: str, shape: Shape, dtype: DType) -> PassResult | None:
         for line in (line for line in self._lines if line["stored"] == name):
             image = self._restored(line, shape, dtype)
             if all(each.is_intact for each in image.arrays):
@@ -43,7 +50,7 @@ class StoredPasses(StoredImages):
             self.drop(image)
         return None
 
-    def _restored(self, line: Line, shape: Shape, dtype: DType) -> Stored:
+    def _restored(self, line: Line, shape: Shape, dtype: DType) -> PassResult:
         files = stored_files(self.folder / line["folder"], shape, dtype, tuple(line["chunks"]))
         every, results = [files], None
         if stated := line.get("results"):
@@ -52,7 +59,7 @@ class StoredPasses(StoredImages):
             own = StoredReader(every[1]) if spans.any() else values
             results = Results(tuple(stated["cell"]), spans, own)
         digests = (int(each, 16) for each in line["wrote"])
-        return Stored(Source(StoredReader(files)), results, tuple(map(Written, every, digests)))
+        return PassResult(Source(StoredReader(files)), results, tuple(map(Written, every, digests)))
 
     def new(self, shape: Shape, dtype: DType, chunks: Shape) -> Writer:
         """Output tiles that were made from a lost image are made again, since this one may differ.
@@ -67,7 +74,7 @@ class StoredPasses(StoredImages):
 
     def keep(
         self, name: str, image: Written, results: Results | None, with_gaps: list[TileResult]
-    ) -> Stored:
+    ) -> PassResult:
         self._journal.check_read(with_gaps)
         stored, folder = super().keep(name, image, results, with_gaps), image.files.folder
         with wrap_errors(StoreError, "write in", folder):
@@ -79,7 +86,7 @@ class StoredPasses(StoredImages):
         self._journal.note_state(line | {"wrote": [f"{e.digest:x}" for e in stored.arrays]})
         return stored
 
-    def drop(self, image: Stored) -> None:
+    def drop(self, image: PassResult) -> None:
         with wrap_errors(StoreError, "write in", self.folder):
             self._workspace.drop_stored(lambda name: name == image.arrays[0].files.folder.name)
 

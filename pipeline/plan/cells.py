@@ -15,8 +15,8 @@ _CHUNK, _LEAST_CHUNK = 2**20, 2**12
 # needs several cells to keep the cores busy.
 _LARGEST_CELL, _SMALL_CELL = {"cpu": 2**22, "gpu": 2**26}, 2**18
 _HALOS_IN_A_CELL, _THINNEST = 4, 8
-# The bytes of memory that there must be for each pixel of a cell, and for each pixel of a tile.
-_FOR_A_CELL, _FOR_A_TILE = 256, 32
+# In bytes. They leave room for several cells at once, and for the steps that come before.
+_MEMORY_PER_CELL_PIXEL, _MEMORY_PER_TILE_PIXEL = 256, 32
 _LARGEST_SLAB = {"cpu": 2**26, "gpu": 2**29}  # of whole planes, for a distance transform
 
 
@@ -48,17 +48,21 @@ class Cells:
 
     @property
     def _tile_pixels(self) -> int:
-        return self._memory // _FOR_A_TILE
+        return self._memory // _MEMORY_PER_TILE_PIXEL
 
     def _cell_pixels(self, halo: Shape = ()) -> int:
         resources = self.resources
         cores = resources.threads if resources.device == "cpu" else 1
         even = max(math.prod(self.space.shape) // (resources.workers * cores), _SMALL_CELL)
         usual = min(
-            even, _LARGEST_CELL[resources.device], 2 * self._memory // (_FOR_A_CELL * cores)
+            even,
+            _LARGEST_CELL[resources.device],
+            2 * self._memory // (_MEMORY_PER_CELL_PIXEL * cores),
         )
         with_halos = math.prod(max(_HALOS_IN_A_CELL * each, 1) for each in halo)
-        return max(min(max(usual, with_halos), self._memory // _FOR_A_CELL), _LEAST_CHUNK)
+        return max(
+            min(max(usual, with_halos), self._memory // _MEMORY_PER_CELL_PIXEL), _LEAST_CHUNK
+        )
 
     def cell(self, halo: Shape = ()) -> Shape:
         """It is made of whole `chunks`."""
@@ -104,14 +108,12 @@ class Cells:
         for axis in reversed(self.space.axes):
             axes = [*stages[-1], axis] if stages else []
             is_cut = any(self.most[each] < self.space.shape[each] for each in axes)
-            is_handy = self._bundle(axes, chunks) <= min(
-                _LARGEST_SLAB[device], self._tile_pixels // 4
-            )
+            fits = self._bundle(axes, chunks) <= min(_LARGEST_SLAB[device], self._tile_pixels // 4)
             # One core takes at least a whole plane or volume, so those must be small.
             is_shared = (
                 device == "gpu" or self._bundle(axes, (1,) * len(chunks)) <= self._cell_pixels()
             )
-            if axes and is_handy and is_shared and not is_cut:
+            if axes and fits and is_shared and not is_cut:
                 stages[-1] = axes
             else:
                 stages.append([axis])

@@ -84,13 +84,13 @@ class Kept(Read):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Pending(Read):
+class PendingStore(Read):
     """Stands for a `Store`, whose pass is still to run."""
 
     store: Node
 
     @classmethod
-    def of(cls, store: Node) -> "Pending":
+    def of(cls, store: Node) -> "PendingStore":
         shape, dtype, chunks = store.spec.shape, store.spec.dtype, cast(Store, store.op).chunks
         if chunks is None:
             return cls(Source(np.broadcast_to(np.zeros((), dtype), shape)), store=store)
@@ -361,10 +361,9 @@ class Pass:
 
         def change(node: Node) -> Node:
             if node.key in stores:
-                return Node(Pending.of(stores[node.key]), (), node.spec, node.key)
-            if (
-                isinstance(op := node.op, Filter) and node.inputs[0].key in stores
-            ):  # It is no new array.
+                return Node(PendingStore.of(stores[node.key]), (), node.spec, node.key)
+            if isinstance(op := node.op, Filter) and node.inputs[0].key in stores:
+                # The result must be a copy, and not the stored pixels themselves.
                 return node.with_op(dataclasses.replace(op, has_work=True))
             return node
 

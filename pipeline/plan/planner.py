@@ -17,7 +17,7 @@ from pipeline.graph.tabling import Tabling
 from pipeline.plan import coarse_grids
 from pipeline.plan.iteration import plan_loops
 from pipeline.plan.model import PassPlan, Plan, RouteChoice
-from pipeline.plan.passes import Pass, Pending, Target
+from pipeline.plan.passes import Pass, PendingStore, Target
 from pipeline.plan.search import plan_pass
 from pipeline.plan.stores import with_stores
 from pipeline.steps import derivative_unit
@@ -84,13 +84,13 @@ class _Earlier:
         for node in (node for node in root.nodes if node.key not in self.plans):
             if reduction := node.op.reduction:
                 self.plans[node.key] = self._of(node.op.reduced(*node.inputs), reduction)
-            elif isinstance(node.op, Pending):
+            elif isinstance(node.op, PendingStore):
                 self.plans[node.key] = self.planned(self._storing(node.op))
 
     def limited(self, table: Tabling) -> Tabling:
         return dataclasses.replace(table, memory=self.main.resources.memory)
 
-    def _storing(self, pending: Pending) -> Pass:
+    def _storing(self, pending: PendingStore) -> Pass:
         store, (root,) = cast(Store, pending.store.op), pending.store.inputs
         files = pending.reader.files if pending.reader else None
         target = Target(files.chunks, files.chunks, files.compressor) if files else None

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.core.geometry import Shape
+from pipeline.core.geometry import SURFACE, Shape
 from pipeline.core.primitives import NonFlat, Primitive, Rank, rank_at
 from pipeline.steps.edges import Edges
 from pipeline.steps.kernels import along_axis
@@ -19,8 +19,6 @@ from pipeline.util.values import number
 RADIUS = per_axis(number(0, MOST_TAPS // 2), float)
 
 _MAX_SINGLE_PASS_TAPS = 27  # up to this size, one pass over a box beats a 1-D pass per axis
-# A pixel on the surface is inside, even if dividing a length by the spacing has rounded it out.
-_SURFACE = 1 + 1e-11
 
 
 def ellipsoid(
@@ -30,14 +28,14 @@ def ellipsoid(
 
     Along the axes in `most`, it is cut off that many pixels from the centre.
     """
-    reach = {a: min(int(r * _SURFACE**0.5), most.get(a, MOST_TAPS)) for a, r in radii.items()}
+    reach = {a: min(int(r * SURFACE**0.5), most.get(a, MOST_TAPS)) for a, r in radii.items()}
     check_window_size(math.prod(2 * each + 1 for each in reach.values()))
     squares = np.zeros((1,) * ndim)
     for axis, each in reach.items():
         if each:
             line = (np.arange(-each, each + 1) / radii[axis]) ** 2
             squares = squares + along_axis(line, axis, ndim).astype(np.float64)
-    return squares <= _SURFACE, squares
+    return squares <= SURFACE, squares
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,12 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * LARGEST_REUSED)
 
 
+def return_freed_memory() -> None:
+    """Give the system what the threads have kept for reuse, before other work needs the room."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def unpooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """Allocate an empty array whose memory goes back to the system as soon as it is freed.
 

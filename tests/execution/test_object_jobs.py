@@ -1,5 +1,6 @@
 """Jobs on objects: their passes on clusters and in files, interrupted, and planned at scale."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,9 +12,11 @@ import pytest
 import zarr
 from generate import load, seeds, stopped, store
 from marks import slow
+from measured_jobs import volume
 from object_reference import blobs
+from paths import ROOT
 from planning import on_gpus
-from processes import until
+from processes import python, until
 from random_graphs import random_graph
 from scipy import ndimage
 
@@ -150,6 +153,56 @@ def test_verify_reads_the_labels_and_says_that_it_recomputes_none(cli, source, o
     pl.open(source).threshold(75).label().save(out)
     status, said, warned = cli("verify", out)
     assert status == 0 and "depends on the whole image" in said + warned
+
+
+def test_the_two_commands_of_the_readme_on_a_real_volume(cli, samples, tmp_path):
+    shutil.copytree(
+        samples / "idr-6001240/6001240_labels_v0.5.zarr",
+        "cells.ome.zarr",
+        copy_function=shutil.copyfile,
+    )
+    steps = "channel:name=Dapi gaussian:sigma=1um threshold:value=otsu fill_holes"
+    steps += " split:min_distance=5um"
+    labels = "cells.ome.zarr/labels/nuclei"
+    assert cli("run", "cells.ome.zarr", labels, *steps.split(), "--cluster=none")[0] == 0
+    assert cli("measure", labels, "--intensity", "cells.ome.zarr", "-o", "nuclei.csv")[0] == 0
+    table, found, dapi = (
+        pandas.read_csv("nuclei.csv"),
+        load(f"{labels}/0")[0],
+        load("cells.ome.zarr/2")[1],
+    )
+    assert 45 <= len(table) <= 70  # The image's authors have outlined 61.
+    np.testing.assert_allclose(table["mean_Dapi"], ndimage.mean(dapi, found, table["label"]))
+
+
+PEAK = """
+import sys, numpy as np, pipeline as pl
+from peaks import peak_of
+
+source, out, memory = sys.argv[1], sys.argv[2], 300 * 10**6
+steps = ["threshold:value=60000", "fill_holes", "split:min_distance=3"]
+small = pl.open(source)[:20, :40, :40]
+small.apply(steps).measure(small, tile=16)  # This compiles the kernels.
+image = pl.open(source)
+for action in (
+    lambda: image.apply(steps).save(out, memory=memory),
+    lambda: pl.open(out)[:48].measure(image[:48], memory=memory),
+):
+    peak, error = peak_of(action)
+    assert error is None, error
+    print(peak)
+"""
+
+
+@pytest.mark.slow
+def test_millions_of_objects_stay_within_the_memory(tmp_path, out):
+    source = volume(tmp_path / "noise.zarr", (256, 512, 512), (32, 128, 128))
+    result = python(
+        "-c", PEAK, source, out, PYTHONPATH=str(ROOT / "tests/helpers"), CUDA_VISIBLE_DEVICES=""
+    )
+    assert result.returncode == 0, result.stderr
+    assert pl.open(out).stats()["max"].item() > 4_000_000
+    assert all(5e7 < int(peak) < 3e8 for peak in result.stdout.split()), result.stdout
 
 
 def planned(shape, steps, **options):

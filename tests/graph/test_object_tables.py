@@ -4,17 +4,19 @@ import numpy as np
 import pandas
 import pytest
 import rasterio
+import tifffile
 from object_reference import blobs
 from scipy import ndimage
 from skimage import feature, measure
 
 import pipeline as pl
+from pipeline.backends.objects import regions
 
 
 def assert_like_regionprops(table, labels, values, sizes):
-    regions = measure.regionprops(labels, values.astype("f8"), spacing=sizes)
-    assert len(table) == len(regions) > 0
-    for row, region in zip(table.to_dict("records"), regions, strict=True):
+    found_regions = measure.regionprops(labels, values.astype("f8"), spacing=sizes)
+    assert len(table) == len(found_regions) > 0
+    for row, region in zip(table.to_dict("records"), found_regions, strict=True):
         letters = "zyx"[-labels.ndim :]
         assert row["pixels"] == region.num_pixels
         assert [row[f"{end}_{a}"] for end in ("start", "stop") for a in letters] == [*region.bbox]
@@ -146,6 +148,60 @@ def test_what_holds_no_labels_is_refused():
         ValueError, match=r"the labels.* the intensity image|the intensity image.* the labels"
     ):
         pl.open(np.ones((9, 9), int)).measure(values[:5])
+
+
+def test_files_that_look_grey_or_like_a_mask(tmp_path):
+    grey = np.random.default_rng(0).integers(0, 200, (2, 90, 90), "uint8")
+    tifffile.imwrite(two := tmp_path / "two.tif", grey, metadata={"axes": "CYX"})
+    tifffile.imwrite(mask := tmp_path / "mask.tif", (grey[0] > 99) * np.uint8(255))
+    for path, says in ((two, "several channels"), (mask, "only the values 0 and 255")):
+        with pytest.raises(ValueError, match=f"{says}.*--categorical yes"):
+            pl.open(path).measure()
+        assert len(pl.open(path, categorical=True).measure()) in (1, 398)
+    tifffile.imwrite(one := tmp_path / "one.tif", grey[0])
+    with pytest.warns(pl.PipelineWarning, match="scattered"):
+        pl.open(one).measure()
+
+
+def test_our_own_label_tiff_opens_as_labels(tmp_path):
+    pl.open(np.eye(9, dtype=bool)).label().save(path := tmp_path / "labels.tif")
+    assert pl.open(path).distance().compute().sum() == 9
+    assert set(np.unique(pl.open(path).resample(factor=2).compute())) == set(range(10))
+
+
+@pytest.mark.parametrize("region", [np.s_[:, 2], np.s_[1, :, 5:20, 9:], np.s_[1:, 1:3, :11]])
+def test_labels_of_a_part_are_measured_on_that_part_of_their_image(region, tmp_path):
+    values = np.random.default_rng(0).integers(0, 999, (3, 4, 24, 30), "uint16")
+    pl.open(values, axes="tzyx", spacing="0.5um").save(path := tmp_path / "a.ome.zarr")
+    part = (image := pl.open(path))[region]
+    (labels := part.threshold(800).label()).save(path / "labels/part")
+    found, expected = pl.open(path / "labels/part").measure(image), labels.measure(part)
+    pandas.testing.assert_frame_equal(found, expected)
+
+
+def test_big_endian_arrays_and_wide_labels_with_nodata(device):
+    labels = np.array([[3, 3, 0, 700]])
+    table = pl.open(labels.astype(">u2")).measure(labels.astype(">f4"), device=device)
+    assert table["label"].tolist() == table["mean"].tolist() == [3, 700]
+    wide = pl.open(np.array([2**62 + 1, 7, 2**62 + 2]), nodata=7).measure(device=device)
+    assert wide["label"].tolist() == [2**62 + 1, 2**62 + 2]
+
+
+def test_labels_that_differ_only_in_their_highest_bits_need_no_larger_table(monkeypatch, device):
+    sizes, new = [], regions._table
+    monkeypatch.setattr(regions, "_table", lambda xp, *how: sizes.append(how[1]) or new(xp, *how))
+    assert len(pl.open(np.arange(4096).reshape(64, 64) << 50).measure(device=device)) == 4095
+    assert max(sizes) <= 4 * 4096
+
+
+def test_equal_peaks_are_thinned_in_raster_order():
+    dots = np.random.default_rng(0).random((200, 300)) < 0.03
+    dots &= ndimage.convolve(dots.astype(int), np.ones((3, 3), int)) == 1
+    kept = []
+    for dot in np.argwhere(dots):
+        kept += [dot] * all(np.hypot(*(dot - other)) > 25 for other in kept)
+    table = pl.open(dots.astype("uint8")).peaks(25, 0, tile=64)
+    np.testing.assert_array_equal(table[["y", "x"]], kept)
 
 
 def test_a_table_that_cannot_fit_is_refused_with_the_figures():

@@ -237,3 +237,11 @@ def test_the_schema_wants_an_output_or_a_table(cli):
     del job["table"]
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(job, schema)
+
+
+def test_labels_that_exist_are_measured_without_steps(batch):
+    for name, (labels, _) in CELLS.items():
+        tifffile.imwrite(f"{name}.tif", labels)
+    assert batch("{version: 1, input: '*.tif', output: old.csv, cluster: none}")[0] == 0
+    assert len(pd.read_csv("old.csv")) == sum(len(np.unique(e)) - 1 for e, _ in CELLS.values())
+    assert "steps is missing" in batch("{version: 1, input: a.tif, output: b.zarr}")[2]

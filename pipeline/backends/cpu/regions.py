@@ -6,13 +6,14 @@ from pipeline.backends.cpu.compiling import compiled, helper
 from pipeline.core.dtypes import Array
 
 _MOST_PROBES = 64
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
 @helper
 def _slot(rows: Array, label: int) -> int:
     """The row of a label, which takes a free one if it has none. It is -1 in a crowded table."""
-    slot = np.int64((np.uint64(label) * _GOLDEN) >> np.uint64(32))
+    mixed = np.uint64(label) * _GOLDEN  # The second round lets the label's highest bits count.
+    slot = np.int64(((mixed ^ (mixed >> _HALF)) * _GOLDEN) >> _HALF)
     for probe in range(_MOST_PROBES):
         at = (slot + probe) & (len(rows) - 1)
         if rows[at, 0] == 0 or rows[at, 0] == label:

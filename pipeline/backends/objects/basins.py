@@ -16,10 +16,9 @@ import numpy as np
 from pipeline.backends.objects import regions
 from pipeline.backends.objects.kernels import kernels_for, on_host
 from pipeline.core.dtypes import FLOAT32, Array, namespace
-from pipeline.core.geometry import Box, slices
+from pipeline.core.geometry import SURFACE, Box, slices
 
 BYTES_PER_PIXEL = 26  # of a block with its halo
-_SURFACE = 1 + 1e-11  # A pixel on it is inside, even if a division has rounded it out.
 
 
 class Search(NamedTuple):
@@ -32,7 +31,7 @@ class Search(NamedTuple):
     def reach(self) -> tuple[int, ...]:
         """A size of 0 marks an axis that the image lacks."""
         pairs = zip(self.radii, self.sizes, strict=True)
-        return tuple(max(int(radius * _SURFACE), 1) if size else 0 for radius, size in pairs)
+        return tuple(max(int(radius * SURFACE), 1) if size else 0 for radius, size in pairs)
 
 
 class Basins(NamedTuple):
@@ -50,7 +49,7 @@ def _offsets(search: Search) -> tuple[Array, Array]:
     grids = np.ogrid[tuple(slice(-each, each + 1) for each in search.reach)]
     shares = sum((grid / max(r, 0.5)) ** 2 for grid, r in zip(grids, search.radii, strict=True))
     shells = functools.reduce(np.maximum, map(np.abs, grids))
-    found = np.argwhere((shells == 1) | ((shells > 1) & (shares <= _SURFACE))) - search.reach
+    found = np.argwhere((shells == 1) | ((shells > 1) & (shares <= SURFACE))) - search.reach
     shell, lengths = np.abs(found).max(axis=1), np.linalg.norm(found * search.sizes, axis=1)
     order = np.lexsort((lengths, shell))
     rows = np.column_stack([found, shell])[order].astype(np.int32)

@@ -39,7 +39,8 @@ class Space:
 
     def folded(self, block: Array) -> Array:
         """Return a block as a contiguous array with the axes group, z, y and x."""
-        turned = namespace(block).ascontiguousarray(block.transpose(*self.others, *self.axes))
+        turned = block.transpose(*self.others, *self.axes)
+        turned = namespace(block).ascontiguousarray(turned, block.dtype.newbyteorder("="))
         groups = math.prod(block.shape[axis] for axis in self.others)
         return turned.reshape(groups, *self.padded(block.shape, 1))
 

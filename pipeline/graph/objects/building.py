@@ -11,7 +11,6 @@ from pipeline.backends.objects.basins import Search
 from pipeline.backends.objects.space import Space
 from pipeline.core.content import Channel, Content
 from pipeline.core.spec import ImageSpec
-from pipeline.errors import InvalidValueError
 from pipeline.graph import calc, metadata
 from pipeline.graph.node import Node, Op
 from pipeline.graph.objects import inputs, rules, sizes
@@ -54,13 +53,8 @@ def _remove_small(step: steps.RemoveSmall, image: Node, space: Space) -> Node:
     least = rules.least_pixels(sizes.size_in_pixels(step, step.min_size, spec, space))
     if not inputs.is_labels(spec):
         op = Objects(rules.SmallInMask(space, MASK, step.connectivity, least))
-        try:
-            return _node(op, inputs.as_mask(image, step.kind), spec, _MASK, "threshold")
-        except InvalidValueError as error:
-            raise InvalidValueError(
-                f"{error} If its values are labels, give --categorical yes (categorical=True in "
-                "Python)."
-            ) from None
+        mask = inputs.as_mask(image, step.kind, takes_labels=True)
+        return _node(op, mask, spec, _MASK, "threshold")
     labels = inputs.as_labels(image)
     channel = Channel(labels.spec.passed, "labels", is_filtered=True)
     op = Objects(rules.SmallInLabels(space, channel.dtype, 0, least))

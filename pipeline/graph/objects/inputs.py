@@ -8,15 +8,17 @@ from pipeline.backends import Counts, Device
 from pipeline.core.axes import CHANNEL
 from pipeline.core.dtypes import Array, DType, namespace
 from pipeline.core.geometry import Box, ceil_div, size_of
+from pipeline.core.holes import Nodata
 from pipeline.core.spec import ImageSpec
 from pipeline.errors import InvalidValueError
 from pipeline.graph import results
 from pipeline.graph.holes import with_nan_holes
 from pipeline.graph.node import Node, Op
-from pipeline.graph.read import Read
+from pipeline.graph.read import Read, origin
 
 MASK = np.dtype("uint8")
-_WHITE = 255  # ImageJ's masks have this in place of 1
+IF_LABELS = "If its values are labels, give --categorical yes (categorical=True in Python)."
+WHITE = 255  # ImageJ's masks have this in place of 1
 _SAMPLE_SIDE = 32
 _THRESHOLD_FIRST = (
     "Make a mask with threshold first, as in threshold:value=otsu. To take every pixel above 0, "
@@ -45,7 +47,7 @@ class AsMask(Op):
         inside = pixels != 0
         if pixels.dtype.kind == "f":
             inside &= pixels == pixels
-        if self.refusal and (others := inside & (pixels != 1) & (pixels != _WHITE)).any():
+        if self.refusal and (others := inside & (pixels != 1) & (pixels != WHITE)).any():
             raise InvalidValueError(self.refusal.format(pixels[others][0].item()))
         return inside.view(MASK), Counts()
 
@@ -55,9 +57,10 @@ class AsMask(Op):
 
 @dataclass(frozen=True, eq=False)
 class AsLabels(Op):
-    """Turns labels that were passed on as floats into integers again, with 0 in the holes."""
+    """Gives labels as integers with 0 in the holes, which are NaN or else `nodata`."""
 
     dtype: DType
+    nodata: float | None = None
 
     takes_samples = False
 
@@ -68,7 +71,9 @@ class AsLabels(Op):
         return (box,)
 
     def apply(self, box: Box, device: Device, *inputs: Array) -> tuple[Array, Counts]:
-        pixels = namespace(inputs[0]).where(inputs[0] == inputs[0], inputs[0], 0)
+        (pixels,), kind = inputs, inputs[0].dtype.type
+        is_hole = pixels != pixels if self.nodata is None else pixels == kind(self.nodata)
+        pixels = namespace(pixels).where(is_hole, kind(0), pixels)
         with np.errstate(invalid="ignore"):
             labels = pixels.astype(self.dtype)
         if (others := labels != pixels).any():
@@ -102,15 +107,14 @@ def as_mask(image: Node, kind: str, *, takes_labels: bool = False) -> Node:
         return image if is_ready else Node.of(AsMask(), with_nan_holes(image))
     channel, array = results.merged(spec.content.channels), _array_of(image)
     is_narrow = spec.dtype.itemsize == 1 or is_labels(spec) or array is not None
+    advice = f"{_THRESHOLD_FIRST} {IF_LABELS}" if takes_labels else _THRESHOLD_FIRST
     if spec.masks:
         raise InvalidValueError("only some channels are masks. Choose one with channel:name=NAME.")
     if not (is_narrow and channel.is_exact and spec.dtype.kind != "f"):
         one = " Choose a channel with channel:name=NAME." * (spec.length(CHANNEL) > 1)
-        raise InvalidValueError(f"the image is grey, and a mask is needed.{one} {_THRESHOLD_FIRST}")
+        raise InvalidValueError(f"the image is grey, and a mask is needed.{one} {advice}")
     what = "labels" if is_labels(spec) else "grey values"
-    op = AsMask(
-        f"{kind}: the image has {what} such as {{}}, and a mask is needed. {_THRESHOLD_FIRST}"
-    )
+    op = AsMask(f"{kind}: the image has {what} such as {{}}, and a mask is needed. {advice}")
     if array is not None and not spec.holes:  # Say so at once, where that costs nothing.
         steps = (ceil_div(max(length, 1), _SAMPLE_SIDE) for length in array.shape)
         op.apply((), "cpu", array[tuple(slice(None, None, step) for step in steps)])
@@ -133,5 +137,19 @@ def as_labels(image: Node) -> Node:
         raise InvalidValueError(
             f"the image is grey, and labels are needed. {_THRESHOLD_FIRST} Then use label or split."
         )
-    image, dtype = with_nan_holes(image), spec.dtype if spec.dtype.kind != "f" else np.dtype("i8")
+    if _is_grey_file(image):
+        raise InvalidValueError(
+            f"the image has several channels, so it is taken to be grey. {_THRESHOLD_FIRST} Then "
+            f"use label or split. {IF_LABELS}"
+        )
+    dtype = spec.dtype if spec.dtype.kind != "f" else np.dtype("int64")
+    if spec.holes and spec.passed == dtype and spec.holes == Nodata(spec.nodata):
+        return Node.of(AsLabels(dtype, spec.nodata), image)  # No float could hold 64-bit labels.
+    image = with_nan_holes(image)
     return image if image.spec.passed == dtype else Node.of(AsLabels(dtype), image)
+
+
+def _is_grey_file(image: Node) -> bool:
+    source = image.sources[0].spec
+    is_stored = origin(image).reader is not None
+    return is_stored and source.length(CHANNEL) > 1 and not is_labels(image.spec)

@@ -26,7 +26,7 @@ Columns = dict[tuple[str, int], Array]
 
 GROUP, LABEL, PIXELS = ("group", 0), ("label", 0), ("pixels", 0)
 _MERGED_BY = {"pixels": np.add, "position": np.add, "start": np.minimum, "stop": np.maximum}
-_COPIES = 2  # of its columns, that a table holds while it merges them
+_COPIES = 2.7  # of its columns, that a table takes to merge them and to derive the final ones
 _WORTH_MERGING = 1.1  # times the rows that the last merge has left
 
 
@@ -132,7 +132,8 @@ class RegionTable:
 
     @property
     def peak_bytes(self) -> int:
-        return _COPIES * self.rows * sum(each.itemsize for each in self._parts[0].values())
+        columns = self._parts[0].values() if self._parts else ()
+        return round(_COPIES * self.rows * sum(each.itemsize for each in columns))
 
     def add(self, summary: Rows) -> None:
         self._parts.append(summary.columns)

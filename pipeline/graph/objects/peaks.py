@@ -13,6 +13,7 @@ from pipeline.backends.objects.kernels import kernels_for
 from pipeline.backends.objects.seams import Joined
 from pipeline.core.dtypes import Array, namespace, working_float
 from pipeline.core.geometry import (
+    SURFACE,
     Box,
     cells,
     clipped,
@@ -28,8 +29,8 @@ from pipeline.graph.objects.pieces import CellSummary, PieceTable
 from pipeline.graph.objects.rules import Found
 from pipeline.graph.tabling import Tabling
 
-_SURFACE = 1 + 1e-11
 _BYTES_PER_PIXEL = 56
+_MERGED_BY = {"first": np.minimum, "value": np.minimum, "pixels": np.add, "position": np.add}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,18 +96,11 @@ class Plateaus(Summarising):
 
     def _peaks(self, rows: Array, joined: Joined) -> Array:
         """One row for each peak, in raster order. `position` becomes the centre of its plateau."""
-        is_first = rows["first"].copy()
-        for name, ufunc in (
-            ("first", np.minimum),
-            ("value", np.minimum),
-            ("pixels", np.add),
-            ("position", np.add),
-        ):
+        own_firsts = rows["first"].copy()
+        for name, ufunc in _MERGED_BY.items():
             joined.combine(ufunc, rows[name])
-        flat = math.prod(self.space.shape[axis] for axis in self.space.axes)
-        rows = rows[
-            (is_first == rows["first"]) & (rows["value"] > -math.inf) & (rows["pixels"] < flat)
-        ]
+        is_flat = rows["pixels"] == math.prod(self.space.shape[axis] for axis in self.space.axes)
+        rows = rows[(own_firsts == rows["first"]) & (rows["value"] > -math.inf) & ~is_flat]
         rows = rows[np.argsort(rows["first"])]
         rows["position"] /= rows["pixels"][:, None]
         return rows[self._are_apart(rows)]
@@ -121,9 +115,13 @@ class Plateaus(Summarising):
         apart = [2 * each for each in (ranks[tied], *(indices[a] for a in self.space.others))]
         radii = [max(self.radii[axis], 0.5) for axis in self.space.axes]
         points = np.column_stack([rows["position"][tied] / radii, *apart])
-        pairs = tied[KDTree(points).query_pairs(math.sqrt(_SURFACE), output_type="ndarray")]
-        for earlier, later in pairs[np.argsort(pairs[:, 0])].tolist():
-            stays[later] &= not stays[earlier]
+        tree, reach, is_kept = KDTree(points), math.sqrt(SURFACE), np.ones(len(tied), bool)
+        is_close = np.isfinite(tree.query(points, [2], distance_upper_bound=reach)[0][:, 0])
+        for at in np.flatnonzero(is_close):
+            if is_kept[at]:
+                is_kept[tree.query_ball_point(points[at], reach)] = False
+                is_kept[at] = True
+        stays[tied] = is_kept
         return stays
 
     def memory(self, box: Box, device: Device) -> int:

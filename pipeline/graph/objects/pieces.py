@@ -40,8 +40,8 @@ from pipeline.storage import Reader
 
 PIECE = np.dtype("uint32")
 _NONE_JOINED = Joined(np.empty(0, np.int64), np.empty(0, np.int64))
-# To finish, a table holds its values three times, and some bytes for each piece and each seam.
-_VALUE_COPIES, _BYTES_PER_PIECE, _SEAM_COPIES = 3, 9, 4
+# To finish, a table holds its values four times, and some bytes for each piece and each seam.
+_VALUE_COPIES, _BYTES_PER_PIECE, _SEAM_COPIES = 4, 5, 4
 _CACHED_BYTES = 2**24
 
 

@@ -12,11 +12,12 @@ from pipeline.backends.objects.regions import Values
 from pipeline.backends.objects.space import Space
 from pipeline.core.axes import CHANNEL
 from pipeline.core.dtypes import Array
-from pipeline.core.geometry import Shape
+from pipeline.core.geometry import Selection, Shape, shape_of
 from pipeline.core.spec import ImageSpec
+from pipeline.errors import InvalidValueError, warn
 from pipeline.formats.maps.georeference import GEO
 from pipeline.graph import finding, matching, measuring, metadata
-from pipeline.graph.building import with_steps
+from pipeline.graph.building import with_crop, with_steps
 from pipeline.graph.filter import Filter
 from pipeline.graph.holes import with_nan_holes
 from pipeline.graph.node import Applied, Node
@@ -33,6 +34,7 @@ from pipeline.graph.objects.measuring import (
 from pipeline.graph.objects.peaks import Plateaus
 from pipeline.graph.objects.pieces import Results
 from pipeline.graph.placement import Placement, position_of
+from pipeline.graph.read import origin
 from pipeline.steps import with_letters
 from pipeline.steps.arithmetic import Astype, Calc, as_number
 from pipeline.steps.footprints import RADIUS, ellipsoid
@@ -42,6 +44,9 @@ from pipeline.steps.pointwise import Threshold
 from pipeline.util.text import unused_name
 
 Table = dict[str, Any]  # columns by name
+
+# A file looks grey if it has so many values, and most fill less than this share of their boxes.
+_GREY_LEVELS, _SCATTERED, _CHECKED_ROWS = 32, 0.02, 10_000
 
 
 class TableJob(NamedTuple):
@@ -69,8 +74,7 @@ def measure_job(image: Node, intensity: Node | None) -> TableJob:
     labels, spec = inputs.as_labels(image), image.spec
     axes, lengths, sources = spec.axes, dict(zip(spec.axes, spec.shape, strict=True)), [labels]
     if intensity:
-        names = "the labels", "the intensity image"
-        intensity = matching.matched([image, intensity], names, ignoring=CHANNEL)[1]
+        intensity = _under(image, intensity)
         sources.append(_as_computed(intensity))
         for letter, length in zip(intensity.spec.axes, intensity.spec.shape, strict=True):
             if letter != CHANNEL and length != 1:
@@ -98,9 +102,51 @@ def measure_job(image: Node, intensity: Node | None) -> TableJob:
         )
         for end in ("start", "stop"):
             table |= {f"{end}_{letter}": found.pop((end, a)) for a, letter in letters.items()}
+        if not inputs.is_labels(spec) and origin(image).reader:
+            _check_are_objects(table, "".join(letters.values()))
         return table | dict(_intensities(found, intensity.spec) if intensity else ())
 
     return TableJob(_root(op, image, *sources), columns, frame.scale.name)
+
+
+def _under(labels: Node, intensity: Node) -> Node:
+    """The intensities on the labels' grid. A label image may lie on just a part of its image."""
+    own, whole = labels.spec, intensity.spec
+    group, other = (origin(each).source.metadata.group for each in (labels, intensity))
+    is_inside = bool(group and other and group.resolved().parent.parent == other.resolved())
+    box = [range(length) for length in whole.shape]
+    for axis, letter in enumerate(whole.axes if is_inside else ""):
+        start = round(own.position.get(letter, 0) - whole.position.get(letter, 0), 6)
+        part = box[axis][max(int(start), 0) :][: own.length(letter)]
+        is_on_grid = start == part.start and own.spacing.get(letter) == whole.spacing.get(letter)
+        is_shared = letter == CHANNEL or part == range(1)  # One plane can stand for them all.
+        if is_on_grid and len(part) == own.length(letter) and not is_shared:
+            box[axis] = part
+    if shape_of((*box,)) != whole.shape:
+        intensity = with_crop(intensity, Selection((*box,), (*range(len(box)),)))
+    try:
+        names = "the labels", "the intensity image"
+        return matching.matched([labels, intensity], names, ignoring=CHANNEL)[1]
+    except InvalidValueError as error:
+        levels = " Or name a pyramid's level of the right size, such as PATH/1."
+        raise InvalidValueError(f"{error}{levels * bool(group or other)}") from None
+
+
+def _check_are_objects(table: Table, letters: str) -> None:
+    """For a file that does not say whether it holds labels."""
+    if table["label"].dtype == np.uint8 and set(table["label"]) == {inputs.WHITE}:
+        raise InvalidValueError(
+            "measure: the image has only the values 0 and 255, so it is taken to be a mask. Use "
+            f"label or split first. {inputs.IF_LABELS}"
+        )
+    some = slice(None, None, len(table["label"]) // _CHECKED_ROWS + 1)
+    sides = (table[f"stop_{a}"][some] - table[f"start_{a}"][some].astype(float) for a in letters)
+    shares = table["pixels"][some] / math.prod(sides)
+    if len(shares) >= _GREY_LEVELS and np.median(shares) < _SCATTERED:
+        warn(
+            "Most labels are scattered over the image, as the values of a grey image are. If it is "
+            f"one, use threshold and label first. {inputs.IF_LABELS}"
+        )
 
 
 def _as_computed(image: Node) -> Node:

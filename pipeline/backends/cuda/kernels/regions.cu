@@ -14,7 +14,9 @@ constexpr int MOST_PROBES = 64, AT_ONCE = 8;
 
 // The row of a label, which takes a free one if it has none. It is -1 in a crowded table.
 INLINE i64 slot_of(Geometry* rows, i64 slots, i64 label) {
-  const u64 hash = u64(label) * 0x9E3779B97F4A7C15ull >> 32;
+  constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+  const u64 mixed = u64(label) * GOLDEN;  // The second round lets the label's highest bits count.
+  const u64 hash = (mixed ^ mixed >> 32) * GOLDEN >> 32;
   for (int probe = 0; probe < MOST_PROBES; ++probe) {
     const i64 at = (hash + probe) & (slots - 1);
     i64 held = __ldcg(&rows[at].label);
