@@ -20,7 +20,7 @@ from pipeline.graph.coarse_blur import CoarseBlur, Coarsening
 from pipeline.graph.objects.pieces import Renumber
 from pipeline.graph.store import Store
 from pipeline.plan import PassPlan, coarse_grids
-from pipeline.plan.passes import Kept, PendingStore
+from pipeline.plan.stand_ins import Kept, PendingStore
 from pipeline.storage import listing
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from pipeline.execution.work import Work
 from pipeline.graph import Read, Reduction
 from pipeline.plan import PassPlan, Plan, sizing
 from pipeline.plan.memory import keeps_blocks_on_gpu
-from pipeline.plan.passes import PendingStore, State
+from pipeline.plan.stand_ins import PendingStore, State
 from pipeline.storage import Writer
 from pipeline.storage.emptiness import warn_if_empty
 

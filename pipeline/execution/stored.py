@@ -16,7 +16,8 @@ from pipeline.diagnostics.meter import TileResult
 from pipeline.errors import AccessError, StoreError
 from pipeline.formats import Source
 from pipeline.graph.objects.pieces import Results
-from pipeline.plan.passes import Resources, stored_files
+from pipeline.plan.passes import Resources
+from pipeline.plan.stand_ins import stored_files
 from pipeline.storage import Disk, Folder, Writer, listing
 from pipeline.storage.batches import Allocate, Encoded, new_bytes
 from pipeline.storage.chunk_files import ChunkFiles

@@ -11,8 +11,10 @@ from pipeline.errors import InvalidValueError
 from pipeline.execution import computing, one_block
 from pipeline.execution.planning import RunOptions, device_for
 from pipeline.graph import Node, Reduction, origin
-from pipeline.graph.objects import tables
+from pipeline.graph.objects.measure_job import measure_job
 from pipeline.graph.objects.measuring import Summarising
+from pipeline.graph.objects.peaks_job import peaks_job
+from pipeline.graph.objects.tables import TableJob
 from pipeline.graph.tabling import Tabling
 from pipeline.outputs.found_values import FoundValues
 from pipeline.plan import fused
@@ -27,7 +29,7 @@ def check_measurable(labels: Node, intensity: Node | None) -> None:
 
 
 def check_peaks(image: Node, min_distance: Any, threshold: Any) -> None:
-    tables.peaks_job(image, min_distance, threshold)
+    peaks_job(image, min_distance, threshold)
 
 
 def measured(
@@ -44,20 +46,18 @@ def peaks(
     options: RunOptions,
     tell: Tell | None,
 ) -> "pandas.DataFrame":
-    job = tables.peaks_job(image, min_distance, threshold)
+    job = peaks_job(image, min_distance, threshold)
     return _run(job, client, options, tell)
 
 
-def _measure_job(labels: Node, intensity: Node | None) -> tables.TableJob:
+def _measure_job(labels: Node, intensity: Node | None) -> TableJob:
     try:
-        return tables.measure_job(labels, intensity)
+        return measure_job(labels, intensity)
     except InvalidValueError as error:
         raise InvalidValueError(f"measure: {error}") from None
 
 
-def _run(
-    job: tables.TableJob, client: Any, options: RunOptions, tell: Tell | None
-) -> "pandas.DataFrame":
+def _run(job: TableJob, client: Any, options: RunOptions, tell: Tell | None) -> "pandas.DataFrame":
     import pandas
 
     root, op = job.root, job.root.op

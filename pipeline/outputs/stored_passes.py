@@ -18,7 +18,8 @@ from pipeline.execution.stored import (
 from pipeline.formats import Source
 from pipeline.graph.objects.pieces import Results
 from pipeline.outputs.journal import Journal, Line
-from pipeline.plan.passes import Resources, stored_files
+from pipeline.plan.passes import Resources
+from pipeline.plan.stand_ins import stored_files
 from pipeline.storage import Folder, Writer
 from pipeline.storage.faults import wrap_errors
 from pipeline.storage.workspaces import Workspace

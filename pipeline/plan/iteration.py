@@ -14,9 +14,10 @@ from pipeline.graph.evaluate import demands, needs
 from pipeline.graph.filter import iterates
 from pipeline.plan import deconvolution, rounds
 from pipeline.plan.model import LoopPlan, PassPlan, RouteChoice
-from pipeline.plan.passes import Pass, State
+from pipeline.plan.passes import Pass
 from pipeline.plan.rounds import chain_of, with_chain
 from pipeline.plan.search import plan_pass
+from pipeline.plan.stand_ins import State
 
 _MOST_DEPTH = 256
 # The deepest halo that pays, by the number of axes that have one. A CPU works on small blocks, and

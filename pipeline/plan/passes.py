@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,16 +13,13 @@ from pipeline.backends import projection
 from pipeline.core.dtypes import DType
 from pipeline.core.geometry import Box, Shape, ceil_div, round_up, size_of, whole
 from pipeline.formats import Source, is_dask
-from pipeline.formats.output_format import new_files
 from pipeline.graph import Crop, Filter, Node, Read, Reduction, lineage, origin
 from pipeline.graph.evaluate import demands, reads
 from pipeline.graph.filter import takes_mask
 from pipeline.graph.holes import with_mask
 from pipeline.graph.project import Project
 from pipeline.graph.store import Store
-from pipeline.storage import Disk, Folder, Layout, output_layout
-from pipeline.storage.chunk_files import ChunkFiles
-from pipeline.storage.chunk_reader import ChunkReader
+from pipeline.plan.stand_ins import Kept, PendingStore, State
 from pipeline.storage.codecs import Compressor
 
 
@@ -73,35 +70,6 @@ class InputAxis(NamedTuple):
     scale: int
     length: int
     chunk: int
-
-
-class State(Read):
-    """Reads the image as the last loop of `iterate` has left it."""
-
-
-class Kept(Read):
-    """Stands for an array that an earlier pass will fill."""
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PendingStore(Read):
-    """Stands for a `Store`, whose pass is still to run."""
-
-    store: Node
-
-    @classmethod
-    def of(cls, store: Node) -> "PendingStore":
-        shape, dtype, chunks = store.spec.shape, store.spec.dtype, cast(Store, store.op).chunks
-        if chunks is None:
-            return cls(Source(np.broadcast_to(np.zeros((), dtype), shape)), store=store)
-        files = stored_files(Disk("stored"), shape, dtype, chunks)
-        return cls(Source(ChunkReader(files)), store=store)
-
-
-def stored_files(folder: Folder, shape: Shape, dtype: DType, chunks: Shape) -> ChunkFiles:
-    """The files of a `Store`. Their codec is quick on either device, and has a checksum."""
-    layout = output_layout(Layout(chunks), shape, "", dtype, codec="blosc-lz4")
-    return new_files(folder, shape, dtype, layout)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,8 +17,9 @@ from pipeline.graph.tabling import Tabling
 from pipeline.plan import coarse_grids
 from pipeline.plan.iteration import plan_loops
 from pipeline.plan.model import PassPlan, Plan, RouteChoice
-from pipeline.plan.passes import Pass, PendingStore, Target
+from pipeline.plan.passes import Pass, Target
 from pipeline.plan.search import plan_pass
+from pipeline.plan.stand_ins import PendingStore
 from pipeline.plan.stores import with_stores
 from pipeline.steps import derivative_unit
 from pipeline.util.text import shape_text

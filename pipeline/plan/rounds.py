@@ -19,8 +19,9 @@ from pipeline.formats import Source
 from pipeline.graph import Filter, Node, OpenOptions
 from pipeline.graph.deconvolution import Deconvolve
 from pipeline.plan.model import PassPlan
-from pipeline.plan.passes import Pass, State, Target
+from pipeline.plan.passes import Pass, Target
 from pipeline.plan.search import plan_pass
+from pipeline.plan.stand_ins import State
 from pipeline.storage import Reader
 
 _STATE_CHUNK, _LEAST_SLABS = 2**19, 16  # pixels; chunks along the first axis that is long enough

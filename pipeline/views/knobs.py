@@ -10,6 +10,7 @@ from pipeline.core.units import Length
 from pipeline.graph import Node, Program, replayed
 from pipeline.steps import Iterate, Step
 from pipeline.steps.deconvolution import Deconvolve
+from pipeline.steps.objects import ObjectStep
 from pipeline.steps.pointwise import Normalize
 from pipeline.steps.step import WindowStep
 
@@ -27,8 +28,9 @@ _WITHOUT_SLIDER = (
     "checkpoint",
     "memory",
     "check",
+    "connectivity",
 )
-_KEEP_THE_SHAPE = Normalize, Deconvolve, WindowStep  # besides the filters
+_KEEP_THE_SHAPE = Normalize, Deconvolve, ObjectStep, WindowStep  # besides the filters
 _MIN_TICKS = 100
 
 
@@ -110,7 +112,7 @@ def _bounds(
     name: str, value: float, darkest: float, brightest: float
 ) -> tuple[float, float, float]:
     """Return the minimum, the maximum and the increment of a parameter's slider."""
-    if name in ("n", "iterations", "radius") and isinstance(value, int):
+    if name in ("n", "iterations", "radius", "min_size") and isinstance(value, int):
         return int(name == "iterations"), max(4 * value, 15), 1
     if isinstance(value, int):
         return 2 - value % 2, max(4 * value, 15), 2  # An odd window size stays odd.

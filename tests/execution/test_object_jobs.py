@@ -21,7 +21,9 @@ from random_graphs import random_graph
 from scipy import ndimage
 
 import pipeline as pl
+from pipeline.execution import stored
 from pipeline.plan import stores
+from pipeline.storage import Disk
 
 MASK = blobs(np.random.default_rng(0), (24, 48, 60), 2.5, 0.3)
 VALUES = (MASK * 100 + np.random.default_rng(1).integers(0, 50, MASK.shape)).astype("uint16")
@@ -267,3 +269,11 @@ def test_two_workers_give_the_same_labels_and_tables(client, source, out, tempor
     table = image.measure(pl.open(source), tile=TILE)
     pandas.testing.assert_frame_equal(table, pl.open(expected).measure(VALUES), check_exact=True)
     np.testing.assert_allclose(table["mean"], ndimage.mean(VALUES, expected, table["label"]))
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_see_the_temporary_folder_are_refused(client, temporary, monkeypatch):
+    monkeypatch.setattr(stored.TemporaryStorage, "scratch", Disk(temporary / "elsewhere"))
+    with pytest.raises(OSError, match="Set TMPDIR to a folder that they share"):
+        pl.open(MASK).label().measure(tile=TILE)
+    assert names(temporary) == []

@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 import pipeline as pl
-from pipeline.views import objects
+from pipeline.views import knobs, objects
 
 VALUES = np.zeros((40, 60, 80), "uint8")
 VALUES[18:23, 25:30, 32:37] = VALUES[18:23, 33:36, 40:70] = VALUES[5:, 22:24, 42:46] = 200
@@ -62,3 +62,12 @@ def test_labels_are_drawn_in_colour_and_a_cut_object_is_marked_in_white(x, is_wh
     np.testing.assert_allclose(over, 0.65 * image + 0.35 * label, atol=1)
     _, outline, other = colours(33, 45)
     assert (other != label).any() and (outline == (255 if is_white else other)).all()
+
+
+def test_min_distance_has_a_slider():
+    y, x = np.ogrid[:21, :35]
+    disks = (np.hypot(y - 10, x - 10) < 9) | (np.hypot(y - 10, x - 24) < 9)
+    image = pl.open(disks).fill_holes().split(5)
+    (knob,) = knobs.knobs(image._node, 0, 1)
+    assert image.explore().preview.after.max() == 2 and knob.high >= 20
+    assert pl.Image(knobs.tuned(image._node, {knob: 20})).compute().max() == 1

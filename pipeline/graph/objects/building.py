@@ -11,6 +11,7 @@ from pipeline.backends.objects.basins import Search
 from pipeline.backends.objects.space import Space
 from pipeline.core.content import Channel, Content
 from pipeline.core.spec import ImageSpec
+from pipeline.errors import InvalidValueError
 from pipeline.graph import calc, metadata
 from pipeline.graph.node import Node, Op
 from pipeline.graph.objects import inputs, rules, sizes
@@ -21,7 +22,7 @@ from pipeline.steps import objects as steps
 from pipeline.steps import with_letters
 from pipeline.steps.arithmetic import Calc
 from pipeline.steps.step import CURRENT
-from pipeline.steps.weights import check_window_size
+from pipeline.steps.weights import MOST_WEIGHTS
 
 _MASK = Channel(MASK, "mask", is_filtered=True, is_thresholded=True)
 
@@ -71,7 +72,11 @@ def _search(step: steps.Split, spec: ImageSpec, space: Space, distance: Distance
     radii, every = sizes.radii_in_pixels(step, "min_distance", spec, space), range(len(spec.shape))
     by_axis = ([each.get(axis, 0.0) for axis in every] for each in (radii, distance.sizes))
     search = Search(*(space.padded(each, 0.0) for each in by_axis))
-    check_window_size(math.prod(2 * reach + 1 for reach in search.reach))
+    if (pixels := math.prod(2 * reach + 1 for reach in search.reach)) > MOST_WEIGHTS:
+        raise InvalidValueError(
+            f"min_distance reaches over {pixels:,} pixels, and the limit is {MOST_WEIGHTS:,}. Give "
+            "a smaller one, or bin the image first."
+        )
     return search
 
 

@@ -63,7 +63,7 @@ def radii_in_pixels(step: AxesStep, name: str, spec: ImageSpec, space: Space) ->
         radius = given[axis]
         if isinstance(radius, Length):
             radius /= spacing_along(spec, spec.axes[axis], step, f"{name} is {radius}")
-        radii[axis] = min(radius, max(math.dist(space.shape, [0] * len(space.shape)), 1) * 1e3)
+        radii[axis] = radius
     return radii
 
 
