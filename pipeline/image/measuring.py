@@ -23,6 +23,7 @@ from pipeline.image.parts import Part, computed, members, names_of
 from pipeline.outputs.found_values import FoundValues
 from pipeline.steps.pointwise import read_per
 from pipeline.util import values
+from pipeline.util.text import encodable
 
 if TYPE_CHECKING:
     import pandas
@@ -199,7 +200,7 @@ def index_for(spec: ImageSpec, per: Any) -> Any:
 
     levels = {
         "channel" if letter == CHANNEL else letter: (
-            spec.channels
+            encodable(spec.channels)
             if letter == CHANNEL and all(spec.channels or [""])
             else range(spec.length(letter))
         )

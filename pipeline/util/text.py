@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -41,6 +41,11 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 def printable(text: str) -> str:
     """Escape control characters, so that a file's text cannot steer a terminal or start a line."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
+
+
+def encodable(names: Iterable[str]) -> list[str]:
+    """Escape lone surrogates, which a damaged name may have and a pandas table cannot hold."""
+    return [name.encode(errors="backslashreplace").decode() for name in names]
 
 
 def unused_name(wanted: str, taken: Container[str]) -> str:

@@ -117,6 +117,12 @@ def test_channels_are_named_and_steps_give_the_values_of_compute():
     )
 
 
+def test_a_damaged_channel_name_is_escaped():
+    image = pl.stack([np.eye(4, dtype=int)] * 2, labels=["a\ud800", "b"])
+    table = image.measure(image)
+    assert table["channel"][0] == image.stats().index[0] == r"a\ud800" and r"mean_a\ud800" in table
+
+
 def test_an_object_on_a_map_keeps_its_place_in_a_crop(tmp_path):
     labels = np.zeros((40, 50), "uint16")
     labels[20:23, 30:35] = 8

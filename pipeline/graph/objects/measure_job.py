@@ -29,7 +29,7 @@ from pipeline.graph.objects.tables import Frame, Table, TableJob, root_of
 from pipeline.graph.placement import Placement, position_of
 from pipeline.graph.read import origin
 from pipeline.steps.arithmetic import Astype
-from pipeline.util.text import unused_name
+from pipeline.util.text import encodable, unused_name
 
 # A file looks grey if it has so many values, and most fill less than this share of their boxes.
 _GREY_LEVELS, _SCATTERED, _CHECKED_ROWS = 32, 0.02, 10_000
@@ -118,7 +118,7 @@ def _as_computed(image: Node) -> Node:
 
 def _intensities(found: Columns, spec: ImageSpec) -> Iterator[tuple[str, Array]]:
     count, taken = spec.length(CHANNEL), set[str]()
-    for number, name in enumerate(spec.channels or [""] * count):
+    for number, name in enumerate(encodable(spec.channels) or [""] * count):
         values = Values(*(found.pop((field, number)) for field in Values._fields))
         taken.add(name := unused_name(name or str(number), taken))
         is_whole = spec.dtype.kind != "f" and spec.dtype.itemsize < 8 and values.counts.all()

@@ -14,9 +14,8 @@ from pipeline.core.spec import ImageSpec
 from pipeline.formats.maps.georeference import GEO
 from pipeline.graph.node import Applied, Node
 from pipeline.graph.objects import sizes
-from pipeline.graph.objects.measuring import (
-    Summarising,
-)
+from pipeline.graph.objects.measuring import Summarising
+from pipeline.util.text import encodable
 
 Table = dict[str, Any]  # columns by name
 
@@ -49,7 +48,7 @@ class Frame(NamedTuple):
         return math.prod(self.scale.sizes.values())
 
     def groups(self, indices: dict[int, Array]) -> Table:
-        table, names = {}, self.spec.channels
+        table, names = {}, encodable(self.spec.channels)
         for axis, own in indices.items():
             if self.space.shape[axis] > 1 and self.axes[axis] == CHANNEL:
                 table["channel"] = np.array(names, object)[own] if all(names or [""]) else own
