@@ -126,7 +126,8 @@ def test_gdal_reads_every_level_of_any_geotiff(device, seed, tmp_path, out, monk
     assert_same_bits(levels[0][0], first[0])
     assert (levels[0][1] == (valid if holes else True)).all() and (first[1] == levels[0][1]).all()
     assert_levels_follow(levels, kind)
-    ours, plain = (pl.open(path).uniform(2).compute(device="cpu") for path in (out, flat))
+    reopened = (pl.open(path, categorical=False) for path in (out, flat))
+    ours, plain = (each.uniform(2).compute(device="cpu") for each in reopened)
     assert_same_bits(ours, plain)
 
 
