@@ -145,12 +145,12 @@ def test_the_arithmetic_page_gives_the_index_and_the_mask_of_the_whole_image():
 
 
 @pytest.mark.slow
-def test_the_objects_page_finds_and_measures_the_one_nucleus():
+def test_the_objects_page_finds_and_measures_the_stained_region():
     run_page("objects.md")
-    (row,) = pandas.read_csv("nuclei.csv").to_dict("records")
-    inside = largest_level("cells.ome.zarr/labels/nuclei")[0] == 1
-    assert row["pixels"] == inside.sum() == pytest.approx(40 * 16 * 16, rel=0.15)
-    assert row["mean_Dapi"] == pytest.approx(largest_level("cells.ome.zarr")[1][inside].mean())
+    table, labels = pandas.read_csv("nuclei.csv"), largest_level("cells.ome.zarr/labels/nuclei")[0]
+    assert table["pixels"].sum() == (labels > 0).sum() == pytest.approx(40 * 16 * 16, rel=0.15)
+    dapi = largest_level("cells.ome.zarr")[1]
+    np.testing.assert_allclose(table["mean_Dapi"], ndimage.mean(dapi, labels, table["label"]))
 
 
 @pytest.mark.slow
