@@ -54,6 +54,10 @@ def namespace(array: Array) -> Any:
     return sys.modules["cupy"] if is_cupy(array) else np
 
 
+def on_host(array: Array) -> Array:
+    return array.get() if is_cupy(array) else array
+
+
 def array_module(device: str) -> Any:
     """Return numpy for the device "cpu", and cupy for "gpu"."""
     return np if device == "cpu" else importlib.import_module("cupy")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.clusters import gpus
-from pipeline.core.dtypes import Array, array_module, is_cupy
+from pipeline.core.dtypes import Array, array_module, on_host
 from pipeline.core.geometry import grown, shape_of
 from pipeline.graph.map_blocks import MapBlocks, box_under
 
@@ -75,7 +75,7 @@ class FunctionTrial:
     def _call(self, blocks: Sequence[Array], spans: Spans) -> Array:
         copies = [array_module(self.device).array(block) for block in blocks]
         result = self.op.call(copies, box_under(self.op.placements[0], spans))
-        return (result.get() if is_cupy(result) else result).astype(float)
+        return on_host(result).astype(float)
 
     def _seam(self, letter: str, blocks: Sequence[Array], result: Array) -> str | None:
         """Change the pixels at one end of the sample, and see how far in the result changes."""

@@ -32,6 +32,7 @@ from pipeline.outputs.joined_tables import joined
 from pipeline.outputs.table_files import TableFile
 from pipeline.storage import Folder, streams, zarr_metadata
 from pipeline.storage.faults import wrap_errors
+from pipeline.util.text import encodable
 
 if TYPE_CHECKING:
     import pandas
@@ -125,7 +126,7 @@ class BatchTable:
 
     def _parts_of(self, job: Job) -> list[Part]:
         name = job.name if self._are_names_unique else self._relative(job.input)
-        name = name.encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
+        (name,) = encodable([name])  # A file's name need not be UTF-8.
 
         def names(own: Mapping[str, str]) -> dict[str, str]:
             return {**own, "image": f"{name}/{own['image']}" if own else name}
@@ -164,11 +165,8 @@ def _rows_name(part: Part) -> str:
 
 
 def _record_name(table: Folder) -> str:
-    digest = hashlib.sha256()
     with streams.streamed(table) as file:
-        while data := file.read(2**23):
-            digest.update(data)
-    return f"{digest.hexdigest()}.json"
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}.json"
 
 
 def _digest(value: object) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from pipeline.storage.faults import retry
 from pipeline.storage.folders import File, Folder
@@ -29,7 +29,7 @@ def exactly(file: File, offset: int, length: int) -> bytes:
 
 
 @contextlib.contextmanager
-def streamed(place: Folder) -> Iterator[IO[bytes]]:
+def streamed(place: Folder) -> Iterator[io.BufferedReader]:
     with opened(place) as file:
         yield io.BufferedReader(_Raw(file, place.name), _BUFFER)
 

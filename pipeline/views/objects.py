@@ -92,11 +92,11 @@ class _Placed(Op):
 
 def running_out(pixels: Array, box: Box, spec: ImageSpec) -> Array:
     """The values other than 0 on those sides of `box` beyond which the image goes on."""
-    sides = [np.empty(0, pixels.dtype)]
+    sides, filled = [np.empty(0, pixels.dtype)], np.ma.filled(pixels, 0)
     for axis, (span, letter) in enumerate(zip(box, spec.axes, strict=True)):
         ends = [0] * (span.start > 0) + [-1] * (span.stop < spec.shape[axis])
         if letter in SPACE and len(span) > 1:
-            sides += [np.ma.filled(pixels, 0).take(end, axis).ravel() for end in ends]
+            sides += [filled.take(end, axis).ravel() for end in ends]
     values = np.unique(np.concatenate(sides))
     return values[(values > 0) & (values != spec.nodata)]
 

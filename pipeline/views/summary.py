@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pipeline import graph
-from pipeline.core.dtypes import is_cupy
+from pipeline.core.dtypes import on_host
 from pipeline.core.geometry import whole
 from pipeline.errors import PipelineError
 from pipeline.formats import Source, is_dask
@@ -85,7 +85,7 @@ def _thumbnail(image: Node) -> str:
     else:
         return markup.captioned("", "No thumbnail: the input's chunks are too large to glance at.")
     pixels = compute_box(part, whole(part.spec.shape))
-    pixels = pixels.get() if is_cupy(pixels) else pixels
+    pixels = on_host(pixels)
     if (valid := part.spec.valid) is not None:
         valid = (
             Read(Source(valid)).pixels_in(whole(valid.shape))

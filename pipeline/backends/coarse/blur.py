@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.backends import banded
 from pipeline.backends.coarse.axis import CoarseAxis
 from pipeline.backends.coarse.splines import Line
-from pipeline.core.dtypes import FLOAT64, Array, DType, is_cupy, namespace
+from pipeline.core.dtypes import FLOAT64, Array, DType, namespace, on_host
 from pipeline.core.geometry import Box, Shape, shape_of, size_of
 from pipeline.core.primitives import Correlation
 
@@ -88,7 +88,7 @@ class Blur:
                 band = self.axes[axis].reducing(box[axis])
                 sums = banded.multiply(band, sums, axis, FLOAT64, reading)
                 reading = "values"
-            layers.append(sums.get() if is_cupy(sums) else sums)
+            layers.append(on_host(sums))
         return Patch(self.cells(box), np.stack(layers))
 
     def interpolated(self, cells: Array, box: Box, pixels: Array) -> Array:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.backends.objects import regions
-from pipeline.backends.objects.kernels import kernels_for, on_host
-from pipeline.core.dtypes import FLOAT32, Array, namespace
+from pipeline.backends.objects.kernels import kernels_for
+from pipeline.core.dtypes import FLOAT32, Array, namespace, on_host
 from pipeline.core.geometry import SURFACE, Box, slices
 
 BYTES_PER_PIXEL = 26  # of a block with its halo

@@ -13,7 +13,3 @@ def kernels_for(array: Array) -> Any:
     from pipeline.backends.cpu import objects
 
     return objects
-
-
-def on_host(array: Array) -> Array:
-    return array.get() if is_cupy(array) else array

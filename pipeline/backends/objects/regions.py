@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.objects.kernels import kernels_for, on_host
-from pipeline.core.dtypes import Array, namespace
+from pipeline.backends.objects.kernels import kernels_for
+from pipeline.core.dtypes import Array, namespace, on_host
 
 _LARGEST = np.iinfo(np.int64).max
 # The rows as they start. regions.cu names their fields.

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.objects.kernels import on_host
 from pipeline.backends.objects.space import Space, flat_indices
-from pipeline.core.dtypes import Array
+from pipeline.core.dtypes import Array, on_host
 from pipeline.core.geometry import Box, shape_of
 
 _LEAST_LINKS = 2**20  # that are collected before those with equal keys are paired

@@ -10,10 +10,10 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from pipeline.backends.objects import basins, regions
-from pipeline.backends.objects.kernels import kernels_for, on_host
+from pipeline.backends.objects.kernels import kernels_for
 from pipeline.backends.objects.seams import Joined, Links
 from pipeline.backends.objects.space import Space
-from pipeline.core.dtypes import Array, DType, namespace
+from pipeline.core.dtypes import Array, DType, namespace, on_host
 from pipeline.core.geometry import Box, Shape, within
 from pipeline.errors import TooLargeError
 
